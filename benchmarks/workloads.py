@@ -1,0 +1,42 @@
+"""What both trainers are asked to do. Nothing here favours either."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS_PER_STEP = 4
+GROUP_SIZE = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Rows are used in order, so that both trainers see the same prompts at each step."""
+
+    rows: list[dict[str, Any]]
+    reward: Callable[..., Any]
+    new_tokens: int
+    steps: int
+    learning_rate: float = 1e-6
+    seed: int = 0
+    model: str = MODEL
+
+
+def checksum(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """Differs within every group, so that no trainer can skip a group as flat."""
+    return [zlib.crc32(repr(ids).encode()) / 2**32 for ids in completion_ids]
+
+
+def gsm8k(problems: Dataset, shots: int, new_tokens: int, steps: int) -> Workload:
+    """The first `shots` problems lead every prompt as solved turns; the questions start at the ninth."""
+    lead = [
+        {"role": role, "content": problems[index][column]}
+        for index in range(shots)
+        for role, column in (("user", "question"), ("assistant", "answer"))
+    ]
+    questions = problems[8 : 8 + steps * PROMPTS_PER_STEP]["question"]
+    rows = [{"prompt": [*lead, {"role": "user", "content": question}]} for question in questions]
+    return Workload(rows, checksum, new_tokens, steps)

@@ -1,0 +1,19 @@
+"""GRPO post-training for Hugging Face language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from grpo.trainer.config import GRPOConfig
+    from grpo.trainer.trainer import GRPOTrainer
+
+__all__ = ["GRPOConfig", "GRPOTrainer"]
+
+_HOMES = {"GRPOConfig": "grpo.trainer.config", "GRPOTrainer": "grpo.trainer.trainer"}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that `grpo --help` and reward workers never import torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'grpo' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

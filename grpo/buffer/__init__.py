@@ -1,0 +1,5 @@
+"""Holds experience between the workers that make it and the learner."""
+
+from grpo.buffer.groups import GroupAwareReplayBuffer, GroupBufferEntry
+
+__all__ = ["GroupAwareReplayBuffer", "GroupBufferEntry"]

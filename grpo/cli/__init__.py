@@ -1,0 +1,28 @@
+"""The `grpo` command. It parses arguments and calls the Python API."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from grpo.runtime.errors import RunError, UserError
+from grpo.runtime.interrupts import Interrupted
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for a mistake in the user's input, 1 for a failed run, 128 + N after signal N."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="grpo", description="GRPO post-training for Hugging Face language models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("train", help="train a language model; with no settings, the quickstart")
+    parser.parse_args(argv[:1])
+    try:
+        from grpo.cli.train import train
+
+        train(argv[1:])
+    except (UserError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt as interrupt:
+        return 128 + (interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT)
+    return 0

@@ -1,0 +1,30 @@
+"""`grpo train`, and so `accelerate launch recipes/grpo.py`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from grpo.cli.flags import parse_flags
+from grpo.runtime.config import flatten, merge, read_yaml, validate
+from grpo.trainer.config import GRPOConfig
+
+QUICKSTART = Path(__file__).with_name("quickstart.yaml")
+
+
+def read_config(argv: Sequence[str]) -> GRPOConfig:
+    file, flags = parse_flags(GRPOConfig, "grpo train", argv)
+    if file is None and not {"model", "data.path"} & flatten(flags).keys():
+        file = QUICKSTART
+    return validate(GRPOConfig, merge(read_yaml(file) if file else {}, flags))
+
+
+def train(argv: Sequence[str]) -> None:
+    config = read_config(argv)
+
+    import datasets
+    import transformers
+
+    from grpo.trainer.trainer import GRPOTrainer
+
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    GRPOTrainer(args=config).train()

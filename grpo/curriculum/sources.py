@@ -1,0 +1,56 @@
+"""Where tasks come from."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from grpo.runtime.errors import UserError
+from grpo.runtime.records import Task
+from grpo.runtime.seeds import derive_seed
+
+
+class TaskSource(Protocol):
+    def next(self) -> Task: ...
+
+    def observe(self, prompt_id: Any, rewards: Sequence[float | None]) -> None:
+        """Hears how a group that was trained on scored."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class ShuffledTasks:
+    """Each task once per epoch, in an order that follows from the seed and the epoch alone."""
+
+    def __init__(self, tasks: Sequence[Task], seed: int, shuffle: bool = True) -> None:
+        self._tasks, self._seed, self._shuffle = tasks, seed, shuffle
+        self._drawn = 0
+        self._order, self._order_epoch = np.arange(len(tasks)), -1
+
+    @property
+    def epoch(self) -> float:
+        return self._drawn / len(self._tasks)
+
+    def next(self) -> Task:
+        epoch, place = divmod(self._drawn, len(self._tasks))
+        if self._shuffle and epoch != self._order_epoch:
+            generator = np.random.default_rng(derive_seed(self._seed, "epoch", epoch))
+            self._order, self._order_epoch = generator.permutation(len(self._tasks)), epoch
+        self._drawn += 1
+        return self._tasks[int(self._order[place])]
+
+    def observe(self, prompt_id: Any, rewards: Sequence[float | None]) -> None:
+        """Outcomes do not change a shuffle."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"drawn": self._drawn, "size": len(self._tasks)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["size"] != len(self._tasks):
+            raise UserError(
+                f"The checkpoint was made with {state['size']} training prompts, and there are now "
+                f"{len(self._tasks)}, so a resume would repeat or skip some. Use the same data, or a new output_dir."
+            )
+        self._drawn = state["drawn"]

@@ -1,0 +1,1 @@
+"""Reads prompts and turns them into tasks."""

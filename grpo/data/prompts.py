@@ -1,0 +1,82 @@
+"""Turns rows into tasks: builds each prompt and tokenizes it, once."""
+
+from typing import Any
+
+import numpy as np
+
+from grpo.data.config import DataConfig
+from grpo.data.tables import Table
+from grpo.runtime.console import warn
+from grpo.runtime.errors import UserError, brief
+from grpo.runtime.records import Prompt, Task
+
+_ROWS_PER_BATCH = 1024
+
+
+def prompt_limit(config: DataConfig, context: int | None, max_completion_length: int) -> int | None:
+    if context is None:
+        return config.max_prompt_length
+    if max_completion_length + (config.max_prompt_length or 1) > context:
+        prompt = f"data.max_prompt_length = {config.max_prompt_length}" if config.max_prompt_length else "a prompt"
+        raise UserError(
+            f"rollout.max_completion_length = {max_completion_length} and {prompt} "
+            f"do not fit in the model's context of {context} tokens."
+        )
+    return config.max_prompt_length or context - max_completion_length
+
+
+def make_tasks(table: Table, config: DataConfig, tokenizer: Any, limit: int | None) -> list[Task]:
+    """Prompts of more than `limit` tokens are counted and left out."""
+    chat = bool(tokenizer.chat_template) if config.chat == "auto" else config.chat
+    rows, tasks = list(table.rows.items()), []
+    for start in range(0, len(rows), _ROWS_PER_BATCH):
+        batch = rows[start : start + _ROWS_PER_BATCH]
+        prompts = [_with_lead(row[config.prompt_column], config, chat) for _, row in batch]
+        for (number, row), prompt, ids in zip(batch, prompts, _tokenize(prompts, tokenizer, table.name), strict=True):
+            if not ids:
+                raise UserError(f"{table.name}, row {number + 1}: the tokenizer gives no tokens for this prompt.")
+            if limit is None or len(ids) <= limit:
+                columns = {name: value for name, value in row.items() if name != "prompt"}
+                tasks.append(Task(number, prompt, np.array(ids, dtype=np.int32), columns))
+    if not tasks:
+        raise UserError(
+            f"All {len(rows)} prompts in {table.name} are longer than {limit} tokens. "
+            "Raise data.max_prompt_length, or lower rollout.max_completion_length."
+        )
+    if len(tasks) < len(rows):
+        warn(f"Left out {len(rows) - len(tasks)} of {len(rows)} prompts in {table.name}: longer than {limit} tokens.")
+    return tasks
+
+
+def _with_lead(prompt: Prompt, config: DataConfig, chat: bool) -> Prompt:
+    system = [config.system_prompt] if config.system_prompt else []
+    if isinstance(prompt, str) and not chat:
+        return "\n\n".join([*system, *(f"{shot.prompt}\n{shot.completion}" for shot in config.few_shot), prompt])
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    lead = [{"role": "system", "content": text} for text in system]
+    if turns[0]["role"] == "system":
+        lead, turns = turns[:1], turns[1:]
+    for shot in config.few_shot:
+        lead += [{"role": "user", "content": shot.prompt}, {"role": "assistant", "content": shot.completion}]
+    return lead + turns
+
+
+def _tokenize(prompts: list[Prompt], tokenizer: Any, name: str) -> list[list[int]]:
+    texts = [prompt if isinstance(prompt, str) else _render(prompt, tokenizer, name) for prompt in prompts]
+    # A template writes its own special tokens, and a string may start with BOS: adding more would double it.
+    bos = tokenizer.bos_token
+    bare = [isinstance(prompt, str) and not (bos and prompt.startswith(bos)) for prompt in prompts]
+    encoded = {}
+    for add in set(bare):
+        chosen = [text for text, is_bare in zip(texts, bare, strict=True) if is_bare == add]
+        encoded[add] = iter(tokenizer(chosen, add_special_tokens=add, truncation=False, verbose=False)["input_ids"])
+    return [next(encoded[add]) for add in bare]
+
+
+def _render(messages: list[dict[str, Any]], tokenizer: Any, name: str) -> str:
+    if not tokenizer.chat_template:
+        raise UserError("The model's tokenizer has no chat template. Use string prompts, with data.chat auto or false.")
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    except Exception as error:  # a template can raise anything
+        raise UserError(f"The chat template refuses {messages!r:.200} in {name}. {brief(error)}") from None

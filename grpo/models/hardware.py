@@ -1,0 +1,34 @@
+"""Choices that depend on the machine."""
+
+import os
+from typing import Literal
+
+import psutil
+import torch
+
+Precision = Literal["fp32", "bf16"]
+
+
+def best_precision(device: torch.device) -> Precision:
+    """bf16 only where there are instructions for it: emulated, it is several times slower than fp32."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    native = device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return "bf16" if native else "fp32"
+
+
+def set_cpu_threads(threads: int | None) -> None:
+    """`accelerate launch` sets OMP_NUM_THREADS to 1, which suits a GPU and would leave all but one core idle."""
+    if threads is None and os.environ.get("OMP_NUM_THREADS") == "1" and "ACCELERATE_DYNAMO_MODE" in os.environ:
+        cores = psutil.cpu_count(logical=False) or 1
+        threads = min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+    if threads:
+        torch.set_num_threads(threads)
+
+
+def working_memory(device: torch.device) -> int:
+    """Bytes for the engine's cache or for a micro-batch's activations, which are never held at the same time."""
+    if device.type != "cuda":
+        return 2 * 2**30  # more gains nothing on a CPU, and a constant keeps runs repeatable
+    unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (torch.cuda.mem_get_info(device)[0] + unused_by_torch) // 2

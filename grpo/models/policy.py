@@ -1,0 +1,140 @@
+"""A causal language model as a policy: the log-probs of given tokens, on the fast path or the plain one."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from grpo.models.attention import IMPLEMENTATION, Attend, TreeAttention, capped
+from grpo.models.hardware import Precision
+from grpo.models.packing import MicroBatch, model_inputs
+from grpo.runtime.records import Response
+
+
+class TokenScores(NamedTuple):
+    logprobs: Tensor  # [N], fp32
+    entropy: Tensor  # [N], fp32
+
+
+class Policy(torch.nn.Module):
+    """Wraps a transformers or PEFT model, which stays in eval mode: dropout would part learner from sampler.
+
+    `fast` is off until `parity.choose_path` has shown that the fast path gives the model's own results.
+    """
+
+    def __init__(self, model: Any, precision: Precision = "fp32") -> None:
+        super().__init__()
+        self.model = model.eval()
+        self.compute_dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self.text_config = model.config.get_text_config()
+        self.fast = False
+
+    @property
+    def language_model(self) -> Any:
+        """The transformers model. An adapter's layers are inside it."""
+        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        config = self.text_config
+        heads = getattr(config, "num_attention_heads", None) or 1
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        return 2 * config.num_hidden_layers * kv_heads * width * self.compute_dtype.itemsize
+
+    def activation_bytes_per_token(self, checkpointing: bool) -> int:
+        """An estimate of what the backward pass keeps."""
+        hidden, layers = self.text_config.hidden_size, self.text_config.num_hidden_layers
+        inner = getattr(self.text_config, "intermediate_size", None)
+        layer = (
+            16 * hidden
+            + (6 * hidden + 4 * (inner if isinstance(inner, int) else 4 * hidden)) * self.compute_dtype.itemsize
+        )
+        return 2 * layer + 4 * hidden * layers if checkpointing else layer * layers
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds every pass, and a backward pass that recomputes layers. Outside it the model is as loaded."""
+        own = self.text_config._attn_implementation
+        if self.model.training:
+            self.model.eval()
+        try:
+            self.text_config._attn_implementation = IMPLEMENTATION if self.fast else own
+            yield
+        finally:
+            self.text_config._attn_implementation = own
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
+
+    def hidden_states(self, ids: Any, positions: Any, attend: Attend) -> Tensor:
+        """[T] ids and positions to [T, hidden]."""
+        ids, positions = self._indices(ids)[None], self._indices(positions)[None]
+        backbone = self.language_model.base_model
+        return backbone(input_ids=ids, position_ids=positions, use_cache=False, attend=attend)[0][0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The output head, and what models do to its result: Cohere and Granite scale it, Gemma 2 caps it."""
+        config = self.text_config
+        logits = self.language_model.get_output_embeddings()(hidden).float()
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        return capped(logits if scale == 1 else logits * scale, getattr(config, "final_logit_softcapping", None))
+
+    def forward(
+        self, batch: MicroBatch, temperature: float = 1.0, entropy_grad: bool = False, head_chunks: int | None = None
+    ) -> TokenScores:
+        """`head_chunks` fixes how many times the head is called, for ranks that must keep in step."""
+        with self.running(), self.autocast():
+            if self.fast:
+                parts = self._score_tree(batch, temperature, entropy_grad, head_chunks)
+            else:
+                parts = [self._score_alone(response, temperature, entropy_grad) for response in batch.responses]
+        return TokenScores(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _score_tree(
+        self, batch: MicroBatch, temperature: float, entropy_grad: bool, head_chunks: int | None
+    ) -> list[TokenScores]:
+        tree = batch.tree
+        hidden = self.hidden_states(tree.ids, tree.positions, TreeAttention(tree, self.device))
+        pairs = list(zip(tree.paths, batch.responses, strict=True))
+        places = np.concatenate([path[-len(response.ids) :][response.loss_mask] for path, response in pairs])
+        targets = np.concatenate([response.ids[response.loss_mask] for response in batch.responses])
+        logits_per_chunk = 2**24 if self.device.type == "cpu" else 2**28
+        chunks = head_chunks or max(1, math.ceil(len(targets) * self.text_config.vocab_size / logits_per_chunk))
+
+        def score(rows: Tensor, ids: Tensor) -> TokenScores:
+            return _score(self.logits(rows), ids, temperature, entropy_grad)
+
+        # A chunk's logits are freed at once and made again in the backward pass.
+        rows = hidden.index_select(0, self._indices(places)).tensor_split(chunks)
+        pieces = zip(rows, self._indices(targets).tensor_split(chunks), strict=True)
+        return [checkpoint(score, *piece, use_reentrant=False) for piece in pieces]
+
+    def _score_alone(self, response: Response, temperature: float, entropy_grad: bool) -> TokenScores:
+        length = len(response.ids)
+        can_trim = "logits_to_keep" in inspect.signature(self.language_model.forward).parameters
+        ids = self._indices(model_inputs(response))[None]
+        trim = {"logits_to_keep": length} if can_trim else {}
+        logits = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **trim).logits
+        kept = logits[0, -length:][self._indices(np.flatnonzero(response.loss_mask))]
+        return _score(kept.float(), self._indices(response.ids[response.loss_mask]), temperature, entropy_grad)
+
+    def _indices(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+
+
+def _score(logits: Tensor, targets: Tensor, temperature: float, entropy_grad: bool) -> TokenScores:
+    logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    chosen = logprobs.gather(-1, targets[:, None])[:, 0]
+    with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
+        return TokenScores(chosen, -(logprobs.exp() * logprobs).sum(-1))

@@ -1,0 +1,140 @@
+"""Finds reward functions, checks them against the data's columns, and calls them as TRL does."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, reduce
+from pathlib import Path
+from typing import Any
+
+from grpo.rewards.config import RewardConfig
+from grpo.runtime.errors import UserError, brief
+from grpo.runtime.seeds import derive_seed
+
+KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+@dataclass
+class Outcome:
+    """What one call over one group gave: scores, or else a failure."""
+
+    scores: list[float | None] = field(default_factory=list)
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    function: Callable[..., Any]
+    weight: float = 1.0
+    options: Mapping[str, Any] = field(default_factory=dict)
+    source: str | None = None  # where another process can import it from
+
+    @property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """Those that can be passed by name."""
+        parameters = inspect.signature(self.function).parameters.items()
+        return {
+            name: found for name, found in parameters if found.kind not in (found.VAR_KEYWORD, found.VAR_POSITIONAL)
+        }
+
+    def accepts(self, keyword: str) -> bool:
+        parameters = inspect.signature(self.function).parameters
+        return keyword in parameters or any(found.kind is found.VAR_KEYWORD for found in parameters.values())
+
+    def check(self, columns: Collection[str], table: str) -> None:
+        for name, parameter in self.parameters.items():
+            if parameter.default is parameter.empty and name not in (*KEYWORDS, *columns, *self.options):
+                raise UserError(
+                    f"The reward {self.name} needs {name!r}, which {table} does not have. Its columns are: "
+                    f"{', '.join(columns) or 'the prompt alone'}. Every reward is also given {', '.join(KEYWORDS)}."
+                )
+
+    def call(self, arguments: Mapping[str, Any], wait: Callable[[Any], Any]) -> Outcome:
+        """`wait` runs the coroutine of an async function."""
+        outcome, count = Outcome(), len(arguments["completions"])
+        keywords = {
+            **arguments,
+            **self.options,
+            "log_metric": lambda name, value: outcome.metrics.append((str(name), float(value))),
+            "log_extra": lambda column, values: outcome.extras.setdefault(str(column), []).extend(values),
+        }
+        try:
+            result = self.function(**{name: value for name, value in keywords.items() if self.accepts(name)})
+            result = wait(result) if inspect.isawaitable(result) else result
+            if isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != count:
+                return Outcome(failure=f"it must return a list of {count} scores, and returned {result!r:.200}")
+            outcome.scores = [None if score is None else float(score) for score in result]
+        except (Exception, SystemExit):
+            return Outcome(failure=f"it raised:\n{traceback.format_exc().rstrip()}")
+        return outcome
+
+
+def resolve_rewards(given: Sequence[Any], weights: Sequence[float] | None = None) -> list[Reward]:
+    """`given` holds functions and `RewardConfig`s. Rewards that share a name are numbered."""
+    if not given:
+        raise UserError("There is no reward to train on. Set `rewards`.")
+    if weights and len(weights) != len(given):
+        raise UserError(f"reward_weights has {len(weights)} weights for {len(given)} rewards.")
+    rewards: dict[str, Reward] = {}
+    for index, item in enumerate(given):
+        reward = _configured(item) if isinstance(item, RewardConfig) else Reward(_name_of(item), item)
+        name = f"{reward.name}_{index + 1}" if reward.name in rewards else reward.name
+        rewards[name] = replace(reward, name=name, weight=reward.weight * (weights[index] if weights else 1))
+    return list(rewards.values())
+
+
+def import_function(source: str) -> Callable[..., Any]:
+    location, _, name = source.rpartition(":")
+    if not location or not name:
+        raise UserError(f"rewards: write {source!r} as module:function or file.py:function.")
+    path = Path(location).expanduser().absolute()
+    if path.suffix == ".py" and not path.is_file():
+        raise UserError(f"rewards: there is no file {location} (looked from {Path.cwd()}).")
+    # At the end of the path, a user's files can import their neighbours and cannot hide a library.
+    if (folder := str(path.parent if path.suffix == ".py" else Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    try:
+        module = _import_file(path, path.read_bytes()) if path.suffix == ".py" else importlib.import_module(location)
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        raise UserError(
+            f"rewards: cannot import {location}{f', line {lines[-1]}' if lines else ''}. {brief(error)}"
+        ) from None
+    function = reduce(lambda holder, part: getattr(holder, part, None), name.split("."), module)
+    if not callable(function):
+        offered = [key for key, value in vars(module).items() if inspect.isfunction(value) and key[0] != "_"]
+        raise UserError(f"rewards: {location} has no function {name!r}. It has: {', '.join(offered) or 'none'}.")
+    return function
+
+
+@cache
+def _import_file(path: Path, code: bytes) -> Any:
+    """Runs a file once for all its functions, and again if it has been edited."""
+    spec = importlib.util.spec_from_file_location(f"grpo_reward_{derive_seed(str(path)):x}", path)
+    assert spec
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(code, path, "exec"), vars(module))
+    return module
+
+
+def _configured(config: RewardConfig) -> Reward:
+    function = import_function(config.function)
+    reward = Reward(config.name or _name_of(function), function, config.weight, config.options, config.function)
+    # Nearly every reward takes **kwargs for the columns, where a misspelt option would vanish.
+    built_in = function.__module__.startswith("grpo.")
+    for option in config.options:
+        if not (option in reward.parameters if built_in else reward.accepts(option)):
+            known = [name for name in reward.parameters if name not in KEYWORDS]
+            raise UserError(f"The reward {reward.name} has no option {option!r}. It has: {', '.join(known) or 'none'}.")
+    return reward
+
+
+def _name_of(function: Any) -> str:
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)

@@ -1,0 +1,126 @@
+"""Two places to call a reward under a timeout. Both block their caller, a thread of the scorer's."""
+
+import asyncio
+import copy
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from multiprocessing import Pipe
+from typing import Any, Protocol
+
+import cloudpickle
+
+from grpo.rewards.functions import Outcome, Reward
+from grpo.runtime.errors import brief
+from grpo.runtime.event_loop import BackgroundLoop
+from grpo.runtime.processes import Child
+
+_SECONDS_TO_START = 600
+
+
+class Runner(Protocol):
+    def call(self, reward: Reward, arguments: Mapping[str, Any], timeout: float) -> Outcome: ...
+
+    def close(self) -> None: ...
+
+
+class ThreadRunner:
+    """Shares the trainer's objects. A call that times out is abandoned, but goes on using the CPU."""
+
+    def __init__(self) -> None:
+        self._loop = BackgroundLoop()
+
+    def call(self, reward: Reward, arguments: Mapping[str, Any], timeout: float) -> Outcome:
+        def wait(coroutine: Any) -> Any:
+            return self._loop.start(asyncio.wait_for(coroutine, timeout)).result()
+
+        outcome: Future[Outcome] = Future()
+        own = copy.deepcopy(arguments)  # a function may change what it is given
+        threading.Thread(target=lambda: outcome.set_result(reward.call(own, wait)), daemon=True).start()
+        try:
+            return outcome.result(timeout)
+        except TimeoutError:
+            return _timed_out(timeout)
+
+    def close(self) -> None:
+        self._loop.shutdown(wait=False)
+
+
+class ProcessRunner:
+    """A process for each concurrent call, kept for the next. One that times out is killed, which frees its CPU.
+
+    `refused` names the rewards that cannot be sent to another process, each with the reason.
+    """
+
+    def __init__(self, rewards: Sequence[Reward]) -> None:
+        self.refused: dict[str, str] = {}
+        self._rewards: dict[str, tuple[str | None, bytes]] = {}
+        for reward in rewards:
+            try:
+                pickled = cloudpickle.dumps((None if reward.source else reward.function, reward.options))
+                self._rewards[reward.name] = (reward.source, pickled)
+            except Exception as error:
+                self.refused[reward.name] = brief(error)
+        self._lock = threading.Lock()
+        self._idle: list[_Worker] = []
+        self._started: set[_Worker] = set()
+        self._closed = False
+        worker = self._start()
+        self.refused |= worker.refused
+        self._idle.append(worker)
+
+    def call(self, reward: Reward, arguments: Mapping[str, Any], timeout: float) -> Outcome:
+        with self._lock:
+            worker = self._idle.pop() if self._idle else None
+        try:
+            worker = worker or self._start()
+            outcome = worker.ask((reward.name, arguments), timeout)
+        except (TimeoutError, ChildProcessError) as error:
+            with self._lock:
+                self._started.discard(worker)
+            return _timed_out(timeout) if isinstance(error, TimeoutError) else Outcome(failure=str(error))
+        with self._lock:
+            self._idle.append(worker)
+        return outcome
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for worker in self._started:
+                worker.child.kill()
+
+    def _start(self) -> "_Worker":
+        with self._lock:
+            if self._closed:
+                raise ChildProcessError("the run is ending")
+            self._started.add(worker := _Worker())
+        worker.refused = worker.ask(self._rewards, _SECONDS_TO_START)
+        return worker
+
+
+class _Worker:
+    """Started as a program of its own: multiprocessing would run the user's script again, or fork our threads."""
+
+    def __init__(self) -> None:
+        self.refused: dict[str, str] = {}
+        self._connection, theirs = Pipe()
+        command = [sys.executable, "-P", "-m", "grpo.rewards.worker", str(theirs.fileno())]
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+        with theirs:
+            self.child = Child(command, pass_fds=[theirs.fileno()], env=environment)
+
+    def ask(self, message: Any, timeout: float) -> Any:
+        try:
+            self._connection.send(message)
+            if self._connection.poll(timeout):
+                return self._connection.recv()
+        except (EOFError, OSError):
+            raise ChildProcessError(f"its process ended with status {self.child.kill()}") from None
+        self.child.kill()
+        raise TimeoutError
+
+
+def _timed_out(timeout: float) -> Outcome:
+    return Outcome(failure=f"it took more than scoring.timeout = {timeout:g} s")

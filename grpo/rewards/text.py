@@ -1,0 +1,28 @@
+"""Rewards for the form of a response."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from grpo.runtime.records import Prompt
+
+_UNTAGGED = r"(?:(?!</?(?:think|answer)>).)*"
+THINK_THEN_ANSWER = rf"<think>{_UNTAGGED}</think>\s*<answer>{_UNTAGGED}</answer>"
+
+
+def completion_text(completion: Prompt) -> str:
+    return completion if isinstance(completion, str) else completion[-1]["content"]
+
+
+def format_check(completions: Sequence[Prompt], *, pattern: str = THINK_THEN_ANSWER, **_: Any) -> list[float]:
+    """1.0 where the whole response, less surrounding space, matches `pattern`, in which `.` matches newlines too."""
+    return [float(bool(re.fullmatch(pattern, completion_text(item).strip(), re.DOTALL))) for item in completions]
+
+
+def length_penalty(
+    completion_ids: Sequence[Sequence[int]], *, free_tokens: int = 0, max_tokens: int = 512, **_: Any
+) -> list[float]:
+    """0.0 up to `free_tokens`, falling in a straight line to -1.0 at `max_tokens` and beyond."""
+    if max_tokens <= free_tokens:
+        raise ValueError(f"max_tokens ({max_tokens}) must be more than free_tokens ({free_tokens})")
+    return [max(-1.0, min(0.0, (free_tokens - len(ids)) / (max_tokens - free_tokens))) for ids in completion_ids]

@@ -1,0 +1,42 @@
+"""The program of a reward process. Rewards run on its main thread, where signal-based timeouts work."""
+
+import asyncio
+import json
+import pickle
+import sys
+from multiprocessing.connection import Connection
+from typing import Any
+
+from grpo.rewards.functions import Reward, import_function
+from grpo.runtime.errors import brief
+
+
+def serve(connection: Connection) -> None:
+    """Takes the rewards and answers with those it could not load; then answers each call with its outcome."""
+    rewards: dict[str, Reward] = {}
+    refused: dict[str, str] = {}
+    for name, (source, pickled) in connection.recv().items():
+        try:
+            function, options = pickle.loads(pickled)
+            rewards[name] = Reward(name, import_function(source) if source else function, options=options)
+        except Exception as error:
+            refused[name] = brief(error)
+    connection.send(refused)
+    loop = asyncio.new_event_loop()  # one for every call: an API client stays bound to the loop it first saw
+    while True:
+        name, arguments = connection.recv()
+        outcome = rewards[name].call(arguments, loop.run_until_complete)
+        outcome.extras = json.loads(json.dumps(outcome.extras, default=_plain, skipkeys=True))
+        sys.stdout.flush()
+        connection.send(outcome)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+if __name__ == "__main__":
+    try:
+        serve(Connection(int(sys.argv[1])))
+    except (EOFError, ConnectionError):
+        sys.exit()

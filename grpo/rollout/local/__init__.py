@@ -1,0 +1,1 @@
+"""The built-in engine, which samples from the learner's own model."""

@@ -1,0 +1,84 @@
+"""A response being written, and the choice of its next token."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpo.rollout.engine import Request, Sampling
+from grpo.runtime.records import FinishReason
+
+# Sampling holds a row's logits, log-probs, probabilities and their fp64 running sum; top-p sorts them too.
+BYTES_PER_LOGIT = 40
+
+
+class Draft:
+    """Has its own random numbers, one for each position, so its tokens do not depend on the rest of the batch."""
+
+    def __init__(self, request: Request, decode: Callable[[list[int]], str]) -> None:
+        self.sampling = request.sampling
+        self.context = np.concatenate([request.prompt_ids, np.array(request.generated, np.int32)])
+        self.context_key = self.context.tobytes()
+        self.allowance = request.sampling.max_tokens - len(request.generated)
+        self.ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.finish_reason: FinishReason | None = None if self.allowance > 0 else "length"
+        self._earlier, self._decode = request.generated, decode
+        self._draws = np.random.default_rng(request.seed).random(request.sampling.max_tokens)
+
+    @property
+    def draw(self) -> float:
+        return self._draws[len(self._earlier) + len(self.ids)]
+
+    def append(self, token: int, logprob: float) -> None:
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        if token in self.sampling.stop_token_ids or self._wrote_stop_string():
+            self.finish_reason = "stop"
+        elif len(self.ids) == self.allowance:
+            self.finish_reason = "length"
+
+    def _wrote_stop_string(self) -> bool:
+        if not self.sampling.stop_strings:
+            return False
+        # A token is at least a byte; one more keeps the leading space that some decoders strip.
+        reach = max(len(stop.encode()) for stop in self.sampling.stop_strings) + 1
+        tail = self._decode([*self._earlier[-reach:], *self.ids[-reach:]][-reach:])
+        return any(stop in tail for stop in self.sampling.stop_strings)
+
+
+def extend(drafts: Sequence[Draft], logits: Tensor) -> None:
+    """Appends a token to each draft. `logits` is fp32 [drafts, vocabulary]."""
+    rows_by_sampling: dict[Sampling, list[int]] = defaultdict(list)
+    for row, draft in enumerate(drafts):
+        rows_by_sampling[draft.sampling].append(row)
+    for sampling, rows in rows_by_sampling.items():
+        draws = torch.tensor([drafts[row].draw for row in rows], dtype=torch.float64, device=logits.device)
+        tokens, logprobs = sample(logits if len(rows) == len(drafts) else logits[rows], sampling, draws)
+        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+            drafts[row].append(token, logprob)
+
+
+def sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Inverts each row's cumulative distribution at its draw, a number in [0, 1)."""
+    logprobs = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).log_softmax(-1)
+    if sampling.temperature == 0:
+        tokens = logprobs.argmax(-1, keepdim=True)
+    else:
+        cumulative = _truncated(logprobs.exp(), sampling).cumsum(-1, dtype=torch.float64)
+        tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
+        tokens.clamp_(max=logits.shape[-1] - 1)  # NaN logits find no token; the learner skips such a step
+    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+
+
+def _truncated(probabilities: Tensor, sampling: Sampling) -> Tensor:
+    """Top-k, then top-p of what remains. Tokens that tie with the last one kept are kept."""
+    if not sampling.top_k and sampling.top_p == 1:
+        return probabilities
+    vocabulary = probabilities.shape[-1]
+    likeliest = probabilities.topk(min(sampling.top_k or vocabulary, vocabulary)).values
+    cumulative = likeliest.cumsum(-1)
+    last = (cumulative < sampling.top_p * cumulative[:, -1:]).sum(-1, keepdim=True)
+    return probabilities.masked_fill_(probabilities < likeliest.gather(-1, last), 0)

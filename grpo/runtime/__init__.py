@@ -1,0 +1,1 @@
+"""What every algorithm needs: records, config, run folders, checkpoints, tracking and processes."""

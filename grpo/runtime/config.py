@@ -1,0 +1,147 @@
+"""Typed config sections, read from YAML and flags, with errors that say what to change."""
+
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from grpo.runtime.errors import UserError
+from grpo.runtime.files import open_text
+
+MAX_CONFIG_CHARACTERS = 1_000_000
+MAX_CONFIG_VALUES = 100_000
+
+
+class Section(BaseModel):
+    """A field's docstring is its help text and its line in the config reference."""
+
+    model_config = ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, given: Any) -> Any:
+        """Takes settings as people type them: in any letter case, a section left empty, one item for a list."""
+        if given is None:
+            return {}
+        if not isinstance(given, Mapping):
+            return given
+        tidy = {}
+        for typed, value in given.items():
+            key = _spelling(typed)
+            if key in tidy:
+                raise ValueError(f"{key} is set twice")
+            if key in cls.model_fields:
+                kind = cls.model_fields[key].annotation
+                if get_origin(kind) is list and (value is None or isinstance(value, str)):
+                    value = [value] if value else []
+                elif isinstance(value, str) and value.lower() in _choices(kind):
+                    value = value.lower()
+            tidy[key] = str(value) if isinstance(value, Path) else value
+        return tidy
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    with open_text(path) as file:
+        text = file.read(MAX_CONFIG_CHARACTERS + 1)
+    if len(text) > MAX_CONFIG_CHARACTERS:
+        raise UserError(f"{path} is longer than the {MAX_CONFIG_CHARACTERS:,} characters that a config may have.")
+    try:
+        settings = yaml.load(text, _UniqueKeyLoader) or {}
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}, line {line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} cannot be read as YAML: {error}") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} must hold settings, one `key: value` on each line.")
+    values: list[Any] = [settings]
+    for value in values:  # aliases let a few lines stand for any number of values
+        if isinstance(value, dict | list):
+            values.extend(value.values() if isinstance(value, dict) else value)
+        if len(values) > MAX_CONFIG_VALUES:
+            raise UserError(f"{path} holds more than the {MAX_CONFIG_VALUES:,} values that a config may have.")
+    return settings
+
+
+def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    as_typed = {_spelling(key): key for key in base}
+    for name, value in overrides.items():
+        key = as_typed.get(name, name)
+        both_sections = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = merge(merged[key], value) if both_sections else value
+    return merged
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+    return flat
+
+
+def validate(section: type[SectionT], settings: Mapping[str, Any]) -> SectionT:
+    try:
+        return section.model_validate(settings)
+    except ValidationError as error:
+        problems: dict[str, list[str]] = {}
+        for problem in error.errors():
+            path = [str(part) for part in problem["loc"]]
+            if problem["type"] == "extra_forbidden":
+                problems[".".join(path)] = [unknown_setting(section, ".".join(path))]
+                continue
+            # Past the setting's own name, the location names the alternatives of a union.
+            names = {part for name, _ in settings_of(section) for part in name.split(".")}
+            key = ".".join(part for part in path if part in names or part.isdigit())
+            given = f" = {problem['input']!r:.80}" if isinstance(problem["input"], str | int | float) else ""
+            problems.setdefault(key + given, []).append(problem["msg"].removeprefix("Value error, "))
+        lines = [f"{key or 'config'}: {'; or: '.join(texts)}" for key, texts in problems.items()]
+        raise UserError("\n".join(lines)) from None
+
+
+def unknown_setting(section: type[Section], key: str) -> str:
+    names = [name for name, _ in settings_of(section)]
+    by_last_part = {name.rpartition(".")[2]: name for name in names}
+    key = _spelling(key)
+    close = [by_last_part[last] for last in get_close_matches(key.rpartition(".")[2], by_last_part, 1, 0.75)]
+    close = [name for name in close or get_close_matches(key, names, 1, 0.75) if name != key]
+    if key in names:
+        return f"write it as nested keys, or as the flag --{key}"
+    return "no such setting" + (f". Did you mean {close[0]}?" if close else "")
+
+
+def settings_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted name with its field, each section before its contents."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section):
+                yield from settings_of(kind, f"{prefix}{name}.")
+
+
+def _spelling(key: Any) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def _choices(kind: Any) -> list[Any]:
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    return [choice for part in get_args(kind) for choice in _choices(part)]

@@ -1,0 +1,23 @@
+"""Talks to the user, on standard output: `accelerate launch` takes the terminal away from standard error."""
+
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+console = Console(highlight=False)
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def literal(text: str) -> Text:
+    """Keeps a model's or a user's text from acting as markup or as terminal escapes."""
+    return Text(_CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text))
+
+
+def say(message: str, style: str | None = None) -> None:
+    console.print(literal(message), style=style, soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    say(message, "yellow")

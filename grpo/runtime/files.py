@@ -1,0 +1,61 @@
+"""Reading users' text files, and writing ours whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from grpo.runtime.errors import UserError
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield file
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def written_aside(target: Path) -> Iterator[Path]:
+    """Gives a hidden path to write a file or folder at, which becomes `target` if the block succeeds."""
+    draft = target.with_name(f".{target.name}.partial")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _delete(draft)
+    try:
+        yield draft
+        for path in [*draft.rglob("*"), draft]:
+            _flush(path)
+        if target.is_dir():
+            discard(target)
+        draft.replace(target)
+        _flush(target.parent)
+    finally:
+        _delete(draft)
+
+
+def discard(folder: Path) -> None:
+    """Renames before deleting, so that a kill cannot leave half a folder under its real name."""
+    doomed = folder.with_name(f".{folder.name}.old")
+    _delete(doomed)
+    _delete(folder.rename(doomed))
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,56 @@
+"""Lets Ctrl-C and SIGTERM land only where the state can still be saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal.Signals(signal_number).name)
+        self.signal_number = signal_number
+
+
+class Interrupts:
+    """While `caught`, a signal raises `Interrupted` inside `allowed`, and elsewhere waits for the next such block.
+
+    Work is abandoned rather than finished, because `accelerate launch` kills us five seconds after Ctrl-C.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: int | None = None
+        self._allowed = False
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        self._waiting = None
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        previous = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        self._allowed = True
+        try:
+            if self._waiting:
+                self._receive(self._waiting)
+            yield
+        finally:
+            self.hold()
+
+    def hold(self) -> None:
+        """Ends the enclosing `allowed` block's permission early."""
+        self._allowed = False
+
+    def _receive(self, number: int, _frame: Any = None) -> None:
+        self._waiting = number
+        if self._allowed:
+            self.hold()
+            raise Interrupted(number)

@@ -1,0 +1,113 @@
+"""A run's folder: who may write to it, and its logs."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from grpo.runtime.checkpoint import Checkpoints, check_format
+from grpo.runtime.errors import UserError
+from grpo.runtime.files import written_aside
+
+FORMAT_VERSION = 1
+
+_OURS = ("config.yaml", "metrics.jsonl", "rollouts", "checkpoints", "final")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.final = self.path / "final"
+        self._metrics = self.path / "metrics.jsonl"
+        self._rollouts = self.path / "rollouts"
+
+    def check(self, resume: bool) -> None:
+        """Refuses a folder in which this run would destroy something. Writes nothing."""
+        existing = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise UserError(f"output_dir: {existing} is not a folder that can be written to.")
+        if not self.facts():
+            if taken := [name for name in _OURS if (self.path / name).exists()]:
+                raise UserError(f"{self.path} is not a run, but holds {', '.join(taken)}. Choose another output_dir.")
+        elif self.final.exists() and not self.checkpoints.steps():
+            raise UserError(f"{self.path} holds a finished run and no checkpoint of it. Choose another output_dir.")
+        elif not resume and (self.checkpoints.steps() or any(row["step"] for row in self.read_metrics())):
+            raise UserError(f"{self.path} already holds a run. Go on with --resume true, or set another --output_dir.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another process is training in {self.path}.") from None
+        with held:
+            yield
+
+    def facts(self) -> dict[str, Any]:
+        """What `run.json` holds; nothing before the run starts."""
+        path = self.path / "run.json"
+        if not path.exists():
+            return {}
+        try:
+            facts = json.loads(path.read_bytes())
+            version = facts["format_version"]
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path} is damaged, or another program's. Choose another output_dir.") from None
+        check_format(path, version, FORMAT_VERSION)
+        return facts
+
+    def describe(self, config: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+        _write(self.path / "run.json", [json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2), "\n"])
+        _write(self.path / "config.yaml", [yaml.safe_dump(config, sort_keys=False, allow_unicode=True)])
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        lines = self._metrics.read_bytes().split(b"\n") if self._metrics.exists() else []
+        return [json.loads(line) for line in lines[:-1] if line.strip()]  # a kill may have cut the last one short
+
+    def write_metrics(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        _write(self._metrics, map(_json_line, rows))
+
+    def append_metrics(self, row: Mapping[str, Any]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(_json_line(row))
+
+    def write_rollouts(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
+        _write(self._rollouts / f"step-{step:06d}.jsonl", map(_json_line, rows))
+
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Forgets the logs of steps after `step`, which are about to be run again. Returns the metrics kept."""
+        kept = [row for row in self.read_metrics() if row["step"] <= step]
+        self.write_metrics(kept)
+        for path in self._rollouts.glob("step-" + "[0-9]" * 6 + ".jsonl"):
+            if int(path.stem.removeprefix("step-")) > step:
+                path.unlink()
+        return kept
+
+
+def _write(path: Path, pieces: Iterable[str]) -> None:
+    with written_aside(path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.writelines(pieces)
+
+
+def _json_line(row: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(row, allow_nan=False, default=str) + "\n"
+    except ValueError:
+        return json.dumps(_without_nan(row), default=str) + "\n"
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as null."""
+    if isinstance(value, Mapping):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

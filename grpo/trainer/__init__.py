@@ -1,0 +1,1 @@
+"""The GRPO learner and the loop around it."""

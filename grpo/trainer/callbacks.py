@@ -1,0 +1,26 @@
+"""Calls transformers' `TrainerCallback`s."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import TrainerControl, TrainerState
+
+from grpo.trainer.config import GRPOConfig
+
+
+class Callbacks:
+    """`context` holds the keywords that every event gets, such as `model`."""
+
+    def __init__(self, callbacks: Sequence[Any], config: GRPOConfig, state: TrainerState, **context: Any) -> None:
+        self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
+        self._config, self._context = config, context
+        self.state, self.control = state, TrainerControl()
+
+    def fire(self, event: str, **details: Any) -> None:
+        if event == "on_train_begin":
+            self.control.should_training_stop = False
+        if event in ("on_train_begin", "on_step_begin"):
+            self.control.should_save = self.control.should_evaluate = False
+        for callback in self._callbacks:
+            control = getattr(callback, event)(self._config, self.state, self.control, **self._context, **details)
+            vars(self.control).update(vars(control or self.control))

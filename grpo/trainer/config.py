@@ -1,0 +1,133 @@
+"""The settings of a GRPO run. Imports nothing heavy, so that `--help` is instant."""
+
+from typing import Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from grpo.data.config import DataConfig
+from grpo.models.config import LoraConfig
+from grpo.rewards.config import RewardConfig, ScoringConfig
+from grpo.rollout.config import RolloutConfig
+from grpo.runtime.config import Section
+
+FULL_LEARNING_RATE = 1e-6
+LORA_LEARNING_RATE = 1e-5
+
+
+class LossConfig(Section):
+    type: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "dapo"
+    """The objective."""
+    beta: NonNegativeFloat = 0.0
+    """The weight of the KL term towards the starting policy."""
+    epsilon: PositiveFloat = 0.2
+    """The ratio is clipped below at 1 - epsilon."""
+    epsilon_high: PositiveFloat | None = None
+    """The ratio is clipped above at 1 + epsilon_high. Default: `epsilon`."""
+    entropy_coef: float = 0.0
+    """The weight of the entropy bonus."""
+    scale_rewards: Literal["group", "none"] = "group"
+    """Whether advantages are divided by the group's standard deviation."""
+    reward_std: Literal["population", "sample"] = "population"
+    """That deviation: `population` (n, + 1e-8), or TRL's `sample` (n - 1, + 1e-4)."""
+    importance_cap: float = Field(2.0, ge=1)
+    """The most that the weight old / sampler can be."""
+
+    @field_validator("scale_rewards", mode="before")
+    @classmethod
+    def _from_switch(cls, given: Any) -> Any:
+        return {"true": "group", "false": "none", "none": "none"}.get(str(given).lower(), given)
+
+
+class OptimConfig(Section):
+    learning_rate: NonNegativeFloat | None = None
+    """AdamW's peak learning rate. Default: 1e-6 for all weights, 1e-5 for an adapter."""
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up, reaching 0 at `max_steps`."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises from 0."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decay, applied to matrices only."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """AdamW's decay of the mean gradient."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """AdamW's decay of the mean squared gradient."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """AdamW's guard against division by zero."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """The gradient is scaled down to this norm; 0: never."""
+    num_iterations: PositiveInt = 1
+    """Passes over each step's batch."""
+    num_mini_batches: PositiveInt = 1
+    """Updates in each pass, each on its share of the groups."""
+    tokens_per_micro_batch: Literal["auto"] | PositiveInt = "auto"
+    """Tokens in one forward pass, a shared prefix counted once. It changes memory and speed, not the gradient."""
+    activation_checkpointing: bool = False
+    """Recomputes each layer in the backward pass, to save memory."""
+
+
+class GRPOConfig(Section):
+    """Trains a language model with GRPO. A section can be given as a dict."""
+
+    model: str | None = None
+    """A Hub id, a folder, or a PEFT adapter's folder."""
+    output_dir: str = Field("runs/grpo", min_length=1)
+    """The run folder. One that holds a run is never overwritten."""
+    seed: NonNegativeInt = 0
+    """Decides the order of prompts, the responses and a new adapter's weights."""
+    max_steps: PositiveInt = 100
+    """Steps to train for. A step is one batch, however many updates it takes."""
+    save_steps: NonNegativeInt = 20
+    """Steps between checkpoints. The last step is always saved; 0: only that."""
+    save_total_limit: PositiveInt | None = None
+    """How many of the newest checkpoints to keep. Default: all."""
+    eval_steps: NonNegativeInt = 0
+    """Steps between held-out evaluations, beside those before and after training; 0: only those."""
+    resume: bool = False
+    """Goes on from the newest checkpoint in `output_dir`, or starts if there is none."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`bf16` computes in bf16 over fp32 master weights; `auto` takes it where the hardware has it."""
+    cpu_threads: PositiveInt | None = None
+    """Threads for training on a CPU. Default: one per core, under `accelerate launch` too."""
+    report_to: list[Literal["wandb", "tensorboard"]] = Field(default_factory=list)
+    """Trackers to log to."""
+    run_name: str | None = None
+    """The run's name in wandb. Default: the name of `output_dir`."""
+    num_completions_to_print: NonNegativeInt = 2
+    """Sample responses to show at the first step, every tenth and the last."""
+    max_logged_tokens: NonNegativeInt = 500_000
+    """Tokens of each step, prompts included, that `rollouts/` keeps. Past that it keeps a sample of the groups."""
+    rewards: list[RewardConfig] = Field(default_factory=lambda: [RewardConfig(function="grpo.rewards:math_answer")])
+    """The reward functions, each a string or a mapping. Default: `grpo.rewards:math_answer`."""
+    reward_weights: list[float] = Field(default_factory=list)
+    """A factor for each reward, in order; the way to weight functions given from Python."""
+    data: DataConfig = Field(default_factory=DataConfig)
+    """The prompts."""
+    scoring: ScoringConfig = Field(default_factory=ScoringConfig)
+    """Where rewards run."""
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    """Generation."""
+    loss: LossConfig = Field(default_factory=LossConfig)
+    """The objective."""
+    optim: OptimConfig = Field(default_factory=OptimConfig)
+    """The update."""
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+    """Training an adapter instead of all weights."""
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _without_none(cls, given: Any) -> Any:
+        return [] if given in ("none", ["none"]) else given
+
+    @model_validator(mode="after")
+    def _check_mini_batches(self) -> Self:
+        if self.optim.num_mini_batches > self.rollout.prompts_per_step:
+            raise ValueError("optim.num_mini_batches is more than rollout.prompts_per_step, and groups are not split")
+        return self

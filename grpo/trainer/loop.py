@@ -1,0 +1,136 @@
+"""The training loop: generate, learn, log, evaluate, save."""
+
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from grpo.evaluation.held_out import sample_held_out
+from grpo.runtime.console import say
+from grpo.runtime.errors import RunError
+from grpo.runtime.interrupts import Interrupts
+from grpo.runtime.run_folder import RunFolder
+from grpo.trainer.assembly import Parts
+from grpo.trainer.callbacks import Callbacks
+from grpo.trainer.display import Display
+from grpo.trainer.learner import Diverged
+from grpo.trainer.logs import batch_metrics, response_metrics, rollout_rows
+
+
+class Loop:
+    """One call of `train()`. The policy's version is `state.global_step`.
+
+    Interrupts land only while nothing lasting changes: in generation, in evaluation, and in learning before
+    the first update. What was under way is then dropped, and the last whole step is saved.
+    """
+
+    def __init__(
+        self, parts: Parts, folder: RunFolder, callbacks: Callbacks, track: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._parts, self._folder, self._callbacks, self._track = parts, folder, callbacks, track
+        self._config, self._state = parts.config, callbacks.state
+        self._interrupts = Interrupts()
+        self._display = Display(self._state.log_history, self._state.global_step, self._config.max_steps)
+        self._scheduler_at_step_end = parts.scheduler.state_dict()
+
+    def run(self, finish: Callable[[], None]) -> None:
+        with self._interrupts.caught():
+            try:
+                with self._parts.rollouts() as (self._events, self._worker), self._display.bar:
+                    self._train()
+            except BaseException as error:
+                self._parts.scheduler.load_state_dict(self._scheduler_at_step_end)
+                if isinstance(error, KeyboardInterrupt | RunError) and not isinstance(error, Diverged) and self._save():
+                    say(f"Stopped. Step {self._state.global_step} is saved; go on with --resume true.")
+                raise
+            self._save()
+            finish()
+        self._display.show_summary()
+
+    def _train(self) -> None:
+        state, control = self._state, self._callbacks.control
+        self._callbacks.fire("on_train_begin")
+        self._make_up_evaluation()
+        while state.global_step < self._config.max_steps and not control.should_training_stop:
+            self._log(self._step())
+            if control.should_save or _every(self._config.save_steps, state.global_step):
+                self._save()
+
+    def _step(self) -> dict[str, Any]:
+        scheduler, version, began = self._parts.scheduler, self._state.global_step, time.perf_counter()
+        self._callbacks.fire("on_step_begin")
+        with self._interrupts.allowed():
+            groups = self._events.run(scheduler.next_batch(self._worker, version, self._state_for_rewards()))
+            generated = time.perf_counter()
+            learned = self._parts.learner.step(groups, version, before_update=self._interrupts.hold)
+        times = {"time/rollout": generated - began, "time/learn": time.perf_counter() - generated}
+        step = self._state.global_step = version + 1
+        self._state.epoch = self._parts.source.epoch
+        self._scheduler_at_step_end = scheduler.state_dict()
+        self._folder.write_rollouts(step, rollout_rows(groups, step, self._config.max_logged_tokens))
+        if self._config.num_completions_to_print and (step in (1, self._config.max_steps) or _every(10, step)):
+            self._display.show_samples(groups, self._config.num_completions_to_print)
+        row = {"step": step, "epoch": self._state.epoch, **batch_metrics(groups, version), **learned, **times}
+        row |= {f"groups/{fate}": count for fate, count in scheduler.buffer.counts().items()}
+        row |= {name: value for name, value in self._worker.scorer.take_metrics().items() if name not in row}
+        return row | {"step_time": time.perf_counter() - began}
+
+    def _log(self, row: dict[str, Any], after_step: bool = True) -> None:
+        """Writes the row even if its evaluation is interrupted."""
+        try:
+            if after_step:
+                self._callbacks.fire("on_step_end")
+            if self._evaluation_is_due():
+                row |= self._evaluate()
+        finally:
+            self._folder.append_metrics(row)
+            self._state.log_history.append(row)
+        self._track(row)
+        self._display.show_step(row)
+        self._callbacks.fire("on_log", logs=row)
+
+    def _make_up_evaluation(self) -> None:
+        """The one before training, or one that an interrupt cut short."""
+        history = self._state.log_history
+        if self._evaluation_is_due() and not (history and "eval/reward" in history[-1]):
+            row = history.pop() if history else {"step": self._state.global_step}
+            self._folder.write_metrics(history)
+            self._log(row, after_step=False)
+
+    def _evaluation_is_due(self) -> bool:
+        step, control = self._state.global_step, self._callbacks.control
+        asked = control.should_evaluate or control.should_training_stop or _every(self._config.eval_steps, step)
+        return bool(self._parts.held_out) and (asked or step in (0, self._config.max_steps))
+
+    def _evaluate(self) -> dict[str, Any]:
+        parts, worker = self._parts, self._worker
+        size, state = self._config.rollout.num_generations_eval, self._state_for_rewards()
+        with self._interrupts.allowed():
+            self._events.run(worker.engine.update(self._state.global_step))
+            sampled = sample_held_out(worker, parts.held_out, parts.eval_sampling, size, self._config.seed, state)
+            responses = self._events.run(sampled)
+        measured = worker.scorer.take_metrics() | response_metrics(responses)
+        metrics = {f"eval/{name}": value for name, value in measured.items()}
+        self._callbacks.fire("on_evaluate", metrics=metrics)
+        return metrics
+
+    def _save(self) -> bool:
+        """Returns whether there is a step to go on from."""
+        step, checkpoints = self._state.global_step, self._folder.checkpoints
+        if step and step not in checkpoints.steps():
+            state = {
+                "config": self._config.model_dump(mode="json"),
+                "learner": self._parts.learner.state_dict(),
+                "scheduler": self._scheduler_at_step_end,
+            }
+            checkpoints.save(step, state, self._config.save_total_limit)
+            self._callbacks.fire("on_save")
+        return step > 0
+
+    def _state_for_rewards(self) -> SimpleNamespace:
+        """Without the history, which grows, and not transformers' class, which would make each worker import torch."""
+        return SimpleNamespace(**{**vars(self._state), "log_history": self._state.log_history[-1:]})
+
+
+def _every(interval: int, step: int) -> bool:
+    return interval > 0 and step % interval == 0

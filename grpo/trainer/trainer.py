@@ -1,0 +1,130 @@
+"""`GRPOTrainer`: a run from Python, which is also what the commands call."""
+
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState
+
+from grpo.models.saving import save_pretrained
+from grpo.rewards.config import RewardConfig
+from grpo.runtime.config import flatten, validate
+from grpo.runtime.console import say
+from grpo.runtime.errors import UserError
+from grpo.runtime.files import written_aside
+from grpo.runtime.run_folder import RunFolder
+from grpo.runtime.tracking import tracking
+from grpo.trainer.assembly import assemble
+from grpo.trainer.callbacks import Callbacks
+from grpo.trainer.config import GRPOConfig
+from grpo.trainer.loop import Loop
+
+# With one of these changed, a checkpoint's weights or its place in the data would mean something else.
+_FIXED_ON_RESUME = ("model", "seed", "lora.", "data.shuffle_dataset", "rollout.group_size")
+
+
+class GRPOTrainer:
+    """Checks the settings, data and rewards, then loads the model. An argument replaces its setting in `args`.
+
+    Args:
+        model: A Hub id, a folder, a PEFT adapter's folder, or a loaded model.
+        reward_funcs: One reward or a list: functions, or what the `rewards` setting takes.
+        args: The settings. The trainer keeps its own copy, as `args`.
+        train_dataset: A `datasets.Dataset` or a list of dicts.
+        eval_dataset: The same, held out.
+        processing_class: A tokenizer to use instead of the model's.
+        callbacks: Transformers' `TrainerCallback`s.
+        peft_config: An adapter to add and train, for more control than `args.lora` gives.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        reward_funcs: Any = None,
+        args: GRPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        peft_config: Any = None,
+    ) -> None:
+        if not isinstance(args, GRPOConfig | None):
+            raise UserError(f"args must be a grpo.GRPOConfig, not {type(args).__module__}.{type(args).__name__}.")
+        self.args = config = validate(GRPOConfig, args.model_dump(warnings=False) if args else {})
+        if model is not None:
+            config.model = str(model) if isinstance(model, str | Path) else model.config.name_or_path
+        rewards = config.rewards if reward_funcs is None else _as_rewards(reward_funcs)
+        config.rewards = [reward for reward in rewards if isinstance(reward, RewardConfig)]
+        self._folder = RunFolder(config.output_dir)
+        self._folder.check(config.resume)
+        self._check_resume()
+        model = config.model if model is None else model
+        self._parts = assemble(config, model, rewards, train_dataset, eval_dataset, processing_class, peft_config)
+        self.model = self._parts.learner.policy.model
+        self.processing_class = self._parts.tokenizer
+        self.state = TrainerState(max_steps=config.max_steps)
+        context = {"model": self.model, "processing_class": self.processing_class}
+        self._callbacks = Callbacks(
+            callbacks or [], config, self.state, optimizer=self._parts.learner.optimizer, **context
+        )
+        self._has_trained = False
+
+    def train(self) -> None:
+        """Trains up to `max_steps` and writes `final/`.
+
+        On Ctrl-C or SIGTERM it saves the last whole step and raises KeyboardInterrupt. Called again, it goes on.
+        """
+        config, folder = self.args, self._folder
+        with folder.locked():
+            folder.check(config.resume or self._has_trained)
+            self._has_trained = True
+            self._restore()
+            settings = config.model_dump(mode="json")
+            run_id = folder.facts()["run_id"] if self.state.global_step else uuid.uuid4().hex[:12]
+            folder.describe(settings, {"run_id": run_id, **self._parts.facts})
+            with tracking(
+                config.report_to, folder.path, run_id, config.run_name or folder.path.name, settings
+            ) as track:
+                Loop(self._parts, folder, self._callbacks, track).run(finish=self._finish)
+        say(f"The trained model is in {folder.final}.")
+
+    def save_model(self, path: str | Path | None = None) -> None:
+        """Writes a plain Hugging Face model or PEFT adapter, with its tokenizer; by default to the run's `final/`."""
+        if path is not None:
+            save_pretrained(self.model, self.processing_class, Path(path).expanduser())
+            return
+        with written_aside(self._folder.final) as draft:
+            save_pretrained(self.model, self.processing_class, draft)
+
+    def _finish(self) -> None:
+        self.save_model()
+        self._callbacks.fire("on_train_end")
+
+    def _check_resume(self) -> None:
+        checkpoints = self._folder.checkpoints
+        if not (steps := checkpoints.steps()):
+            return
+        if steps[-1] > self.args.max_steps:
+            raise UserError(
+                f"max_steps = {self.args.max_steps}, but {self._folder.path} is already at step {steps[-1]}."
+            )
+        before, now = flatten(checkpoints.load(steps[-1])["config"]), flatten(self.args.model_dump(mode="json"))
+        for key, value in now.items():
+            if key.startswith(_FIXED_ON_RESUME) and before.get(key, value) != value:
+                raise UserError(f"{key} = {value!r}, but the run being resumed has {before[key]!r}. It cannot change.")
+
+    def _restore(self) -> None:
+        state, checkpoints = self.state, self._folder.checkpoints
+        if (steps := checkpoints.steps()) and steps[-1] > state.global_step:
+            saved = checkpoints.load(steps[-1])
+            self._parts.scheduler.load_state_dict(saved["scheduler"])
+            self._parts.learner.load_state_dict(saved["learner"])
+            state.global_step, state.epoch = steps[-1], self._parts.source.epoch
+            say(f"Resuming from {checkpoints.path(steps[-1])}.")
+        state.log_history = self._folder.rewind(state.global_step or -1)
+
+
+def _as_rewards(given: Any) -> list[Any]:
+    items = given if isinstance(given, list | tuple) else [given]
+    return [item if callable(item) else validate(RewardConfig, item) for item in items]

@@ -1,0 +1,1 @@
+../grpo/cli/quickstart.yaml
