@@ -215,7 +215,9 @@ class GroupAwareReplayBuffer:
 
     def _drop_stale(self, version: int | None) -> None:
         self._expire()
-        for group in [] if version is None else list(self._groups.values()):
+        if version is None:
+            return
+        for group in list(self._groups.values()):
             if group.policy_version + self._max_staleness < version:
                 self._remove(group.group_id, "dropped/stale")
 

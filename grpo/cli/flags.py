@@ -1,14 +1,13 @@
-"""Dotted flags, generated from a config's declarations."""
+"""Dotted flags, generated from a config's declarations. Values stay text until the config validates them."""
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_origin
 
-from pydantic import create_model
-from pydantic_settings import BaseSettings, CliSettingsSource, SettingsError
+import yaml
 
-from grpo.runtime.config import Section, settings_of, unknown_setting
+from grpo.runtime.config import Section, choices_of, merge, settings_of, unknown_setting
 from grpo.runtime.errors import UserError
 
 
@@ -18,30 +17,52 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(section: type[Section], prog: str, argv: Sequence[str]) -> tuple[Path | None, dict[str, Any]]:
-    """Returns the `--config` file, and the settings that flags give, nested and not yet validated."""
-    parser = _Parser(prog, "%(prog)s [--config FILE] [--section.key VALUE ...]", section.__doc__, allow_abbrev=False)
-    parser.add_argument("--config", type=Path, metavar="FILE", help="A YAML file of settings. Flags win over it.")
-    switches = {f"--{name}" for name, field in settings_of(section) if field.annotation is bool}
-
-    def add_argument(group: Any, *names: str, **options: Any) -> Any:
-        return group.add_argument(
-            *names, **options, **({"nargs": "?", "const": "true"} if names[0] in switches else {})
-        )
-
-    fields: dict[str, Any] = {name: (field.annotation, field) for name, field in section.model_fields.items()}
-    source: CliSettingsSource[Any] = CliSettingsSource(
-        create_model("Flags", __base__=BaseSettings, **fields),
-        root_parser=parser,
-        add_argument_method=add_argument,
-        cli_hide_none_type=True,
-    )
-    parsed, unknown = parser.parse_known_args(argv)
+    """Returns the `--config` file, and the settings that flags give, nested."""
+    parsed, unknown = _parser(section, prog).parse_known_args(argv)
     if unknown and not unknown[0].startswith("-"):
-        raise UserError(f"Unexpected {unknown[0]!r}. Give a file with --config, and repeat a flag to give a list.")
+        raise UserError(f"Unexpected {unknown[0]!r}. Give a file with --config, and put a value with spaces in quotes.")
     if unknown:
         flag = unknown[0].partition("=")[0]
         raise UserError(f"{flag}: {unknown_setting(section, flag.lstrip('-'))}")
+    given, settings = vars(parsed), dict[str, Any]()
+    file = given.pop("config", None)
+    for name, text in given.items():
+        value: Any = None if text == "null" else text
+        if isinstance(text, list):
+            value = [item for word in text for item in _items(name, word)]
+        for key in reversed(name.split(".")):
+            value = {key: value}
+        settings = merge(settings, value)
+    return file, settings
+
+
+def _parser(section: type[Section], prog: str) -> argparse.ArgumentParser:
+    usage = "%(prog)s [--config FILE] [--section.key VALUE ...]"
+    parser = _Parser(prog, usage, section.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--config", type=Path, metavar="FILE", help="A YAML file of settings. Flags win over it.")
+    groups: dict[str, Any] = {"": parser}
+    for name, field in settings_of(section):
+        default = field.get_default(call_default_factory=True)
+        if isinstance(default, Section):
+            groups[name] = parser.add_argument_group(name, field.description)
+        elif group := groups.get(name.rpartition(".")[0]):  # the fields of a list's items have no flags
+            choices = choices_of(field.annotation)
+            options: dict[str, Any] = {"metavar": "|".join(choices) if len(choices) > 1 else "VALUE"}
+            if get_origin(field.annotation) is list:
+                options |= {"nargs": "+", "action": "extend"}
+            elif field.annotation is bool:
+                options |= {"nargs": "?", "const": "true", "metavar": "true|false"}
+            stated = "" if default is None or isinstance(default, list) else f" Default: {default}."
+            group.add_argument(f"--{name}", help=f"{field.description}{stated}".replace("%", "%%"), **options)
+    return parser
+
+
+def _items(name: str, word: str) -> list[Any]:
+    """A word is one item, unless it is a list or a mapping in JSON or YAML."""
+    if not word.startswith(("[", "{")):
+        return [word]
     try:
-        return parsed.config, source(parsed_args=parsed)()
-    except SettingsError as error:
-        raise UserError(f"{error}. Write a list or a mapping as JSON.") from None
+        value = yaml.safe_load(word)
+    except (yaml.YAMLError, RecursionError):
+        raise UserError(f"--{name}: {word!r:.80} starts like a JSON list or mapping, but is not one.") from None
+    return value if isinstance(value, list) else [value]

@@ -6,7 +6,7 @@ timestamp and 1 into 1.0. A reward would then compare against an answer that nob
 
 import csv
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -46,8 +46,7 @@ def read_table(path: Path, prompt_column: str) -> Iterator[tuple[str, Row]]:
     """Gives (place, row), every cell a string."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with open_text(path) as file:
-        usual = "\t" if path.suffix.lower() == ".tsv" else ","
-        skipped, separator = _find_header(list(islice(_lines(file, path), MAX_TITLE_LINES)), prompt_column, usual)
+        skipped, separator = _find_header(islice(_lines(file, path), MAX_TITLE_LINES), prompt_column, path)
         file.seek(0)
         reader = csv.reader(
             islice(_lines(file, path), skipped, None), delimiter=separator, skipinitialspace=True, strict=True
@@ -68,16 +67,30 @@ def read_table(path: Path, prompt_column: str) -> Iterator[tuple[str, Row]]:
             ) from None
 
 
-def _find_header(lines: list[str], prompt_column: str, usual: str) -> tuple[int, str]:
+def missing_column(source: object, wanted: str, columns: Iterable[str]) -> UserError:
+    return UserError(
+        f"{source} has no column {wanted!r}. Its columns are: {', '.join(columns):.1000}. "
+        "Name the one with the prompts in data.prompt_column."
+    )
+
+
+def _find_header(lines: Iterable[str], prompt_column: str, path: Path) -> tuple[int, str]:
     """The header is the line that names the prompt column; the separator is the one that splits it best."""
-    candidates = []
-    for number, line in enumerate(lines):
-        for separator in dict.fromkeys([usual, *",;\t|"]):
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            names = [column_key(cell) for cell in cells if cell.strip()]
-            if column_key(prompt_column) in names:
-                candidates.append((len(names), number, separator))
-    return max(candidates, key=lambda found: found[0])[1:] if candidates else (0, usual)
+    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    readings = [
+        (number, separator, [cell.strip() for cell in cells if cell.strip()])
+        for number, line in enumerate(lines)
+        for separator in separators
+        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
+        if line.strip()
+    ]
+    if not readings:
+        raise UserError(f"{path} has no rows.")
+    headers = [reading for reading in readings if column_key(prompt_column) in map(column_key, reading[2])]
+    number, separator, names = max(headers or readings[: len(separators)], key=lambda reading: len(reading[2]))
+    if not headers:
+        raise missing_column(path, prompt_column, names)
+    return number, separator
 
 
 def _names(cells: list[str], path: Path) -> list[str]:

@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 
 from grpo.data.config import DataConfig
-from grpo.data.files import Row, column_key, read_json, read_table
+from grpo.data.files import Row, column_key, missing_column, read_json, read_table
 from grpo.data.sums import sums
 from grpo.runtime.errors import UserError, brief
 
@@ -88,7 +88,7 @@ def _read(source: str, split: str, config: DataConfig) -> Iterable[tuple[str, Ro
             return _numbered(datasets.Dataset.from_parquet(str(path)), source)
         return _numbered(datasets.load_dataset(str(path), config.subset, split=split), source)
     except Exception as error:  # the Hub, Arrow and each builder have errors of their own
-        raise UserError(f"Cannot load the data set {source}. {brief(error)}") from None
+        raise UserError(f"Cannot load the data set {source}. {brief(error.__cause__ or error)}") from None
 
 
 def _numbered(rows: Any, name: str) -> Iterable[tuple[str, Row]]:
@@ -109,10 +109,7 @@ def _checked(name: str, placed: Iterable[tuple[str, Row]], prompt_column: str, w
         raise UserError(f"{name} has no rows.")
     columns = list(dict.fromkeys(column for _, row in rows for column in row))
     if prompt_column not in columns:
-        raise UserError(
-            f"{name} has no column {prompt_column!r}. Its columns are: {', '.join(columns)}. "
-            "Name the one with the prompts in data.prompt_column."
-        )
+        raise missing_column(name, prompt_column, columns)
     for place, row in rows:
         if problem := _prompt_problem(row.get(prompt_column)):
             raise UserError(f"{name}, {place}: {prompt_column!r} {problem}.")

@@ -22,7 +22,7 @@ class RewardConfig(Section):
 
 
 class ScoringConfig(Section):
-    timeout: PositiveFloat = Field(60.0, le=1e6)
+    timeout: PositiveFloat = Field(default=60.0, le=1e6)
     """Seconds that one function may take over one group. Past that, the group's rewards are missing."""
     workers: NonNegativeInt | None = None
     """Processes that run rewards. Default: one per core, up to 8. 0: threads of the trainer's own process."""

@@ -61,6 +61,8 @@ def _candidates(text: str) -> list[str]:
     """The forms in which math-verify is asked for the final answer."""
     text = text.rpartition("</think>")[2]
     text = text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+    if marked := re.search(r"####[ \t]*([-$\d][^\n#]*)$", text):
+        text = marked[1]
     if "\\boxed" in text:
         # It reads several boxes as one set, which is right for "\boxed{1}, \boxed{2}" and wrong for a correction.
         return list(dict.fromkeys([text[text.rindex("\\boxed") :], text]))

@@ -8,7 +8,7 @@ from grpo.runtime.config import Section
 class RolloutConfig(Section):
     engine: Literal["auto", "local"] = "auto"
     """What generates responses. `local`, the built-in engine, is the only one, and `auto` takes it."""
-    group_size: int = Field(8, ge=2)
+    group_size: int = Field(default=8, ge=2)
     """Responses per prompt (G)."""
     prompts_per_step: PositiveInt = 4
     """Groups in each step's batch."""
@@ -16,7 +16,7 @@ class RolloutConfig(Section):
     """The most tokens in a response."""
     temperature: PositiveFloat = 1.0
     """Divides the logits, in sampling and in training alike."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Samples from the likeliest tokens that together have this probability."""
     top_k: NonNegativeInt = 0
     """Samples from this many of the likeliest tokens; 0: from all."""

@@ -39,7 +39,7 @@ class Section(BaseModel):
                 kind = cls.model_fields[key].annotation
                 if get_origin(kind) is list and (value is None or isinstance(value, str)):
                     value = [value] if value else []
-                elif isinstance(value, str) and value.lower() in _choices(kind):
+                elif isinstance(value, str) and value.lower() in choices_of(kind):
                     value = value.lower()
             tidy[key] = str(value) if isinstance(value, Path) else value
         return tidy
@@ -141,7 +141,7 @@ def _spelling(key: Any) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 
-def _choices(kind: Any) -> list[Any]:
+def choices_of(kind: Any) -> list[Any]:
     if get_origin(kind) is Literal:
         return list(get_args(kind))
-    return [choice for part in get_args(kind) for choice in _choices(part)]
+    return [choice for part in get_args(kind) for choice in choices_of(part)]

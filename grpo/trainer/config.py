@@ -37,7 +37,7 @@ class LossConfig(Section):
     """Whether advantages are divided by the group's standard deviation."""
     reward_std: Literal["population", "sample"] = "population"
     """That deviation: `population` (n, + 1e-8), or TRL's `sample` (n - 1, + 1e-4)."""
-    importance_cap: float = Field(2.0, ge=1)
+    importance_cap: float = Field(default=2.0, ge=1)
     """The most that the weight old / sampler can be."""
 
     @field_validator("scale_rewards", mode="before")
@@ -55,9 +55,9 @@ class OptimConfig(Section):
     """Steps over which the rate rises from 0."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's decay, applied to matrices only."""
-    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    adam_beta1: float = Field(default=0.9, ge=0, lt=1)
     """AdamW's decay of the mean gradient."""
-    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    adam_beta2: float = Field(default=0.999, ge=0, lt=1)
     """AdamW's decay of the mean squared gradient."""
     adam_epsilon: PositiveFloat = 1e-8
     """AdamW's guard against division by zero."""
@@ -78,7 +78,7 @@ class GRPOConfig(Section):
 
     model: str | None = None
     """A Hub id, a folder, or a PEFT adapter's folder."""
-    output_dir: str = Field("runs/grpo", min_length=1)
+    output_dir: str = Field(default="runs/grpo", min_length=1)
     """The run folder. One that holds a run is never overwritten."""
     seed: NonNegativeInt = 0
     """Decides the order of prompts, the responses and a new adapter's weights."""

@@ -57,7 +57,8 @@ class LocalEngine:
                 # Only between steps, so that the queue has one user at a time.
                 waiting.extend(self._arrived)
                 self._arrived.clear()
-                decoder = decoder or await asyncio.wrap_future(self._compute.submit(self._new_decoder, waiting))
+                if decoder is None:
+                    decoder = await asyncio.wrap_future(self._compute.submit(self._new_decoder, waiting))
                 if not await asyncio.wrap_future(self._compute.submit(decoder.step)):
                     decoder = None
                 self._deliver([draft for draft in self._results if draft.finish_reason])

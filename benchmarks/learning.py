@@ -1,0 +1,43 @@
+"""Training reward on the quickstart task, beside TRL's: the same prompts, order, reward and samples per step."""
+
+import argparse
+import random
+from statistics import fmean
+
+from benchmarks.measure import measure
+from benchmarks.workloads import PROMPTS_PER_STEP, Workload
+from grpo.cli.train import read_config
+from grpo.data.sums import sums
+from grpo.rewards import math_answer
+
+
+def main() -> None:
+    quickstart = read_config([])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--trl-precision", choices=["fp32", "bf16"], default="fp32")
+    args = parser.parse_args()
+    curves: dict[str, list[list[float]]] = {"grpo": [], "trl": []}
+    for seed in args.seeds:
+        chosen = random.Random(seed).sample(sums(), args.steps * PROMPTS_PER_STEP)
+        rows = [{**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in chosen]
+        new_tokens, rate = quickstart.rollout.max_completion_length, quickstart.optim.learning_rate
+        workload = Workload(rows, math_answer, new_tokens, args.steps, rate, seed)
+        for side, settings in (("grpo", {}), ("trl", {"precision": args.trl_precision, "micro_batch": 16})):
+            result = measure(side, workload, **settings)
+            curves[side].append([step["reward"] for step in result.steps])
+            print(
+                f"{describe(f'{side}, seed {seed}', curves[side][-1])}  {result.seconds_per_step:.1f} s/step",
+                flush=True,
+            )
+    for side, runs in curves.items():
+        print(describe(f"{side}, mean", [fmean(rewards) for rewards in zip(*runs, strict=True)]))
+
+
+def describe(label: str, curve: list[float]) -> str:
+    return f"{label:14}{' '.join(f'{reward:.2f}' for reward in curve)}  mean {fmean(curve):.3f}"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Runs one trainer in a fresh process, so that it has the machine and its peak memory to itself."""
+
+import os
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from multiprocessing import get_context
+from threading import Event, Thread
+from typing import Any
+
+import psutil
+
+from benchmarks.workloads import GROUP_SIZE, PROMPTS_PER_STEP, Workload
+
+
+@dataclass(frozen=True)
+class Result:
+    steps: list[dict[str, float]]
+    peak_gb: float
+
+    @property
+    def seconds_per_step(self) -> float:
+        return sum(step["step_time"] for step in self.steps) / len(self.steps)
+
+    @property
+    def tokens_per_second(self) -> float:
+        tokens = sum(step["completions/mean_length"] for step in self.steps) * GROUP_SIZE * PROMPTS_PER_STEP
+        return tokens / sum(step["step_time"] for step in self.steps)
+
+
+def measure(side: str, workload: Workload, **settings: Any) -> Result:
+    """`side` is `grpo` or `trl`. Its own output goes to standard error."""
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+        return pool.submit(_train, side, workload, settings).result()
+
+
+def _train(side: str, workload: Workload, settings: dict[str, Any]) -> Result:
+    os.dup2(2, 1)
+    finished, children = Event(), [0]
+
+    def watch_children() -> None:
+        while not finished.wait(1):
+            with suppress(psutil.Error):
+                children.append(sum(child.memory_info().rss for child in psutil.Process().children(recursive=True)))
+
+    Thread(target=watch_children, daemon=True).start()
+    steps = import_module(f"benchmarks.{side}_side").train(workload, **settings)
+    finished.set()
+    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Result(steps, (own + max(children)) / 1e9)

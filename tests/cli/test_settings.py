@@ -1,0 +1,127 @@
+import subprocess
+import sys
+
+import pytest
+
+from grpo.cli import main
+from grpo.cli.train import read_config
+from tests.runs import ROOT
+
+
+def test_with_no_model_data_or_config_it_is_the_quickstart():
+    config = read_config(["--max_steps", "3", "--rollout.group_size=2"])
+    assert (config.data.path, config.optim.learning_rate, config.rollout.max_completion_length) == (
+        "builtin:sums",
+        2e-5,
+        16,
+    )
+    assert (config.max_steps, config.rollout.group_size) == (3, 2)
+    for flags in (["--model", "m"], ["--data.path", "d.csv"]):
+        assert read_config(flags).rollout.max_completion_length == 512
+
+
+def test_flags_win_over_a_file_as_people_type_it(tmp_path):
+    text = "\ufeffPrecision: BF16\r\nRollout: {group-size: 4, top_k: 5}\nlora:\n"
+    text += "optim:\n  learning_rate: 1e-5\nrewards: a:b\n"
+    (tmp_path / "c.yaml").write_text(text)
+    config = read_config(["--config", str(tmp_path / "c.yaml"), "--rollout.group_size", "6", "--resume"])
+    assert (config.precision, config.optim.learning_rate, config.rewards[0].function) == ("bf16", 1e-5, "a:b")
+    assert (config.rollout.group_size, config.rollout.top_k, config.resume) == (6, 5, True)
+
+
+@pytest.mark.parametrize(
+    ("flag", "values", "expected"),
+    [
+        ("resume", ["false"], False),
+        ("data.chat", ["false"], False),
+        ("data.chat", ["auto"], "auto"),
+        ("data.system_prompt", ['Say "hi", [twice] {x}'], 'Say "hi", [twice] {x}'),
+        ("data.system_prompt", ['{"a": 1}'], '{"a": 1}'),
+        ("data.subset", ["007"], "007"),
+        ("data.eval_size", ["null"], None),
+        ("data.few_shot", ['[{"prompt": "q", "completion": "a"}]'], [{"prompt": "q", "completion": "a"}]),
+        ("output_dir", ["2024"], "2024"),
+        ("report_to", ["wandb", "tensorboard"], ["wandb", "tensorboard"]),
+        ("report_to", ["[wandb,tensorboard]"], ["wandb", "tensorboard"]),
+        ("report_to", ["none"], []),
+        ("report_to", ["[]"], []),
+        ("loss.scale_rewards", ["none"], "none"),
+        ("optim.tokens_per_micro_batch", ["512"], 512),
+        ("rollout.stop_strings", ["</answer>", "a, b", "42", " Q:"], ["</answer>", "a, b", "42", " Q:"]),
+        ("rollout.stop_strings", ['["\\n\\n", ","]'], ["\n\n", ","]),
+        ("rollout.stop_token_ids", ["[1, 2]"], [1, 2]),
+        ("reward_weights", ["1", "-0.5"], [1, -0.5]),
+    ],
+)
+def test_flag_values(flag, values, expected):
+    found = read_config([part for value in values for part in (f"--{flag}", value)]).model_dump()
+    for key in flag.split("."):
+        found = found[key]
+    assert found == expected
+
+
+def test_rewards_as_flags():
+    config = read_config(["--rewards", "a.py:f", "--rewards", '{"function": "b:g", "weight": 2}'])
+    assert [(reward.function, reward.weight) for reward in config.rewards] == [("a.py:f", 1), ("b:g", 2)]
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.name)
+def test_recipes_are_valid(recipe):
+    assert read_config(["--config", str(recipe)]).model
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "message"),
+    [
+        ("--rollout.groupsize 4", "", "Did you mean rollout.group_size?"),
+        ("--learning_rate 1", "", "Did you mean optim.learning_rate?"),
+        ("--max_steps", "", "expected one argument"),
+        ("--max_steps many", "", "max_steps = 'many'"),
+        ("--rollout.group_size 1", "", "rollout.group_size = '1'"),
+        ("--optim.learning_rate nan", "", "finite number"),
+        ("--optim.tokens_per_micro_batch 0", "", "'auto'; or: Input should be greater than 0"),
+        ("--optim.num_mini_batches 5", "", "more than rollout.prompts_per_step"),
+        ("--loss.type ppo", "", "'dr_grpo'"),
+        ("--config missing.yaml", "", "Cannot read missing.yaml"),
+        ("", "loss: {betta: 1}", "loss.betta: no such setting. Did you mean loss.beta?"),
+        ("", "seed: 1\nseed: 2", "line 2: seed is set twice"),
+        ("", "seed: 1\n  x: 2", "line 2"),
+        ("", "- a", "must hold settings"),
+        ("", "a: &a [*a, *a]", "more than the 100,000 values"),
+        ("--data.path gone.jsonl", "", "no file gone.jsonl"),
+        ("--data.prompt_column question", "", "Its columns are: prompt, answer"),
+        ("--data.eval_path no_answers.csv", "", "needs 'answer', which no_answers.csv does not have"),
+        ("--data.eval_split test", "", "needs a Hub data set"),
+        ("--rewards math_answer", "", "module:function"),
+        ("--rewards grpo.rewards:maths_answer", "", "It has: math_answer"),
+        ("--rewards gone.py:f", "", "no file gone.py"),
+        ("--rewards broken.py:f", "", "broken.py, line 2. ModuleNotFoundError"),
+        ("", "rewards: [{function: grpo.rewards:length_penalty, options: {max: 3}}]", "no option 'max'"),
+        ("", "rewards: []", "no reward"),
+        ("--reward_weights [1,2]", "", "2 weights for 1 rewards"),
+        ("--rollout.max_completion_length 1024", "", "context of 1024"),
+        ("--data.max_prompt_length 2", "", "All 1 prompts"),
+        ("--model ./gone", "", "no folder ./gone"),
+        ("--model .", "", "Cannot load the model"),
+    ],
+)
+def test_a_mistake_gets_one_message_before_the_model_loads(
+    flags, text, message, tiny_model, tmp_path, monkeypatch, capsys, no_weights
+):
+    monkeypatch.chdir(tmp_path)
+    files = {"c.yaml": text, "d.csv": "prompt,answer\nq,1", "no_answers.csv": "prompt\nq", "broken.py": "\nimport gone"}
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    assert main(["train", "--config", "c.yaml", "--model", tiny_model, "--data.path", "d.csv", *flags.split()]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"]])
+def test_help_imports_nothing_heavy(arguments):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "grpo", *arguments], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout[:11]) == (0, "usage: grpo")
+    assert not any(f" {name}\n" in result.stderr for name in ("torch", "transformers", "datasets", "sympy"))

@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.runs import ROOT
+from tests.tiny import make_model, make_tokenizer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a two-layer Llama with a tied head."""
+    folder = tmp_path_factory.mktemp("llama")
+    make_model(tie_word_embeddings=True).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fails a test that gets as far as loading a model's weights."""
+    monkeypatch.setattr("grpo.trainer.assembly.load_model", lambda *_: pytest.fail("the model was loaded"))
+
+
+@pytest.fixture
+def gsm8k():
+    folder = Path(os.environ.get("GSM8K") or ROOT.parent / "shared/data/gsm8k")
+    if not (folder / "train.jsonl").exists():
+        pytest.skip("set GSM8K to a folder with GSM8K's train.jsonl and test.jsonl")
+    return folder
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return request.param

@@ -1,0 +1,115 @@
+import json
+
+import pytest
+from datasets import Dataset
+
+from grpo.data import files
+from grpo.data.config import DataConfig
+from grpo.data.tables import open_tables
+from grpo.runtime.errors import UserError
+
+ROWS = [
+    {"prompt": 'Say "hi", twice;\nplease', "answer": "007"},
+    {"prompt": "Ünï", "answer": "NA"},
+    {"prompt": "42", "answer": "2024-01-01"},
+]
+CSV = 'prompt,answer\n"Say ""hi"", twice;\nplease",007\nÜnï,NA\n42,2024-01-01\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def separated(separator):
+    return CSV.replace(",", separator).replace(f'""{separator} twice', '"", twice')
+
+
+def read(folder, name, content, **settings):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(open_tables(DataConfig(path=folder / name, **settings), ["answer"])[0].rows.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("clean.csv", CSV),
+        ("UPPER.CSV", CSV.replace("prompt,answer", " Prompt , ANSWER")),
+        ("semicolons.csv", separated(";")),
+        ("tabs.tsv", separated("\t")),
+        ("tabs.csv", separated("\t")),
+        ("spaces.csv", separated(", ")),
+        ("excel.csv", "\ufeffsep=;\r\n" + separated(";").replace("007\n", "007\r\n")),
+        ("title.csv", "My sums, version 2\nprompt\n\n" + CSV),
+        ("empty.csv", CSV.replace("NA\n", "NA,,\n\n,\n") + ",\n"),
+        ("joined.csv", CSV.replace("NA\n", "NA\nprompt,answer\n")),
+        ("clean.jsonl", JSONL),
+        ("windows.jsonl", "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n").replace('"answer"', '"Answer"', 1)),
+        ("lines.json", JSONL),
+        ("list.json", json.dumps(ROWS, indent=2)),
+        ("list.jsonl", json.dumps(ROWS)),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    assert read(tmp_path, name, content) == ROWS
+
+
+def test_json_values_keep_their_types(tmp_path):
+    answers = [1, 2.5, "007", 10**30, None, [1, "a"], {"x": 1}]
+    rows = read(tmp_path, "a.json", json.dumps([{"prompt": "p", "answer": one} for one in answers] + [{"prompt": "p"}]))
+    assert repr([row["answer"] for row in rows]) == repr([*answers, None])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "question,answer\nq,1\n", "no column 'prompt'. Its columns are: question, answer"),
+        ("a.csv", "question;answer\nq, or r;1\n", "no column 'prompt'. Its columns are: question, answer"),
+        ("a.jsonl", '{"question": "q", "level": 1}', "no column 'prompt'. Its columns are: question, level"),
+        ("a.csv", "prompt,answer\nq,1\nq, or r,2\n", "line 3: 3 cells under a header of 2"),
+        ("a.csv", 'prompt,answer\n"q,1\nr,2\n', "line 2: unexpected end of data"),
+        ("a.csv", "prompt,answer\nq,1\n\n,2\n", "line 4: 'prompt' is empty"),
+        ("a.csv", "prompt,a,a\nq,1,2\n", "two columns named 'a'"),
+        ("a.csv", "prompt,answer\n", "has no rows"),
+        ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
+        ("a.jsonl", "", "has no rows"),
+        ("a.jsonl", '{"prompt": "q"}\n\n{"prompt": }\n', "line 3: not valid JSON"),
+        ("a.jsonl", '"just text"', "line 1: expected an object"),
+        ("a.jsonl", '{"prompt": 5}', "line 1: 'prompt' must be a string or a list of messages"),
+        ("a.jsonl", '{"prompt": [{"role": "assistant", "content": "4"}]}', "ends with the assistant's turn"),
+        pytest.param("a.json", "[" * 100_000, "nested too deeply", id="deep"),
+        ("a.parquet", "not parquet", "Cannot load"),
+        ("a.xlsx", "", "must end in one of"),
+    ],
+)
+def test_a_bad_file_names_its_fault(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_row_past_the_limit_is_refused(tmp_path, name):
+    with pytest.raises(UserError, match="longer than the limit"):
+        read(tmp_path, name, "x" * (files.MAX_ROW_CHARACTERS + 1))
+
+
+def test_parquet_and_a_repository_with_subsets_and_splits(tmp_path):
+    """A folder laid out as on the Hub goes through the same `load_dataset` call."""
+    chat = [{"prompt": [{"role": "user", "content": "hi"}], "answer": "007"}]
+    for name, rows in (("train", chat * 2), ("test", chat), ("other", ROWS)):
+        Dataset.from_list(rows).to_parquet(tmp_path / f"{name}.parquet")
+    (tmp_path / "README.md").write_text(
+        "---\nconfigs:\n- config_name: other\n  data_files: other.parquet\n- config_name: main\n  data_files:\n"
+        "  - {split: train, path: train.parquet}\n  - {split: test, path: test.parquet}\n---\n"
+    )
+    for config in (
+        DataConfig(path=tmp_path, subset="main", eval_split="test"),
+        DataConfig(path=tmp_path / "train.parquet", eval_path=tmp_path / "test.parquet", eval_size=50),
+    ):
+        assert [list(table.rows.values()) for table in open_tables(config)] == [chat * 2, chat]
+    with pytest.raises(UserError, match="validation"):
+        open_tables(DataConfig(path=tmp_path, subset="main", split="validation"))
+
+
+def test_held_out_rows_are_not_trained_on():
+    training, held_out = open_tables(DataConfig(path="builtin:sums", eval_size=200))
+    prompts = [{row["prompt"] for row in table.rows.values()} for table in (training, held_out)]
+    assert (len(prompts[0]), len(prompts[1]), prompts[0] & prompts[1]) == (2300, 200, set())
+    with pytest.raises(UserError, match="leaves none"):
+        open_tables(DataConfig(eval_size=3), train=ROWS)

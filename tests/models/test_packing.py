@@ -1,0 +1,30 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo.models.packing import build_tree, split_by_budget
+
+token_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=7), min_size=1, max_size=9)
+
+
+def prefixes(lists):
+    return {tuple(ids[:length]) for ids in lists for length in range(1, len(ids) + 1)}
+
+
+@given(token_lists)
+def test_each_prefix_appears_once_and_sees_exactly_its_ancestors(lists):
+    tree = build_tree([np.array(ids, np.int32) for ids in lists])
+    assert len(tree.ids) == len(prefixes(lists))
+    for ids, path in zip(lists, tree.paths, strict=True):
+        assert tree.ids[path].tolist() == ids
+        assert tree.positions[path].tolist() == list(range(len(ids)))
+        for depth, token in enumerate(path):
+            assert [j for j in range(len(tree.ids)) if j <= token < tree.ends[j]] == path[: depth + 1].tolist()
+
+
+@given(token_lists, st.integers(1, 20))
+def test_parts_hold_each_sequence_once_within_the_budget(lists, budget):
+    parts = split_by_budget([np.array(ids, np.int32) for ids in lists], budget)
+    assert sorted(index for part in parts for index in part) == list(range(len(lists)))
+    assert all(len(part) == 1 or len(prefixes(lists[index] for index in part)) <= budget for part in parts)
+    assert len(parts) == 1 or len(prefixes(lists)) > budget

@@ -1,0 +1,163 @@
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from grpo.models.forwards import checkpointed_layers, replaced
+from grpo.models.packing import pack
+from grpo.models.parity import choose_path
+from grpo.models.policy import Policy
+from tests import tiny
+from tests.tiny import make_model, make_policy, make_response, plain_distributions, random_ids, relative_error
+
+
+def uneven_responses(lead=13, longest=30):
+    """Two prompts with a common lead and one without, all longer than the window; a repeat, a prefix, a masked gap."""
+    generator = np.random.default_rng(0)
+    shared = random_ids(generator, lead)
+    prompts = [np.concatenate([shared, random_ids(generator, size)]) for size in (4, 9)] + [random_ids(generator, 11)]
+    responses = [make_response(prompt, random_ids(generator, size)) for prompt in prompts for size in (1, 7, longest)]
+    return [
+        *responses,
+        make_response(prompts[0], responses[2].ids),
+        make_response(prompts[0], responses[2].ids[:5]),
+        make_response(prompts[1], random_ids(generator, 6), loss_mask=[1, 1, 0, 0, 1, 1]),
+    ]
+
+
+def assert_matches_plain(policy, responses, budget=10_000, tolerance=1e-5, **options):
+    """Log-probs, entropies, and the gradient of a randomly weighted sum of both."""
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.randn(2, int(one.loss_mask.sum()), generator=generator).to(policy.device) for one in responses]
+    expected = []
+    for response, weight in zip(responses, weights, strict=True):
+        logprobs = plain_distributions(policy.model, response.prompt_ids, response.ids, 0.7)
+        chosen = logprobs[range(len(response.ids)), response.ids.tolist()]
+        scores = torch.stack([chosen, -(logprobs.exp() * logprobs).sum(-1)])[:, response.loss_mask.tolist()]
+        (scores * weight).sum().backward()
+        expected.append(scores.detach())
+    gradient = tiny.take_gradient(policy)
+    with policy.running(), replaced(options.pop("layers", {})):
+        for batch in pack(responses, budget):
+            scores = torch.stack(policy(batch, 0.7, entropy_grad=True, **options))
+            (scores * torch.cat([weights[index] for index in batch.indices], 1)).sum().backward()
+            assert relative_error(scores, torch.cat([expected[index] for index in batch.indices], 1)) < tolerance
+    assert relative_error(tiny.take_gradient(policy), gradient) < tolerance
+
+
+@pytest.mark.parametrize("kind", tiny.FAST)
+def test_fast_path_equals_plain_transformers(kind, device):
+    model = make_model(kind).to(device)
+    policy = make_policy(model)
+    assert policy.fast
+    assert_matches_plain(policy, uneven_responses())
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+def test_sequences_that_span_many_tiles(kind):
+    window = {} if kind == "llama" else {"sliding_window": 300}
+    assert_matches_plain(make_policy(make_model(kind, **window)), uneven_responses(lead=530, longest=270))
+
+
+@pytest.mark.parametrize("kind", tiny.PLAIN)
+def test_other_models_take_the_plain_path_and_are_exact(kind):
+    policy = Policy(make_model(kind))
+    assert choose_path(policy, 200)
+    assert not policy.fast
+    assert_matches_plain(policy, uneven_responses())
+
+
+@pytest.mark.parametrize("budget", [1, 25, 60])
+def test_a_group_split_over_micro_batches(budget):
+    assert_matches_plain(make_policy(make_model("mistral")), uneven_responses(), budget)
+
+
+def test_adapter_with_dropout():
+    adapter = LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.5)
+    policy = make_policy(tiny.shake(get_peft_model(make_model("qwen3"), adapter), 0.2).train())
+    assert policy.fast
+    assert_matches_plain(policy, uneven_responses())
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "lfm2"])
+def test_activation_checkpointing_keeps_less_and_changes_nothing(kind):
+    policy = make_policy(make_model(kind))
+    layers = checkpointed_layers(policy)
+    assert_matches_plain(policy, uneven_responses(), layers=layers)
+
+    def kept(forwards):
+        sizes = []
+        with replaced(forwards), torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
+            policy(pack(uneven_responses(), 10_000)[0])
+        return sum(sizes)
+
+    assert kept(layers) < 0.7 * kept({})
+
+
+def test_bf16_is_near_fp32(device):
+    policy = make_policy(make_model().to(device), "bf16")
+    assert policy.fast
+    assert_matches_plain(policy, uneven_responses(), tolerance=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_check_catches_a_window_that_only_the_mask_applies(dtype):
+    model = make_model("qwen2", sliding_window=100).to(dtype)
+    assert make_policy(model).fast
+    for layer in model.model.layers:
+        layer.self_attn.sliding_window = None
+    assert "differ" in choose_path(Policy(model), longest_sequence=200)
+    assert choose_path(Policy(model), longest_sequence=100) is None
+
+
+def test_the_check_catches_an_unknown_step_after_the_head():
+    model = make_model()
+    model.register_forward_hook(lambda _module, _inputs, output: setattr(output, "logits", output.logits * 1.01))
+    assert "differ" in choose_path(Policy(model), 200)
+
+
+def test_the_model_is_left_as_it_was():
+    model = make_model()
+    before = model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=5)
+    make_policy(model)(pack(uneven_responses(), 100)[0])
+    assert model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=5).equal(before)
+
+
+def test_counts_can_be_fixed_with_padding_that_has_no_gradient():
+    policy = make_policy(make_model())
+    assert_matches_plain(policy, uneven_responses(), head_chunks=5)
+    real, *padding = pack(uneven_responses(), 10_000, at_least=3)
+    calls = []
+    policy.model.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    scores = policy(padding[0], head_chunks=5)
+    assert (len(real.indices), len(padding), len(calls), len(scores.logprobs)) == (12, 2, 5, 0)
+    scores.logprobs.sum().backward()
+    assert all(weight.grad is not None and not weight.grad.any() for weight in policy.parameters())
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+def test_memory_is_flat_in_tokens_times_vocabulary():
+    vocabulary, generator = 60_000, np.random.default_rng(0)
+    policy = make_policy(make_model(vocab_size=vocabulary))
+    largest = []
+    for count in (3, 12):
+        (batch,) = pack([make_response([1], random_ids(generator, 92)) for _ in range(count)], 10_000)
+        kept = []
+        with LargestTensor() as seen:
+            with torch.autograd.graph.saved_tensors_hooks(
+                lambda t, kept=kept: kept.append(t.numel()) or t, lambda t: t
+            ):
+                scores = policy(batch)
+            scores.logprobs.sum().backward()
+        largest.append(seen.size)
+        assert sum(kept) < 0.1 * count * 92 * vocabulary
+    assert largest[1] <= largest[0]

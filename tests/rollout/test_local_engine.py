@@ -1,0 +1,202 @@
+import asyncio
+import math
+from collections import deque
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from grpo.rollout.engine import Request, Sampling
+from grpo.rollout.local.engine import LocalEngine
+from grpo.rollout.local.sampling import Draft, sample
+from grpo.rollout.local.shared import SharedPrefixDecoder
+from grpo.runtime.event_loop import BackgroundLoop
+from tests import tiny
+from tests.tiny import make_model, make_policy, make_tokenizer, plain_distributions, plain_logprobs, random_ids
+
+TOKENIZER = make_tokenizer()
+# A tenth of the vocabulary stops, so that responses end at uneven times.
+UNEVEN = Sampling(max_tokens=20, temperature=0.7, stop_token_ids=frozenset(range(26)))
+
+
+@pytest.fixture
+def loop():
+    with BackgroundLoop() as loop:
+        yield loop
+
+
+def make_requests(sampling=UNEVEN, lead=12):
+    generator = np.random.default_rng(0)
+    shared = random_ids(generator, lead)
+    prompts = [np.concatenate([shared, random_ids(generator, size)]) for size in (1, 9, 4, 4)]
+    return [Request(prompts[seed // 4], sampling, seed) for seed in range(16)]
+
+
+async def generate_all(engine, requests):
+    return await asyncio.gather(*map(engine.generate, requests))
+
+
+def generate(loop, policy, requests, memory=None):
+    return loop.run(generate_all(LocalEngine(policy, TOKENIZER, loop, memory), requests))
+
+
+def largest_gap(model, requests, results):
+    with torch.no_grad():
+        return max(
+            np.abs(
+                plain_logprobs(model, one.prompt_ids, got.ids, one.sampling.temperature).cpu().numpy() - got.logprobs
+            ).max()
+            for one, got in zip(requests, results, strict=True)
+        )
+
+
+@pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.PLAIN])
+def test_logprobs_are_the_models_own_whatever_defaults_it_ships(loop, kind, device):
+    model = make_model(kind).to(device)
+    model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=3.0, temperature=0.2, min_new_tokens=9)
+    requests = make_requests()
+    results = generate(loop, make_policy(model.train()), requests)
+    assert largest_gap(model, requests, results) < 1e-4
+    assert len({len(result.ids) for result in results}) > 3
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 1.0)])
+def test_a_model_wide_enough_for_packed_weights(loop, kind, precision, tolerance):
+    model = make_model(kind, hidden_size=128, intermediate_size=128, attention_bias=True)
+    requests = make_requests(replace(UNEVEN, temperature=3.0))
+    assert largest_gap(model, requests, generate(loop, make_policy(model, precision), requests)) < tolerance
+
+
+@pytest.mark.parametrize("lead", [0, 12])
+@pytest.mark.parametrize("memory", [1, 70_000, 150_000])
+def test_responses_do_not_depend_on_who_shares_the_batch(loop, memory, lead):
+    policy, requests = make_policy(make_model("gemma2")), make_requests(lead=lead)
+    together, squeezed = generate(loop, policy, requests), generate(loop, policy, requests, memory)
+    assert [result.ids.tolist() for result in squeezed] == [result.ids.tolist() for result in together]
+    assert largest_gap(policy.model, requests, squeezed) < 1e-4
+
+
+def test_each_prefix_is_computed_once_and_finished_responses_cost_nothing(loop):
+    policy, requests, embedded = make_policy(make_model()), make_requests(), []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: embedded.append(ids[0].numel()))
+    results = generate(loop, policy, requests, memory=150_000)
+    assert sum(embedded) == 12 + (1 + 9 + 4 + 4) + sum(len(result.ids) - 1 for result in results)
+
+
+def test_new_responses_join_as_others_leave_within_the_budget():
+    waiting = deque(Draft(request, TOKENIZER.decode) for request in make_requests())
+    decoder, joined_a_running_batch = SharedPrefixDecoder(make_policy(make_model()), waiting, 90_000), 0
+    while decoder.step():
+        lengths = [len(draft.ids) for draft in decoder.running]
+        joined_a_running_batch += 1 in lengths and max(lengths) > 1
+    shelves = (decoder._lead, decoder._prompts, decoder._own)
+    assert sum(stored.nbytes for shelf in shelves for layer in shelf.layers for stored in layer) < 90_000
+    assert joined_a_running_batch > 1
+    assert not waiting
+
+
+def test_late_requests_that_do_not_fit_the_running_batch(loop):
+    policy, early = make_policy(make_model()), make_requests(Sampling(12))
+    late = [*early[:2], Request(np.array([5], np.int32), Sampling(30, 0.5), 0), *make_requests(lead=40)[:3]]
+    engine = LocalEngine(policy, TOKENIZER, loop)
+
+    async def staggered():
+        first = asyncio.ensure_future(generate_all(engine, early))
+        for _ in range(6):
+            await asyncio.wrap_future(loop.submit(int))
+        return [*await generate_all(engine, late), *await first]
+
+    assert largest_gap(policy.model, late + early, loop.run(staggered())) < 1e-4
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("tied", [False, True])
+def test_after_a_large_update_it_samples_the_new_weights_and_not_the_old(loop, tied, lora):
+    def build():
+        model = make_model(tie_word_embeddings=tied, hidden_size=128)
+        return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear")) if lora else model
+
+    model, requests = build(), make_requests(lead=300)[:6]
+    engine = LocalEngine(make_policy(model), TOKENIZER, loop)
+    loop.run(generate_all(engine, requests))
+    tiny.shake(model, 0.1)
+    loop.run(engine.update(7))
+    results = loop.run(generate_all(engine, requests))
+    assert largest_gap(model, requests, results) < 1e-3
+    assert largest_gap(build(), requests, results) > 0.5
+    assert {version for result in results for version in result.versions} == {7}
+
+
+@pytest.mark.parametrize("kind", ["mistral", "lfm2"])
+def test_an_interrupted_response_continues_from_its_ids(loop, kind):
+    policy, request = make_policy(make_model(kind)), make_requests(Sampling(20))[0]
+    (whole,) = generate(loop, policy, [request])
+    engine, passes = LocalEngine(policy, TOKENIZER, loop), []
+
+    def interrupt_at_the_fifth_pass(*_):
+        passes.append(1)
+        if len(passes) == 5:
+            loop.start(engine.update(1))
+            loop.start(asyncio.sleep(0)).result()
+
+    policy.model.get_input_embeddings().register_forward_hook(interrupt_at_the_fifth_pass)
+    first = loop.run(engine.generate(request))
+    rest = loop.run(engine.generate(replace(request, generated=tuple(first.ids.tolist()))))
+    assert (first.finish_reason, rest.finish_reason) == ("abort", "length")
+    assert 0 < len(first.ids) < 20
+    assert [*first.ids, *rest.ids] == whole.ids.tolist()
+    assert (set(first.versions), set(rest.versions)) == ({0}, {1})
+
+
+def test_stopping(loop):
+    policy, request = make_policy(make_model()), make_requests(Sampling(40, temperature=2.0))[0]
+    ids = generate(loop, policy, [request])[0].ids.tolist()
+
+    def stopped(**settings):
+        (result,) = generate(loop, policy, [replace(request, sampling=replace(request.sampling, **settings))])
+        return result.ids.tolist(), result.finish_reason
+
+    assert ids[5] not in ids[:5]
+    assert stopped(stop_token_ids=frozenset([ids[5], ids[9]])) == (ids[:6], "stop")
+    assert stopped(stop_token_ids=frozenset([ids[5]]), max_tokens=6) == (ids[:6], "stop")
+    assert stopped(max_tokens=6) == (ids[:6], "length")
+    start = next(index for index in range(3, 38) if TOKENIZER.decode(ids[index : index + 2]).isascii())
+    assert stopped(stop_strings=("never", TOKENIZER.decode(ids[start : start + 2]))) == (ids[: start + 2], "stop")
+
+
+def test_greedy_and_truncated_sampling_report_untruncated_logprobs(loop):
+    policy = make_policy(make_model())
+    requests = make_requests(Sampling(10, 0.7, top_p=0.5, top_k=3))
+    assert largest_gap(policy.model, requests, generate(loop, policy, requests)) < 1e-4
+    (greedy,) = generate(loop, policy, [replace(requests[0], sampling=Sampling(10, 0.0))])
+    assert (
+        plain_distributions(policy.model, requests[0].prompt_ids, greedy.ids).argmax(-1).tolist() == greedy.ids.tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [1, 4, 0, 2, 3]),
+        ({"temperature": 0.5}, [1, 16, 0, 4, 9]),
+        ({"top_k": 2}, [0, 4, 0, 0, 3]),
+        ({"top_k": 99}, [1, 4, 0, 2, 3]),
+        ({"top_p": 0.75}, [0, 4, 0, 2, 3]),
+        ({"top_p": 0.01}, [0, 1, 0, 0, 0]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 0, 3]),
+    ],
+)
+def test_even_draws_give_the_distribution(settings, weights):
+    logits = torch.tensor([0.0, math.log(4), -math.inf, math.log(2), math.log(3)]).repeat(1000, 1)
+    tokens, _ = sample(logits, Sampling(1, **settings), torch.arange(1000, dtype=torch.float64) / 1000)
+    counts = tokens.bincount(minlength=5).numpy()
+    assert np.abs(counts - 1000 * np.array(weights) / sum(weights)).max() <= 1.01
+    assert not counts[np.array(weights) == 0].any()
+
+
+def test_a_failing_model_fails_its_requests(loop):
+    with pytest.raises(IndexError):
+        generate(loop, make_policy(make_model()), [Request(np.array([1, 9999], np.int32), UNEVEN, 0)])

@@ -1,0 +1,129 @@
+"""Small real models with random weights, and the plain transformers reference that they are checked against."""
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from grpo.models.parity import choose_path
+from grpo.models.policy import Policy
+from grpo.runtime.records import Response
+
+VOCABULARY = 260
+BOS, EOS, PAD, END_OF_TURN = 256, 257, 258, 259
+WINDOW = 8
+SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+
+FAST = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, "tie_word_embeddings": True, **SLIDING},
+    "qwen3": {"use_sliding_window": True, **SLIDING},
+    "mistral": {"sliding_window": WINDOW},
+    "gemma": {},
+    "gemma2": {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 6, **SLIDING},
+    "gemma3_text": {"query_pre_attn_scalar": 6, **SLIDING},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},  # and dropout of 0.1 by default
+    "granite": {"logits_scaling": 8.0, "attention_multiplier": 0.3, "embedding_multiplier": 3.0},
+    "cohere": {"logit_scale": 0.25},
+    "phi": {},
+}
+PLAIN = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "bloom": {},
+    "mamba": {"state_size": 4},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": WINDOW},
+}
+
+
+def make_tokenizer(chat=True):
+    """One token per byte. It adds BOS, and so does its template."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(["<s>", "</s>", "<pad>", "<end>"])
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    template = (
+        "<s>{% for turn in messages %}{{ turn.role }}:{{ turn.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    specials = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template if chat else None, **specials)
+
+
+def make_model(kind="llama", seed=0, **overrides):
+    """Weights are large, so that a wrong mask or a lost soft-cap moves log-probs far more than rounding does."""
+    settings = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 1024,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": PAD,
+        **{**FAST, **PLAIN}.get(kind, {}),
+        **overrides,
+    }
+    if kind in ("gpt2", "bloom", "gpt_neo"):
+        del settings["num_key_value_heads"], settings["head_dim"]
+    torch.manual_seed(seed)
+    eager = {"attn_implementation": "eager"}  # the only one that applies Gemma 2's soft-cap
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings), **eager).eval()
+    return shake(model, 0.2)
+
+
+def shake(model, size):
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.add_(torch.randn_like(weight), alpha=size)
+    return model
+
+
+def make_policy(model, precision="fp32"):
+    policy = Policy(model, precision)
+    choose_path(policy, longest_sequence=200)
+    return policy
+
+
+def random_ids(generator, length):
+    return generator.integers(VOCABULARY, size=length, dtype=np.int32)
+
+
+def make_response(prompt_ids, ids, loss_mask=None, logprobs=None):
+    ids = np.asarray(ids, np.int32)
+    return Response(
+        prompt="",
+        prompt_ids=np.asarray(prompt_ids, np.int32),
+        ids=ids,
+        logprobs=np.zeros(len(ids), np.float32) if logprobs is None else np.asarray(logprobs, np.float32),
+        versions=np.zeros(len(ids), np.int32),
+        loss_mask=np.ones(len(ids), bool) if loss_mask is None else np.asarray(loss_mask, bool),
+        finish_reason="length",
+    )
+
+
+def plain_distributions(model, prompt_ids, ids, temperature=1.0):
+    """[len(ids), vocabulary] log-probs from the model's own forward pass over one unpadded sequence."""
+    sequence = torch.tensor([[*map(int, prompt_ids), *map(int, ids)]], device=model.device)
+    logits = model(input_ids=sequence).logits[0, len(prompt_ids) - 1 : -1]
+    return (logits.float() / temperature).log_softmax(-1)
+
+
+def plain_logprobs(model, prompt_ids, ids, temperature=1.0):
+    return plain_distributions(model, prompt_ids, ids, temperature)[range(len(ids)), [int(token) for token in ids]]
+
+
+def take_gradient(model):
+    """As one vector, leaving the model without."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    gradient = torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in trained])
+    model.zero_grad()
+    return gradient
+
+
+def relative_error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()

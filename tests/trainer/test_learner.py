@@ -1,0 +1,147 @@
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from accelerate import Accelerator
+
+from grpo import GRPOConfig
+from grpo.buffer import GroupAwareReplayBuffer
+from grpo.trainer.batches import mini_batch
+from grpo.trainer.learner import Learner
+from tests import tiny
+from tests.tiny import make_model, make_policy, make_response, plain_logprobs, random_ids, relative_error
+
+REWARDS = [[1, 0, 0], [0.35, 0.35, 0.35], [2, None, -1], [0, 3, 1]]
+LENGTHS = [[1, 60, 3], [9, 2, 30], [17, 40, 1], [5, 5, 22]]
+
+
+def make_groups(model, rewards=REWARDS):
+    buffer, generator = GroupAwareReplayBuffer(3), np.random.default_rng(0)
+    lead = random_ids(generator, 10)
+    for number, (scores, lengths) in enumerate(zip(rewards, LENGTHS, strict=True)):
+        prompt = np.concatenate([lead, random_ids(generator, 3 + number)])
+        for reward, length in zip(scores, lengths, strict=True):
+            ids = random_ids(generator, length)
+            response = make_response(prompt, ids, logprobs=plain_logprobs(model, prompt, ids).detach().cpu())
+            buffer.add_response(number, response, response.logprobs, reward, 0)
+    return buffer.sample_batch(len(rewards))
+
+
+def make_learner(model, loss=None, **optim):
+    config = GRPOConfig(loss=loss, optim={"learning_rate": 1e-3, **optim}, rollout={"max_completion_length": 64})
+    return Learner(make_policy(model), config, Accelerator(mixed_precision="no"))
+
+
+def plain_loss(model, groups, kind="dapo", reference=None, beta=0.0):
+    """The papers' objectives, one unpadded response at a time. The sampler's log-probs are the old ones."""
+    pairs = [pair for group in groups for pair in zip(group.responses, group.advantages, strict=True)]
+    terms = []
+    for response, advantage in (pair for pair in pairs if pair[1] is not None):
+        logprobs = plain_logprobs(model, response.prompt_ids, response.ids)
+        log_ratio = logprobs - torch.from_numpy(response.logprobs).to(logprobs.device)
+        ratio = (log_ratio.mean().expand_as(log_ratio) if kind == "gspo" else log_ratio).exp()
+        term = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+        if kind == "cispo":
+            term = -ratio.detach().clamp(0.8, 1.2) * advantage * logprobs
+        if beta:
+            gap = plain_logprobs(reference, response.prompt_ids, response.ids).detach() - logprobs
+            term = term + beta * (gap.exp() - gap - 1)
+        terms.append(term)
+    if kind in ("grpo", "gspo"):
+        return torch.stack([term.mean() for term in terms]).mean()
+    return torch.cat(terms).sum() / (64 * len(terms) if kind == "dr_grpo" else sum(map(len, terms)))
+
+
+@pytest.mark.parametrize("kind", ["grpo", "dapo", "dr_grpo", "gspo", "cispo"])
+@pytest.mark.parametrize("architecture", ["mistral", "lfm2"])
+def test_the_gradient_depends_on_the_batch_alone(kind, architecture):
+    model = make_model(architecture)
+    groups, learner = make_groups(model), make_learner(model, {"type": kind})
+    loss = plain_loss(model, groups, kind)
+    loss.backward()
+    expected = tiny.take_gradient(model)
+    for budget, skip_flat in ((1, True), (40, False), (90, True), (10_000, True)):
+        figures = learner.accumulate_gradient(mini_batch(groups, budget, 64, skip_flat))
+        assert relative_error(tiny.take_gradient(model), expected) < 1e-5
+        assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
+
+
+def test_flat_groups_get_no_pass_but_stay_in_the_normaliser():
+    batch = mini_batch(make_groups(make_model()), 10_000, 64, skip_flat=True)
+    assert sorted(len(response.ids) for response in batch.skipped) == [2, 9, 30]
+    assert (batch.totals.responses, batch.totals.tokens) == (11, sum(map(sum, LENGTHS)) - 40)
+
+
+@pytest.mark.parametrize(
+    ("loss", "iterations", "mini_batches"),
+    [
+        ({}, 1, 1),
+        ({}, 3, 1),
+        ({"type": "gspo"}, 1, 2),
+        ({"type": "grpo", "beta": 0.5}, 2, 2),
+        ({"type": "cispo"}, 2, 1),
+    ],
+)
+def test_steps_equal_a_plain_training_loop(loss, iterations, mini_batches):
+    """The second step has only flat groups, where momentum and the KL term must still move the weights."""
+    # A large epsilon keeps Adam from magnifying rounding.
+    adam = {"learning_rate": 0.3, "adam_epsilon": 1.0, "weight_decay": 0.01, "max_grad_norm": 0.5}
+    model = make_model()
+    learner = make_learner(model, loss, num_iterations=iterations, num_mini_batches=mini_batches, **adam)
+    plain, start = copy.deepcopy(model), copy.deepcopy(model)
+    decays = [{"params": [weight], "weight_decay": 0.01 * (weight.ndim > 1)} for weight in plain.parameters()]
+    optimizer = torch.optim.AdamW(decays, lr=0.3, eps=1.0)
+    for version, rewards in enumerate([REWARDS, [[1, 1, 1]] * 4, REWARDS]):
+        groups, norms = make_groups(plain, rewards), []
+        for index in [*range(mini_batches)] * iterations:
+            plain_loss(plain, groups[index::mini_batches], loss.get("type"), start, loss.get("beta")).backward()
+            norms.append(torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5).item())
+            optimizer.step()
+            optimizer.zero_grad()
+        figures = learner.step(groups, version)
+        assert figures["grad_norm"] == pytest.approx(np.mean(norms), rel=1e-3)
+        ours, theirs, origin = (torch.nn.utils.parameters_to_vector(one.parameters()) for one in (model, plain, start))
+        assert relative_error(ours - origin, theirs - origin) < 1e-3
+    assert (figures["clip_ratio/region_mean"] > 0) == (iterations > 1) or mini_batches > 1
+
+
+@pytest.mark.parametrize(
+    ("schedule", "factors"),
+    [
+        ("constant", [0, 0.5, 1, 1, 1]),
+        ("linear", [0, 0.5, 1, 73 / 98, 0.5]),
+        ("cosine", [0, 0.5, 1, (1 + math.cos(math.pi * 25 / 98)) / 2, 0.5]),
+    ],
+)
+def test_schedules_warm_up(schedule, factors):
+    model = make_model()
+    groups, learner = make_groups(model), make_learner(model, lr_scheduler_type=schedule, warmup_steps=2)
+    rates = []
+    for version in (0, 1, 2, 27, 51):
+        before = model.lm_head.weight.clone()
+        rates.append(learner.step(groups, version)["learning_rate"])
+        assert model.lm_head.weight.equal(before) == (version == 0)
+    assert rates == pytest.approx([1e-3 * factor for factor in factors])
+
+
+def test_an_entropy_bonus_trains_flat_groups_towards_more_entropy():
+    model = make_model()
+    groups, learner = make_groups(model, [[1, 1, 1]] * 4), make_learner(model, {"entropy_coef": 0.1})
+    first, second = (learner.step(groups, version) for version in (0, 1))
+    assert first["loss"] == pytest.approx(-0.1 * first["entropy"])
+    assert second["entropy"] > first["entropy"]
+
+
+@pytest.mark.parametrize("fault", ["sampler", "gradient"])
+def test_a_nan_never_reaches_the_weights(fault):
+    model = make_model()
+    groups, learner, before = make_groups(model), make_learner(model), copy.deepcopy(model.state_dict())
+    if fault == "sampler":
+        groups[0].responses[1].logprobs[7] = math.nan
+    else:
+        model.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
+    assert learner.step(groups, 0)["skipped_updates"] == 1
+    assert all(weight.equal(before[name]) for name, weight in model.state_dict().items())
+    assert not learner.optimizer.state
