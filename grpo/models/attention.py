@@ -1,5 +1,6 @@
 """Attention over a token tree, tile by tile: no keys are copied and no T x T matrix or mask exists."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -120,8 +121,8 @@ class _TiledAttention(torch.autograd.Function):
         for tile in tiles:
             scores = _hide(capped(_dot(query[:, tile.queries], key[:, tile.keys].mT), softcap), tile)
             new_peak = torch.maximum(peak[:, tile.queries], scores.amax(-1, keepdim=True))
-            weights = scores.sub_(new_peak).exp_()
-            fade = (peak[:, tile.queries] - new_peak).exp_()
+            weights = _exp_(scores.sub_(new_peak))
+            fade = _exp_(peak[:, tile.queries] - new_peak)
             total[:, tile.queries].mul_(fade).add_(weights.sum(-1, keepdim=True))
             output[:, tile.queries].mul_(fade).add_(_dot(weights, value[:, tile.keys]))
             peak[:, tile.queries] = new_peak
@@ -140,7 +141,7 @@ class _TiledAttention(torch.autograd.Function):
             queries, keys, d_rows = query[:, tile.queries], key[:, tile.keys], d_output[:, tile.queries]
             scores = capped(_dot(queries, keys.mT), ctx.softcap)
             slope = None if ctx.softcap is None else 1 - (scores / ctx.softcap).square()
-            weights = _hide(scores, tile).sub_(log_total[:, tile.queries]).exp_()
+            weights = _exp_(_hide(scores, tile).sub_(log_total[:, tile.queries]))
             d_value[:, tile.keys].add_(_sum_over_queries(weights, d_rows))
             d_scores = _dot(d_rows, value[:, tile.keys].mT).sub_(expected[:, tile.queries]).mul_(weights)
             if slope is not None:
@@ -158,6 +159,11 @@ def _dot(rows: Tensor, matrix: Tensor) -> Tensor:
 def _sum_over_queries(weights: Tensor, rows: Tensor) -> Tensor:
     """[H, Q, G, K] and [H, Q, G, D] to [H, K, D]."""
     return torch.bmm(weights.flatten(1, 2).mT.to(rows.dtype), rows.flatten(1, 2))
+
+
+def _exp_(exponents: Tensor) -> Tensor:
+    """On a CPU, `exp` is ten times slower where it underflows, as every masked score does, and `exp2` is not."""
+    return exponents.mul_(math.log2(math.e)).exp2_()
 
 
 def _hide(scores: Tensor, tile: _Tile) -> Tensor:

@@ -29,6 +29,6 @@ def set_cpu_threads(threads: int | None) -> None:
 def working_memory(device: torch.device) -> int:
     """Bytes for the engine's cache or for a micro-batch's activations, which are never held at the same time."""
     if device.type != "cuda":
-        return 2 * 2**30  # more gains nothing on a CPU, and a constant keeps runs repeatable
+        return 2**30  # more gains nothing on a CPU, and a constant keeps runs repeatable
     unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return (torch.cuda.mem_get_info(device)[0] + unused_by_torch) // 2

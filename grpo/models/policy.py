@@ -109,16 +109,16 @@ class Policy(torch.nn.Module):
         pairs = list(zip(tree.paths, batch.responses, strict=True))
         places = np.concatenate([path[-len(response.ids) :][response.loss_mask] for path, response in pairs])
         targets = np.concatenate([response.ids[response.loss_mask] for response in batch.responses])
-        logits_per_chunk = 2**24 if self.device.type == "cpu" else 2**28
+        logits_per_chunk = 2**25 if self.device.type == "cpu" else 2**28
         chunks = head_chunks or max(1, math.ceil(len(targets) * self.text_config.vocab_size / logits_per_chunk))
 
         def score(rows: Tensor, ids: Tensor) -> TokenScores:
             return _score(self.logits(rows), ids, temperature, entropy_grad)
 
-        # A chunk's logits are freed at once and made again in the backward pass.
+        # A chunk's logits are freed at once and made again in the backward pass, which starts with the last chunk.
         rows = hidden.index_select(0, self._indices(places)).tensor_split(chunks)
-        pieces = zip(rows, self._indices(targets).tensor_split(chunks), strict=True)
-        return [checkpoint(score, *piece, use_reentrant=False) for piece in pieces]
+        *pieces, last = zip(rows, self._indices(targets).tensor_split(chunks), strict=True)
+        return [checkpoint(score, *piece, use_reentrant=False) for piece in pieces] + [score(*last)]
 
     def _score_alone(self, response: Response, temperature: float, entropy_grad: bool) -> TokenScores:
         length = len(response.ids)

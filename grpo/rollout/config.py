@@ -27,7 +27,7 @@ class RolloutConfig(Section):
     max_staleness: Literal["auto"] | NonNegativeInt = "auto"
     """The most versions by which a group may lag the learner. The local engine never lags, and `auto` is 0."""
     memory_gb: PositiveFloat | None = None
-    """GiB for the local engine's cache and logits. Default: 2 on a CPU, half of what is free on a GPU."""
+    """GiB for the local engine's cache and logits. Default: 1 on a CPU, half of what is free on a GPU."""
     num_generations_eval: PositiveInt = 1
     """Responses per held-out prompt."""
     eval_temperature: NonNegativeFloat | None = None

@@ -149,7 +149,7 @@ def test_memory_is_flat_in_tokens_times_vocabulary():
     vocabulary, generator = 60_000, np.random.default_rng(0)
     policy = make_policy(make_model(vocab_size=vocabulary))
     largest = []
-    for count in (3, 12):
+    for count in (6, 24):
         (batch,) = pack([make_response([1], random_ids(generator, 92)) for _ in range(count)], 10_000)
         kept = []
         with LargestTensor() as seen:
@@ -158,6 +158,6 @@ def test_memory_is_flat_in_tokens_times_vocabulary():
             ):
                 scores = policy(batch)
             scores.logprobs.sum().backward()
-        largest.append(seen.size)
-        assert sum(kept) < 0.1 * count * 92 * vocabulary
-    assert largest[1] <= largest[0]
+        largest.append((seen.size, sum(kept)))
+    assert largest[1][0] <= largest[0][0]
+    assert largest[1][1] < 1.2 * largest[0][1]

@@ -121,6 +121,8 @@ class _SharedTier:
         self._slots, self._seats = torch.tensor(slots, device=device), torch.tensor(seats, device=device)
         self._seating = torch.zeros(max(slots) + 1, max(seats) + 1, dtype=torch.long, device=device)
         self._seating[self._slots, self._seats] = torch.arange(len(slots), device=device)
+        # Rows that already lie slot by slot, as the lead's always do, need no gathering.
+        self._in_order = self._seating.numel() == len(slots) and list(slots) == sorted(slots)
 
     def scores(self, layer: int, query: Tensor) -> Tensor:
         return self._times(query, self._shelf.layers[layer][0][: len(self._seating), :, : self.length].mT)
@@ -130,6 +132,6 @@ class _SharedTier:
 
     def _times(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """[n, H, G, X] by each row's slot in [slots, H, X, Y], to [n, H, G, Y]."""
-        seated = rows[self._seating].transpose(1, 2)
+        seated = (rows.unflatten(0, self._seating.shape) if self._in_order else rows[self._seating]).transpose(1, 2)
         product = (seated.flatten(2, 3) @ matrices).unflatten(2, seated.shape[2:4])
-        return product[self._slots, :, self._seats]
+        return product.transpose(1, 2).flatten(0, 1) if self._in_order else product[self._slots, :, self._seats]
