@@ -1,9 +1,10 @@
 """Dotted flags, generated from a config's declarations. Values stay text until the config validates them."""
 
 import argparse
+import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn, get_origin
+from typing import Annotated, Any, NoReturn, get_args, get_origin
 
 import yaml
 
@@ -25,11 +26,11 @@ def parse_flags(section: type[Section], prog: str, argv: Sequence[str]) -> tuple
         flag = unknown[0].partition("=")[0]
         raise UserError(f"{flag}: {unknown_setting(section, flag.lstrip('-'))}")
     given, settings = vars(parsed), dict[str, Any]()
-    file = given.pop("config", None)
+    file, fields = given.pop("config", None), dict(settings_of(section))
     for name, text in given.items():
         value: Any = None if text == "null" else text
         if isinstance(text, list):
-            value = [item for word in text for item in _items(name, word)]
+            value = [item for word in text for item in _items(word, fields[name].annotation)]
         for key in reversed(name.split(".")):
             value = {key: value}
         settings = merge(settings, value)
@@ -57,12 +58,11 @@ def _parser(section: type[Section], prog: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _items(name: str, word: str) -> list[Any]:
-    """A word is one item, unless it is a list or a mapping in JSON or YAML."""
-    if not word.startswith(("[", "{")):
-        return [word]
+def _items(word: str, kind: Any) -> list[Any]:
+    """A word is one item, unless it is a list or a mapping. For free text only JSON counts, so `[END]` stays whole."""
+    is_text = get_args(kind)[0] is str or get_origin(get_args(kind)[0]) is Annotated
     try:
-        value = yaml.safe_load(word)
-    except (yaml.YAMLError, RecursionError):
-        raise UserError(f"--{name}: {word!r:.80} starts like a JSON list or mapping, but is not one.") from None
+        value = (json.loads if is_text else yaml.safe_load)(word) if word.startswith(("[", "{")) else word
+    except (ValueError, yaml.YAMLError, RecursionError):
+        return [word]
     return value if isinstance(value, list) else [value]

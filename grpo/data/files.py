@@ -75,7 +75,7 @@ def missing_column(source: object, wanted: str, columns: Iterable[str]) -> UserE
 
 
 def _find_header(lines: Iterable[str], prompt_column: str, path: Path) -> tuple[int, str]:
-    """The header is the line that names the prompt column; the separator is the one that splits it best."""
+    """The header is the first line that names the prompt column; the separator is the one that splits it best."""
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     readings = [
         (number, separator, [cell.strip() for cell in cells if cell.strip()])
@@ -87,7 +87,7 @@ def _find_header(lines: Iterable[str], prompt_column: str, path: Path) -> tuple[
     if not readings:
         raise UserError(f"{path} has no rows.")
     headers = [reading for reading in readings if column_key(prompt_column) in map(column_key, reading[2])]
-    number, separator, names = max(headers or readings[: len(separators)], key=lambda reading: len(reading[2]))
+    number, separator, names = max(headers or readings, key=lambda one: (-one[0], len(one[2])))
     if not headers:
         raise missing_column(path, prompt_column, names)
     return number, separator

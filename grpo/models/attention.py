@@ -46,13 +46,28 @@ def _call_attend(
     """What the model's layers call. `attend` reaches them as a keyword of the model's own call."""
     if attention_mask is not None or any(others.get(name) is not None for name in ("s_aux", "position_bias")):
         raise NotImplementedError("its attention has a mask, bias or sinks of its own")
-    scaled = query[0].transpose(0, 1) * (query.shape[-1] ** -0.5 if scaling is None else scaling)
-    key, value = key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)
-    output = attend(scaled.to(value.dtype).unflatten(1, (key.shape[1], -1)), key, value, sliding_window, softcap)
-    return output.flatten(1, 2)[None], None
+    dtype = attention_dtype(value.device, value.dtype)
+    queries, keys, values = (part[0].transpose(0, 1).to(dtype) for part in (query, key, value))
+    queries = queries.unflatten(1, (keys.shape[1], -1)) * (query.shape[-1] ** -0.5 if scaling is None else scaling)
+    with torch.autocast(value.device.type, enabled=False):
+        output = attend(queries, keys, values, sliding_window, softcap)
+    return output.flatten(1, 2)[None].to(value.dtype), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _call_attend)
+
+
+def attention_dtype(device: torch.device, compute_dtype: torch.dtype) -> torch.dtype:
+    """Scores must not be rounded to bf16: Qwen2's are in the hundreds. Only CUDA gives fp32 from bf16 factors."""
+    return compute_dtype if device.type == "cuda" else torch.float32
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """A batched matrix product in fp32, of factors in the precision of `right`."""
+    if right.dtype == torch.float32:
+        return left @ right
+    flat = torch.bmm(left.flatten(0, -3).to(right.dtype), right.flatten(0, -3), out_dtype=torch.float32)
+    return flat.unflatten(0, left.shape[:-2])
 
 
 def capped(scores: Tensor, softcap: float | None) -> Tensor:
@@ -152,13 +167,13 @@ class _TiledAttention(torch.autograd.Function):
 
 
 def _dot(rows: Tensor, matrix: Tensor) -> Tensor:
-    """[H, Q, G, X] by [H, X, Y], multiplied in the matrix's precision, to fp32 [H, Q, G, Y]."""
-    return torch.bmm(rows.flatten(1, 2).to(matrix.dtype), matrix).float().unflatten(1, rows.shape[1:3])
+    """[H, Q, G, X] by [H, X, Y], to [H, Q, G, Y]."""
+    return product(rows.flatten(1, 2), matrix).unflatten(1, rows.shape[1:3])
 
 
 def _sum_over_queries(weights: Tensor, rows: Tensor) -> Tensor:
     """[H, Q, G, K] and [H, Q, G, D] to [H, K, D]."""
-    return torch.bmm(weights.flatten(1, 2).mT.to(rows.dtype), rows.flatten(1, 2))
+    return product(weights.flatten(1, 2).mT, rows.flatten(1, 2))
 
 
 def _exp_(exponents: Tensor) -> Tensor:

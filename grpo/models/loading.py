@@ -66,7 +66,7 @@ def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any) -> Any:
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
-        target_modules=lora.target_modules or "all-linear",
+        target_modules="all-linear" if lora.target_modules in ([], ["all-linear"]) else lora.target_modules,
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from grpo.models.attention import IMPLEMENTATION, Attend, TreeAttention, capped
+from grpo.models.attention import IMPLEMENTATION, Attend, TreeAttention, attention_dtype, capped
 from grpo.models.hardware import Precision
 from grpo.models.packing import MicroBatch, model_inputs
 from grpo.runtime.records import Response
@@ -45,12 +45,17 @@ class Policy(torch.nn.Module):
         return self.model.device
 
     @property
+    def logits_per_chunk(self) -> int:
+        return 2**25 if self.device.type == "cpu" else 2**27
+
+    @property
     def cache_bytes_per_token(self) -> int:
         config = self.text_config
         heads = getattr(config, "num_attention_heads", None) or 1
         width = getattr(config, "head_dim", None) or config.hidden_size // heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        return 2 * config.num_hidden_layers * kv_heads * width * self.compute_dtype.itemsize
+        itemsize = attention_dtype(self.device, self.compute_dtype).itemsize
+        return 2 * config.num_hidden_layers * kv_heads * width * itemsize
 
     def activation_bytes_per_token(self, checkpointing: bool) -> int:
         """An estimate of what the backward pass keeps."""
@@ -109,8 +114,7 @@ class Policy(torch.nn.Module):
         pairs = list(zip(tree.paths, batch.responses, strict=True))
         places = np.concatenate([path[-len(response.ids) :][response.loss_mask] for path, response in pairs])
         targets = np.concatenate([response.ids[response.loss_mask] for response in batch.responses])
-        logits_per_chunk = 2**25 if self.device.type == "cpu" else 2**28
-        chunks = head_chunks or max(1, math.ceil(len(targets) * self.text_config.vocab_size / logits_per_chunk))
+        chunks = head_chunks or max(1, math.ceil(len(targets) * self.text_config.vocab_size / self.logits_per_chunk))
 
         def score(rows: Tensor, ids: Tensor) -> TokenScores:
             return _score(self.logits(rows), ids, temperature, entropy_grad)

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -35,6 +36,7 @@ class Reward:
     weight: float = 1.0
     options: Mapping[str, Any] = field(default_factory=dict)
     source: str | None = None  # where another process can import it from
+    code: bytes | None = None  # a file's text when the run began, so that an edit cannot reach a later process
 
     @property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -90,18 +92,14 @@ def resolve_rewards(given: Sequence[Any], weights: Sequence[float] | None = None
     return list(rewards.values())
 
 
-def import_function(source: str) -> Callable[..., Any]:
+def import_function(source: str, code: bytes | None) -> Callable[..., Any]:
     location, _, name = source.rpartition(":")
-    if not location or not name:
-        raise UserError(f"rewards: write {source!r} as module:function or file.py:function.")
     path = Path(location).expanduser().absolute()
-    if path.suffix == ".py" and not path.is_file():
-        raise UserError(f"rewards: there is no file {location} (looked from {Path.cwd()}).")
     # At the end of the path, a user's files can import their neighbours and cannot hide a library.
-    if (folder := str(path.parent if path.suffix == ".py" else Path.cwd())) not in sys.path:
+    if (folder := str(Path.cwd() if code is None else path.parent)) not in sys.path:
         sys.path.append(folder)
     try:
-        module = _import_file(path, path.read_bytes()) if path.suffix == ".py" else importlib.import_module(location)
+        module = importlib.import_module(location) if code is None else _import_file(path, code)
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise UserError(
@@ -125,14 +123,25 @@ def _import_file(path: Path, code: bytes) -> Any:
 
 
 def _configured(config: RewardConfig) -> Reward:
-    function = import_function(config.function)
-    reward = Reward(config.name or _name_of(function), function, config.weight, config.options, config.function)
+    location, _, name = config.function.rpartition(":")
+    if not location or not name:
+        raise UserError(f"rewards: write {config.function!r} as module:function or file.py:function.")
+    if location.endswith(".py") and not Path(location).expanduser().is_file():
+        raise UserError(f"rewards: there is no file {location} (looked from {Path.cwd()}).")
+    code = Path(location).expanduser().read_bytes() if location.endswith(".py") else None
+    function = import_function(config.function, code)
+    reward = Reward(config.name or _name_of(function), function, config.weight, config.options, config.function, code)
     # Nearly every reward takes **kwargs for the columns, where a misspelt option would vanish.
-    built_in = function.__module__.startswith("grpo.")
+    built_in = location == "grpo.rewards"
     for option in config.options:
         if not (option in reward.parameters if built_in else reward.accepts(option)):
             known = [name for name in reward.parameters if name not in KEYWORDS]
             raise UserError(f"The reward {reward.name} has no option {option!r}. It has: {', '.join(known) or 'none'}.")
+    if built_in and config.options:  # ours are safe to try out; a user's may cost money or keep state
+        try:
+            function(**{"completions": [""], "completion_ids": [[0]], "answer": [None], **config.options})
+        except (TypeError, ValueError, re.error) as error:
+            raise UserError(f"The reward {reward.name} cannot use its options. {brief(error)}") from None
     return reward
 
 

@@ -36,6 +36,8 @@ def _score(text: str, gold: str) -> float | None:
     delimited = "\\boxed" in gold or re.search(r"\$.+\$|\\[(\[]", gold)
     try:
         expected = parse(gold if delimited else rf"\boxed{{{gold}}}", parsing_timeout=seconds, raise_on_error=True)
+        if not expected:
+            raise ValueError(f"math-verify cannot read the answer {gold!r:.100}")
         for candidate in _candidates(text):
             # What cannot be read or compared is a wrong answer. A timeout is not an Exception, and passes through.
             with suppress(Exception):
@@ -50,6 +52,10 @@ def _score(text: str, gold: str) -> float | None:
 
 
 def _as_text(answer: Any) -> str:
+    if isinstance(answer, list | tuple | dict):
+        if isinstance(answer, dict) or len(answer) != 1:
+            raise ValueError(f"an answer must be one number or string, not {answer!r:.100}")
+        (answer,) = answer
     if answer is None or (isinstance(answer, float) and math.isnan(answer)):
         return ""
     text = str(answer).rpartition("####")[2].strip()

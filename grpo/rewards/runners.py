@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from multiprocessing import Pipe
 from typing import Any, Protocol
 
@@ -56,11 +57,13 @@ class ProcessRunner:
 
     def __init__(self, rewards: Sequence[Reward]) -> None:
         self.refused: dict[str, str] = {}
-        self._rewards: dict[str, tuple[str | None, bytes]] = {}
+        self._rewards: dict[str, bytes] = {}
         for reward in rewards:
             try:
-                pickled = cloudpickle.dumps((None if reward.source else reward.function, reward.options))
-                self._rewards[reward.name] = (reward.source, pickled)
+                # A function with a source is imported there, since its globals need not be picklable.
+                self._rewards[reward.name] = cloudpickle.dumps(
+                    replace(reward, function=id) if reward.source else reward
+                )
             except Exception as error:
                 self.refused[reward.name] = brief(error)
         self._lock = threading.Lock()
@@ -76,6 +79,11 @@ class ProcessRunner:
             worker = self._idle.pop() if self._idle else None
         try:
             worker = worker or self._start()
+            if reward.name in worker.refused:
+                worker.child.kill()
+                raise ChildProcessError(
+                    f"one more process could not load it (lower scoring.workers?). {worker.refused[reward.name]}"
+                )
             outcome = worker.ask((reward.name, arguments), timeout)
         except (TimeoutError, ChildProcessError) as error:
             with self._lock:

@@ -13,7 +13,7 @@ from typing import Any
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.functions import Outcome, Reward
 from grpo.rewards.runners import ProcessRunner, Runner, ThreadRunner
-from grpo.runtime.console import warn
+from grpo.runtime.console import say, warn
 from grpo.runtime.errors import RunError
 from grpo.runtime.records import Response, Task
 
@@ -39,6 +39,8 @@ class Scorer:
             self._runners |= {name: processes for name in self._runners if name not in processes.refused}
             for name, reason in processes.refused.items():
                 warn(f"The reward {name} runs in this process, where a timeout cannot stop it. {reason}")
+            if copied := [one.name for one in rewards if not one.source and one.name not in processes.refused]:
+                say(f"Worker processes run copies of {', '.join(copied)}. To share state, set scoring.workers to 0.")
         self._failures_in_a_row: Counter[str] = Counter()
         self._failures: Counter[str] = Counter()
         self._logged: dict[str, list[float]] = defaultdict(list)

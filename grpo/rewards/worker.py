@@ -4,6 +4,7 @@ import asyncio
 import json
 import pickle
 import sys
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -15,10 +16,11 @@ def serve(connection: Connection) -> None:
     """Takes the rewards and answers with those it could not load; then answers each call with its outcome."""
     rewards: dict[str, Reward] = {}
     refused: dict[str, str] = {}
-    for name, (source, pickled) in connection.recv().items():
+    for name, pickled in connection.recv().items():
         try:
-            function, options = pickle.loads(pickled)
-            rewards[name] = Reward(name, import_function(source) if source else function, options=options)
+            reward = pickle.loads(pickled)
+            function = import_function(reward.source, reward.code) if reward.source else reward.function
+            rewards[name] = replace(reward, function=function)
         except Exception as error:
             refused[name] = brief(error)
     connection.send(refused)

@@ -1,5 +1,6 @@
 """Typed config sections, read from YAML and flags, with errors that say what to change."""
 
+import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -18,9 +19,7 @@ MAX_CONFIG_VALUES = 100_000
 class Section(BaseModel):
     """A field's docstring is its help text and its line in the config reference."""
 
-    model_config = ConfigDict(
-        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
-    )
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
@@ -56,6 +55,12 @@ class _UniqueKeyLoader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 1e-3 for text.
+_UniqueKeyLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -112,7 +117,8 @@ def validate(section: type[SectionT], settings: Mapping[str, Any]) -> SectionT:
             names = {part for name, _ in settings_of(section) for part in name.split(".")}
             key = ".".join(part for part in path if part in names or part.isdigit())
             given = f" = {problem['input']!r:.80}" if isinstance(problem["input"], str | int | float) else ""
-            problems.setdefault(key + given, []).append(problem["msg"].removeprefix("Value error, "))
+            hint = ' (put it in "quotes")' if problem["type"] == "string_type" else ""
+            problems.setdefault(key + given, []).append(problem["msg"].removeprefix("Value error, ") + hint)
         lines = [f"{key or 'config'}: {'; or: '.join(texts)}" for key, texts in problems.items()]
         raise UserError("\n".join(lines)) from None
 

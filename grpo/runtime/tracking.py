@@ -9,7 +9,7 @@ from typing import Any
 
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
-from grpo.runtime.errors import UserError
+from grpo.runtime.errors import UserError, brief
 
 
 def check_installed(names: Sequence[str]) -> None:
@@ -37,6 +37,9 @@ def tracking(
 
     with ExitStack() as stack:
         for tracker in trackers:
-            tracker.start()
+            try:
+                tracker.start()
+            except Exception as error:  # most often a missing login
+                raise UserError(f"report_to: {tracker.name} could not start. {brief(error)}") from None
             stack.callback(tracker.finish)
         yield log

@@ -67,6 +67,7 @@ def assemble(
     eval_rows: Any,
     tokenizer: Any,
     peft_config: Any,
+    source_state: dict[str, Any] | None,
 ) -> Parts:
     """Fills in the learning rate of `config`, which depends on whether an adapter is trained."""
     if (world_size := int(os.environ.get("WORLD_SIZE", 1))) > 1:
@@ -85,6 +86,9 @@ def assemble(
     limit = prompt_limit(config.data, source.context_length, config.rollout.max_completion_length)
     tasks, *rest = (make_tasks(table, config.data, source.tokenizer, limit) for table in tables)
     held_out = rest[0] if rest else []
+    shuffled = ShuffledTasks(tasks, config.seed, config.data.shuffle_dataset)
+    if source_state:
+        shuffled.load_state_dict(source_state)
 
     accelerator = Accelerator(mixed_precision="no", cpu=not torch.cuda.is_available())  # the policy casts for itself
     if accelerator.device.type == "cpu":
@@ -101,7 +105,6 @@ def assemble(
 
     sampling = _sampling(config, stop_token_ids(policy.model, source.tokenizer))
     eval_temperature = config.rollout.eval_temperature
-    shuffled = ShuffledTasks(tasks, config.seed, config.data.shuffle_dataset)
     facts = {
         "versions": {name: version(name) for name in _LIBRARIES},
         "engine": "local",

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
-from transformers import get_scheduler
 
 from grpo.buffer import GroupBufferEntry
 from grpo.models.forwards import checkpointed_layers, replaced
@@ -17,15 +17,21 @@ from grpo.models.policy import Policy
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, UserError
 from grpo.trainer.batches import MiniBatch, mini_batch
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import GRPOConfig, OptimConfig
 from grpo.trainer.losses import policy_loss
 
 MAX_SKIPS_IN_A_ROW = 3
 _MAX_AUTO_TOKENS = 16384
 
 
-class Diverged(RunError):
-    """The loss or the gradient keeps being NaN or infinite."""
+def learning_rate(optim: OptimConfig, steps_done: int, max_steps: int) -> float:
+    if steps_done < optim.warmup_steps:
+        factor = steps_done / optim.warmup_steps
+    else:
+        progress = (steps_done - optim.warmup_steps) / (max_steps - optim.warmup_steps)
+        falling = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        factor = falling[optim.lr_scheduler_type]
+    return (optim.learning_rate or 0.0) * factor
 
 
 class Learner:
@@ -37,20 +43,23 @@ class Learner:
         self._layers = checkpointed_layers(policy) if config.optim.activation_checkpointing else {}
         if config.optim.activation_checkpointing and not self._layers:
             raise UserError("optim.activation_checkpointing: this model does not mark its layers for it.")
-        optimizer = self._adamw()
-        schedule = config.optim.lr_scheduler_type.replace("constant", "constant_with_warmup")
-        self._rate_factor = get_scheduler(schedule, optimizer, config.optim.warmup_steps, config.max_steps).lr_lambdas[
-            0
-        ]
-        self._module, self.optimizer = accelerator.prepare(policy, optimizer)
+        self._module, self.optimizer = accelerator.prepare(policy, self._adamw())
         self._skips = {"total": 0, "in_a_row": 0}
+
+    @property
+    def is_skipping(self) -> bool:
+        """The last update was not finite, so the weights may have diverged."""
+        return self._skips["in_a_row"] > 0
+
+    def weights_are_finite(self) -> bool:
+        return all(weight.sum().isfinite() for weight in self._weights.values())
 
     def step(
         self, groups: Sequence[GroupBufferEntry], version: int, before_update: Callable[[], None] = lambda: None
     ) -> dict[str, float]:
         """Takes the weights from `version` to the next. Nothing changes until `before_update` is first called."""
         optim, loss = self._config.optim, self._config.loss
-        rate = (optim.learning_rate or 0.0) * self._rate_factor(version)
+        rate = learning_rate(optim, version, self._config.max_steps)
         for parameter_group in self.optimizer.param_groups:
             parameter_group["lr"] = rate
         count, budget = optim.num_mini_batches, self._token_budget(groups)
@@ -89,18 +98,28 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         moments = {name: self.optimizer.state.get(weight, {}) for name, weight in self._weights.items()}
-        return {"weights": self._weights, "optimizer": moments, "skips": self._skips}
+        return {
+            "weights": self._weights,
+            "optimizer": moments,
+            "skips": self._skips,
+            "reference": self._reference_sums(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The optimizer's settings stay those of the present config."""
         shapes = [{name: value.shape for name, value in held.items()} for held in (state["weights"], self._weights)]
         if shapes[0] != shapes[1]:
             raise UserError("The checkpoint holds other weights than this run trains. Use the same model and adapter.")
+        if state["reference"] and self._reference and not np.allclose(state["reference"], self._reference_sums(), 1e-9):
+            raise UserError("The KL reference is the model given, and the run started from another. Load it afresh.")
         for name, weight in self._weights.items():
             weight.detach().copy_(state["weights"][name])
             moments: dict[str, Tensor] = state["optimizer"][name]
             self.optimizer.state[weight] = {key: value.to(weight.device, copy=True) for key, value in moments.items()}
         self._skips = state["skips"]
+
+    def _reference_sums(self) -> list[float]:
+        return [weight.sum(dtype=torch.float64).item() for weight in self._reference.values()]
 
     def _adamw(self) -> torch.optim.Optimizer:
         optim, weights = self._config.optim, self._weights.values()
@@ -116,7 +135,10 @@ class Learner:
             return 0  # one response at a time
         if optim.tokens_per_micro_batch != "auto":
             return optim.tokens_per_micro_batch
-        fitting = working_memory(device) // self.policy.activation_bytes_per_token(optim.activation_checkpointing)
+        # Gradients and bf16 casts, Adam's state until its first update, and four tensors of a head chunk's size.
+        to_come = sum(weight.nbytes for weight in self._weights.values()) * (1.5 if self.optimizer.state else 3.5)
+        memory = working_memory(device, spoken_for=int(to_come) + 16 * self.policy.logits_per_chunk)
+        fitting = memory // self.policy.activation_bytes_per_token(optim.activation_checkpointing)
         # Under a budget near the prompt's length, each response would compute the prompt again. RAM has the slack.
         floor = 2 * max(len(group.responses[0].prompt_ids) for group in groups) if device.type == "cpu" else 0
         return max(min(fitting, _MAX_AUTO_TOKENS), floor)
@@ -142,7 +164,7 @@ class Learner:
             return norm
         self._skips = {name: count + 1 for name, count in self._skips.items()}
         if self._skips["in_a_row"] >= MAX_SKIPS_IN_A_ROW:
-            raise Diverged(
+            raise RunError(
                 f"The loss or gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row. None was applied, and "
                 "the checkpoints are intact. Try a lower optim.learning_rate, or precision fp32."
             )

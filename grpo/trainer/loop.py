@@ -13,7 +13,6 @@ from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.assembly import Parts
 from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.display import Display
-from grpo.trainer.learner import Diverged
 from grpo.trainer.logs import batch_metrics, response_metrics, rollout_rows
 
 
@@ -21,7 +20,7 @@ class Loop:
     """One call of `train()`. The policy's version is `state.global_step`.
 
     Interrupts land only while nothing lasting changes: in generation, in evaluation, and in learning before
-    the first update. What was under way is then dropped, and the last whole step is saved.
+    the first update. What was under way is then dropped, and the last whole step is saved; so too on an error.
     """
 
     def __init__(
@@ -32,17 +31,18 @@ class Loop:
         self._interrupts = Interrupts()
         self._display = Display(self._state.log_history, self._state.global_step, self._config.max_steps)
         self._scheduler_at_step_end = parts.scheduler.state_dict()
+        self._mid_update = False
 
     def run(self, finish: Callable[[], None]) -> None:
         with self._interrupts.caught():
             try:
                 with self._parts.rollouts() as (self._events, self._worker), self._display.bar:
                     self._train()
-            except BaseException as error:
-                self._parts.scheduler.load_state_dict(self._scheduler_at_step_end)
-                if isinstance(error, KeyboardInterrupt | RunError) and not isinstance(error, Diverged) and self._save():
-                    say(f"Stopped. Step {self._state.global_step} is saved; go on with --resume true.")
+            except BaseException:
+                self._save_what_is_whole()
                 raise
+            if not self._parts.learner.weights_are_finite():
+                raise RunError("The weights are not finite, so they were not saved. The checkpoints are intact.")
             self._save()
             finish()
         self._display.show_summary()
@@ -53,7 +53,8 @@ class Loop:
         self._make_up_evaluation()
         while state.global_step < self._config.max_steps and not control.should_training_stop:
             self._log(self._step())
-            if control.should_save or _every(self._config.save_steps, state.global_step):
+            due = control.should_save or _every(self._config.save_steps, state.global_step)
+            if due and not self._parts.learner.is_skipping:
                 self._save()
 
     def _step(self) -> dict[str, Any]:
@@ -62,7 +63,7 @@ class Loop:
         with self._interrupts.allowed():
             groups = self._events.run(scheduler.next_batch(self._worker, version, self._state_for_rewards()))
             generated = time.perf_counter()
-            learned = self._parts.learner.step(groups, version, before_update=self._interrupts.hold)
+            learned = self._parts.learner.step(groups, version, before_update=self._begin_update)
         times = {"time/rollout": generated - began, "time/learn": time.perf_counter() - generated}
         step = self._state.global_step = version + 1
         self._state.epoch = self._parts.source.epoch
@@ -73,29 +74,37 @@ class Loop:
         row = {"step": step, "epoch": self._state.epoch, **batch_metrics(groups, version), **learned, **times}
         row |= {f"groups/{fate}": count for fate, count in scheduler.buffer.counts().items()}
         row |= {name: value for name, value in self._worker.scorer.take_metrics().items() if name not in row}
+        self._mid_update = False
         return row | {"step_time": time.perf_counter() - began}
 
-    def _log(self, row: dict[str, Any], after_step: bool = True) -> None:
+    def _begin_update(self) -> None:
+        self._interrupts.hold()
+        self._mid_update = True
+
+    def _log(self, row: dict[str, Any]) -> None:
         """Writes the row even if its evaluation is interrupted."""
         try:
-            if after_step:
-                self._callbacks.fire("on_step_end")
+            self._callbacks.fire("on_step_end")
             if self._evaluation_is_due():
                 row |= self._evaluate()
         finally:
             self._folder.append_metrics(row)
             self._state.log_history.append(row)
-        self._track(row)
-        self._display.show_step(row)
-        self._callbacks.fire("on_log", logs=row)
+        self._announce(row)
 
     def _make_up_evaluation(self) -> None:
         """The one before training, or one that an interrupt cut short."""
         history = self._state.log_history
-        if self._evaluation_is_due() and not (history and "eval/reward" in history[-1]):
-            row = history.pop() if history else {"step": self._state.global_step}
+        row = history[-1] if history else {"step": self._state.global_step}
+        if self._evaluation_is_due() and "eval/reward" not in row:
+            history[-1:] = [row | self._evaluate()]
             self._folder.write_metrics(history)
-            self._log(row, after_step=False)
+            self._announce(history[-1])
+
+    def _announce(self, row: dict[str, Any]) -> None:
+        self._track(row)
+        self._display.show_step(row)
+        self._callbacks.fire("on_log", logs=row)
 
     def _evaluation_is_due(self) -> bool:
         step, control = self._state.global_step, self._callbacks.control
@@ -114,8 +123,15 @@ class Loop:
         self._callbacks.fire("on_evaluate", metrics=metrics)
         return metrics
 
-    def _save(self) -> bool:
-        """Returns whether there is a step to go on from."""
+    def _save_what_is_whole(self) -> None:
+        step = self._state.global_step
+        self._parts.scheduler.load_state_dict(self._scheduler_at_step_end)
+        if step and not self._mid_update and self._parts.learner.weights_are_finite():
+            say(f"Stopping: saving step {step}. (After a signal, accelerate launch allows five seconds for this.)")
+            self._save()
+            say("Saved. Go on with --resume true.")
+
+    def _save(self) -> None:
         step, checkpoints = self._state.global_step, self._folder.checkpoints
         if step and step not in checkpoints.steps():
             state = {
@@ -123,9 +139,10 @@ class Loop:
                 "learner": self._parts.learner.state_dict(),
                 "scheduler": self._scheduler_at_step_end,
             }
-            checkpoints.save(step, state, self._config.save_total_limit)
+            checkpoints.save(
+                step, state, keep=None if self._parts.learner.is_skipping else self._config.save_total_limit
+            )
             self._callbacks.fire("on_save")
-        return step > 0
 
     def _state_for_rewards(self) -> SimpleNamespace:
         """Without the history, which grows, and not transformers' class, which would make each worker import torch."""

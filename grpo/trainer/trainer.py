@@ -55,12 +55,15 @@ class GRPOTrainer:
         if model is not None:
             config.model = str(model) if isinstance(model, str | Path) else model.config.name_or_path
         rewards = config.rewards if reward_funcs is None else _as_rewards(reward_funcs)
-        config.rewards = [reward for reward in rewards if isinstance(reward, RewardConfig)]
+        # A config that named only some of the rewards would repeat a different run.
+        config.rewards = [] if any(map(callable, rewards)) else rewards
         self._folder = RunFolder(config.output_dir)
         self._folder.check(config.resume)
-        self._check_resume()
+        source_state = self._check_resume()
         model = config.model if model is None else model
-        self._parts = assemble(config, model, rewards, train_dataset, eval_dataset, processing_class, peft_config)
+        self._parts = assemble(
+            config, model, rewards, train_dataset, eval_dataset, processing_class, peft_config, source_state
+        )
         self.model = self._parts.learner.policy.model
         self.processing_class = self._parts.tokenizer
         self.state = TrainerState(max_steps=config.max_steps)
@@ -79,6 +82,7 @@ class GRPOTrainer:
         with folder.locked():
             folder.check(config.resume or self._has_trained)
             self._has_trained = True
+            self.state.max_steps = config.max_steps
             self._restore()
             settings = config.model_dump(mode="json")
             run_id = folder.facts()["run_id"] if self.state.global_step else uuid.uuid4().hex[:12]
@@ -101,18 +105,21 @@ class GRPOTrainer:
         self.save_model()
         self._callbacks.fire("on_train_end")
 
-    def _check_resume(self) -> None:
+    def _check_resume(self) -> dict[str, Any] | None:
+        """Returns the saved place in the data, which can be checked once the data is read."""
         checkpoints = self._folder.checkpoints
         if not (steps := checkpoints.steps()):
-            return
+            return None
         if steps[-1] > self.args.max_steps:
             raise UserError(
                 f"max_steps = {self.args.max_steps}, but {self._folder.path} is already at step {steps[-1]}."
             )
-        before, now = flatten(checkpoints.load(steps[-1])["config"]), flatten(self.args.model_dump(mode="json"))
+        saved = checkpoints.load(steps[-1])
+        before, now = flatten(saved["config"]), flatten(self.args.model_dump(mode="json"))
         for key, value in now.items():
             if key.startswith(_FIXED_ON_RESUME) and before.get(key, value) != value:
                 raise UserError(f"{key} = {value!r}, but the run being resumed has {before[key]!r}. It cannot change.")
+        return saved["scheduler"]["source"]
 
     def _restore(self) -> None:
         state, checkpoints = self.state, self._folder.checkpoints

@@ -49,6 +49,7 @@ def test_flags_win_over_a_file_as_people_type_it(tmp_path):
         ("optim.tokens_per_micro_batch", ["512"], 512),
         ("rollout.stop_strings", ["</answer>", "a, b", "42", " Q:"], ["</answer>", "a, b", "42", " Q:"]),
         ("rollout.stop_strings", ['["\\n\\n", ","]'], ["\n\n", ","]),
+        ("rollout.stop_strings", ["[/INST]", "{"], ["[/INST]", "{"]),
         ("rollout.stop_token_ids", ["[1, 2]"], [1, 2]),
         ("reward_weights", ["1", "-0.5"], [1, -0.5]),
     ],
@@ -58,6 +59,11 @@ def test_flag_values(flag, values, expected):
     for key in flag.split("."):
         found = found[key]
     assert found == expected
+
+
+def test_an_option_in_exponent_form_is_a_number(tmp_path):
+    (tmp_path / "c.yaml").write_text("rewards: [{function: a:b, options: {tolerance: 1e-3}}]")
+    assert read_config(["--config", str(tmp_path / "c.yaml")]).rewards[0].options == {"tolerance": 0.001}
 
 
 def test_rewards_as_flags():
@@ -97,6 +103,8 @@ def test_recipes_are_valid(recipe):
         ("--rewards gone.py:f", "", "no file gone.py"),
         ("--rewards broken.py:f", "", "broken.py, line 2. ModuleNotFoundError"),
         ("", "rewards: [{function: grpo.rewards:length_penalty, options: {max: 3}}]", "no option 'max'"),
+        ("", "rewards: [{function: grpo.rewards:format_check, options: {pattern: (}}]", "cannot use its options"),
+        ("", "data: {few_shot: [{prompt: q, completion: 007}]}", 'put it in "quotes"'),
         ("", "rewards: []", "no reward"),
         ("--reward_weights [1,2]", "", "2 weights for 1 rewards"),
         ("--rollout.max_completion_length 1024", "", "context of 1024"),

@@ -36,7 +36,7 @@ def read(folder, name, content, **settings):
         ("tabs.csv", separated("\t")),
         ("spaces.csv", separated(", ")),
         ("excel.csv", "\ufeffsep=;\r\n" + separated(";").replace("007\n", "007\r\n")),
-        ("title.csv", "My sums, version 2\nprompt\n\n" + CSV),
+        ("title.csv", "My sums, version 2\n\n" + CSV),
         ("empty.csv", CSV.replace("NA\n", "NA,,\n\n,\n") + ",\n"),
         ("joined.csv", CSV.replace("NA\n", "NA\nprompt,answer\n")),
         ("clean.jsonl", JSONL),
@@ -48,6 +48,10 @@ def read(folder, name, content, **settings):
 )
 def test_files_as_people_save_them(tmp_path, name, content):
     assert read(tmp_path, name, content) == ROWS
+
+
+def test_a_row_that_looks_like_the_header_is_a_row(tmp_path):
+    assert [row["prompt"] for row in read(tmp_path, "a.csv", ",prompt,kind\n0,p,x\n1,q,prompt\n")] == ["p", "q"]
 
 
 def test_json_values_keep_their_types(tmp_path):

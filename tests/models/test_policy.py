@@ -3,9 +3,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AttentionInterface
 
+from grpo.models.attention import IMPLEMENTATION, TreeAttention
 from grpo.models.forwards import checkpointed_layers, replaced
-from grpo.models.packing import pack
+from grpo.models.packing import build_tree, pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from tests import tiny
@@ -99,6 +101,20 @@ def test_bf16_is_near_fp32(device):
     policy = make_policy(make_model().to(device), "bf16")
     assert policy.fast
     assert_matches_plain(policy, uneven_responses(), tolerance=0.1)
+
+
+def test_large_attention_scores_are_not_rounded_to_bf16(device):
+    """Qwen2's key bias adds hundreds to every score, where bf16 steps by more than their differences."""
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(1, 2, 40, 16, device=device).bfloat16() for _ in range(3))
+    query[..., 0], key[..., 0] = 8, 200
+    attend = TreeAttention(build_tree([np.arange(40, dtype=np.int32)]), torch.device(device))
+    with torch.autocast(device, torch.bfloat16):
+        found, _ = AttentionInterface()[IMPLEMENTATION](None, query, key, value, None, attend=attend)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        query.double(), key.double(), value.double(), is_causal=True
+    )
+    assert relative_error(found.transpose(1, 2), expected) < 0.01
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -51,6 +51,13 @@ def test_math_answer_does_not_apply_without_an_answer():
     assert math_answer(["1"] * 3, [None, "", math.nan]) == [None] * 3
 
 
+def test_an_answer_that_cannot_be_read_is_a_failure_not_a_zero():
+    assert math_answer(["42"], [["42"]]) == [1]
+    for answer in (["1", "2"], {"value": 1}, r"\boxed{}"):
+        with pytest.raises(ValueError, match="answer"):
+            math_answer(["1"], [answer])
+
+
 def test_math_answer_off_the_main_thread():
     with ThreadPoolExecutor() as pool:
         assert pool.submit(math_answer, ["4", "5"], [4, 4]).result() == [1, 0]

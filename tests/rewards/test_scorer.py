@@ -15,6 +15,7 @@ import pytest
 
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rewards.functions import resolve_rewards
+from grpo.rewards.runners import ProcessRunner
 from grpo.rewards.scorer import Scorer
 from grpo.runtime.records import Task
 from tests.tiny import make_response
@@ -125,3 +126,21 @@ def test_a_file_with_options_and_a_neighbour(tmp_path):
     code = "from neighbour_of_rewards import BASE\ndef mine(completions, extra): return [BASE + extra] * 3"
     (tmp_path / "mine.py").write_text(code)
     assert totals([RewardConfig(function=f"{tmp_path}/mine.py:mine", weight=2, options={"extra": 1})]) == [10] * 3
+
+
+def test_a_later_process_runs_the_file_as_it_was_and_says_if_it_cannot(tmp_path):
+    (tmp_path / "edited.py").write_text(
+        "import os, pathlib\n"
+        "here = pathlib.Path(__file__)\n"
+        "assert not here.with_name('full').exists(), 'out of memory'\n"
+        "def reward(answer):\n"
+        "    if answer[0] == 'score': return [1] * 3\n"
+        "    here.with_name(answer[0]).write_text('def reward(): return [2] * 3')\n"
+        "    os._exit(1)\n"
+    )
+    rewards = resolve_rewards([RewardConfig(function=f"{tmp_path}/edited.py:reward")])
+    with closing(ProcessRunner(rewards)) as runner:
+        answers = ("edited.py", "score", "full", "score")
+        outcomes = [runner.call(rewards[0], {"completions": [""] * 3, "answer": [one]}, 60) for one in answers]
+    assert outcomes[1].scores == [1] * 3
+    assert "out of memory" in outcomes[3].failure

@@ -104,7 +104,8 @@ def test_steps_equal_a_plain_training_loop(loss, iterations, mini_batches):
         assert figures["grad_norm"] == pytest.approx(np.mean(norms), rel=1e-3)
         ours, theirs, origin = (torch.nn.utils.parameters_to_vector(one.parameters()) for one in (model, plain, start))
         assert relative_error(ours - origin, theirs - origin) < 1e-3
-    assert (figures["clip_ratio/region_mean"] > 0) == (iterations > 1) or mini_batches > 1
+    if iterations > 1:
+        assert figures["clip_ratio/region_mean"] > 0
 
 
 @pytest.mark.parametrize(

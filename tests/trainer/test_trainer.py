@@ -165,7 +165,7 @@ def test_a_run_is_never_overwritten_by_accident(tiny_model, tmp_path):
         (lambda: make_trainer(tiny_model, tmp_path, resume=True, max_steps=1), "already at step 2"),
         (lambda: make_trainer(tiny_model, tmp_path, resume=True, seed=5), "seed = 5"),
         (lambda: make_trainer(tiny_model, tmp_path, resume=True, lora={"rank": 2}), "lora.rank = 2"),
-        (lambda: train(tiny_model, tmp_path, rows=ROWS[:3], resume=True), "7 training prompts"),
+        (lambda: make_trainer(tiny_model, tmp_path, rows=ROWS[:3], resume=True), "7 training prompts"),
     ):
         with pytest.raises(UserError, match=message):
             attempt()
@@ -231,6 +231,29 @@ def test_repeated_nan_stops_the_run_with_the_checkpoint_intact(tiny_model, tmp_p
     checkpoints = RunFolder(tmp_path).checkpoints
     assert checkpoints.steps() == [2]
     assert all(weight.isfinite().all() for weight in checkpoints.load(2)["learner"]["weights"].values())
+
+
+def test_weights_that_are_not_finite_never_become_the_final_model(tiny_model, tmp_path):
+    poison = At(2, lambda _, model: model.model.norm.weight.data.fill_(math.nan))
+    with pytest.raises(RunError, match="not saved"):
+        train(tiny_model, tmp_path, arguments={"callbacks": [poison]}, max_steps=3)
+    assert not (tmp_path / "final").exists()
+
+
+def test_a_crash_between_updates_loses_no_step(tiny_model, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(tiny_model, tmp_path / "cut", arguments={"callbacks": [At(1, lambda *_: 1 / 0)]})
+    assert RunFolder(tmp_path / "cut").checkpoints.steps() == [1]
+    train(tiny_model, tmp_path / "cut", resume=True)
+    train(tiny_model, tmp_path / "whole")
+    assert_same_run(tmp_path / "whole", tmp_path / "cut")
+
+
+def test_a_resume_refuses_a_trained_model_as_the_kl_reference(tiny_model, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    train(model, tmp_path, loss={"beta": 0.1})
+    with pytest.raises(UserError, match="KL reference"):
+        train(model, tmp_path, loss={"beta": 0.1}, resume=True, max_steps=3)
 
 
 def test_unscored_groups_are_replaced_and_counted(tiny_model, tmp_path):

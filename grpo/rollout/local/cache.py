@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo.models.attention import MASKED, TreeAttention, capped
+from grpo.models.attention import MASKED, TreeAttention, capped, product
 from grpo.models.packing import TokenTree
 
 
@@ -93,10 +93,10 @@ class Decode:
         keys, values = (stored[: len(query), :, : self._own_length] for stored in self._own.layer(layer, key, value))
         keys[self._rows, :, self._places], values[self._rows, :, self._places] = key, value
         tiers = [tier for tier in self._tiers if tier.length]
-        scores = torch.cat([*(tier.scores(layer, query) for tier in tiers), query @ keys.mT], -1)
-        weights = capped(scores.float(), softcap).add_(self._bias(window)).softmax(-1).to(value.dtype)
+        scores = torch.cat([*(tier.scores(layer, query) for tier in tiers), product(query, keys.mT)], -1)
+        weights = capped(scores, softcap).add_(self._bias(window)).softmax(-1)
         *shared, own = weights.split([*(tier.length for tier in tiers), self._own_length], -1)
-        output = own @ values
+        output = product(own, values)
         for tier, part in zip(tiers, shared, strict=True):
             output += tier.mix(layer, part)
         return output
@@ -133,5 +133,5 @@ class _SharedTier:
     def _times(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """[n, H, G, X] by each row's slot in [slots, H, X, Y], to [n, H, G, Y]."""
         seated = (rows.unflatten(0, self._seating.shape) if self._in_order else rows[self._seating]).transpose(1, 2)
-        product = (seated.flatten(2, 3) @ matrices).unflatten(2, seated.shape[2:4])
-        return product.transpose(1, 2).flatten(0, 1) if self._in_order else product[self._slots, :, self._seats]
+        result = product(seated.flatten(2, 3), matrices).unflatten(2, seated.shape[2:4])
+        return result.transpose(1, 2).flatten(0, 1) if self._in_order else result[self._slots, :, self._seats]
