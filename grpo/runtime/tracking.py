@@ -33,7 +33,8 @@ def tracking(
     def log(row: Mapping[str, Any]) -> None:
         values = {name: value for name, value in row.items() if name != "step" and value is not None}
         for tracker in trackers:
-            tracker.log(values, step=row["step"])
+            # Given a step, wandb holds the row back until the next one.
+            tracker.log(values, step=row["step"], **({"commit": True} if tracker.name == "wandb" else {}))
 
     with ExitStack() as stack:
         for tracker in trackers:

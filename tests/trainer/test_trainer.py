@@ -136,7 +136,8 @@ def test_ctrl_c_saves_the_last_whole_step(tiny_model, tmp_path, moment):
 
     def press(*_):
         if trainer.state.global_step == at_step and not pressed:
-            pressed.append(os.kill(os.getpid(), signal.SIGINT))
+            pressed.append(True)
+            os.kill(os.getpid(), signal.SIGINT)
 
     if moment == "backward":
         trainer.model.model.norm.weight.register_hook(press)
