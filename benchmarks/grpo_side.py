@@ -2,7 +2,7 @@
 
 import tempfile
 
-from benchmarks.workloads import GROUP_SIZE, PROMPTS_PER_STEP, Workload
+from benchmarks.workloads import GROUP_SIZE, Workload
 from grpo import GRPOConfig, GRPOTrainer
 
 
@@ -18,7 +18,7 @@ def train(workload: Workload) -> list[dict[str, float]]:
             optim={"learning_rate": workload.learning_rate},
             rollout={
                 "group_size": GROUP_SIZE,
-                "prompts_per_step": PROMPTS_PER_STEP,
+                "prompts_per_step": workload.prompts_per_step,
                 "max_completion_length": workload.new_tokens,
             },
         )

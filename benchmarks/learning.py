@@ -5,7 +5,7 @@ import random
 from statistics import fmean
 
 from benchmarks.measure import measure
-from benchmarks.workloads import PROMPTS_PER_STEP, Workload
+from benchmarks.workloads import Workload
 from grpo.cli.train import read_config
 from grpo.data.sums import sums
 from grpo.rewards import math_answer
@@ -14,16 +14,16 @@ from grpo.rewards import math_answer
 def main() -> None:
     quickstart = read_config([])
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
+    parser.add_argument("--steps", type=int, default=quickstart.max_steps)
     parser.add_argument("--trl-precision", choices=["fp32", "bf16"], default="fp32")
     args = parser.parse_args()
     curves: dict[str, list[list[float]]] = {"grpo": [], "trl": []}
     for seed in args.seeds:
-        chosen = random.Random(seed).sample(sums(), args.steps * PROMPTS_PER_STEP)
+        chosen = random.Random(seed).sample(sums(), args.steps * quickstart.rollout.prompts_per_step)
         rows = [{**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in chosen]
         new_tokens, rate = quickstart.rollout.max_completion_length, quickstart.optim.learning_rate
-        workload = Workload(rows, math_answer, new_tokens, args.steps, rate, seed)
+        workload = Workload(rows, math_answer, new_tokens, args.steps, rate, seed, quickstart.rollout.prompts_per_step)
         for side, settings in (("grpo", {}), ("trl", {"precision": args.trl_precision, "micro_batch": 16})):
             result = measure(side, workload, **settings)
             curves[side].append([step["reward"] for step in result.steps])

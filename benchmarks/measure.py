@@ -13,12 +13,13 @@ from typing import Any
 
 import psutil
 
-from benchmarks.workloads import GROUP_SIZE, PROMPTS_PER_STEP, Workload
+from benchmarks.workloads import GROUP_SIZE, Workload
 
 
 @dataclass(frozen=True)
 class Result:
     steps: list[dict[str, float]]
+    responses_per_step: int
     peak_gb: float
 
     @property
@@ -27,7 +28,7 @@ class Result:
 
     @property
     def tokens_per_second(self) -> float:
-        tokens = sum(step["completions/mean_length"] for step in self.steps) * GROUP_SIZE * PROMPTS_PER_STEP
+        tokens = sum(step["completions/mean_length"] for step in self.steps) * self.responses_per_step
         return tokens / sum(step["step_time"] for step in self.steps)
 
 
@@ -50,4 +51,4 @@ def _train(side: str, workload: Workload, settings: dict[str, Any]) -> Result:
     steps = import_module(f"benchmarks.{side}_side").train(workload, **settings)
     finished.set()
     own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Result(steps, (own + max(children)) / 1e9)
+    return Result(steps, GROUP_SIZE * workload.prompts_per_step, (own + max(children)) / 1e9)

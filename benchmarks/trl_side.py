@@ -8,7 +8,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.workloads import GROUP_SIZE, PROMPTS_PER_STEP, Workload
+from benchmarks.workloads import GROUP_SIZE, Workload
 
 
 class StepClock(TrainerCallback):
@@ -37,7 +37,7 @@ def train(workload: Workload, precision: str, micro_batch: int) -> list[dict[str
             num_generations=GROUP_SIZE,
             max_completion_length=workload.new_tokens,
             per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=PROMPTS_PER_STEP * GROUP_SIZE // micro_batch,
+            gradient_accumulation_steps=workload.prompts_per_step * GROUP_SIZE // micro_batch,
             shuffle_dataset=False,
             use_cpu=True,
             bf16=precision != "fp32",

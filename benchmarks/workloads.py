@@ -22,6 +22,7 @@ class Workload:
     steps: int
     learning_rate: float = 1e-6
     seed: int = 0
+    prompts_per_step: int = PROMPTS_PER_STEP
     model: str = MODEL
 
 

@@ -1,7 +1,7 @@
 # Teaches a small model to add, in a few minutes on two CPU cores. It is what runs with no settings.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/quickstart
-max_steps: 24
+max_steps: 16
 save_steps: 0
 data:
   path: builtin:sums
@@ -10,7 +10,7 @@ rewards:
   - grpo.rewards:math_answer
 rollout:
   group_size: 8
-  prompts_per_step: 4
+  prompts_per_step: 8
   max_completion_length: 16
 optim:
-  learning_rate: 2.0e-5
+  learning_rate: 1.0e-5

@@ -12,7 +12,7 @@ def test_with_no_model_data_or_config_it_is_the_quickstart():
     config = read_config(["--max_steps", "3", "--rollout.group_size=2"])
     assert (config.data.path, config.optim.learning_rate, config.rollout.max_completion_length) == (
         "builtin:sums",
-        2e-5,
+        1e-5,
         16,
     )
     assert (config.max_steps, config.rollout.group_size) == (3, 2)
