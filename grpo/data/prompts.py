@@ -53,6 +53,8 @@ def _with_lead(prompt: Prompt, config: DataConfig, chat: bool) -> Prompt:
     if isinstance(prompt, str) and not chat:
         return "\n\n".join([*system, *(f"{shot.prompt}\n{shot.completion}" for shot in config.few_shot), prompt])
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    # A template would print "User" as it stands, or skip that turn.
+    turns = [{**turn, "role": str(turn["role"]).strip().lower()} for turn in turns]
     lead = [{"role": "system", "content": text} for text in system]
     if turns[0]["role"] == "system":
         lead, turns = turns[:1], turns[1:]

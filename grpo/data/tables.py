@@ -135,6 +135,6 @@ def _prompt_problem(prompt: Any) -> str | None:
         isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in prompt
     ):
         return f"must be a string or a list of messages with `role` and `content`, not {prompt!r:.80}"
-    if prompt[-1]["role"] == "assistant":
+    if column_key(str(prompt[-1]["role"])) == "assistant":
         return "ends with the assistant's turn, which is the one that the model has to write"
     return None

@@ -7,11 +7,12 @@ from rich.text import Text
 
 console = Console(highlight=False)
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def literal(text: str) -> Text:
-    """Keeps a model's or a user's text from acting as markup or as terminal escapes."""
+    """Keeps a model's or a user's text from acting as markup or terminal escapes, and from failing to print."""
+    text = text.encode(console.encoding, "backslashreplace").decode(console.encoding)
     return Text(_CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text))
 
 

@@ -20,6 +20,7 @@ def tasks_of(prompts, template=True, limit=None, **settings):
     ("prompt", "settings", "seen"),
     [
         ("hi", {}, "<s>user:hi<end>assistant:"),
+        ([{"role": " User", "content": "hi"}], {}, "<s>user:hi<end>assistant:"),
         ("hi", {"chat": False}, "<s>hi"),
         ("<s>hi", {"chat": False}, "<s>hi"),
         ("hi", {"template": False}, "<s>hi"),

@@ -1,3 +1,4 @@
+import io
 import json
 import math
 
@@ -67,3 +68,9 @@ def test_other_peoples_files_and_a_finished_model_are_safe(tmp_path, resume):
 def test_printed_text_stays_text(capsys):
     say("[/bold] \x1b[2J :smile:")
     assert capsys.readouterr().out == "[/bold] \\x1b[2J :smile:\n"
+
+
+def test_text_that_the_terminal_cannot_encode_does_not_end_a_run(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    say("caf\u00e9")
+    assert terminal.buffer.getvalue() == b"caf\\xe9\n"
