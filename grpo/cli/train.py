@@ -5,6 +5,7 @@ from pathlib import Path
 
 from grpo.cli.flags import parse_flags
 from grpo.runtime.config import flatten, merge, read_yaml, validate
+from grpo.runtime.processes import is_launched, stop_with_parent
 from grpo.trainer.config import GRPOConfig
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
@@ -19,6 +20,8 @@ def read_config(argv: Sequence[str]) -> GRPOConfig:
 
 def train(argv: Sequence[str]) -> None:
     config = read_config(argv)
+    if is_launched():
+        stop_with_parent()
 
     import datasets
     import transformers

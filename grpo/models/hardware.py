@@ -6,6 +6,8 @@ from typing import Literal
 import psutil
 import torch
 
+from grpo.runtime.processes import is_launched
+
 Precision = Literal["fp32", "bf16"]
 
 
@@ -19,7 +21,7 @@ def best_precision(device: torch.device) -> Precision:
 
 def set_cpu_threads(threads: int | None) -> None:
     """`accelerate launch` sets OMP_NUM_THREADS to 1, which suits a GPU and would leave all but one core idle."""
-    if threads is None and os.environ.get("OMP_NUM_THREADS") == "1" and "ACCELERATE_DYNAMO_MODE" in os.environ:
+    if threads is None and os.environ.get("OMP_NUM_THREADS") == "1" and is_launched():
         cores = psutil.cpu_count(logical=False) or 1
         threads = min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
     if threads:

@@ -47,11 +47,17 @@ def project(tiny_model, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("command", "number", "status", "saved"),
-    [(LAUNCH, signal.SIGINT, 130, [2, 3]), (TRAIN, signal.SIGTERM, 143, [2, 3]), (TRAIN, signal.SIGKILL, -9, [2])],
-    ids=["ctrl-c", "sigterm", "sigkill"],
+    [
+        (LAUNCH, signal.SIGINT, 130, [2, 3]),
+        (TRAIN, signal.SIGTERM, 143, [2, 3]),
+        (TRAIN, signal.SIGKILL, -9, [2]),
+        (LAUNCH, signal.SIGKILL, -9, [2, 3]),
+    ],
+    ids=["ctrl-c", "sigterm", "sigkill", "sigkill of the launcher"],
 )
 def test_after_a_signal_no_child_remains_and_a_resume_equals_an_unbroken_run(project, command, number, status, saved):
-    flags = ["--config", "whole/config.yaml", "--output_dir", number.name]
+    folder = project / f"{command[0].name}-{number.name}"
+    flags = ["--config", "whole/config.yaml", "--output_dir", folder]
     (project / "stall").touch()
     (project / "stalled").unlink(missing_ok=True)
     with subprocess.Popen(
@@ -70,9 +76,9 @@ def test_after_a_signal_no_child_remains_and_a_resume_equals_an_unbroken_run(pro
             (project / "stall").unlink()
     assert len(children) >= 2
     wait_for(lambda: not any(map(is_alive, children)), seconds=20)
-    assert RunFolder(project / number.name).checkpoints.steps() == saved
+    assert RunFolder(folder).checkpoints.steps() == saved
     run(command, *flags, "--resume", "true", cwd=project)
-    assert_same_run(project / "whole", project / number.name)
+    assert_same_run(project / "whole", folder)
 
 
 def test_the_launchers_one_thread_is_not_kept_on_a_cpu(project):
