@@ -140,5 +140,7 @@ class Policy(torch.nn.Module):
 def _score(logits: Tensor, targets: Tensor, temperature: float, entropy_grad: bool) -> TokenScores:
     logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     chosen = logprobs.gather(-1, targets[:, None])[:, 0]
-    with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
+    if entropy_grad:
         return TokenScores(chosen, -(logprobs.exp() * logprobs).sum(-1))
+    with torch.no_grad():  # in place, since each temporary is as large as the logits
+        return TokenScores(chosen, -(logprobs * math.log2(math.e)).exp2_().mul_(logprobs).sum(-1))

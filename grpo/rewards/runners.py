@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from multiprocessing import Pipe
 from typing import Any, Protocol
@@ -55,7 +55,7 @@ class ProcessRunner:
     `refused` names the rewards that cannot be sent to another process, each with the reason.
     """
 
-    def __init__(self, rewards: Sequence[Reward]) -> None:
+    def __init__(self, rewards: Sequence[Reward], processes: int = 1) -> None:
         self.refused: dict[str, str] = {}
         self._rewards: dict[str, bytes] = {}
         for reward in rewards:
@@ -70,9 +70,11 @@ class ProcessRunner:
         self._idle: list[_Worker] = []
         self._started: set[_Worker] = set()
         self._closed = False
-        worker = self._start()
-        self.refused |= worker.refused
-        self._idle.append(worker)
+        # All at once: one started on demand would keep the first step waiting for its imports.
+        with ThreadPoolExecutor(processes) as starters:
+            self._idle.extend(starters.map(lambda _: self._start(), range(processes)))
+        for worker in self._idle:
+            self.refused |= worker.refused
 
     def call(self, reward: Reward, arguments: Mapping[str, Any], timeout: float) -> Outcome:
         with self._lock:

@@ -35,7 +35,7 @@ class Scorer:
         self._runners: dict[str, Runner] = dict.fromkeys((reward.name for reward in rewards), threads := ThreadRunner())
         self._to_close: list[Runner] = [threads]
         if workers:
-            self._to_close.append(processes := ProcessRunner(rewards))
+            self._to_close.append(processes := ProcessRunner(rewards, workers))
             self._runners |= {name: processes for name in self._runners if name not in processes.refused}
             for name, reason in processes.refused.items():
                 warn(f"The reward {name} runs in this process, where a timeout cannot stop it. {reason}")

@@ -80,7 +80,7 @@ def test_the_learner_trains_on_the_ids_and_distribution_that_were_sampled(kind, 
     rollout = {"temperature": 0.7, "group_size": 16, "prompts_per_step": 7, "max_completion_length": 24}
     train(model.train(), tmp_path, arguments={"processing_class": tokenizer}, max_steps=1, rollout=rollout)
     assert capsys.readouterr().out.count("takes the plain path") == (kind == "lfm2")
-    responses, plain = rollouts(tmp_path), tiny.make_model(kind)
+    responses, plain, entropy = rollouts(tmp_path), tiny.make_model(kind), 0
     tokens = sum(len(one["completion_ids"]) for one in responses)
     for one in responses:
         ids = one["completion_ids"]
@@ -89,10 +89,13 @@ def test_the_learner_trains_on_the_ids_and_distribution_that_were_sampled(kind, 
         assert one["prompt_ids"].count(tiny.BOS) == 1
         assert one["loss_mask"] == [1] * len(ids)
         assert one["finish_reason"] == ("stop" if ids[-1] in stops else "length")
+        distributions = tiny.plain_distributions(plain, one["prompt_ids"], ids, 0.7)
+        entropy -= (distributions.exp() * distributions).sum().item() / tokens
         (-one["advantage"] * logprobs.sum() / tokens).backward()
     (row,) = metrics(tmp_path)
     assert row["grad_norm"] == pytest.approx(tiny.take_gradient(plain).norm().item(), rel=1e-4)
     assert row["sampling/logprob_gap"] < 1e-5
+    assert row["entropy"] == pytest.approx(entropy, rel=1e-4)
     assert any(model.config.pad_token_id in one["completion_ids"][:-1] for one in responses)
     assert len({one["completion_ids"][-1] for one in responses if one["finish_reason"] == "stop"}) > 1
     assert any(
