@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -137,21 +136,16 @@ class GroupAwareReplayBuffer:
     ) -> list[GroupBufferEntry]:
         """Waits for the `size` oldest complete groups and removes them, or raises TimeoutError and removes none.
 
-        A half-filled group that the next version would make stale is waited for, not passed over:
-        dropping those would bias training against long responses.
+        A half-filled group is passed over only while later batches of this size can still take it in time,
+        and is otherwise waited for: dropping those would bias training against long responses.
         """
         if not 1 <= size <= self.max_groups:
             raise ValueError(f"a batch of {size} cannot come from a buffer of {self.max_groups} groups")
         give_up = math.inf if timeout is None else time.monotonic() + timeout
-        last_chance = -math.inf if current_version is None else current_version - self._max_staleness
         with self._changed:
             while True:
                 self._drop_stale(current_version)
-                due = (
-                    group for group in self._groups.values() if group.is_complete or group.policy_version <= last_chance
-                )
-                batch = list(islice(due, size))
-                if sum(group.is_complete for group in batch) == size:
+                if len(batch := self._due(size, current_version)) == size:
                     return [self._remove(group.group_id, "trained") for group in batch]
                 if (now := time.monotonic()) >= give_up:
                     raise TimeoutError(f"{size} complete groups did not arrive within {timeout} s")
@@ -188,6 +182,21 @@ class GroupAwareReplayBuffer:
             self._filling = {self._groups[group_id].prompt_id: group_id for group_id in state["filling"]}
             self._counts = dict(state["counts"])
             self._changed.notify_all()
+
+    def _due(self, size: int, version: int | None) -> list[GroupBufferEntry]:
+        batch: list[GroupBufferEntry] = []
+        passed_over = 0
+        for group in self._groups.values():
+            if group.is_complete:
+                batch.append(group)
+            else:
+                passed_over += 1
+                later_batches = math.inf if version is None else group.policy_version + self._max_staleness - version
+                if passed_over > later_batches * size:
+                    break
+            if len(batch) == size:
+                break
+        return batch
 
     def _complete(self, group: GroupBufferEntry) -> None:
         if sum(reward is not None for reward in group.rewards) < 2:

@@ -1,6 +1,7 @@
 """Where tasks come from."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +13,9 @@ from grpo.runtime.seeds import derive_seed
 
 class TaskSource(Protocol):
     def next(self) -> Task: ...
+
+    def get(self, prompt_id: Any) -> Task:
+        """A task that `next` gave before a resume."""
 
     def observe(self, prompt_id: Any, rewards: Sequence[float | None]) -> None:
         """Hears how a group that was trained on scored."""
@@ -40,6 +44,15 @@ class ShuffledTasks:
             self._order, self._order_epoch = generator.permutation(len(self._tasks)), epoch
         self._drawn += 1
         return self._tasks[int(self._order[place])]
+
+    def get(self, prompt_id: Any) -> Task:
+        if prompt_id not in self._by_id:
+            raise UserError(f"The checkpoint was generating for row {prompt_id + 1}, which is gone. Use the same data.")
+        return self._by_id[prompt_id]
+
+    @cached_property
+    def _by_id(self) -> dict[int, Task]:
+        return {task.prompt_id: task for task in self._tasks}
 
     def observe(self, prompt_id: Any, rewards: Sequence[float | None]) -> None:
         """Outcomes do not change a shuffle."""

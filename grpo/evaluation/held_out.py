@@ -17,6 +17,6 @@ async def sample_held_out(
 
     async def group(task: Task) -> list[Response]:
         seeds = [derive_seed(seed, "eval", task.prompt_id, index) for index in range(group_size)]
-        return await worker.run(task, sampling, seeds, trainer_state)
+        return await worker.run(task, sampling, seeds, trainer_state, split="eval")
 
     return [response for responses in await asyncio.gather(*map(group, tasks)) for response in responses]

@@ -19,11 +19,15 @@ def best_precision(device: torch.device) -> Precision:
     return "bf16" if native else "fp32"
 
 
+def cpu_cores() -> int:
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
 def set_cpu_threads(threads: int | None) -> None:
     """`accelerate launch` sets OMP_NUM_THREADS to 1, which suits a GPU and would leave all but one core idle."""
     if threads is None and os.environ.get("OMP_NUM_THREADS") == "1" and is_launched():
-        cores = psutil.cpu_count(logical=False) or 1
-        threads = min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+        threads = cpu_cores()
     if threads:
         torch.set_num_threads(threads)
 

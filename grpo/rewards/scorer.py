@@ -42,11 +42,14 @@ class Scorer:
             if copied := [one.name for one in rewards if not one.source and one.name not in processes.refused]:
                 say(f"Worker processes run copies of {', '.join(copied)}. To share state, set scoring.workers to 0.")
         self._failures_in_a_row: Counter[str] = Counter()
-        self._failures: Counter[str] = Counter()
-        self._logged: dict[str, list[float]] = defaultdict(list)
+        # By split, since training groups go on being scored during an evaluation.
+        self._failures: dict[str, Counter[str]] = defaultdict(Counter)
+        self._logged: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self._reported: set[str] = set()
 
-    async def score(self, task: Task, responses: Sequence[Response], trainer_state: Any) -> list[Response]:
+    async def score(
+        self, task: Task, responses: Sequence[Response], trainer_state: Any, split: str = "train"
+    ) -> list[Response]:
         is_chat = not isinstance(task.prompt, str)
         arguments = {
             **{column: [value] * len(responses) for column, value in task.columns.items()},
@@ -55,31 +58,29 @@ class Scorer:
             "completion_ids": [response.ids.tolist() for response in responses],
             "trainer_state": trainer_state,
         }
-        outcomes = await asyncio.gather(*(self._call(reward, arguments) for reward in self._rewards))
+        outcomes = await asyncio.gather(*(self._call(reward, arguments, split) for reward in self._rewards))
         return [self._scored(response, index, outcomes) for index, response in enumerate(responses)]
 
-    def take_metrics(self) -> dict[str, float]:
+    def take_metrics(self, split: str = "train") -> dict[str, float]:
         """Since the last call: the responses that each function failed on, and the means of `log_metric`."""
-        metrics = {name: fmean(values) for name, values in sorted(self._logged.items())}
-        metrics |= {f"rewards/{reward.name}/failures": self._failures[reward.name] for reward in self._rewards}
-        self._logged.clear()
-        self._failures.clear()
-        return metrics
+        logged, failures = self._logged.pop(split, {}), self._failures.pop(split, Counter())
+        metrics = {name: fmean(values) for name, values in sorted(logged.items())}
+        return metrics | {f"rewards/{reward.name}/failures": failures[reward.name] for reward in self._rewards}
 
     def close(self) -> None:
         self._callers.shutdown(wait=False, cancel_futures=True)
         for runner in self._to_close:
             runner.close()
 
-    async def _call(self, reward: Reward, arguments: dict[str, Any]) -> Outcome:
+    async def _call(self, reward: Reward, arguments: dict[str, Any], split: str) -> Outcome:
         call = self._runners[reward.name].call
         outcome = await asyncio.wrap_future(self._callers.submit(call, reward, arguments, self._timeout))
         if outcome.failure:
             outcome.scores = [math.nan] * len(arguments["completions"])
         for name, value in outcome.metrics:
-            self._logged[name].append(value)
+            self._logged[split][name].append(value)
         failed = sum(score is not None and not math.isfinite(score) for score in outcome.scores)
-        self._failures[reward.name] += failed
+        self._failures[split][reward.name] += failed
         in_a_row = self._failures_in_a_row[reward.name] + 1 if failed == len(outcome.scores) else 0
         self._failures_in_a_row[reward.name] = in_a_row
         cause = outcome.failure or "it gave NaN or an infinite score"

@@ -1,11 +1,15 @@
 """Hands out prompts and brings back each step's batch."""
 
 import asyncio
+import sys
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from grpo.buffer import GroupAwareReplayBuffer, GroupBufferEntry
 from grpo.curriculum.sources import TaskSource
-from grpo.rollout.engine import Sampling
+from grpo.rollout.engine import NOTHING, Generation, Sampling
 from grpo.rollout.worker import RolloutWorker
 from grpo.runtime.errors import RunError
 from grpo.runtime.records import Task
@@ -14,44 +18,141 @@ from grpo.runtime.seeds import derive_seed
 MAX_DROPS_IN_A_ROW = 64
 
 
-class Scheduler:
-    """A group holds one of `slots` from when its prompt is handed out until it is trained on or dropped.
+@dataclass(frozen=True)
+class _Unfinished:
+    task: Task
+    drafts: list[Generation]  # the worker extends them in place
 
-    Free slots are filled in rounds, never as groups happen to finish. So which prompts make a batch, and
-    which responses are decoded together, do not depend on timing, and a run repeats bit for bit.
+
+class Scheduler:
+    """A group holds a slot from when its prompt is handed out until it is trained on or dropped.
+
+    There is a batch of slots for each version that may still train on a new group, `max_staleness` + 1, so
+    generation runs ahead of the learner and never further than it can use.
+
+    On-policy, free slots are filled in rounds, never as groups happen to finish. So which responses are
+    decoded together does not depend on timing, and a run repeats bit for bit.
+
+    While a run is going, use it from the event loop's thread only.
     """
 
     def __init__(
-        self, source: TaskSource, buffer: GroupAwareReplayBuffer, sampling: Sampling, slots: int, seed: int
+        self,
+        source: TaskSource,
+        buffer: GroupAwareReplayBuffer,
+        sampling: Sampling,
+        batch_size: int,
+        seed: int,
+        max_staleness: int = 0,
     ) -> None:
         self.source, self.buffer = source, buffer
-        self._sampling, self._slots, self._seed = sampling, slots, seed
+        self._sampling, self._batch_size, self._seed, self._max_staleness = sampling, batch_size, seed, max_staleness
+        self._unfinished: dict[int, _Unfinished] = {}
+        self._forget_work_under_way()
 
-    async def next_batch(self, worker: RolloutWorker, version: int, trainer_state: Any) -> list[GroupBufferEntry]:
+    async def next_batch(
+        self, worker: RolloutWorker, version: int, trainer_state: Any, steps_left: int = sys.maxsize
+    ) -> list[GroupBufferEntry]:
+        """When it returns, the learner may change its weights, and the groups of later steps go on being generated."""
         await worker.engine.update(version)
-        fruitless = 0
-        while free := self._slots - (held := len(self.buffer)):
-            tasks = [self.source.next() for _ in range(free)]
-            await asyncio.gather(*(self._fill(task, worker, version, trainer_state) for task in tasks))
-            fruitless = fruitless + free if len(self.buffer) == held else 0
-            if fruitless >= MAX_DROPS_IN_A_ROW:
-                raise RunError(f"{fruitless} groups in a row had fewer than two rewards: the rest were None or failed.")
-        batch = self.buffer.sample_batch(self._slots, version, timeout=0)
+        self._worker, self._version, self._trainer_state = worker, version, trainer_state
+        self._slots = self._batch_size * min(self._max_staleness + 1, steps_left)
+        for group_id in self._unfinished:  # those of a checkpoint
+            self._launch(group_id)
+        while not (batch := self._take_batch()):
+            self._fill_slots()
+            self._group_ended.clear()
+            await self._group_ended.wait()
+        self._slots -= self._batch_size
+        self._fill_slots()
         for group in batch:
             self.source.observe(group.prompt_id, group.rewards)
+        await worker.engine.release()
         return batch
 
+    def take_metrics(self) -> dict[str, float]:
+        self._count_idle_time()
+        idle, self._idle_seconds = self._idle_seconds, 0.0
+        return {"time/sampler_idle": idle, **{f"groups/{fate}": count for fate, count in self.buffer.counts().items()}}
+
     def state_dict(self) -> dict[str, Any]:
-        return {"source": self.source.state_dict(), "buffer": self.buffer.state_dict()}
+        """A response in flight is there as far as the engine has given it back: interrupt it first for the rest."""
+        unfinished = [
+            {
+                "group_id": group_id,
+                "prompt_id": group.task.prompt_id,
+                "prompt_ids": group.task.prompt_ids,
+                "drafts": [vars(draft) for draft in group.drafts],
+            }
+            for group_id, group in self._unfinished.items()
+        ]
+        return {"source": self.source.state_dict(), "buffer": self.buffer.state_dict(), "unfinished": unfinished}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.source.load_state_dict(state["source"])
         self.buffer.load_state_dict(state["buffer"])
+        self._forget_work_under_way()
+        self._unfinished = {}
+        for saved in state.get("unfinished", []):  # format 1 has none
+            task = self.source.get(saved["prompt_id"])
+            same_prompt = np.array_equal(task.prompt_ids, saved["prompt_ids"])
+            drafts = [Generation(**draft) if same_prompt else NOTHING for draft in saved["drafts"]]
+            self._unfinished[saved["group_id"]] = _Unfinished(task, drafts)
 
-    async def _fill(self, task: Task, worker: RolloutWorker, version: int, trainer_state: Any) -> None:
-        group_id = self.buffer.start_group(task.prompt_id, version)
+    def _forget_work_under_way(self) -> None:
+        self._running: dict[int, asyncio.Task[None]] = {}
+        self._group_ended = asyncio.Event()
+        self._failure: Exception | None = None
+        self._drops_in_a_row = 0
+        self._idle_seconds: float = 0.0
+        self._counted_until: float | None = None
+
+    def _take_batch(self) -> list[GroupBufferEntry]:
+        if self._failure:
+            raise self._failure
+        try:
+            return self.buffer.sample_batch(self._batch_size, self._version, timeout=0)
+        except TimeoutError:
+            return []
+
+    def _fill_slots(self) -> None:
+        if self._running and not self._max_staleness:
+            return
+        for _ in range(self._slots - len(self.buffer)):
+            task = self.source.next()
+            group_id = self.buffer.start_group(task.prompt_id, self._version)
+            self._unfinished[group_id] = _Unfinished(task, [NOTHING] * self.buffer.group_size)
+            self._launch(group_id)
+
+    def _launch(self, group_id: int) -> None:
+        if group_id not in self._running:
+            self._count_idle_time()
+            self._running[group_id] = asyncio.create_task(self._run(group_id))
+
+    async def _run(self, group_id: int) -> None:
+        group = self._unfinished[group_id]
         seeds = [derive_seed(self._seed, "train", group_id, index) for index in range(self.buffer.group_size)]
-        for response in await worker.run(task, self._sampling, seeds, trainer_state):
-            self.buffer.add_response(
-                task.prompt_id, response, response.logprobs, response.reward, response.versions, group_id=group_id
-            )
+        try:
+            responses = await self._worker.run(group.task, self._sampling, seeds, self._trainer_state, group.drafts)
+            # No await from here on, so a checkpoint has the group either as unfinished or in the buffer.
+            self._count_idle_time()
+            del self._unfinished[group_id], self._running[group_id]
+            for one in responses:
+                self.buffer.add_response(
+                    group.task.prompt_id, one, one.logprobs, one.reward, one.versions, group_id=group_id
+                )
+            is_scored = sum(one.reward is not None for one in responses) > 1
+            self._drops_in_a_row = drops = 0 if is_scored else self._drops_in_a_row + 1
+            if drops >= max(MAX_DROPS_IN_A_ROW, self._batch_size * (self._max_staleness + 1)):
+                raise RunError(f"{drops} groups in a row had fewer than two rewards: the rest were None or failed.")
+            if not self._failure:
+                self._fill_slots()
+        except Exception as error:
+            self._failure = self._failure or error
+        self._group_ended.set()
+
+    def _count_idle_time(self) -> None:
+        now = asyncio.get_running_loop().time()
+        if not self._running and self._counted_until is not None:
+            self._idle_seconds += now - self._counted_until
+        self._counted_until = now

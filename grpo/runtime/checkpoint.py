@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.files import discard, written_aside
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 held no unfinished groups, and is read as it is
 
 
 def check_format(path: Path, found: int, supported: int) -> None:
@@ -43,7 +43,8 @@ class Checkpoints:
         with written_aside(self.path(step)) as draft:
             draft.mkdir()
             save_file(tensors, draft / "tensors.safetensors")
-            (draft / "state.json").write_text(json.dumps(document), encoding="utf-8")
+            # What a reward gave `log_extra` can be anything, and is only ever logged.
+            (draft / "state.json").write_text(json.dumps(document, default=str), encoding="utf-8")
         for old in self.steps()[:-keep] if keep else []:
             discard(self.path(old))
 

@@ -32,6 +32,14 @@ class BackgroundLoop(Executor):
     def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs it on the loop's thread, between two steps of the coroutines."""
+
+        async def on_loop() -> T:
+            return function()
+
+        return self.start(on_loop()).result()
+
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         result = self.start(coroutine)
         result.add_done_callback(lambda _: self._jobs.put(None))

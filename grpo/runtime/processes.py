@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 
@@ -30,18 +31,27 @@ class Child:
     """Runs a command in a process group of its own, beside a watchdog that reads a pipe from us.
 
     The pipe closes on `kill()` or when we die, by SIGKILL too, and the watchdog then kills the whole group.
-    The child need not cooperate, and whatever it started goes with it.
+    The child need not cooperate, and whatever it started goes with it. With `grace`, the group first gets
+    SIGTERM and that many seconds, in which to give back shared memory and the like.
     """
 
-    def __init__(self, command: Sequence[str], **options: Any) -> None:
-        watch = "trap '' TERM; read _; kill -9 0"
+    def __init__(self, command: Sequence[str], grace: int = 0, **options: Any) -> None:
+        watch = f"trap '' TERM; read _; {f'kill 0; sleep {grace}; ' if grace else ''}kill -9 0"
+        self._grace = grace
         self._watchdog = subprocess.Popen(["/bin/sh", "-c", watch], stdin=subprocess.PIPE, process_group=0)
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=self._watchdog.pid, **options)
+
+    def exit_status(self) -> int | None:
+        return self._process.poll()
 
     def kill(self) -> int:
         """Returns the child's exit status."""
         assert self._watchdog.stdin
         self._watchdog.stdin.close()
+        if self._grace and self._watchdog.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(self._grace)
+            os.killpg(self._watchdog.pid, signal.SIGKILL)
         self._process.kill()
         self._watchdog.wait()
         return self._process.wait()

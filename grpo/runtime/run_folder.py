@@ -25,6 +25,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.final = self.path / "final"
+        self.logs = self.path / "logs"
         self._metrics = self.path / "metrics.jsonl"
         self._rollouts = self.path / "rollouts"
 
@@ -65,8 +66,11 @@ class RunFolder:
         return facts
 
     def describe(self, config: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-        _write(self.path / "run.json", [json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2), "\n"])
+        self.write_facts(facts)
         _write(self.path / "config.yaml", [yaml.safe_dump(config, sort_keys=False, allow_unicode=True)])
+
+    def write_facts(self, facts: Mapping[str, Any]) -> None:
+        _write(self.path / "run.json", [json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2), "\n"])
 
     def read_metrics(self) -> list[dict[str, Any]]:
         lines = self._metrics.read_bytes().split(b"\n") if self._metrics.exists() else []

@@ -1,8 +1,9 @@
 """Builds a run's parts from its config. Whatever can be checked without the weights is checked before they load."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -22,14 +23,18 @@ from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.rewards.functions import KEYWORDS, Reward, resolve_rewards
 from grpo.rewards.scorer import Scorer
-from grpo.rollout.engine import Sampling
+from grpo.rollout.engine import Engine, Sampling
 from grpo.rollout.local.engine import LocalEngine
 from grpo.rollout.scheduler import Scheduler
+from grpo.rollout.vllm.assembly import make_engine, scratch_folder
+from grpo.rollout.vllm.inspection import check_attached
+from grpo.rollout.vllm.plan import Plan, plan_servers
 from grpo.rollout.worker import RolloutWorker
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.records import Task
+from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.seeds import derive_seed
 from grpo.runtime.tracking import check_installed
 from grpo.trainer.config import FULL_LEARNING_RATE, LORA_LEARNING_RATE, GRPOConfig
@@ -48,14 +53,24 @@ class Parts:
     learner: Learner
     held_out: list[Task]
     eval_sampling: Sampling
+    vllm: Plan | None
     facts: dict[str, Any]  # for run.json
 
     @contextmanager
-    def rollouts(self) -> Iterator[tuple[BackgroundLoop, RolloutWorker]]:
+    def rollouts(self, folder: RunFolder) -> Iterator[tuple[BackgroundLoop, RolloutWorker]]:
         """The threads and processes of a run. The loop stops first, so nothing reaches the buffer afterwards."""
-        memory = int((self.config.rollout.memory_gb or 0) * 2**30)
-        with closing(Scorer(self.rewards, self.config.scoring)) as scorer, BackgroundLoop() as loop:
-            engine = LocalEngine(self.learner.policy, self.tokenizer, loop, memory or None)
+        policy, plan = self.learner.policy, self.vllm
+        with (
+            scratch_folder(plan, folder.path) if plan else nullcontext(folder.path) as scratch,
+            closing(Scorer(self.rewards, self.config.scoring)) as scorer,
+            BackgroundLoop() as loop,
+        ):
+            if plan:
+                spoken_for = self.learner.optimizer_bytes_to_come
+                engine: Engine = make_engine(plan, policy, self.tokenizer, loop, scratch, folder.logs, spoken_for)
+            else:
+                memory = int((self.config.rollout.memory_gb or 0) * 2**30)
+                engine = LocalEngine(policy, self.tokenizer, loop, memory or None)
             yield loop, RolloutWorker(engine, scorer, self.tokenizer)
 
 
@@ -94,9 +109,14 @@ def assemble(
     if accelerator.device.type == "cpu":
         set_cpu_threads(config.cpu_threads)
     precision = best_precision(accelerator.device) if config.precision == "auto" else config.precision
+    longest = max(len(task.prompt_ids) for task in (*tasks, *held_out)) + config.rollout.max_completion_length
+    vllm = plan_servers(config.rollout, source, adapter or source.adapter, accelerator.device, precision, longest)
+    if vllm:
+        with BackgroundLoop() as loop:
+            loop.run(check_attached(vllm))
+    staleness = vllm.max_staleness if vllm else 0  # the local engine cannot run beside the learner, so lag buys nothing
     torch.manual_seed(derive_seed(config.seed, "weights"))
     policy = Policy(load_model(source, adapter, precision).to(accelerator.device), precision)
-    longest = max(len(task.prompt_ids) for task in (*tasks, *held_out)) + config.rollout.max_completion_length
     if reason := choose_path(policy, longest):
         warn(f"This model takes the plain path, which is exact and slower: {reason}.")
     is_adapter = bool(adapter or source.adapter)
@@ -107,7 +127,9 @@ def assemble(
     eval_temperature = config.rollout.eval_temperature
     facts = {
         "versions": {name: version(name) for name in _LIBRARIES},
-        "engine": "local",
+        "engine": "vllm" if vllm else "local",
+        "delivery": vllm.delivery if vllm else None,
+        "max_staleness": staleness,
         "precision": precision,
         "world_size": 1,
         "zero_stage": 0,
@@ -120,9 +142,10 @@ def assemble(
         "eval_prompts": len(held_out),
         "prompts_too_long": sum(len(table.rows) for table in tables) - len(tasks) - len(held_out),
     }
+    engine = f"vLLM engine, {vllm.delivery} delivery, staleness up to {staleness}" if vllm else "local engine"
     say(
         f"Training {'an adapter on' if is_adapter else 'all weights of'} {source.base or 'the model'} "
-        f"({facts['device']}, {precision}, local engine, {'fast' if policy.fast else 'plain'} path) "
+        f"({facts['device']}, {precision}, {engine}, {'fast' if policy.fast else 'plain'} path) "
         f"on {len(tasks)} prompts, with {len(held_out)} held out. "
         f"Rewards: {', '.join(reward.name for reward in rewards)}."
     )
@@ -131,10 +154,13 @@ def assemble(
         tokenizer=source.tokenizer,
         rewards=rewards,
         source=shuffled,
-        scheduler=Scheduler(shuffled, _buffer(config), sampling, config.rollout.prompts_per_step, config.seed),
+        scheduler=Scheduler(
+            shuffled, _buffer(config, staleness), sampling, config.rollout.prompts_per_step, config.seed, staleness
+        ),
         learner=Learner(policy, config, accelerator),
         held_out=held_out,
         eval_sampling=sampling if eval_temperature is None else replace(sampling, temperature=eval_temperature),
+        vllm=vllm,
         facts=facts,
     )
 
@@ -151,12 +177,12 @@ def _sampling(config: GRPOConfig, model_stop_ids: set[int]) -> Sampling:
     )
 
 
-def _buffer(config: GRPOConfig) -> GroupAwareReplayBuffer:
-    rollout, loss = config.rollout, config.loss
+def _buffer(config: GRPOConfig, max_staleness: int) -> GroupAwareReplayBuffer:
+    loss = config.loss
     return GroupAwareReplayBuffer(
-        rollout.group_size,
-        max_groups=rollout.prompts_per_step,
-        max_staleness=0 if rollout.max_staleness == "auto" else rollout.max_staleness,
-        expire_after=None,  # the local engine finishes every group or ends the run, however long that takes
+        config.rollout.group_size,
+        max_groups=sys.maxsize,  # the scheduler's slots bound it, and a checkpoint may come from a run with more
+        max_staleness=max_staleness,
+        expire_after=None,  # an engine finishes every group or ends the run, however long that takes
         advantage_fn=partial(group_advantages, scale=loss.scale_rewards == "group", std=loss.reward_std),
     )

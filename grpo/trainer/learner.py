@@ -51,6 +51,11 @@ class Learner:
         """The last update was not finite, so the weights may have diverged."""
         return self._skips["in_a_row"] > 0
 
+    @property
+    def optimizer_bytes_to_come(self) -> int:
+        """Adam's state is made at its first update."""
+        return 0 if self.optimizer.state else 2 * sum(weight.nbytes for weight in self._weights.values())
+
     def weights_are_finite(self) -> bool:
         return all(weight.sum().isfinite() for weight in self._weights.values())
 
@@ -135,8 +140,8 @@ class Learner:
             return 0  # one response at a time
         if optim.tokens_per_micro_batch != "auto":
             return optim.tokens_per_micro_batch
-        # Gradients and bf16 casts, Adam's state until its first update, and four tensors of a head chunk's size.
-        to_come = sum(weight.nbytes for weight in self._weights.values()) * (1.5 if self.optimizer.state else 3.5)
+        # Gradients and bf16 casts, Adam's state, and four tensors of a head chunk's size.
+        to_come = 1.5 * sum(weight.nbytes for weight in self._weights.values()) + self.optimizer_bytes_to_come
         memory = working_memory(device, spoken_for=int(to_come) + 16 * self.policy.logits_per_chunk)
         fitting = memory // self.policy.activation_bytes_per_token(optim.activation_checkpointing)
         # Under a budget near the prompt's length, each response would compute the prompt again. RAM has the slack.

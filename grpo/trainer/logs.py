@@ -31,6 +31,7 @@ def batch_metrics(groups: Sequence[GroupBufferEntry], version: int) -> dict[str,
     return response_metrics([response for group in groups for response in group.responses]) | {
         "frac_reward_zero_std": fmean(not any(group.advantages) for group in groups),
         "staleness/max": max(version - group.policy_version for group in groups),
+        "staleness/mean": fmean(version - group.policy_version for group in groups),
     }
 
 

@@ -36,11 +36,14 @@ class Loop:
     def run(self, finish: Callable[[], None]) -> None:
         with self._interrupts.caught():
             try:
-                with self._parts.rollouts() as (self._events, self._worker), self._display.bar:
-                    self._train()
-            except BaseException:
-                self._save_what_is_whole()
-                raise
+                with self._parts.rollouts(self._folder) as (self._events, self._worker), self._display.bar:
+                    try:
+                        self._train()
+                    except BaseException:
+                        self._save_what_is_whole()  # before the servers end, which takes seconds
+                        raise
+            finally:
+                self._parts.scheduler.load_state_dict(self._scheduler_at_step_end)
             if not self._parts.learner.weights_are_finite():
                 raise RunError("The weights are not finite, so they were not saved. The checkpoints are intact.")
             self._save()
@@ -50,32 +53,61 @@ class Loop:
     def _train(self) -> None:
         state, control = self._state, self._callbacks.control
         self._callbacks.fire("on_train_begin")
+        if state.global_step < self._config.max_steps:
+            self._start_engine()
         self._make_up_evaluation()
         while state.global_step < self._config.max_steps and not control.should_training_stop:
             self._log(self._step())
             due = control.should_save or _every(self._config.save_steps, state.global_step)
             if due and not self._parts.learner.is_skipping:
+                self._collect_drafts()
                 self._save()
+
+    def _start_engine(self) -> None:
+        engine, facts = self._worker.engine, self._folder.facts()
+        with self._interrupts.allowed():
+            self._events.run(engine.update(self._state.global_step))
+        self._folder.write_facts(facts | {"versions": facts["versions"] | engine.library_versions})
 
     def _step(self) -> dict[str, Any]:
         scheduler, version, began = self._parts.scheduler, self._state.global_step, time.perf_counter()
         self._callbacks.fire("on_step_begin")
         with self._interrupts.allowed():
-            groups = self._events.run(scheduler.next_batch(self._worker, version, self._state_for_rewards()))
+            steps_left = self._config.max_steps - version
+            groups = self._events.run(
+                scheduler.next_batch(self._worker, version, self._state_for_rewards(), steps_left)
+            )
             generated = time.perf_counter()
             learned = self._parts.learner.step(groups, version, before_update=self._begin_update)
         times = {"time/rollout": generated - began, "time/learn": time.perf_counter() - generated}
         step = self._state.global_step = version + 1
-        self._state.epoch = self._parts.source.epoch
-        self._scheduler_at_step_end = scheduler.state_dict()
+        figures, logged = self._events.call(self._take_stock)
         self._folder.write_rollouts(step, rollout_rows(groups, step, self._config.max_logged_tokens))
         if self._config.num_completions_to_print and (step in (1, self._config.max_steps) or _every(10, step)):
             self._display.show_samples(groups, self._config.num_completions_to_print)
-        row = {"step": step, "epoch": self._state.epoch, **batch_metrics(groups, version), **learned, **times}
-        row |= {f"groups/{fate}": count for fate, count in scheduler.buffer.counts().items()}
-        row |= {name: value for name, value in self._worker.scorer.take_metrics().items() if name not in row}
+        row = {
+            "step": step,
+            "epoch": self._state.epoch,
+            **batch_metrics(groups, version),
+            **learned,
+            **times,
+            **figures,
+        }
+        row |= {name: value for name, value in logged.items() if name not in row}
         self._mid_update = False
         return row | {"step_time": time.perf_counter() - began}
+
+    def _take_stock(self) -> tuple[dict[str, float], dict[str, float]]:
+        """On the event loop, where groups go on finishing, so that the state and the figures are of one moment."""
+        scheduler, worker = self._parts.scheduler, self._worker
+        self._scheduler_at_step_end, self._state.epoch = scheduler.state_dict(), self._parts.source.epoch
+        return scheduler.take_metrics() | worker.engine.take_metrics(), worker.scorer.take_metrics()
+
+    def _collect_drafts(self) -> None:
+        """Has the engine give back what it has written, for a checkpoint. It then goes on."""
+        with self._interrupts.allowed():
+            self._events.run(self._worker.engine.interrupt())
+        self._scheduler_at_step_end = self._events.call(self._parts.scheduler.state_dict)
 
     def _begin_update(self) -> None:
         self._interrupts.hold()
@@ -118,14 +150,13 @@ class Loop:
             self._events.run(worker.engine.update(self._state.global_step))
             sampled = sample_held_out(worker, parts.held_out, parts.eval_sampling, size, self._config.seed, state)
             responses = self._events.run(sampled)
-        measured = worker.scorer.take_metrics() | response_metrics(responses)
+        measured = worker.scorer.take_metrics("eval") | response_metrics(responses)
         metrics = {f"eval/{name}": value for name, value in measured.items()}
         self._callbacks.fire("on_evaluate", metrics=metrics)
         return metrics
 
     def _save_what_is_whole(self) -> None:
         step = self._state.global_step
-        self._parts.scheduler.load_state_dict(self._scheduler_at_step_end)
         if step and not self._mid_update and self._parts.learner.weights_are_finite():
             say(f"Stopping: saving step {step}. (After a signal, accelerate launch allows five seconds for this.)")
             self._save()

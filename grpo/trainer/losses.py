@@ -96,8 +96,13 @@ def policy_loss(tokens: Tokens, totals: Totals, config: LossConfig) -> tuple[Ten
     surrogate, aggregate = LOSSES[config.type]
     objective, clipped = surrogate(tokens, 1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon))
     drift = tokens.old - tokens.sampler
-    losses = -drift.exp().clamp(max=config.importance_cap) * objective
-    figures = {"clip_ratio/region_mean": clipped, "sampling/logprob_gap": drift.abs()}
+    importance = drift.exp()
+    losses = -importance.clamp(max=config.importance_cap) * objective
+    figures = {
+        "clip_ratio/region_mean": clipped,
+        "sampling/logprob_gap": drift.abs(),
+        "sampling/importance_truncated": importance > config.importance_cap,
+    }
     if tokens.reference is not None:
         figures["kl"] = kl_estimate(tokens.logprobs, tokens.reference)
         losses = losses + config.beta * figures["kl"]

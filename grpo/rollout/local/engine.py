@@ -25,6 +25,7 @@ class LocalEngine:
 
     def __init__(self, policy: Policy, tokenizer: Any, compute: Executor, memory: int | None = None) -> None:
         self._policy, self._tokenizer, self._compute, self._memory = policy, tokenizer, compute, memory
+        self.library_versions: dict[str, str] = {}
         self._version = 0
         self._results: dict[Draft, asyncio.Future[Generation]] = {}
         self._arrived: list[Draft] = []
@@ -48,6 +49,12 @@ class LocalEngine:
     async def update(self, version: int) -> None:
         await self.interrupt()
         self._version = version
+
+    async def release(self) -> None:
+        await self.interrupt()
+
+    def take_metrics(self) -> dict[str, float]:
+        return {}
 
     async def _serve(self) -> None:
         waiting: deque[Draft] = deque()

@@ -41,12 +41,8 @@ class Draft:
             self.finish_reason = "length"
 
     def _wrote_stop_string(self) -> bool:
-        if not self.sampling.stop_strings:
-            return False
-        # A token is at least a byte; one more keeps the leading space that some decoders strip.
-        reach = max(len(stop.encode()) for stop in self.sampling.stop_strings) + 1
-        tail = self._decode([*self._earlier[-reach:], *self.ids[-reach:]][-reach:])
-        return any(stop in tail for stop in self.sampling.stop_strings)
+        reach = self.sampling.stop_reach
+        return reach > 0 and self.sampling.has_stop_string([*self._earlier[-reach:], *self.ids[-reach:]], self._decode)
 
 
 def extend(drafts: Sequence[Draft], logits: Tensor) -> None:

@@ -1,0 +1,1 @@
+"""Generation on stock `vllm serve` processes, ours or the user's."""

@@ -1,0 +1,137 @@
+"""Decides, before any weights load, whether vLLM runs, on which GPUs, and how weights reach it."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from grpo.models.hardware import Precision
+from grpo.models.loading import ModelSource
+from grpo.rollout.config import RolloutConfig, VllmConfig
+from grpo.runtime.console import say, warn
+from grpo.runtime.errors import UserError
+
+PROBE_LENGTH = 264  # long enough to be served from the prefix cache, which a stale one would spoil
+
+_LORA_RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
+_BEYOND_PLAIN_LORA = ("use_dora", "modules_to_save", "trainable_token_indices", "lora_bias", "alora_invocation_tokens")
+
+
+@dataclass(frozen=True)
+class Plan:
+    rollout: RolloutConfig
+    model: str  # the base's Hub id or folder
+    is_loaded: bool  # the user gave the model in memory, so `model` may hold other weights, or none
+    executable: str
+    gpus: list[list[str]]  # each managed server's, as CUDA_VISIBLE_DEVICES names them; none on a CPU
+    shares_gpu: bool  # with the learner
+    delivery: Literal["lora", "files", "nccl"]
+    lora_rank: int  # the least limit on ranks that vLLM offers and the adapter fits
+    context: int  # the longest sequence that will be asked for
+    precision: Precision
+
+    @property
+    def config(self) -> VllmConfig:
+        return self.rollout.vllm
+
+    @property
+    def max_staleness(self) -> int:
+        if self.rollout.max_staleness != "auto":
+            return self.rollout.max_staleness
+        return 2 if self.config.urls or (any(self.gpus) and not self.shares_gpu) else 0
+
+
+def plan_servers(
+    rollout: RolloutConfig, source: ModelSource, adapter: Any, device: torch.device, precision: Precision, longest: int
+) -> Plan | None:
+    """None if the local engine is to run. `adapter` is the PEFT config of what is trained, if that is an adapter."""
+    config, on_gpu = rollout.vllm, device.type == "cuda"
+    if rollout.engine == "local" or (rollout.engine == "auto" and not on_gpu and not config.urls):
+        return None
+    # An environment that is not activated has its programs beside its Python, and not on the path.
+    search_path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    executable = shutil.which(Path(config.executable).expanduser(), path=search_path)
+    obstacle = _adapter_obstacle(adapter)
+    if not executable and not config.urls:
+        obstacle = (
+            f"there is no program {config.executable!r}. "
+            "Install it with pip install '.[vllm]' in grpo's folder, or set rollout.vllm.executable"
+        )
+    if obstacle and rollout.engine == "auto" and not config.urls:
+        say(f"Using the local engine, not vLLM: {obstacle}.")
+        return None
+    if obstacle:
+        raise UserError(f"vLLM cannot be used: {obstacle}. The other choice is --rollout.engine local.")
+    if rollout.temperature != 1 and (rollout.top_k or rollout.top_p < 1):
+        warn("At this temperature vLLM's log-probs are taken after top-k and top-p, which will show as a log-prob gap.")
+    visible = _visible_gpus() if on_gpu else []
+    gpus = [] if config.urls else assign_gpus(config, visible, device.index or 0)
+    shares_gpu = on_gpu and any(visible[device.index or 0] in own for own in gpus)
+    return Plan(
+        rollout=rollout,
+        model=source.base,
+        is_loaded=not isinstance(source.model, str),
+        executable=str(Path(executable or "").absolute()),
+        gpus=gpus,
+        shares_gpu=shares_gpu,
+        delivery="lora" if adapter else _full_delivery(config, on_gpu, shares_gpu),
+        lora_rank=next(limit for limit in _LORA_RANK_LIMITS if limit >= _rank(adapter)) if adapter else 0,
+        context=max(longest, min(PROBE_LENGTH, source.context_length or PROBE_LENGTH)),
+        precision=precision,
+    )
+
+
+def assign_gpus(config: VllmConfig, visible: list[str], learner: int) -> list[list[str]]:
+    """By default the servers take the GPUs that the learner leaves, or if those are too few, share its own."""
+    size = config.tensor_parallel_size
+    if not visible:
+        if config.gpus or size > 1:
+            raise UserError("rollout.vllm.gpus and tensor_parallel_size need GPUs, and this machine shows none.")
+        return [[] for _ in range(config.servers or 1)]
+    if len(set(config.gpus)) < len(config.gpus) or any(index >= len(visible) for index in config.gpus):
+        raise UserError(f"rollout.vllm.gpus = {config.gpus}: name each once, from 0 to {len(visible) - 1}.")
+    others = [index for index in range(len(visible)) if index != learner]
+    least = size * (config.servers or 1)
+    offered = config.gpus or (others if len(others) >= least else [*others, learner])
+    servers = config.servers or max(1, len(offered) // size)
+    if len(offered) < least or (config.gpus and len(offered) != servers * size):
+        raise UserError(
+            f"rollout.vllm: {servers} servers x tensor_parallel_size {size} take {servers * size} GPUs, "
+            f"and there are {len(offered)}{' in rollout.vllm.gpus' if config.gpus else ''}."
+        )
+    return [[visible[index] for index in offered[first : first + size]] for first in range(0, servers * size, size)]
+
+
+def _visible_gpus() -> list[str]:
+    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in named.split(",")][:count] if named else [str(index) for index in range(count)]
+
+
+def _full_delivery(config: VllmConfig, on_gpu: bool, shares_gpu: bool) -> Literal["files", "nccl"]:
+    possible = on_gpu and not shares_gpu and find_spec("vllm") is not None
+    if config.delivery == "nccl" and not possible:
+        raise UserError(
+            "rollout.vllm.delivery = nccl needs the learner and the servers on different GPUs, "
+            "and vLLM installed in the trainer's own environment. Use `files`."
+        )
+    return "nccl" if possible and config.delivery != "files" else "files"
+
+
+def _adapter_obstacle(adapter: Any) -> str | None:
+    if adapter is None:
+        return None
+    if adapter.peft_type != "LORA":
+        return f"it loads LoRA adapters only, and this is a {type(adapter).__name__}"
+    used = [name for name in _BEYOND_PLAIN_LORA if getattr(adapter, name, None)] + ["bias"] * (adapter.bias != "none")
+    if used:
+        return f"it does not load an adapter with {', '.join(used)}"
+    return f"it loads adapters up to rank {_LORA_RANK_LIMITS[-1]}" if _rank(adapter) > _LORA_RANK_LIMITS[-1] else None
+
+
+def _rank(adapter: Any) -> int:
+    return max([adapter.r, *adapter.rank_pattern.values()])
