@@ -48,6 +48,7 @@ class Scheduler:
         self.source, self.buffer = source, buffer
         self._sampling, self._batch_size, self._seed, self._max_staleness = sampling, batch_size, seed, max_staleness
         self._unfinished: dict[int, _Unfinished] = {}
+        self._idle_seconds = 0.0
         self._forget_work_under_way()
 
     async def next_batch(
@@ -104,7 +105,6 @@ class Scheduler:
         self._group_ended = asyncio.Event()
         self._failure: Exception | None = None
         self._drops_in_a_row = 0
-        self._idle_seconds: float = 0.0
         self._counted_until: float | None = None
 
     def _take_batch(self) -> list[GroupBufferEntry]:

@@ -17,6 +17,7 @@ from grpo.runtime.processes import Child
 # With these a server would take itself for one of the trainer's ranks, or wait on the launcher's store.
 _LAUNCHER_VARIABLES = re.compile(r"(TORCHELASTIC|GROUP|ROLE|MASTER|ACCELERATE)_.*|(LOCAL_)?(RANK|WORLD_SIZE)")
 _EXCEPTION = re.compile(r"(^|[\])] )[\w.]+Error: ")
+_EXIT_NOISE = re.compile(r"nanobind|^ - (leaked|\.\.\.)")  # Triton's, longer than the whole tail that we show
 _SECONDS_TO_EXIT = 8
 _LOG_BYTES, _LOG_LINES = 200_000, 25
 
@@ -87,7 +88,8 @@ class Managed:
     def log(self) -> list[str]:
         with self._log.open("rb") as log:
             log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _LOG_BYTES))
-            return [line[:400] for line in log.read().decode(errors="replace").splitlines() if line.strip()]
+            lines = log.read().decode(errors="replace").splitlines()
+        return [line[:400] for line in lines if line.strip() and not _EXIT_NOISE.search(line)]
 
     def post_mortem(self) -> str:
         """vLLM's last traceback often says only that the cause is further up."""
