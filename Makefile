@@ -38,6 +38,8 @@ test: lint vllm-cpu
 test-all: lint vllm-cpu
 	$(BIN)/pytest
 
-bench: .venv/installed-bench
+bench: .venv/installed-bench vllm-cpu
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 	$(BIN)/python -m benchmarks.learning
+	$(BIN)/python -m benchmarks.engines
+	$(BIN)/python -m benchmarks.simulation

@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 from tests.runs import ROOT
+from tests.servers import own_server, save_model
 from tests.tiny import make_model, make_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -40,3 +41,16 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def served_model(tmp_path_factory):
+    """The folder of a two-layer Llama that vLLM can run, with a tied head."""
+    return save_model(tmp_path_factory.mktemp("served"), tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def server(served_model, tmp_path_factory):
+    """One real server for the quick tests, since a start takes most of a minute."""
+    with own_server(served_model, tmp_path_factory.mktemp("server") / "log") as url:
+        yield url

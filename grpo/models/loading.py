@@ -29,6 +29,13 @@ class ModelSource:
         length = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return length if length and length > 0 else None
 
+    @property
+    def is_part_of_checkpoint(self) -> bool:
+        """As with a vision-language checkpoint of which transformers loads the text model alone."""
+        if not isinstance(self.model, str) or self.config.get_text_config() is self.config:
+            return False
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)].__name__ not in (self.config.architectures or [])
+
 
 def inspect_model(model: Any, tokenizer: Any = None) -> ModelSource:
     loaded = isinstance(model, torch.nn.Module)

@@ -1,6 +1,7 @@
 """Scores a group with every reward, beside generation. A failure is never a score."""
 
 import asyncio
+import json
 import math
 import os
 from collections import Counter, defaultdict
@@ -99,9 +100,14 @@ class Scorer:
             response,
             reward=_finite(sum(weighted)) if weighted else None,
             scores={reward.name: _finite(score) for reward, score in given},
-            extras={column: values[index] for column, values in extras if index < len(values)},
+            extras={column: _as_json(values[index]) for column, values in extras if index < len(values)},
         )
 
 
 def _finite(score: float | None) -> float | None:
     return score if score is not None and math.isfinite(score) else None
+
+
+def _as_json(value: Any) -> Any:
+    """It goes into the logs, and into a checkpoint while its group waits to be trained on."""
+    return json.loads(json.dumps(value, default=str))

@@ -53,7 +53,7 @@ class VllmConfig(Section):
         if not isinstance(given, list):
             return given
         items = (json.dumps(item) if isinstance(item, dict | int | float) else item for item in given)
-        return [word for item in items for word in (shlex.split(item) if _is_flag_and_value(item) else [item])]
+        return [word for item in items for word in _words(item)]
 
     @field_validator("urls")
     @classmethod
@@ -109,5 +109,8 @@ class RolloutConfig(Section):
     """The vLLM servers."""
 
 
-def _is_flag_and_value(item: Any) -> bool:
-    return isinstance(item, str) and re.match(r"--?[\w.-]+\s", item) is not None
+def _words(item: Any) -> list[Any]:
+    if not isinstance(item, str) or not re.match(r"--?[\w.-]+\s+\S", item):
+        return [item]
+    flag, value = item.split(maxsplit=1)
+    return [flag, value] if value.startswith(("{", "[")) else shlex.split(item)  # a shell would strip JSON's quotes

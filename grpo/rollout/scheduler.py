@@ -27,8 +27,9 @@ class _Unfinished:
 class Scheduler:
     """A group holds a slot from when its prompt is handed out until it is trained on or dropped.
 
-    There is a batch of slots for each version that may still train on a new group, `max_staleness` + 1, so
-    generation runs ahead of the learner and never further than it can use.
+    Beside the batch being trained on there are `max_staleness` batches of slots, so generation runs ahead of
+    the learner and never further than it can use. The newest are handed out once the learner has its batch:
+    any sooner, they would slow the long responses that it is waiting for.
 
     On-policy, free slots are filled in rounds, never as groups happen to finish. So which responses are
     decoded together does not depend on timing, and a run repeats bit for bit.
@@ -57,14 +58,14 @@ class Scheduler:
         """When it returns, the learner may change its weights, and the groups of later steps go on being generated."""
         await worker.engine.update(version)
         self._worker, self._version, self._trainer_state = worker, version, trainer_state
-        self._slots = self._batch_size * min(self._max_staleness + 1, steps_left)
+        self._slots = self._batch_size * min(max(self._max_staleness, 1), steps_left)
         for group_id in self._unfinished:  # those of a checkpoint
             self._launch(group_id)
         while not (batch := self._take_batch()):
             self._fill_slots()
             self._group_ended.clear()
             await self._group_ended.wait()
-        self._slots -= self._batch_size
+        self._slots = self._batch_size * min(self._max_staleness, steps_left - 1)
         self._fill_slots()
         for group in batch:
             self.source.observe(group.prompt_id, group.rewards)

@@ -43,8 +43,7 @@ class Checkpoints:
         with written_aside(self.path(step)) as draft:
             draft.mkdir()
             save_file(tensors, draft / "tensors.safetensors")
-            # What a reward gave `log_extra` can be anything, and is only ever logged.
-            (draft / "state.json").write_text(json.dumps(document, default=str), encoding="utf-8")
+            (draft / "state.json").write_text(json.dumps(document), encoding="utf-8")
         for old in self.steps()[:-keep] if keep else []:
             discard(self.path(old))
 

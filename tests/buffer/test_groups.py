@@ -112,6 +112,21 @@ def test_a_batch_waits_for_a_group_on_its_last_chance():
     assert buffer.sample_batch(1, current_version=2, timeout=30)[0].prompt_id == "slow"
 
 
+@given(st.integers(1, 3), st.integers(0, 3), st.randoms())
+def test_in_whatever_order_groups_finish_none_goes_stale(size, staleness, random):
+    """More groups than a batch can reach their last chance together, so the wait has to begin earlier."""
+    buffer, unfinished = GroupAwareReplayBuffer(2, max_staleness=staleness), []
+    for version in range(12):
+        unfinished += [buffer.start_group("p", version) for _ in range(size * (staleness + 1) - len(buffer))]
+        while buffer.counts()["trained"] == size * version:
+            try:
+                assert all(version - one.policy_version <= staleness for one in buffer.sample_batch(size, version, 0))
+            except TimeoutError:
+                group_id = unfinished.pop(random.choice([-1, random.randrange(len(unfinished))]))
+                fill(buffer, "p", version=version, group_id=group_id)
+    assert buffer.counts()["dropped/stale"] == 0
+
+
 def test_many_threads_lose_and_mix_nothing():
     buffer = GroupAwareReplayBuffer(8)
 

@@ -70,7 +70,8 @@ def test_gspo_clips_whole_responses():
 
 
 def test_the_sampler_weight_multiplies_once_and_is_capped():
-    loss, gradient, _ = evaluate([1.0] * 5, old_over_sampler=[0.5, 1.5, 1.0, 1.0, 7.0])
+    loss, gradient, figures = evaluate([1.0] * 5, old_over_sampler=[0.5, 1.5, 1.0, 1.0, 7.0])
+    assert figures["sampling/importance_truncated"].tolist() == [False] * 4 + [True]
     assert loss == pytest.approx(-(1 + 3 - 1 - 1 - 2) / 5, abs=1e-6)
     assert gradient == pytest.approx([-1 / 5, -3 / 5, 1 / 5, 1 / 5, 2 / 5], abs=1e-6)
 

@@ -1,6 +1,7 @@
 """Builds the vLLM engine from a plan."""
 
 import copy
+import os
 import resource
 import shutil
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from grpo.models.export import write_weights
+from grpo.models.export import Export
 from grpo.models.policy import Policy
 from grpo.rollout.vllm.delivery import AdapterDelivery, Delivery, FileDelivery
 from grpo.rollout.vllm.engine import VllmEngine
@@ -21,6 +22,7 @@ from grpo.rollout.vllm.plan import Plan
 from grpo.rollout.vllm.probe import Probe
 from grpo.runtime.seeds import derive_seed
 
+_HEADLESS_IN_VLLM = ("gemma2", "gemma3n_text")  # it refuses a tensor for their output head
 _OWN_GPU_SHARE = 0.9
 _SHARED_GPU_MARGIN = 0.15  # for what stays on the GPU beside the learner's tensors, and for the probe
 
@@ -45,7 +47,7 @@ def make_engine(
     _allow_more_sockets()
     hosts: list[Host] = [Attached(url) for url in plan.config.urls]
     if plan.gpus:
-        _export(policy, tokenizer, scratch / "model", with_weights=plan.is_loaded)
+        _export(policy, tokenizer, scratch / "model", with_weights=plan.needs_export)
         share = plan.config.gpu_memory_utilization or _gpu_share(plan, policy.device, spoken_for)
         for number, gpus in enumerate(plan.gpus):
             name = f"vLLM server {number}" + (f" (GPU {', '.join(gpus)})" if gpus else "")
@@ -56,9 +58,15 @@ def make_engine(
 
 
 def _delivery(plan: Plan, policy: Policy, compute: Executor, scratch: Path) -> Delivery:
-    if plan.delivery == "nccl":
-        return NcclDelivery(policy, compute)
-    return AdapterDelivery(policy, scratch) if plan.delivery == "lora" else FileDelivery(policy, scratch)
+    if plan.delivery == "lora":
+        return AdapterDelivery(policy, scratch)
+    # On a CPU vLLM keeps a packed copy of a tied head, which goes stale unless it is sent under its own name.
+    weights = Export(policy, policy.device.type == "cpu" and policy.text_config.model_type not in _HEADLESS_IN_VLLM)
+    if plan.delivery == "files":
+        return FileDelivery(weights, scratch)
+    if plan.gpus:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # as for our servers; NCCL would listen on the network
+    return NcclDelivery(weights, policy.device, compute, plan.config.timeout)
 
 
 def _export(policy: Policy, tokenizer: Any, folder: Path, with_weights: bool) -> None:
@@ -67,7 +75,7 @@ def _export(policy: Policy, tokenizer: Any, folder: Path, with_weights: bool) ->
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if with_weights:
-        write_weights(policy, folder)
+        Export(policy).write(folder)
 
 
 def _gpu_share(plan: Plan, device: torch.device, spoken_for: int) -> float:

@@ -10,7 +10,7 @@ from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
 
-from grpo.models.export import Shapes, weight_outline, write_weights, written_shapes
+from grpo.models.export import Export, Shapes, written_shapes
 from grpo.models.policy import Policy
 from grpo.rollout.vllm.client import Server
 from grpo.runtime.errors import RunError
@@ -34,13 +34,13 @@ class Delivery(Protocol):
 class FileDelivery:
     replaces_all_weights = True
 
-    def __init__(self, policy: Policy, folder: Path) -> None:
-        self._policy, self._folder = policy, folder
+    def __init__(self, weights: Export, folder: Path) -> None:
+        self._weights, self._folder = weights, folder
 
     def stage(self, label: str) -> None:
         folder = _new_folder(self._folder, label, keep=0)
-        write_weights(self._policy, folder)
-        check_complete(written_shapes(folder), weight_outline(self._policy))
+        self._weights.write(folder)
+        check_complete(written_shapes(folder), self._weights.outline())
 
     async def send(self, server: Server, label: str) -> None:
         await server.post(

@@ -101,6 +101,7 @@ class VllmEngine:
 
     def _stage(self, label: str) -> None:
         if label != self._staged:
+            self._probe.check_learner()
             self._delivery.stage(label)
             self._staged = label
         self._free_shared_gpu()
@@ -108,11 +109,14 @@ class VllmEngine:
     async def _deliver_to(self, server: Server, label: str) -> None:
         """If sending fails the server stays paused: generating from half-loaded weights would kill it."""
         await server.drain()
-        # Pausing clears the prefix cache, as falling asleep did. The cache's memory wakes last, leaving room to load.
-        await server.post("/wake_up?tags=weights" if server.is_asleep else "/pause?mode=abort&clear_cache=true")
+        if server.is_asleep:  # the cache's memory wakes last, which leaves room to load
+            await server.post("/wake_up?tags=weights")
+        await server.post("/pause?mode=abort&clear_cache=true")
         await self._delivery.send(server, label)
         await server.post("/update_weight_version", new_version=label)
-        await server.post("/wake_up" if server.is_asleep else "/resume")
+        if server.is_asleep:
+            await server.post("/wake_up")
+        await server.post("/resume")
         server.version, server.label, server.is_asleep = self._version, label, False
         gap = await self._probe.check(server)
         self._metrics["sampling/probe_gap"] = max(gap, self._metrics.get("sampling/probe_gap", 0))

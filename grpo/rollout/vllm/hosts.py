@@ -105,7 +105,7 @@ def free_port(address: str) -> int:
 
 def serve_command(plan: Plan, gpus: Sequence[str], exported: Path, gpu_share: float) -> list[str]:
     """`exported` has the learner's tokenizer, and the model if that is nowhere else. The user's arguments win."""
-    model = str(exported) if plan.is_loaded else plan.model
+    model = str(exported) if plan.needs_export else plan.model
     command = [plan.executable, "serve", model, "--tokenizer", str(exported), "--host", "127.0.0.1"]
     command += ["--dtype", "bfloat16" if plan.precision == "bf16" else "float32", "--max-model-len", str(plan.context)]
     command += ["--logprobs-mode", logprobs_mode(plan.rollout.temperature), "--generation-config", "vllm"]
@@ -125,7 +125,7 @@ def serve_command(plan: Plan, gpus: Sequence[str], exported: Path, gpu_share: fl
 
 def serve_environment(plan: Plan, gpus: Sequence[str]) -> dict[str, str]:
     """The user's variables win over the defaults."""
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1"}
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1", "NCCL_SOCKET_IFNAME": "lo"}
     fixed = {
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(plan.delivery == "lora")),

@@ -3,37 +3,41 @@
 import asyncio
 import json
 import socket
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Executor
+import threading
+from concurrent.futures import Executor, Future
 from typing import Any
 from urllib.parse import urlsplit
 
 import torch
 
-from grpo.models.export import weight_outline, weight_pieces
-from grpo.models.policy import Policy
-from grpo.rollout.vllm.client import Server
+from grpo.models.export import Export
+from grpo.rollout.vllm.client import Refused, Server
 from grpo.rollout.vllm.delivery import check_complete
 from grpo.rollout.vllm.hosts import free_port
-from grpo.runtime.errors import RunError
+from grpo.runtime.errors import RunError, brief
+
+_OTHER_WAY = "To do without NCCL, set rollout.vllm.delivery to files."
 
 
 class NcclDelivery:
-    """Each server has a group of its own, with the learner as rank 0, so that losing one disturbs no other."""
+    """Each server has a group of its own, with the learner as rank 0, so that losing one disturbs no other.
+
+    Joining and broadcasting block each side until the other takes part, so the request runs beside our half.
+    """
 
     replaces_all_weights = True
 
-    def __init__(self, policy: Policy, compute: Executor) -> None:
-        self._policy, self._compute = policy, compute
+    def __init__(self, weights: Export, device: torch.device, compute: Executor, timeout: float) -> None:
+        self._weights, self._device, self._compute, self._timeout = weights, device, compute, timeout
         self._groups: dict[Server, Any] = {}
         self._announced: list[tuple[str, torch.dtype, tuple[int, ...]]] = []
 
     def stage(self, label: str) -> None:
         """A server sizes its buffers by what is announced, so the order counts too. That never changes."""
         if not self._announced:
-            pieces = weight_pieces(self._policy)
+            pieces = self._weights.pieces()
             found = [(name, weight.dtype, tuple(weight.shape)) for piece in pieces for name, weight in piece.items()]
-            check_complete({name: shape for name, _, shape in found}, weight_outline(self._policy))
+            check_complete({name: shape for name, _, shape in found}, self._weights.outline())
             self._announced = found
 
     async def send(self, server: Server, label: str) -> None:
@@ -41,10 +45,13 @@ class NcclDelivery:
             await self._connect(server)
         names, dtypes, shapes = zip(*self._announced, strict=True)
         update = {"names": names, "dtype_names": [str(one).removeprefix("torch.") for one in dtypes], "shapes": shapes}
-        group = self._groups[server]
-        await server.post("/start_weight_update")
         try:
-            await self._together(server.post("/update_weights", update_info=update), lambda: self._broadcast(group))
+            await server.post("/start_weight_update")
+        except Refused as refusal:
+            raise RunError(f"{refusal} If an earlier run ended during a delivery, restart the server.") from None
+        try:
+            ours = asyncio.wrap_future(self._compute.submit(self._broadcast, server))
+            await asyncio.gather(server.post("/update_weights", update_info=update), ours)
         except Exception:
             await self.leave(server)  # frees the learner's thread from a broadcast that nobody receives
             raise
@@ -55,29 +62,41 @@ class NcclDelivery:
             await asyncio.to_thread(group.destroy)
 
     async def _connect(self, server: Server) -> None:
-        from vllm.distributed.weight_transfer.nccl_common import trainer_init
-
         workers = json.loads(await server.get("/get_world_size"))["world_size"]
         address = _own_address(server.url)
         meeting = {"master_address": address, "master_port": free_port(address), "world_size": 1 + workers}
+        # A join cannot be called off if the server dies, and it moves its thread to another CUDA stream.
+        joined: Future[Any] = Future()
+        joined.set_running_or_notify_cancel()
+        threading.Thread(target=self._join, args=(meeting, joined), name="grpo-nccl", daemon=True).start()
+        theirs = server.post("/init_weight_transfer_engine", init_info={**meeting, "rank_offset": 1, "packed": False})
+        try:
+            _, self._groups[server] = await asyncio.gather(
+                theirs, asyncio.wait_for(asyncio.wrap_future(joined), self._timeout)
+            )
+        except TimeoutError:
+            raise server.lose(f"it did not join the learner's NCCL group. {_OTHER_WAY}") from None
 
-        def join() -> None:
-            with torch.cuda.device(self._policy.device):
-                self._groups[server] = trainer_init(meeting)
+    def _join(self, meeting: dict[str, Any], joined: Future[Any]) -> None:
+        try:
+            from vllm.distributed.weight_transfer.nccl_common import trainer_init
 
-        invitation = {**meeting, "rank_offset": 1, "packed": False}
-        await self._together(server.post("/init_weight_transfer_engine", init_info=invitation), join)
+            with torch.cuda.device(self._device):
+                group = trainer_init(meeting)
+            if group.disabled:  # its broadcasts would do nothing, silently
+                raise RuntimeError("vLLM's NCCL library is disabled, or did not load")
+            joined.set_result(group)
+        except Exception as error:
+            joined.set_exception(RunError(f"The learner could not start NCCL ({brief(error)}). {_OTHER_WAY}"))
 
-    async def _together(self, theirs: Coroutine[Any, Any, str], ours: Callable[[], None]) -> None:
-        """Each side blocks until the other takes part."""
-        await asyncio.gather(theirs, asyncio.wrap_future(self._compute.submit(ours)))
-
-    def _broadcast(self, group: Any) -> None:
-        stream, announced = torch.cuda.current_stream(self._policy.device), iter(self._announced)
-        for piece in weight_pieces(self._policy):
+    def _broadcast(self, server: Server) -> None:
+        stream, announced = torch.cuda.current_stream(self._device), iter(self._announced)
+        for piece in self._weights.pieces():
             for name, weight in piece.items():
                 if (name, weight.dtype, tuple(weight.shape)) != next(announced, None):
                     raise RunError(f"The weights for vLLM are not those announced, from {name} on.")
+                if not (group := self._groups.get(server)):  # being destroyed
+                    return
                 group.broadcast(weight.contiguous(), src=0, stream=stream)
         if left := next(announced, None):
             raise RunError(f"The weights for vLLM are not complete: {left[0]} is missing.")

@@ -26,7 +26,7 @@ _BEYOND_PLAIN_LORA = ("use_dora", "modules_to_save", "trainable_token_indices", 
 class Plan:
     rollout: RolloutConfig
     model: str  # the base's Hub id or folder
-    is_loaded: bool  # the user gave the model in memory, so `model` may hold other weights, or none
+    needs_export: bool  # the learner's model is not the one that vLLM would make of `model`
     executable: str
     gpus: list[list[str]]  # each managed server's, as CUDA_VISIBLE_DEVICES names them; none on a CPU
     shares_gpu: bool  # with the learner
@@ -56,7 +56,12 @@ def plan_servers(
     # An environment that is not activated has its programs beside its Python, and not on the path.
     search_path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     executable = shutil.which(Path(config.executable).expanduser(), path=search_path)
+    is_part = source.is_part_of_checkpoint
     obstacle = _adapter_obstacle(adapter)
+    if adapter and config.urls and is_part:
+        obstacle = "a server of yours runs all of this checkpoint, and would ignore an adapter for its text model"
+    if adapter and on_gpu and precision == "fp32" and not config.urls:
+        obstacle = "on a GPU it runs adapters in half precision only, and `precision` is fp32"
     if not executable and not config.urls:
         obstacle = (
             f"there is no program {config.executable!r}. "
@@ -75,7 +80,7 @@ def plan_servers(
     return Plan(
         rollout=rollout,
         model=source.base,
-        is_loaded=not isinstance(source.model, str),
+        needs_export=not isinstance(source.model, str) or is_part,
         executable=str(Path(executable or "").absolute()),
         gpus=gpus,
         shares_gpu=shares_gpu,

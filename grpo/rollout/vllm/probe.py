@@ -27,6 +27,15 @@ class Probe:
         prompt = np.random.default_rng(0).integers(vocabulary, size=length - new_tokens, dtype=np.int32)
         self._request = Request(prompt, Sampling(new_tokens, plan.rollout.temperature), seed=0)
 
+    def check_learner(self) -> None:
+        """Otherwise the servers would be blamed, and restarted."""
+        if (
+            not torch.stack([weight.sum() for weight in self._policy.parameters() if weight.requires_grad])
+            .isfinite()
+            .all()
+        ):
+            raise RunError("The learner's weights are not finite, so they were not sent. The checkpoints are intact.")
+
     async def check(self, server: Server) -> float:
         """Returns the mean gap."""
         server.load += 1  # so that a hang is noticed

@@ -1,0 +1,107 @@
+"""Real vLLM servers for tests: the CPU build that `make vllm-cpu` installs, or the official one beside a GPU."""
+
+import asyncio
+import os
+import shutil
+import urllib.request
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from grpo.models.loading import inspect_model
+from grpo.rollout.config import RolloutConfig
+from grpo.rollout.engine import Request, Sampling
+from grpo.rollout.vllm.assembly import make_engine, scratch_folder
+from grpo.rollout.vllm.hosts import Managed, serve_command, serve_environment
+from grpo.rollout.vllm.plan import plan_servers
+from grpo.runtime.config import merge
+from grpo.runtime.event_loop import BackgroundLoop
+from tests import tiny
+from tests.runs import ROOT, wait_for
+
+CPU_VLLM = str(ROOT / ".venv-vllm/bin/vllm")
+TEMPERATURE = 0.7
+SAMPLING = Sampling(max_tokens=12, temperature=TEMPERATURE)
+CONTEXT = 1024
+# vLLM's attention kernels want heads of 32 or more.
+SHAPE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
+
+
+def need_gpus(count):
+    if torch.cuda.device_count() < count or not shutil.which("vllm"):
+        pytest.skip(f"needs {count} CUDA GPU{'s' * (count > 1)} and the official vLLM (the `vllm` extra)")
+
+
+def save_model(folder, kind="llama", **overrides):
+    tiny.make_model(kind, **SHAPE, **overrides).save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def make_plan(model, adapter=None, device="cpu", precision="fp32", **rollout):
+    defaults = {"engine": "vllm", "temperature": TEMPERATURE, "vllm": {"executable": CPU_VLLM}}
+    config, source = RolloutConfig(**merge(defaults, rollout)), inspect_model(model, tiny.make_tokenizer())
+    return plan_servers(config, source, adapter, torch.device(device), precision, CONTEXT)
+
+
+@contextmanager
+def own_server(model, log, adapter=None, environment=(), without=(), **rollout):
+    """The URL of a server such as a user would run."""
+    plan = make_plan(model, adapter, **rollout)
+    command = [word for word in serve_command(plan, [], model, 0) if word not in without]
+    host = Managed("server", command, serve_environment(plan, []) | dict(environment), log)
+    url = host.start()
+
+    def answers():
+        assert host.exit_status() is None, host.post_mortem()
+        try:
+            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health").status == 200
+        except OSError:
+            return False
+
+    try:
+        wait_for(answers, 600)
+        yield url
+    finally:
+        host.stop()
+
+
+@contextmanager
+def running(plan, model, folder):
+    """An engine for `model` at version 0, and the loop that it runs on."""
+    policy = tiny.make_policy(model, plan.precision)
+    with scratch_folder(plan, folder) as scratch, BackgroundLoop() as loop:
+        engine = make_engine(plan, policy, tiny.make_tokenizer(), loop, scratch, folder / "logs")
+        loop.run(engine.update(0))
+        yield loop, engine
+
+
+def long_requests(sampling=SAMPLING, groups=2, size=2):
+    """Their prompts are long enough to be served from the prefix cache."""
+    prompts = [tiny.random_ids(np.random.default_rng(group), 300) for group in range(groups)]
+    return [Request(prompts[seed // size], sampling, seed, group=seed // size) for seed in range(groups * size)]
+
+
+async def generate_all(engine, requests):
+    return await asyncio.gather(*map(engine.generate, requests))
+
+
+@torch.no_grad()
+def gap(model, requests, results):
+    """The mean distance from plain transformers."""
+    pairs = zip(requests, results, strict=True)
+    expected = [
+        tiny.plain_logprobs(model, [*one.prompt_ids, *one.generated], got.ids, TEMPERATURE) for one, got in pairs
+    ]
+    return np.abs(torch.cat(expected).cpu().numpy() - np.concatenate([got.logprobs for got in results])).mean()
+
+
+def server_processes(url, parent=None):
+    """The API process that we started for `url`, then its children."""
+    port = url.rpartition(":")[2]
+    children = psutil.Process(parent or os.getpid()).children()
+    (api,) = (one for one in children if one.status() != psutil.STATUS_ZOMBIE and one.cmdline()[-1:] == [port])
+    return [api, *api.children(recursive=True)]
