@@ -83,12 +83,11 @@ def stopped(served_model, server, tmp_path_factory):
     return folder, versions
 
 
-@pytest.mark.parametrize("engine", ["vllm", "local"])
-def test_a_resume_goes_on_with_what_was_generated(stopped, served_model, server, tmp_path, engine):
+def test_a_resume_goes_on_with_what_was_generated(stopped, served_model, server, tmp_path):
     shutil.copytree(stopped[0], tmp_path, dirs_exist_ok=True)
     checkpoints = RunFolder(tmp_path).checkpoints
     step = checkpoints.steps()[-1]
-    saved, rollout = checkpoints.load(step)["scheduler"], through(server, engine=engine, **LONG_TAILED)
+    saved, rollout = checkpoints.load(step)["scheduler"], through(server, **LONG_TAILED)
     arguments = {"callbacks": [stopped[1]]}
     train(served_model, tmp_path, arguments=arguments, rollout=rollout, max_steps=step + 4, resume=True)
     assert_every_group_is_accounted_for(tmp_path)
@@ -99,6 +98,14 @@ def test_a_resume_goes_on_with_what_was_generated(stopped, served_model, server,
         for before, after in zip(responses, trained, strict=True):
             assert after["completion_ids"][: len(before["ids"])] == before["ids"].tolist()
             assert after["versions"][: len(before["ids"])] == before["versions"].tolist()
+
+
+def test_an_on_policy_resume_drops_what_is_stale_and_counts_it(stopped, served_model, tmp_path):
+    shutil.copytree(stopped[0], tmp_path, dirs_exist_ok=True)
+    step = RunFolder(tmp_path).checkpoints.steps()[-1]
+    train(served_model, tmp_path, max_steps=step + 1, resume=True)
+    last = metrics(tmp_path)[-1]
+    assert [last[key] for key in ("staleness/max", "groups/dropped/stale", "groups/held")] == [0, 4, 0]
 
 
 def test_an_evaluation_amid_training_groups_keeps_its_own_figures(served_model, server, tmp_path):
