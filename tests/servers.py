@@ -12,9 +12,11 @@ import pytest
 import torch
 
 from grpo.models.loading import inspect_model
+from grpo.models.weights import Weights
 from grpo.rollout.config import RolloutConfig
+from grpo.rollout.delivery import scratch_folder
 from grpo.rollout.engine import Request, Sampling
-from grpo.rollout.vllm.assembly import make_engine, scratch_folder
+from grpo.rollout.vllm.assembly import make_engine
 from grpo.rollout.vllm.hosts import Managed, serve_command, serve_environment
 from grpo.rollout.vllm.plan import plan_servers
 from grpo.runtime.config import merge
@@ -73,8 +75,8 @@ def own_server(model, log, adapter=None, environment=(), without=(), **rollout):
 def running(plan, model, folder):
     """An engine for `model` at version 0, and the loop that it runs on."""
     policy = tiny.make_policy(model, plan.precision)
-    with scratch_folder(plan, folder) as scratch, BackgroundLoop() as loop:
-        engine = make_engine(plan, policy, tiny.make_tokenizer(), loop, scratch, folder / "logs")
+    with scratch_folder(None, folder) as scratch, BackgroundLoop() as loop:
+        engine = make_engine(plan, Weights(policy), tiny.make_tokenizer(), loop, scratch, folder / "logs")
         loop.run(engine.update(0))
         yield loop, engine
 

@@ -1,5 +1,6 @@
 """Holds experience between the workers that make it and the learner."""
 
+from grpo.buffer.detached import DetachedReplayBuffer
 from grpo.buffer.groups import GroupAwareReplayBuffer, GroupBufferEntry
 
-__all__ = ["GroupAwareReplayBuffer", "GroupBufferEntry"]
+__all__ = ["DetachedReplayBuffer", "GroupAwareReplayBuffer", "GroupBufferEntry"]

@@ -160,10 +160,7 @@ class GroupAwareReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         with self._changed:
-            groups = [
-                {**_copied(vars(group)), "responses": [_stored(response) for response in group.responses]}
-                for group in self._groups.values()
-            ]
+            groups = [stored_group(group) for group in self._groups.values()]
             filling = list(self._filling.values())
             return {"group_size": self.group_size, "groups": groups, "filling": filling, "counts": dict(self._counts)}
 
@@ -171,10 +168,7 @@ class GroupAwareReplayBuffer:
         """Half-filled groups get their full time again."""
         if state["group_size"] != self.group_size or len(state["groups"]) > self.max_groups:
             raise ValueError(f"the state's {len(state['groups'])} groups of {state['group_size']} do not fit")
-        groups = [
-            GroupBufferEntry(**{**_copied(group), "responses": [_restored(item) for item in group["responses"]]})
-            for group in state["groups"]
-        ]
+        groups = [restored_group(group) for group in state["groups"]]
         deadline = time.monotonic() + self._expire_after
         with self._changed:
             self._groups = {group.group_id: group for group in groups}
@@ -229,6 +223,14 @@ class GroupAwareReplayBuffer:
         for group in list(self._groups.values()):
             if group.policy_version + self._max_staleness < version:
                 self._remove(group.group_id, "dropped/stale")
+
+
+def stored_group(group: GroupBufferEntry) -> dict[str, Any]:
+    return {**_copied(vars(group)), "responses": [_stored(response) for response in group.responses]}
+
+
+def restored_group(stored: dict[str, Any]) -> GroupBufferEntry:
+    return GroupBufferEntry(**{**_copied(stored), "responses": [_restored(item) for item in stored["responses"]]})
 
 
 def _copied(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """The `grpo` command. It parses arguments and calls the Python API."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
 
-from grpo.runtime.errors import RunError, UserError
+from grpo.runtime.errors import RankFailed, RunError, UserError
 from grpo.runtime.interrupts import Interrupted
 
 
@@ -21,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         train(argv[1:])
     except (UserError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        if not isinstance(error, RankFailed) or os.environ.get("RANK") == "0":  # once in the main log is enough
+            print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt as interrupt:
         return 128 + (interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT)

@@ -31,6 +31,8 @@ def parse_flags(section: type[Section], prog: str, argv: Sequence[str]) -> tuple
         value: Any = None if text == "null" else text
         if isinstance(text, list):
             value = [item for word in text for item in _items(word, fields[name].annotation)]
+        elif get_origin(fields[name].annotation) is dict:
+            (value,) = _items(text, list[Any]) if text.startswith("{") else [text]
         for key in reversed(name.split(".")):
             value = {key: value}
         settings = merge(settings, value)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from grpo.rollout.engine import Sampling
-from grpo.rollout.worker import RolloutWorker
+from grpo.rollout.worker import Rollouts
 from grpo.runtime.records import Response, Task
 from grpo.runtime.seeds import derive_seed
 
 
 async def sample_held_out(
-    worker: RolloutWorker, tasks: Sequence[Task], sampling: Sampling, group_size: int, seed: int, trainer_state: Any
+    worker: Rollouts, tasks: Sequence[Task], sampling: Sampling, group_size: int, seed: int, trainer_state: Any
 ) -> list[Response]:
     """Every evaluation of a run uses the same random numbers, so that a change in score is the policy's."""
 

@@ -24,10 +24,23 @@ def cpu_cores() -> int:
     return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
 
 
-def set_cpu_threads(threads: int | None) -> None:
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in named.split(",")][:count] if named else [str(index) for index in range(count)]
+
+
+def learner_gpus(device: torch.device, local_ranks: int) -> list[int]:
+    """Which of the visible GPUs this machine's ranks have."""
+    if device.type != "cuda":
+        return []
+    return list(range(local_ranks)) if local_ranks > 1 else [device.index or 0]
+
+
+def set_cpu_threads(threads: int | None, local_ranks: int = 1) -> None:
     """`accelerate launch` sets OMP_NUM_THREADS to 1, which suits a GPU and would leave all but one core idle."""
     if threads is None and os.environ.get("OMP_NUM_THREADS") == "1" and is_launched():
-        threads = cpu_cores()
+        threads = max(1, cpu_cores() // local_ranks)
     if threads:
         torch.set_num_threads(threads)
 

@@ -77,9 +77,12 @@ def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any) -> Any:
     )
 
 
-def load_model(source: ModelSource, adapter: Any, precision: Precision) -> Any:
-    """Trained weights are always fp32, since small updates vanish in bf16. A frozen base needs no such copy."""
-    frozen_in_bf16 = precision == "bf16" and (adapter or source.adapter)
+def load_model(source: ModelSource, adapter: Any, precision: Precision, needs_masters: bool = True) -> Any:
+    """Trained weights are fp32, since small updates vanish in bf16. A frozen base needs no such copy.
+
+    Nor does a rank that will be sent its share of the leader's.
+    """
+    frozen_in_bf16 = precision == "bf16" and (adapter or source.adapter or not needs_masters)
     model = source.model
     try:
         if isinstance(model, str):
@@ -94,7 +97,7 @@ def load_model(source: ModelSource, adapter: Any, precision: Precision) -> Any:
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UserError("The model has no trainable weights. Load an adapter with is_trainable=True.")
     for weight in model.parameters():
-        if weight.is_floating_point() and (weight.requires_grad or not frozen_in_bf16):
+        if weight.is_floating_point() and ((weight.requires_grad and needs_masters) or not frozen_in_bf16):
             weight.data = weight.data.float()
     return model
 

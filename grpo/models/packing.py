@@ -1,5 +1,6 @@
 """Packs responses into micro-batches in which each shared prefix appears once."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,7 +29,20 @@ class MicroBatch:
 
     indices: list[int]  # which of the packed responses it holds; none if it is padding
     responses: list[Response]
-    tree: TokenTree
+
+    @property
+    def tree(self) -> TokenTree:
+        """Built at each use: a whole step's trees would be several times the size of its responses."""
+        return build_tree([model_inputs(response) for response in self.responses])
+
+    @property
+    def scored_tokens(self) -> int:
+        return sum(int(np.count_nonzero(response.loss_mask)) for response in self.responses)
+
+
+_TOKEN = np.zeros(1, np.int32)
+# For a rank that must keep in step with the others. It scores no token.
+PADDING = MicroBatch([], [Response("", _TOKEN, _TOKEN, np.zeros(1, np.float32), _TOKEN, _TOKEN != 0, "length")])
 
 
 def shared_length(first: Ids, second: Ids) -> int:
@@ -56,17 +70,15 @@ def build_tree(sequences: Sequence[Ids]) -> TokenTree:
 
 def split_by_budget(sequences: Sequence[Ids], budget: int) -> list[list[int]]:
     """Indices, in parts whose trees have at most `budget` tokens. A sequence longer than that is a part alone."""
-    parts: list[list[int]] = []
-    size = 0
-    for index in _neighbours_first(sequences):
-        sequence = sequences[index]
-        if parts:
-            size += len(sequence) - shared_length(sequences[parts[-1][-1]], sequence)
-        if not parts or size > budget:
-            parts.append([])
-            size = len(sequence)
-        parts[-1].append(index)
-    return parts
+    return _cut(_costs(sequences), budget)
+
+
+def split_evenly(sequences: Sequence[Ids], count: int) -> list[list[int]]:
+    """Indices, in `count` parts of neighbours, the largest of whose trees is as small as can be. Some may be empty."""
+    costs = _costs(sequences)
+    budgets = range(sum(map(len, sequences)) + 1)
+    parts = _cut(costs, bisect_left(budgets, True, key=lambda budget: len(_cut(costs, budget)) <= count))
+    return parts + [[] for _ in range(count - len(parts))]
 
 
 def model_inputs(response: Response) -> Ids:
@@ -74,16 +86,31 @@ def model_inputs(response: Response) -> Ids:
     return np.concatenate([response.prompt_ids, response.ids[:-1]])
 
 
-def pack(responses: Sequence[Response], budget: int, at_least: int = 0) -> list[MicroBatch]:
-    """Micro-batches that score no token make the count up to `at_least`, for ranks that must keep in step."""
-    inputs = [model_inputs(response) for response in responses]
-    batches = [
-        MicroBatch(part, [responses[index] for index in part], build_tree([inputs[index] for index in part]))
-        for part in split_by_budget(inputs, budget)
-    ]
-    token = np.zeros(1, np.int32)
-    unscored = Response("", token, token, np.zeros(1, np.float32), token, np.zeros(1, np.bool_), "length")
-    return batches + [MicroBatch([], [unscored], build_tree([token]))] * (at_least - len(batches))
+def pack(responses: Sequence[Response], budget: int) -> list[MicroBatch]:
+    parts = split_by_budget([model_inputs(response) for response in responses], budget)
+    return [MicroBatch(part, [responses[index] for index in part]) for part in parts]
+
+
+def _costs(sequences: Sequence[Ids]) -> list[tuple[int, int, int]]:
+    """In order: each one's index, its length, and what it adds to a tree that holds the one before."""
+    costs, previous = [], _TOKEN[:0]
+    for index in _neighbours_first(sequences):
+        sequence = sequences[index]
+        costs.append((index, len(sequence), len(sequence) - shared_length(previous, sequence)))
+        previous = sequence
+    return costs
+
+
+def _cut(costs: list[tuple[int, int, int]], budget: int) -> list[list[int]]:
+    parts: list[list[int]] = []
+    size = 0
+    for index, length, added in costs:
+        size += added
+        if not parts or size > budget:
+            parts.append([])
+            size = length
+        parts[-1].append(index)
+    return parts
 
 
 def _neighbours_first(sequences: Sequence[Ids]) -> list[int]:

@@ -32,7 +32,7 @@ class Policy(torch.nn.Module):
         super().__init__()
         self.model = model.eval()
         self.compute_dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        self.text_config = model.config.get_text_config()
+        self.text_config = self.config = model.config.get_text_config()  # Accelerate sizes ZeRO's buffers by `config`
         self.fast = False
 
     @property
@@ -47,6 +47,9 @@ class Policy(torch.nn.Module):
     @property
     def logits_per_chunk(self) -> int:
         return 2**25 if self.device.type == "cpu" else 2**27
+
+    def head_chunks(self, batch: MicroBatch) -> int:
+        return max(1, math.ceil(batch.scored_tokens * self.text_config.vocab_size / self.logits_per_chunk))
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -114,7 +117,7 @@ class Policy(torch.nn.Module):
         pairs = list(zip(tree.paths, batch.responses, strict=True))
         places = np.concatenate([path[-len(response.ids) :][response.loss_mask] for path, response in pairs])
         targets = np.concatenate([response.ids[response.loss_mask] for response in batch.responses])
-        chunks = head_chunks or max(1, math.ceil(len(targets) * self.text_config.vocab_size / self.logits_per_chunk))
+        chunks = head_chunks or self.head_chunks(batch)
 
         def score(rows: Tensor, ids: Tensor) -> TokenScores:
             return _score(self.logits(rows), ids, temperature, entropy_grad)

@@ -46,6 +46,13 @@ class Reward:
             name: found for name, found in parameters if found.kind not in (found.VAR_KEYWORD, found.VAR_POSITIONAL)
         }
 
+    def portable(self) -> "Reward":
+        """To pickle for another process. A function with a source is `imported` there: its globals may not pickle."""
+        return replace(self, function=id) if self.source else self
+
+    def imported(self) -> "Reward":
+        return replace(self, function=import_function(self.source, self.code)) if self.source else self
+
     def accepts(self, keyword: str) -> bool:
         parameters = inspect.signature(self.function).parameters
         return keyword in parameters or any(found.kind is found.VAR_KEYWORD for found in parameters.values())

@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from multiprocessing import Pipe
 from typing import Any, Protocol
 
@@ -60,10 +59,7 @@ class ProcessRunner:
         self._rewards: dict[str, bytes] = {}
         for reward in rewards:
             try:
-                # A function with a source is imported there, since its globals need not be picklable.
-                self._rewards[reward.name] = cloudpickle.dumps(
-                    replace(reward, function=id) if reward.source else reward
-                )
+                self._rewards[reward.name] = cloudpickle.dumps(reward.portable())
             except Exception as error:
                 self.refused[reward.name] = brief(error)
         self._lock = threading.Lock()

@@ -5,9 +5,11 @@ import json
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
@@ -20,6 +22,29 @@ from grpo.runtime.records import Response, Task
 
 MAX_FAILURES_IN_A_ROW = 16
 _CALLS_IN_THREADS = 32
+
+
+class Tally:
+    """Failures and `log_metric` values by split, since training groups go on being scored during an evaluation."""
+
+    def __init__(self, rewards: Sequence[str]) -> None:
+        self._rewards = rewards
+        self._failures: dict[str, Counter[str]] = defaultdict(Counter)
+        self._logged: dict[str, list[tuple[str, float]]] = defaultdict(list)
+
+    def add(self, split: str, failures: Mapping[str, int], logged: Sequence[tuple[str, float]]) -> None:
+        self._failures[split].update(failures)
+        self._logged[split].extend(logged)
+
+    def pop(self, split: str) -> tuple[Counter[str], list[tuple[str, float]]]:
+        return self._failures.pop(split, Counter()), self._logged.pop(split, [])
+
+    def take_metrics(self, split: str = "train") -> dict[str, float]:
+        """Since the last call: the responses that each function failed on, and the means of `log_metric`."""
+        failures, logged = self.pop(split)
+        by_name = groupby(sorted(logged, key=itemgetter(0)), itemgetter(0))
+        metrics = {name: fmean(value for _, value in pairs) for name, pairs in by_name}
+        return metrics | {f"rewards/{name}/failures": failures[name] for name in self._rewards}
 
 
 class Scorer:
@@ -43,9 +68,7 @@ class Scorer:
             if copied := [one.name for one in rewards if not one.source and one.name not in processes.refused]:
                 say(f"Worker processes run copies of {', '.join(copied)}. To share state, set scoring.workers to 0.")
         self._failures_in_a_row: Counter[str] = Counter()
-        # By split, since training groups go on being scored during an evaluation.
-        self._failures: dict[str, Counter[str]] = defaultdict(Counter)
-        self._logged: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self.tally = Tally([reward.name for reward in rewards])
         self._reported: set[str] = set()
 
     async def score(
@@ -62,12 +85,6 @@ class Scorer:
         outcomes = await asyncio.gather(*(self._call(reward, arguments, split) for reward in self._rewards))
         return [self._scored(response, index, outcomes) for index, response in enumerate(responses)]
 
-    def take_metrics(self, split: str = "train") -> dict[str, float]:
-        """Since the last call: the responses that each function failed on, and the means of `log_metric`."""
-        logged, failures = self._logged.pop(split, {}), self._failures.pop(split, Counter())
-        metrics = {name: fmean(values) for name, values in sorted(logged.items())}
-        return metrics | {f"rewards/{reward.name}/failures": failures[reward.name] for reward in self._rewards}
-
     def close(self) -> None:
         self._callers.shutdown(wait=False, cancel_futures=True)
         for runner in self._to_close:
@@ -78,10 +95,8 @@ class Scorer:
         outcome = await asyncio.wrap_future(self._callers.submit(call, reward, arguments, self._timeout))
         if outcome.failure:
             outcome.scores = [math.nan] * len(arguments["completions"])
-        for name, value in outcome.metrics:
-            self._logged[split][name].append(value)
         failed = sum(score is not None and not math.isfinite(score) for score in outcome.scores)
-        self._failures[split][reward.name] += failed
+        self.tally.add(split, {reward.name: failed}, outcome.metrics)
         in_a_row = self._failures_in_a_row[reward.name] + 1 if failed == len(outcome.scores) else 0
         self._failures_in_a_row[reward.name] = in_a_row
         cause = outcome.failure or "it gave NaN or an infinite score"

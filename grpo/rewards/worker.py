@@ -4,11 +4,10 @@ import asyncio
 import json
 import pickle
 import sys
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from grpo.rewards.functions import Reward, import_function
+from grpo.rewards.functions import Reward
 from grpo.runtime.errors import brief
 
 
@@ -18,9 +17,7 @@ def serve(connection: Connection) -> None:
     refused: dict[str, str] = {}
     for name, pickled in connection.recv().items():
         try:
-            reward = pickle.loads(pickled)
-            function = import_function(reward.source, reward.code) if reward.source else reward.function
-            rewards[name] = replace(reward, function=function)
+            rewards[name] = pickle.loads(pickled).imported()
         except Exception as error:
             refused[name] = brief(error)
     connection.send(refused)

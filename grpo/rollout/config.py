@@ -1,7 +1,7 @@
 import json
 import re
 import shlex
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -16,7 +16,43 @@ from pydantic import (
 from grpo.runtime.config import Section
 
 
-class VllmConfig(Section):
+class FleetConfig(Section):
+    """How vLLM servers, or workers on Ray, are kept working."""
+
+    key: ClassVar[str]
+
+    max_requests: PositiveInt = 1024
+    """Responses in flight on each. The rest wait in the trainer, oldest group first."""
+    timeout: PositiveFloat = 300.0
+    """Seconds that one may take to answer, or go without writing a token, before it counts as hung."""
+    start_timeout: PositiveFloat = 1800.0
+    """Seconds that one may take to start."""
+    max_restarts: NonNegativeInt = 3
+    """Times in a row that a lost one is replaced before the run saves and stops."""
+    probe_tolerance: PositiveFloat | None = None
+    """The most that its log-probs may differ from the learner's after a delivery. Default: by precision."""
+
+
+class RayConfig(FleetConfig):
+    key: ClassVar[str] = "rollout.ray"
+
+    workers: NonNegativeInt = 0
+    """Rollout workers on Ray, each with an engine and the rewards; 0: the trainer generates and scores."""
+    address: str | None = None
+    """Your cluster, as HOST:PORT or `auto`. Default: $RAY_ADDRESS, or else a Ray on loopback that ends with the run."""
+    cpus: PositiveInt = 1
+    """CPU cores for each worker."""
+    gpus: NonNegativeInt | None = None
+    """GPUs for each worker. Default: `vllm.tensor_parallel_size` if the learner is on a GPU, else 0."""
+    resources: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """Custom resources that each worker needs, to place it. As a flag: '{"rollout": 1}'."""
+    delivery: Literal["auto", "object_store"] = "auto"
+    """`auto` sends weights over NCCL or through a shared folder where it can, and else through the object store."""
+
+
+class VllmConfig(FleetConfig):
+    key: ClassVar[str] = "rollout.vllm"
+
     executable: str = Field(default="vllm", min_length=1)
     """The program that the trainer starts servers with. It can be in an environment of its own."""
     extra_args: list[str] = Field(default_factory=list)
@@ -34,17 +70,7 @@ class VllmConfig(Section):
     delivery: Literal["auto", "files", "nccl"] = "auto"
     """How all weights reach the servers; an adapter goes as files. `auto` takes NCCL between separate GPUs."""
     weights_dir: str | None = None
-    """Where files for the servers go, at a path that they see too. Default: the run folder."""
-    max_requests: PositiveInt = 1024
-    """Requests in flight on one server. The rest wait here, oldest group first."""
-    timeout: PositiveFloat = 300.0
-    """Seconds that a server may take to answer, or go without writing a token, before it counts as hung."""
-    start_timeout: PositiveFloat = 1800.0
-    """Seconds that a server may take to start."""
-    max_restarts: NonNegativeInt = 3
-    """Times in a row that a lost server is replaced before the run saves and stops."""
-    probe_tolerance: PositiveFloat | None = None
-    """The most that a server's log-probs may differ from the learner's after a delivery. Default: by precision."""
+    """Where files for servers and Ray workers go, at a path that servers see too. Default: the run folder."""
 
     @field_validator("extra_args", mode="before")
     @classmethod
@@ -98,7 +124,7 @@ class RolloutConfig(Section):
     stop_strings: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     """Text that ends a response. It stays in the response."""
     max_staleness: Literal["auto"] | NonNegativeInt = "auto"
-    """The most versions by which a vLLM group may lag the learner. `auto`: 2 for vLLM on its own devices, else 0."""
+    """The most versions by which a group may lag the learner. `auto`: 2 for Ray or vLLM on its own GPUs, else 0."""
     memory_gb: PositiveFloat | None = None
     """GiB for the local engine's cache and logits, or vLLM's on a CPU. Default: 1, or half of a GPU's free memory."""
     num_generations_eval: PositiveInt = 1
@@ -107,6 +133,20 @@ class RolloutConfig(Section):
     """The temperature for held-out prompts; 0 is greedy. Default: `temperature`."""
     vllm: VllmConfig = Field(default_factory=VllmConfig)
     """The vLLM servers."""
+    ray: RayConfig = Field(default_factory=RayConfig)
+    """Rollout workers on Ray."""
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return int(self.memory_gb * 2**30) if self.memory_gb else None
+
+    @model_validator(mode="after")
+    def _check_who_places_them(self) -> Self:
+        if self.ray.address and not self.ray.workers:
+            raise ValueError("ray.address is set, so set ray.workers too")
+        if self.ray.workers and (self.vllm.urls or self.vllm.servers or self.vllm.gpus):
+            raise ValueError("each Ray worker starts its own engine: leave out vllm.urls, vllm.servers and vllm.gpus")
+        return self
 
 
 def _words(item: Any) -> list[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from grpo.buffer import GroupAwareReplayBuffer, GroupBufferEntry
 from grpo.curriculum.sources import TaskSource
 from grpo.rollout.engine import NOTHING, Generation, Sampling
-from grpo.rollout.worker import RolloutWorker
+from grpo.rollout.worker import Rollouts
 from grpo.runtime.errors import RunError
 from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
@@ -49,13 +49,15 @@ class Scheduler:
         self.source, self.buffer = source, buffer
         self._sampling, self._batch_size, self._seed, self._max_staleness = sampling, batch_size, seed, max_staleness
         self._unfinished: dict[int, _Unfinished] = {}
-        self._idle_seconds = 0.0
+        self._idle_seconds = self._counted_until = 0.0
         self._forget_work_under_way()
 
     async def next_batch(
-        self, worker: RolloutWorker, version: int, trainer_state: Any, steps_left: int = sys.maxsize
+        self, worker: Rollouts, version: int, trainer_state: Any, steps_left: int = sys.maxsize
     ) -> list[GroupBufferEntry]:
         """When it returns, the learner may change its weights, and the groups of later steps go on being generated."""
+        if not self._running:  # evaluation and saving are not idleness
+            self._counted_until = asyncio.get_running_loop().time()
         await worker.engine.update(version)
         self._worker, self._version, self._trainer_state = worker, version, trainer_state
         self._slots = self._batch_size * min(max(self._max_staleness, 1), steps_left)
@@ -106,7 +108,6 @@ class Scheduler:
         self._group_ended = asyncio.Event()
         self._failure: Exception | None = None
         self._drops_in_a_row = 0
-        self._counted_until: float | None = None
 
     def _take_batch(self) -> list[GroupBufferEntry]:
         if self._failure:
@@ -154,6 +155,6 @@ class Scheduler:
 
     def _count_idle_time(self) -> None:
         now = asyncio.get_running_loop().time()
-        if not self._running and self._counted_until is not None:
+        if not self._running:
             self._idle_seconds += now - self._counted_until
         self._counted_until = now

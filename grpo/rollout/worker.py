@@ -3,19 +3,23 @@
 import asyncio
 from collections.abc import Sequence
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from grpo.rewards.scorer import Scorer
+from grpo.rewards.scorer import Scorer, Tally
 from grpo.rollout.engine import NOTHING, Engine, Generation, Request, Sampling
 from grpo.runtime.records import Response, Task
 
 
-class RolloutWorker:
-    def __init__(self, engine: Engine, scorer: Scorer, tokenizer: Any) -> None:
-        self.engine, self.scorer, self._tokenizer = engine, scorer, tokenizer
-        self._groups = count()
+class Rollouts(Protocol):
+    """A worker in this process, or a pool of them elsewhere."""
+
+    @property
+    def engine(self) -> Engine: ...
+
+    @property
+    def tally(self) -> Tally: ...
 
     async def run(
         self,
@@ -27,24 +31,50 @@ class RolloutWorker:
         split: str = "train",
     ) -> list[Response]:
         """A response for each seed, scored as one group. It goes on from `drafts`, and keeps them up to date."""
+
+
+class RolloutWorker:
+    def __init__(self, engine: Engine, scorer: Scorer, tokenizer: Any) -> None:
+        self.engine, self._scorer, self._tokenizer = engine, scorer, tokenizer
+        self._groups = count()
+
+    @property
+    def tally(self) -> Tally:
+        return self._scorer.tally
+
+    async def run(
+        self,
+        task: Task,
+        sampling: Sampling,
+        seeds: Sequence[int],
+        trainer_state: Any,
+        drafts: list[Generation] | None = None,
+        split: str = "train",
+    ) -> list[Response]:
         drafts, group = drafts or [NOTHING] * len(seeds), next(self._groups)
 
         async def finish(index: int) -> None:
             while (draft := drafts[index]).finish_reason == "abort":
-                request = Request(task.prompt_ids, sampling, seeds[index], tuple(draft.ids.tolist()), group)
+                request = continuation(task, sampling, seeds[index], draft, group)
                 drafts[index] = draft.followed_by(await self.engine.generate(request))
 
         await asyncio.gather(*map(finish, range(len(seeds))))
-        return await self.scorer.score(task, [self._response(task, draft) for draft in drafts], trainer_state, split)
+        responses = [as_response(task, draft, self._tokenizer) for draft in drafts]
+        return await self._scorer.score(task, responses, trainer_state, split)
 
-    def _response(self, task: Task, draft: Generation) -> Response:
-        return Response(
-            prompt=task.prompt,
-            prompt_ids=task.prompt_ids,
-            ids=draft.ids,
-            logprobs=draft.logprobs,
-            versions=draft.versions,
-            loss_mask=np.ones(len(draft.ids), np.bool_),
-            finish_reason=draft.finish_reason,
-            text=self._tokenizer.decode(draft.ids.tolist(), skip_special_tokens=True),
-        )
+
+def continuation(task: Task, sampling: Sampling, seed: int, draft: Generation, group: int) -> Request:
+    return Request(task.prompt_ids, sampling, seed, tuple(draft.ids.tolist()), group)
+
+
+def as_response(task: Task, draft: Generation, tokenizer: Any) -> Response:
+    return Response(
+        prompt=task.prompt,
+        prompt_ids=task.prompt_ids,
+        ids=draft.ids,
+        logprobs=draft.logprobs,
+        versions=draft.versions,
+        loss_mask=np.ones(len(draft.ids), np.bool_),
+        finish_reason=draft.finish_reason,
+        text=tokenizer.decode(draft.ids.tolist(), skip_special_tokens=True),
+    )

@@ -13,7 +13,9 @@ from safetensors.torch import load_file, save_file
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.files import discard, written_aside
 
-FORMAT_VERSION = 2  # 1 held no unfinished groups, and is read as it is
+FORMAT_VERSION = 2  # 1 held no unfinished groups and one file of tensors, and is read as it is
+
+_BYTES_PER_FILE = 2**30
 
 
 def check_format(path: Path, found: int, supported: int) -> None:
@@ -22,7 +24,10 @@ def check_format(path: Path, found: int, supported: int) -> None:
 
 
 class Checkpoints:
-    """The `step-N` folders under `root`. A state is a tree of dicts, lists, JSON values, tensors and arrays."""
+    """The `step-N` folders under `root`. A state is a tree of dicts, lists, JSON values, tensors and arrays.
+
+    A function stands for the tensor that it gives, so that one too large for memory can be gathered as it is written.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -38,11 +43,11 @@ class Checkpoints:
         """Older checkpoints past the newest `keep` go only once this one is whole."""
         for leftover in self.root.glob(".step-*"):
             discard(leftover)
-        tensors: dict[str, torch.Tensor] = {}
-        document = {"format_version": FORMAT_VERSION, "state": _split(state, "", tensors)}
         with written_aside(self.path(step)) as draft:
             draft.mkdir()
-            save_file(tensors, draft / "tensors.safetensors")
+            tensors = _TensorFiles(draft)
+            document = {"format_version": FORMAT_VERSION, "state": _split(state, "", tensors)}
+            tensors.flush()
             (draft / "state.json").write_text(json.dumps(document), encoding="utf-8")
         for old in self.steps()[:-keep] if keep else []:
             discard(self.path(old))
@@ -52,17 +57,34 @@ class Checkpoints:
         try:
             document = json.loads((folder / "state.json").read_bytes())
             check_format(folder, document["format_version"], FORMAT_VERSION)
-            return _join(document["state"], load_file(folder / "tensors.safetensors"))
+            files = map(load_file, folder.glob("tensors*.safetensors"))  # mapped, not read
+            return _join(document["state"], {name: tensor for file in files for name, tensor in file.items()})
         except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, SafetensorError) as error:
             raise UserError(f"{folder} is damaged ({brief(error)}). Move it away to use the one before.") from None
 
 
-def _split(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        tensors[name] = value.detach().contiguous()
+class _TensorFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._files, self._bytes = folder, 0, 0
+        self._held: dict[str, torch.Tensor] = {}
+
+    def add(self, name: str, tensor: torch.Tensor) -> None:
+        if self._bytes > _BYTES_PER_FILE:
+            self.flush()
+        self._held[name] = tensor.detach().cpu().contiguous()
+        self._bytes += tensor.nbytes
+
+    def flush(self) -> None:
+        save_file(self._held, self._folder / f"tensors{f'-{self._files}' if self._files else ''}.safetensors")
+        self._held, self._bytes, self._files = {}, 0, self._files + 1
+
+
+def _split(value: Any, name: str, tensors: _TensorFiles) -> Any:
+    if isinstance(value, torch.Tensor) or callable(value):
+        tensors.add(name, value() if callable(value) else value)
         return {"$tensor": name}
     if isinstance(value, np.ndarray):
-        tensors[name] = torch.from_numpy(value.copy())
+        tensors.add(name, torch.from_numpy(value.copy()))
         return {"$array": name}
     if isinstance(value, dict):
         return {key: _split(item, f"{name}/{key}", tensors) for key, item in value.items()}

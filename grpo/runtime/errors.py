@@ -9,6 +9,10 @@ class RunError(RuntimeError):
     """The run cannot usefully go on. A command prints the message alone and exits with 1."""
 
 
+class RankFailed(RunError):
+    """Another rank's failure, which that rank shows in full."""
+
+
 def brief(error: BaseException) -> str:
     """A library's error as one line, to quote inside ours."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

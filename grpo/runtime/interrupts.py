@@ -12,6 +12,32 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(signal.Signals(signal_number).name)
         self.signal_number = signal_number
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Interrupted, (self.signal_number,)
+
+
+@contextmanager
+def signals_handled(handler: Any) -> Iterator[None]:
+    """Afterwards the handlers are as before, even if a library has set its own meanwhile."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """If the block fails they are dropped: its error is the cause, and a launcher's signal only a result."""
+    received: list[int] = []
+    with signals_handled(lambda number, _: received.append(number)):
+        yield
+    for number in received[:1]:
+        signal.raise_signal(number)
+
 
 class Interrupts:
     """While `caught`, a signal raises `Interrupted` inside `allowed`, and elsewhere waits for the next such block.
@@ -26,14 +52,8 @@ class Interrupts:
     @contextmanager
     def caught(self) -> Iterator[None]:
         self._waiting = None
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
-        previous = {number: signal.signal(number, self._receive) for number in numbers}
-        try:
+        with signals_handled(self._receive):
             yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
     @contextmanager
     def allowed(self) -> Iterator[None]:

@@ -11,8 +11,8 @@ from typing import Any
 
 
 def is_launched() -> bool:
-    """Whether `accelerate launch`, which always sets this variable, started us."""
-    return "ACCELERATE_DYNAMO_MODE" in os.environ
+    """Whether `accelerate launch` started us, by itself or through torchrun."""
+    return "ACCELERATE_DYNAMO_MODE" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def stop_with_parent() -> None:

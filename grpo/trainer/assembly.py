@@ -1,51 +1,64 @@
 """Builds a run's parts from its config. Whatever can be checked without the weights is checked before they load."""
 
-import os
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType
 
 from grpo.buffer import GroupAwareReplayBuffer
 from grpo.buffer.advantages import group_advantages
 from grpo.curriculum.sources import ShuffledTasks
 from grpo.data.prompts import make_tasks, prompt_limit
 from grpo.data.tables import open_tables
-from grpo.models.hardware import best_precision, set_cpu_threads
-from grpo.models.loading import inspect_model, load_model, new_adapter, stop_token_ids
+from grpo.models.hardware import Precision, best_precision, set_cpu_threads
+from grpo.models.loading import ModelSource, inspect_model, load_model, new_adapter, stop_token_ids
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.rewards.functions import KEYWORDS, Reward, resolve_rewards
-from grpo.rewards.scorer import Scorer
-from grpo.rollout.engine import Engine, Sampling
-from grpo.rollout.local.engine import LocalEngine
+from grpo.rollout.engine import Sampling
+from grpo.rollout.local.decoding import SpreadDecoding
 from grpo.rollout.scheduler import Scheduler
-from grpo.rollout.vllm.assembly import make_engine, scratch_folder
 from grpo.rollout.vllm.inspection import check_attached
 from grpo.rollout.vllm.plan import Plan, plan_servers
-from grpo.rollout.worker import RolloutWorker
+from grpo.runtime import cluster
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.event_loop import BackgroundLoop
+from grpo.runtime.ranks import Ranks
 from grpo.runtime.records import Task
-from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.seeds import derive_seed
 from grpo.runtime.tracking import check_installed
 from grpo.trainer.config import FULL_LEARNING_RATE, LORA_LEARNING_RATE, GRPOConfig
+from grpo.trainer.launcher import join_ranks
+from grpo.trainer.layout import Layout
 from grpo.trainer.learner import Learner
 
 _LIBRARIES = ("grpo", "torch", "transformers", "accelerate", "peft", "datasets")
 
 
 @dataclass(frozen=True)
+class Given:
+    """What the trainer was called with."""
+
+    model: Any
+    reward_funcs: list[Any]
+    train_rows: Any
+    eval_rows: Any
+    tokenizer: Any
+    peft_config: Any
+
+
+@dataclass(frozen=True)
 class Parts:
+    """The leader's. The other ranks have only a learner, and never read the data or the run folder."""
+
     config: GRPOConfig
+    ranks: Ranks
     tokenizer: Any
     rewards: list[Reward]
     source: ShuffledTasks
@@ -54,114 +67,156 @@ class Parts:
     held_out: list[Task]
     eval_sampling: Sampling
     vllm: Plan | None
+    spread: SpreadDecoding | None
     facts: dict[str, Any]  # for run.json
 
-    @contextmanager
-    def rollouts(self, folder: RunFolder) -> Iterator[tuple[BackgroundLoop, RolloutWorker]]:
-        """The threads and processes of a run. The loop stops first, so nothing reaches the buffer afterwards."""
-        policy, plan = self.learner.policy, self.vllm
-        with (
-            scratch_folder(plan, folder.path) if plan else nullcontext(folder.path) as scratch,
-            closing(Scorer(self.rewards, self.config.scoring)) as scorer,
-            BackgroundLoop() as loop,
-        ):
-            if plan:
-                spoken_for = self.learner.optimizer_bytes_to_come
-                engine: Engine = make_engine(plan, policy, self.tokenizer, loop, scratch, folder.logs, spoken_for)
-            else:
-                memory = int((self.config.rollout.memory_gb or 0) * 2**30)
-                engine = LocalEngine(policy, self.tokenizer, loop, memory or None)
-            yield loop, RolloutWorker(engine, scorer, self.tokenizer)
+
+class Assembly:
+    """Every rank makes one. It fills in the learning rate of `config`, which depends on whether an adapter is trained.
+
+    `check_folder` runs on the leader, and returns the place in the data that a resume goes on from.
+    """
+
+    def __init__(self, config: GRPOConfig, given: Given, check_folder: Callable[[], dict[str, Any] | None]) -> None:
+        self._config, self._given = config, given
+        self._accelerator, self.ranks = join_ranks(config)
+        self._device, ranks = self._accelerator.device, self.ranks
+        if self._device.type == "cpu":
+            set_cpu_threads(config.cpu_threads, ranks.local_count)
+        self._precision, longest = ranks.lead(partial(self._check, check_folder))
+        with ranks.in_step():
+            if ranks.rank:
+                self._inspect_model()
+            self.learner = self._make_learner(longest)
+        self.tokenizer, layout = self._source.tokenizer, self.learner.layout
+        is_spread = ranks.count > 1 or layout.is_sharded
+        self._spread = SpreadDecoding(layout, self.tokenizer, config.rollout.memory_bytes, ranks) if is_spread else None
+
+    def parts(self) -> Parts:
+        config, policy, rollout, vllm = self._config, self.learner.policy, self._config.rollout, self._vllm
+        # In the learner's process the local engine cannot run beside it, so lag buys nothing.
+        asked = 2 if rollout.max_staleness == "auto" else rollout.max_staleness
+        staleness = vllm.max_staleness if vllm else asked if rollout.ray.workers else 0
+        sampling = _sampling(config, stop_token_ids(policy.model, self.tokenizer))
+        buffer, temperature = _buffer(config, staleness), rollout.eval_temperature
+        facts = self._facts(staleness)
+        say(_summary(facts, self._source.base))
+        return Parts(
+            config=config,
+            ranks=self.ranks,
+            tokenizer=self.tokenizer,
+            rewards=self._rewards,
+            source=self._shuffled,
+            scheduler=Scheduler(self._shuffled, buffer, sampling, rollout.prompts_per_step, config.seed, staleness),
+            learner=self.learner,
+            held_out=self._held_out,
+            eval_sampling=sampling if temperature is None else replace(sampling, temperature=temperature),
+            vllm=vllm,
+            spread=self._spread,
+            facts=facts,
+        )
+
+    def _check(self, check_folder: Callable[[], dict[str, Any] | None]) -> tuple[Precision, int]:
+        """Returns what the other ranks need of it: the precision, and the longest sequence."""
+        config, given, device, local_ranks = self._config, self._given, self._device, self.ranks.local_count
+        source_state = check_folder()
+        if given.model is None:
+            raise UserError("There is no model to train. Set `model` to a Hub id or a folder.")
+        check_installed(config.report_to)
+        self._precision = best_precision(device) if config.precision == "auto" else config.precision
+        _choose_layout(self._accelerator, config, self._precision)  # for its checks
+        self._rewards = rewards = resolve_rewards(given.reward_funcs, config.reward_weights)
+        if config.rollout.ray.workers:
+            cluster.check_installed()
+            from grpo.rollout.remote.assembly import check_workers
+
+            check_workers(config.rollout, rewards, device, local_ranks)
+        wanted = [name for reward in rewards for name in reward.parameters if name not in KEYWORDS]
+        tables = [table for table in open_tables(config.data, wanted, given.train_rows, given.eval_rows) if table]
+        for table in tables:
+            for reward in rewards:
+                reward.check([column for column in table.columns if column != "prompt"], table.name)
+        source = self._inspect_model()
+        limit = prompt_limit(config.data, source.context_length, config.rollout.max_completion_length)
+        self._tasks, *rest = (make_tasks(table, config.data, source.tokenizer, limit) for table in tables)
+        self._held_out, self._rows = rest[0] if rest else [], sum(len(table.rows) for table in tables)
+        self._shuffled = ShuffledTasks(self._tasks, config.seed, config.data.shuffle_dataset)
+        if source_state:
+            self._shuffled.load_state_dict(source_state)
+        longest = max(len(task.prompt_ids) for task in (*self._tasks, *self._held_out))
+        longest += config.rollout.max_completion_length
+        adapter = self._new_adapter or source.adapter
+        self._vllm = plan_servers(config.rollout, source, adapter, device, self._precision, longest, local_ranks)
+        if self._vllm:
+            with BackgroundLoop() as loop:
+                loop.run(check_attached(self._vllm))
+        return self._precision, longest
+
+    def _inspect_model(self) -> ModelSource:
+        self._source = inspect_model(self._given.model, self._given.tokenizer)
+        self._new_adapter = new_adapter(self._source, self._config.lora, self._given.peft_config)
+        self._is_adapter = bool(self._new_adapter or self._source.adapter)
+        if self._config.optim.learning_rate is None:
+            self._config.optim.learning_rate = LORA_LEARNING_RATE if self._is_adapter else FULL_LEARNING_RATE
+        return self._source
+
+    def _make_learner(self, longest: int) -> Learner:
+        config, ranks = self._config, self.ranks
+        kind = _choose_layout(self._accelerator, config, self._precision)
+        torch.manual_seed(derive_seed(config.seed, "weights"))
+        model = load_model(self._source, self._new_adapter, self._precision, kind is Layout or not ranks.rank)
+        trained = (weight for weight in model.parameters() if weight.requires_grad and config.loss.beta)
+        starting_sums = [weight.sum(dtype=torch.float64).item() for weight in trained]
+        ranks.everyones(None)  # however long the others take to load
+        layout = kind(policy := Policy(model, self._precision), config, self._accelerator, ranks)
+        reason = next(filter(None, ranks.everyones(choose_path(policy, longest))), None)
+        policy.fast = not reason
+        if reason and not ranks.rank:
+            warn(f"This model takes the plain path, which is exact and slower: {reason}.")
+        return Learner(layout, config, ranks, starting_sums)
+
+    def _facts(self, staleness: int) -> dict[str, Any]:
+        stage, workers = self.learner.layout.zero_stage, self._config.rollout.ray.workers
+        return {
+            "versions": {name: version(name) for name in (*_LIBRARIES, *["deepspeed"] * bool(stage))},
+            "engine": "vllm" if self._vllm else "local",
+            "delivery": self._vllm.delivery if self._vllm else "files" if workers else None,
+            "ray_workers": workers,
+            "max_staleness": staleness,
+            "precision": self._precision,
+            "world_size": self.ranks.count,
+            "zero_stage": stage,
+            "device": self._device.type,
+            "cpu_threads": torch.get_num_threads(),
+            "fast_path": self.learner.policy.fast,
+            "adapter": self._is_adapter,
+            "rewards": {reward.name: reward.weight for reward in self._rewards},
+            "train_prompts": len(self._tasks),
+            "eval_prompts": len(self._held_out),
+            "prompts_too_long": self._rows - len(self._tasks) - len(self._held_out),
+        }
 
 
-def assemble(
-    config: GRPOConfig,
-    model: Any,
-    reward_funcs: list[Any],
-    train_rows: Any,
-    eval_rows: Any,
-    tokenizer: Any,
-    peft_config: Any,
-    source_state: dict[str, Any] | None,
-) -> Parts:
-    """Fills in the learning rate of `config`, which depends on whether an adapter is trained."""
-    if (world_size := int(os.environ.get("WORLD_SIZE", 1))) > 1:
-        raise UserError(f"grpo trains in one process, not {world_size}. Use accelerate launch --num_processes 1.")
-    if model is None:
-        raise UserError("There is no model to train. Set `model` to a Hub id or a folder.")
-    check_installed(config.report_to)
-    rewards = resolve_rewards(reward_funcs, config.reward_weights)
-    wanted = [name for reward in rewards for name in reward.parameters if name not in KEYWORDS]
-    tables = [table for table in open_tables(config.data, wanted, train_rows, eval_rows) if table]
-    for table in tables:
-        for reward in rewards:
-            reward.check([column for column in table.columns if column != "prompt"], table.name)
-    source = inspect_model(model, tokenizer)
-    adapter = new_adapter(source, config.lora, peft_config)
-    limit = prompt_limit(config.data, source.context_length, config.rollout.max_completion_length)
-    tasks, *rest = (make_tasks(table, config.data, source.tokenizer, limit) for table in tables)
-    held_out = rest[0] if rest else []
-    shuffled = ShuffledTasks(tasks, config.seed, config.data.shuffle_dataset)
-    if source_state:
-        shuffled.load_state_dict(source_state)
+def _choose_layout(accelerator: Accelerator, config: GRPOConfig, precision: Precision) -> type[Layout]:
+    if accelerator.distributed_type != DistributedType.DEEPSPEED:
+        return Layout
+    from grpo.trainer.zero import Zero, Zero3, configure
 
-    accelerator = Accelerator(mixed_precision="no", cpu=not torch.cuda.is_available())  # the policy casts for itself
-    if accelerator.device.type == "cpu":
-        set_cpu_threads(config.cpu_threads)
-    precision = best_precision(accelerator.device) if config.precision == "auto" else config.precision
-    longest = max(len(task.prompt_ids) for task in (*tasks, *held_out)) + config.rollout.max_completion_length
-    vllm = plan_servers(config.rollout, source, adapter or source.adapter, accelerator.device, precision, longest)
-    if vllm:
-        with BackgroundLoop() as loop:
-            loop.run(check_attached(vllm))
-    staleness = vllm.max_staleness if vllm else 0  # the local engine cannot run beside the learner, so lag buys nothing
-    torch.manual_seed(derive_seed(config.seed, "weights"))
-    policy = Policy(load_model(source, adapter, precision).to(accelerator.device), precision)
-    if reason := choose_path(policy, longest):
-        warn(f"This model takes the plain path, which is exact and slower: {reason}.")
-    is_adapter = bool(adapter or source.adapter)
-    if config.optim.learning_rate is None:
-        config.optim.learning_rate = LORA_LEARNING_RATE if is_adapter else FULL_LEARNING_RATE
+    return Zero3 if configure(accelerator, config, precision) == 3 else Zero
 
-    sampling = _sampling(config, stop_token_ids(policy.model, source.tokenizer))
-    eval_temperature = config.rollout.eval_temperature
-    facts = {
-        "versions": {name: version(name) for name in _LIBRARIES},
-        "engine": "vllm" if vllm else "local",
-        "delivery": vllm.delivery if vllm else None,
-        "max_staleness": staleness,
-        "precision": precision,
-        "world_size": 1,
-        "zero_stage": 0,
-        "device": accelerator.device.type,
-        "cpu_threads": torch.get_num_threads(),
-        "fast_path": policy.fast,
-        "adapter": is_adapter,
-        "rewards": {reward.name: reward.weight for reward in rewards},
-        "train_prompts": len(tasks),
-        "eval_prompts": len(held_out),
-        "prompts_too_long": sum(len(table.rows) for table in tables) - len(tasks) - len(held_out),
-    }
-    engine = f"vLLM engine, {vllm.delivery} delivery, staleness up to {staleness}" if vllm else "local engine"
-    say(
-        f"Training {'an adapter on' if is_adapter else 'all weights of'} {source.base or 'the model'} "
-        f"({facts['device']}, {precision}, {engine}, {'fast' if policy.fast else 'plain'} path) "
-        f"on {len(tasks)} prompts, with {len(held_out)} held out. "
-        f"Rewards: {', '.join(reward.name for reward in rewards)}."
-    )
-    return Parts(
-        config=config,
-        tokenizer=source.tokenizer,
-        rewards=rewards,
-        source=shuffled,
-        scheduler=Scheduler(
-            shuffled, _buffer(config, staleness), sampling, config.rollout.prompts_per_step, config.seed, staleness
-        ),
-        learner=Learner(policy, config, accelerator),
-        held_out=held_out,
-        eval_sampling=sampling if eval_temperature is None else replace(sampling, temperature=eval_temperature),
-        vllm=vllm,
-        facts=facts,
+
+def _summary(facts: dict[str, Any], model: str) -> str:
+    count, stage = facts["world_size"], facts["zero_stage"]
+    ranks = f"{count} rank{'s' * (count > 1)}" + (f" under ZeRO-{stage}" if stage else " under DDP" * (count > 1))
+    engine = "vLLM engine" if facts["engine"] == "vllm" else "local engine"
+    engine += f" on {facts['ray_workers']} Ray workers" if facts["ray_workers"] else ""
+    engine += f", {facts['delivery']} delivery, staleness up to {facts['max_staleness']}" if facts["delivery"] else ""
+    path = "fast" if facts["fast_path"] else "plain"
+    return (
+        f"Training {'an adapter on' if facts['adapter'] else 'all weights of'} {model or 'the model'} "
+        f"({ranks}, {facts['device']}, {facts['precision']}, {engine}, {path} path) "
+        f"on {facts['train_prompts']} prompts, with {facts['eval_prompts']} held out. "
+        f"Rewards: {', '.join(facts['rewards'])}."
     )
 
 

@@ -1,14 +1,14 @@
-"""Lays a step's groups out as mini-batches, one for each update, and those as micro-batches."""
+"""Lays a step's groups out as mini-batches, one for each update, those as the ranks' shares, and those as pieces."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from grpo.buffer import GroupBufferEntry
-from grpo.models.packing import MicroBatch, pack
+from grpo.models.packing import PADDING, MicroBatch, model_inputs, pack, split_evenly
 from grpo.models.policy import TokenScores
 from grpo.runtime.records import Response
 from grpo.trainer.losses import Tokens, Totals
@@ -20,6 +20,7 @@ class Piece:
 
     batch: MicroBatch
     advantages: list[float]
+    head_chunks: int | None = None
     old: Tensor | None = None  # if not set before the first pass, that pass's own
     reference: Tensor | None = None
 
@@ -44,14 +45,35 @@ class Piece:
 
 @dataclass(frozen=True, eq=False)
 class MiniBatch:
-    pieces: list[Piece]
+    responses: list[Response]
+    advantages: list[float]
     totals: Totals
     skipped: list[Response]  # in the totals, but with no gradient to compute
 
+    def shares(self, ranks: int) -> list["MiniBatch"]:
+        """With about the same number of tokens to compute, a shared prefix counted once. A group may be split."""
+        if ranks == 1:
+            return [self]
+        return [
+            MiniBatch(
+                [replace(self.responses[index], prompt="", text="", scores={}, extras={}) for index in part],
+                [self.advantages[index] for index in part],
+                self.totals,
+                [] if rank else self.skipped,
+            )
+            for rank, part in enumerate(split_evenly([model_inputs(one) for one in self.responses], ranks))
+        ]
 
-def mini_batch(
-    groups: Sequence[GroupBufferEntry], budget: int, max_completion_length: int, skip_flat: bool
-) -> MiniBatch:
+    def pieces(self, budget: int) -> list[Piece]:
+        batches = pack(self.responses, budget)
+        return [Piece(batch, [self.advantages[index] for index in batch.indices]) for batch in batches]
+
+
+def padded(pieces: list[Piece], count: int) -> list[Piece]:
+    return pieces + [Piece(PADDING, [0.0]) for _ in range(count - len(pieces))]
+
+
+def mini_batch(groups: Sequence[GroupBufferEntry], max_completion_length: int, skip_flat: bool) -> MiniBatch:
     """A response with no reward is left out altogether. With `skip_flat`, one with zero advantage gets no pass."""
     pairs = (pair for group in groups for pair in zip(group.responses, group.advantages, strict=True))
     scored = [(response, advantage) for response, advantage in pairs if advantage is not None]
@@ -59,6 +81,6 @@ def mini_batch(
     # One response always runs: it measures the sampler's gap, and gives Adam the zero gradient that it is owed.
     passed = [(response, advantage) for response, advantage in scored if advantage or not skip_flat] or scored[:1]
     responses = [response for response, _ in passed]
-    pieces = [Piece(batch, [passed[index][1] for index in batch.indices]) for batch in pack(responses, budget)]
     seen = set(responses)
-    return MiniBatch(pieces, totals, [response for response, _ in scored if response not in seen])
+    skipped = [response for response, _ in scored if response not in seen]
+    return MiniBatch(responses, [advantage for _, advantage in passed], totals, skipped)

@@ -1,23 +1,24 @@
 """One step of learning: a batch of groups in, the next version of the weights out."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
-from torch import Tensor
 
 from grpo.buffer import GroupBufferEntry
 from grpo.models.forwards import checkpointed_layers, replaced
 from grpo.models.hardware import working_memory
-from grpo.models.policy import Policy
+from grpo.models.weights import whole_shape
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, UserError
-from grpo.trainer.batches import MiniBatch, mini_batch
+from grpo.runtime.ranks import Ranks
+from grpo.trainer.batches import MiniBatch, Piece, mini_batch, padded
 from grpo.trainer.config import GRPOConfig, OptimConfig
+from grpo.trainer.layout import Layout
 from grpo.trainer.losses import policy_loss
 
 MAX_SKIPS_IN_A_ROW = 3
@@ -35,143 +36,152 @@ def learning_rate(optim: OptimConfig, steps_done: int, max_steps: int) -> float:
 
 
 class Learner:
-    def __init__(self, policy: Policy, config: GRPOConfig, accelerator: Accelerator) -> None:
-        self.policy, self._config, self._accelerator = policy, config, accelerator
-        self._weights = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
-        # The starting values of what is trained. For an adapter that is the adapter alone, new or fine-tuned.
-        self._reference = {name: weight.detach().clone() for name, weight in self._weights.items() if config.loss.beta}
-        self._layers = checkpointed_layers(policy) if config.optim.activation_checkpointing else {}
+    """Each rank has one. The leader's is given the batch, and hands the others their shares."""
+
+    def __init__(self, layout: Layout, config: GRPOConfig, ranks: Ranks, starting_sums: Sequence[float] = ()) -> None:
+        """`starting_sums` tell one KL reference from another."""
+        self.layout, self.policy, self._config, self._ranks = layout, layout.policy, config, ranks
+        self._starting_sums = list(starting_sums)
+        if config.loss.beta:
+            layout.keep_reference()
+        self._layers = checkpointed_layers(self.policy) if config.optim.activation_checkpointing else {}
         if config.optim.activation_checkpointing and not self._layers:
             raise UserError("optim.activation_checkpointing: this model does not mark its layers for it.")
-        self._module, self.optimizer = accelerator.prepare(policy, self._adamw())
         self._skips = {"total": 0, "in_a_row": 0}
+        self._before_update: Callable[[], None] = lambda: None
+        ranks.serve(self)
 
     @property
     def is_skipping(self) -> bool:
         """The last update was not finite, so the weights may have diverged."""
         return self._skips["in_a_row"] > 0
 
-    @property
-    def optimizer_bytes_to_come(self) -> int:
-        """Adam's state is made at its first update."""
-        return 0 if self.optimizer.state else 2 * sum(weight.nbytes for weight in self._weights.values())
-
-    def weights_are_finite(self) -> bool:
-        return all(weight.sum().isfinite() for weight in self._weights.values())
-
     def step(
         self, groups: Sequence[GroupBufferEntry], version: int, before_update: Callable[[], None] = lambda: None
     ) -> dict[str, float]:
         """Takes the weights from `version` to the next. Nothing changes until `before_update` is first called."""
-        optim, loss = self._config.optim, self._config.loss
-        rate = learning_rate(optim, version, self._config.max_steps)
-        for parameter_group in self.optimizer.param_groups:
-            parameter_group["lr"] = rate
-        count, budget = optim.num_mini_batches, self._token_budget(groups)
+        optim, loss, self._before_update = self._config.optim, self._config.loss, before_update
+        rate, count = learning_rate(optim, version, self._config.max_steps), optim.num_mini_batches
         longest, skip_flat = self._config.rollout.max_completion_length, not loss.beta and not loss.entropy_coef
-        batches = [mini_batch(groups[index::count], budget, longest, skip_flat) for index in range(count)]
-        self._score_before_updates(batches)
-        updates: dict[str, list[float]] = defaultdict(list)
-        for batch in batches * optim.num_iterations:
-            try:
-                figures = self.accumulate_gradient(batch)
-                before_update()
-                figures["grad_norm"] = self._update(figures["loss"])
-            finally:
-                self.policy.zero_grad()
-            for name, value in figures.items():
-                updates[name].append(value)
-        means = {name: sum(values) / len(values) for name, values in updates.items()}
+        shares = [
+            mini_batch(groups[index::count], longest, skip_flat).shares(self._ranks.count) for index in range(count)
+        ]
+        updates = self._ranks.each(self._learn, [(own, rate) for own in zip(*shares, strict=True)])[0]
+        for figures in updates:
+            self._count_skip(figures)
+        means = {name: sum(figures[name] for figures in updates) / len(updates) for name in updates[0]}
         return {**means, "learning_rate": rate, "skipped_updates": self._skips["total"]}
 
-    def accumulate_gradient(self, batch: MiniBatch) -> dict[str, float]:
-        config = self._config
-        losses, per_token = [], defaultdict(list)
+    def accumulate_gradient(self, batch: MiniBatch, pieces: Sequence[Piece]) -> dict[str, float]:
+        """Returns the figures of all ranks together."""
+        config, layout = self._config, self.layout
+        losses, sums, counts = [], defaultdict[str, Any](float), Counter[str]()
         with self.policy.running(), replaced(self._layers):
-            for piece in batch.pieces:
-                scores = self._module(piece.batch, config.rollout.temperature, bool(config.loss.entropy_coef))
-                loss, figures = policy_loss(piece.tokens(scores), batch.totals, config.loss)
-                self._accelerator.backward(loss)
+            for piece in pieces:
+                with layout.accumulating(is_last=piece is pieces[-1]):
+                    arguments = config.rollout.temperature, bool(config.loss.entropy_coef), piece.head_chunks
+                    scores = layout.module(piece.batch, *arguments)
+                    loss, figures = policy_loss(piece.tokens(scores), batch.totals, config.loss)
+                    # Ranks average their gradients. A loss that is not finite spoils them, so that all ranks skip.
+                    layout.backward(loss * (self._ranks.count + 0 * loss.detach()))
                 losses.append(loss.detach())
                 for name, values in {**figures, "entropy": scores.entropy.detach()}.items():
-                    per_token[name].append(values.float())
+                    sums[name] += values.sum(dtype=torch.float32)
+                    counts[name] += len(values)
         # For a response that had no pass, the surprise of its sampled tokens estimates the entropy.
         for response in batch.skipped:
-            per_token["entropy"].append(-torch.as_tensor(response.logprobs[response.loss_mask], device=loss.device))
-        means = {name: torch.cat(values).mean().item() for name, values in per_token.items()}
-        return {"loss": torch.stack(losses).sum().item(), **means}
+            sums["entropy"] -= float(response.logprobs[response.loss_mask].sum())
+            counts["entropy"] += int(response.loss_mask.sum())
+        own = [(torch.stack(losses).sum().item(), 0), *((sums[name].item(), counts[name]) for name in sums)]
+        (total_loss, _), *totals = np.sum(self._ranks.everyones(own), axis=0).tolist()
+        means = {name: total / max(count, 1) for name, (total, count) in zip(sums, totals, strict=True)}
+        return {"loss": total_loss, **means}
 
     def state_dict(self) -> dict[str, Any]:
-        moments = {name: self.optimizer.state.get(weight, {}) for name, weight in self._weights.items()}
+        saved = {name: self.layout.saved(name) for name in self.layout.trained}
         return {
-            "weights": self._weights,
-            "optimizer": moments,
+            "weights": {name: weight for name, (weight, _) in saved.items()},
+            "optimizer": {name: moments for name, (_, moments) in saved.items()},
             "skips": self._skips,
-            "reference": self._reference_sums(),
+            "reference": self._starting_sums,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The optimizer's settings stay those of the present config."""
-        shapes = [{name: value.shape for name, value in held.items()} for held in (state["weights"], self._weights)]
-        if shapes[0] != shapes[1]:
+        theirs, ours = (
+            {name: whole_shape(one) for name, one in held.items()} for held in (state["weights"], self.layout.trained)
+        )
+        if theirs != ours:
             raise UserError("The checkpoint holds other weights than this run trains. Use the same model and adapter.")
-        if state["reference"] and self._reference and not np.allclose(state["reference"], self._reference_sums(), 1e-9):
+        if (
+            state["reference"]
+            and self._starting_sums
+            and not np.allclose(state["reference"], self._starting_sums, 1e-9)
+        ):
             raise UserError("The KL reference is the model given, and the run started from another. Load it afresh.")
-        for name, weight in self._weights.items():
-            weight.detach().copy_(state["weights"][name])
-            moments: dict[str, Tensor] = state["optimizer"][name]
-            self.optimizer.state[weight] = {key: value.to(weight.device, copy=True) for key, value in moments.items()}
+        for name in ours:
+            self.layout.restore(name, state["weights"][name], state["optimizer"][name])
         self._skips = state["skips"]
 
-    def _reference_sums(self) -> list[float]:
-        return [weight.sum(dtype=torch.float64).item() for weight in self._reference.values()]
+    def _learn(self, share: tuple[Sequence[MiniBatch], float]) -> list[dict[str, float]]:
+        """Returns each update's figures."""
+        batches, rate = share
+        for parameter_group in self.layout.optimizer.param_groups:
+            parameter_group["lr"] = rate
+        work = [(batch, self._pieces(batch)) for batch in batches]
+        self._score_before_updates([pieces for _, pieces in work])
+        updates = []
+        for batch, pieces in work * self._config.optim.num_iterations:
+            try:
+                figures = self.accumulate_gradient(batch, pieces)
+                self._before_update()
+                updates.append({**figures, "grad_norm": self.layout.update()})
+            finally:
+                self.policy.zero_grad()
+        return updates
 
-    def _adamw(self) -> torch.optim.Optimizer:
-        optim, weights = self._config.optim, self._weights.values()
-        groups = [
-            {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": optim.weight_decay},
-            {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
-        ]
-        return torch.optim.AdamW(groups, betas=(optim.adam_beta1, optim.adam_beta2), eps=optim.adam_epsilon, fused=True)
+    def _pieces(self, batch: MiniBatch) -> list[Piece]:
+        """ZeRO needs as many on every rank, and stage 3 as many calls of the head in each."""
+        pieces = batch.pieces(self._token_budget(batch))
+        chunks = self._ranks.everyones([self.policy.head_chunks(piece.batch) for piece in pieces])
+        pieces = padded(pieces, max(map(len, chunks)))
+        if self.layout.is_sharded:
+            for piece, counts in zip(pieces, zip_longest(*chunks, fillvalue=1), strict=True):
+                piece.head_chunks = max(counts)
+        return pieces
 
-    def _token_budget(self, groups: Sequence[GroupBufferEntry]) -> int:
+    def _token_budget(self, batch: MiniBatch) -> int:
         optim, device = self._config.optim, self.policy.device
         if not self.policy.fast:
             return 0  # one response at a time
         if optim.tokens_per_micro_batch != "auto":
             return optim.tokens_per_micro_batch
         # Gradients and bf16 casts, Adam's state, and four tensors of a head chunk's size.
-        to_come = 1.5 * sum(weight.nbytes for weight in self._weights.values()) + self.optimizer_bytes_to_come
+        to_come = 1.5 * sum(one.nbytes for one in self.layout.trained.values()) + self.layout.optimizer_bytes_to_come
         memory = working_memory(device, spoken_for=int(to_come) + 16 * self.policy.logits_per_chunk)
         fitting = memory // self.policy.activation_bytes_per_token(optim.activation_checkpointing)
         # Under a budget near the prompt's length, each response would compute the prompt again. RAM has the slack.
-        floor = 2 * max(len(group.responses[0].prompt_ids) for group in groups) if device.type == "cpu" else 0
+        floor = 2 * max((len(one.prompt_ids) for one in batch.responses), default=0) if device.type == "cpu" else 0
         return max(min(fitting, _MAX_AUTO_TOKENS), floor)
 
     @torch.no_grad()
-    def _score_before_updates(self, batches: Sequence[MiniBatch]) -> None:
-        temperature = self._config.rollout.temperature
-        for batch in batches:
-            for piece in batch.pieces:
-                if self._reference:
-                    arguments = (piece.batch, temperature)
-                    piece.reference = torch.func.functional_call(self.policy, self._reference, arguments).logprobs
-                if batch is not batches[0]:
-                    piece.old = self.policy(piece.batch, temperature).logprobs
+    def _score_before_updates(self, batches: Sequence[Sequence[Piece]]) -> None:
+        for pieces in batches:
+            for piece in pieces:
+                arguments = piece.batch, self._config.rollout.temperature, False, piece.head_chunks
+                if self._config.loss.beta:
+                    piece.reference = self.layout.reference_scores(*arguments).logprobs
+                if pieces is not batches[0]:
+                    piece.old = self.policy(*arguments).logprobs
 
-    def _update(self, loss: float) -> float:
-        """Returns the gradient's norm before clipping."""
-        limit = self._config.optim.max_grad_norm or math.inf
-        norm = self._accelerator.clip_grad_norm_(self._weights.values(), limit).item()
-        if math.isfinite(loss) and math.isfinite(norm):
-            self.optimizer.step()
+    def _count_skip(self, figures: dict[str, float]) -> None:
+        if math.isfinite(norm := figures["grad_norm"]):
             self._skips["in_a_row"] = 0
-            return norm
+            return
         self._skips = {name: count + 1 for name, count in self._skips.items()}
         if self._skips["in_a_row"] >= MAX_SKIPS_IN_A_ROW:
             raise RunError(
                 f"The loss or gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row. None was applied, and "
                 "the checkpoints are intact. Try a lower optim.learning_rate, or precision fp32."
             )
-        warn(f"Skipped an update whose loss is {loss:.3g} and whose gradient norm is {norm:.3g}.")
-        return norm
+        warn(f"Skipped an update whose loss is {figures['loss']:.3g} and whose gradient norm is {norm:.3g}.")

@@ -14,6 +14,7 @@ from grpo.trainer.assembly import Parts
 from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.display import Display
 from grpo.trainer.logs import batch_metrics, response_metrics, rollout_rows
+from grpo.trainer.rollouts import running_rollouts
 
 
 class Loop:
@@ -32,11 +33,12 @@ class Loop:
         self._display = Display(self._state.log_history, self._state.global_step, self._config.max_steps)
         self._scheduler_at_step_end = parts.scheduler.state_dict()
         self._mid_update = False
+        self._delivered_early = 0.0  # seconds of the next step's work that an evaluation did for it
 
     def run(self, finish: Callable[[], None]) -> None:
         with self._interrupts.caught():
             try:
-                with self._parts.rollouts(self._folder) as (self._events, self._worker), self._display.bar:
+                with running_rollouts(self._parts, self._folder) as (self._events, self._worker), self._display.bar:
                     try:
                         self._train()
                     except BaseException:
@@ -44,7 +46,7 @@ class Loop:
                         raise
             finally:
                 self._parts.scheduler.load_state_dict(self._scheduler_at_step_end)
-            if not self._parts.learner.weights_are_finite():
+            if not self._parts.learner.layout.are_finite():
                 raise RunError("The weights are not finite, so they were not saved. The checkpoints are intact.")
             self._save()
             finish()
@@ -62,6 +64,8 @@ class Loop:
             if due and not self._parts.learner.is_skipping:
                 self._collect_drafts()
                 self._save()
+        if control.should_training_stop:
+            self._collect_drafts()
 
     def _start_engine(self) -> None:
         engine, facts = self._worker.engine, self._folder.facts()
@@ -71,6 +75,7 @@ class Loop:
 
     def _step(self) -> dict[str, Any]:
         scheduler, version, began = self._parts.scheduler, self._state.global_step, time.perf_counter()
+        began, self._delivered_early = began - self._delivered_early, 0.0
         self._callbacks.fire("on_step_begin")
         with self._interrupts.allowed():
             steps_left = self._config.max_steps - version
@@ -101,7 +106,7 @@ class Loop:
         """On the event loop, where groups go on finishing, so that the state and the figures are of one moment."""
         scheduler, worker = self._parts.scheduler, self._worker
         self._scheduler_at_step_end, self._state.epoch = scheduler.state_dict(), self._parts.source.epoch
-        return scheduler.take_metrics() | worker.engine.take_metrics(), worker.scorer.take_metrics()
+        return scheduler.take_metrics() | worker.engine.take_metrics(), worker.tally.take_metrics()
 
     def _collect_drafts(self) -> None:
         """Has the engine give back what it has written, for a checkpoint. It then goes on."""
@@ -147,18 +152,21 @@ class Loop:
         parts, worker = self._parts, self._worker
         size, state = self._config.rollout.num_generations_eval, self._state_for_rewards()
         with self._interrupts.allowed():
+            began = time.perf_counter()
             self._events.run(worker.engine.update(self._state.global_step))
+            self._delivered_early = time.perf_counter() - began if self._state.global_step else 0.0
             sampled = sample_held_out(worker, parts.held_out, parts.eval_sampling, size, self._config.seed, state)
             responses = self._events.run(sampled)
-        measured = worker.scorer.take_metrics("eval") | response_metrics(responses)
+        measured = worker.tally.take_metrics("eval") | response_metrics(responses)
         metrics = {f"eval/{name}": value for name, value in measured.items()}
         self._callbacks.fire("on_evaluate", metrics=metrics)
         return metrics
 
     def _save_what_is_whole(self) -> None:
-        step = self._state.global_step
-        if step and not self._mid_update and self._parts.learner.weights_are_finite():
-            say(f"Stopping: saving step {step}. (After a signal, accelerate launch allows five seconds for this.)")
+        step, layout = self._state.global_step, self._parts.learner.layout
+        has_lost_shards = layout.zero_stage and self._parts.ranks.is_broken
+        if step and not self._mid_update and not has_lost_shards and layout.are_finite():
+            say(f"Stopping: saving step {step}. (After a signal, accelerate launch allows only seconds for this.)")
             self._save()
             say("Saved. Go on with --resume true.")
 

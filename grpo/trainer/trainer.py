@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from grpo.runtime.errors import UserError
 from grpo.runtime.files import written_aside
 from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.tracking import tracking
-from grpo.trainer.assembly import assemble
+from grpo.trainer.assembly import Assembly, Given
 from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.config import GRPOConfig
 from grpo.trainer.loop import Loop
@@ -26,6 +27,8 @@ _FIXED_ON_RESUME = ("model", "seed", "lora.", "data.shuffle_dataset", "rollout.g
 
 class GRPOTrainer:
     """Checks the settings, data and rewards, then loads the model. An argument replaces its setting in `args`.
+
+    Under a launcher every rank makes one and calls its methods. Rewards and callbacks run on rank 0 alone.
 
     Args:
         model: A Hub id, a folder, a PEFT adapter's folder, or a loaded model.
@@ -58,19 +61,16 @@ class GRPOTrainer:
         # A config that named only some of the rewards would repeat a different run.
         config.rewards = [] if any(map(callable, rewards)) else rewards
         self._folder = RunFolder(config.output_dir)
-        self._folder.check(config.resume)
-        source_state = self._check_resume()
         model = config.model if model is None else model
-        self._parts = assemble(
-            config, model, rewards, train_dataset, eval_dataset, processing_class, peft_config, source_state
-        )
-        self.model = self._parts.learner.policy.model
-        self.processing_class = self._parts.tokenizer
-        self.state = TrainerState(max_steps=config.max_steps)
-        context = {"model": self.model, "processing_class": self.processing_class}
-        self._callbacks = Callbacks(
-            callbacks or [], config, self.state, optimizer=self._parts.learner.optimizer, **context
-        )
+        given = Given(model, rewards, train_dataset, eval_dataset, processing_class, peft_config)
+        assembly = Assembly(config, given, self._check_folder)
+        self._ranks, self._layout = assembly.ranks, assembly.learner.layout
+        self.model, self.processing_class = self._layout.policy.model, assembly.tokenizer
+        self.state = TrainerState(max_steps=config.max_steps, is_world_process_zero=not self._ranks.rank)
+        if not self._ranks.rank:
+            self._parts = assembly.parts()
+        context = {"model": self.model, "processing_class": self.processing_class, "optimizer": self._layout.optimizer}
+        self._callbacks = Callbacks(callbacks or [], config, self.state, **context)
         self._has_trained = False
 
     def train(self) -> None:
@@ -78,6 +78,16 @@ class GRPOTrainer:
 
         On Ctrl-C or SIGTERM it saves the last whole step and raises KeyboardInterrupt. Called again, it goes on.
         """
+        self.state.global_step = self._ranks.lead(self._train)
+
+    def save_model(self, path: str | Path | None = None) -> None:
+        """Writes a plain Hugging Face model or PEFT adapter, with its tokenizer; by default to the run's `final/`."""
+        if self._layout.zero_stage:
+            self._ranks.lead(lambda: self._save_model(path))
+        elif not self._ranks.rank:
+            self._save_model(path)
+
+    def _train(self) -> int:
         config, folder = self.args, self._folder
         with folder.locked():
             folder.check(config.resume or self._has_trained)
@@ -92,21 +102,19 @@ class GRPOTrainer:
             ) as track:
                 Loop(self._parts, folder, self._callbacks, track).run(finish=self._finish)
         say(f"The trained model is in {folder.final}.")
+        return self.state.global_step
 
-    def save_model(self, path: str | Path | None = None) -> None:
-        """Writes a plain Hugging Face model or PEFT adapter, with its tokenizer; by default to the run's `final/`."""
-        if path is not None:
-            save_pretrained(self.model, self.processing_class, Path(path).expanduser())
-            return
-        with written_aside(self._folder.final) as draft:
-            save_pretrained(self.model, self.processing_class, draft)
+    def _save_model(self, path: str | Path | None) -> None:
+        with nullcontext(Path(path).expanduser()) if path is not None else written_aside(self._folder.final) as folder:
+            save_pretrained(self._layout.model_to_save(), self.processing_class, folder)
 
     def _finish(self) -> None:
         self.save_model()
         self._callbacks.fire("on_train_end")
 
-    def _check_resume(self) -> dict[str, Any] | None:
+    def _check_folder(self) -> dict[str, Any] | None:
         """Returns the saved place in the data, which can be checked once the data is read."""
+        self._folder.check(self.args.resume)
         checkpoints = self._folder.checkpoints
         if not (steps := checkpoints.steps()):
             return None

@@ -7,7 +7,7 @@ from transformers import AttentionInterface
 
 from grpo.models.attention import IMPLEMENTATION, TreeAttention
 from grpo.models.forwards import checkpointed_layers, replaced
-from grpo.models.packing import build_tree, pack
+from grpo.models.packing import PADDING, build_tree, pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from tests import tiny
@@ -143,11 +143,10 @@ def test_the_model_is_left_as_it_was():
 def test_counts_can_be_fixed_with_padding_that_has_no_gradient():
     policy = make_policy(make_model())
     assert_matches_plain(policy, uneven_responses(), head_chunks=5)
-    real, *padding = pack(uneven_responses(), 10_000, at_least=3)
     calls = []
     policy.model.lm_head.register_forward_hook(lambda *_: calls.append(1))
-    scores = policy(padding[0], head_chunks=5)
-    assert (len(real.indices), len(padding), len(calls), len(scores.logprobs)) == (12, 2, 5, 0)
+    scores = policy(PADDING, head_chunks=5)
+    assert (len(calls), len(scores.logprobs)) == (5, 0)
     scores.logprobs.sum().backward()
     assert all(weight.grad is not None and not weight.grad.any() for weight in policy.parameters())
 

@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from grpo.rollout.engine import Request, Sampling
+from grpo.rollout.local.decoding import Decoding
 from grpo.rollout.local.engine import LocalEngine
 from grpo.rollout.local.sampling import Draft, sample
 from grpo.rollout.local.shared import SharedPrefixDecoder
@@ -39,7 +40,7 @@ async def generate_all(engine, requests):
 
 
 def generate(loop, policy, requests, memory=None):
-    return loop.run(generate_all(LocalEngine(policy, TOKENIZER, loop, memory), requests))
+    return loop.run(generate_all(LocalEngine(Decoding(policy, TOKENIZER, memory), loop), requests))
 
 
 def largest_gap(model, requests, results):
@@ -101,7 +102,7 @@ def test_new_responses_join_as_others_leave_within_the_budget():
 def test_late_requests_that_do_not_fit_the_running_batch(loop):
     policy, early = make_policy(make_model()), make_requests(Sampling(12))
     late = [*early[:2], Request(np.array([5], np.int32), Sampling(30, 0.5), 0), *make_requests(lead=40)[:3]]
-    engine = LocalEngine(policy, TOKENIZER, loop)
+    engine = LocalEngine(Decoding(policy, TOKENIZER), loop)
 
     async def staggered():
         first = asyncio.ensure_future(generate_all(engine, early))
@@ -120,7 +121,7 @@ def test_after_a_large_update_it_samples_the_new_weights_and_not_the_old(loop, t
         return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear")) if lora else model
 
     model, requests = build(), make_requests(lead=300)[:6]
-    engine = LocalEngine(make_policy(model), TOKENIZER, loop)
+    engine = LocalEngine(Decoding(make_policy(model), TOKENIZER), loop)
     loop.run(generate_all(engine, requests))
     tiny.shake(model, 0.1)
     loop.run(engine.update(7))
@@ -134,7 +135,7 @@ def test_after_a_large_update_it_samples_the_new_weights_and_not_the_old(loop, t
 def test_an_interrupted_response_continues_from_its_ids(loop, kind):
     policy, request = make_policy(make_model(kind)), make_requests(Sampling(20))[0]
     (whole,) = generate(loop, policy, [request])
-    engine, passes = LocalEngine(policy, TOKENIZER, loop), []
+    engine, passes = LocalEngine(Decoding(policy, TOKENIZER), loop), []
 
     def interrupt_at_the_fifth_pass(*_):
         passes.append(1)

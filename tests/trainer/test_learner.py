@@ -8,7 +8,9 @@ from accelerate import Accelerator
 
 from grpo import GRPOConfig
 from grpo.buffer import GroupAwareReplayBuffer
+from grpo.runtime.ranks import Ranks
 from grpo.trainer.batches import mini_batch
+from grpo.trainer.layout import Layout
 from grpo.trainer.learner import Learner
 from tests import tiny
 from tests.tiny import make_model, make_policy, make_response, plain_logprobs, random_ids, relative_error
@@ -31,7 +33,7 @@ def make_groups(model, rewards=REWARDS):
 
 def make_learner(model, loss=None, **optim):
     config = GRPOConfig(loss=loss, optim={"learning_rate": 1e-3, **optim}, rollout={"max_completion_length": 64})
-    return Learner(make_policy(model), config, Accelerator(mixed_precision="no"))
+    return Learner(Layout(make_policy(model), config, Accelerator(mixed_precision="no"), Ranks()), config, Ranks())
 
 
 def plain_loss(model, groups, kind="dapo", reference=None, beta=0.0):
@@ -63,13 +65,14 @@ def test_the_gradient_depends_on_the_batch_alone(kind, architecture):
     loss.backward()
     expected = tiny.take_gradient(model)
     for budget, skip_flat in ((1, True), (40, False), (90, True), (10_000, True)):
-        figures = learner.accumulate_gradient(mini_batch(groups, budget, 64, skip_flat))
+        batch = mini_batch(groups, 64, skip_flat)
+        figures = learner.accumulate_gradient(batch, batch.pieces(budget))
         assert relative_error(tiny.take_gradient(model), expected) < 1e-5
         assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
 
 
 def test_flat_groups_get_no_pass_but_stay_in_the_normaliser():
-    batch = mini_batch(make_groups(make_model()), 10_000, 64, skip_flat=True)
+    batch = mini_batch(make_groups(make_model()), 64, skip_flat=True)
     assert sorted(len(response.ids) for response in batch.skipped) == [2, 9, 30]
     assert (batch.totals.responses, batch.totals.tokens) == (11, sum(map(sum, LENGTHS)) - 40)
 
@@ -145,4 +148,4 @@ def test_a_nan_never_reaches_the_weights(fault):
         model.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
     assert learner.step(groups, 0)["skipped_updates"] == 1
     assert all(weight.equal(before[name]) for name, weight in model.state_dict().items())
-    assert not learner.optimizer.state
+    assert not learner.layout.optimizer.state

@@ -145,7 +145,7 @@ def test_ctrl_c_saves_the_last_whole_step(tiny_model, tmp_path, moment):
     if moment == "backward":
         trainer.model.model.norm.weight.register_hook(press)
     elif moment == "update":
-        trainer._parts.learner.optimizer.optimizer.register_step_pre_hook(press)
+        trainer._parts.learner.layout.optimizer.register_step_pre_hook(press)
     else:
         trainer.model.model.norm.register_forward_hook(press)
     with pytest.raises(KeyboardInterrupt):

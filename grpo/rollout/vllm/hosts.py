@@ -125,7 +125,9 @@ def serve_command(plan: Plan, gpus: Sequence[str], exported: Path, gpu_share: fl
 
 def serve_environment(plan: Plan, gpus: Sequence[str]) -> dict[str, str]:
     """The user's variables win over the defaults."""
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1"}
+    if not plan.rollout.ray.workers:  # a worker's server may have to reach a learner on another machine
+        defaults["NCCL_SOCKET_IFNAME"] = "lo"
     fixed = {
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(plan.delivery == "lora")),

@@ -5,7 +5,8 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
-from grpo.rollout.vllm.client import GENERATE, Refused, Server, ServerLost
+from grpo.rollout.sampler import Facts, Lost
+from grpo.rollout.vllm.client import GENERATE, Client, Refused
 from grpo.rollout.vllm.plan import Plan
 from grpo.runtime.errors import UserError
 
@@ -14,17 +15,17 @@ NCCL_FLAG = ("--weight-transfer-config", '{"backend": "nccl"}')
 
 async def check_attached(plan: Plan) -> None:
     for url in plan.config.urls:
-        async with aclosing(Server(url, plan.config.timeout)) as server:
+        async with aclosing(Client(plan.config, url)) as server:
             try:
                 if not await server.is_healthy():
-                    raise ServerLost("/health is not answered with 200")
+                    raise Lost("/health is not answered with 200")
                 await inspect_server(server, plan)
-            except (ServerLost, Refused, json.JSONDecodeError, LookupError) as error:
+            except (Lost, Refused, json.JSONDecodeError, LookupError) as error:
                 raise UserError(f"rollout.vllm.urls: no working vLLM server is at {url}: {error}") from None
 
 
-async def inspect_server(server: Server, plan: Plan) -> str:
-    """Fills in the server's model name, dtype and state, and returns vLLM's version."""
+async def inspect_server(server: Client, plan: Plan) -> Facts:
+    """Fills in the server's model name too, and whether it takes seeds."""
     try:
         base = json.loads(await server.get("/v1/models"))["data"][0]
     except Refused as refusal:
@@ -48,17 +49,16 @@ async def inspect_server(server: Server, plan: Plan) -> str:
         missing.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
     if await _has_route(server, "/pause"):
         settings = json.loads(await server.get("/server_info?config_format=json"))["vllm_config"]
-        server.dtype = settings["model_config"]["dtype"].removeprefix("torch.")
-        server.is_on_gpu = settings["device_config"]["device"] != "cpu"
+        is_on_gpu = settings["device_config"]["device"] != "cpu"
         # On a CPU, a seeded request whose prompt is split into chunks kills the engine.
-        server.takes_seeds = server.is_on_gpu or not settings["scheduler_config"]["enable_chunked_prefill"]
+        server.takes_seeds = is_on_gpu or not settings["scheduler_config"]["enable_chunked_prefill"]
         missing += _missing_flags(settings, plan)
     else:
         missing.append("VLLM_SERVER_DEV_MODE=1")
     if missing:
         raise UserError(f"The vLLM server at {server.url} must be started with: {'; '.join(missing)}.")
-    server.is_asleep = json.loads(await server.get("/is_sleeping"))["is_sleeping"]
-    return json.loads(await server.get("/version"))["version"]
+    version = json.loads(await server.get("/version"))["version"]
+    return Facts(settings["model_config"]["dtype"].endswith("float32"), is_on_gpu, {"vllm": version})
 
 
 def logprobs_mode(temperature: float) -> str:
@@ -81,7 +81,7 @@ def _missing_flags(settings: dict[str, Any], plan: Plan) -> list[str]:
     return missing
 
 
-async def _has_route(server: Server, route: str) -> bool:
+async def _has_route(server: Client, route: str) -> bool:
     """A route that takes only POST answers a GET with 405."""
     try:
         await server.get(route)

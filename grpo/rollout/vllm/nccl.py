@@ -11,21 +11,22 @@ from urllib.parse import urlsplit
 import torch
 
 from grpo.models.export import Export
-from grpo.rollout.vllm.client import Refused, Server
-from grpo.rollout.vllm.delivery import check_complete
+from grpo.models.weights import check_complete
+from grpo.rollout.delivery import Delivery
+from grpo.rollout.sampler import Lost
 from grpo.rollout.vllm.hosts import free_port
+from grpo.rollout.vllm.server import Server
+from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, brief
 
 _OTHER_WAY = "To do without NCCL, set rollout.vllm.delivery to files."
 
 
-class NcclDelivery:
+class NcclDelivery(Delivery):
     """Each server has a group of its own, with the learner as rank 0, so that losing one disturbs no other.
 
     Joining and broadcasting block each side until the other takes part, so the request runs beside our half.
     """
-
-    replaces_all_weights = True
 
     def __init__(self, weights: Export, device: torch.device, compute: Executor, timeout: float) -> None:
         self._weights, self._device, self._compute, self._timeout = weights, device, compute, timeout
@@ -47,8 +48,9 @@ class NcclDelivery:
         update = {"names": names, "dtype_names": [str(one).removeprefix("torch.") for one in dtypes], "shapes": shapes}
         try:
             await server.post("/start_weight_update")
-        except Refused as refusal:
-            raise RunError(f"{refusal} If an earlier run ended during a delivery, restart the server.") from None
+        except Lost as loss:
+            warn(f"If an earlier run ended during a delivery, restart the server: {loss}")
+            raise
         try:
             ours = asyncio.wrap_future(self._compute.submit(self._broadcast, server))
             await asyncio.gather(server.post("/update_weights", update_info=update), ours)

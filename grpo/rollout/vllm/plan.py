@@ -10,13 +10,12 @@ from typing import Any, Literal
 
 import torch
 
-from grpo.models.hardware import Precision
+from grpo.models.hardware import Precision, learner_gpus, visible_gpus
 from grpo.models.loading import ModelSource
 from grpo.rollout.config import RolloutConfig, VllmConfig
+from grpo.rollout.probe import PROBE_LENGTH
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
-
-PROBE_LENGTH = 264  # long enough to be served from the prefix cache, which a stale one would spoil
 
 _LORA_RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
 _BEYOND_PLAIN_LORA = ("use_dora", "modules_to_save", "trainable_token_indices", "lora_bias", "alora_invocation_tokens")
@@ -28,7 +27,7 @@ class Plan:
     model: str  # the base's Hub id or folder
     needs_export: bool  # the learner's model is not the one that vLLM would make of `model`
     executable: str
-    gpus: list[list[str]]  # each managed server's, as CUDA_VISIBLE_DEVICES names them; none on a CPU
+    gpus: list[list[str]]  # each managed server's, as CUDA_VISIBLE_DEVICES names them; none on a CPU or on Ray
     shares_gpu: bool  # with the learner
     delivery: Literal["lora", "files", "nccl"]
     lora_rank: int  # the least limit on ranks that vLLM offers and the adapter fits
@@ -43,26 +42,31 @@ class Plan:
     def max_staleness(self) -> int:
         if self.rollout.max_staleness != "auto":
             return self.rollout.max_staleness
-        return 2 if self.config.urls or (any(self.gpus) and not self.shares_gpu) else 0
+        return 2 if self.config.urls or self.rollout.ray.workers or (any(self.gpus) and not self.shares_gpu) else 0
 
 
 def plan_servers(
-    rollout: RolloutConfig, source: ModelSource, adapter: Any, device: torch.device, precision: Precision, longest: int
+    rollout: RolloutConfig,
+    source: ModelSource,
+    adapter: Any,
+    device: torch.device,
+    precision: Precision,
+    longest: int,
+    local_ranks: int = 1,
 ) -> Plan | None:
     """None if the local engine is to run. `adapter` is the PEFT config of what is trained, if that is an adapter."""
-    config, on_gpu = rollout.vllm, device.type == "cuda"
+    config, on_ray = rollout.vllm, rollout.ray.workers > 0
+    on_gpu = worker_gpus(rollout, device) > 0 if on_ray else device.type == "cuda"
     if rollout.engine == "local" or (rollout.engine == "auto" and not on_gpu and not config.urls):
         return None
-    # An environment that is not activated has its programs beside its Python, and not on the path.
-    search_path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    executable = shutil.which(Path(config.executable).expanduser(), path=search_path)
+    executable = find_program(config.executable)
     is_part = source.is_part_of_checkpoint
     obstacle = _adapter_obstacle(adapter)
     if adapter and config.urls and is_part:
         obstacle = "a server of yours runs all of this checkpoint, and would ignore an adapter for its text model"
     if adapter and on_gpu and precision == "fp32" and not config.urls:
         obstacle = "on a GPU it runs adapters in half precision only, and `precision` is fp32"
-    if not executable and not config.urls:
+    if not executable and not config.urls and not (rollout.ray.address and rollout.engine == "vllm"):
         obstacle = (
             f"there is no program {config.executable!r}. "
             "Install it with pip install '.[vllm]' in grpo's folder, or set rollout.vllm.executable"
@@ -74,24 +78,38 @@ def plan_servers(
         raise UserError(f"vLLM cannot be used: {obstacle}. The other choice is --rollout.engine local.")
     if rollout.temperature != 1 and (rollout.top_k or rollout.top_p < 1):
         warn("At this temperature vLLM's log-probs are taken after top-k and top-p, which will show as a log-prob gap.")
-    visible = _visible_gpus() if on_gpu else []
-    gpus = [] if config.urls else assign_gpus(config, visible, device.index or 0)
-    shares_gpu = on_gpu and any(visible[device.index or 0] in own for own in gpus)
+    visible = visible_gpus() if on_gpu else []
+    learners = learner_gpus(device, local_ranks) if visible else []
+    gpus = [] if config.urls or on_ray else assign_gpus(config, visible, learners)
+    shares_gpu = any(visible[index] in own for own in gpus for index in learners)
+    can_broadcast = on_gpu and device.type == "cuda" and not shares_gpu and rollout.ray.delivery == "auto"
     return Plan(
         rollout=rollout,
         model=source.base,
         needs_export=not isinstance(source.model, str) or is_part,
-        executable=str(Path(executable or "").absolute()),
+        executable=executable or "",
         gpus=gpus,
         shares_gpu=shares_gpu,
-        delivery="lora" if adapter else _full_delivery(config, on_gpu, shares_gpu),
+        delivery="lora" if adapter else _full_delivery(config, can_broadcast),
         lora_rank=next(limit for limit in _LORA_RANK_LIMITS if limit >= _rank(adapter)) if adapter else 0,
         context=max(longest, min(PROBE_LENGTH, source.context_length or PROBE_LENGTH)),
         precision=precision,
     )
 
 
-def assign_gpus(config: VllmConfig, visible: list[str], learner: int) -> list[list[str]]:
+def find_program(name: str) -> str | None:
+    """An environment that is not activated has its programs beside its Python, and not on the path."""
+    search_path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    found = shutil.which(Path(name).expanduser(), path=search_path)
+    return found and str(Path(found).absolute())
+
+
+def worker_gpus(rollout: RolloutConfig, learner: torch.device) -> int:
+    default = rollout.vllm.tensor_parallel_size if learner.type == "cuda" else 0
+    return default if rollout.ray.gpus is None else rollout.ray.gpus
+
+
+def assign_gpus(config: VllmConfig, visible: list[str], learners: list[int]) -> list[list[str]]:
     """By default the servers take the GPUs that the learner leaves, or if those are too few, share its own."""
     size = config.tensor_parallel_size
     if not visible:
@@ -100,9 +118,9 @@ def assign_gpus(config: VllmConfig, visible: list[str], learner: int) -> list[li
         return [[] for _ in range(config.servers or 1)]
     if len(set(config.gpus)) < len(config.gpus) or any(index >= len(visible) for index in config.gpus):
         raise UserError(f"rollout.vllm.gpus = {config.gpus}: name each once, from 0 to {len(visible) - 1}.")
-    others = [index for index in range(len(visible)) if index != learner]
+    others = [index for index in range(len(visible)) if index not in learners]
     least = size * (config.servers or 1)
-    offered = config.gpus or (others if len(others) >= least else [*others, learner])
+    offered = config.gpus or (others if len(others) >= least else [*others, *learners])
     servers = config.servers or max(1, len(offered) // size)
     if len(offered) < least or (config.gpus and len(offered) != servers * size):
         raise UserError(
@@ -112,13 +130,8 @@ def assign_gpus(config: VllmConfig, visible: list[str], learner: int) -> list[li
     return [[visible[index] for index in offered[first : first + size]] for first in range(0, servers * size, size)]
 
 
-def _visible_gpus() -> list[str]:
-    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [name.strip() for name in named.split(",")][:count] if named else [str(index) for index in range(count)]
-
-
-def _full_delivery(config: VllmConfig, on_gpu: bool, shares_gpu: bool) -> Literal["files", "nccl"]:
-    possible = on_gpu and not shares_gpu and find_spec("vllm") is not None
+def _full_delivery(config: VllmConfig, can_broadcast: bool) -> Literal["files", "nccl"]:
+    possible = can_broadcast and find_spec("vllm") is not None
     if config.delivery == "nccl" and not possible:
         raise UserError(
             "rollout.vllm.delivery = nccl needs the learner and the servers on different GPUs, "

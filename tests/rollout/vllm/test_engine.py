@@ -11,9 +11,11 @@ import pytest
 import safetensors.torch
 from transformers import AutoModelForCausalLM
 
+from grpo.rollout.config import VllmConfig
 from grpo.rollout.engine import Request
-from grpo.rollout.vllm.client import Server
+from grpo.rollout.vllm.client import Client
 from grpo.rollout.vllm.delivery import FileDelivery
+from grpo.rollout.vllm.server import Server
 from grpo.runtime.errors import RunError
 from tests import tiny
 from tests.runs import wait_for
@@ -40,7 +42,7 @@ def attach(served_model, server, model, tmp_path):
 
 async def ask(url, route, **body):
     """As somebody else who reaches the server."""
-    other = Server(url, 60)
+    other = Client(VllmConfig(), url)
     try:
         return await (other.post(route, **body) if body else other.get(route))
     finally:
@@ -142,7 +144,7 @@ def without(name):
 
 
 def test_a_tensor_left_out_of_the_files_is_named(attach, monkeypatch):
-    monkeypatch.setattr("grpo.models.export.save_file", without("model.layers.1.self_attn.k_proj.weight"))
+    monkeypatch.setattr("grpo.models.weights.save_file", without("model.layers.1.self_attn.k_proj.weight"))
     with pytest.raises(RunError, match=r"layers\.1\.self_attn\.k_proj\.weight is missing"), attach():
         pass
 
@@ -216,3 +218,43 @@ def test_the_calls_that_share_a_gpu(attach, model, server):
         loop.run(engine.update(1))
         assert gap(model, requests, waiting.result(60)) < 1e-4
         assert json.loads(loop.run(ask(server, "/is_sleeping"))) == {"is_sleeping": False}
+
+
+def test_a_server_that_fails_a_delivery_gets_it_again(attach, model, monkeypatch):
+    """It answers 500 and stays healthy, as after running out of memory."""
+    post, faults = Server.post, ["no_such_method"]
+
+    def failing_once(self, route, **body):
+        return post(self, route, **body | ({"method": faults.pop()} if "method" in body and faults else {}))
+
+    requests = long_requests()
+    with attach() as (loop, engine):
+        monkeypatch.setattr(Server, "post", failing_once)
+        tiny.shake(model, 0.1)
+        loop.run(engine.update(1))
+        assert gap(model, requests, loop.run(generate_all(engine, requests))) < 1e-4
+        assert engine.take_metrics()["vllm/restarts"] == 1
+
+
+def test_a_replacement_that_is_lost_as_it_falls_asleep_does_not_hold_the_learner(attach, monkeypatch):
+    start, releases = Server.start, []
+
+    async def start_as_the_batch_completes(self):
+        releases.append(asyncio.create_task(engine.release()))
+        return await start(self)
+
+    async def die(self):
+        raise self.lose("it died")
+
+    with attach(shares_gpu=True) as (loop, engine):
+        monkeypatch.setattr(Server, "start", start_as_the_batch_completes)
+        monkeypatch.setattr(Server, "sleep", die)
+        loop.call(lambda: engine._samplers[0].lose("it died"))
+
+        async def released():
+            while not releases:
+                await asyncio.sleep(0.02)
+            await releases[0]
+
+        loop.run(asyncio.wait_for(released(), 30))
+        assert engine.take_metrics()["vllm/restarts"] == 2

@@ -15,8 +15,8 @@ import yaml
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from grpo.rollout.vllm.client import Server
 from grpo.rollout.vllm.inspection import inspect_server
+from grpo.rollout.vllm.server import Server
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.run_folder import RunFolder
 from tests import tiny
@@ -61,7 +61,7 @@ def assert_updates_arrive(plan, model, folder, tolerance=1e-4, updates=1):
 
 def api_processes(parent):
     children = (one for one in psutil.Process(parent).children() if one.status() != psutil.STATUS_ZOMBIE)
-    return [one for one in children if "serve" in one.cmdline() and any("/.vllm-" in word for word in one.cmdline())]
+    return [one for one in children if "serve" in one.cmdline() and any("/.weights-" in word for word in one.cmdline())]
 
 
 def test_an_untied_model_that_is_only_in_memory(tmp_path):
@@ -100,7 +100,7 @@ def test_two_servers_share_the_groups_and_a_killed_one_is_replaced(served_model,
         return version
 
     monkeypatch.setattr(Server, "generate", recorded)
-    monkeypatch.setattr("grpo.rollout.vllm.engine.inspect_server", counted)
+    monkeypatch.setattr("grpo.rollout.vllm.server.inspect_server", counted)
     versions.on_step_end = after_the_restart
     rollout = {**MANAGED, **LONG_TAILED, "max_staleness": 1, "vllm": {"executable": CPU_VLLM, "servers": 2}}
     train(
@@ -163,7 +163,7 @@ def test_after_sigkill_of_the_trainer_no_child_remains_and_it_resumes(served_mod
     steps = RunFolder(tmp_path / "run").checkpoints.steps()[-1] + 4
     subprocess.run([*command, str(steps)], cwd=tmp_path, check=True)
     assert_every_group_is_accounted_for(tmp_path / "run")
-    assert not list(tmp_path.glob("run/.vllm*"))
+    assert not list(tmp_path.glob("run/.weights*"))
 
 
 def test_the_flags_that_a_stock_server_lacks_are_named(served_model, tmp_path, monkeypatch):

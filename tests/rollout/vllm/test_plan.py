@@ -37,9 +37,9 @@ from tests.servers import CPU_VLLM, make_plan
 def test_gpus(gpus, settings, expected):
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
-            assign_gpus(VllmConfig(**settings), list(gpus), learner=0)
+            assign_gpus(VllmConfig(**settings), list(gpus), learners=[0])
     else:
-        assert assign_gpus(VllmConfig(**settings), list(gpus), learner=0) == list(map(list, expected))
+        assert assign_gpus(VllmConfig(**settings), list(gpus), learners=[0]) == list(map(list, expected))
 
 
 @pytest.mark.parametrize(("visible", "theirs", "staleness"), [("5", "5", 0), ("5, GPU-7", "GPU-7", 2)])

@@ -1,0 +1,187 @@
+"""A buffer that lives in a Ray actor, between producers and a learner in other processes."""
+
+import io
+import math
+import pickle
+import sys
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from grpo.buffer.groups import GroupBufferEntry, restored_group, stored_group
+from grpo.buffer.queue import BatchQueue
+from grpo.runtime import cluster
+
+_NAMESPACE = "grpo"
+_STATE_VERSION = 1
+_SECONDS_PER_WAIT = 10.0
+_OPEN: dict[str, Any] = {}  # Ray ends an actor once its first handle is collected, whatever copies are in use
+
+
+class DetachedReplayBuffer:
+    """Queues groups, or transitions, and gives them out as whole batches, oldest first. Thread-safe.
+
+    It can be pickled, and so passed to Ray tasks and to other processes. It lasts until `close`, or until the
+    process that made it ends. With no Ray connected, it joins $RAY_ADDRESS or starts one on loopback.
+
+    Args:
+        sample_batch_size: Items in a batch. A group is one item.
+        limit: The most batches that it holds before producers wait; 0 or less: no limit.
+    """
+
+    def __init__(self, sample_batch_size: int, limit: int = 0) -> None:
+        if sample_batch_size < 1:
+            raise ValueError(f"sample_batch_size is {sample_batch_size}, but must be at least 1")
+        self.sample_batch_size, self.limit = sample_batch_size, limit
+        ray, self._name = cluster.connect(), f"buffer-{uuid.uuid4().hex}"
+        self._credentials = cluster.credentials()
+        # On this machine, so that losing a worker's loses nothing that it has handed in.
+        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+            ray.get_runtime_context().get_node_id(), soft=True
+        )
+        placed = ray.remote(BatchQueue).options(
+            name=self._name, namespace=_NAMESPACE, num_cpus=0, max_concurrency=100_000, scheduling_strategy=here
+        )
+        self._actor = _OPEN[self._name] = placed.remote(sample_batch_size, limit)
+
+    def append(self, experience: Any, timeout: float | None = None) -> None:
+        """Adds a list of groups, or a TensorDict whose first dimension counts transitions.
+
+        While the buffer is full it waits. After `timeout` seconds it raises TimeoutError, and takes back the items
+        that have not been sampled.
+        """
+        run, kind = _packed(experience)
+        if (added := self._ask("put", run, kind, timeout)) < len(run):
+            kept = f"the first {added} of the {len(run)} items were" if added else "nothing was"
+            raise TimeoutError(f"The buffer was still full after {timeout} s, and {kept} added.")
+
+    def extend(self, items: Iterable[Any], timeout: float | None = None) -> None:
+        """As `append`, for groups or single transitions."""
+        items = items if _is_tensordict(items) else list(items)
+        if isinstance(items, list) and items and all(map(_is_tensordict, items)):
+            items = sys.modules["torch"].stack(items)
+        self.append(items, timeout)
+
+    def sample(self, worker_rank: int = 0, to_device: Any = "cpu", timeout: float | None = None) -> Any:
+        """Waits for the oldest batch and removes it, or raises TimeoutError. Its tensors are put on `to_device`.
+
+        All ranks share one queue, whatever their `worker_rank`, so each batch goes to one of them.
+        """
+        give_up = math.inf if timeout is None else time.monotonic() + timeout
+        while (runs := self._ask("take")) is None:
+            if (left := give_up - time.monotonic()) <= 0:
+                raise TimeoutError(f"No batch of {self.sample_batch_size} arrived within {timeout} s.")
+            self._ask("wait", min(left, _SECONDS_PER_WAIT))
+        return _unpacked(runs, to_device)
+
+    def get_length(self) -> int:
+        """The number of whole batches."""
+        return self._ask("length")
+
+    def clear(self) -> None:
+        """Drops all that it holds, part of a batch too. Producers that were waiting go on."""
+        self._ask("replace", [], None)
+
+    def close(self) -> None:
+        """Ends it for every holder. Their calls, those that are waiting too, raise RuntimeError."""
+        with suppress(LookupError):  # somebody already has
+            actor = self._handle()
+            cluster.connect().kill(actor)
+        _OPEN.pop(self._name, None)
+        self._name = ""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What it holds, part of a batch too."""
+        held, state = _unpacked(self._ask("contents"), "cpu"), {"format_version": _STATE_VERSION}
+        if _is_tensordict(held):
+            return {**state, "transitions": held.to_dict(), "batch_size": list(held.batch_size)}
+        groups = [{"entry": stored_group(one)} if isinstance(one, GroupBufferEntry) else {"value": one} for one in held]
+        return {**state, "groups": groups}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replaces what it holds, even past `limit`."""
+        if state["format_version"] > _STATE_VERSION:
+            raise ValueError(f"The state has format {state['format_version']}, which needs a later grpo.")
+        if "groups" in state:
+            held = [restored_group(one["entry"]) if "entry" in one else one["value"] for one in state["groups"]]
+        else:
+            from tensordict import TensorDict
+
+            held = TensorDict(state["transitions"], state["batch_size"])
+        self._ask("replace", *_packed(held))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_actor": None}
+
+    def _handle(self) -> Any:
+        if not self._name or (self._actor is not None and not cluster.is_connected()):
+            raise LookupError
+        if self._actor is None:
+            try:
+                self._actor = cluster.join(self._credentials).get_actor(self._name, _NAMESPACE)
+            except ValueError as error:
+                raise LookupError from error
+        return self._actor
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        import ray
+
+        try:
+            return ray.get(getattr(self._handle(), method).remote(*arguments))
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        except (ray.exceptions.RayActorError, LookupError) as error:
+            raise RuntimeError("The buffer is closed, or the process that made it has ended.") from error
+
+
+def _is_tensordict(value: Any) -> bool:
+    return "tensordict" in sys.modules and isinstance(value, sys.modules["tensordict"].TensorDictBase)
+
+
+def _packed(experience: Any) -> tuple[Any, str]:
+    """Groups travel as bytes, so that the actor neither reads them nor imports their classes."""
+    if _is_tensordict(experience):
+        if not experience.batch_size:
+            raise ValueError("This TensorDict has no batch dimension. Give it a batch_size, or use extend([it]).")
+        leaves = sorted(f"{key} {one.dtype} {list(one.shape[1:])}" for key, one in experience.items(True, True))
+        return experience.detach().cpu().clone(), f"transitions of ({', '.join(leaves)})"
+    if not isinstance(experience, list | tuple):
+        raise TypeError(f"An experience is a list of groups or a TensorDict, not a {type(experience).__name__}.")
+    return [_Packer.pack(group) for group in experience], "groups"
+
+
+def _unpacked(runs: Sequence[Any], device: Any) -> Any:
+    if runs and _is_tensordict(runs[0]):
+        return sys.modules["torch"].cat(list(runs)).to(device)
+    return [_Unpacker(group, device).load() for run in runs for group in run]
+
+
+def _tensor(pickled: bytes, device: Any = "cpu") -> Any:
+    return pickle.loads(pickled).to(device)
+
+
+class _Packer(pickle.Pickler):
+    """Finds a group's tensors wherever they are, and takes them off their device."""
+
+    @classmethod
+    def pack(cls, group: Any) -> bytes:
+        cls(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(group)
+        return file.getvalue()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if "torch" in sys.modules and isinstance(obj, sys.modules["torch"].Tensor):
+            return _tensor, (pickle.dumps(obj.detach().to("cpu", copy=True)),)
+        return NotImplemented
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, group: bytes, device: Any) -> None:
+        super().__init__(io.BytesIO(group))
+        self._device = device
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return partial(_tensor, device=self._device) if found is _tensor else found

@@ -1,0 +1,88 @@
+"""The actor behind a detached buffer. Items lie in runs, each a list or a TensorDict, in order of arrival."""
+
+import asyncio
+import math
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+
+class BatchQueue:
+    def __init__(self, batch_size: int, limit: int) -> None:
+        self._batch_size = batch_size
+        self._capacity = (limit + 1) * batch_size - 1 if limit > 0 else math.inf  # part of a batch does not count
+        self._runs: deque[Any] = deque()
+        self._items = 0
+        self._kind: str | None = None
+        self._taken = 0
+        self._producer, self._changed = asyncio.Lock(), asyncio.Condition()
+
+    async def put(self, run: Any, kind: str, timeout: float | None) -> int:
+        """Returns how many items went in. When time runs out, those that nobody has sampled come out again."""
+        start, added = 0, 0
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout), self._producer, self._changed:
+                self._check(kind)
+                taken_before = self._taken + self._items
+                try:
+                    while start < len(run):
+                        await self._changed.wait_for(lambda: self._items < self._capacity)
+                        part = run[start : start + min(len(run), self._capacity - self._items)]
+                        self._runs.append(part)
+                        self._kind, self._items, start = kind, self._items + len(part), start + len(part)
+                        self._changed.notify_all()
+                finally:
+                    added = start if start == len(run) else max(0, self._taken - taken_before)
+                    self._withdraw(start - added)
+        return added
+
+    async def take(self) -> list[Any] | None:
+        """The runs of the oldest batch, if there is one. It never waits, or a consumer that left would lose it."""
+        async with self._changed:
+            if self._items < self._batch_size:
+                return None
+            runs, missing = [], self._batch_size
+            while missing:
+                run = self._runs.popleft()
+                if len(run) > missing:
+                    self._runs.appendleft(run[missing:])
+                runs.append(_own(run[:missing]))
+                missing -= len(runs[-1])
+            self._items -= self._batch_size
+            self._taken += self._batch_size
+            self._changed.notify_all()
+            return runs
+
+    async def wait(self, timeout: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout), self._changed:
+                await self._changed.wait_for(lambda: self._items >= self._batch_size)
+
+    async def length(self) -> int:
+        return self._items // self._batch_size
+
+    async def contents(self) -> list[Any]:
+        return [_own(run) for run in self._runs]
+
+    async def replace(self, run: Any, kind: str | None) -> None:
+        async with self._changed:
+            self._taken += self._items - len(run)  # a waiting producer's items are not among the new ones
+            self._runs, self._items, self._kind = deque([run] if len(run) else []), len(run), kind
+            self._changed.notify_all()
+
+    def _check(self, kind: str) -> None:
+        if self._items and kind != self._kind:
+            raise ValueError(f"The buffer holds {self._kind}, and was given {kind}.")
+
+    def _withdraw(self, count: int) -> None:
+        self._items -= count
+        while count:
+            run = self._runs.pop()
+            if len(run) > count:
+                self._runs.append(run[: len(run) - count])
+            count -= min(count, len(run))
+
+
+def _own(run: Any) -> Any:
+    """A slice of a tensor would be sent with all of its storage."""
+    return run if isinstance(run, list) else run.clone()

@@ -1,0 +1,109 @@
+"""The learner's weights, as read by whatever samples from them or saves them."""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from grpo.models.packing import pack
+from grpo.models.policy import Policy
+from grpo.runtime.errors import RunError
+from grpo.runtime.records import Response
+
+Named = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Weights:
+    """Here they are whole in this process. Under ZeRO-3 a subclass gathers them, with the other ranks' help."""
+
+    is_sharded = False
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.trained: Named = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
+        self.frozen: Named = {name: weight for name, weight in policy.named_parameters() if not weight.requires_grad}
+
+    def gather(self, weights: Mapping[str, Tensor]) -> Named:
+        """The values of some of the policy's parameters and buffers, under any names."""
+        return {name: weight.detach() for name, weight in weights.items()}
+
+    def pieces(self, weights: Mapping[str, Tensor]) -> Iterator[Named]:
+        """A layer at a time, so that the whole model is never copied or gathered."""
+        layers: dict[str, Named] = defaultdict(dict)
+        for name, weight in weights.items():
+            layer = re.match(r".*?\.\d+\.", name)
+            layers[layer[0] if layer else name][name] = weight
+        return map(self.gather, layers.values())
+
+    @torch.no_grad()
+    def logprobs(self, response: Response, temperature: float) -> Tensor:
+        return self.policy(pack([response], budget=0)[0], temperature).logprobs.cpu()
+
+    def are_finite(self) -> bool:
+        return bool(torch.stack([weight.sum().isfinite() for weight in self.trained.values()]).all())
+
+    def free_memory(self) -> None:
+        """Gives back what torch has cached, for a server on the same GPU."""
+        torch.cuda.empty_cache()
+
+    def hollow_policy(self) -> Policy:
+        """A copy on the host whose parameters are empty. It is small, and can be pickled."""
+        return hollow_copy(self.policy)
+
+
+def hollow_copy(policy: Policy) -> Policy:
+    stand_ins: dict[int, Any] = {id(buffer): buffer.to("cpu", copy=True) for buffer in policy.buffers()}
+    for weight in policy.parameters():
+        stand_ins[id(weight)] = torch.nn.Parameter(torch.empty(0, dtype=weight.dtype), weight.requires_grad)
+    return copy.deepcopy(policy, stand_ins)
+
+
+def fill(policy: Policy, pieces: Iterable[Named], device: torch.device) -> Policy:
+    """Gives a hollow policy the parameters that `pieces` name."""
+    parameters = dict(policy.to(device).named_parameters())
+    for piece in pieces:
+        for name, weight in piece.items():
+            parameters[name].data = weight.to(device, copy=True)
+    return policy
+
+
+def whole_shape(weight: Tensor) -> tuple[int, ...]:
+    """ZeRO-3 leaves a parameter empty, and notes its shape on it."""
+    return tuple(getattr(weight, "ds_shape", weight.shape))
+
+
+def write_pieces(pieces: Iterable[Named], folder: Path) -> None:
+    for number, piece in enumerate(pieces):
+        copies = {name: weight.to("cpu", copy=True).contiguous() for name, weight in piece.items()}
+        save_file(copies, folder / f"model-{number:05d}.safetensors")
+
+
+def written_shapes(folder: Path) -> Shapes:
+    shapes: Shapes = {}
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    return shapes
+
+
+def check_complete(found: Shapes, weights: Mapping[str, Tensor]) -> None:
+    expected = {name: whole_shape(weight) for name, weight in weights.items()}
+    faults = [f"{name} is missing" for name in expected if name not in found]
+    faults += [f"{name} is not one of the learner's" for name in found if name not in expected]
+    faults += [
+        f"{name} has shape {shape}, not {expected[name]}"
+        for name, shape in found.items()
+        if shape != expected.get(name, shape)
+    ]
+    if faults:
+        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise RunError(f"The weights to be delivered are not complete: {'; '.join(faults[:3])}{more}.")

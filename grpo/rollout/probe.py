@@ -1,0 +1,61 @@
+"""A version is checked, not trusted: a sampler's log-probs on a long prompt against the learner's."""
+
+import asyncio
+from concurrent.futures import Executor
+
+import numpy as np
+import torch
+
+from grpo.models.weights import Weights
+from grpo.rollout.engine import Generation, Request, Sampling
+from grpo.rollout.sampler import Sampler
+from grpo.runtime.errors import RunError
+from grpo.runtime.records import Response
+
+PROBE_LENGTH = 264  # long enough to be served from the prefix cache, which a stale one would spoil
+
+_NEW_TOKENS = 8
+
+
+class Probe:
+    """The prompt is the same every time, so that a prefix cache left from older weights would serve it."""
+
+    def __init__(self, weights: Weights, vocabulary: int, temperature: float, compute: Executor) -> None:
+        self._weights, self._temperature, self._compute = weights, temperature, compute
+        model = weights.policy.text_config
+        length = min(PROBE_LENGTH, max(getattr(model, "max_position_embeddings", None) or 0, 0) or PROBE_LENGTH)
+        new_tokens = min(_NEW_TOKENS, length // 2)
+        prompt = np.random.default_rng(0).integers(min(vocabulary, model.vocab_size), size=length - new_tokens)
+        self._request = Request(prompt.astype(np.int32), Sampling(new_tokens, temperature), seed=0)
+
+    async def check(self, sampler: Sampler, likely_fault: str) -> float:
+        """Returns the mean gap."""
+        sampler.load += 1  # so that a hang is noticed
+        try:
+            sampled = await sampler.generate(self._request)
+        finally:
+            sampler.load -= 1
+        if sampled.finish_reason != "length":
+            raise sampler.lose("somebody else aborted our request")
+        gap = await asyncio.wrap_future(self._compute.submit(self._gap, sampled))
+        if not gap <= (tolerance := sampler.config.probe_tolerance or self._rounding(sampler)):
+            raise RunError(
+                f"{sampler.name} is not running version {sampler.version} of the weights: its log-probs differ from "
+                f"the learner's by {gap:.2g}, and rounding explains {tolerance:.2g}. {likely_fault}, or it may "
+                f"compute this model differently. If it is quantized, raise {sampler.config.key}.probe_tolerance."
+            )
+        return gap
+
+    def _gap(self, sampled: Generation) -> float:
+        mask = np.ones(len(sampled.ids), np.bool_)
+        response = Response(
+            "", self._request.prompt_ids, sampled.ids, sampled.logprobs, sampled.versions, mask, "length"
+        )
+        return float(np.abs(self._weights.logprobs(response, self._temperature).numpy() - sampled.logprobs).mean())
+
+    def _rounding(self, sampler: Sampler) -> float:
+        if self._weights.policy.compute_dtype != torch.float32 or not sampler.facts.is_fp32:
+            rounding = 0.25
+        else:
+            rounding = 0.02 if sampler.facts.is_on_gpu else 5e-4  # a GPU's attention kernels round to TF32
+        return rounding / min(self._temperature, 1)

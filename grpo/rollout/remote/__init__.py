@@ -1,0 +1,1 @@
+"""Rollout workers on Ray, each with an engine and the rewards."""

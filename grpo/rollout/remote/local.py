@@ -1,0 +1,70 @@
+"""The local engine in a Ray worker: its copy of the model, and the delivery that keeps that up to date."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from grpo.models.policy import Policy
+from grpo.models.weights import Weights, check_complete, fill, write_pieces, written_shapes
+from grpo.rollout.delivery import Delivery, new_version_folder
+from grpo.rollout.engine import Generation, Request
+from grpo.rollout.local.decoding import Decoding
+from grpo.rollout.local.engine import LocalEngine
+from grpo.rollout.sampler import Facts
+
+
+class TrainedDelivery(Delivery):
+    """The trained weights, an adapter's or all, under the learner's own names."""
+
+    def __init__(self, weights: Weights, folder: Path) -> None:
+        self._weights, self._folder = weights, folder
+
+    def stage(self, label: str) -> None:
+        folder = new_version_folder(self._folder, label)
+        write_pieces(self._weights.pieces(self._weights.trained), folder)
+        check_complete(written_shapes(folder), self._weights.trained)
+
+    async def send(self, sampler: Any, label: str) -> None:
+        await sampler.ask("sampler", "load", await sampler.mirror(self._folder / label))
+
+
+class LocalCopy:
+    """Answers as a `Sampler` does."""
+
+    def __init__(self, hollow: Policy, tokenizer: Any, memory: int | None, threads: int) -> None:
+        self._policy, self._device = hollow, torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._compute = ThreadPoolExecutor(1, "grpo-compute", torch.set_num_threads, (threads,))
+        self._decoding = Decoding(hollow, tokenizer, memory)
+        self._engine = LocalEngine(self._decoding, self._compute)
+        self._replies = 0
+
+    async def start(self, frozen: str) -> Facts:
+        await self.load(frozen)
+        return Facts(self._policy.compute_dtype == torch.float32, self._device.type == "cuda", {})
+
+    async def load(self, folder: str) -> None:
+        pieces = map(load_file, Path(folder).glob("*.safetensors"))
+        await asyncio.wrap_future(self._compute.submit(fill, self._policy, pieces, self._device))
+
+    async def generate(self, request: Request) -> Generation:
+        generation = await self._engine.generate(request)
+        self._replies += 1
+        return generation
+
+    async def abort(self) -> None:
+        await self._engine.interrupt()
+
+    pause = abort
+
+    async def resume(self, label: str, version: int) -> None:
+        await self._engine.update(version)
+
+    async def progress(self) -> object:
+        return self._replies, self._decoding.tokens_in_flight
+
+    async def end(self) -> str:
+        return ""

@@ -1,0 +1,79 @@
+"""A vLLM server as a sampler: its start, the calls around a delivery, its sleep and its end."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable
+
+from grpo.rollout.engine import NOTHING, Generation, Request, cut_at_stop_string
+from grpo.rollout.sampler import Facts, Sampler
+from grpo.rollout.vllm.client import Client
+from grpo.rollout.vllm.hosts import Host
+from grpo.rollout.vllm.inspection import inspect_server
+from grpo.rollout.vllm.plan import Plan
+from grpo.runtime.console import say
+
+_SECONDS_BETWEEN_REPORTS = 15
+
+
+class Server(Client, Sampler):
+    def __init__(self, host: Host, plan: Plan, decode: Callable[[list[int]], str]) -> None:
+        super().__init__(plan.config)
+        self.name = host.name
+        self._host, self._plan, self._decode = host, plan, decode
+        self._label = ""
+
+    async def start(self) -> Facts:
+        self.url, config = self._host.start(), self._plan.config
+        limit, setting = (config.timeout, "timeout") if config.urls else (config.start_timeout, "start_timeout")
+        began, reports = time.monotonic(), 0
+        while not await self.is_healthy():
+            waited = time.monotonic() - began
+            if (status := self._host.exit_status()) is not None:
+                raise self.lose(f"it exited with status {status}")
+            if waited > limit:
+                raise self.lose(f"it did not answer in {limit:g} s ({config.key}.{setting})")
+            if waited >= reports * _SECONDS_BETWEEN_REPORTS:
+                reports += 1
+                say(f"{self.name} is starting ({waited:.0f} s). {''.join(self._host.log()[-1:])[:140]}", "dim")
+            await asyncio.sleep(0.5)
+        facts = await inspect_server(self, self._plan)
+        self.is_asleep = json.loads(await self.get("/is_sleeping"))["is_sleeping"]
+        return facts
+
+    async def generate(self, request: Request) -> Generation:
+        if len(request.generated) >= request.sampling.max_tokens:
+            return NOTHING.cut(0, "length")
+        return cut_at_stop_string(request, await self.sample(request, self._label, self.version), self._decode)
+
+    async def abort(self) -> None:
+        await self.post("/abort_requests")
+
+    async def pause(self) -> None:
+        if self.is_asleep:  # the cache's memory wakes last, which leaves room to load
+            await self.post("/wake_up?tags=weights")
+        await self.post("/pause?mode=abort&clear_cache=true")
+
+    async def resume(self, label: str, version: int) -> None:
+        await self.post("/update_weight_version", new_version=label)
+        if self.is_asleep:
+            await self.post("/wake_up")
+        await self.post("/resume")
+        self.version, self._label, self.is_asleep = version, label, False
+        if self._plan.delivery == "lora":
+            self.model = label
+
+    async def sleep(self) -> None:
+        await self.drain()
+        await self.post(f"/sleep?level={1 if self._plan.delivery == 'lora' else 2}")  # 2 drops the weights
+        self.is_asleep = True
+
+    async def progress(self) -> object:
+        return await self.token_counters()
+
+    async def end(self) -> str:
+        try:
+            await self.aclose()
+        finally:
+            await asyncio.to_thread(self._host.stop)
+        return self._host.post_mortem()

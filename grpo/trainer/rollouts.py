@@ -1,0 +1,42 @@
+"""The threads and processes that generate and score for one call of `train()`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from grpo.rewards.scorer import Scorer
+from grpo.rollout.delivery import scratch_folder
+from grpo.rollout.engine import Engine
+from grpo.rollout.local.decoding import Decoding
+from grpo.rollout.local.engine import LocalEngine
+from grpo.rollout.vllm.assembly import make_engine
+from grpo.rollout.worker import Rollouts, RolloutWorker
+from grpo.runtime.event_loop import BackgroundLoop
+from grpo.runtime.run_folder import RunFolder
+from grpo.trainer.assembly import Parts
+
+
+@contextmanager
+def running_rollouts(parts: Parts, folder: RunFolder) -> Iterator[tuple[BackgroundLoop, Rollouts]]:
+    """The loop stops first, so nothing reaches the buffer afterwards."""
+    rollout, scoring, plan = parts.config.rollout, parts.config.scoring, parts.vllm
+    layout, tokenizer, rewards = parts.learner.layout, parts.tokenizer, parts.rewards
+    with ExitStack() as stack:
+        if plan or rollout.ray.workers:
+            scratch = stack.enter_context(scratch_folder(rollout.vllm.weights_dir, folder.path))
+        if rollout.ray.workers:
+            from grpo.rollout.remote.assembly import detached_buffer, make_pool
+
+            buffer = stack.enter_context(detached_buffer(rollout, layout.policy.device, parts.ranks.local_count))
+            loop = stack.enter_context(BackgroundLoop())
+            yield loop, make_pool(rollout, plan, layout, tokenizer, rewards, scoring, buffer, loop, scratch)
+            return
+        scorer = stack.enter_context(closing(Scorer(rewards, scoring)))
+        loop = stack.enter_context(BackgroundLoop())
+        if plan:
+            spoken_for = layout.optimizer_bytes_to_come
+            engine: Engine = make_engine(plan, layout, tokenizer, loop, scratch, folder.logs, spoken_for)
+        elif parts.spread:
+            engine = LocalEngine(parts.spread.emptied(), loop)
+        else:
+            engine = LocalEngine(Decoding(layout.policy, tokenizer, rollout.memory_bytes), loop)
+        yield loop, RolloutWorker(engine, scorer, tokenizer)

@@ -1,0 +1,221 @@
+"""DeepSpeed ZeRO. Its shards never reach a file: a checkpoint has whole tensors, and so fits any ranks and stage."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+from accelerate import Accelerator
+from deepspeed import utils as fragments
+from torch import Tensor
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from grpo.models.policy import Policy, TokenScores
+from grpo.models.weights import Named, fill, hollow_copy
+from grpo.runtime.errors import UserError
+from grpo.runtime.ranks import Ranks
+from grpo.runtime.records import Response
+from grpo.trainer.config import GRPOConfig
+from grpo.trainer.layout import Layout
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def before_joining(timeout: float) -> None:
+    # Only inference uses this operator, which would take a compiler and two minutes to build.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    os.environ.setdefault("DEEPSPEED_TIMEOUT", str(int(timeout // 60) + 1))
+
+
+def configure(accelerator: Accelerator, config: GRPOConfig, precision: str) -> int:
+    """Completes the launcher's DeepSpeed settings with the run's, and returns the stage."""
+    unset_hf_deepspeed_config()  # or every model loaded from now on would be sharded
+    plugin = accelerator.state.deepspeed_plugin
+    settings, stage = plugin.deepspeed_config, plugin.zero_stage
+    as_launched = vars(plugin).setdefault("as_launched", copy.deepcopy(settings))  # a second trainer starts afresh
+    settings.clear()
+    settings.update(copy.deepcopy(as_launched))
+    if stage not in (1, 2, 3):
+        raise UserError(f"DeepSpeed's zero_stage is {stage}. Use 1, 2 or 3, or launch without DeepSpeed.")
+    if (asked := os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", str(stage))) != str(stage):
+        raise UserError(f"The launcher asks for ZeRO-{asked}, and Accelerate has ZeRO-{stage}.")
+    is_bf16, limit = precision == "bf16", config.optim.max_grad_norm
+    allowed = {
+        "gradient_accumulation_steps": ((1,), "a step is one batch; set rollout.prompts_per_step"),
+        "gradient_clipping": ((limit,), f"optim.max_grad_norm is {limit:g}"),
+        "bf16.enabled": ((False, is_bf16), f"precision is {precision}"),
+        "fp16.enabled": ((False,), "grpo trains in bf16 or fp32"),
+        "optimizer": ((), "`optim` sets it"),
+        "scheduler": ((), "`optim` sets it"),
+        "zero_optimization.offload_optimizer.device": (("none", "cpu"), "only `cpu` is supported"),
+        "zero_optimization.offload_param.device": (("none",), "only the optimizer can be offloaded"),
+    }
+    for key, (values, reason) in allowed.items():
+        if (value := plugin.get_value(key)) not in (None, "auto", *values):
+            raise UserError(f"The launcher's DeepSpeed settings have {key} = {value}, but {reason}. Leave it out.")
+    settings.update(
+        train_batch_size=accelerator.num_processes,
+        train_micro_batch_size_per_gpu=1,
+        gradient_accumulation_steps=1,
+        gradient_clipping=limit,
+        bf16={"enabled": is_bf16, "check_grad_overflow": True},
+        data_types={"grad_accum_dtype": "fp32"},
+        communication_data_type="fp32",
+        zero_force_ds_cpu_optimizer=False,  # torch's fused Adam needs no compiler
+    )
+    return stage
+
+
+class Zero(Layout):
+    """Stages 1 and 2. In bf16 the model's own weights are bf16, and the fp32 masters are sharded with Adam's state."""
+
+    def __init__(self, policy: Policy, config: GRPOConfig, accelerator: Accelerator, ranks: Ranks) -> None:
+        self.zero_stage, self._hollow = accelerator.state.deepspeed_plugin.zero_stage, hollow_copy(policy)
+        exact = {name: weight.detach() for name, weight in policy.named_parameters() if weight.requires_grad}
+        super().__init__(policy, config, accelerator, ranks)
+        self._names = {id(weight): name for name, weight in policy.named_parameters()}
+        for master in self._masters():  # Adam would make them at its first update, too late for a resume
+            moments = {key: torch.zeros_like(master) for key in _MOMENTS}
+            self.optimizer.state[master] = {"step": master.new_zeros(()), **moments}
+        if not self.is_sharded:
+            self.module.optimizer._lazy_init_hp_params_optimizer_state()
+        if policy.compute_dtype == torch.bfloat16:  # DeepSpeed took its masters from the rounded weights
+            for name in self.trained:
+                value = exact.pop(name).to(accelerator.device, torch.float32)
+                torch.distributed.broadcast(value, 0)
+                self._restore(name, value, {})
+
+    @contextmanager
+    def accumulating(self, is_last: bool) -> Iterator[None]:
+        self.module.set_gradient_accumulation_boundary(is_last)
+        yield
+
+    def backward(self, loss: Tensor) -> None:
+        self.module.backward(loss)
+
+    def update(self) -> float:
+        self.module.step()
+        return float(self.module.get_global_grad_norm()) if self.module.was_step_applied() else torch.inf
+
+    def hollow_policy(self) -> Policy:
+        """From before DeepSpeed put its hooks on the model."""
+        self._hollow.fast = self.policy.fast
+        for weight, own in zip(self._hollow.parameters(), self.policy.parameters(), strict=True):
+            weight.data = weight.data.to(own.dtype)
+        return copy.deepcopy(self._hollow)
+
+    def saved(self, name: str) -> tuple[Any, dict[str, Any]]:
+        read = partial(self._ranks.call, self._read, name)
+        step = next(iter(self.optimizer.state.values()))["step"].clone()
+        return partial(read, None), {"step": step, **{key: partial(read, key) for key in _MOMENTS}}
+
+    def model_to_save(self) -> Any:
+        """On the host. An adapter's frozen base is not saved, and stays hollow."""
+        host, whole = torch.device("cpu"), self.hollow_policy()
+        if whole.model is whole.language_model:
+            fill(whole, self.pieces(self.frozen), host)
+        return fill(whole, ({name: self.saved(name)[0]()} for name in self.trained), host).model
+
+    def _prepare(self, config: GRPOConfig) -> tuple[torch.optim.Optimizer, Any]:
+        optimizer = self._adamw(config.optim)
+        for weight in self.policy.parameters():
+            if weight.is_floating_point():
+                weight.data = weight.data.to(self.policy.compute_dtype)
+        self._place()
+        return optimizer, self._accelerator.prepare(self.policy, optimizer)[0]
+
+    def _place(self) -> None:
+        self.policy.to(self._accelerator.device)
+
+    def _masters(self) -> list[Tensor]:
+        return [master for group in self.optimizer.param_groups for master in group["params"]]
+
+    def _read(self, name: str, key: str | None) -> Tensor:
+        weight = self.trained[name]
+        if key is None:
+            return fragments.safe_get_full_fp32_param(weight).detach()
+        return fragments.safe_get_full_optimizer_state(weight, key)
+
+    def _restore(self, name: str, value: Tensor, moments: Named) -> None:
+        self._write(self.trained[name], value, {key: moments[key] for key in _MOMENTS if moments})
+        for state in self.optimizer.state.values() if moments else []:
+            state["step"].copy_(moments["step"])
+
+    def _write(self, weight: Any, value: Tensor, moments: Named) -> None:
+        weight.detach().copy_(value)
+        fragments.safe_set_full_fp32_param(weight, value)
+        for key, moment in moments.items():
+            fragments.safe_set_full_optimizer_state(weight, moment, key)
+
+
+class Zero3(Zero):
+    """A rank holds a slice of each weight, in `ds_tensor`, and every forward pass needs all the ranks."""
+
+    is_sharded = True
+
+    def gather(self, weights: Mapping[str, Tensor]) -> Named:
+        names = {key: self._names[id(weight)] for key, weight in weights.items() if id(weight) in self._names}
+        return {**super().gather(weights), **self._ranks.call(self._gather, names)}
+
+    def logprobs(self, response: Response, temperature: float) -> Tensor:
+        return self._ranks.call(self._logprobs, response, temperature)
+
+    def are_finite(self) -> bool:
+        return self._ranks.call(self._are_finite)
+
+    def keep_reference(self) -> None:
+        self._reference = {name: part.clone() for name, part in self._slices().items()}
+
+    def reference_scores(self, *arguments: Any) -> TokenScores:
+        self._swap_reference()
+        try:
+            return self.policy(*arguments)
+        finally:
+            self._swap_reference()
+
+    def _place(self) -> None:
+        """A tensor at a time: left to itself, DeepSpeed would first move the whole model to the device."""
+        settings = self._accelerator.state.deepspeed_plugin.deepspeed_config
+        decided = {key: value for key, value in settings["zero_optimization"].items() if value != "auto"}
+        deepspeed.zero.Init(self.policy, config_dict_or_path={**settings, "zero_optimization": decided})
+        self.policy.to(self._accelerator.device)  # the buffers
+
+    def _masters(self) -> list[Tensor]:
+        return self.module.optimizer.fp32_partitioned_groups_flat
+
+    def _slices(self) -> Named:
+        return {name: weight.ds_tensor for name, weight in self.trained.items()}  # type: ignore[attr-defined]
+
+    def _swap_reference(self) -> None:
+        self.module.optimizer.empty_partition_cache()  # small weights stay gathered between passes
+        for name, part in self._slices().items():
+            part.data, self._reference[name] = self._reference[name], part.data
+
+    def _gather(self, names: dict[str, str]) -> Named:
+        weights = {key: self.policy.get_parameter(name) for key, name in names.items()}
+        with deepspeed.zero.GatheredParameters(list(weights.values())):
+            return {key: weight.detach().clone() for key, weight in weights.items()}
+
+    def _logprobs(self, response: Response, temperature: float) -> Tensor:
+        return super().logprobs(response, temperature)
+
+    def _are_finite(self) -> bool:
+        return all(self._ranks.everyones(all(master.sum().isfinite() for master in self._masters())))
+
+    def _write(self, weight: Any, value: Tensor, moments: Named) -> None:
+        """By slice, since DeepSpeed's own setter fails on a size that the ranks do not divide."""
+        size = weight.ds_tensor.numel()
+
+        def own(whole: Tensor) -> Tensor:
+            part = whole.flatten()[size * self._ranks.rank :][:size]
+            return torch.nn.functional.pad(part, (0, size - len(part)))
+
+        weight.partition()
+        weight.ds_tensor.copy_(own(value))
+        fragments.safe_set_local_fp32_param(weight, own(value))
+        for key, moment in moments.items():
+            fragments.safe_set_local_optimizer_state(weight, own(moment), key)

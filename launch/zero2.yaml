@@ -1,0 +1,9 @@
+# Shards Adam's state and gradients. Set --num_processes; vLLM takes the GPUs that are left, or shares these.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+num_processes: 4
+num_machines: 1
+main_process_port: 0  # any free one
+mixed_precision: 'no'  # the run's `precision` decides
+deepspeed_config:
+  zero_stage: 2
