@@ -1,0 +1,38 @@
+"""What each rank runs for `test_gradients`: given cases, it writes what the learner made of them."""
+
+import sys
+from functools import partial
+
+import torch
+
+from grpo import GRPOConfig
+from grpo.models.policy import Policy
+from grpo.trainer.assembly import Assembly, Given
+from tests.runs import ROWS, low_ids
+from tests.tiny import VOCABULARY, make_tokenizer
+
+
+def whole(value):
+    return (value() if callable(value) else value).detach().to("cpu", copy=True)
+
+
+def learn(learner, batches):
+    steps = []
+    for version, groups in enumerate(batches):
+        figures, state = learner.step(groups, version), learner.state_dict()
+        momentum = {name: whole(one["exp_avg"]) for name, one in state["optimizer"].items() if one}
+        weights = {name: whole(weight) for name, weight in state["weights"].items()}
+        steps.append({"figures": figures, "momentum": momentum, "weights": weights})
+    return steps
+
+
+if __name__ == "__main__":
+    Policy.logits_per_chunk = 16 * VOCABULARY  # so that ranks differ in their numbers of head chunks
+    results = {}
+    for name, (model, settings, batches) in torch.load(sys.argv[1], weights_only=False).items():
+        print(name, flush=True)
+        given = Given(model, [low_ids], ROWS, None, make_tokenizer(), None)
+        assembly = Assembly(GRPOConfig(**settings), given, lambda: None)
+        results[name] = assembly.ranks.lead(partial(learn, assembly.learner, batches))
+    if not assembly.ranks.rank:
+        torch.save((assembly.ranks.count, assembly.learner.layout.zero_stage, results), sys.argv[2])

@@ -1,0 +1,118 @@
+"""Real ranks, in each layout, against a plain loop over one response at a time."""
+
+import copy
+import math
+import sys
+from functools import cache
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from grpo.runtime.config import merge
+from tests import tiny
+from tests.ranks.launching import launcher, run
+from tests.runs import ROOT
+from tests.trainer.test_learner import REWARDS, make_groups, plain_loss
+
+FLAT = [[1, 1, 1]] * 4
+# A large epsilon keeps Adam from magnifying rounding.
+ADAM = {"learning_rate": 0.3, "adam_epsilon": 1.0, "weight_decay": 0.01, "max_grad_norm": 0.5}
+SETTINGS = {
+    "precision": "fp32",
+    "optim": {**ADAM, "tokens_per_micro_batch": 40},
+    "rollout": {"engine": "local", "max_completion_length": 64},
+}
+SEVERAL_UPDATES = {"optim": {"num_mini_batches": 2, "num_iterations": 2}, "loss": {"type": "grpo", "beta": 0.5}}
+CASES = {
+    "uneven lengths": {},
+    "three groups": {"groups": slice(3)},
+    "one group": {"groups": slice(1)},
+    "no clipping": {"optim": {"max_grad_norm": 0, "learning_rate": 0.05}},
+    "several updates, with KL": SEVERAL_UPDATES,
+    "an adapter, with KL": {"adapter": True, **SEVERAL_UPDATES},
+    "activation checkpointing": {"optim": {"activation_checkpointing": True}},
+    "the plain path": {"kind": "lfm2"},
+    "a NaN on one rank": {"spoil": 1},
+    "bf16": {"precision": "bf16", "tolerance": 0.5},
+    "an adapter in bf16": {"adapter": True, "precision": "bf16", "loss": {"beta": 0.1}, "tolerance": 0.5},
+}
+LAYOUTS = {"one": (1, 0), "ddp": (2, 0), "zero1": (2, 1), "zero2": (2, 2), "zero3": (2, 3), "zero3_offload": (3, 3)}
+
+
+def trained(model):
+    return {f"model.{name}": weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def vector(named, names):
+    return torch.cat([named[name].detach().flatten() for name in names])
+
+
+@cache
+def plain_run(case):
+    """Returns what the ranks are given, and each step's first gradient, mean norm and resulting weights.
+
+    Two ranks do not divide the sizes of some tensors. In the second batch one of them has nothing to compute.
+    """
+    own = dict(CASES[case])
+    kind, chosen, spoil = own.pop("kind", "llama"), own.pop("groups", slice(None)), own.pop("spoil", None)
+    model = tiny.make_model(kind, tie_word_embeddings=True, intermediate_size=47, mlp_bias=True)
+    if own.pop("adapter", False):
+        model = tiny.shake(get_peft_model(model, LoraConfig(r=3, target_modules="all-linear")), 0.1)
+    own.pop("tolerance", None)
+    settings, start = merge(SETTINGS, own), copy.deepcopy(model)
+    optim, loss, weights = settings["optim"], settings.get("loss", {}), trained(model)
+    decays = [{"params": [weight], "weight_decay": 0.01 * (weight.ndim > 1)} for weight in weights.values()]
+    optimizer, count = torch.optim.AdamW(decays, lr=optim["learning_rate"], eps=1.0), optim.get("num_mini_batches", 1)
+    batches, steps = [], []
+    for step, rewards in enumerate([REWARDS, REWARDS if spoil else FLAT, REWARDS]):
+        batches.append(groups := make_groups(model, rewards)[chosen])
+        norms = []
+        if step == spoil:
+            groups[0].responses[1].logprobs[7] = math.nan
+        for index in [*range(count)] * optim.get("num_iterations", 1) * (step != spoil):
+            plain_loss(model, groups[index::count], loss.get("type"), start, loss.get("beta")).backward()
+            norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), optim["max_grad_norm"] or math.inf).item())
+            optimizer.step()
+            optimizer.zero_grad()
+        momentum = {name: optimizer.state[weight]["exp_avg"] for name, weight in weights.items()}
+        steps.append({"norms": norms, "momentum": vector(momentum, weights), "weights": vector(weights, weights)})
+    return (start, settings, batches), steps
+
+
+@pytest.fixture(scope="module", params=LAYOUTS)
+def learned(request, tmp_path_factory):
+    folder, (ranks, stage) = tmp_path_factory.mktemp(request.param), LAYOUTS[request.param]
+    if 0 < torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs, or none")
+    torch.save({case: plain_run(case)[0] for case in CASES}, folder / "cases.pt")
+    start = launcher(request.param, ranks) if ranks > 1 else [sys.executable]
+    run([*start, "-m", "tests.ranks.learn", folder / "cases.pt", folder / "results.pt"], ROOT)
+    *layout, results = torch.load(folder / "results.pt")
+    assert layout == [ranks, stage]
+    return results
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_gradient_and_the_updates_are_those_of_a_plain_loop(learned, case):
+    """After one update, Adam's momentum is a tenth of the clipped gradient."""
+    (start, *_), expected = plain_run(case)
+    names, tolerance = list(trained(start)), CASES[case].get("tolerance", 1e-4)
+    origin = vector(trained(start), names)
+    assert tiny.relative_error(vector(learned[case][0]["momentum"], names), expected[0]["momentum"]) < tolerance / 10
+    for ours, plain in zip(learned[case], expected, strict=True):
+        assert tiny.relative_error(vector(ours["weights"], names) - origin, plain["weights"] - origin) < tolerance
+        if norms := plain["norms"]:
+            assert ours["figures"]["grad_norm"] == pytest.approx(sum(norms) / len(norms), rel=tolerance)
+    assert ours["figures"]["skipped_updates"] == sum(not plain["norms"] for plain in expected)
+
+
+def test_the_figures_are_of_the_whole_batch(learned):
+    (start, _, (groups, *_)), _ = plain_run("uneven lengths")
+    responses = [one for group in groups for one, gain in zip(group.responses, group.advantages, strict=True) if gain]
+    exact = torch.cat([tiny.plain_distributions(start, one.prompt_ids, one.ids) for one in responses])
+    surprise = [-value for one in groups[1].responses for value in one.logprobs.tolist()]  # of the flat group
+    entropies = [*(-(exact.exp() * exact).sum(-1)).tolist(), *surprise]
+    figures = learned["uneven lengths"][0]["figures"]
+    assert figures["loss"] == pytest.approx(plain_loss(start, groups).item(), abs=1e-5)
+    assert figures["entropy"] == pytest.approx(sum(entropies) / len(entropies), rel=1e-4)
