@@ -5,8 +5,9 @@ from collections import Counter
 
 import pytest
 import torch
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 
+from grpo.runtime.run_folder import RunFolder
 from tests import tiny
 from tests.runs import ROWS, metrics, rollouts
 from tests.servers import TEMPERATURE
@@ -23,6 +24,15 @@ class Versions(TrainerCallback):
 
     def on_step_begin(self, args, state, control, model, **_):
         self.models[state.global_step] = copy.deepcopy(model).cpu()
+
+
+def models_by_version(model, folder):
+    models, checkpoints = {0: AutoModelForCausalLM.from_pretrained(model)}, RunFolder(folder).checkpoints
+    for step in checkpoints.steps():
+        models[step] = AutoModelForCausalLM.from_pretrained(model)
+        for name, weight in checkpoints.load(step)["learner"]["weights"].items():
+            models[step].get_parameter(name.removeprefix("model.")).data = weight
+    return models
 
 
 def assert_every_group_is_accounted_for(folder, rows=ROWS):

@@ -34,8 +34,8 @@ CASES = {
     "activation checkpointing": {"optim": {"activation_checkpointing": True}},
     "the plain path": {"kind": "lfm2"},
     "a NaN on one rank": {"spoil": 1},
-    "bf16": {"precision": "bf16", "tolerance": 0.5},
-    "an adapter in bf16": {"adapter": True, "precision": "bf16", "loss": {"beta": 0.1}, "tolerance": 0.5},
+    "bf16": {"precision": "bf16"},
+    "an adapter in bf16": {"adapter": True, "precision": "bf16", "loss": {"beta": 0.1}},
 }
 LAYOUTS = {"one": (1, 0), "ddp": (2, 0), "zero1": (2, 1), "zero2": (2, 2), "zero3": (2, 3), "zero3_offload": (3, 3)}
 
@@ -50,7 +50,7 @@ def vector(named, names):
 
 @cache
 def plain_run(case):
-    """Returns what the ranks are given, and each step's first gradient, mean norm and resulting weights.
+    """Returns what the ranks are given, and each step's gradient norms, momentum and weights.
 
     Two ranks do not divide the sizes of some tensors. In the second batch one of them has nothing to compute.
     """
@@ -59,7 +59,6 @@ def plain_run(case):
     model = tiny.make_model(kind, tie_word_embeddings=True, intermediate_size=47, mlp_bias=True)
     if own.pop("adapter", False):
         model = tiny.shake(get_peft_model(model, LoraConfig(r=3, target_modules="all-linear")), 0.1)
-    own.pop("tolerance", None)
     settings, start = merge(SETTINGS, own), copy.deepcopy(model)
     optim, loss, weights = settings["optim"], settings.get("loss", {}), trained(model)
     decays = [{"params": [weight], "weight_decay": 0.01 * (weight.ndim > 1)} for weight in weights.values()]
@@ -96,14 +95,14 @@ def learned(request, tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_the_gradient_and_the_updates_are_those_of_a_plain_loop(learned, case):
     """After one update, Adam's momentum is a tenth of the clipped gradient."""
-    (start, *_), expected = plain_run(case)
-    names, tolerance = list(trained(start)), CASES[case].get("tolerance", 1e-4)
+    (start, settings, _), expected = plain_run(case)
+    names, tolerance = list(trained(start)), {"fp32": 1e-5, "bf16": 0.1}[settings["precision"]]
     origin = vector(trained(start), names)
-    assert tiny.relative_error(vector(learned[case][0]["momentum"], names), expected[0]["momentum"]) < tolerance / 10
+    assert tiny.relative_error(vector(learned[case][0]["momentum"], names), expected[0]["momentum"]) < tolerance
     for ours, plain in zip(learned[case], expected, strict=True):
         assert tiny.relative_error(vector(ours["weights"], names) - origin, plain["weights"] - origin) < tolerance
         if norms := plain["norms"]:
-            assert ours["figures"]["grad_norm"] == pytest.approx(sum(norms) / len(norms), rel=tolerance)
+            assert ours["figures"]["grad_norm"] == pytest.approx(sum(norms) / len(norms), rel=max(tolerance, 1e-4))
     assert ours["figures"]["skipped_updates"] == sum(not plain["norms"] for plain in expected)
 
 

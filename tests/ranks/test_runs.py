@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 
 import psutil
 import pytest
@@ -16,10 +15,15 @@ from transformers import AutoModelForCausalLM
 
 from grpo.runtime.run_folder import RunFolder
 from tests import tiny
-from tests.ranks.launching import ACCELERATE, RECIPE, REWARD, launcher, make_project, run
+from tests.ranks.launching import ACCELERATE, launcher, make_project, run
 from tests.runs import ROOT, is_alive, metrics, rollouts, train, wait_for
 from tests.servers import CPU_VLLM, TEMPERATURE
-from tests.versions import LONG_TAILED, assert_each_token_is_of_its_version, assert_every_group_is_accounted_for
+from tests.versions import (
+    LONG_TAILED,
+    assert_each_token_is_of_its_version,
+    assert_every_group_is_accounted_for,
+    models_by_version,
+)
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
@@ -180,15 +184,6 @@ trainer.save_model("saved/final")
     train(tiny_model, tmp_path / "alone", **STEADY)
     assert_close_runs(tmp_path / "run", tmp_path / "alone")
     torch.testing.assert_close(final_weights(tmp_path / "saved"), final_weights(tmp_path / "run"), rtol=0, atol=0)
-
-
-def models_by_version(model, folder):
-    models, checkpoints = {0: AutoModelForCausalLM.from_pretrained(model)}, RunFolder(folder).checkpoints
-    for step in checkpoints.steps():
-        models[step] = AutoModelForCausalLM.from_pretrained(model)
-        for name, weight in checkpoints.load(step)["learner"]["weights"].items():
-            models[step].get_parameter(name.removeprefix("model.")).data = weight
-    return models
 
 
 @slow

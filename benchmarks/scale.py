@@ -1,0 +1,133 @@
+"""The parts of a large run that no GPU speeds up: the detached buffer, and a step with the model taken out."""
+
+import argparse
+import pickle
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from multiprocessing import get_context
+
+import numpy as np
+
+from grpo.buffer import DetachedReplayBuffer, GroupAwareReplayBuffer, GroupBufferEntry
+from grpo.runtime import cluster
+from grpo.runtime.records import Response
+
+PRODUCERS, GROUPS_EACH, GROUPS_PER_BATCH = 4, 1000, 8
+PROMPTS, GROUP_SIZE, PROMPT_LENGTH, LONGEST = 512, 16, 500, 16_000
+TOKENS_PER_MICRO_BATCH = 32_768
+_TEXT = "abcd" * LONGEST
+
+
+def make_group(number: int, lengths: list[int]) -> list[Response]:
+    generator = np.random.default_rng(number)
+    prompt = generator.integers(150_000, size=PROMPT_LENGTH, dtype=np.int32)
+    return [
+        Response(
+            prompt=_TEXT[: 4 * PROMPT_LENGTH],
+            prompt_ids=prompt,
+            ids=generator.integers(150_000, size=length, dtype=np.int32),
+            logprobs=-generator.random(length, np.float32),
+            versions=np.full(length, 1, np.int32),
+            loss_mask=np.ones(length, np.bool_),
+            finish_reason="stop",
+            text=_TEXT[: 4 * length - 1] + ".",
+            reward=float(index % 2),
+            scores={"parity": float(index % 2)},
+        )
+        for index, length in enumerate(lengths)
+    ]
+
+
+def add(buffer: GroupAwareReplayBuffer, number: int, responses: list[Response]) -> None:
+    for one in responses:
+        buffer.add_response(number, one, one.logprobs, one.reward, one.versions)
+
+
+class Producer:
+    def __init__(self, buffer: DetachedReplayBuffer, number: int) -> None:
+        add(own := GroupAwareReplayBuffer(8), number, make_group(number, [1024] * 8))
+        self._buffer, self._group = buffer, own.sample_ready()
+
+    def produce(self, count: int) -> None:
+        for _ in range(count):
+            self._buffer.append([self._group])
+
+
+def groups_per_second() -> float:
+    """One group in each call, from four Ray actors, through a bounded buffer to this process."""
+    ray = cluster.connect()
+    with closing(DetachedReplayBuffer(GROUPS_PER_BATCH, limit=4)) as buffer:
+        producers = [ray.remote(num_cpus=0)(Producer).remote(buffer, number) for number in range(PRODUCERS)]
+        for count in (GROUPS_PER_BATCH, GROUPS_EACH):  # the first round waits for the processes to start
+            began, work = time.perf_counter(), [producer.produce.remote(count) for producer in producers]
+            batches = (buffer.sample() for _ in range(PRODUCERS * count // GROUPS_PER_BATCH))
+            tokens = sum(len(one.ids) for batch in batches for group in batch for one in group.responses)
+            seconds = time.perf_counter() - began
+            ray.get(work)
+    ray.shutdown()
+    assert tokens == PRODUCERS * GROUPS_EACH * 8 * 1024
+    return PRODUCERS * GROUPS_EACH / seconds
+
+
+def through_buffers(lengths: np.ndarray) -> tuple[list[GroupBufferEntry], float]:
+    """As from Ray workers: through the detached buffer, then the group-aware one. Making the data is not timed."""
+    buffer, seconds = GroupAwareReplayBuffer(GROUP_SIZE, len(lengths)), 0.0
+    with closing(DetachedReplayBuffer(1)) as detached:
+        detached.get_length()
+        for number, own in enumerate(lengths.tolist()):
+            responses, began = make_group(number, own), time.perf_counter()
+            detached.append([responses])
+            add(buffer, number, *detached.sample())
+            seconds += time.perf_counter() - began
+    return buffer.sample_batch(len(lengths)), seconds
+
+
+def step(prompts: int, shortest: int, ranks: int) -> dict[str, float]:
+    """Every rank's packing is done here, one after another."""
+    import torch
+
+    from grpo import GRPOConfig
+    from grpo.models.policy import TokenScores
+    from grpo.runtime.run_folder import RunFolder
+    from grpo.trainer.batches import mini_batch
+    from grpo.trainer.logs import batch_metrics, rollout_rows
+
+    idle = peak_gb()
+    lengths = np.random.default_rng(0).integers(shortest, LONGEST + 1, (prompts, GROUP_SIZE))
+    groups, buffered = through_buffers(lengths)
+    began, scored = time.perf_counter(), 0
+    for share in mini_batch(groups, LONGEST, skip_flat=True).shares(ranks):
+        for piece in (pickle.loads(pickle.dumps(share)) if ranks > 1 else share).pieces(TOKENS_PER_MICRO_BATCH):
+            assert len(piece.batch.tree.ids) <= TOKENS_PER_MICRO_BATCH
+            nothing = torch.zeros(()).expand(piece.batch.scored_tokens)
+            scored += len(piece.tokens(TokenScores(nothing, nothing)).advantages)
+    packed = time.perf_counter()
+    assert scored == lengths.sum()
+    with tempfile.TemporaryDirectory() as folder:
+        RunFolder(folder).write_rollouts(1, rollout_rows(groups, 1, GRPOConfig().max_logged_tokens))
+        RunFolder(folder).append_metrics(batch_metrics(groups, 1))
+    times = {"buffer": buffered, "pack": packed - began, "log": time.perf_counter() - packed}
+    return {"M tokens": scored / 1e6, **times, "seconds": sum(times.values()), "GB idle": idle, "GB peak": peak_gb()}
+
+
+def peak_gb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=8)
+    ranks = parser.parse_args().ranks
+    print(f"detached buffer: {groups_per_second():.0f} groups/s", flush=True)
+    for name, shortest in (("1 to 16,000 tokens", 1), ("all 16,000 tokens", LONGEST)):
+        for prompts in (PROMPTS // 10, PROMPTS // 2, PROMPTS):
+            with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+                figures = pool.submit(step, prompts, shortest, ranks).result()
+            print(f"{name}, {prompts} prompts:", *(f"{key} {value:.2f}," for key, value in figures.items()), flush=True)
+
+
+if __name__ == "__main__":
+    main()
