@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo.models.packing import build_tree, split_by_budget
+from grpo.models.packing import build_tree, split_by_budget, split_evenly
 
 token_lists = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=7), min_size=1, max_size=9)
 
@@ -28,3 +28,17 @@ def test_parts_hold_each_sequence_once_within_the_budget(lists, budget):
     assert sorted(index for part in parts for index in part) == list(range(len(lists)))
     assert all(len(part) == 1 or len(prefixes(lists[index] for index in part)) <= budget for part in parts)
     assert len(parts) == 1 or len(prefixes(lists)) > budget
+
+
+@given(token_lists, st.integers(1, 5))
+def test_no_rank_gets_much_more_than_its_share_of_the_tokens(lists, ranks):
+    parts = split_evenly([np.array(ids, np.int32) for ids in lists], ranks)
+    assert len(parts) == ranks
+    assert sorted(index for part in parts for index in part) == list(range(len(lists)))
+    largest = max(len(prefixes(lists[index] for index in part)) for part in parts)
+    assert largest <= len(prefixes(lists)) / ranks + max(map(len, lists))
+
+
+def test_ranks_are_balanced_by_tokens_and_not_by_responses():
+    sequences = [np.full(length, token, np.int32) for token, length in enumerate([60, 10, 10, 10, 10, 10, 10])]
+    assert sorted(map(sorted, split_evenly(sequences, 2))) == [[0], [1, 2, 3, 4, 5, 6]]

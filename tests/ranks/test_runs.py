@@ -202,7 +202,8 @@ def test_zero3_trains_asynchronously_from_vllm_is_killed_and_resumes(served_mode
             process.kill()
     wait_for(lambda: not any(is_alive(child.pid) for child in children), 20)
     checkpoints = RunFolder(folder).checkpoints
-    assert checkpoints.load(step := checkpoints.steps()[-1])["scheduler"]["buffer"]["groups"]
+    step = checkpoints.steps()[-1]
+    assert checkpoints.load(step)["scheduler"]["buffer"]["groups"]
     run([*command, step + 4], tmp_path)
     assert_every_group_is_accounted_for(folder)
     assert_each_token_is_of_its_version(folder, models_by_version(served_model, folder))
