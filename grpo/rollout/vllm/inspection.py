@@ -1,6 +1,7 @@
 """Asks a server what it is, and names whatever would keep it from serving this run."""
 
 import json
+from collections.abc import Awaitable
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,7 @@ async def inspect_server(server: Client, plan: Plan) -> Facts:
     missing = []
     if base["max_model_len"] < plan.context:
         missing.append(f"--max-model-len {plan.context} or more (it has {base['max_model_len']})")
-    if not await _has_route(server, GENERATE):
+    if await _status(server.post(GENERATE)) in (403, 404):  # where it is on, an empty request is merely invalid
         missing.append("--enable-scale-out")
     if not await _has_route(server, "/metrics") or not await server.token_counters():
         missing.append("no --disable-log-stats, since its counters show a hang")
@@ -83,11 +84,15 @@ def _missing_flags(settings: dict[str, Any], plan: Plan) -> list[str]:
 
 async def _has_route(server: Client, route: str) -> bool:
     """A route that takes only POST answers a GET with 405."""
+    return await _status(server.get(route)) != 404
+
+
+async def _status(reply: Awaitable[str]) -> int:
     try:
-        await server.get(route)
+        await reply
     except Refused as refusal:
-        return refusal.status != 404
-    return True
+        return refusal.status
+    return 200
 
 
 def _same_model(ours: str, theirs: str) -> bool:
