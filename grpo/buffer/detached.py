@@ -11,6 +11,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import cloudpickle
+
 from grpo.buffer.groups import GroupBufferEntry, restored_group, stored_group
 from grpo.buffer.queue import BatchQueue
 from grpo.runtime import cluster
@@ -24,7 +26,7 @@ _OPEN: dict[str, Any] = {}  # Ray ends an actor once its first handle is collect
 class DetachedReplayBuffer:
     """Queues groups, or transitions, and gives them out as whole batches, oldest first. Thread-safe.
 
-    It can be pickled, and so passed to Ray tasks and to other processes. It lasts until `close`, or until the
+    It can be pickled, and so passed to Ray tasks and to spawned processes. It lasts until `close`, or until the
     process that made it ends. With no Ray connected, it joins $RAY_ADDRESS or starts one on loopback.
 
     Args:
@@ -70,6 +72,10 @@ class DetachedReplayBuffer:
 
         All ranks share one queue, whatever their `worker_rank`, so each batch goes to one of them.
         """
+        if to_device != "cpu":
+            import torch
+
+            torch.empty(0, device=to_device)  # fails before a batch is taken
         give_up = math.inf if timeout is None else time.monotonic() + timeout
         while (runs := self._ask("take")) is None:
             if (left := give_up - time.monotonic()) <= 0:
@@ -129,6 +135,7 @@ class DetachedReplayBuffer:
     def _ask(self, method: str, *arguments: Any) -> Any:
         import ray
 
+        cluster.check_not_forked()
         try:
             return ray.get(getattr(self._handle(), method).remote(*arguments))
         except ray.exceptions.RayTaskError as error:
@@ -163,7 +170,7 @@ def _tensor(pickled: bytes, device: Any = "cpu") -> Any:
     return pickle.loads(pickled).to(device)
 
 
-class _Packer(pickle.Pickler):
+class _Packer(cloudpickle.Pickler):
     """Finds a group's tensors wherever they are, and takes them off their device."""
 
     @classmethod
@@ -172,9 +179,9 @@ class _Packer(pickle.Pickler):
         return file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
-        if "torch" in sys.modules and isinstance(obj, sys.modules["torch"].Tensor):
-            return _tensor, (pickle.dumps(obj.detach().to("cpu", copy=True)),)
-        return NotImplemented
+        if _is_tensordict(obj) or ("torch" in sys.modules and isinstance(obj, sys.modules["torch"].Tensor)):
+            return _tensor, (pickle.dumps(obj.detach().cpu().clone()),)
+        return super().reducer_override(obj)
 
 
 class _Unpacker(pickle.Unpickler):

@@ -10,30 +10,33 @@ from typing import Any
 class BatchQueue:
     def __init__(self, batch_size: int, limit: int) -> None:
         self._batch_size = batch_size
-        self._capacity = (limit + 1) * batch_size - 1 if limit > 0 else math.inf  # part of a batch does not count
+        self._full = limit * batch_size if limit > 0 else math.inf
         self._runs: deque[Any] = deque()
         self._items = 0
         self._kind: str | None = None
-        self._taken = 0
+        self._unfinished = 0  # the last items, which came with a `put` that is still waiting
         self._producer, self._changed = asyncio.Lock(), asyncio.Condition()
 
     async def put(self, run: Any, kind: str, timeout: float | None) -> int:
-        """Returns how many items went in. When time runs out, those that nobody has sampled come out again."""
-        start, added = 0, 0
+        """Returns how many items went in. When time runs out, those that are still here come out again."""
+        added = 0
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout), self._producer, self._changed:
-                self._check(kind)
-                taken_before = self._taken + self._items
                 try:
-                    while start < len(run):
-                        await self._changed.wait_for(lambda: self._items < self._capacity)
-                        part = run[start : start + min(len(run), self._capacity - self._items)]
-                        self._runs.append(part)
-                        self._kind, self._items, start = kind, self._items + len(part), start + len(part)
+                    while added < len(run):
+                        self._check(kind)
+                        if not (count := self._room_for(len(run) - added)):
+                            await self._changed.wait()
+                            continue
+                        self._runs.append(run[added : added + count])
+                        self._kind, self._items, added = kind, self._items + count, added + count
+                        self._unfinished += count
                         self._changed.notify_all()
                 finally:
-                    added = start if start == len(run) else max(0, self._taken - taken_before)
-                    self._withdraw(start - added)
+                    if added < len(run):
+                        added -= self._unfinished
+                        self._withdraw(self._unfinished)
+                    self._unfinished = 0
         return added
 
     async def take(self) -> list[Any] | None:
@@ -49,7 +52,7 @@ class BatchQueue:
                 runs.append(_own(run[:missing]))
                 missing -= len(runs[-1])
             self._items -= self._batch_size
-            self._taken += self._batch_size
+            self._unfinished = min(self._unfinished, self._items)
             self._changed.notify_all()
             return runs
 
@@ -66,9 +69,15 @@ class BatchQueue:
 
     async def replace(self, run: Any, kind: str | None) -> None:
         async with self._changed:
-            self._taken += self._items - len(run)  # a waiting producer's items are not among the new ones
+            self._unfinished = 0
             self._runs, self._items, self._kind = deque([run] if len(run) else []), len(run), kind
             self._changed.notify_all()
+
+    def _room_for(self, count: int) -> int:
+        """Part of a batch does not count, but a `put` that must wait leaves none, which `replace` would drop."""
+        if self._items + count < self._full + self._batch_size:
+            return count
+        return int(max(self._full - self._items, 0))
 
     def _check(self, kind: str) -> None:
         if self._items and kind != self._kind:

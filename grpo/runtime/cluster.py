@@ -6,6 +6,7 @@ import secrets
 import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -18,6 +19,18 @@ from grpo.runtime.interrupts import signals_handled
 LOOPBACK = "127.0.0.1"
 
 _ALLOWS_NETWORK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # at 0 Ray stays on loopback, on Linux too
+_CONNECTING = threading.Lock()
+_IS_FORKED = threading.Event()
+
+os.register_at_fork(after_in_child=lambda: _IS_FORKED.set() if is_connected() else None)
+
+
+def check_not_forked() -> None:
+    if _IS_FORKED.is_set():
+        raise RuntimeError(
+            "This process was forked from one connected to Ray, and its calls would hang. "
+            "Start it with multiprocessing.get_context('spawn'), or as a Ray task."
+        )
 
 
 def check_installed() -> None:
@@ -32,30 +45,12 @@ def is_connected() -> bool:
 def connect(address: str | None = None, cpus: int = 1, gpus: Sequence[str] = ()) -> Any:
     """Returns the `ray` module. A connection that this process already has is kept. `cpus` and `gpus` size our own."""
     check_installed()
+    check_not_forked()
     import ray
 
-    if ray.is_initialized():
-        return ray
-    address = address or os.environ.get("RAY_ADDRESS")
-    is_ours = address in (None, "", "local")
-    environment = {"RAY_USAGE_STATS_ENABLED": "0"}
-    if is_ours or str(address).startswith((f"{LOOPBACK}:", "localhost:")):
-        # Otherwise Ray finds its address by pointing a socket at a public DNS server, and listens there.
-        environment[_ALLOWS_NETWORK] = "0"
-        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # read at import
-    options: dict[str, Any] = {"address": address, "logging_level": logging.ERROR}
-    if is_ours:
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # its own would be hidden in the private home
-        options |= _own_ray(cpus, len(gpus))
-        environment |= {"HOME": _private_home(), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-    with (
-        _environment(environment),
-        signals_handled(signal.default_int_handler),
-    ):  # Ray would keep SIGTERM
-        try:
-            ray.init(**options)
-        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-            raise UserError(f"Cannot {'start Ray' if is_ours else f'reach Ray at {address}'}. {brief(error)}") from None
+    with _CONNECTING:
+        if not ray.is_initialized():
+            _initialize(ray, address, cpus, gpus)
     return ray
 
 
@@ -69,6 +64,26 @@ def join(given: Mapping[str, str]) -> Any:
     if "RAY_AUTH_TOKEN" in given and not is_connected():
         os.environ["RAY_AUTH_TOKEN"] = given["RAY_AUTH_TOKEN"]
     return connect(given["address"])
+
+
+def _initialize(ray: Any, address: str | None, cpus: int, gpus: Sequence[str]) -> None:
+    address = address or os.environ.get("RAY_ADDRESS")
+    is_ours = address in (None, "", "local")
+    environment = {"RAY_USAGE_STATS_ENABLED": "0"}
+    if is_ours or str(address).startswith((f"{LOOPBACK}:", "localhost:")):
+        # Otherwise Ray finds its address by pointing a socket at a public DNS server, and listens there.
+        environment[_ALLOWS_NETWORK] = "0"
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # read at import
+    options: dict[str, Any] = {"address": address, "logging_level": logging.ERROR}
+    if is_ours:
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # its own would be hidden in the private home
+        options |= _own_ray(cpus, len(gpus))
+        environment |= {"HOME": _private_home(), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+    with _environment(environment), signals_handled(signal.default_int_handler):  # Ray would keep SIGTERM
+        try:
+            ray.init(**options)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise UserError(f"Cannot {'start Ray' if is_ours else f'reach Ray at {address}'}. {brief(error)}") from None
 
 
 @contextmanager

@@ -90,8 +90,29 @@ def test_tensors_go_to_the_device_asked_for(make):
     buffer = make(1)
     buffer.append([{"deep": [torch.ones(2, requires_grad=True) * 2]}])
     assert buffer.sample(to_device="meta")[0]["deep"][0].is_meta
+    buffer.append([transitions(0, 2).to("cpu")])
+    assert buffer.sample(to_device="meta")[0].device.type == "meta"
     buffer.append(transitions(0, 1))
-    assert buffer.sample(to_device="meta")["next", "obs"].is_meta
+    with pytest.raises(RuntimeError, match="gpu"):
+        buffer.sample(to_device="gpu")
+    assert buffer.sample(to_device="meta", timeout=1)["next", "obs"].is_meta
+
+
+def test_a_group_can_be_of_a_class_that_cannot_be_imported(make):
+    class Own(list):
+        pass
+
+    buffer = make(1)
+    buffer.append([Own([1])])
+    assert [(type(group), group) for group in buffer.sample()] == [(Own, [1])]
+
+
+def test_a_forked_producer_is_told_to_spawn_and_does_not_hang(make, capfd):
+    process = multiprocessing.get_context("fork").Process(target=produce, args=(make(1), "fork"), daemon=True)
+    process.start()
+    process.join(30)
+    assert process.exitcode == 1
+    assert "get_context('spawn')" in capfd.readouterr().err
 
 
 def test_a_full_buffer_makes_producers_wait_in_turn(make, threads):
@@ -126,18 +147,31 @@ def test_an_append_that_times_out_takes_back_what_was_not_sampled(make, threads)
     assert buffer.sample() == [2, 3]
 
 
-def test_clear_lets_waiting_producers_and_consumers_go_on(make, threads):
-    buffer = make(1, 1)
-    buffer.append(["old"])
-    producer = threads.submit(buffer.append, ["new"])
+@pytest.mark.parametrize("size", [1, 4])
+def test_clear_lets_waiting_producers_and_consumers_go_on(make, threads, size):
+    buffer = make(size, 1)
+    buffer.append(["old"] * size)
+    producer = threads.submit(buffer.append, ["new"] * size)
     time.sleep(0.3)
     buffer.clear()
     producer.result(10)
-    assert (buffer.sample(), buffer.get_length()) == (["new"], 0)
+    assert (buffer.sample(timeout=1), buffer.get_length()) == (["new"] * size, 0)
     consumer = threads.submit(buffer.sample)
     buffer.clear()
-    buffer.append(["last"])
-    assert consumer.result(10) == ["last"]
+    buffer.append(["last"] * size)
+    assert consumer.result(10) == ["last"] * size
+
+
+def test_an_append_that_times_out_leaves_a_state_loaded_meanwhile_whole(make, threads):
+    buffer, saved = make(2, 1), make(2)
+    saved.append(list("abcd"))
+    state = saved.state_dict()
+    producer = threads.submit(buffer.append, [0, 1, 2, 3], timeout=3)
+    wait_for(buffer.get_length)
+    buffer.load_state_dict(state)
+    with pytest.raises(TimeoutError, match="the first 2 of the 4"):
+        producer.result(10)
+    assert [buffer.sample(timeout=1) for _ in range(2)] == [["a", "b"], ["c", "d"]]
 
 
 def test_clear_drops_part_of_a_batch_too(make):
@@ -197,6 +231,7 @@ def test_mistakes_are_named_and_add_nothing(make):
         DetachedReplayBuffer(0)
     with closing(make(2)) as buffer:
         buffer.append(transitions(0, 1))
+        buffer.extend([])
         with pytest.raises(ValueError, match=r"holds transitions.*given groups"):
             buffer.append([1])
         with pytest.raises(ValueError, match=r"given transitions of \(reward"):

@@ -16,7 +16,7 @@ from grpo.buffer import DetachedReplayBuffer
 from grpo.models.hardware import visible_gpus
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.scorer import Scorer
-from grpo.rollout.delivery import LABEL_PREFIX, new_version_folder
+from grpo.rollout.delivery import new_version_folder
 from grpo.rollout.engine import Generation, Sampling
 from grpo.rollout.remote.local import LocalCopy
 from grpo.rollout.sampler import Facts
@@ -62,8 +62,8 @@ class RolloutActor:
         self._scorer = await asyncio.to_thread(Scorer, rewards, self._setup.scoring)
         return ray.util.get_node_ip_address(), os.getpid()
 
-    async def start_local(self, policy: bytes, frozen: str, memory: int | None, threads: int) -> Facts:
-        self._sampler = LocalCopy(cloudpickle.loads(policy), self._setup.tokenizer, memory, threads)
+    async def start_local(self, policy: bytes, frozen: str, memory: int | None, threads: int, gpus: int) -> Facts:
+        self._sampler = LocalCopy(cloudpickle.loads(policy), self._setup.tokenizer, memory, threads, gpus)
         return await self._sampler.start(frozen)
 
     async def start_server(self, plan: Plan, exported: str, gpus: int) -> Facts:
@@ -103,10 +103,10 @@ class RolloutActor:
     async def sees(self, folder: str, listing: Listing) -> bool:
         return list_files(Path(folder)) == listing
 
-    async def new_folder(self, name: str) -> str:
-        if name.startswith(LABEL_PREFIX):
-            shutil.rmtree(self._scratch / name, ignore_errors=True)
-            return str(new_version_folder(self._scratch, name, keep=1))  # a server may read its adapter again
+    async def new_folder(self, label: str | None) -> str:
+        if label:
+            shutil.rmtree(self._scratch / label, ignore_errors=True)
+            return str(new_version_folder(self._scratch, label, keep=1))  # a server may read its adapter again
         return tempfile.mkdtemp(dir=self._scratch)
 
     async def append(self, path: str, piece: Any) -> None:

@@ -78,6 +78,7 @@ def make_pool(
     buffer: DetachedReplayBuffer,
     compute: Executor,
     scratch: Path,
+    logs: Path,
 ) -> WorkerPool:
     gpus = worker_gpus(rollout, weights.policy.device)
     if plan:
@@ -87,10 +88,11 @@ def make_pool(
     else:
         (frozen := scratch / "frozen").mkdir()
         write_pieces(weights.pieces(weights.frozen), frozen)
-        start = partial(_start_local, rollout, cloudpickle.dumps(weights.hollow_policy()), frozen)
+        start = partial(_start_local, rollout, cloudpickle.dumps(weights.hollow_policy()), frozen, gpus)
         delivery = TrainedDelivery(weights, scratch)
     setup = Setup(tokenizer, [cloudpickle.dumps(reward.portable()) for reward in rewards], scoring, buffer)
-    makers = [partial(RemoteWorker, number, rollout.ray, gpus, setup, start) for number in range(rollout.ray.workers)]
+    numbers = range(rollout.ray.workers)
+    makers = [partial(RemoteWorker, number, rollout.ray, gpus, setup, logs, start) for number in numbers]
     probe = Probe(weights, len(tokenizer), rollout.temperature, compute)
     fleet = Fleet(makers, rollout.ray, weights, delivery, probe, compute)
     return WorkerPool(fleet, buffer, Tally([reward.name for reward in rewards]))
@@ -98,12 +100,12 @@ def make_pool(
 
 async def _start_server(plan: Plan, exported: Path, gpus: int, worker: RemoteWorker) -> Facts:
     if not plan.needs_export and Path(plan.model).is_dir():  # a Hub id it downloads for itself
-        plan = replace(plan, model=await worker.mirror(Path(plan.model).absolute()))
-    return await worker.ask("start_server", plan, await worker.mirror(exported), gpus, is_timed=False)
+        plan = replace(plan, model=await worker.mirror(Path(plan.model).absolute(), is_version=False))
+    return await worker.ask("start_server", plan, await worker.mirror(exported, is_version=False), gpus, is_timed=False)
 
 
-async def _start_local(rollout: RolloutConfig, hollow: bytes, frozen: Path, worker: RemoteWorker) -> Facts:
-    arguments = hollow, await worker.mirror(frozen), rollout.memory_bytes, rollout.ray.cpus
+async def _start_local(rollout: RolloutConfig, hollow: bytes, frozen: Path, gpus: int, worker: RemoteWorker) -> Facts:
+    arguments = hollow, await worker.mirror(frozen, is_version=False), rollout.memory_bytes, rollout.ray.cpus, gpus
     return await worker.ask("start_local", *arguments, is_timed=False)
 
 

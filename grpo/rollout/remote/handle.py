@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +31,12 @@ class RemoteWorker(Sampler):
         config: RayConfig,
         gpus: int,
         setup: Setup,
+        logs: Path,
         start_engine: Callable[["RemoteWorker"], Awaitable[Facts]],
     ) -> None:
         super().__init__(config)
         self.name, self.url = f"Ray worker {number}", ""
+        self._log = logs / f"worker-{number}.log"
         self._start_engine, self._may_share_folders = start_engine, config.delivery == "auto"
         self._needs = {"num_cpus": config.cpus, "num_gpus": gpus, "resources": config.resources}
         actor_class: Any = ray.remote(RolloutActor)
@@ -89,14 +90,14 @@ class RemoteWorker(Sampler):
     async def post(self, route: str, **body: Any) -> str:
         return await self.ask("sampler", "post", route, **body)
 
-    async def mirror(self, folder: Path) -> str:
+    async def mirror(self, folder: Path, is_version: bool = True) -> str:
         listing = list_files(folder)
         if self._may_share_folders:
             if await self.ask("sees", str(folder), listing):
                 return str(folder)
             self._may_share_folders = False
             say(f"{self.name} does not see {folder}, so weights reach it through Ray's object store.")
-        theirs = await self.ask("new_folder", folder.name)
+        theirs = await self.ask("new_folder", folder.name if is_version else None)
         for name, (size, _) in listing.items():
             for offset in range(0, max(size, 1), _BYTES_PER_PIECE):
                 await self.ask("append", f"{theirs}/{name}", await asyncio.to_thread(_put, folder / name, offset))
@@ -105,11 +106,16 @@ class RemoteWorker(Sampler):
     async def end(self) -> str:
         self.lose("it was closed")
         try:
-            with suppress(ray.exceptions.RayError, TimeoutError):
-                return await asyncio.wait_for(self._actor.end.remote(), _SECONDS_TO_END if self.url else 0)
+            post_mortem = await asyncio.wait_for(self._actor.end.remote(), _SECONDS_TO_END if self.url else 0)
+        except (ray.exceptions.RayError, TimeoutError):
             return ""
         finally:
             ray.kill(self._actor)
+        if post_mortem:  # its server's log ends with it
+            self._log.parent.mkdir(exist_ok=True)
+            with self._log.open("a", encoding="utf-8") as log:
+                print(f"{self.name}: {self.lost.result()}.", post_mortem, file=log)
+        return post_mortem
 
     async def _report_waiting(self) -> None:
         while True:

@@ -35,8 +35,8 @@ class TrainedDelivery(Delivery):
 class LocalCopy:
     """Answers as a `Sampler` does."""
 
-    def __init__(self, hollow: Policy, tokenizer: Any, memory: int | None, threads: int) -> None:
-        self._policy, self._device = hollow, torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    def __init__(self, hollow: Policy, tokenizer: Any, memory: int | None, threads: int, gpus: int) -> None:
+        self._policy, self._device = hollow, torch.device("cuda" if gpus else "cpu")  # Ray hides none if it gives none
         self._compute = ThreadPoolExecutor(1, "grpo-compute", torch.set_num_threads, (threads,))
         self._decoding = Decoding(hollow, tokenizer, memory)
         self._engine = LocalEngine(self._decoding, self._compute)

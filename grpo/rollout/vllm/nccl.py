@@ -31,6 +31,7 @@ class NcclDelivery(Delivery):
     def __init__(self, weights: Export, device: torch.device, compute: Executor, timeout: float) -> None:
         self._weights, self._device, self._compute, self._timeout = weights, device, compute, timeout
         self._groups: dict[Server, Any] = {}
+        self._turn = asyncio.Lock()
         self._announced: list[tuple[str, torch.dtype, tuple[int, ...]]] = []
 
     def stage(self, label: str) -> None:
@@ -44,6 +45,14 @@ class NcclDelivery(Delivery):
     async def send(self, server: Server, label: str) -> None:
         if server not in self._groups:
             await self._connect(server)
+        async with self._turn:  # broadcasts go one at a time, and a server's timeout must not count the others'
+            await self._update(server)
+
+    async def leave(self, server: Server) -> None:
+        if group := self._groups.pop(server, None):
+            await asyncio.to_thread(group.destroy)
+
+    async def _update(self, server: Server) -> None:
         names, dtypes, shapes = zip(*self._announced, strict=True)
         update = {"names": names, "dtype_names": [str(one).removeprefix("torch.") for one in dtypes], "shapes": shapes}
         try:
@@ -58,10 +67,6 @@ class NcclDelivery(Delivery):
             await self.leave(server)  # frees the learner's thread from a broadcast that nobody receives
             raise
         await server.post("/finish_weight_update")
-
-    async def leave(self, server: Server) -> None:
-        if group := self._groups.pop(server, None):
-            await asyncio.to_thread(group.destroy)
 
     async def _connect(self, server: Server) -> None:
         workers = json.loads(await server.get("/get_world_size"))["world_size"]

@@ -50,6 +50,7 @@ def processes_by_group(folder):
 
 @pytest.mark.parametrize("engine", ["local", pytest.param("vllm", marks=slow)])
 def test_two_workers_feed_the_learner_and_a_killed_one_is_replaced(served_model, tmp_path, monkeypatch, engine):
+    served_model = str(shutil.copytree(served_model, tmp_path / "grpo-sft"))  # named as versions are
     (tmp_path / "dying.py").write_text(DYING.format(marker=str(tmp_path / "died"), seen=str(tmp_path)))
     versions, start, started, folder = Versions(), RemoteWorker.start, [], tmp_path / "run"
 
@@ -74,6 +75,7 @@ def test_two_workers_feed_the_learner_and_a_killed_one_is_replaced(served_model,
     assert (steps[-1]["ray/restarts"], steps[-1]["groups/trained"]) == (1, 28)
     assert max(row["staleness/max"] for row in steps) in (1, 2)
     assert len(set(processes.values())) == 3
+    assert len(list(folder.glob("logs/worker-*.log"))) == (2 if engine == "vllm" else 0)
     assert len({tuple(one["completion_ids"]) for one in rollouts(folder)}) > 100
     wait_for(lambda: not any(map(is_alive, processes.values())), 20)
 
