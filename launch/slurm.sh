@@ -16,6 +16,7 @@ leader=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 # A requeued job goes on from its last checkpoint. SLURM_NODEID is known only on each node.
 srun --kill-on-bad-exit bash -c 'exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' grpo \
     --config_file "${LAUNCH_FILE:-launch/multi_node.yaml}" \
+    --deepspeed_multinode_launcher standard \
     --num_machines "$SLURM_JOB_NUM_NODES" \
     --num_processes "$((SLURM_JOB_NUM_NODES * ${RANKS_PER_NODE:-4}))" \
     --main_process_ip "$leader" \

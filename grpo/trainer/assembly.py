@@ -81,7 +81,7 @@ class Assembly:
         self._config, self._given = config, given
         self._accelerator, self.ranks = join_ranks(config)
         self._device, ranks = self._accelerator.device, self.ranks
-        if self._device.type == "cpu":
+        if self._device.type == "cpu" or self._accelerator.distributed_type == DistributedType.DEEPSPEED:  # for offload
             set_cpu_threads(config.cpu_threads, ranks.local_count)
         self._precision, longest = ranks.lead(partial(self._check, check_folder))
         with ranks.in_step():

@@ -95,7 +95,7 @@ class GRPOConfig(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`bf16` computes in bf16 over fp32 master weights; `auto` takes it where the hardware has it."""
     cpu_threads: PositiveInt | None = None
-    """Threads for training on a CPU. Default: one per core, shared out among a machine's ranks."""
+    """Threads for training, or an offloaded Adam, on a CPU. Default: the cores, shared out among the ranks."""
     ddp_timeout: PositiveFloat = 1800.0
     """Seconds that ranks wait for each other within an update. Generation, evaluation and saving do not count."""
     report_to: list[Literal["wandb", "tensorboard"]] = Field(default_factory=list)

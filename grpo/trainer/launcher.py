@@ -36,7 +36,7 @@ def join_ranks(config: GRPOConfig) -> tuple[Accelerator, Ranks]:
             raise UserError("This launch needs DeepSpeed. Run pip install '.[deepspeed]' in grpo's folder.")
         from grpo.trainer.zero import before_joining
 
-        before_joining(config.ddp_timeout)
+        before_joining()
     handlers = [
         InitProcessGroupKwargs("gloo" if on_cpu else "nccl", timeout=timedelta(seconds=config.ddp_timeout)),
         # A vision tower, or an expert that no token reached, gets no gradient.

@@ -28,10 +28,8 @@ def running_rollouts(parts: Parts, folder: RunFolder) -> Iterator[tuple[Backgrou
 
             buffer = stack.enter_context(detached_buffer(rollout, layout.policy.device, parts.ranks.local_count))
             loop = stack.enter_context(BackgroundLoop())
-            yield (
-                loop,
-                make_pool(rollout, plan, layout, tokenizer, rewards, scoring, buffer, loop, scratch, folder.logs),
-            )
+            pool = make_pool(rollout, plan, layout, tokenizer, rewards, scoring, buffer, loop, scratch, folder.logs)
+            yield loop, pool
             return
         scorer = stack.enter_context(closing(Scorer(rewards, scoring)))
         loop = stack.enter_context(BackgroundLoop())

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from accelerate import Accelerator
 from deepspeed import utils as fragments
 from torch import Tensor
+from torch.distributed import distributed_c10d
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from grpo.models.policy import Policy, TokenScores
@@ -25,10 +27,9 @@ from grpo.trainer.layout import Layout
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def before_joining(timeout: float) -> None:
+def before_joining() -> None:
     # Only inference uses this operator, which would take a compiler and two minutes to build.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    os.environ.setdefault("DEEPSPEED_TIMEOUT", str(int(timeout // 60) + 1))
 
 
 def configure(accelerator: Accelerator, config: GRPOConfig, precision: str) -> int:
@@ -77,6 +78,8 @@ class Zero(Layout):
         self.zero_stage, self._hollow = accelerator.state.deepspeed_plugin.zero_stage, hollow_copy(policy)
         exact = {name: weight.detach() for name, weight in policy.named_parameters() if weight.requires_grad}
         super().__init__(policy, config, accelerator, ranks)
+        # DeepSpeed makes a group of its own, with torch's default timeout.
+        distributed_c10d._set_pg_timeout(timedelta(seconds=config.ddp_timeout), self.module.data_parallel_group)
         self._names = {id(weight): name for name, weight in policy.named_parameters()}
         for master in self._masters():  # Adam would make them at its first update, too late for a resume
             moments = {key: torch.zeros_like(master) for key in _MOMENTS}
@@ -114,10 +117,11 @@ class Zero(Layout):
         return partial(read, None), {"step": step, **{key: partial(read, key) for key in _MOMENTS}}
 
     def model_to_save(self) -> Any:
-        """On the host. An adapter's frozen base is not saved, and stays hollow."""
-        host, whole = torch.device("cpu"), self.hollow_policy()
-        if whole.model is whole.language_model:
-            fill(whole, self.pieces(self.frozen), host)
+        """On the host. An adapter's frozen base stays hollow, but for the embeddings, which PEFT may save with it."""
+        host, whole, model = torch.device("cpu"), self.hollow_policy(), self.policy.language_model
+        saved = [model] if model is self.policy.model else [model.get_input_embeddings(), model.get_output_embeddings()]
+        needed = {id(weight) for module in saved for weight in module.parameters()}
+        fill(whole, self.pieces({name: one for name, one in self.frozen.items() if id(one) in needed}), host)
         return fill(whole, ({name: self.saved(name)[0]()} for name in self.trained), host).model
 
     def _prepare(self, config: GRPOConfig) -> tuple[torch.optim.Optimizer, Any]:
@@ -196,6 +200,7 @@ class Zero3(Zero):
             part.data, self._reference[name] = self._reference[name], part.data
 
     def _gather(self, names: dict[str, str]) -> Named:
+        self.module.optimizer.empty_partition_cache()  # a pass with no backward half leaves prefetches in flight
         weights = {key: self.policy.get_parameter(name) for key, name in names.items()}
         with deepspeed.zero.GatheredParameters(list(weights.values())):
             return {key: weight.detach().clone() for key, weight in weights.items()}

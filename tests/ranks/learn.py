@@ -17,12 +17,15 @@ def whole(value):
 
 
 def learn(learner, batches):
-    steps = []
+    steps, layout = [], learner.layout
     for version, groups in enumerate(batches):
         figures, state = learner.step(groups, version), learner.state_dict()
         momentum = {name: whole(one["exp_avg"]) for name, one in state["optimizer"].items() if one}
         weights = {name: whole(weight) for name, weight in state["weights"].items()}
-        steps.append({"figures": figures, "momentum": momentum, "weights": weights})
+        # As for a server that is replaced: weights are read after a probe.
+        layout.logprobs(groups[0].responses[0], 1.0)
+        sent = {name: whole(weight) for piece in layout.pieces(layout.trained) for name, weight in piece.items()}
+        steps.append({"figures": figures, "sent": sent, "momentum": momentum, "weights": weights})
     return steps
 
 

@@ -1,6 +1,7 @@
 """Real ranks, in each layout, against a plain loop over one response at a time."""
 
 import copy
+import json
 import math
 import sys
 from functools import cache
@@ -11,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 
 from grpo.runtime.config import merge
 from tests import tiny
-from tests.ranks.launching import launcher, run
+from tests.ranks.launching import ACCELERATE, launcher, run
 from tests.runs import ROOT
 from tests.trainer.test_learner import REWARDS, make_groups, plain_loss
 
@@ -38,6 +39,8 @@ CASES = {
     "an adapter in bf16": {"adapter": True, "precision": "bf16", "loss": {"beta": 0.1}},
 }
 LAYOUTS = {"one": (1, 0), "ddp": (2, 0), "zero1": (2, 1), "zero2": (2, 2), "zero3": (2, 3), "zero3_offload": (3, 3)}
+# With DeepSpeed's own limits a tiny model is never released or prefetched, as a real one is.
+TIGHT = {"param_persistence_threshold": 100, "max_reuse_distance": 4000, "prefetch_bucket_size": 1000}
 
 
 def trained(model):
@@ -86,6 +89,11 @@ def learned(request, tmp_path_factory):
         pytest.skip(f"needs {ranks} GPUs, or none")
     torch.save({case: plain_run(case)[0] for case in CASES}, folder / "cases.pt")
     start = launcher(request.param, ranks) if ranks > 1 else [sys.executable]
+    if request.param == "zero3":
+        zero = {"stage": 3, **{f"stage3_{key}": value for key, value in TIGHT.items()}}
+        (file := folder / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+        start = [ACCELERATE, "launch", "--use_deepspeed", f"--deepspeed_config_file={file}", "--num_processes=2"]
+        start += ["--main_process_port=0"]
     run([*start, "-m", "tests.ranks.learn", folder / "cases.pt", folder / "results.pt"], ROOT)
     *layout, results = torch.load(folder / "results.pt")
     assert layout == [ranks, stage]
@@ -101,6 +109,8 @@ def test_the_gradient_and_the_updates_are_those_of_a_plain_loop(learned, case):
     assert tiny.relative_error(vector(learned[case][0]["momentum"], names), expected[0]["momentum"]) < tolerance
     for ours, plain in zip(learned[case], expected, strict=True):
         assert tiny.relative_error(vector(ours["weights"], names) - origin, plain["weights"] - origin) < tolerance
+        sent = vector(ours["sent"], names)
+        assert torch.equal(sent, vector(ours["weights"], names).to(sent.dtype))
         if norms := plain["norms"]:
             assert ours["figures"]["grad_norm"] == pytest.approx(sum(norms) / len(norms), rel=max(tolerance, 1e-4))
     assert ours["figures"]["skipped_updates"] == sum(not plain["norms"] for plain in expected)

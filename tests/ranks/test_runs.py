@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -13,6 +15,7 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from grpo.rollout.vllm.hosts import free_port
 from grpo.runtime.run_folder import RunFolder
 from tests import tiny
 from tests.ranks.launching import ACCELERATE, launcher, make_project, run
@@ -184,6 +187,35 @@ trainer.save_model("saved/final")
     train(tiny_model, tmp_path / "alone", **STEADY)
     assert_close_runs(tmp_path / "run", tmp_path / "alone")
     torch.testing.assert_close(final_weights(tmp_path / "saved"), final_weights(tmp_path / "run"), rtol=0, atol=0)
+
+
+@slow
+def test_an_adapter_on_the_output_head_is_saved_with_the_head(tiny_model, tmp_path):
+    settings = {**STEADY, "lora": {"rank": 2, "target_modules": ["q_proj", "lm_head"]}}
+    run([*launcher("zero3"), *make_project(tmp_path, tiny_model, **settings)], tmp_path)
+    train(tiny_model, tmp_path / "alone", **settings)
+    assert_close_runs(tmp_path / "run", tmp_path / "alone")
+    AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run/final")
+
+
+@slow
+def test_two_launchers_make_one_run_and_only_the_first_needs_the_data(tiny_model, tmp_path):
+    flags = ["--config_file", ROOT / "launch/multi_node.yaml", "--num_processes=2", "--main_process_ip=127.0.0.1"]
+    flags += [f"--main_process_port={free_port('127.0.0.1')}"]
+    arguments, second = make_project(tmp_path, tiny_model, **STEADY), tmp_path / "second"
+    second.mkdir()
+    shutil.copy(tmp_path / "c.yaml", second)
+
+    def machine(number, folder):
+        own = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": str(number)}
+        run([ACCELERATE, "launch", *flags, f"--machine_rank={number}", *arguments], folder, env=os.environ | own)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(machine, (0, 1), (tmp_path, second)))
+    assert [path.name for path in second.iterdir()] == ["c.yaml"]
+    assert RunFolder(tmp_path / "run").facts()["world_size"] == 2
+    train(tiny_model, tmp_path / "alone", **STEADY)
+    assert_close_runs(tmp_path / "run", tmp_path / "alone")
 
 
 @slow

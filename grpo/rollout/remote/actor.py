@@ -74,7 +74,7 @@ class RolloutActor:
         self._sampler = Server(host, plan, self._setup.tokenizer.decode)
         return await self._sampler.start()
 
-    async def sampler(self, method: str, *arguments: Any, **options: Any) -> Any:
+    async def sampler(self, method: str, /, *arguments: Any, **options: Any) -> Any:
         return await getattr(self._sampler, method)(*arguments, **options)
 
     async def write(

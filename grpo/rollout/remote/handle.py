@@ -18,8 +18,11 @@ from grpo.runtime.errors import RunError, UserError, brief
 _BYTES_PER_PIECE = 2**26
 _SECONDS_BETWEEN_REPORTS = 30
 _SECONDS_TO_END = 12
-# Ray would kill a worker's children first, among them the watchdogs that end its server and clear its files.
-_ENVIRONMENT = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "false"}}
+_VARIABLES = {
+    # Ray would kill a worker's children first, among them the watchdogs that end its server and clear its files.
+    "RAY_kill_child_processes_on_worker_exit": "false",
+    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",  # the buffer is called on a thread, not on the event loop
+}
 
 
 class RemoteWorker(Sampler):
@@ -40,9 +43,8 @@ class RemoteWorker(Sampler):
         self._start_engine, self._may_share_folders = start_engine, config.delivery == "auto"
         self._needs = {"num_cpus": config.cpus, "num_gpus": gpus, "resources": config.resources}
         actor_class: Any = ray.remote(RolloutActor)
-        self._actor = actor_class.options(**self._needs, max_concurrency=100_000, runtime_env=_ENVIRONMENT).remote(
-            setup
-        )
+        options = {**self._needs, "max_concurrency": 100_000, "runtime_env": {"env_vars": _VARIABLES}}
+        self._actor = actor_class.options(**options).remote(setup)
 
     async def start(self) -> Facts:
         reports = asyncio.create_task(self._report_waiting())
@@ -58,7 +60,7 @@ class RemoteWorker(Sampler):
             reports.cancel()
         return facts._replace(library_versions={**facts.library_versions, "ray": ray.__version__})
 
-    async def ask(self, method: str, *arguments: Any, is_timed: bool = True, **options: Any) -> Any:
+    async def ask(self, method: str, /, *arguments: Any, is_timed: bool = True, **options: Any) -> Any:
         try:
             reply = getattr(self._actor, method).remote(*arguments, **options)
             return await self._unless_lost(reply, arguments[0] if method == "sampler" else method, is_timed)

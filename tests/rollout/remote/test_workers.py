@@ -95,7 +95,9 @@ def test_on_policy_workers_give_the_run_of_one_process(tiny_model, tmp_path):
         train(tiny_model, tmp_path / name, scaled, **settings)
     ours, theirs = (metrics(tmp_path / name) for name in ("ray", "alone"))
     for key in ("reward", "eval/reward", "grad_norm", "calls", "eval/calls"):
-        assert [row.get(key) for row in ours] == pytest.approx([row.get(key) for row in theirs], rel=1e-4)
+        expected = [row[key] for row in theirs if key in row]
+        assert expected
+        assert [row[key] for row in ours if key in row] == pytest.approx(expected, rel=1e-4)
 
 
 @slow
@@ -164,7 +166,7 @@ def test_workers_on_another_machine_with_no_shared_folder(tiny_model, tmp_path):
     ],
 )
 def test_workers_that_could_never_start_are_refused_early(tiny_model, tmp_path, ray, cause):
-    with pytest.raises(UserError, match=cause):
+    with pytest.raises(ValueError, match=cause):
         make_trainer(tiny_model, tmp_path, rollout={"ray": ray})
 
 
