@@ -10,6 +10,7 @@ from contextlib import closing
 from multiprocessing import get_context
 
 import numpy as np
+import psutil
 
 from grpo.buffer import DetachedReplayBuffer, GroupAwareReplayBuffer, GroupBufferEntry
 from grpo.runtime import cluster
@@ -114,7 +115,10 @@ def step(prompts: int, shortest: int, ranks: int) -> dict[str, float]:
 
 
 def peak_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    """This process's peak, and what Ray's processes hold now."""
+    children = (one for one in psutil.Process().children(recursive=True) if one.status() != psutil.STATUS_ZOMBIE)
+    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return (own + sum(child.memory_full_info().pss for child in children)) / 1e9
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from grpo.buffer.groups import GroupBufferEntry, restored_group, stored_group
 from grpo.buffer.queue import BatchQueue
@@ -174,9 +175,9 @@ class _Packer(cloudpickle.Pickler):
     """Finds a group's tensors wherever they are, and takes them off their device."""
 
     @classmethod
-    def pack(cls, group: Any) -> bytes:
+    def pack(cls, group: Any) -> Any:
         cls(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(group)
-        return file.getvalue()
+        return np.frombuffer(file.getbuffer(), np.uint8)  # Ray would copy `bytes` twice more at each hop
 
     def reducer_override(self, obj: Any) -> Any:
         if _is_tensordict(obj) or ("torch" in sys.modules and isinstance(obj, sys.modules["torch"].Tensor)):
@@ -185,7 +186,7 @@ class _Packer(cloudpickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, group: bytes, device: Any) -> None:
+    def __init__(self, group: Any, device: Any) -> None:
         super().__init__(io.BytesIO(group))
         self._device = device
 

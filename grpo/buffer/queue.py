@@ -28,7 +28,7 @@ class BatchQueue:
                         if not (count := self._room_for(len(run) - added)):
                             await self._changed.wait()
                             continue
-                        self._runs.append(run[added : added + count])
+                        self._runs.append(_copied(run[added : added + count]))
                         self._kind, self._items, added = kind, self._items + count, added + count
                         self._unfinished += count
                         self._changed.notify_all()
@@ -70,7 +70,7 @@ class BatchQueue:
     async def replace(self, run: Any, kind: str | None) -> None:
         async with self._changed:
             self._unfinished = 0
-            self._runs, self._items, self._kind = deque([run] if len(run) else []), len(run), kind
+            self._runs, self._items, self._kind = deque([_copied(run)] if len(run) else []), len(run), kind
             self._changed.notify_all()
 
     def _room_for(self, count: int) -> int:
@@ -90,6 +90,11 @@ class BatchQueue:
             if len(run) > count:
                 self._runs.append(run[: len(run) - count])
             count -= min(count, len(run))
+
+
+def _copied(run: Any) -> Any:
+    """A group arrives as a view of Ray's object store, which keeping it would fill."""
+    return [group.copy() for group in run] if isinstance(run, list) else run
 
 
 def _own(run: Any) -> Any:
