@@ -5,7 +5,7 @@ import pickle
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from multiprocessing import get_context
 
@@ -75,15 +75,17 @@ def groups_per_second() -> float:
 
 def through_buffers(lengths: np.ndarray) -> tuple[list[GroupBufferEntry], float]:
     """As from Ray workers: through the detached buffer, then the group-aware one. Making the data is not timed."""
-    buffer, seconds = GroupAwareReplayBuffer(GROUP_SIZE, len(lengths)), 0.0
-    with closing(DetachedReplayBuffer(1)) as detached:
+    groups = [(number, make_group(number, own)) for number, own in enumerate(lengths.tolist())]
+    buffer = GroupAwareReplayBuffer(GROUP_SIZE, len(lengths))
+    with ThreadPoolExecutor(PRODUCERS) as producers, closing(DetachedReplayBuffer(1, limit=8)) as detached:
         detached.get_length()
-        for number, own in enumerate(lengths.tolist()):
-            responses, began = make_group(number, own), time.perf_counter()
-            detached.append([responses])
-            add(buffer, number, *detached.sample())
-            seconds += time.perf_counter() - began
-    return buffer.sample_batch(len(lengths)), seconds
+        began = time.perf_counter()
+        for _ in lengths:
+            producers.submit(lambda: detached.append([groups.pop()]))
+        for _ in lengths:
+            add(buffer, *detached.sample(timeout=60)[0])
+        batch = buffer.sample_batch(len(lengths))
+        return batch, time.perf_counter() - began
 
 
 def step(prompts: int, shortest: int, ranks: int) -> dict[str, float]:
