@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -30,6 +31,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 def before_joining() -> None:
     # Only inference uses this operator, which would take a compiler and two minutes to build.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # DeepSpeed's own calls, which would be reported at every step and which a user cannot change.
+    warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* deprecated", FutureWarning)
 
 
 def configure(accelerator: Accelerator, config: GRPOConfig, precision: str) -> int:
