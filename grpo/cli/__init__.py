@@ -5,9 +5,18 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from grpo.runtime.errors import RankFailed, RunError, UserError
 from grpo.runtime.interrupts import Interrupted
+
+# A command is the function of its name in the module of its name, imported only when it runs.
+_COMMANDS = {
+    "train": "train a language model; with no settings, the quickstart",
+    "eval": "measure a policy: mean reward and pass@k",
+    "eval-reward": "measure a reward: accuracy on preferences, or ranking within groups",
+    "sac": "train SAC on a Gymnasium task",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,12 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="grpo", description="GRPO post-training for Hugging Face language models.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("train", help="train a language model; with no settings, the quickstart")
-    parser.parse_args(argv[:1])
+    for command, summary in _COMMANDS.items():
+        commands.add_parser(command, help=summary)
+    name = parser.parse_args(argv[:1]).command.replace("-", "_")
     try:
-        from grpo.cli.train import train
-
-        train(argv[1:])
+        getattr(import_module(f"grpo.cli.{name}"), name)(argv[1:])
     except (UserError, RunError) as error:
         if not isinstance(error, RankFailed) or os.environ.get("RANK") == "0":  # once in the main log is enough
             print(f"error: {error}", file=sys.stderr)

@@ -1,11 +1,13 @@
 """Reading users' text files, and writing ours whole or not at all."""
 
+import json
+import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from grpo.runtime.errors import UserError
 
@@ -59,3 +61,24 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def write_text(path: Path, pieces: Iterable[str]) -> None:
+    with written_aside(path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.writelines(pieces)
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(row, allow_nan=False, default=str) + "\n"
+    except ValueError:
+        return json.dumps(_without_nan(row), default=str) + "\n"
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as null."""
+    if isinstance(value, Mapping):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

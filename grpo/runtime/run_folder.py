@@ -1,7 +1,6 @@
 """A run's folder: who may write to it, and its logs."""
 
 import json
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from grpo.runtime.checkpoint import Checkpoints, check_format
 from grpo.runtime.errors import UserError
-from grpo.runtime.files import written_aside
+from grpo.runtime.files import json_line, write_text
 
 FORMAT_VERSION = 1
 
@@ -67,24 +66,24 @@ class RunFolder:
 
     def describe(self, config: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         self.write_facts(facts)
-        _write(self.path / "config.yaml", [yaml.safe_dump(config, sort_keys=False, allow_unicode=True)])
+        write_text(self.path / "config.yaml", [yaml.safe_dump(config, sort_keys=False, allow_unicode=True)])
 
     def write_facts(self, facts: Mapping[str, Any]) -> None:
-        _write(self.path / "run.json", [json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2), "\n"])
+        write_text(self.path / "run.json", [json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2), "\n"])
 
     def read_metrics(self) -> list[dict[str, Any]]:
         lines = self._metrics.read_bytes().split(b"\n") if self._metrics.exists() else []
         return [json.loads(line) for line in lines[:-1] if line.strip()]  # a kill may have cut the last one short
 
     def write_metrics(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        _write(self._metrics, map(_json_line, rows))
+        write_text(self._metrics, map(json_line, rows))
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(_json_line(row))
+            file.write(json_line(row))
 
     def write_rollouts(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
-        _write(self._rollouts / f"step-{step:06d}.jsonl", map(_json_line, rows))
+        write_text(self._rollouts / f"step-{step:06d}.jsonl", map(json_line, rows))
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Forgets the logs of steps after `step`, which are about to be run again. Returns the metrics kept."""
@@ -94,24 +93,3 @@ class RunFolder:
             if int(path.stem.removeprefix("step-")) > step:
                 path.unlink()
         return kept
-
-
-def _write(path: Path, pieces: Iterable[str]) -> None:
-    with written_aside(path) as draft, draft.open("w", encoding="utf-8") as file:
-        file.writelines(pieces)
-
-
-def _json_line(row: Mapping[str, Any]) -> str:
-    try:
-        return json.dumps(row, allow_nan=False, default=str) + "\n"
-    except ValueError:
-        return json.dumps(_without_nan(row), default=str) + "\n"
-
-
-def _without_nan(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are written as null."""
-    if isinstance(value, Mapping):
-        return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_nan(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
