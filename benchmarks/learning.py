@@ -7,7 +7,7 @@ from statistics import fmean
 from benchmarks.measure import measure
 from benchmarks.workloads import Workload
 from grpo.cli.train import read_config
-from grpo.data.sums import sums
+from grpo.data.builtin import sums
 from grpo.rewards import math_answer
 
 

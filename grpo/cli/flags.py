@@ -55,7 +55,9 @@ def _parser(section: type[Section], prog: str) -> argparse.ArgumentParser:
                 options |= {"nargs": "+", "action": "extend"}
             elif field.annotation is bool:
                 options |= {"nargs": "?", "const": "true", "metavar": "true|false"}
-            stated = "" if default is None or isinstance(default, list) else f" Default: {default}."
+            stated = (
+                "" if default is None or field.is_required() or isinstance(default, list) else f" Default: {default}."
+            )
             group.add_argument(f"--{name}", help=f"{field.description}{stated}".replace("%", "%%"), **options)
     return parser
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from grpo.cli.flags import parse_flags
+from grpo.cli.libraries import hide_progress_bars
 from grpo.runtime.config import flatten, merge, read_yaml, validate
 from grpo.runtime.processes import is_launched, stop_with_parent
 from grpo.trainer.config import GRPOConfig
@@ -22,12 +23,8 @@ def train(argv: Sequence[str]) -> None:
     config = read_config(argv)
     if is_launched():
         stop_with_parent()
-
-    import datasets
-    import transformers
+    hide_progress_bars()
 
     from grpo.trainer.trainer import GRPOTrainer
 
-    datasets.disable_progress_bars()
-    transformers.logging.disable_progress_bar()
     GRPOTrainer(args=config).train()

@@ -6,7 +6,7 @@ timestamp and 1 into 1.0. A reward would then compare against an answer that nob
 
 import csv
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -42,11 +42,11 @@ def read_json(path: Path) -> Iterator[tuple[str, Row]]:
             yield place, row
 
 
-def read_table(path: Path, prompt_column: str) -> Iterator[tuple[str, Row]]:
+def read_table(path: Path, header_names: Collection[str]) -> Iterator[tuple[str, Row]]:
     """Gives (place, row), every cell a string."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with open_text(path) as file:
-        skipped, separator = _find_header(islice(_lines(file, path), MAX_TITLE_LINES), prompt_column, path)
+        skipped, separator = _find_header(islice(_lines(file, path), MAX_TITLE_LINES), header_names, path)
         file.seek(0)
         reader = csv.reader(
             islice(_lines(file, path), skipped, None), delimiter=separator, skipinitialspace=True, strict=True
@@ -74,8 +74,8 @@ def missing_column(source: object, wanted: str, columns: Iterable[str]) -> UserE
     )
 
 
-def _find_header(lines: Iterable[str], prompt_column: str, path: Path) -> tuple[int, str]:
-    """The header is the first line that names the prompt column; the separator is the one that splits it best."""
+def _find_header(lines: Iterable[str], wanted: Collection[str], path: Path) -> tuple[int, str]:
+    """The header is the first line that names most wanted columns; the separator is the one that splits it best."""
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     readings = [
         (number, separator, [cell.strip() for cell in cells if cell.strip()])
@@ -86,10 +86,12 @@ def _find_header(lines: Iterable[str], prompt_column: str, path: Path) -> tuple[
     ]
     if not readings:
         raise UserError(f"{path} has no rows.")
-    headers = [reading for reading in readings if column_key(prompt_column) in map(column_key, reading[2])]
-    number, separator, names = max(headers or readings, key=lambda one: (-one[0], len(one[2])))
-    if not headers:
-        raise missing_column(path, prompt_column, names)
+    keys = set(map(column_key, wanted))
+    number, separator, names = max(
+        readings, key=lambda one: (len(keys.intersection(map(column_key, one[2]))), -one[0], len(one[2]))
+    )
+    if len(wanted) == 1 and keys.isdisjoint(map(column_key, names)):
+        raise missing_column(path, next(iter(wanted)), names)
     return number, separator
 
 

@@ -31,7 +31,7 @@ def make_tasks(table: Table, config: DataConfig, tokenizer: Any, limit: int | No
     rows, tasks = list(table.rows.items()), []
     for start in range(0, len(rows), _ROWS_PER_BATCH):
         batch = rows[start : start + _ROWS_PER_BATCH]
-        prompts = [_with_lead(row[config.prompt_column], config, chat) for _, row in batch]
+        prompts = [with_lead(row[config.prompt_column], config, chat) for _, row in batch]
         for (number, row), prompt, ids in zip(batch, prompts, _tokenize(prompts, tokenizer, table.name), strict=True):
             if not ids:
                 raise UserError(f"{table.name}, row {number + 1}: the tokenizer gives no tokens for this prompt.")
@@ -48,7 +48,7 @@ def make_tasks(table: Table, config: DataConfig, tokenizer: Any, limit: int | No
     return tasks
 
 
-def _with_lead(prompt: Prompt, config: DataConfig, chat: bool) -> Prompt:
+def with_lead(prompt: Prompt, config: DataConfig, chat: bool) -> Prompt:
     system = [config.system_prompt] if config.system_prompt else []
     if isinstance(prompt, str) and not chat:
         return "\n\n".join([*system, *(f"{shot.prompt}\n{shot.completion}" for shot in config.few_shot), prompt])

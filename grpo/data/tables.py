@@ -1,20 +1,15 @@
 """Opens the training and held-out rows, wherever they are, and checks their prompts."""
 
-import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 
-from grpo.data.config import DataConfig
-from grpo.data.files import Row, column_key, missing_column, read_json, read_table
-from grpo.data.sums import sums
-from grpo.runtime.errors import UserError, brief
-
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+from grpo.data.config import DataConfig, EvalDataConfig
+from grpo.data.files import Row, column_key, missing_column
+from grpo.data.sources import Placed, has_splits, numbered, read_rows, tidied
+from grpo.runtime.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -36,104 +31,69 @@ def open_tables(
 
     def table(rows: Any, argument: str, path: str | None, split: str) -> Table:
         if rows is not None:
-            return _checked(argument, _numbered(rows, argument), config.prompt_column, wanted)
+            return _checked(argument, numbered(rows, argument), config.prompt_column, wanted)
         if path is None:
             raise UserError("There is no data to train on. Set data.path to a file or a Hub id.")
-        return _checked(path, _read(path, split, config), config.prompt_column, wanted)
+        return _checked(
+            path, read_rows(path, config.subset, split, [config.prompt_column]), config.prompt_column, wanted
+        )
 
     training = table(train, "train_dataset", config.path, config.split)
     if config.eval_size == 0:
         return training, None
     if held_out is not None or config.eval_path or config.eval_split:
-        if held_out is None and not config.eval_path and not _has_splits(config.path):
+        if held_out is None and not config.eval_path and not has_splits(config.path):
             raise UserError("data.eval_split needs a Hub data set. Use data.eval_path or data.eval_size instead.")
         separate = table(held_out, "eval_dataset", config.eval_path or config.path, config.eval_split or "test")
-        return training, separate.subset(_sample(separate, config.eval_size or len(separate.rows)))
+        return training, separate.subset(sample(len(separate.rows), config.eval_size or len(separate.rows)))
     if config.eval_size is None:
         return training, None
     if config.eval_size >= len(training.rows):
         raise UserError(
             f"data.eval_size = {config.eval_size} leaves none of the {len(training.rows)} rows to train on."
         )
-    held = _sample(training, config.eval_size)
+    held = sample(len(training.rows), config.eval_size)
     return training.subset(training.rows.keys() - held), training.subset(held)
 
 
-def _sample(table: Table, size: int) -> set[int]:
+def open_table_to_measure(config: EvalDataConfig, wanted: Collection[str]) -> Table:
+    """The held-out set, where the settings make one, so that those of a training run measure what it measured."""
+    path, split = config.to_measure
+    table = _checked(path, read_rows(path, config.subset, split, [config.prompt_column]), config.prompt_column, wanted)
+    return table.subset(sample(len(table.rows), config.eval_size or len(table.rows)))
+
+
+def sample(rows: int, size: int) -> set[int]:
     """Not drawn from the run's seed, so that runs with different seeds are measured on the same problems."""
-    return set(np.random.default_rng(0).permutation(len(table.rows))[:size].tolist())
+    return set(np.random.default_rng(0).permutation(rows)[:size].tolist())
 
 
-def _has_splits(path: str | None) -> bool:
-    return path is not None and path != "builtin:sums" and Path(path).suffix.lower() not in _SUFFIXES
-
-
-def _read(source: str, split: str, config: DataConfig) -> Iterable[tuple[str, Row]]:
-    path = Path(source).expanduser()
-    if source == "builtin:sums":
-        return _numbered(sums(), source)
-    if path.is_file() and _has_splits(source):
-        raise UserError(f"{source}: a data file's name must end in one of {', '.join(_SUFFIXES)}.")
-    if not _has_splits(source) and not path.is_file():
-        raise UserError(f"There is no file {source} (looked from {Path.cwd()}).")
-    match path.suffix.lower():
-        case ".jsonl" | ".ndjson" | ".json":
-            return read_json(path)
-        case ".csv" | ".tsv":
-            return read_table(path, config.prompt_column)
-    if "HF_UPDATE_DOWNLOAD_COUNTS" not in os.environ:
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # else each load is reported to a counting service
-    try:
-        if path.is_file():
-            return _numbered(datasets.Dataset.from_parquet(str(path)), source)
-        return _numbered(datasets.load_dataset(str(path), config.subset, split=split), source)
-    except Exception as error:  # the Hub, Arrow and each builder have errors of their own
-        raise UserError(f"Cannot load the data set {source}. {brief(error.__cause__ or error)}") from None
-
-
-def _numbered(rows: Any, name: str) -> Iterable[tuple[str, Row]]:
-    if isinstance(rows, str) or not isinstance(rows, Sequence | datasets.Dataset):
-        raise UserError(f"{name} must be a datasets.Dataset or a list of dicts, not {type(rows).__name__}.")
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _checked(name: str, placed: Iterable[tuple[str, Row]], prompt_column: str, wanted: Collection[str]) -> Table:
-    spellings = {column_key(column): column for column in (*wanted, prompt_column)}
-    rows = []
-    for place, row in placed:
-        if not isinstance(row, dict):
-            raise UserError(f"{name}, {place}: expected a dict of columns, found {row!r:.60}.")
-        if any(value not in (None, "") for value in row.values()):
-            rows.append((place, _respelt(row, spellings)))
+def _checked(name: str, placed: Placed, prompt_column: str, wanted: Collection[str]) -> Table:
+    rows = list(tidied(name, placed, (*wanted, prompt_column)))
     if not rows:
         raise UserError(f"{name} has no rows.")
     columns = list(dict.fromkeys(column for _, row in rows for column in row))
     if prompt_column not in columns:
         raise missing_column(name, prompt_column, columns)
     for place, row in rows:
-        if problem := _prompt_problem(row.get(prompt_column)):
+        if problem := prompt_problem(row.get(prompt_column)):
             raise UserError(f"{name}, {place}: {prompt_column!r} {problem}.")
     blank = dict.fromkeys(columns)
     return Table(name, columns, {number: blank | row for number, (_, row) in enumerate(rows)})
 
 
-def _respelt(row: Row, spellings: dict[str, str]) -> Row:
-    """A column `Answer` serves a reward that asks for `answer`, unless there is one of that very name."""
-    respelt = {}
-    for column, value in row.items():
-        name = spellings.get(column_key(str(column)), column)
-        respelt[column if name in row else name] = value
-    return respelt
+def are_messages(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in value
+    )
 
 
-def _prompt_problem(prompt: Any) -> str | None:
+def prompt_problem(prompt: Any) -> str | None:
     if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
         return "is empty"
     if isinstance(prompt, str):
         return None
-    if not isinstance(prompt, list) or not all(
-        isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in prompt
-    ):
+    if not are_messages(prompt):
         return f"must be a string or a list of messages with `role` and `content`, not {prompt!r:.80}"
     if column_key(str(prompt[-1]["role"])) == "assistant":
         return "ends with the assistant's turn, which is the one that the model has to write"

@@ -1,1 +1,1 @@
-"""Measures policies."""
+"""Measures policies and rewards."""

@@ -1,4 +1,4 @@
-"""Samples and scores the held-out prompts."""
+"""Samples and scores held-out prompts."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,13 +10,16 @@ from grpo.runtime.records import Response, Task
 from grpo.runtime.seeds import derive_seed
 
 
+async def sample_group(
+    worker: Rollouts, task: Task, sampling: Sampling, size: int, seed: int, trainer_state: Any
+) -> list[Response]:
+    """Every evaluation with this seed uses the same random numbers, so that a change in score is the policy's."""
+    seeds = [derive_seed(seed, "eval", task.prompt_id, index) for index in range(size)]
+    return await worker.run(task, sampling, seeds, trainer_state, split="eval")
+
+
 async def sample_held_out(
     worker: Rollouts, tasks: Sequence[Task], sampling: Sampling, group_size: int, seed: int, trainer_state: Any
 ) -> list[Response]:
-    """Every evaluation of a run uses the same random numbers, so that a change in score is the policy's."""
-
-    async def group(task: Task) -> list[Response]:
-        seeds = [derive_seed(seed, "eval", task.prompt_id, index) for index in range(group_size)]
-        return await worker.run(task, sampling, seeds, trainer_state, split="eval")
-
-    return [response for responses in await asyncio.gather(*map(group, tasks)) for response in responses]
+    groups = (sample_group(worker, task, sampling, group_size, seed, trainer_state) for task in tasks)
+    return [response for responses in await asyncio.gather(*groups) for response in responses]

@@ -26,8 +26,7 @@ class ModelSource:
 
     @property
     def context_length(self) -> int | None:
-        length = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        return length if length and length > 0 else None
+        return context_length(self.config)
 
     @property
     def is_part_of_checkpoint(self) -> bool:
@@ -35,6 +34,11 @@ class ModelSource:
         if not isinstance(self.model, str) or self.config.get_text_config() is self.config:
             return False
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)].__name__ not in (self.config.architectures or [])
+
+
+def context_length(config: Any) -> int | None:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if length and length > 0 else None
 
 
 def inspect_model(model: Any, tokenizer: Any = None) -> ModelSource:
@@ -59,6 +63,13 @@ def inspect_model(model: Any, tokenizer: Any = None) -> ModelSource:
     if not loaded and (config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
     return ModelSource(model if loaded else name, base, config, tokenizer, adapter)
+
+
+def load_tokenizer(name: str) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load the tokenizer {name!r}. {brief(error)}") from None
 
 
 def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any) -> Any:

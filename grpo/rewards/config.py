@@ -1,28 +1,128 @@
-from typing import Any
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from grpo.runtime.config import Section
 
 
+class ClassifierConfig(Section):
+    model: str | None = None
+    """A sequence classifier's Hub id or folder."""
+    label: str | int | None = None
+    """The label to score, by name or number. A head with several needs it."""
+    output: Literal["logit", "probability"] = "logit"
+    """The label's logit; or its softmax, or sigmoid for a single or multi-label head."""
+    input: Literal["auto", "chat", "pair", "joined", "response"] = "auto"
+    """What it reads. `auto`: its chat template, else a text pair if it has a separator token, else the two joined."""
+    max_length: PositiveInt | None = None
+    """Longer texts are cut to this many tokens, and counted. Default: the model's own limit."""
+    truncation_side: Literal["left", "right"] | None = None
+    """The end that is cut. Default: the tokenizer's, which is most often the right."""
+    device: str = "auto"
+    """Such as `cpu` or `cuda:1`. `auto`: the first GPU, if there is one."""
+    precision: Literal["auto", "fp32", "bf16"] | None = None
+    """Default: the command's `precision`."""
+    tokens_per_batch: PositiveInt | None = None
+    """Tokens in one forward pass. Default: 512 on a CPU, 16,384 on a GPU."""
+
+
+class JudgeConfig(Section):
+    url: str
+    """An OpenAI-compatible server, such as http://127.0.0.1:8000/v1."""
+    model: str | None = None
+    """The model's name on that server. A vLLM server needs none."""
+    rubric: str = Field(pattern=r"\S")
+    """What makes a response good, and what the scores mean."""
+    min_score: int = 0
+    """The worst verdict, which gives the reward 0."""
+    max_score: int = 10
+    """The best verdict, which gives the reward 1."""
+    columns: list[str] = Field(default_factory=list)
+    """Data columns to show the judge, such as a reference answer."""
+    explain: bool = True
+    """Whether the judge gives a reason before its score."""
+    structured: bool = True
+    """Whether the server is asked to hold the reply to a JSON schema."""
+    max_tokens: PositiveInt = 1024
+    """The longest reply. One that is cut off is missing."""
+    temperature: NonNegativeFloat = 0.0
+    """The judge's own temperature."""
+    extra_body: dict[str, Any] = Field(default_factory=dict)
+    """More fields for each request, which win over ours; a null removes one."""
+    api_key_env: str | None = None
+    """The name of the environment variable that holds the key. Default: JUDGE_API_KEY, if it is set."""
+    concurrency: PositiveInt = 16
+    """The most requests in flight."""
+    retries: NonNegativeInt = 4
+    """Further tries after a failed connection, a timeout, or the status 408, 429 or 5xx."""
+    timeout: PositiveFloat = Field(default=120.0, le=1e6)
+    """Seconds that one try may take."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        """Not for each field, whose errors quote the value: it may be a key."""
+        self.url = self.url.strip().rstrip("/").removesuffix("/chat/completions")
+        self.url = self.url if "://" in self.url else f"http://{self.url}"
+        if not (address := re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", self.url, re.IGNORECASE)):
+            raise ValueError("give url as http://HOST:PORT/v1, and a key in the variable that api_key_env names")
+        self.url += "" if address[1] else "/v1"
+        if self.api_key_env is not None and not re.fullmatch(r"[A-Z_][A-Z\d_]*|[a-z_]+", self.api_key_env):
+            raise ValueError("api_key_env is the name of an environment variable, such as OPENAI_API_KEY, not a key")
+        if not 0 < self.max_score - self.min_score <= 100:
+            raise ValueError("max_score must be from 1 to 100 above min_score")
+        return self
+
+
 class RewardConfig(Section):
-    function: str
+    function: str | None = None
     """`module:function` or `file.py:function`. A reward with no other setting can be just this string."""
+    classifier: ClassifierConfig | None = None
+    """A reward model. One with no other setting can be just its Hub id or folder."""
+    judge: JudgeConfig | None = None
+    """A chat model that grades each response."""
     weight: float = 1.0
     """Its factor in the total reward."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Further keywords to call it with."""
+    """Further keywords to call the function with."""
     name: str | None = None
-    """Its name in the logs. Default: the function's."""
+    """Its name in the logs. Default: the function's or the model's."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_string(cls, given: Any) -> Any:
-        return {"function": given} if isinstance(given, str) else given
+        if not isinstance(given, str):
+            return given
+        is_model = Path(given).is_dir() or ("/" in given and ":" not in given and not given.endswith(".py"))
+        return {"classifier" if is_model else "function": given}
+
+    @field_validator("classifier", mode="before")
+    @classmethod
+    def _from_name(cls, given: Any) -> Any:
+        return {"model": str(given)} if isinstance(given, str | Path) else given
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if sum(kind is not None for kind in (self.function, self.classifier, self.judge)) != 1:
+            raise ValueError("a reward has one of function, classifier and judge")
+        if self.classifier and not self.classifier.model:
+            raise ValueError("classifier needs a model")
+        if self.options and self.function is None:
+            raise ValueError(f"options are a function's; put these under {'judge' if self.judge else 'classifier'}")
+        return self
 
 
 class ScoringConfig(Section):
     timeout: PositiveFloat = Field(default=60.0, le=1e6)
     """Seconds that one function may take over one group. Past that, the group's rewards are missing."""
     workers: NonNegativeInt | None = None
-    """Processes that run rewards. Default: one per core, up to 8. 0: threads of the trainer's own process."""
+    """Processes that run functions. Default: one per core, up to 8. 0: threads of this process."""

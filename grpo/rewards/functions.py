@@ -13,37 +13,31 @@ from pathlib import Path
 from typing import Any
 
 from grpo.rewards.config import RewardConfig
+from grpo.rewards.service import Outcome, Service
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.seeds import derive_seed
 
 KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
-@dataclass
-class Outcome:
-    """What one call over one group gave: scores, or else a failure."""
-
-    scores: list[float | None] = field(default_factory=list)
-    metrics: list[tuple[str, float]] = field(default_factory=list)
-    extras: dict[str, list[Any]] = field(default_factory=dict)
-    failure: str | None = None
-
-
 @dataclass(frozen=True)
 class Reward:
     name: str
-    function: Callable[..., Any]
+    function: Callable[..., Any] | Service
     weight: float = 1.0
     options: Mapping[str, Any] = field(default_factory=dict)
     source: str | None = None  # where another process can import it from
     code: bytes | None = None  # a file's text when the run began, so that an edit cannot reach a later process
 
     @property
-    def parameters(self) -> dict[str, inspect.Parameter]:
-        """Those that can be passed by name."""
-        parameters = inspect.signature(self.function).parameters.items()
+    def parameters(self) -> dict[str, bool]:
+        """Those that can be passed by name, each with whether it must be."""
+        if isinstance(self.function, Service):
+            return dict.fromkeys(self.function.columns, True)
         return {
-            name: found for name, found in parameters if found.kind not in (found.VAR_KEYWORD, found.VAR_POSITIONAL)
+            name: found.default is found.empty
+            for name, found in inspect.signature(self.function).parameters.items()
+            if found.kind not in (found.VAR_KEYWORD, found.VAR_POSITIONAL)
         }
 
     def portable(self) -> "Reward":
@@ -54,12 +48,13 @@ class Reward:
         return replace(self, function=import_function(self.source, self.code)) if self.source else self
 
     def accepts(self, keyword: str) -> bool:
+        assert callable(self.function)
         parameters = inspect.signature(self.function).parameters
         return keyword in parameters or any(found.kind is found.VAR_KEYWORD for found in parameters.values())
 
     def check(self, columns: Collection[str], table: str) -> None:
-        for name, parameter in self.parameters.items():
-            if parameter.default is parameter.empty and name not in (*KEYWORDS, *columns, *self.options):
+        for name, is_needed in self.parameters.items():
+            if is_needed and name not in (*KEYWORDS, *columns, *self.options):
                 raise UserError(
                     f"The reward {self.name} needs {name!r}, which {table} does not have. Its columns are: "
                     f"{', '.join(columns) or 'the prompt alone'}. Every reward is also given {', '.join(KEYWORDS)}."
@@ -67,6 +62,7 @@ class Reward:
 
     def call(self, arguments: Mapping[str, Any], wait: Callable[[Any], Any]) -> Outcome:
         """`wait` runs the coroutine of an async function."""
+        assert callable(self.function)
         outcome, count = Outcome(), len(arguments["completions"])
         keywords = {
             **arguments,
@@ -85,7 +81,9 @@ class Reward:
         return outcome
 
 
-def resolve_rewards(given: Sequence[Any], weights: Sequence[float] | None = None) -> list[Reward]:
+def resolve_rewards(
+    given: Sequence[Any], weights: Sequence[float] | None = None, precision: str = "auto"
+) -> list[Reward]:
     """`given` holds functions and `RewardConfig`s. Rewards that share a name are numbered."""
     if not given:
         raise UserError("There is no reward to train on. Set `rewards`.")
@@ -93,10 +91,14 @@ def resolve_rewards(given: Sequence[Any], weights: Sequence[float] | None = None
         raise UserError(f"reward_weights has {len(weights)} weights for {len(given)} rewards.")
     rewards: dict[str, Reward] = {}
     for index, item in enumerate(given):
-        reward = _configured(item) if isinstance(item, RewardConfig) else Reward(_name_of(item), item)
+        reward = _configured(item, precision) if isinstance(item, RewardConfig) else Reward(_name_of(item), item)
         name = f"{reward.name}_{index + 1}" if reward.name in rewards else reward.name
         rewards[name] = replace(reward, name=name, weight=reward.weight * (weights[index] if weights else 1))
     return list(rewards.values())
+
+
+def wanted_columns(rewards: Sequence[Reward]) -> list[str]:
+    return [name for reward in rewards for name in reward.parameters if name not in KEYWORDS]
 
 
 def import_function(source: str, code: bytes | None) -> Callable[..., Any]:
@@ -129,10 +131,24 @@ def _import_file(path: Path, code: bytes) -> Any:
     return module
 
 
-def _configured(config: RewardConfig) -> Reward:
+def _configured(config: RewardConfig, precision: str) -> Reward:
+    # Imported here, since the processes that run functions need neither torch nor a client.
+    if config.classifier:
+        from grpo.rewards.classifier import ClassifierReward
+
+        name = config.name or Path(config.classifier.model or "").absolute().name
+        return Reward(name, ClassifierReward(config.classifier, precision), config.weight)
+    if config.judge:
+        from grpo.rewards.judge import Judge
+
+        return Reward(config.name or "judge", Judge(config.judge), config.weight)
+    assert config.function is not None
     location, _, name = config.function.rpartition(":")
     if not location or not name:
-        raise UserError(f"rewards: write {config.function!r} as module:function or file.py:function.")
+        raise UserError(
+            f"rewards: write {config.function!r} as module:function or file.py:function, "
+            "or a reward model as OWNER/NAME or a folder."
+        )
     if location.endswith(".py") and not Path(location).expanduser().is_file():
         raise UserError(f"rewards: there is no file {location} (looked from {Path.cwd()}).")
     code = Path(location).expanduser().read_bytes() if location.endswith(".py") else None

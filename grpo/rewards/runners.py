@@ -12,7 +12,8 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from grpo.rewards.functions import Outcome, Reward
+from grpo.rewards.functions import Reward
+from grpo.rewards.service import Outcome
 from grpo.runtime.errors import brief
 from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.processes import Child

@@ -14,6 +14,27 @@ def completion_text(completion: Prompt) -> str:
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
+def as_text(text: Prompt) -> str:
+    return text if isinstance(text, str) else "\n\n".join(map(_content, text))
+
+
+def as_messages(text: Prompt, role: str) -> list[dict[str, Any]]:
+    """An empty prompt is no turn, and an empty response is one."""
+    if not isinstance(text, str):
+        return text
+    return [{"role": role, "content": text}] if text or role == "assistant" else []
+
+
+def _content(turn: dict[str, Any]) -> str:
+    content = turn["content"] or ""
+    return "".join(part.get("text") or "" for part in content) if isinstance(content, list) else str(content)
+
+
+def length(completions: Sequence[Prompt], **_: Any) -> list[float]:
+    """The response's characters: the baseline that a reward model has to beat."""
+    return [float(len(as_text(item))) for item in completions]
+
+
 def format_check(completions: Sequence[Prompt], *, pattern: str = THINK_THEN_ANSWER, **_: Any) -> list[float]:
     """1.0 where the whole response, less surrounding space, matches `pattern`, in which `.` matches newlines too."""
     return [float(bool(re.fullmatch(pattern, completion_text(item).strip(), re.DOTALL))) for item in completions]

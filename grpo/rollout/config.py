@@ -104,13 +104,11 @@ class VllmConfig(FleetConfig):
         return self
 
 
-class RolloutConfig(Section):
+class GenerationConfig(Section):
+    """What training and evaluation share."""
+
     engine: Literal["auto", "local", "vllm"] = "auto"
     """What generates responses. `auto` takes vLLM if it is installed and there is a GPU, or if `vllm.urls` is set."""
-    group_size: int = Field(default=8, ge=2)
-    """Responses per prompt (G)."""
-    prompts_per_step: PositiveInt = 4
-    """Groups in each step's batch."""
     max_completion_length: PositiveInt = 512
     """The most tokens in a response."""
     temperature: PositiveFloat = 1.0
@@ -123,22 +121,29 @@ class RolloutConfig(Section):
     """Tokens that end a response, beside the model's own."""
     stop_strings: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     """Text that ends a response. It stays in the response."""
-    max_staleness: Literal["auto"] | NonNegativeInt = "auto"
-    """The most versions by which a group may lag the learner. `auto`: 2 for Ray or vLLM on its own GPUs, else 0."""
     memory_gb: PositiveFloat | None = None
     """GiB for the local engine's cache and logits, or vLLM's on a CPU. Default: 1, or half of a GPU's free memory."""
-    num_generations_eval: PositiveInt = 1
-    """Responses per held-out prompt."""
-    eval_temperature: NonNegativeFloat | None = None
-    """The temperature for held-out prompts; 0 is greedy. Default: `temperature`."""
     vllm: VllmConfig = Field(default_factory=VllmConfig)
     """The vLLM servers."""
-    ray: RayConfig = Field(default_factory=RayConfig)
-    """Rollout workers on Ray."""
 
     @property
     def memory_bytes(self) -> int | None:
         return int(self.memory_gb * 2**30) if self.memory_gb else None
+
+
+class RolloutConfig(GenerationConfig):
+    group_size: int = Field(default=8, ge=2)
+    """Responses per prompt (G)."""
+    prompts_per_step: PositiveInt = 4
+    """Groups in each step's batch."""
+    max_staleness: Literal["auto"] | NonNegativeInt = "auto"
+    """The most versions by which a group may lag the learner. `auto`: 2 for Ray or vLLM on its own GPUs, else 0."""
+    num_generations_eval: PositiveInt = 1
+    """Responses per held-out prompt."""
+    eval_temperature: NonNegativeFloat | None = None
+    """The temperature for held-out prompts; 0 is greedy. Default: `temperature`."""
+    ray: RayConfig = Field(default_factory=RayConfig)
+    """Rollout workers on Ray."""
 
     @model_validator(mode="after")
     def _check_who_places_them(self) -> Self:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from grpo.rollout.config import GenerationConfig
 from grpo.runtime.records import FinishReason, Ids
 
 
@@ -18,6 +19,17 @@ class Sampling:
     top_k: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
+
+    @classmethod
+    def configured(cls, config: GenerationConfig, model_stop_ids: set[int]) -> Self:
+        return cls(
+            max_tokens=config.max_completion_length,
+            temperature=config.temperature,
+            top_p=config.top_p,
+            top_k=config.top_k,
+            stop_token_ids=frozenset([*model_stop_ids, *config.stop_token_ids]),
+            stop_strings=tuple(config.stop_strings),
+        )
 
     @property
     def stop_reach(self) -> int:

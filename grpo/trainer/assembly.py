@@ -19,7 +19,7 @@ from grpo.models.hardware import Precision, best_precision, set_cpu_threads
 from grpo.models.loading import ModelSource, inspect_model, load_model, new_adapter, stop_token_ids
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
-from grpo.rewards.functions import KEYWORDS, Reward, resolve_rewards
+from grpo.rewards.functions import Reward, resolve_rewards, wanted_columns
 from grpo.rollout.engine import Sampling
 from grpo.rollout.local.decoding import SpreadDecoding
 from grpo.rollout.scheduler import Scheduler
@@ -97,7 +97,7 @@ class Assembly:
         # In the learner's process the local engine cannot run beside it, so lag buys nothing.
         asked = 2 if rollout.max_staleness == "auto" else rollout.max_staleness
         staleness = vllm.max_staleness if vllm else asked if rollout.ray.workers else 0
-        sampling = _sampling(config, stop_token_ids(policy.model, self.tokenizer))
+        sampling = Sampling.configured(rollout, stop_token_ids(policy.model, self.tokenizer))
         buffer, temperature = _buffer(config, staleness), rollout.eval_temperature
         facts = self._facts(staleness)
         say(_summary(facts, self._source.base))
@@ -125,13 +125,13 @@ class Assembly:
         check_installed(config.report_to)
         self._precision = best_precision(device) if config.precision == "auto" else config.precision
         _choose_layout(self._accelerator, config, self._precision)  # for its checks
-        self._rewards = rewards = resolve_rewards(given.reward_funcs, config.reward_weights)
+        self._rewards = rewards = resolve_rewards(given.reward_funcs, config.reward_weights, config.precision)
         if config.rollout.ray.workers:
             cluster.check_installed()
             from grpo.rollout.remote.assembly import check_workers
 
             check_workers(config.rollout, rewards, device, local_ranks)
-        wanted = [name for reward in rewards for name in reward.parameters if name not in KEYWORDS]
+        wanted = wanted_columns(rewards)
         tables = [table for table in open_tables(config.data, wanted, given.train_rows, given.eval_rows) if table]
         for table in tables:
             for reward in rewards:
@@ -217,18 +217,6 @@ def _summary(facts: dict[str, Any], model: str) -> str:
         f"({ranks}, {facts['device']}, {facts['precision']}, {engine}, {path} path) "
         f"on {facts['train_prompts']} prompts, with {facts['eval_prompts']} held out. "
         f"Rewards: {', '.join(facts['rewards'])}."
-    )
-
-
-def _sampling(config: GRPOConfig, model_stop_ids: set[int]) -> Sampling:
-    rollout = config.rollout
-    return Sampling(
-        max_tokens=rollout.max_completion_length,
-        temperature=rollout.temperature,
-        top_p=rollout.top_p,
-        top_k=rollout.top_k,
-        stop_token_ids=frozenset([*model_stop_ids, *rollout.stop_token_ids]),
-        stop_strings=tuple(rollout.stop_strings),
     )
 
 

@@ -107,7 +107,7 @@ class GRPOConfig(Section):
     max_logged_tokens: NonNegativeInt = 500_000
     """Tokens of each step, prompts included, that `rollouts/` keeps. Past that it keeps a sample of the groups."""
     rewards: list[RewardConfig] = Field(default_factory=lambda: [RewardConfig(function="grpo.rewards:math_answer")])
-    """The reward functions, each a string or a mapping. Default: `grpo.rewards:math_answer`."""
+    """Functions, reward models and judges, each a string or a mapping. Default: `grpo.rewards:math_answer`."""
     reward_weights: list[float] = Field(default_factory=list)
     """A factor for each reward, in order; the way to weight functions given from Python."""
     data: DataConfig = Field(default_factory=DataConfig)

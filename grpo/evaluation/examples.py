@@ -1,0 +1,153 @@
+"""What a reward is measured on: preference data, a run's groups, or groups that a policy has yet to write."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from grpo.data.config import DataConfig, EvalDataConfig, PreferenceConfig
+from grpo.data.files import Row
+from grpo.data.preferences import Example, read_preferences
+from grpo.data.tables import Table, open_table_to_measure, sample
+from grpo.evaluation.config import EvalRewardConfig
+from grpo.evaluation.folder import RESPONSES, EvaluationFolder, digest, digest_of_model
+from grpo.evaluation.sampling import Subject, read_groups
+from grpo.models.loading import load_tokenizer
+from grpo.rewards.functions import Reward, wanted_columns
+from grpo.rewards.text import as_text
+from grpo.runtime.config import read_yaml, validate
+from grpo.runtime.errors import UserError
+
+_KEYS_OF_A_RESPONSE = {"prompt_id", "prompt", "completion", "completion_ids"}
+
+
+class Examples:
+    """Made and checked before any weights load. Each pass gives the same examples."""
+
+    name: str
+    count: int
+    columns: Collection[str]
+    digests: dict[str, str]  # by which a resume tells that they are the same
+
+    def prepare(self, folder: EvaluationFolder) -> None:
+        """Runs before the first pass."""
+
+    def __iter__(self) -> Iterator[Example]:
+        raise NotImplementedError
+
+
+def open_examples(config: EvalRewardConfig, rewards: Sequence[Reward]) -> Examples:
+    kind = _Sampled if config.policy else _Logged if config.rollouts else _Preferences
+    examples = kind(config, wanted_columns(rewards))
+    for reward in rewards:
+        reward.check([column for column in examples.columns if column != "prompt"], examples.name)
+        if kind is _Preferences and reward.parameters.get("completion_ids") and not config.tokenizer:
+            raise UserError(
+                f"The reward {reward.name} reads completion_ids, and preference data has only text. "
+                "Give the policy's tokenizer with --tokenizer. For a length baseline, use grpo.rewards:length."
+            )
+    return examples
+
+
+class _Preferences(Examples):
+    def __init__(self, config: EvalRewardConfig, wanted: Collection[str]) -> None:
+        self._data, self._wanted, self.name = config.data, wanted, config.data.to_measure[0]
+        self._blank: Row = {}
+        self.count = ordered = 0
+
+        def noted(example: Example) -> object:
+            nonlocal ordered
+            self.count, ordered = self.count + 1, ordered + (len(set(example.truth or [])) > 1)
+            self._blank |= dict.fromkeys(example.columns)
+            return vars(example)
+
+        self.digests = {"the data": digest(map(noted, read_preferences(config.data, wanted)))}
+        if not ordered:
+            raise UserError(f"No row of {self.name} has a response that is better than another.")
+        self.columns = list(self._blank)
+        self._chosen = sample(self.count, config.data.eval_size) if config.data.eval_size else range(self.count)
+        self.count = len(self._chosen)
+        self._tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer else None
+
+    def __iter__(self) -> Iterator[Example]:
+        for number, example in enumerate(read_preferences(self._data, self._wanted)):
+            if number in self._chosen:
+                texts, tokenizer = list(map(as_text, example.completions)), self._tokenizer
+                ids = (
+                    tokenizer(texts, add_special_tokens=False, verbose=False).input_ids if tokenizer and texts else None
+                )
+                yield replace(example, columns={**self._blank, **example.columns}, completion_ids=ids)
+
+
+class _Groups(Examples):
+    """Logs hold no data columns, so each group is joined to its row by `prompt_id`."""
+
+    _files: list[Path]
+    _table: Table | None
+    _data: PreferenceConfig
+
+    def __iter__(self) -> Iterator[Example]:
+        for file in self._files:
+            for group in read_groups(file):
+                if any(not row.keys() >= _KEYS_OF_A_RESPONSE for row in group):
+                    raise UserError(f"{file} is not a log of responses: each has {', '.join(_KEYS_OF_A_RESPONSE)}.")
+                first, columns = group[0], self._columns(group[0])
+                subset = columns.get(self._data.subset_column)
+                yield Example(
+                    id=first.get("group_id", first["prompt_id"]),
+                    subset=None if subset in (None, "") else str(subset),
+                    form="group",
+                    prompt=first["prompt"],
+                    completions=[row["completion"] for row in group],
+                    truth=None,
+                    columns=columns,
+                    completion_ids=[row["completion_ids"] for row in group],
+                )
+
+    def _columns(self, response: Row) -> Row:
+        if not self._table:
+            return {}
+        row = self._table.rows.get(response["prompt_id"])
+        if not row or not as_text(response["prompt"]).endswith(as_text(row[self._data.prompt_column])[-200:]):
+            raise UserError(
+                f"Row {response['prompt_id'] + 1} of {self._table.name} is not the prompt that the run had there. "
+                "Set data.path to the data as it was."
+            )
+        return {name: value for name, value in row.items() if name != "prompt"}
+
+
+class _Sampled(_Groups):
+    def __init__(self, config: EvalRewardConfig, wanted: Collection[str]) -> None:
+        assert config.policy
+        self._data, self._table = config.data, open_table_to_measure(config.data, wanted)
+        self._subject = Subject(config.policy, config, config.data, self._table)
+        self.name, self.count, self.columns = self._table.name, len(self._subject.tasks), self._table.columns
+        self.digests = {"the data": digest(self._table.rows.items()), "the policy": digest_of_model(self._subject.name)}
+
+    def prepare(self, folder: EvaluationFolder) -> None:
+        self._subject.sample([], folder, RESPONSES)
+        self._files = [folder.path / RESPONSES]
+
+
+class _Logged(_Groups):
+    def __init__(self, config: EvalRewardConfig, wanted: Collection[str]) -> None:
+        run = Path(config.rollouts or "").expanduser()
+        run = run.absolute().parent if run.name == "rollouts" and not (run / "config.yaml").exists() else run
+        self._files = sorted(run.glob("rollouts/step-*.jsonl")) or list(run.glob(RESPONSES))
+        if not self._files:
+            raise UserError(f"rollouts: {config.rollouts} is not the folder of a run or evaluation with responses.")
+        theirs = read_yaml(run / "config.yaml").get("data", {}) if (run / "config.yaml").exists() else {}
+        theirs = {key: value for key, value in theirs.items() if key in DataConfig.model_fields}
+        if (run / "rollouts").is_dir():  # these are training prompts, numbered before any were held out
+            theirs |= {"eval_path": None, "eval_split": None, "eval_size": None}
+        ours = config.data.model_dump(exclude_defaults=True)
+        self._data = validate(PreferenceConfig, theirs | ({"eval_path": None} if "path" in ours else {}) | ours)
+        every_row: EvalDataConfig = self._data.model_copy(update={"eval_size": None})
+        self._table = open_table_to_measure(every_row, wanted) if every_row.path or every_row.eval_path else None
+        self.name = self._table.name if self._table else f"{run} (give its data in data.path)"
+        self.columns = self._table.columns if self._table else []
+        self.count = sum(1 for _ in self)
+        if not self.count:
+            raise UserError(f"rollouts: {config.rollouts} holds no responses.")
+        if config.data.eval_size:
+            raise UserError("data.eval_size does not apply to `rollouts`, which are all measured.")
+        self.digests = {"the rollouts": digest(map(vars, self))}

@@ -1,0 +1,183 @@
+"""A sequence classifier's logits for many texts, each as the model gives them for that text alone."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+
+from grpo.models.forwards import replaced
+from grpo.models.hardware import Precision
+from grpo.models.loading import context_length
+from grpo.runtime.errors import UserError, brief
+
+_TOKENS_PER_BATCH = {"cpu": 512, "cuda": 16384}
+_MOST_PADDING = 0.1
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.05}
+_LAST_LINEARS = 10  # those of the last layer and the head
+_NO_LIMIT = 10**9  # a tokenizer that states none gives 1e30
+
+
+class Encoding(NamedTuple):
+    ids: tuple[int, ...]
+    types: tuple[int, ...] = ()  # which text of a pair each token is from, where the model asks
+
+
+@dataclass(frozen=True)
+class ClassifierSource:
+    """All that is known of a classifier before its weights are read."""
+
+    name: str
+    config: Any
+    tokenizer: Any
+
+
+def inspect_classifier(model: str) -> ClassifierSource:
+    name = str(Path(model).expanduser())
+    if model.startswith(("/", ".", "~")) and not Path(name).is_dir():
+        raise UserError(f"There is no folder {model} to load a reward model from.")
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load the reward model {model!r}. {brief(error)}") from None
+    if config.architectures and not any(kind.endswith("ForSequenceClassification") for kind in config.architectures):
+        raise UserError(f"{model} is a {config.architectures[0]}, not a sequence classifier, so it gives no score.")
+    return ClassifierSource(str(Path(name).absolute()) if Path(name).is_dir() else name, config, tokenizer)
+
+
+class Classifier:
+    """Padding goes on the right, which keeps every position. A model that padding still disturbs is not batched."""
+
+    def __init__(self, source: ClassifierSource, device: torch.device, precision: Precision, tokens: int | None):
+        """`tokens` bounds a batch, padding included."""
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self._source, self._device, self._model = source, device, _load(source, dtype).to(device)
+        texts = ["A probe, which is long enough to need padding beside it. " * 4, "So it is.", "No"]
+        probe = source.tokenizer(texts, truncation=True, max_length=min(self.limit or 32, 32))["input_ids"]
+        self._probe = [Encoding(tuple(ids)) for ids in probe]
+        linears = [module for module in self._model.modules() if type(module) is nn.Linear][-_LAST_LINEARS:]
+        self._forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {
+            layer: partial(_at_first_token, layer) for layer in linears if self._needs_first_token_only(layer)
+        }
+        if linears and linears[-1].out_features == source.config.num_labels:
+            self._forwards[linears[-1]] = partial(_in_fp32, linears[-1])  # bf16 has so few values that scores would tie
+        self._budget = tokens or _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cuda"])
+        if not self._ignores_padding(_TOLERANCE[dtype]):
+            self._budget = 0
+
+    @property
+    def is_batched(self) -> bool:
+        return self._budget > 0
+
+    @property
+    def limit(self) -> int | None:
+        """The most tokens that the model, or its tokenizer, says it takes."""
+        positions = context_length(self._model.config)
+        table = getattr(getattr(self._model.base_model, "embeddings", None), "position_embeddings", None)
+        if positions and (reserved := getattr(table, "padding_idx", None)) is not None:
+            positions -= reserved + 1  # RoBERTa counts from after its pad id
+        stated = (positions, self._source.tokenizer.model_max_length)
+        return min((limit for limit in stated if limit and limit < _NO_LIMIT), default=None)
+
+    def logits(self, encodings: Sequence[Encoding]) -> list[Tensor | Exception]:
+        """[labels] for each, or why the model refused it.
+
+        Equal texts are scored once: rounding differs by place in a batch, and would become an advantage or break a tie.
+        """
+        found: dict[Encoding, Tensor | Exception] = {}
+        with replaced(self._forwards):
+            for batch in self._batches(sorted(set(encodings), key=lambda one: (-len(one.ids), one))):
+                found.update(zip(batch, self._try(batch), strict=True))
+        return [found[encoding] for encoding in encodings]
+
+    def _batches(self, longest_first: Sequence[Encoding]) -> Iterator[list[Encoding]]:
+        batch: list[Encoding] = []
+        padding, slack = 0, _MOST_PADDING * self._budget
+        for encoding in longest_first:
+            width = len((batch or [encoding])[0].ids)
+            padding += width - len(encoding.ids)
+            if batch and ((len(batch) + 1) * width > self._budget or padding > slack):
+                yield batch
+                batch, padding = [], 0
+            batch.append(encoding)
+        if batch:
+            yield batch
+
+    def _try(self, batch: Sequence[Encoding]) -> list[Tensor | Exception]:
+        try:
+            return list(self._forward(batch))
+        except Exception as error:  # out of memory; or BART, which wants as many EOS tokens in every row
+            if len(batch) == 1:
+                return [error.with_traceback(None)]
+        return [result for encoding in batch for result in self._try([encoding])]
+
+    @torch.inference_mode()
+    def _forward(self, batch: Sequence[Encoding]) -> Tensor:
+        config, width = self._model.config.get_text_config(), max(len(one.ids) for one in batch)
+        own_pad = pad = getattr(config, "pad_token_id", None)
+        if len(batch) > 1 and (pad is None or pad < 0):
+            # A decoder is read at its last token that is not the pad id, so take an id that no row ends with.
+            pad = config.pad_token_id = next(free for free in count() if all(one.ids[-1] != free for one in batch))
+
+        def padded(rows: list[tuple[int, ...]], filler: Any) -> Tensor:
+            return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], device=self._device)
+
+        inputs = {"input_ids": padded([one.ids for one in batch], pad)}
+        inputs["attention_mask"] = padded([(1,) * len(one.ids) for one in batch], 0)
+        if batch[0].types:
+            inputs["token_type_ids"] = padded([one.types for one in batch], 0)
+        try:
+            return self._model(**inputs).logits.float().cpu()
+        finally:
+            config.pad_token_id = own_pad
+
+    def _needs_first_token_only(self, layer: nn.Linear) -> bool:
+        """Most encoders are read there, so their last layer is mostly wasted. NaN elsewhere shows it exactly."""
+
+        def poisoned(inputs: Tensor) -> Tensor:
+            outputs = nn.Linear.forward(layer, inputs)
+            outputs[:, 1:, :] = math.nan
+            return outputs
+
+        with replaced({layer: poisoned}):
+            return all(isinstance(logits, Tensor) and logits.isfinite().all() for logits in self._try(self._probe))
+
+    def _ignores_padding(self, tolerance: float) -> bool:
+        try:
+            alone = torch.cat([self._forward([encoding]) for encoding in self._probe])
+            with replaced(self._forwards):
+                together = self._forward(self._probe)
+        except Exception:  # scoring shows the cause, if it lasts
+            return False
+        return bool((together - alone).abs().max() <= tolerance * alone.abs().max())
+
+
+def _load(source: ClassifierSource, dtype: torch.dtype) -> Any:
+    try:
+        model, report = AutoModelForSequenceClassification.from_pretrained(
+            source.name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(f"Cannot load the reward model {source.name}. {brief(error)}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{source.name} has no weights for {', '.join(missing[:3])}, so its scores would be random.")
+    model.config.get_text_config().use_cache = False
+    return model.eval()
+
+
+def _in_fp32(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    return nn.functional.linear(
+        inputs.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float()
+    )
+
+
+def _at_first_token(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """[batch, tokens, width]; every token gets the first one's result."""
+    return nn.Linear.forward(layer, inputs[:, :1].contiguous()).repeat(1, inputs.shape[1], 1)
