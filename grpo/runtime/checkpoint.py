@@ -18,7 +18,7 @@ FORMAT_VERSION = 2  # 1 held no unfinished groups and one file of tensors, and i
 _BYTES_PER_FILE = 2**30
 
 
-def check_format(path: Path, found: int, supported: int) -> None:
+def check_format(path: Path | str, found: int, supported: int) -> None:
     if found > supported:
         raise UserError(f"{path} has format {found}, and this grpo reads up to {supported}. Upgrade grpo.")
 

@@ -20,8 +20,8 @@ _OURS = ("config.yaml", "metrics.jsonl", "rollouts", "checkpoints", "final")
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | Path, algorithm: str = "grpo") -> None:
+        self.path, self._algorithm = Path(path).expanduser(), algorithm
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.final = self.path / "final"
         self.logs = self.path / "logs"
@@ -36,6 +36,8 @@ class RunFolder:
         if not self.facts():
             if taken := [name for name in _OURS if (self.path / name).exists()]:
                 raise UserError(f"{self.path} is not a run, but holds {', '.join(taken)}. Choose another output_dir.")
+        elif (algorithm := self.facts().get("algorithm", "grpo")) != self._algorithm:
+            raise UserError(f"{self.path} holds a {algorithm.upper()} run. Choose another output_dir.")
         elif self.final.exists() and not self.checkpoints.steps():
             raise UserError(f"{self.path} holds a finished run and no checkpoint of it. Choose another output_dir.")
         elif not resume and (self.checkpoints.steps() or any(row["step"] for row in self.read_metrics())):
@@ -65,7 +67,7 @@ class RunFolder:
         return facts
 
     def describe(self, config: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-        self.write_facts(facts)
+        self.write_facts({"algorithm": self._algorithm, **facts})
         write_text(self.path / "config.yaml", [yaml.safe_dump(config, sort_keys=False, allow_unicode=True)])
 
     def write_facts(self, facts: Mapping[str, Any]) -> None:

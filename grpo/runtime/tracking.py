@@ -12,10 +12,10 @@ from accelerate.tracking import TensorBoardTracker, WandBTracker
 from grpo.runtime.errors import UserError, brief
 
 
-def check_installed(names: Sequence[str]) -> None:
+def check_installed(names: Sequence[str], setting: str = "report_to") -> None:
     for name in names:
         if find_spec(name) is None:
-            raise UserError(f"report_to: {name} is not installed. Run: pip install {name}")
+            raise UserError(f"{setting}: {name} is not installed. Run: pip install {name}")
 
 
 @contextmanager

@@ -1,15 +1,14 @@
 """What the user sees of a run: a progress bar, a line per step, sample responses and a summary."""
 
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from grpo.buffer import GroupBufferEntry
 from grpo.runtime.console import console, literal, say
+from grpo.runtime.progress import StepBar, figures
 
 _STEP_LINE = {
     "reward": "reward {:.3f}",
@@ -26,20 +25,14 @@ _EXCERPT = 400
 class Display:
     def __init__(self, history: Sequence[Mapping[str, Any]], step: int, max_steps: int) -> None:
         """`history` is the run's metrics, which grow as it goes."""
-        self._history, self._max_steps = history, max_steps
-        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-        self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=1)
-        self._task = self.bar.add_task("", total=max_steps, completed=step)
+        self._history, self.bar = history, StepBar(step, max_steps)
 
     def show_step(self, row: Mapping[str, Any]) -> None:
-        parts = [form.format(row[name]) for name, form in _STEP_LINE.items() if row.get(name) is not None]
+        parts = figures(row, _STEP_LINE)
         if failures := sum(value for name, value in row.items() if name.endswith("/failures")):
             parts.append(f"{failures} reward failures")
         recent = [earlier["step_time"] for earlier in self._history[-10:] if "step_time" in earlier]
-        steps_left = self._max_steps - row["step"]
-        eta = f"ETA {timedelta(seconds=round(fmean(recent) * steps_left))}" if recent and steps_left else ""
-        self.bar.update(self._task, completed=row["step"], description=eta)
-        say("  ".join([f"step {row['step']}/{self._max_steps}", *parts, "" if console.is_terminal else eta]).rstrip())
+        self.bar.show(row["step"], parts, fmean(recent) if recent else None)
 
     def show_samples(self, groups: Sequence[GroupBufferEntry], count: int) -> None:
         """From the best to the worst of a group whose rewards differ, where there is one."""

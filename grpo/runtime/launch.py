@@ -1,0 +1,72 @@
+"""What a launcher has started, and whether that is what the user meant."""
+
+import atexit
+import os
+import sys
+from contextlib import suppress
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from grpo.runtime.errors import UserError
+from grpo.runtime.ranks import Ranks
+
+
+def join_plain_ranks(device: torch.device) -> tuple[Ranks, torch.device]:
+    """For a learner that averages its own gradients. Returns this rank's device too."""
+    world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if not dist.is_initialized() and "LOCAL_RANK" not in os.environ:
+        check_that_one_process_was_meant(world_size, wants_zero=False)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise UserError(f"device is {device}, and torch finds no GPU.")
+    if world_size == 1:
+        return Ranks(), device
+    if device.type == "cuda":
+        check_gpu_count()
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if device.index is None else device
+        torch.cuda.set_device(device)
+    keep_on_loopback(nccl_too=True)
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return Ranks(is_distributed=True), device
+
+
+def check_gpu_count() -> None:
+    if (local := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > torch.cuda.device_count() > 0:
+        raise UserError(f"{local} ranks were started on {torch.cuda.device_count()} GPUs. Lower --num_processes.")
+
+
+def keep_on_loopback(nccl_too: bool) -> None:
+    """If all ranks are on this machine."""
+    if os.environ.get("LOCAL_WORLD_SIZE", "1") == os.environ.get("WORLD_SIZE", "1"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        if nccl_too:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
+
+def check_that_one_process_was_meant(world_size: int, wants_zero: bool) -> None:
+    """With `--cpu` or MULTI_CPU the launcher starts one, whatever it was asked for, and only its arguments tell."""
+    command: list[str] = []
+    with suppress(psutil.Error):
+        command = psutil.Process(os.getppid()).cmdline() if is_on("ACCELERATE_USE_CPU") else []
+    if "launch" in command:
+        from accelerate import DistributedType
+        from accelerate.commands.config.config_args import default_config_file, load_config_from_file
+        from accelerate.commands.launch import launch_command_parser
+
+        given, _ = launch_command_parser().parse_known_args(command[command.index("launch") + 1 :])
+        has_file = given.config_file or (os.path.isfile(default_config_file) and not given.cpu)  # noqa: PTH113
+        file = load_config_from_file(given.config_file) if has_file else None
+        world_size = max(world_size, given.num_processes or getattr(file, "num_processes", 1))
+        wants_zero |= getattr(file, "distributed_type", None) == DistributedType.DEEPSPEED
+    if world_size > 1 or wants_zero:
+        raise UserError(
+            f"{'DeepSpeed was' if wants_zero else f'{world_size} processes were'} asked for, and this is one plain "
+            "process. Use accelerate launch with a file from launch/ (cpu_*.yaml on a CPU), and without --cpu."
+        )
+
+
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true")
