@@ -1,0 +1,148 @@
+"""Ray actors that step environments while the learner updates, and fill the detached buffer."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo.buffer import DetachedReplayBuffer
+from grpo.control.config import RunnerConfig
+from grpo.control.envs import Envs, Layout, Step
+from grpo.control.extras import require
+from grpo.control.policy import Policy
+from grpo.control.sac import SAC
+from grpo.models.hardware import visible_gpus
+from grpo.runtime import cluster
+from grpo.runtime.console import say
+from grpo.runtime.errors import RunError, UserError, brief
+from grpo.runtime.interrupts import signals_deferred
+from grpo.runtime.seeds import derive_seed
+
+_SECONDS_BETWEEN_REPORTS = 30
+
+
+class Collectors:
+    """In a round, each collector takes `length` steps with one version of the policy.
+
+    A round is handed out as the learner starts on the one before. So no step is more than 2 x `length` - 1 versions
+    old when it is stored, none is dropped, and the ratio of updates to steps is what it is with no collectors.
+    """
+
+    def __init__(self, make_env: Callable[[int], Any], config: RunnerConfig) -> None:
+        settings = config.collectors
+        if not callable(make_env):
+            raise UserError("With collectors.count set, env must be a function from a collector's number to a VecEnv.")
+        require("tensordict")
+        self._length = max(1, (settings.max_staleness + 1) // 2)
+        self._depth = 2 if settings.max_staleness else 1
+        self._seed, self._rounds = int(torch.randint(2**62, ())), 0
+        self._under_way: deque[list[Any]] = deque()
+        self._arrived: list[deque[Any]] = [deque() for _ in range(settings.count)]
+        self._ready: deque[Step] = deque()
+        with ExitStack() as stack:
+            was_connected, gpus = cluster.is_connected(), visible_gpus() if settings.gpus else []
+            self._ray = ray = cluster.connect(settings.address, settings.count * settings.cpus, gpus)
+            if not was_connected:
+                stack.callback(ray.shutdown)
+            actor = ray.remote(_Collector).options(num_cpus=settings.cpus, num_gpus=settings.gpus)
+            self._actors = [actor.remote(number) for number in range(settings.count)]
+            for one in self._actors:
+                stack.callback(ray.kill, one)
+            layout, *others = self._results([one.start.remote(make_env, config) for one in self._actors])
+            if odd := next((other for other in others if other != layout), None):
+                raise UserError(f"The collectors' environments must be alike, but have {layout} and {odd}.")
+            self.layout = replace(layout, num_envs=layout.num_envs * settings.count)
+            self._buffer = stack.enter_context(
+                closing(DetachedReplayBuffer(self._length, self._depth * settings.count))
+            )
+            self._cleanup = stack.pop_all()
+
+    def begin(self, at_random_lengths: bool = False) -> None:
+        if at_random_lengths:
+            self._results([actor.begin.remote() for actor in self._actors])
+
+    def collect(self, learner: SAC, version: int) -> Step:
+        if not self._ready:
+            with signals_deferred():
+                while len(self._under_way) < self._depth:
+                    self._hand_out(learner, version)
+            logged = [entry for entries in self._results(self._under_way[0]) for entry in entries]
+            with signals_deferred():
+                self._under_way.popleft()
+                self._receive(logged)
+        return self._ready.popleft()
+
+    def discard(self) -> None:
+        """Forgets what was collected ahead, when the learner has become another."""
+        while self._under_way:
+            self._results(self._under_way.popleft())
+        self._buffer.clear()
+        for held in (self._ready, *self._arrived):
+            held.clear()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _hand_out(self, learner: SAC, version: int) -> None:
+        self._rounds += 1
+        policy, seed = learner.get_inference_policy("cpu"), derive_seed(self._seed, version, self._rounds)
+        order = (policy, learner.is_warming_up, version, seed, self._length, self._buffer)
+        self._under_way.append([actor.collect.remote(*order) for actor in self._actors])
+
+    def _receive(self, logged: list[tuple[str, Tensor]]) -> None:
+        while not all(self._arrived):  # a quick collector's next round may lie before a slow one's
+            steps = self._buffer.sample()
+            self._arrived[int(steps.pop("collector")[0])].append(steps)
+        parts = [arrived.popleft() for arrived in self._arrived]
+        versions = torch.stack([part.pop("version") for part in parts]).amin(0).tolist()
+        columns = {name: torch.cat([part[name] for part in parts], 1) for name in parts[0].to_dict()}
+        for index, version in enumerate(versions):
+            transitions = {name: column[index] for name, column in columns.items()}
+            self._ready.append(Step(transitions, version, [] if index else logged))
+
+    def _results(self, calls: Sequence[Any]) -> list[Any]:
+        errors = self._ray.exceptions
+        while True:
+            try:
+                return self._ray.get(calls, timeout=_SECONDS_BETWEEN_REPORTS)
+            except errors.GetTimeoutError:
+                say(f"Waiting for the collectors. Ray has these free: {self._ray.available_resources()}")
+            except errors.RayTaskError as error:
+                raise (error.cause if isinstance(error.cause, UserError) else error) from None
+            except errors.RayActorError as error:
+                raise RunError(f"A collector is gone. Resume from the last checkpoint. {brief(error)}") from None
+
+
+class _Collector:
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def start(self, make_env: Callable[[int], Any], config: RunnerConfig) -> Layout:
+        torch.set_num_threads(config.collectors.cpus)
+        env = make_env(self._number)
+        self._device = torch.device(getattr(env, "device", "cpu"))
+        self._envs = Envs(env, config.obs_groups, config.algorithm, self._device)
+        return self._envs.layout
+
+    def begin(self) -> None:
+        self._envs.begin(at_random_lengths=True)
+
+    def collect(
+        self, policy: Policy, is_uniform: bool, version: int, seed: int, length: int, buffer: DetachedReplayBuffer
+    ) -> list[tuple[str, Tensor]]:
+        """Appends [length, environments, ...] to the buffer, and returns what the environment logged."""
+        from tensordict import TensorDict
+
+        generator = torch.Generator(self._device).manual_seed(derive_seed(seed, self._number))
+        act = partial(policy.to(self._device).explore, generator=generator, is_uniform=is_uniform)
+        steps = [self._envs.step(act, version) for _ in range(length)]
+        rows = [{"usable": torch.ones_like(step.transitions["dones"])} | step.transitions for step in steps]
+        columns = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        stamps = {"version": torch.full([length], version), "collector": torch.full([length], self._number)}
+        buffer.append(TensorDict(columns | stamps, [length]))
+        return [(name, values.cpu()) for step in steps for name, values in step.logged]

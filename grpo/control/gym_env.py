@@ -1,0 +1,93 @@
+"""A Gymnasium task as a `VecEnv`, and the evaluation of a policy on it."""
+
+from collections.abc import Mapping
+from functools import partial
+from statistics import fmean, pstdev
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from torch import Tensor
+
+from grpo.control.observations import is_finite
+from grpo.control.policy import Policy
+from grpo.runtime.errors import UserError, brief
+from grpo.runtime.seeds import derive_seed
+
+_LONGEST_EVALUATION = 10_000  # steps of an episode, where the task sets no limit
+
+
+class GymEnv:
+    """The part of rsl_rl's interface that training uses. Observations of any space are flattened to one group."""
+
+    device = "cpu"
+
+    def __init__(self, name: str, keywords: Mapping[str, Any], num_envs: int, seed: int) -> None:
+        makers = [partial(_make, name, keywords)] * num_envs
+        self._envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
+        space: Any = self._envs.single_action_space
+        self.single_action_space, self.num_envs, self.num_actions = space, num_envs, space.low.size
+        spec = self._envs.envs[0].spec
+        self.max_episode_length = spec.max_episode_steps if spec else None
+        self.reset(seed)
+
+    def reset(self, seed: int) -> None:
+        self._obs = self._envs.reset(seed=[derive_seed(seed, index) % 2**31 for index in range(self.num_envs)])[0]
+
+    def get_observations(self) -> dict[str, Tensor]:
+        return {"policy": torch.from_numpy(self._obs)}
+
+    def step(self, actions: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor, dict[str, Any]]:
+        space = self.single_action_space
+        shaped = actions.numpy().reshape(-1, *space.shape).astype(space.dtype)
+        # Scaling can round an action to just past its bound, which some tasks refuse.
+        self._obs, rewards, terminated, truncated, info = self._envs.step(shaped.clip(space.low, space.high))
+        dones = terminated | truncated
+        extras: dict[str, Any] = {"time_outs": torch.from_numpy(truncated & ~terminated)}
+        if dones.any():
+            final = [info["final_obs"][index] if done else self._obs[index] for index, done in enumerate(dones)]
+            extras["final_observation"] = {"policy": torch.from_numpy(np.stack(final))}
+        return self.get_observations(), torch.from_numpy(rewards), torch.from_numpy(dones), extras
+
+    def close(self) -> None:
+        self._envs.close()
+
+
+def evaluate(policy: Policy, env: GymEnv, seed: int) -> dict[str, float]:
+    """Plays one episode in each environment. One seed always gives the same starts."""
+    env.reset(seed)
+    obs, playing = env.get_observations(), torch.ones(env.num_envs, dtype=torch.bool)
+    returns, lengths = torch.zeros(2, env.num_envs, dtype=torch.float64)
+    for _ in range(env.max_episode_length or _LONGEST_EVALUATION):
+        if not is_finite(obs["policy"]):
+            raise UserError("The observation holds NaN or infinity, in an evaluation.")
+        obs, rewards, dones, _ = env.step(policy(obs))
+        returns += rewards.where(playing, 0)
+        lengths += playing
+        playing &= ~dones
+        if not playing.any():
+            break
+    if not is_finite(returns):
+        raise UserError("The reward is NaN or infinite, in an evaluation.")
+    return {
+        "eval/return": fmean(returns.tolist()),
+        "eval/return_std": pstdev(returns.tolist()),
+        "eval/episode_length": fmean(lengths.tolist()),
+    }
+
+
+def _make(name: str, keywords: Mapping[str, Any]) -> gymnasium.Env:
+    try:
+        # Its checker would only warn of what is an error here.
+        env = gymnasium.make(name, **{"disable_env_checker": True, **keywords})
+    except (gymnasium.error.Error, ImportError, TypeError) as error:
+        raise UserError(f"env: cannot make {name}. {brief(error)}") from None
+    space = env.action_space
+    if not isinstance(space, gymnasium.spaces.Box) or not np.issubdtype(space.dtype, np.floating):
+        raise UserError(f"env: SAC needs continuous actions, in a Box of floats, and {name} has {space}.")
+    if not env.observation_space.is_np_flattenable:
+        raise UserError(f"env: the observations of {name} have no fixed size: {env.observation_space}.")
+    is_flat = isinstance(env.observation_space, gymnasium.spaces.Box) and len(env.observation_space.shape) == 1
+    return env if is_flat else gymnasium.wrappers.FlattenObservation(env)

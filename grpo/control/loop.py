@@ -1,0 +1,125 @@
+"""The off-policy loop, which the runner and `grpo sac` share: step every environment, store, update."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from itertools import zip_longest
+from typing import Any
+
+import torch
+
+from grpo.control.collectors import Collectors
+from grpo.control.config import RunnerConfig
+from grpo.control.envs import Envs
+from grpo.control.metrics import Meter, episode_means, means
+from grpo.control.sac import SAC
+from grpo.runtime.checkpoint import check_format
+from grpo.runtime.console import say
+from grpo.runtime.errors import UserError
+from grpo.runtime.interrupts import Interrupts
+from grpo.runtime.ranks import Ranks
+
+FORMAT_VERSION = 1
+
+
+class Loop:
+    """Every rank makes one, and rank 0 drives it. The policy's version is `iteration`.
+
+    Interrupts land only while the environments step, when nothing lasting changes.
+    """
+
+    def __init__(self, env: Any, config: RunnerConfig, device: torch.device, ranks: Ranks, episodes: int) -> None:
+        """The return that it reports is the mean of the last `episodes`."""
+        if config.collectors.count and ranks.count > 1:
+            raise UserError("Collectors feed one learner. Start one rank, or leave collectors.count at 0.")
+        self.source: Envs | Collectors = (
+            Collectors(env, config)
+            if config.collectors.count
+            else Envs(env, config.obs_groups, config.algorithm, device)
+        )
+        layout, self._ranks = self.source.layout, ranks
+        place = {"global_rank": ranks.rank, "local_rank": ranks.rank % ranks.local_count, "world_size": ranks.count}
+        options = config.algorithm.model_dump() | layout.bounds
+        try:
+            self.learner = SAC(
+                layout.actor_obs_dim, layout.critic_obs_dim, layout.n_act, layout.num_envs, device, place, **options
+            )
+        except BaseException:
+            self.source.close()
+            raise
+        self.learner.broadcast_parameters()
+        self.iteration = self.steps = 0
+        self.steps_per_iteration = sum(ranks.everyones(layout.num_envs))
+        self.interrupts = Interrupts()
+        self._meter, self._episodes = Meter(layout.num_envs, device), deque[list[float]](maxlen=episodes)
+        ranks.serve(self)
+        ranks.serve(self._meter)
+
+    def run(
+        self, iterations: int, after_each: Callable[[], None], save: Callable[[], None], at_random_lengths: bool = False
+    ) -> None:
+        """Calls `save` at the end, and when it is interrupted."""
+        self._ranks.call(self._begin, at_random_lengths)
+        with self.interrupts.caught():
+            try:
+                for _ in range(iterations):
+                    with self.interrupts.allowed():
+                        self._ranks.call(self._collect)
+                    self._ranks.call(self._learn)
+                    after_each()
+            except KeyboardInterrupt:
+                say(f"Stopping at step {self.steps}.")
+                save()
+                raise
+            save()
+
+    def take_metrics(self) -> dict[str, Any]:
+        """A row about all ranks and all iterations since the last one."""
+        windows = self._ranks.each(self._meter.take, [None] * self._ranks.count)
+        in_turn = zip_longest(*(window.episodes for window in windows))
+        self._episodes.extend(episode for episodes in in_turn for episode in episodes if episode)
+        row = {"step": self.steps, "iteration": self.iteration, **means(windows), **episode_means(self._episodes)}
+        if "Perf/learning_time" in row:
+            row["Perf/total_fps"] = self.steps_per_iteration / (row["Perf/collection_time"] + row["Perf/learning_time"])
+            row["staleness/max"] = max(window.staleness for window in windows)
+        return row
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.learner.state_dict()
+        others = self._ranks.each(self._replay_state, [None] * self._ranks.count)[1:]
+        counts = {"iter": self.iteration, "steps": self.steps}
+        return {"format_version": FORMAT_VERSION, **counts, "algorithm": state, "other_replays": others}
+
+    def load_state_dict(self, state: Mapping[str, Any], load_optimizer: bool = True) -> None:
+        """Takes this rank's share, from `share_of`."""
+        self.learner.load_state_dict(state["algorithm"], load_optimizer)
+        self.iteration, self.steps = state["iter"], state["steps"]
+        self.source.discard()
+
+    def _begin(self, at_random_lengths: bool) -> None:
+        self.source.begin(at_random_lengths)
+        self.learner.cut_episodes()
+        self.learner.train()
+
+    def _collect(self) -> None:
+        began = time.perf_counter()
+        self._step = self.source.collect(self.learner, self.iteration)
+        self._collection_time = time.perf_counter() - began
+
+    def _learn(self) -> None:
+        began = time.perf_counter()
+        self.learner.store_transition(**self._step.transitions)
+        updated = self.learner.update()
+        times = {"collection_time": self._collection_time, "learning_time": time.perf_counter() - began}
+        self._meter.count(self._step, self.iteration, updated, times)
+        self.iteration, self.steps = self.iteration + 1, self.steps + self.steps_per_iteration
+
+    def _replay_state(self, _share: None) -> dict[str, Any] | None:
+        return self.learner.state_dict()["replay"] if self._ranks.rank else None
+
+
+def share_of(state: Mapping[str, Any], rank: int) -> dict[str, Any]:
+    """The state with only that rank's replay buffer. With more ranks than were saved, the buffers repeat."""
+    check_format("The checkpoint", state["format_version"], FORMAT_VERSION)
+    replays = [state["algorithm"]["replay"], *state["other_replays"]]
+    return {**state, "algorithm": state["algorithm"] | {"replay": replays[rank % len(replays)]}, "other_replays": []}

@@ -1,0 +1,61 @@
+"""SAC's maths (Haarnoja et al. 2018), each loss with its gradient. `values` is [2, rows, 1]: one for each critic."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+# The actor's log deviation is a tanh, scaled into [-5, 2].
+_LOG_STD_CENTER, _LOG_STD_RADIUS = -1.5, 3.5
+
+
+class Sample(NamedTuple):
+    """actions = tanh(mean + offset), [rows, joints]. `log_probs` is [rows, 1]."""
+
+    actions: Tensor
+    log_probs: Tensor
+    offset: Tensor
+    spread: Tensor
+
+
+def gaussian(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From the actor's output: the mean, the log deviation, and that before it is scaled."""
+    mean, spread = output.chunk(2, -1)
+    spread = spread.tanh()
+    return mean, (spread * _LOG_STD_RADIUS).add_(_LOG_STD_CENTER), spread
+
+
+def sample(output: Tensor, noise: Tensor) -> Sample:
+    mean, log_std, spread = gaussian(output)
+    offset = log_std.exp().mul_(noise)
+    raw = mean + offset
+    # -log(1 - tanh(x)^2) = 2 log(1 + exp(2x)) - 2x - log 4, which is finite even where tanh rounds to 1.
+    terms = (softplus(raw, beta=2) * 4).sub_(raw, alpha=2).sub_(log_std).addcmul_(noise, noise, value=-0.5)
+    constant = noise.shape[1] * math.log(4 * math.sqrt(2 * math.pi))
+    return Sample(raw.tanh_(), terms.sum(1, keepdim=True).sub_(constant), offset, spread)
+
+
+def critic_shares(values: Tensor, pessimism: float) -> Tensor:
+    """Each critic's weight in the combined value: a half each, moved towards the lower by `pessimism`."""
+    return (values.flip(0) - values).sign_().mul_(pessimism / 2).add_(0.5)
+
+
+def soft_value(values: Tensor, shares: Tensor, log_probs: Tensor, alpha: Tensor) -> Tensor:
+    return (values * shares).sum(0).addcmul_(log_probs, alpha, value=-1)
+
+
+def critic_loss(values: Tensor, rewards: Tensor, discounts: Tensor, next_value: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean squared error, and its gradient at `values`."""
+    errors = values - torch.addcmul(rewards[:, None], discounts[:, None], next_value)
+    return (errors * errors).mean(), errors * (2 / errors.numel())
+
+
+def actor_gradient(drawn: Sample, value_slope: Tensor, alpha: Tensor) -> Tensor:
+    """Of the mean of alpha x log-prob - value, at the actor's output. `value_slope` is d value / d actions."""
+    actions, _, offset, spread = drawn
+    at_mean = (actions * actions).sub_(1).mul_(value_slope).addcmul_(actions, alpha, value=2)
+    at_log_std = (at_mean * offset).sub_(alpha)
+    at_spread = (spread * spread).sub_(1).mul_(-_LOG_STD_RADIUS).mul_(at_log_std)
+    return torch.cat([at_mean, at_spread], 1).div_(len(actions))

@@ -1,0 +1,31 @@
+"""An environment's named groups of observations, as the flat tensors that networks take."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo.runtime.errors import UserError
+
+
+def joined(obs: Mapping[str, Any], groups: Sequence[str], device: torch.device) -> Tensor:
+    """[environments, features]. It is a copy, since a simulator may write its next observation over this one."""
+    parts = [_group(obs, name).to(device, torch.float32) for name in groups]
+    return torch.cat([part.reshape(len(part), -1) for part in parts], 1)
+
+
+def is_finite(values: Tensor) -> bool:
+    """By one sum, at a fraction of the cost of `isfinite`."""
+    return math.isfinite(values.sum(dtype=torch.float64))
+
+
+def _group(obs: Mapping[str, Any], name: str) -> Tensor:
+    if not hasattr(obs, "keys"):
+        raise UserError(f"Observations must be a TensorDict or a dict of groups, not a {type(obs).__name__}.")
+    if (group := obs.get(name)) is None:
+        raise UserError(f"obs_groups: there is no observation group {name!r}. On offer: {', '.join(obs.keys())}.")
+    if hasattr(group, "keys"):
+        raise UserError(f"The observation group {name!r} holds separate terms. Have the environment concatenate them.")
+    return torch.as_tensor(group)

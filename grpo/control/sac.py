@@ -1,0 +1,310 @@
+"""Soft actor-critic: acting, remembering and updating."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from grpo.buffer.replay import Batch, ReplayBuffer
+from grpo.control import losses
+from grpo.control.config import SACConfig
+from grpo.control.ensemble import Ensemble, Tape
+from grpo.control.observations import is_finite
+from grpo.control.policy import Normalizer, Policy
+from grpo.runtime.checkpoint import check_format
+from grpo.runtime.config import validate
+from grpo.runtime.errors import RunError, UserError
+from grpo.runtime.seeds import derive_seed
+
+FORMAT_VERSION = 1
+
+
+class _Networks(nn.Module):
+    """What all ranks hold equal."""
+
+    def __init__(self, config: SACConfig, actor_obs_dim: int, critic_obs_dim: int | None, n_act: int) -> None:
+        super().__init__()
+        low, high = _bounds(config, n_act)
+        self.policy = Policy(actor_obs_dim, config.actor_hidden_dims, config.layer_norm, low, high)
+        self.critic_normalizer = Normalizer(critic_obs_dim) if critic_obs_dim else None
+        inputs = (critic_obs_dim or actor_obs_dim) + n_act
+        self.critics = Ensemble(2, [inputs, *config.critic_hidden_dims, 1], config.layer_norm)
+        self.targets = copy.deepcopy(self.critics)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(config.initial_alpha)), requires_grad=False)
+
+
+class SAC:
+    """Twin critics, a learned temperature, n-step returns and a replay buffer on the device.
+
+    Tensors have a row for each environment, and actions are in the environment's units. The first weights and the
+    seed of all later draws come from torch's global generator.
+
+    Args:
+        actor_obs_dim: Features that the actor sees.
+        critic_obs_dim: Features that the critics see. None: the actor's, which are then stored only once.
+        n_act: Joints.
+        num_envs: Environments on this rank.
+        device: Where the networks and the buffer are.
+        multi_gpu_cfg: `global_rank`, `local_rank` and `world_size`, where `torch.distributed` joins several ranks.
+            They must all call `broadcast_parameters`, `store_transition` and `update` together.
+        options: See `grpo sac --help`, under `algorithm`.
+    """
+
+    def __init__(
+        self,
+        actor_obs_dim: int,
+        critic_obs_dim: int | None,
+        n_act: int,
+        num_envs: int,
+        device: str | torch.device,
+        multi_gpu_cfg: Mapping[str, int] | None = None,
+        **options: Any,
+    ) -> None:
+        self._config = config = validate(SACConfig, options)
+        self._device, self._num_envs = torch.device(device), num_envs
+        self._rank, self._ranks = (
+            (multi_gpu_cfg["global_rank"], multi_gpu_cfg["world_size"]) if multi_gpu_cfg else (0, 1)
+        )
+        self._actor_obs_dim, self._critic_obs_dim, self._n_act = actor_obs_dim, critic_obs_dim, n_act
+        self._target_entropy = -n_act if config.target_entropy is None else config.target_entropy
+        self._networks = networks = _Networks(config, actor_obs_dim, critic_obs_dim, n_act).to(device)
+        self._critic_optimizer = torch.optim.Adam(networks.critics.weights, config.learning_rate, fused=True)
+        actor_weights = [*networks.policy.actor.weights, networks.log_alpha]
+        self.actor_optimizer = torch.optim.Adam(actor_weights, config.learning_rate, fused=True)
+        stored_dim = actor_obs_dim + (critic_obs_dim or 0)
+        self._replay = ReplayBuffer(config.buffer_size, stored_dim, n_act, num_envs, config.n_steps, self._device)
+        self._seed, self._transitions, self._updates = int(torch.randint(2**62, ())), 0, 0
+        self._acting, self._learning = torch.Generator(device), torch.Generator(device)
+        self._seed_actions()
+        # Once it has freed a block this large, glibc keeps an update's activations and stops faulting them in anew.
+        torch.empty(2**22)
+
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether it has stored fewer transitions than `learning_starts`."""
+        return self._transitions < self._config.learning_starts
+
+    def act(self, obs: Tensor, critic_obs: Tensor | None = None) -> Tensor:
+        """Samples actions, which are uniform until `learning_starts`. After `eval()` it gives the mean action."""
+        policy, obs = self._networks.policy, self._checked("obs", obs, self._actor_obs_dim, len(obs))
+        with torch.no_grad():
+            return policy.explore(obs, self._acting, self.is_warming_up) if policy.training else policy(obs)
+
+    @torch.inference_mode()
+    def store_transition(
+        self,
+        obs: Tensor,
+        actions: Tensor,
+        rewards: Tensor,
+        next_obs: Tensor,
+        dones: Tensor,
+        truncations: Tensor,
+        critic_obs: Tensor | None = None,
+        next_critic_obs: Tensor | None = None,
+        *,
+        usable: Tensor | None = None,
+    ) -> None:
+        """Takes one step of every environment. A done that is no truncation is terminal, and does not bootstrap.
+
+        At a truncation the next observations must be those from before the reset. Where they are not to be had, mark
+        the row False in `usable`, and it stays out of every target.
+        """
+        policy, truncated = self._networks.policy, self._column("truncations", truncations).bool()
+        ended = self._column("dones", dones).bool() | truncated
+        step = Batch(
+            obs=self._stored(obs, critic_obs),
+            actions=(self._checked("actions", actions, self._n_act) - policy.center) / policy.radius,
+            rewards=self._column("rewards", rewards),
+            discounts=(truncated | ~ended) * self._config.gamma,
+            next_obs=self._stored(next_obs, next_critic_obs),
+        )
+        for name, values in step._asdict().items():
+            if not is_finite(values):
+                raise UserError(f"The transition's {name} hold NaN or infinity.")
+        self._replay.add(step, ended, None if usable is None else self._column("usable", usable).bool())
+        if self._config.normalize_observations and policy.training:
+            self._observe(step.obs)
+        self._transitions += self._num_envs
+        self._seed_actions()
+
+    def cut_episodes(self) -> None:
+        """For when the environments were reset or stepped elsewhere: no n-step return reaches across this call."""
+        self._replay.cut()
+
+    def update(self) -> dict[str, float]:
+        """Takes `gradient_steps` updates and returns their mean losses; before `learning_starts`, nothing."""
+        if self.is_warming_up or not self._transitions:
+            return {}
+        if not self._replay:
+            raise UserError("No transition is usable yet: all ended at a time limit. Raise learning_starts.")
+        history = defaultdict(list)
+        with torch.inference_mode():
+            for _ in range(self._config.gradient_steps):
+                for name, loss in self._update_once().items():
+                    history[name].append(loss)
+        means = {name: fmean(torch.stack(values).tolist()) for name, values in history.items()}
+        if not all(map(math.isfinite, means.values())):
+            raise RunError(f"SAC has diverged, with losses {means}. Lower learning_rate, or scale the rewards down.")
+        return means
+
+    def train(self) -> None:
+        self._networks.train()
+
+    def eval(self) -> None:
+        """Until `train()`, `act` does not explore and the normalisers stand still."""
+        self._networks.eval()
+
+    def broadcast_parameters(self) -> None:
+        """Gives every rank the weights and normalisers of rank 0."""
+        for tensor in self._networks.state_dict().values() if self._ranks > 1 else ():
+            dist.broadcast(tensor, 0)
+
+    def get_inference_policy(self, device: str | torch.device | None = None) -> Policy:
+        """A frozen copy of the policy as it is now: a module from raw observations to the mean action."""
+        return copy.deepcopy(self._networks.policy).to(device or self._device).eval()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy on the host, with this rank's replay buffer."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "networks": _on_host(self._networks.state_dict()),
+            "layer_norm": self._config.layer_norm,
+            "optimizers": {
+                name: {str(index): _on_host(moments) for index, moments in optimizer.state_dict()["state"].items()}
+                for name, optimizer in self._optimizers.items()
+            },
+            "replay": self._replay.state_dict(),
+            "counts": [self._seed, self._transitions, self._updates],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], load_optimizer: bool = True) -> None:
+        """The action bounds come with the weights. The other options stay as they are, the learning rate too."""
+        check_format("This state", state["format_version"], FORMAT_VERSION)
+        own, saved = (
+            {name: list(tensor.shape) for name, tensor in tensors.items()} | {"layer_norm": [normalizes]}
+            for tensors, normalizes in (
+                (self._networks.state_dict(), self._config.layer_norm),
+                (state["networks"], state["layer_norm"]),
+            )
+        )
+        if name := next((name for name in own | saved if own.get(name) != saved.get(name)), None):
+            raise UserError(
+                f"The saved {name} is {saved.get(name)}, and this one is {own.get(name)}. "
+                "The observations, the joints and the networks must be those of the saved run."
+            )
+        self._networks.load_state_dict(state["networks"])
+        for name, optimizer in self._optimizers.items() if load_optimizer else ():
+            moments = {int(index): _on_host(saved) for index, saved in state["optimizers"][name].items()}
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+        self._replay.load_state_dict(state["replay"])
+        self._seed, self._transitions, self._updates = state["counts"]
+        self._seed_actions()
+
+    def _update_once(self) -> dict[str, Tensor]:
+        self._updates += 1
+        self._learning.manual_seed(derive_seed(self._seed, self._rank, "update", self._updates))
+        batch = self._replay.sample(self._config.batch_size, self._learning)
+        (obs, critic_obs), alpha = self._normalized(batch.obs), self._networks.log_alpha.exp()
+        measured = self._update_critics(batch, critic_obs, alpha)
+        if (self._updates - 1) % self._config.policy_delay == 0:
+            measured |= self._update_actor(obs, critic_obs, alpha)
+        return measured
+
+    def _update_critics(self, batch: Batch, critic_obs: Tensor, alpha: Tensor) -> dict[str, Tensor]:
+        critics, targets, tape = self._networks.critics, self._networks.targets, Tape()
+        next_obs, next_critic_obs = self._normalized(batch.next_obs)
+        drawn = self._sample(next_obs)
+        next_values = targets(torch.cat([next_critic_obs, drawn.actions], 1))
+        shares = losses.critic_shares(next_values, self._config.pessimism)
+        next_value = losses.soft_value(next_values, shares, drawn.log_probs, alpha)
+        values = critics(torch.cat([critic_obs, batch.actions], 1), tape)
+        loss, gradient = losses.critic_loss(values, batch.rewards, batch.discounts, next_value)
+        critics.backward(tape, gradient)
+        self._step(self._critic_optimizer)
+        torch._foreach_lerp_(targets.weights, critics.weights, self._config.tau)
+        return {"critic": loss}
+
+    def _update_actor(self, obs: Tensor, critic_obs: Tensor, alpha: Tensor) -> dict[str, Tensor]:
+        networks, actor_tape, critic_tape = self._networks, Tape(), Tape()
+        drawn = self._sample(obs, actor_tape)
+        values = networks.critics(torch.cat([critic_obs, drawn.actions], 1), critic_tape)
+        shares = losses.critic_shares(values, self._config.pessimism)
+        value_slope = networks.critics.input_gradient(critic_tape, shares, self._n_act)
+        networks.policy.actor.backward(actor_tape, losses.actor_gradient(drawn, value_slope, alpha)[None])
+        entropy = -drawn.log_probs.mean()
+        networks.log_alpha.grad = excess = entropy - self._target_entropy
+        measured = {
+            "actor": -losses.soft_value(values, shares, drawn.log_probs, alpha).mean(),
+            "temperature": networks.log_alpha * excess,
+        }
+        self._step(self.actor_optimizer)
+        return measured | {"alpha": alpha, "entropy": entropy}
+
+    def _sample(self, obs: Tensor, tape: Tape | None = None) -> losses.Sample:
+        noise = torch.randn(len(obs), self._n_act, generator=self._learning, device=self._device)
+        return losses.sample(self._networks.policy.actor(obs, tape)[0], noise)
+
+    def _step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._ranks > 1:
+            gradients = [weight.grad for weight in optimizer.param_groups[0]["params"]]
+            dist.all_reduce(flat := torch.cat([gradient.flatten() for gradient in gradients]))
+            for gradient, total in zip(gradients, flat.split([one.numel() for one in gradients]), strict=True):
+                torch.div(total.view_as(gradient), self._ranks, out=gradient)
+        optimizer.step()
+
+    def _observe(self, stored: Tensor) -> None:
+        sums = Normalizer.power_sums(stored)
+        if self._ranks > 1:
+            dist.all_reduce(sums)
+        self._networks.policy.normalizer.observe(sums[:, : self._actor_obs_dim])
+        if normalizer := self._networks.critic_normalizer:
+            normalizer.observe(sums[:, self._actor_obs_dim :])
+
+    def _normalized(self, stored: Tensor) -> tuple[Tensor, Tensor]:
+        """The actor's observations and the critics'."""
+        obs = self._networks.policy.normalizer(stored[:, : self._actor_obs_dim])
+        normalizer = self._networks.critic_normalizer
+        return obs, normalizer(stored[:, self._actor_obs_dim :]) if normalizer else obs
+
+    def _stored(self, obs: Tensor, critic_obs: Tensor | None) -> Tensor:
+        obs = self._checked("obs", obs, self._actor_obs_dim)
+        if not self._critic_obs_dim:
+            return obs
+        critic_obs = obs if critic_obs is None else critic_obs
+        return torch.cat([obs, self._checked("critic_obs", critic_obs, self._critic_obs_dim)], 1)
+
+    def _checked(self, name: str, values: Tensor, width: int, rows: int | None = None) -> Tensor:
+        if values.shape != (shape := (rows or self._num_envs, width)):
+            raise UserError(f"{name} has shape {list(values.shape)}, and must have {list(shape)}.")
+        return values.to(self._device, torch.float32)
+
+    def _column(self, name: str, values: Tensor) -> Tensor:
+        return self._checked(name, values.reshape(-1, 1), 1)[:, 0]
+
+    def _seed_actions(self) -> None:
+        self._acting.manual_seed(derive_seed(self._seed, self._rank, "act", self._transitions))
+
+    @property
+    def _optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return {"actor": self.actor_optimizer, "critics": self._critic_optimizer}
+
+
+def _bounds(config: SACConfig, n_act: int) -> tuple[Tensor, Tensor]:
+    given = {"action_low": config.action_low or [-1.0], "action_high": config.action_high or [1.0]}
+    for name, bound in given.items():
+        if len(bound) not in (1, n_act):
+            raise UserError(f"{name} has {len(bound)} numbers, for {n_act} joints. Give one, or one for each.")
+    low, high = (torch.tensor(bound).expand(n_act) for bound in given.values())
+    if wrong := (low >= high).nonzero().flatten().tolist():
+        raise UserError(f"action_low must be below action_high, and is not at joints {wrong}.")
+    return low, high
+
+
+def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}

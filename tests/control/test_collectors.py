@@ -1,0 +1,78 @@
+"""Against a real Ray, on loopback."""
+
+import math
+from contextlib import closing
+
+import pytest
+import ray
+import torch
+
+from grpo.cli import main
+from grpo.control import OffPolicyRunner
+from grpo.runtime import cluster
+from grpo.runtime.errors import RunError, UserError
+from tests.control.envs import SMALL, Faulty, Reach, crashing_clock, reach_return, replay_rows, uneven_clock
+from tests.runs import metrics
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_ray():
+    cluster.connect(cpus=2)
+    yield
+    ray.shutdown()
+
+
+def make(make_env, folder=None, algorithm=SMALL, log_interval=1, **collectors):
+    torch.manual_seed(0)
+    config = {"algorithm": algorithm, "collectors": {"count": 1} | collectors, "log_interval": log_interval}
+    return closing(OffPolicyRunner(make_env, config | {"logger": None}, folder))
+
+
+def test_steps_arrive_whole_in_order_and_within_the_bound(tmp_path):
+    algorithm = SMALL | {"n_steps": 2, "gamma": 0.5, "gradient_steps": 3}
+    with make(uneven_clock, tmp_path, algorithm, count=2, max_staleness=3) as runner:
+        runner.learn(9)
+        state = runner.load(tmp_path / "model_9.pt")["algorithm"]
+        runner.learn(1)
+    rows = metrics(tmp_path)
+    assert [row["step"] for row in rows] == list(range(4, 44, 4))
+    # Rounds of two steps, each handed out a round ahead. What was collected before the load is not used.
+    assert [row["staleness/max"] for row in rows] == [0, 1, 2, 3, 2, 3, 2, 3, 2, 0]
+    assert state["optimizers"]["critics"]["0"]["step"] == 3 * 8
+    assert rows[0]["Episode/tick"] == 1.5
+    # Of each collector's second environment: the time, the two-step return, the discount and the next time.
+    stored = [[row[0], *row[2:]] for row in replay_rows(state)]
+    for first, pay in ((1, 1), (3, 2)):
+        assert stored[first::4] == [[0, 1.5 * pay, 0.25, 2], [1, 1.5 * pay, 0.25, 3], [2, pay, 0.5, 3]] * 3
+    assert len({row[1] for row in replay_rows(state)}) == 36  # no two collectors or rounds share their noise
+
+
+def test_collectors_act_with_the_weights_that_the_learner_has_reached(tmp_path):
+    algorithm = {"gamma": 0.8, "learning_starts": 200, "critic_hidden_dims": [64, 64]}
+    with make(lambda number: Reach(16, number), tmp_path, algorithm, log_interval=50) as runner:
+        runner.learn(600, init_at_random_ep_len=True)
+    first, *_, last = (row["Train/mean_reward"] for row in metrics(tmp_path))
+    assert first < -7 and last > -4
+    assert reach_return(runner.get_inference_policy()) > -3
+
+
+@pytest.mark.parametrize(
+    ("make_env", "error", "message"),
+    [
+        (crashing_clock, RunError, "A collector is gone"),
+        (lambda _: Faulty(3, lambda obs, *_: obs["policy"].fill_(math.nan)), UserError, "'policy' holds NaN"),
+    ],
+)
+def test_a_collectors_failure_ends_the_run_with_its_cause(make_env, error, message):
+    with make(make_env, max_staleness=0) as runner, pytest.raises(error, match=message):
+        runner.learn(5)
+    assert runner.current_learning_iteration == 2
+
+
+def test_the_command_collects_on_ray(tmp_path):
+    flags = "--env Pendulum-v1 --total_steps 60 --num_envs 2 --collectors.count 1 --algorithm.learning_starts 20"
+    assert main(["sac", *flags.split(), "--output_dir", str(tmp_path)]) == 0
+    last = metrics(tmp_path)[-1]
+    assert (last["step"], last["iteration"], last["staleness/max"]) == (60, 30, 29)
