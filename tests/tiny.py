@@ -3,7 +3,13 @@
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
@@ -127,3 +133,47 @@ def take_gradient(model):
 
 def relative_error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
+
+
+def save_classifier(folder, kind="llama", labels=("score",), tokenizer=None, **overrides):
+    """Returns the model and the tokenizer as plain transformers loads them. Decoders get the chat template."""
+    settings = {
+        "vocab_size": VOCABULARY + 1,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 256,
+        "pad_token_id": PAD,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "id2label": dict(enumerate(labels)),
+        **({"intermediate_size": 48} if kind != "gpt2" else {}),
+        **overrides,
+    }
+    torch.manual_seed(0)
+    shake(AutoModelForSequenceClassification.from_config(AutoConfig.for_model(kind, **settings)), 0.2).save_pretrained(
+        folder
+    )
+    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+
+
+def make_pair_tokenizer(types=True):
+    """As an encoder's: no template, a separator after each text, and padding on the left, which must not matter."""
+    core = make_tokenizer().backend_tokenizer
+    specials = [("<s>", BOS), ("</s>", EOS)]
+    core.post_processor = processors.TemplateProcessing("<s> $A </s>", "<s> $A </s> $B:1 </s>:1", specials)
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * types]
+    options = {"sep_token": "</s>", "pad_token": "<pad>", "padding_side": "left", "model_input_names": names}
+    return PreTrainedTokenizerFast(tokenizer_object=core, **options)
+
+
+@torch.no_grad()
+def plain_logits(model, tokenizer, *texts, **options):
+    """Of one text or pair, scored alone."""
+    return model(**tokenizer(*texts, return_tensors="pt", **options)).logits[0]
+
+
+def plain_chat_score(model, tokenizer, messages):
+    with torch.no_grad():
+        return model(**tokenizer.apply_chat_template(messages, return_tensors="pt", return_dict=True)).logits.item()

@@ -17,7 +17,7 @@ from grpo.models.hardware import Precision
 from grpo.models.loading import context_length
 from grpo.runtime.errors import UserError, brief
 
-_TOKENS_PER_BATCH = {"cpu": 512, "cuda": 16384}
+_TOKENS_PER_THREAD, _TOKENS_ON_A_GPU = 512, 16384
 _MOST_PADDING = 0.1
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 _LAST_LINEARS = 10  # those of the last layer and the head
@@ -68,7 +68,8 @@ class Classifier:
         }
         if linears and linears[-1].out_features == source.config.num_labels:
             self._forwards[linears[-1]] = partial(_in_fp32, linears[-1])  # bf16 has so few values that scores would tie
-        self._budget = tokens or _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_BATCH["cuda"])
+        on_cpu = _TOKENS_PER_THREAD * min(torch.get_num_threads(), 8)
+        self._budget = tokens or (on_cpu if device.type == "cpu" else _TOKENS_ON_A_GPU)
         if not self._ignores_padding(_TOLERANCE[dtype]):
             self._budget = 0
 

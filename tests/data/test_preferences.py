@@ -1,0 +1,144 @@
+import json
+
+import datasets
+import pytest
+
+from grpo.data.config import PreferenceConfig
+from grpo.data.preferences import MAX_CANDIDATES, read_preferences
+from grpo.runtime.errors import UserError
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def read(path, rows=None, **settings):
+    if rows is not None:
+        path = path / "rows.jsonl"
+        path.write_text("\n".join(map(json.dumps, rows)))
+    return list(read_preferences(PreferenceConfig(path=path, **settings)))
+
+
+PLAIN = "Q", ["good", "bad"], [1, 0]
+CHAT = [user("Q")], [[assistant("good")], [assistant("bad")]], [1, 0]
+SECOND = "Q", ["bad", "good"], [0, 1]
+SCORED = "Q", ["a", "b", "c"], [2, 5, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "expected"),
+    [
+        ({"prompt": "Q", "chosen": "good", "rejected": "bad"}, {}, PLAIN),
+        ({" Question": "Q", "Chosen": "good", "REJECTED ": "bad"}, {}, PLAIN),
+        (
+            {"q": "Q", "y": "good", "n": "bad"},
+            {"prompt_column": "q", "chosen_column": "Y", "rejected_column": "n"},
+            PLAIN,
+        ),
+        ({"chosen": "Q good", "rejected": "Q bad"}, {}, ("", ["Q good", "Q bad"], [1, 0])),
+        ({"prompt": "Q", "chosen": 4, "rejected": ""}, {}, ("Q", ["4", ""], [1, 0])),
+        ({"prompt": "Q", "chosen": "good", "rejected": "bad"}, {"chat": True}, ([user("Q")], *PLAIN[1:])),
+        ({"prompt": [user("Q")], "chosen": [assistant("good")], "rejected": [assistant("bad")]}, {}, CHAT),
+        ({"prompt": "Q", "chosen": [assistant("good")], "rejected": [assistant("bad")]}, {}, CHAT),
+        ({"chosen": [user("Q"), assistant("good")], "rejected": [user("Q"), assistant("bad")]}, {}, CHAT),
+        (
+            {"prompt": "Q", "chosen": [user("Q"), assistant("good")], "rejected": [user("Q"), assistant("bad")]},
+            {},
+            CHAT,
+        ),
+        (
+            {"chosen": [user("Q"), assistant("a"), user("R"), assistant("b")], "rejected": [user("Q"), assistant("c")]},
+            {},
+            ([user("Q")], [[assistant("a"), user("R"), assistant("b")], [assistant("c")]], [1, 0]),
+        ),
+        ({"prompt": "Q", "chosen": ["a"], "rejected": ["b", "c"]}, {}, ("Q", ["a", "b", "c"], [1, 0, 0])),
+        ({"input": "Q", "output_1": "bad", "output_2": "good", "label": 2}, {}, SECOND),
+        ({"input": "Q", "output_1": "good", "output_2": "bad", "label": "1.0"}, {}, PLAIN),
+        ({"prompt": "Q", "response_0": "bad", "response_1": "good", "better_response_id": 1}, {}, SECOND),
+        ({"prompt": "Q", "response_a": "bad", "response_b": "good", "winner": "model_b"}, {}, SECOND),
+        ({"prompt": "Q", "Response A": "good", "Response B": "bad", "label": "A"}, {}, PLAIN),
+        (
+            {"prompt": "Q", "response_a": "x", "response_b": "y", "winner": "tie (bothbad)"},
+            {},
+            ("Q", ["x", "y"], [0, 0]),
+        ),
+        (
+            {"prompt": "Q", "l": "bad", "r": "good", "best": "R"},
+            {"response_columns": ["l", "r"], "label_column": "best"},
+            SECOND,
+        ),
+        ({"prompt": "Q", "response_a": "bad", "response_b": "good", "label": 1}, {"labels": [0, 1]}, SECOND),
+        ({"prompt": "Q", "responses": ["a", "b", "c"], "scores": [2, "5", 0.5]}, {}, SCORED),
+        (
+            {"prompt": "Q", "x": ["a", "b", "c"], "y": [2, 5, 0.5]},
+            {"response_columns": ["x"], "score_column": "y"},
+            SCORED,
+        ),
+        (
+            {
+                "instruction": "Q",
+                "completions": [{"response": r, "overall_score": s} for r, s in zip(*SCORED[1:], strict=True)],
+            },
+            {},
+            SCORED,
+        ),
+    ],
+)
+def test_each_form_of_row(tmp_path, row, settings, expected):
+    (example,) = read(tmp_path, [row], **settings)
+    assert (example.prompt, example.completions, example.truth) == expected
+
+
+def test_a_row_for_each_candidate_in_any_order(tmp_path):
+    (path := tmp_path / "rated.csv").write_text("prompt,response,rating\nQ,a,2\nR,x,1\nQ,b,5\nR,y,0\nQ,c,0.5\n")
+    found = [(one.prompt, one.completions, one.truth) for one in read(path)]
+    assert found == [SCORED, ("R", ["x", "y"], [1, 0])]
+
+
+def test_files_as_people_save_them_and_folders_of_subsets(tmp_path):
+    row = {"prompt": "Q", "chosen": "good", "rejected": "bad", "answer": "007"}
+    (tmp_path / "a.csv").write_text("\ufeffInput\n\nPrompt;Chosen;Rejected;answer\r\n;;;\r\nQ;good;bad;007\r\n")
+    (tmp_path / "b.json").write_text(json.dumps([row | {"Subset": "own"}, row | {"subset": None}], indent=1))
+    datasets.Dataset.from_list([row]).to_parquet(tmp_path / "c.parquet")
+    (tmp_path / "LICENSE").write_text("not data")
+    found = read(tmp_path)
+    assert [one.subset for one in found] == ["a", "own", "b", "c"]
+    assert all((one.prompt, one.completions, one.truth, one.columns["answer"]) == (*PLAIN, "007") for one in found)
+
+
+def test_a_data_sets_split_is_the_one_to_measure_on(tmp_path):
+    for split in ("train", "test"):
+        (folder := tmp_path / "data").mkdir(exist_ok=True)
+        (folder / f"{split}.jsonl").write_text(json.dumps({"prompt": split, "chosen": "a", "rejected": "b"}))
+    assert [one.prompt for one in read(tmp_path)] == ["test"]
+    assert [one.prompt for one in read(tmp_path, split="train")] == ["train"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "message"),
+    [
+        ([], {}, "has no rows"),
+        ([{"prompt": "Q", "good": "a", "bad": "b"}], {}, "Its columns are: prompt, good, bad. Set data.chosen_column"),
+        (
+            [{"chosen": "a", "rejected": "b"}],
+            {"prompt_column": "query"},
+            "data.prompt_column: .* has no column 'query'",
+        ),
+        ([{"chosen": "a", "rejected": "b"}, {"chosen": "a"}], {}, "line 2: 'rejected' is empty"),
+        ([{"prompt": " ", "chosen": "a", "rejected": "b"}], {}, "line 1: 'prompt' is empty"),
+        ([{"chosen": ["a"], "rejected": []}], {}, "'rejected' is empty"),
+        ([{"chosen": {"text": "a"}, "rejected": "b"}], {}, "expected a string or a list of messages"),
+        ([{"input": "Q", "output_1": "a", "output_2": "b", "label": 0}], {}, "label 0 names neither.*--data.labels"),
+        ([{"prompt": "Q", "responses": ["a", "b"], "scores": [1]}], {}, "2 responses and 1 scores"),
+        ([{"prompt": "Q", "responses": ["a", "b"], "scores": [1, "high"]}], {}, "'high' is not a number"),
+        ([{"prompt": "Q", "responses": "a, b", "scores": "1, 2"}], {}, "must hold lists"),
+        ([{"prompt": "Q", "chosen": ["a"], "rejected": ["b"] * MAX_CANDIDATES}], {}, "limit of 1,024 responses"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(tmp_path, rows, settings, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, rows, **settings)

@@ -1,0 +1,25 @@
+"""Scores texts with one configured reward, by the scorer that training uses."""
+
+import asyncio
+from contextlib import closing
+from dataclasses import replace
+
+from grpo.rewards.config import RewardConfig, ScoringConfig
+from grpo.rewards.functions import resolve_rewards
+from grpo.rewards.scorer import Scorer
+from grpo.runtime.config import validate
+from grpo.runtime.records import Task
+from tests.tiny import make_response
+
+
+def score_texts(texts, prompt="Why?", columns=None, precision="fp32", **reward):
+    """Returns the scored responses and the metrics. The reward is named `it`."""
+    rewards = resolve_rewards([validate(RewardConfig, {"name": "it", **reward})], precision=precision)
+    responses = [replace(make_response([1], [2]), text=text) for text in texts]
+    with closing(Scorer(rewards, ScoringConfig())) as scorer:
+        scored = asyncio.run(scorer.score(Task(0, prompt, None, columns or {}), responses, None))
+    return scored, scorer.tally.take_metrics()
+
+
+def rewards_of(*args, **options):
+    return [response.reward for response in score_texts(*args, **options)[0]]
