@@ -81,7 +81,8 @@ def _gathered(source: str, rows: Iterator[Example]) -> Iterator[Example]:
     """A prompt's rows may lie anywhere in the file, so this form alone is held in memory."""
     by_prompt: dict[str, list[Example]] = {}
     for row in rows:
-        by_prompt.setdefault(json.dumps([row.subset, row.prompt], default=str), []).append(row)
+        prompt = row.prompt.strip() if isinstance(row.prompt, str) else row.prompt
+        by_prompt.setdefault(json.dumps([row.subset, prompt], default=str), []).append(row)
     for same in by_prompt.values():
         if len(same) > MAX_CANDIDATES:
             raise UserError(f"{source} has more than {MAX_CANDIDATES:,} responses to {same[0].prompt!r:.80}.")

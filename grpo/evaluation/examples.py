@@ -15,6 +15,7 @@ from grpo.models.loading import load_tokenizer
 from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rewards.text import as_text
 from grpo.runtime.config import read_yaml, validate
+from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
 
 _KEYS_OF_A_RESPONSE = {"prompt_id", "prompt", "completion", "completion_ids"}
@@ -52,10 +53,11 @@ class _Preferences(Examples):
     def __init__(self, config: EvalRewardConfig, wanted: Collection[str]) -> None:
         self._data, self._wanted, self.name = config.data, wanted, config.data.to_measure[0]
         self._blank: Row = {}
-        self.count = ordered = 0
+        self.count = ordered = prompts = 0
 
         def noted(example: Example) -> object:
-            nonlocal ordered
+            nonlocal ordered, prompts
+            prompts += bool(example.prompt)
             self.count, ordered = self.count + 1, ordered + (len(set(example.truth or [])) > 1)
             self._blank |= dict.fromkeys(example.columns)
             return vars(example)
@@ -63,6 +65,8 @@ class _Preferences(Examples):
         self.digests = {"the data": digest(map(noted, read_preferences(config.data, wanted)))}
         if not ordered:
             raise UserError(f"No row of {self.name} has a response that is better than another.")
+        if not prompts:
+            warn(f"{self.name} has no prompts, so each text is scored whole. If it has, set data.prompt_column.")
         self.columns = list(self._blank)
         self._chosen = sample(self.count, config.data.eval_size) if config.data.eval_size else range(self.count)
         self.count = len(self._chosen)

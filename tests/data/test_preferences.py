@@ -94,7 +94,7 @@ def test_each_form_of_row(tmp_path, row, settings, expected):
 
 
 def test_a_row_for_each_candidate_in_any_order(tmp_path):
-    (path := tmp_path / "rated.csv").write_text("prompt,response,rating\nQ,a,2\nR,x,1\nQ,b,5\nR,y,0\nQ,c,0.5\n")
+    (path := tmp_path / "rated.csv").write_text("prompt,response,rating\nQ,a,2\nR,x,1\nQ ,b,5\nR,y,0\nQ,c,0.5\n")
     found = [(one.prompt, one.completions, one.truth) for one in read(path)]
     assert found == [SCORED, ("R", ["x", "y"], [1, 0])]
 

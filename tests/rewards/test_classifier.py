@@ -176,3 +176,13 @@ def test_training_against_one_beside_a_function_and_resuming(tmp_path, tiny_mode
     for steps in (1, 2):
         train(tiny_model, tmp_path / "broken", rewards, ROWS, max_steps=steps, resume=True)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+@pytest.mark.slow
+def test_a_ray_worker_loads_its_own(tmp_path, tiny_model):
+    plain = save_classifier(tmp_path / "model")
+    train(tiny_model, tmp_path / "run", [str(tmp_path / "model")], rollout={"ray": {"workers": 1, "gpus": 0}})
+    rows = rollouts(tmp_path / "run")
+    chats = [[*row["prompt"], {"role": "assistant", "content": row["completion"]}] for row in rows]
+    assert [row["reward"] for row in rows] == close([plain_chat_score(*plain, one) for one in chats])
+    assert len(rows) == 16
