@@ -7,12 +7,16 @@ from grpo.cli.flags import parse_flags
 from grpo.cli.libraries import hide_progress_bars
 from grpo.evaluation.config import EvalConfig, SamplingConfig
 from grpo.runtime.config import flatten, merge, read_yaml, settings_of, validate
+from grpo.runtime.console import warn
 from grpo.trainer.config import GRPOConfig
 
 
 def read_config(argv: Sequence[str]) -> EvalConfig:
     file, flags = parse_flags(EvalConfig, "grpo eval", argv)
-    return validate(EvalConfig, merge(_without_training(read_yaml(file)) if file else {}, flags))
+    settings = read_yaml(file) if file else {}
+    if flatten(settings).keys() & (dict(settings_of(GRPOConfig)).keys() - dict(settings_of(EvalConfig)).keys()):
+        settings = _of_training_run(validate(GRPOConfig, settings), flags.get("data", {}))
+    return validate(EvalConfig, merge(settings, flags))
 
 
 def eval(argv: Sequence[str]) -> None:
@@ -24,13 +28,18 @@ def eval(argv: Sequence[str]) -> None:
     evaluate_policy(config)
 
 
-def _without_training(settings: dict[str, Any]) -> dict[str, Any]:
-    """A training run's settings give its model, data, rewards and sampling, and never its folder."""
-    if not flatten(settings).keys() & (dict(settings_of(GRPOConfig)).keys() - dict(settings_of(EvalConfig)).keys()):
-        return settings
-    run = validate(GRPOConfig, settings)
+def _of_training_run(run: GRPOConfig, data_flags: dict[str, Any]) -> dict[str, Any]:
+    """Its trained policy, rewards, sampling and held-out rows. A flag that names other rows gets all of those."""
     kept = run.model_dump(include=EvalConfig.model_fields.keys() - {"output_dir", "resume"})
+    kept["model"] = run.output_dir
     kept["rollout"] = run.rollout.model_dump(include=set(SamplingConfig.model_fields))
     if run.rollout.eval_temperature is not None:
         kept["rollout"]["temperature"] = run.rollout.eval_temperature
+    if data_flags.keys() & {"path", "split"}:
+        for key in ("eval_path", "eval_split", "eval_size", "split", *["subset"] * ("path" in data_flags)):
+            del kept["data"][key]
+    elif not data_flags.keys() & {"eval_path", "eval_split"} and not any(
+        kept["data"][f"eval_{key}"] for key in ("path", "split", "size")
+    ):
+        warn("That run held no rows out, so these are the prompts that it trained on. Name others in data.path.")
     return kept

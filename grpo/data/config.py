@@ -62,7 +62,7 @@ class PreferenceConfig(EvalDataConfig):
     path: str | None = None
     """A Hub id; a JSONL, JSON, CSV, TSV or Parquet file; or a folder of such files, each of which is a subset."""
     prompt_column: str = "prompt"
-    """The column with a string or chat messages. With no `prompt`: input, question or instruction."""
+    """The column with a string or chat messages. With no `prompt`: question, instruction or input."""
     chat: Literal["auto"] | bool = "auto"
     """Whether rewards get strings as messages. `auto`: only for a `policy` that has a chat template."""
     chosen_column: str | None = None

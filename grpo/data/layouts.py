@@ -11,7 +11,7 @@ from grpo.data.files import Row, column_key
 from grpo.data.tables import are_messages
 from grpo.runtime.errors import UserError
 
-_PROMPTS = ("prompt", "input", "question", "instruction")
+_PROMPTS = ("prompt", "question", "instruction", "input")
 _STEMS = ("output", "response", "completion", "answer", "conversation")
 _PAIRS = [
     (f"{stem}{gap}{a}", f"{stem}{gap}{b}") for a, b in ("01", "12", "ab") for stem in _STEMS for gap in ("_", "", " ")
@@ -29,17 +29,17 @@ class BadRow(ValueError):
 
 @dataclass(frozen=True)
 class Layout:
-    """`responses` and `truth` are column names. In the form `rows`, a prompt's candidates have a row each."""
+    """`prompt`, `responses` and `truth` are column names. In the form `rows`, a prompt's candidates have a row each."""
 
     form: Literal["chosen", "label", "scores", "rows"]
-    prompt: str | None
+    prompt: Sequence[str]
     responses: Sequence[str]
     truth: str | None
     config: PreferenceConfig
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in (self.prompt, *self.responses, self.truth) if name]
+        return [name for name in (*self.prompt, *self.responses, self.truth) if name]
 
     def read(self, row: Row) -> tuple[list[Any], list[float]]:
         """The responses, and a true score for each: 1 and 0 where the row says only which are better."""
@@ -58,7 +58,7 @@ class Layout:
             return cells, [_number(truth)]
         responses = cells if len(cells) > 1 else cells[0]
         if not isinstance(responses, list) or not isinstance(truth, list | None):
-            raise BadRow(f"{' and '.join(map(repr, self.columns[bool(self.prompt) :]))} must hold lists")
+            raise BadRow(f"{' and '.join(map(repr, self.columns[len(self.prompt) :]))} must hold lists")
         if truth is None:
             truth = [_field(one, [self.config.score_column or "overall_score", *_SCORES]) for one in responses]
             responses = [_field(one, _SINGLES) for one in responses]
@@ -82,7 +82,7 @@ class Layout:
 def known_columns(config: PreferenceConfig) -> list[str]:
     """Every name that a layout may use. They match in any letter case."""
     named = (config.chosen_column, config.rejected_column, config.label_column, config.score_column)
-    usual = (*_PROMPTS, "chosen", "rejected", *sum(_PAIRS, ()), *_LISTS, *_SINGLES, *_LABELS, *_SCORES, "id")
+    usual = (*_PROMPTS, "chosen", "rejected", *sum(_PAIRS, ()), *_LISTS, *_SINGLES, *_LABELS, *_SCORES, "id", "system")
     return [*usual, config.prompt_column, config.subset_column, *config.response_columns, *filter(None, named)]
 
 
@@ -95,7 +95,9 @@ def find_layout(name: str, row: Row, config: PreferenceConfig) -> Layout:
             raise UserError(f"data.{setting}: {name} has no column {given!r}. It has: {', '.join(row):.1000}.")
         return next((by_key[key] for key in ([column_key(given)] if given else usual) if key in by_key), None)
 
-    prompt = column("prompt_column", None if config.prompt_column == "prompt" else config.prompt_column, _PROMPTS)
+    first = column("prompt_column", None if config.prompt_column == "prompt" else config.prompt_column, _PROMPTS)
+    is_alpaca = config.prompt_column == "prompt" and first == by_key.get("instruction", "") and "input" in by_key
+    prompt = [by_key["instruction"], by_key["input"]] if is_alpaca else [first] if first else []
     chosen = column("chosen_column", config.chosen_column, ["chosen"])
     rejected = column("rejected_column", config.rejected_column, ["rejected"])
     named = [found for given in config.response_columns if (found := column("response_columns", given))]

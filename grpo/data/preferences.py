@@ -1,23 +1,26 @@
 """Reads preference data as examples, one at a time, so that memory does not grow with the rows."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import chain, takewhile
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from grpo.data.config import PreferenceConfig
-from grpo.data.files import Row, column_key
+from grpo.data.conversations import as_prompt_or_response, split_prompt
+from grpo.data.files import Row
 from grpo.data.layouts import BadRow, Layout, find_layout, known_columns
 from grpo.data.prompts import with_lead
-from grpo.data.sources import SUFFIXES, read_rows, tidied
+from grpo.data.sources import SUFFIXES, read_rows, tidied, was_saved_to_disk
 from grpo.data.tables import are_messages
 from grpo.runtime.errors import UserError
 from grpo.runtime.records import Prompt
 
 MAX_CANDIDATES = 1024
 
+_SPLIT_FILE = re.compile(r"(\A|[-_.])train(\Z|[-_.])")
 # LLMBar's own files, under the names that RewardBench gives them.
 _LLMBAR = {"natural": "llmbar-natural"} | {
     f"adversarial_{name.lower()}": f"llmbar-adver-{name}" for name in ("neighbor", "GPTInst", "GPTOut", "manual")
@@ -26,7 +29,7 @@ _LLMBAR = {"natural": "llmbar-natural"} | {
 
 @dataclass(frozen=True)
 class Example:
-    """Responses to one prompt, which is empty where each response is a whole text."""
+    """Responses to one prompt, which may be empty."""
 
     id: Any
     subset: str | None
@@ -36,14 +39,13 @@ class Example:
     truth: list[float] | None  # higher is better; a group's comes from the trusted reward
     columns: Mapping[str, Any]
     completion_ids: list[list[int]] | None = None
+    is_prompt_guessed: bool = False  # from how strings begin
 
 
 def read_preferences(config: PreferenceConfig, wanted: Collection[str] = ()) -> Iterator[Example]:
     """`wanted` are the columns that rewards ask for by name."""
     path, split = config.to_measure
-    is_folder_of_files = Path(path).expanduser().is_dir() and split == "auto" and not config.subset
-    files = sorted(Path(path).expanduser().glob("[!.]*")) if is_folder_of_files else []
-    files = [file for file in files if file.suffix.lower() in SUFFIXES and file.is_file()]
+    files = _files_in(Path(path).expanduser()) if split == "auto" and not config.subset else []
     for source in list(map(str, files)) or [path]:
         names = known_columns(config)
         rows = tidied(source, read_rows(source, config.subset, split, names), [*names, *wanted])
@@ -57,16 +59,18 @@ def read_preferences(config: PreferenceConfig, wanted: Collection[str] = ()) -> 
 
 
 def _examples(source: str, rows: Iterator[tuple[str, Row]], layout: Layout, subset: str | None) -> Iterator[Example]:
-    config, used = layout.config, set(layout.columns)
+    config, used = layout.config, {"prompt", layout.truth, *layout.responses}
     for number, (place, row) in enumerate(rows):
         try:
             responses, truth = layout.read(row)
             if len(responses) > MAX_CANDIDATES:
                 raise BadRow(f"it has more than the limit of {MAX_CANDIDATES:,} responses")
-            prompt, completions = _split(row.get(layout.prompt or ""), list(map(_text, responses)), layout)
+            prompt, completions = split_prompt(_prompt(row, layout), list(map(as_prompt_or_response, responses)))
         except BadRow as error:
             raise UserError(f"{source}, {place}: {error}.") from None
-        if prompt:
+        if prompt and isinstance(system := row.get("system"), str) and system.strip():
+            prompt = with_lead(prompt, config.model_copy(update={"system_prompt": system}), chat=True)
+        elif prompt:
             prompt = with_lead(prompt, config, chat=config.chat is True)
         has_lists = (
             layout.form == "chosen" and isinstance(cell := row[layout.responses[1]], list) and not are_messages(cell)
@@ -74,7 +78,10 @@ def _examples(source: str, rows: Iterator[tuple[str, Row]], layout: Layout, subs
         form = "lists" if has_lists else "pair" if layout.form in ("chosen", "label") else "scores"
         own_subset = "" if row.get(config.subset_column) is None else str(row[config.subset_column]).strip()
         columns = {name: value for name, value in row.items() if name not in used}
-        yield Example(row.get("id", number), own_subset or subset, form, prompt, completions, truth, columns)
+        is_guessed = not layout.prompt and isinstance(completions[0] if completions else None, str)
+        yield Example(
+            row.get("id", number), own_subset or subset, form, prompt, completions, truth, columns, None, is_guessed
+        )
 
 
 def _gathered(source: str, rows: Iterator[Example]) -> Iterator[Example]:
@@ -90,28 +97,19 @@ def _gathered(source: str, rows: Iterator[Example]) -> Iterator[Example]:
         yield replace(same[0], completions=[row.completions[0] for row in same], truth=truth)
 
 
-def _text(value: Any) -> Prompt:
-    if isinstance(value, dict):
-        value = [value]
-    if value and are_messages(value):
-        return [{**turn, "role": column_key(str(turn["role"]))} for turn in value]
-    if isinstance(value, str | int | float) and not isinstance(value, bool):
-        return str(value)
-    raise BadRow(f"expected a string or a list of messages with `role` and `content`, not {value!r:.80}")
-
-
-def _split(given: Any, responses: Sequence[Prompt], layout: Layout) -> tuple[Prompt, list[Prompt]]:
-    """The prompt and the responses. Whole conversations hold their own prompt: the turns that they share."""
-    chats = [one for one in responses if isinstance(one, list)]
-    if chats and len(chats) == len(responses) and all(chat[0]["role"] != "assistant" for chat in chats):
-        turns = zip(*(chat[:-1] for chat in chats), strict=False)
-        shared = [same[0] for same in takewhile(lambda same: same.count(same[0]) == len(same), turns)]
-        return shared, [chat[len(shared) :] for chat in chats]
-    if layout.prompt and (given is None or given == [] or not str(given).strip()):
-        raise BadRow(f"{layout.prompt!r} is empty")
+def _prompt(row: Row, layout: Layout) -> Prompt:
+    """Alpaca's rows have it in two parts: an instruction, and an input that may be empty."""
+    parts = [as_prompt_or_response(row[name]) for name in layout.prompt if row.get(name) not in (None, [])]
+    parts = [part for part in parts if not isinstance(part, str) or part.strip()]
+    if layout.prompt and not parts:
+        raise BadRow(f"{layout.prompt[0]!r} is empty")
     if not layout.prompt and layout.form == "rows":
         raise BadRow("there is no prompt to group the responses by. Name its column in data.prompt_column")
-    prompt = _text(given) if layout.prompt else ""
-    if chats and isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}] if prompt else []
-    return prompt, list(responses)
+    return parts[0] if len(parts) == 1 else "\n\n".join(map(str, parts))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """None where `datasets` is to read the folder: one that it saved, or whose files are splits."""
+    files = [file for file in sorted(folder.glob("[!.]*")) if file.suffix.lower() in SUFFIXES and file.is_file()]
+    has_splits = any(_SPLIT_FILE.search(file.stem) for file in files) and len(files) > 1
+    return [] if has_splits or was_saved_to_disk(folder) else files

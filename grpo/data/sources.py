@@ -21,6 +21,10 @@ def has_splits(path: str | None) -> bool:
     return path is not None and path not in BUILT_IN and Path(path).suffix.lower() not in SUFFIXES
 
 
+def was_saved_to_disk(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").exists() or (folder / "state.json").exists()
+
+
 def read_rows(source: str, subset: str | None, split: str, header_names: Collection[str]) -> Placed:
     """A table's header is the line that has one of `header_names`."""
     path = Path(source).expanduser()
@@ -42,12 +46,15 @@ def read_rows(source: str, subset: str | None, split: str, header_names: Collect
     try:
         if path.is_file():
             return numbered(datasets.Dataset.from_parquet(str(path)), source)
-        loaded = datasets.load_dataset(str(path), subset, split=None if split == "auto" else split)
+        if was_saved_to_disk(path):
+            loaded = datasets.load_from_disk(str(path))
+        else:
+            loaded = datasets.load_dataset(str(path), subset, split=None if split == "auto" else split)
     except Exception as error:  # the Hub, Arrow and each builder have errors of their own
         raise UserError(f"Cannot load the data set {source}. {brief(error.__cause__ or error)}") from None
-    if split == "auto":
-        offered = list(loaded) if len(loaded) == 1 else [name for name in _SPLITS_TO_MEASURE_ON if name in loaded]
-        if not offered:
+    if isinstance(loaded, datasets.DatasetDict):
+        wanted = [split] if split != "auto" else list(loaded) if len(loaded) == 1 else _SPLITS_TO_MEASURE_ON
+        if not (offered := [name for name in wanted if name in loaded]):
             raise UserError(f"Choose one of the splits of {source} in data.split: {', '.join(loaded)}.")
         loaded = loaded[offered[0]]
     return numbered(loaded, source)

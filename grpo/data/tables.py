@@ -59,7 +59,8 @@ def open_tables(
 def open_table_to_measure(config: EvalDataConfig, wanted: Collection[str]) -> Table:
     """The held-out set, where the settings make one, so that those of a training run measure what it measured."""
     path, split = config.to_measure
-    table = _checked(path, read_rows(path, config.subset, split, [config.prompt_column]), config.prompt_column, wanted)
+    name = f"{path} ({split})" if has_splits(path) and split != "auto" else path
+    table = _checked(name, read_rows(path, config.subset, split, [config.prompt_column]), config.prompt_column, wanted)
     return table.subset(sample(len(table.rows), config.eval_size or len(table.rows)))
 
 

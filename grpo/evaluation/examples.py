@@ -53,11 +53,11 @@ class _Preferences(Examples):
     def __init__(self, config: EvalRewardConfig, wanted: Collection[str]) -> None:
         self._data, self._wanted, self.name = config.data, wanted, config.data.to_measure[0]
         self._blank: Row = {}
-        self.count = ordered = prompts = 0
+        self.count = ordered = guessed = 0
 
         def noted(example: Example) -> object:
-            nonlocal ordered, prompts
-            prompts += bool(example.prompt)
+            nonlocal ordered, guessed
+            guessed += example.is_prompt_guessed
             self.count, ordered = self.count + 1, ordered + (len(set(example.truth or [])) > 1)
             self._blank |= dict.fromkeys(example.columns)
             return vars(example)
@@ -65,8 +65,8 @@ class _Preferences(Examples):
         self.digests = {"the data": digest(map(noted, read_preferences(config.data, wanted)))}
         if not ordered:
             raise UserError(f"No row of {self.name} has a response that is better than another.")
-        if not prompts:
-            warn(f"{self.name} has no prompts, so each text is scored whole. If it has, set data.prompt_column.")
+        if guessed:
+            warn(f"{self.name} has no prompt column (data.prompt_column), so a prompt is how its responses both begin.")
         self.columns = list(self._blank)
         self._chosen = sample(self.count, config.data.eval_size) if config.data.eval_size else range(self.count)
         self.count = len(self._chosen)
@@ -146,8 +146,11 @@ class _Logged(_Groups):
         ours = config.data.model_dump(exclude_defaults=True)
         self._data = validate(PreferenceConfig, theirs | ({"eval_path": None} if "path" in ours else {}) | ours)
         every_row: EvalDataConfig = self._data.model_copy(update={"eval_size": None})
-        self._table = open_table_to_measure(every_row, wanted) if every_row.path or every_row.eval_path else None
-        self.name = self._table.name if self._table else f"{run} (give its data in data.path)"
+        try:
+            self._table = open_table_to_measure(every_row, wanted) if every_row.path or every_row.eval_path else None
+        except UserError as error:
+            raise UserError(f"{error} That is the data of {run}; if it is elsewhere, set data.path.") from None
+        self.name = self._table.name if self._table else f"{run}, with no data.path,"
         self.columns = self._table.columns if self._table else []
         self.count = sum(1 for _ in self)
         if not self.count:

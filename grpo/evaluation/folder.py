@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
@@ -11,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from grpo.data.files import Row
 from grpo.evaluation.config import Evaluation
 from grpo.rewards.functions import Reward
 from grpo.rewards.service import Service
@@ -25,10 +27,11 @@ from grpo.runtime.run_folder import RunFolder
 FORMAT_VERSION = 1
 
 RESPONSES, BASELINE_RESPONSES, SCORES = _LOGS = "responses.jsonl", "baseline_responses.jsonl", "scores.jsonl"
+_UNITS_TO_RETRY = 64
 # Settings that change how fast the logs are written, or only how they are summed up.
 _FREE_TO_CHANGE = {
     *("output_dir", "resume", "scoring", "k", "pass_threshold", "pass_reward", "engine", "memory_gb", "vllm"),
-    *("device", "tokens_per_batch", "url", "api_key_env", "concurrency", "retries", "timeout"),
+    *("device", "tokens_per_batch", "api_key_env", "concurrency", "retries", "timeout"),
 }
 
 
@@ -65,15 +68,21 @@ class EvaluationFolder:
                 say("Stopped. The same command goes on from here.")
                 raise
 
-    def units_done(self, log: str, rows_per_unit: int = 1) -> int:
-        """Drops what a kill left of a unit."""
-        units = whole = 0
+    def units_done(self, log: str, has_failed: Callable[[Row], bool], rows_per_unit: int = 1) -> int:
+        """Drops what a kill left of a unit; and recent failures, since an outage is the usual reason for a stop."""
         with (self.path / log).open("a+b") as file:
             file.seek(0)
+            recent: deque[tuple[int, int]] = deque([(0, 0)], _UNITS_TO_RETRY + 1)  # units done, and where they end
             for number, line in enumerate(iter(file.readline, b""), 1):
                 if line.endswith(b"\n") and number % rows_per_unit == 0:
-                    units, whole = units + 1, file.tell()
-            file.truncate(whole)
+                    recent.append((number // rows_per_unit, file.tell()))
+            file.seek(recent[0][1])
+            while len(recent) > 1 and not any(_is_bad(file.readline(), has_failed) for _ in range(rows_per_unit)):
+                recent.popleft()
+            units, end = recent[0]
+            file.truncate(end)
+        if units:
+            say(f"Keeping the {units} {'examples' if log == SCORES else 'groups'} that {self.path / log} holds.")
         return units
 
     @contextmanager
@@ -113,9 +122,9 @@ def digest(values: Iterable[Any]) -> str:
 
 
 def digest_of_model(name: str) -> str:
-    """A folder's files by size and time, since reading them takes as long as loading them. Nothing for a Hub id."""
+    """A folder's files by size and time, since reading them takes as long as loading them. Else its name."""
     files = sorted(path for path in Path(name).expanduser().glob("*") if path.is_file())
-    return digest((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files)
+    return digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files] or [name])
 
 
 def digests_of_rewards(rewards: Sequence[Reward]) -> dict[str, str]:
@@ -123,12 +132,19 @@ def digests_of_rewards(rewards: Sequence[Reward]) -> dict[str, str]:
     for reward in rewards:
         if isinstance(reward.function, Service):
             if reward.function.model_name:
-                digests[f"the files of {reward.name}"] = digest_of_model(reward.function.model_name)
+                digests[f"the model of {reward.name}"] = digest_of_model(reward.function.model_name)
         else:
             with suppress(OSError, TypeError):  # Python cannot find the text of every callable
                 code = reward.code or inspect.getsource(reward.function)
                 digests[f"the code of {reward.name}"] = digest([repr(code)])
     return digests
+
+
+def _is_bad(line: bytes, has_failed: Callable[[Row], bool]) -> bool:
+    try:
+        return has_failed(json.loads(line))
+    except ValueError:  # a machine that loses power can leave anything at the end of a file
+        return True
 
 
 def _binding(settings: Any) -> Any:

@@ -14,9 +14,9 @@ _ROUNDING = 1e-9  # the advantage of a reward that equals its group's mean
 
 class Groups:
     def __init__(self) -> None:
-        self._counts, self._sizes = Counter[str](), set[int]()
+        self._counts = Counter[str]()
         self._wrong, self._signed = array("i"), array("i")
-        # For each n, and each group in turn: the true score of the reward's pick, then of the ideal one.
+        # By the group's size; for each group and each n: the true score of the reward's pick, then of the ideal one.
         self._best: dict[int, array[float]] = defaultdict(lambda: array("d"))
 
     def add(self, scores: list[float], truth: list[float]) -> None:
@@ -28,9 +28,8 @@ class Groups:
         self._counts.update(flat=is_flat, truth_flat=truth_is_flat, noise=truth_is_flat and not is_flat)
         self._wrong.append(int((ours * theirs < 0).sum()))
         self._signed.append(int(np.count_nonzero(theirs)))
-        self._sizes.add(len(scores))
         for n in doublings(len(scores)):
-            self._best[n].extend([best_of_n(scores, truth, n), best_of_n(truth, truth, n)])
+            self._best[len(scores)].extend([best_of_n(scores, truth, n), best_of_n(truth, truth, n)])
 
     def figures(self) -> dict[str, Any] | None:
         if not (groups := len(self._wrong)):
@@ -44,19 +43,18 @@ class Groups:
             "flat": self._counts["flat"] / groups,
             "truth_flat": self._counts["truth_flat"] / groups,
             "noise": self._counts["noise"] / groups,
-            "best_of_n": [self._best_of(n) for n in doublings(max(self._sizes))],
+            "best_of_n": [self._best_of(n) for n in doublings(max(self._best))],
         }
 
     def _best_of(self, n: int) -> dict[str, Any]:
-        picked, ideal = self._best[n][::2], self._best[n][1::2]
+        """A smaller group gives all that it has. Leaving it out would bend the curve."""
+        picks = (
+            np.reshape(values, (-1, len(doublings(size)), 2))[:, doublings(size).index(min(n, size))]
+            for size, values in self._best.items()
+        )
+        picked, ideal = np.concatenate(list(picks)).T
         mean, interval = mean_and_interval(picked)
-        return {
-            "n": n,
-            "groups": len(picked),
-            "truth": mean,
-            "truth_interval": interval,
-            "ideal": np.mean(ideal).item(),
-        }
+        return {"n": n, "truth": mean, "truth_interval": interval, "ideal": ideal.mean().item()}
 
 
 def _signs(rewards: list[float]) -> np.ndarray:

@@ -45,7 +45,7 @@ def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
             subject.tasks = [task for task in subject.tasks if task.prompt_id in shared]
             subject.sample(rewards, folder, log)
             measures.append(_Measures(subject, read_groups(folder.path / log), config))
-        results = {**measures[0].figures(), "prompts_too_long": len(table.rows) - len(shared)}
+        results = {**measures[0].figures(), "data": table.name, "prompts_too_long": len(table.rows) - len(shared)}
         if config.baseline:
             results |= {"baseline": measures[1].figures(), "difference": measures[0].less(measures[1])}
         results = folder.write_results(results)

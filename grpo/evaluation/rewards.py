@@ -15,13 +15,13 @@ from grpo.evaluation.folder import SCORES, EvaluationFolder, digests_of_rewards
 from grpo.evaluation.ranking import Ranking
 from grpo.evaluation.sampling import STATE
 from grpo.rewards.functions import Reward, resolve_rewards
-from grpo.rewards.scorer import Scorer, call_arguments, extras_of, total
+from grpo.rewards.scorer import Scorer, call_arguments, extras_of, is_failure, total
 from grpo.rewards.service import Outcome
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError
 from grpo.runtime.event_loop import BackgroundLoop
 
-_TEXTS_AT_A_TIME = 512  # enough for a classifier to find texts of like length
+_TEXTS_AT_A_TIME = 128  # enough for a classifier to find texts of like length, and little to lose to an interrupt
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ def evaluate_reward(config: EvalRewardConfig) -> dict[str, Any]:
     examples = open_examples(config, rewards)
     with folder.claimed(examples.digests | digests_of_rewards(rewards)):
         examples.prepare(folder)
-        if (done := folder.units_done(SCORES)) < examples.count:
-            resumed = f", of which {done} are done" if done else ""
-            say(f"Scoring {examples.count} examples{resumed}, with {', '.join(one.name for one in rewards)}.")
+        if (done := folder.units_done(SCORES, lambda row: row["failed"])) < examples.count:
+            names = ", ".join(one.name for one in rewards)
+            say(f"Scoring {examples.count - done} examples of {examples.name} with {names}.")
             with (
                 folder.appending(SCORES) as append,
                 closing(Scorer(rewards, config.scoring)) as scorer,
@@ -103,6 +103,7 @@ def _row(example: Example, outcomes: Mapping[str, Outcome], roles: _Roles) -> Ro
         "scores": [total(roles.measured, outcomes, place) for place in places],
         "truth": [total(roles.trusted, outcomes, place) for place in places] if roles.trusted else example.truth,
         "rewards": {name: outcome.scores for name, outcome in outcomes.items()},
+        "failed": any(is_failure(score) for outcome in outcomes.values() for score in outcome.scores),
         "extras": [extras_of(outcomes, place) for place in places],
         "prompt": example.prompt,
         "completions": example.completions,

@@ -51,6 +51,7 @@ class Subject:
     def __init__(self, name: str, config: Evaluation, data: DataConfig, table: Table) -> None:
         self._stored, self._config, rollout = StoredPolicy(name), config, config.rollout
         self.name, source = self._stored.name, self._stored.source
+        self._data = table.name
         limit = prompt_limit(data, source.context_length, rollout.max_completion_length)
         self.tasks = make_tasks(table, data, source.tokenizer, limit)
         self._longest = max(len(task.prompt_ids) for task in self.tasks) + rollout.max_completion_length
@@ -64,11 +65,12 @@ class Subject:
 
     def sample(self, rewards: Sequence[Reward], folder: EvaluationFolder, log: str) -> None:
         """Goes on from what `log` holds."""
-        done = folder.units_done(log, size := self._config.rollout.group_size)
+        done = folder.units_done(
+            log, lambda row: bool(rewards) and row["reward"] is None, size := self._config.rollout.group_size
+        )
         if done == len(self.tasks):
             return
-        resumed = f", of which {done} are done" if done else ""
-        work = f"{len(self.tasks)} prompts x {size}{resumed}"
+        work = f"{len(self.tasks) - done} prompts of {self._data} x {size}"
         say(f"Sampling {self.name} ({self.engine} engine, {self.precision}): {work}.")
         with (
             folder.appending(log) as append,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -59,6 +60,7 @@ class Classifier:
         """`tokens` bounds a batch, padding included."""
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self._source, self._device, self._model = source, device, _load(source, dtype).to(device)
+        self.is_closed = False  # set from another thread, to end a long call early
         texts = ["A probe, which is long enough to need padding beside it. " * 4, "So it is.", "No"]
         probe = source.tokenizer(texts, truncation=True, max_length=min(self.limit or 32, 32))["input_ids"]
         self._probe = [Encoding(tuple(ids)) for ids in probe]
@@ -95,6 +97,8 @@ class Classifier:
         found: dict[Encoding, Tensor | Exception] = {}
         with replaced(self._forwards):
             for batch in self._batches(sorted(set(encodings), key=lambda one: (-len(one.ids), one))):
+                if self.is_closed:
+                    raise CancelledError
                 found.update(zip(batch, self._try(batch), strict=True))
         return [found[encoding] for encoding in encodings]
 

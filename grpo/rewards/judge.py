@@ -52,11 +52,15 @@ class Judge(Service):
         self._config, self.columns = config, config.columns
         if config.api_key_env and not self._key:
             raise UserError("The environment variable that the judge's api_key_env names is not set.")
+        if not self._key.isprintable():
+            raise UserError("The judge's key has a line break or a control character in it.")
         try:
             with BackgroundLoop() as loop:
-                loop.run(self._post(self._request("Say hello.", "Hello.", {}), min(config.retries, 1)))
+                reply = loop.run(self._post(self._request("Say hello.", "Hello.", {}), min(config.retries, 1)))
         except _Failed as failure:
             raise UserError(f"The judge failed a trial request: {self._without_key(str(failure))}") from None
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            self.model_name = self._without_key(str(json.loads(reply)["model"]))[:200]
 
     def open(self, name: str) -> None:
         self._name, self._places = name, asyncio.Semaphore(self._config.concurrency)

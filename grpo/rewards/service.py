@@ -22,7 +22,7 @@ class Service(ABC):
     """Made and checked early. Until it is opened it is small, and can be sent to a Ray worker."""
 
     columns: Sequence[str] = ()  # those of the data that it reads
-    model_name: str | None = None  # the Hub id or folder of its weights
+    model_name: str | None = None  # its Hub id or folder, or what its server calls it
     is_batched = False  # whether it gains from getting many groups in one call
 
     @abstractmethod

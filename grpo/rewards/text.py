@@ -27,7 +27,8 @@ def as_messages(text: Prompt, role: str) -> list[dict[str, Any]]:
 
 def _content(turn: dict[str, Any]) -> str:
     content = turn["content"] or ""
-    return "".join(part.get("text") or "" for part in content) if isinstance(content, list) else str(content)
+    parts = content if isinstance(content, list) else [content]
+    return "".join(str(part.get("text") or "" if isinstance(part, dict) else part) for part in parts)
 
 
 def length(completions: Sequence[Prompt], **_: Any) -> list[float]:

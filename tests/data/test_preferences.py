@@ -23,6 +23,7 @@ def read(path, rows=None, **settings):
     return list(read_preferences(PreferenceConfig(path=path, **settings)))
 
 
+SYSTEM = {"role": "system", "content": "S"}
 PLAIN = "Q", ["good", "bad"], [1, 0]
 CHAT = [user("Q")], [[assistant("good")], [assistant("bad")]], [1, 0]
 SECOND = "Q", ["bad", "good"], [0, 1]
@@ -39,7 +40,19 @@ SCORED = "Q", ["a", "b", "c"], [2, 5, 0.5]
             {"prompt_column": "q", "chosen_column": "Y", "rejected_column": "n"},
             PLAIN,
         ),
-        ({"chosen": "Q good", "rejected": "Q bad"}, {}, ("", ["Q good", "Q bad"], [1, 0])),
+        ({"chosen": "Q good", "rejected": "Q bad"}, {}, ("Q", [" good", " bad"], [1, 0])),
+        ({"chosen": "It is blue", "rejected": "It is black"}, {}, ("It is", [" blue", " black"], [1, 0])),
+        ({"chosen": "good", "rejected": "glib"}, {}, ("", ["good", "glib"], [1, 0])),
+        ({"chosen": "\n\nHuman: Q\n\nAssistant: good", "rejected": "\n\nHuman: Q\n\nAssistant: bad"}, {}, CHAT),
+        ({"prompt": str([user("Q")]), "chosen": json.dumps(CHAT[1][0]), "rejected": str(CHAT[1][1])}, {}, CHAT),
+        ({"instruction": "Q", "input": "", "output_1": "good", "output_2": "bad", "preference": 1}, {}, PLAIN),
+        ({"instruction": "Q", "input": "R", "chosen": "good", "rejected": "bad"}, {}, ("Q\n\nR", *PLAIN[1:])),
+        ({"system": "S", "question": "Q", "chosen": "good", "rejected": "bad"}, {}, ([SYSTEM, user("Q")], *PLAIN[1:])),
+        (
+            {"prompt": [SYSTEM], "chosen": [user("Q"), assistant("good")], "rejected": [user("Q"), assistant("bad")]},
+            {},
+            ([SYSTEM, user("Q")], *CHAT[1:]),
+        ),
         ({"prompt": "Q", "chosen": 4, "rejected": ""}, {}, ("Q", ["4", ""], [1, 0])),
         ({"prompt": "Q", "chosen": "good", "rejected": "bad"}, {"chat": True}, ([user("Q")], *PLAIN[1:])),
         ({"prompt": [user("Q")], "chosen": [assistant("good")], "rejected": [assistant("bad")]}, {}, CHAT),
@@ -110,10 +123,16 @@ def test_files_as_people_save_them_and_folders_of_subsets(tmp_path):
     assert all((one.prompt, one.completions, one.truth, one.columns["answer"]) == (*PLAIN, "007") for one in found)
 
 
-def test_a_data_sets_split_is_the_one_to_measure_on(tmp_path):
-    for split in ("train", "test"):
-        (folder := tmp_path / "data").mkdir(exist_ok=True)
-        (folder / f"{split}.jsonl").write_text(json.dumps({"prompt": split, "chosen": "a", "rejected": "b"}))
+@pytest.mark.parametrize("how", ["files", "save_to_disk"])
+def test_a_data_sets_split_is_the_one_to_measure_on(tmp_path, how):
+    rows = {split: [{"prompt": split, "chosen": "a", "rejected": "b"}] for split in ("train", "test")}
+    if how == "files":
+        for split, (row,) in rows.items():
+            (tmp_path / f"{split}.jsonl").write_text(json.dumps(row))
+    else:
+        datasets.DatasetDict({split: datasets.Dataset.from_list(own) for split, own in rows.items()}).save_to_disk(
+            tmp_path
+        )
     assert [one.prompt for one in read(tmp_path)] == ["test"]
     assert [one.prompt for one in read(tmp_path, split="train")] == ["train"]
 
@@ -130,6 +149,8 @@ def test_a_data_sets_split_is_the_one_to_measure_on(tmp_path):
         ),
         ([{"chosen": "a", "rejected": "b"}, {"chosen": "a"}], {}, "line 2: 'rejected' is empty"),
         ([{"prompt": " ", "chosen": "a", "rejected": "b"}], {}, "line 1: 'prompt' is empty"),
+        ([{"chosen": "a", "rejected": float("nan")}], {}, "expected a string .* not nan"),
+        ([{"chosen": "[{'role': 'a'} {'role': 'b'}]", "rejected": "b"}], {}, "looks like messages saved as text"),
         ([{"chosen": ["a"], "rejected": []}], {}, "'rejected' is empty"),
         ([{"chosen": {"text": "a"}, "rejected": "b"}], {}, "expected a string or a list of messages"),
         ([{"input": "Q", "output_1": "a", "output_2": "b", "label": 0}], {}, "label 0 names neither.*--data.labels"),

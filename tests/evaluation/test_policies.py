@@ -10,6 +10,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from grpo.cli import main
+from grpo.cli.eval import read_config
 from tests.evaluation.commands import error, results, write_rows
 from tests.runs import ROOT, ROWS, metrics, read_lines, train
 from tests.servers import CPU_VLLM
@@ -68,8 +69,6 @@ def test_a_checkpoint_a_final_folder_and_a_run_give_the_trained_policy(tmp_path,
     flags = [
         "--config",
         run / "config.yaml",
-        "--model",
-        run,
         "--rollout.group_size",
         1,
         "--output_dir",
@@ -77,6 +76,16 @@ def test_a_checkpoint_a_final_folder_and_a_run_give_the_trained_policy(tmp_path,
     ]
     assert main(["eval", *map(str, flags)]) == 0
     assert json.loads((tmp_path / "same/results.json").read_text())["reward"] == metrics(run)[-1]["eval/reward"]
+
+
+def test_a_flag_that_names_data_wins_over_a_runs_held_out_set(tmp_path, capsys):
+    (run := tmp_path / "run.yaml").write_text("max_steps: 1\ndata: {path: a.csv, eval_path: b.csv, eval_size: 1}")
+    assert read_config(["--config", str(run)]).data.to_measure[0] == "b.csv"
+    data = read_config(["--config", str(run), "--data.path", "c.csv"]).data
+    assert (data.to_measure, data.eval_size, capsys.readouterr().out) == (("c.csv", "auto"), None, "")
+    run.write_text("max_steps: 1\ndata: {path: a.csv}")
+    read_config(["--config", str(run)])
+    assert "the prompts that it trained on" in capsys.readouterr().out
 
 
 def test_two_policies_are_paired_by_prompt(tmp_path, tiny_model, served_model, settings):
@@ -97,7 +106,7 @@ def test_an_evaluation_cut_off_within_a_group_resumes_to_the_same_responses(tmp_
     log.write_text("".join(lines[:15])[:-20])
     assert results("eval", tmp_path / "out", model=tiny_model, **settings) == whole
     assert log.read_text() == "".join(lines)
-    assert "of which 2 are done" in capsys.readouterr().out
+    assert "Keeping the 2 groups" in capsys.readouterr().out
     assert "differs in seed" in error(capsys, "eval", tmp_path / "out", model=tiny_model, seed=1, **settings)
 
 

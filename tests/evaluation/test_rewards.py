@@ -13,6 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from grpo.cli import main
 from tests.evaluation.commands import command, error, results, write_rows
+from tests.rewards.test_judge import completion, faulty_judge
 from tests.runs import ROOT, ROWS, read_lines, rollouts, train, wait_for
 from tests.tiny import plain_chat_score, plain_logits, save_classifier
 
@@ -145,7 +146,7 @@ def test_groups_as_grpo_sees_them(tmp_path):
     best = [value for one in found["groups"]["best_of_n"] for value in part(one, "n", "truth", "ideal")]
     alone = fmean([1 / 2, 1 / 4, 1, 2 / 3])
     of_two = fmean([1 / 2, 1 / 4, 1, 1]), fmean([5 / 6, 1 / 2, 1, 1])
-    assert best == pytest.approx([1, alone, alone, 2, *of_two, 4, fmean([1, 1 / 4, 1]), 1])
+    assert best == pytest.approx([1, alone, alone, 2, *of_two, 4, fmean([1, 1 / 4, 1, 1]), 1])
 
 
 @pytest.mark.parametrize("source", ["rollouts", "policy", "evaluation"])
@@ -242,6 +243,23 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(tmp_path, how):
     resumed = results("eval-reward", tmp_path / "out", **settings)
     assert log.read_text().split() == [str(number) for number in (*range(8), *range(7, 12))]
     assert resumed == results("eval-reward", tmp_path / "whole", **settings)
+
+
+def test_a_judges_outage_is_scored_again_and_another_judge_is_not_mixed_in(tmp_path, capsys):
+    data, is_down = {"path": write_rows(tmp_path / "rows.jsonl", [pair(9, 1)] * 30)}, True
+
+    def answer(response, tries):
+        return (503, "") if is_down and tries > 10 else (200, completion(response))
+
+    with faulty_judge(answer) as (judge, _), faulty_judge(answer) as (other, _):
+        settings = {"data": data, "rewards": [{"judge": judge | {"retries": 0, "concurrency": 1}}]}
+        assert main(command("eval-reward", tmp_path / "out", **settings)) == 1
+        is_down = False
+        assert part(results("eval-reward", tmp_path / "out", **settings), "wins", "failures") == [30, 0]
+        assert "Keeping the 10 examples" in capsys.readouterr().out
+        assert "differs in rewards" in error(
+            capsys, "eval-reward", tmp_path / "out", data=data, rewards=[{"judge": other}]
+        )
 
 
 def test_nothing_is_overwritten_or_mixed(tmp_path, capsys):

@@ -1,7 +1,11 @@
+import asyncio
+
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from grpo.rewards.classifier import ClassifierReward
+from grpo.rewards.config import ClassifierConfig
 from grpo.runtime.errors import UserError
 from tests import tiny
 from tests.rewards.scoring import rewards_of, score_texts
@@ -156,6 +160,18 @@ def test_mistakes_are_named_before_the_policy_loads(tmp_path, tiny_model, no_wei
     for message, reward in mistakes.items():
         with pytest.raises(UserError, match=message):
             make_trainer(tiny_model, tmp_path / "run", [reward])
+
+
+def test_closing_ends_a_long_call_after_the_batch_under_way(tmp_path, monkeypatch):
+    save_classifier(tmp_path)
+    reward, passes = ClassifierReward(ClassifierConfig(model=tmp_path, tokens_per_batch=1), "fp32"), []
+    reward.open("it")
+    monkeypatch.setattr(
+        torch.nn.Embedding, "forward", lambda self, ids: passes.append(reward.close()) or self.weight[ids]
+    )
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(reward.score([{"prompts": ["Why?"] * len(TEXTS), "completions": TEXTS}]))
+    assert len(passes) == 1
 
 
 def test_a_head_without_weights_is_refused(tmp_path):

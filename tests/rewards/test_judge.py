@@ -206,4 +206,4 @@ def test_a_real_chat_model_behind_a_key_judges_a_run(tmp_path, tiny_model, monke
             make_trainer(tiny_model, tmp_path / "run", [reward])
         monkeypatch.setenv("JUDGE_API_KEY", KEY)
         train(tiny_model, tmp_path / "run", [reward], max_steps=1)
-    assert {row["reward"] for row in rollouts(tmp_path / "run")} <= {number / 10 for number in range(11)}
+    assert [row["reward"] in [number / 10 for number in range(11)] for row in rollouts(tmp_path / "run")] == [True] * 8

@@ -1,0 +1,69 @@
+"""Finds the prompt and the responses in a row's cells, where the prompt may be implicit."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+from grpo.data.files import column_key
+from grpo.data.layouts import BadRow
+from grpo.data.tables import are_messages
+from grpo.runtime.records import Prompt
+
+_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+
+
+def as_prompt_or_response(cell: Any) -> Prompt:
+    if isinstance(cell, str) and _SAVED_MESSAGES.match(cell):
+        cell = _parsed(cell)
+    if isinstance(cell, dict):
+        cell = [cell]
+    if cell and are_messages(cell):
+        return [{**turn, "role": column_key(str(turn["role"]))} for turn in cell]
+    if isinstance(cell, str | int | float) and not isinstance(cell, bool) and cell == cell:  # NaN is pandas' empty
+        return str(cell)
+    raise BadRow(f"expected a string or a list of messages with `role` and `content`, not {cell!r:.80}")
+
+
+def split_prompt(given: Prompt, responses: Sequence[Prompt]) -> tuple[Prompt, list[Prompt]]:
+    """Whole conversations hold their own prompt, the turns that they share; with none `given`, so do strings."""
+    texts = [one for one in responses if isinstance(one, str)]
+    if not given and len(texts) == len(responses):
+        if not all(re.match(r"\s*Human:.*\n\nAssistant:", text, re.DOTALL) for text in texts):
+            shared = re.match(r".*\S(?=\s)|", "".join(_shared_start(texts)), re.DOTALL)  # whole words
+            assert shared
+            return shared[0], [text[shared.end() :] for text in texts]
+        responses = list(map(_turns, texts))
+    chats = [one for one in responses if isinstance(one, list)]
+    if len(chats) == len(responses) and all(chat[0]["role"] != "assistant" for chat in chats):
+        lead = _shared_start([chat[:-1] for chat in chats])
+        before = [turn for turn in given if turn not in lead] if isinstance(given, list) else []
+        return before + lead, [chat[len(lead) :] for chat in chats]
+    if chats and isinstance(given, str):
+        given = [{"role": "user", "content": given}] if given else []
+    return given, list(responses)
+
+
+def _shared_start(sequences: Sequence[Sequence[Any]]) -> list[Any]:
+    places = zip(*sequences, strict=False)
+    return [same[0] for same in takewhile(lambda same: same.count(same[0]) == len(same), places)]
+
+
+def _turns(transcript: str) -> Prompt:
+    """As Anthropic's HH-RLHF writes a conversation."""
+    _, *parts = _SPEAKER.split(transcript)
+    roles = ("user" if speaker == "Human" else "assistant" for speaker in parts[::2])
+    return [{"role": role, "content": text} for role, text in zip(roles, parts[1::2], strict=True)]
+
+
+def _parsed(cell: str) -> Any:
+    """A table's cell holds messages as JSON, or as Python prints them."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(cell)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise BadRow(f"{cell!r:.60} looks like messages saved as text, and cannot be read. Save the data as JSONL")
