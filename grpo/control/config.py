@@ -25,7 +25,7 @@ class SACConfig(Section):
     """How far the target critics move towards the critics at each update."""
     n_steps: PositiveInt = 1
     """Rewards in a target before it bootstraps."""
-    pessimism: float = Field(default=1.0, ge=0, le=1)
+    pessimism: float = Field(default=0.5, ge=0, le=1)
     """How the twin critics are combined: from 0, their mean, to 1, their minimum."""
     batch_size: PositiveInt = 128
     """Transitions in an update, on each rank."""
@@ -36,7 +36,10 @@ class SACConfig(Section):
     buffer_size: PositiveInt = 1_000_000
     """Transitions that each rank keeps."""
     learning_starts: NonNegativeInt = 1000
-    """Transitions that each rank collects with uniform actions before the first update."""
+    """Transitions that each rank collects before the first update."""
+    random_steps: NonNegativeInt | None = None
+    """Transitions that each rank collects with uniform actions. Default: five time limits' worth, up to 5,000, and
+    at least `learning_starts`."""
     initial_alpha: PositiveFloat = 0.1
     """The temperature at the start."""
     target_entropy: float | None = None
@@ -45,8 +48,6 @@ class SACConfig(Section):
     """The widths of the actor's layers. Default: 128 128."""
     critic_hidden_dims: list[PositiveInt] = Field(default_factory=lambda: [256, 256], min_length=1)
     """The widths of each critic's layers. Default: 256 256."""
-    layer_norm: bool = False
-    """Normalises each hidden layer."""
     normalize_observations: bool = True
     """Standardises observations by their running mean and deviation."""
     action_low: list[float] = Field(default_factory=list)

@@ -1,6 +1,6 @@
 """ReLU networks with a backward pass written out.
 
-At these sizes autograd's bookkeeping costs as much as the arithmetic. The tests compare every gradient with its own.
+At these sizes autograd's bookkeeping is a large part of an update. The tests hold every gradient to autograd's.
 """
 
 from collections.abc import Sequence
@@ -10,17 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Tape = list[tuple[Tensor, Any]]  # each layer's input, and what its normalisation needs to go back
-
-_EPSILON = 1e-5
+Tape = list[Tensor]  # each layer's input
 
 
 class Ensemble(nn.Module):
     """`count` networks of one shape, run as one batched product a layer: [rows, in] -> [count, rows, out]."""
 
-    def __init__(self, count: int, dims: Sequence[int], normalizes: bool) -> None:
+    def __init__(self, count: int, dims: Sequence[int]) -> None:
         super().__init__()
-        self._normalizes = normalizes
         for index, (inputs, outputs) in enumerate(pairwise(dims)):
             for name, shape in (("weight", (count, outputs, inputs)), ("bias", (count, 1, outputs))):
                 start = torch.empty(shape).uniform_(-1, 1) / inputs**0.5  # as in `nn.Linear`
@@ -33,14 +30,11 @@ class Ensemble(nn.Module):
 
     def forward(self, inputs: Tensor, tape: Tape | None = None) -> Tensor:
         layers = self._layers()
-        hidden, statistics = inputs.expand(len(layers[0][0]), -1, -1), None
+        hidden = inputs.expand(len(layers[0][0]), -1, -1)
         for index, (weight, bias) in enumerate(layers):
-            if index and self._normalizes:
-                normalized, *moments = torch.native_layer_norm(hidden, hidden.shape[2:], None, None, _EPSILON)
-                hidden, statistics = normalized, (hidden, hidden.shape[2:], *moments)
             hidden = hidden.relu_() if index else hidden
             if tape is not None:
-                tape.append((hidden, statistics))
+                tape.append(hidden)
             # BLAS is several times slower at one column than at one row.
             is_column = weight.shape[1] == 1
             hidden = torch.baddbmm(bias, weight, hidden.mT).mT if is_column else torch.baddbmm(bias, hidden, weight.mT)
@@ -49,16 +43,16 @@ class Ensemble(nn.Module):
     def backward(self, tape: Tape, gradient: Tensor) -> None:
         """From the gradient at the output, sets each weight's `grad`."""
         for index, (weight, bias) in reversed(list(enumerate(self._layers()))):
-            weight.grad = torch.bmm(gradient.mT, tape[index][0], out=weight.grad)
+            weight.grad = torch.bmm(gradient.mT, tape[index], out=weight.grad)
             bias.grad = gradient.sum(1, keepdim=True)
             if index:
-                gradient = _back_through(weight, gradient, *tape[index])
+                gradient = _back_through(weight, gradient, tape[index])
 
     def input_gradient(self, tape: Tape, gradient: Tensor, features: int) -> Tensor:
         """The gradient at the input's last `features`, [rows, features]. The weights' is not computed."""
         (first, _), *layers = self._layers()
-        for (weight, _), recorded in zip(layers[::-1], tape[::-1], strict=False):
-            gradient = _back_through(weight, gradient, *recorded)
+        for (weight, _), inputs in zip(layers[::-1], tape[::-1], strict=False):
+            gradient = _back_through(weight, gradient, inputs)
         return torch.bmm(gradient, first[..., -features:].mT.contiguous().mT).sum(0)
 
     def _layers(self) -> list[tuple[Tensor, Tensor]]:
@@ -66,11 +60,7 @@ class Ensemble(nn.Module):
         return list(zip(weights[::2], weights[1::2], strict=True))
 
 
-def _back_through(weight: Tensor, gradient: Tensor, inputs: Tensor, statistics: Any) -> Tensor:
-    """A product, the ReLU before it, and the normalisation before that."""
+def _back_through(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor:
+    """A product, and the ReLU before it."""
     gradient = gradient * weight if weight.shape[1] == 1 else torch.bmm(gradient, weight)
-    torch.ops.aten.threshold_backward.grad_input(gradient, inputs, 0, grad_input=gradient)
-    if statistics:
-        only_input = (True, False, False)
-        gradient = torch.ops.aten.native_layer_norm_backward.default(gradient, *statistics, None, None, only_input)[0]
-    return gradient
+    return torch.ops.aten.threshold_backward.grad_input(gradient, inputs, 0, grad_input=gradient)

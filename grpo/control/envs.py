@@ -15,6 +15,7 @@ from grpo.control.sac import SAC
 from grpo.runtime.errors import UserError
 
 _UNBOUNDED = 1e30  # some spaces write infinity as the largest float
+_RANDOM_EPISODES, _MOST_RANDOM_STEPS = 5, 5000
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Layout:
     n_act: int
     actor_obs_dim: int
     critic_obs_dim: int | None
-    bounds: dict[str, list[float]]  # `action_low` and `action_high`
+    options: dict[str, Any]  # those of SAC's that follow from the environment unless they are set
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Envs:
             self._sets["critic_obs"] = groups.critic
         self.begin()
         dims = {name: obs.shape[1] for name, obs in self._obs.items()}
-        self.layout = Layout(env.num_envs, env.num_actions, dims["obs"], dims.get("critic_obs"), _bounds(env, options))
+        derived = {**_bounds(env, options), "random_steps": _random_steps(env, options)}
+        self.layout = Layout(env.num_envs, env.num_actions, dims["obs"], dims.get("critic_obs"), derived)
 
     def begin(self, at_random_lengths: bool = False) -> None:
         """Random lengths keep the environments from all reaching their time limit together."""
@@ -121,6 +123,14 @@ def _bounds(env: Any, options: SACConfig) -> dict[str, list[float]]:
                     "Set algorithm.action_low and algorithm.action_high, each to one number or one for each joint."
                 )
     return bounds
+
+
+def _random_steps(env: Any, options: SACConfig) -> int:
+    """A policy that takes over too early falls over, and then learns mostly how to move on its back."""
+    if options.random_steps is not None:
+        return options.random_steps
+    limit = 0 if env.max_episode_length is None else int(torch.as_tensor(env.max_episode_length).max())
+    return max(options.learning_starts, min(_RANDOM_EPISODES * limit, _MOST_RANDOM_STEPS))
 
 
 def _numbers(logged: Mapping[str, Any]) -> list[tuple[str, Tensor]]:

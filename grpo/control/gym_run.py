@@ -21,6 +21,7 @@ from grpo.runtime.errors import UserError
 from grpo.runtime.files import written_aside
 from grpo.runtime.launch import join_plain_ranks
 from grpo.runtime.progress import StepBar
+from grpo.runtime.ranks import Ranks
 from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.seeds import derive_seed
 from grpo.runtime.tracking import check_installed, tracking
@@ -51,25 +52,26 @@ def train(config: GymConfig) -> None:
         env = make_env if config.collectors.count else stack.enter_context(closing(make_env(ranks.rank)))
         torch.manual_seed(derive_seed(config.seed, "learner"))
         episodes = max(_EPISODES_AVERAGED, config.num_envs * ranks.count * max(1, config.collectors.count))
-        loop = Loop(
-            env, RunnerConfig(algorithm=config.algorithm, collectors=config.collectors), device, ranks, episodes
-        )
+        settings = RunnerConfig(algorithm=config.algorithm, collectors=config.collectors)
+        loop = Loop(env, settings, device, ranks, episodes)
         stack.callback(loop.source.close)
+        measure = partial(evaluate, env=held_out, seed=derive_seed(config.seed, "eval"))
 
         def lead() -> None:
             with folder.locked():
                 if _step_to_resume_from(config, folder) != start:
                     raise UserError(f"Another process has just trained in {folder.path}.")
                 if start:
-                    state = folder.checkpoints.load(start)["loop"]
-                    ranks.each(loop.load_state_dict, [share_of(state, rank) for rank in range(ranks.count)])
-                    say(f"Resuming from {folder.checkpoints.path(start)}.")
-                facts = {"device": device.type, "world_size": ranks.count}
-                _Run(config, folder, loop, partial(evaluate, env=held_out, seed=derive_seed(config.seed, "eval"))).run(
-                    facts
-                )
+                    _restore(loop, ranks, folder, start)
+                _Run(config, folder, loop, measure).run({"device": device.type, "world_size": ranks.count})
 
         ranks.lead(lead)
+
+
+def _restore(loop: Loop, ranks: Ranks, folder: RunFolder, step: int) -> None:
+    state = folder.checkpoints.load(step)["loop"]
+    ranks.each(loop.load_state_dict, [share_of(state, rank) for rank in range(ranks.count)])
+    say(f"Resuming from {folder.checkpoints.path(step)}.")
 
 
 def _step_to_resume_from(config: GymConfig, folder: RunFolder) -> int:

@@ -39,7 +39,7 @@ class Loop:
         )
         layout, self._ranks = self.source.layout, ranks
         place = {"global_rank": ranks.rank, "local_rank": ranks.rank % ranks.local_count, "world_size": ranks.count}
-        options = config.algorithm.model_dump() | layout.bounds
+        options = config.algorithm.model_dump() | layout.options
         try:
             self.learner = SAC(
                 layout.actor_obs_dim, layout.critic_obs_dim, layout.n_act, layout.num_envs, device, place, **options

@@ -48,11 +48,11 @@ class Policy(nn.Module):
     center: Tensor
     radius: Tensor
 
-    def __init__(self, obs_dim: int, hidden_dims: Sequence[int], normalizes: bool, low: Tensor, high: Tensor) -> None:
+    def __init__(self, obs_dim: int, hidden_dims: Sequence[int], low: Tensor, high: Tensor) -> None:
         super().__init__()
         self.groups: Sequence[str] = ("policy",)  # what it takes from a dict of observations
         self.normalizer = Normalizer(obs_dim)
-        self.actor = Ensemble(1, [obs_dim, *hidden_dims, 2 * len(low)], normalizes)
+        self.actor = Ensemble(1, [obs_dim, *hidden_dims, 2 * len(low)])
         self.register_buffer("center", (high + low) / 2)
         self.register_buffer("radius", (high - low) / 2)
 

@@ -31,10 +31,10 @@ class _Networks(nn.Module):
     def __init__(self, config: SACConfig, actor_obs_dim: int, critic_obs_dim: int | None, n_act: int) -> None:
         super().__init__()
         low, high = _bounds(config, n_act)
-        self.policy = Policy(actor_obs_dim, config.actor_hidden_dims, config.layer_norm, low, high)
+        self.policy = Policy(actor_obs_dim, config.actor_hidden_dims, low, high)
         self.critic_normalizer = Normalizer(critic_obs_dim) if critic_obs_dim else None
         inputs = (critic_obs_dim or actor_obs_dim) + n_act
-        self.critics = Ensemble(2, [inputs, *config.critic_hidden_dims, 1], config.layer_norm)
+        self.critics = Ensemble(2, [inputs, *config.critic_hidden_dims, 1])
         self.targets = copy.deepcopy(self.critics)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(config.initial_alpha)), requires_grad=False)
 
@@ -87,11 +87,12 @@ class SAC:
 
     @property
     def is_warming_up(self) -> bool:
-        """Whether it has stored fewer transitions than `learning_starts`."""
-        return self._transitions < self._config.learning_starts
+        """Whether actions are still uniform."""
+        config = self._config
+        return self._transitions < (config.learning_starts if config.random_steps is None else config.random_steps)
 
     def act(self, obs: Tensor, critic_obs: Tensor | None = None) -> Tensor:
-        """Samples actions, which are uniform until `learning_starts`. After `eval()` it gives the mean action."""
+        """Samples actions, which are uniform for the first `random_steps`. After `eval()` it gives the mean action."""
         policy, obs = self._networks.policy, self._checked("obs", obs, self._actor_obs_dim, len(obs))
         with torch.no_grad():
             return policy.explore(obs, self._acting, self.is_warming_up) if policy.training else policy(obs)
@@ -139,7 +140,7 @@ class SAC:
 
     def update(self) -> dict[str, float]:
         """Takes `gradient_steps` updates and returns their mean losses; before `learning_starts`, nothing."""
-        if self.is_warming_up or not self._transitions:
+        if self._transitions < max(1, self._config.learning_starts):
             return {}
         if not self._replay:
             raise UserError("No transition is usable yet: all ended at a time limit. Raise learning_starts.")
@@ -174,7 +175,6 @@ class SAC:
         return {
             "format_version": FORMAT_VERSION,
             "networks": _on_host(self._networks.state_dict()),
-            "layer_norm": self._config.layer_norm,
             "optimizers": {
                 name: {str(index): _on_host(moments) for index, moments in optimizer.state_dict()["state"].items()}
                 for name, optimizer in self._optimizers.items()
@@ -187,15 +187,12 @@ class SAC:
         """The action bounds come with the weights. The other options stay as they are, the learning rate too."""
         check_format("This state", state["format_version"], FORMAT_VERSION)
         own, saved = (
-            {name: list(tensor.shape) for name, tensor in tensors.items()} | {"layer_norm": [normalizes]}
-            for tensors, normalizes in (
-                (self._networks.state_dict(), self._config.layer_norm),
-                (state["networks"], state["layer_norm"]),
-            )
+            {name: list(tensor.shape) for name, tensor in tensors.items()}
+            for tensors in (self._networks.state_dict(), state["networks"])
         )
         if name := next((name for name in own | saved if own.get(name) != saved.get(name)), None):
             raise UserError(
-                f"The saved {name} is {saved.get(name)}, and this one is {own.get(name)}. "
+                f"The saved {name} has shape {saved.get(name)}, and this one {own.get(name)}. "
                 "The observations, the joints and the networks must be those of the saved run."
             )
         self._networks.load_state_dict(state["networks"])

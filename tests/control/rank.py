@@ -6,13 +6,14 @@ from unittest.mock import patch
 import torch
 
 from grpo.control import SAC, OffPolicyRunner
+from grpo.runtime.files import written_aside
 from tests.control.envs import SMALL, Reach
 
 rank = int(os.environ["RANK"])
 torch.manual_seed(rank)
 config = {"algorithm": SMALL, "obs_groups": {"critic": ["policy", "wind"]}, "log_interval": 4, "save_interval": 5}
 runner = OffPolicyRunner(Reach(3, seed=rank), config, "run")
-with patch("torch.save", wraps=torch.save) as save:
+with patch("grpo.control.runner.written_aside", wraps=written_aside) as save:
     runner.learn(10)
 resumed = OffPolicyRunner(Reach(3, seed=rank), config)
 resumed.load("run/model_10.pt")

@@ -7,22 +7,21 @@ from torch import nn
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 
-def network(weights, name, member, layer_norm):
+def network(weights, name, member):
     layers = []
-    while (weight := weights.get(f"{name}.weight{(index := len(layers) // 3)}")) is not None:
+    while (weight := weights.get(f"{name}.weight{(index := len(layers) // 2)}")) is not None:
         linear = nn.Linear(*weight.shape[:0:-1], dtype=torch.float64)
         linear.load_state_dict({"weight": weight[member], "bias": weights[f"{name}.bias{index}"][member, 0]})
-        norm = nn.LayerNorm(weight.shape[1], elementwise_affine=False) if layer_norm else nn.Identity()
-        layers += [linear, norm, nn.ReLU()]
-    return nn.Sequential(*layers[:-2])
+        layers += [linear, nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
 
 
 class Reference:
     def __init__(self, state, learning_rate, tau, pessimism, target_entropy):
-        weights, layer_norm = state["networks"], state["layer_norm"]
+        weights = state["networks"]
         self.tau, self.pessimism, self.target_entropy = tau, pessimism, target_entropy
-        self.actor = network(weights, "policy.actor", 0, layer_norm)
-        self.critics = nn.ModuleList(network(weights, "critics", member, layer_norm) for member in (0, 1))
+        self.actor = network(weights, "policy.actor", 0)
+        self.critics = nn.ModuleList(network(weights, "critics", member) for member in (0, 1))
         self.targets = copy.deepcopy(self.critics)
         self.log_alpha = nn.Parameter(weights["log_alpha"].double())
         self.critic_optimizer = torch.optim.Adam(self.critics.parameters(), learning_rate)

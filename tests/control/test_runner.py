@@ -82,6 +82,16 @@ def test_tensorboard_gets_rsl_rls_names(log, tmp_path):
     assert {event.step for event in last.values()} == {6}
 
 
+def test_wandb_gets_the_rows(tmp_path, monkeypatch):
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    import wandb
+
+    make(Clock(), tmp_path, logger="wandb").learn(6)
+    wandb.teardown()
+    assert b"Train/mean_reward" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -206,7 +216,7 @@ def test_final_observations_of_episodes_that_go_on_are_not_read():
 
 
 def test_the_policy_takes_groups_or_a_tensor_and_its_onnx_file_gives_the_same_actions(tmp_path):
-    runner = make(env := Reach(), algorithm={"layer_norm": True}, obs_groups={"policy": ["wind", "policy"]})
+    runner = make(env := Reach(), obs_groups={"policy": ["wind", "policy"]})
     runner.learn(20)
     policy, obs = runner.get_inference_policy("cpu"), env.get_observations()
     flat = torch.cat([obs["wind"], obs["policy"]], 1)
@@ -222,3 +232,17 @@ def test_the_policy_takes_groups_or_a_tensor_and_its_onnx_file_gives_the_same_ac
     for rows in (1, 16):
         (actions,) = session.run(["actions"], {"obs": flat[:rows].numpy()})
         torch.testing.assert_close(torch.from_numpy(actions), expected[:rows])
+
+
+@pytest.mark.parametrize(
+    ("limit", "options", "uniform"),
+    [(200, {}, 1000), (torch.tensor([10, 400]), {}, 2000), (10**6, {}, 5000), (200, {"random_steps": 3000}, 3000)],
+)
+def test_actions_are_uniform_for_five_time_limits_while_updates_have_begun(limit, options, uniform):
+    env = Clock(500)
+    env.max_episode_length = limit
+    runner = make(env, algorithm=options)
+    runner.learn(uniform // 500 - 1)
+    assert runner.alg.is_warming_up and runner.alg.actor_optimizer.state
+    runner.learn(1)
+    assert not runner.alg.is_warming_up

@@ -43,12 +43,12 @@ def draws(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize(("layer_norm", "pessimism", "policy_delay"), [(False, 1, 1), (True, 0.4, 2), (True, 0, 1)])
-def test_updates_are_those_of_plain_sac_with_autograd(layer_norm, pessimism, policy_delay, draws, device):
+@pytest.mark.parametrize(("pessimism", "policy_delay"), [(1, 1), (0.4, 2), (0, 1)])
+def test_updates_are_those_of_plain_sac_with_autograd(pessimism, policy_delay, draws, device):
     shared = {"learning_rate": 0.01, "tau": 0.3, "pessimism": pessimism, "target_entropy": -0.7}
     sizes = {"actor_hidden_dims": [12, 9], "critic_hidden_dims": [10, 11, 7]}
     bounds = {"action_low": [0, -3], "action_high": 1}
-    sac = make(32, device, gamma=0.9, layer_norm=layer_norm, policy_delay=policy_delay, **shared, **sizes, **bounds)
+    sac = make(32, device, gamma=0.9, policy_delay=policy_delay, **shared, **sizes, **bounds)
     reference = Reference(sac.state_dict(), **shared)
     dones = torch.arange(32) % 4 < 2
     step = random_step(32, dones=dones, truncations=torch.arange(32) % 4 == 0)
@@ -101,7 +101,7 @@ NEXT_VALUE = 3 - 0.1 * LOG_PROB
 )
 def test_the_first_steps_losses_are_as_worked_out_by_hand(n_steps, outcomes, target, monkeypatch):
     """Step t earns t, and leads to an observation of 10 t, which the target critics add to their value."""
-    plain = {"layer_norm": False, "normalize_observations": False, "pessimism": 1, "initial_alpha": 0.1}
+    plain = {"normalize_observations": False, "pessimism": 1, "initial_alpha": 0.1}
     options = {"n_steps": n_steps, "gamma": 0.5, "learning_rate": 0, "learning_starts": 0, "target_entropy": -1}
     sac = SAC(1, 1, 1, 1, "cpu", **SMALL | plain | options)
     state = sac.state_dict()
@@ -220,10 +220,10 @@ def test_a_bad_transition_is_refused_and_changes_nothing(given, message):
     assert_same_state(sac.state_dict(), before)
 
 
-@pytest.mark.parametrize("other", [{"actor_hidden_dims": [5]}, {"layer_norm": False}])
+@pytest.mark.parametrize("other", [{"actor_hidden_dims": [5]}, {"critic_hidden_dims": [16, 1]}])
 def test_the_state_of_other_networks_is_refused(other):
     with pytest.raises(UserError, match="must be those of the saved run"):
-        make(layer_norm=True).load_state_dict(make(**{"layer_norm": True} | other).state_dict())
+        make().load_state_dict(make(**other).state_dict())
 
 
 def test_a_loss_that_overflows_stops_the_run():
