@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +15,12 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from grpo.models.forwards import replaced
-from grpo.models.hardware import Precision
+from grpo.models.hardware import Precision, cpu_lanes
 from grpo.models.loading import context_length
 from grpo.runtime.errors import UserError, brief
 
-_TOKENS_PER_THREAD, _TOKENS_ON_A_GPU = 512, 16384
+_TOKENS_ON_A_CPU, _TOKENS_ON_A_GPU = 512, 16384
+_MOST_LANES = 8
 _MOST_PADDING = 0.1
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 _LAST_LINEARS = 10  # those of the last layer and the head
@@ -60,7 +62,8 @@ class Classifier:
         """`tokens` bounds a batch, padding included."""
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self._source, self._device, self._model = source, device, _load(source, dtype).to(device)
-        self.is_closed = False  # set from another thread, to end a long call early
+        self._is_closed = False
+        self._budget = tokens or (_TOKENS_ON_A_CPU if device.type == "cpu" else _TOKENS_ON_A_GPU)
         texts = ["A probe, which is long enough to need padding beside it. " * 4, "So it is.", "No"]
         probe = source.tokenizer(texts, truncation=True, max_length=min(self.limit or 32, 32))["input_ids"]
         self._probe = [Encoding(tuple(ids)) for ids in probe]
@@ -70,8 +73,8 @@ class Classifier:
         }
         if linears and linears[-1].out_features == source.config.num_labels:
             self._forwards[linears[-1]] = partial(_in_fp32, linears[-1])  # bf16 has so few values that scores would tie
-        on_cpu = _TOKENS_PER_THREAD * min(torch.get_num_threads(), 8)
-        self._budget = tokens or (on_cpu if device.type == "cpu" else _TOKENS_ON_A_GPU)
+        self._lane_count = min(torch.get_num_threads(), _MOST_LANES) if device.type == "cpu" else 1
+        self._lanes = cpu_lanes(self._lane_count)
         if not self._ignores_padding(_TOLERANCE[dtype]):
             self._budget = 0
 
@@ -94,13 +97,30 @@ class Classifier:
 
         Equal texts are scored once: rounding differs by place in a batch, and would become an advantage or break a tie.
         """
-        found: dict[Encoding, Tensor | Exception] = {}
-        with replaced(self._forwards):
-            for batch in self._batches(sorted(set(encodings), key=lambda one: (-len(one.ids), one))):
-                if self.is_closed:
-                    raise CancelledError
-                found.update(zip(batch, self._try(batch), strict=True))
+        distinct = sorted(set(encodings), key=lambda one: (-len(one.ids), one))
+        batches = list(self._batches(distinct))
+        # A batch on each core is much faster than every core on each batch, given enough batches to share out.
+        each = self._lanes.map if len(batches) >= 2 * self._lane_count > 2 else map
+        with replaced(self._forwards), self._pad_id_for(distinct):
+            found = dict(zip(distinct, chain.from_iterable(each(self._try, batches)), strict=True))
         return [found[encoding] for encoding in encodings]
+
+    def close(self) -> None:
+        """From another thread, it ends a call after the batches under way."""
+        self._is_closed = True
+        self._lanes.shutdown(wait=False)
+
+    @contextmanager
+    def _pad_id_for(self, encodings: Sequence[Encoding]) -> Iterator[None]:
+        """A decoder is read at its last token that is not the pad id. If it has none, take one that ends no text."""
+        config, last_ids = self._model.config.get_text_config(), {one.ids[-1] for one in encodings}
+        own = getattr(config, "pad_token_id", None)
+        if (own is None or own < 0) and self._budget:
+            config.pad_token_id = next(free for free in count() if free not in last_ids)
+        try:
+            yield
+        finally:
+            config.pad_token_id = own
 
     def _batches(self, longest_first: Sequence[Encoding]) -> Iterator[list[Encoding]]:
         batch: list[Encoding] = []
@@ -116,6 +136,8 @@ class Classifier:
             yield batch
 
     def _try(self, batch: Sequence[Encoding]) -> list[Tensor | Exception]:
+        if self._is_closed:
+            raise CancelledError
         try:
             return list(self._forward(batch))
         except Exception as error:  # out of memory; or BART, which wants as many EOS tokens in every row
@@ -125,11 +147,8 @@ class Classifier:
 
     @torch.inference_mode()
     def _forward(self, batch: Sequence[Encoding]) -> Tensor:
-        config, width = self._model.config.get_text_config(), max(len(one.ids) for one in batch)
-        own_pad = pad = getattr(config, "pad_token_id", None)
-        if len(batch) > 1 and (pad is None or pad < 0):
-            # A decoder is read at its last token that is not the pad id, so take an id that no row ends with.
-            pad = config.pad_token_id = next(free for free in count() if all(one.ids[-1] != free for one in batch))
+        pad = getattr(self._model.config.get_text_config(), "pad_token_id", None)
+        width = max(len(one.ids) for one in batch)
 
         def padded(rows: list[tuple[int, ...]], filler: Any) -> Tensor:
             return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], device=self._device)
@@ -138,10 +157,7 @@ class Classifier:
         inputs["attention_mask"] = padded([(1,) * len(one.ids) for one in batch], 0)
         if batch[0].types:
             inputs["token_type_ids"] = padded([one.types for one in batch], 0)
-        try:
-            return self._model(**inputs).logits.float().cpu()
-        finally:
-            config.pad_token_id = own_pad
+        return self._model(**inputs).logits.float().cpu()
 
     def _needs_first_token_only(self, layer: nn.Linear) -> bool:
         """Most encoders are read there, so their last layer is mostly wasted. NaN elsewhere shows it exactly."""
@@ -151,13 +167,13 @@ class Classifier:
             outputs[:, 1:, :] = math.nan
             return outputs
 
-        with replaced({layer: poisoned}):
+        with replaced({layer: poisoned}), self._pad_id_for(self._probe):
             return all(isinstance(logits, Tensor) and logits.isfinite().all() for logits in self._try(self._probe))
 
     def _ignores_padding(self, tolerance: float) -> bool:
         try:
             alone = torch.cat([self._forward([encoding]) for encoding in self._probe])
-            with replaced(self._forwards):
+            with replaced(self._forwards), self._pad_id_for(self._probe):
                 together = self._forward(self._probe)
         except Exception:  # scoring shows the cause, if it lasts
             return False

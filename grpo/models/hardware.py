@@ -1,6 +1,8 @@
 """Choices that depend on the machine."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 from typing import Literal
 
 import psutil
@@ -43,6 +45,21 @@ def set_cpu_threads(threads: int | None, local_ranks: int = 1) -> None:
         threads = max(1, cpu_cores() // local_ranks)
     if threads:
         torch.set_num_threads(threads)
+
+
+def cpu_lanes(count: int) -> ThreadPoolExecutor:
+    """Threads that each compute with an equal share of this thread's cores."""
+    threads, lanes, all_started = torch.get_num_threads(), ThreadPoolExecutor(count, "grpo-lane"), Barrier(count)
+
+    def narrow(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call sets its count, and would undo ours
+        torch.set_num_threads(threads // count)
+        all_started.wait()
+
+    if count > 1:
+        list(lanes.map(narrow, range(count)))
+        torch.set_num_threads(threads)  # the count is each thread's own, but the last one set is what new threads take
+    return lanes
 
 
 def working_memory(device: torch.device, spoken_for: int = 0) -> int:

@@ -54,7 +54,7 @@ class ClassifierReward(Service):
         return await asyncio.wrap_future(self._thread.submit(self._score, groups))
 
     def close(self) -> None:
-        self._model.is_closed = True
+        self._model.close()
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _score(self, groups: Sequence[Arguments]) -> list[Outcome]:

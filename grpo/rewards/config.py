@@ -33,7 +33,7 @@ class ClassifierConfig(Section):
     precision: Literal["auto", "fp32", "bf16"] | None = None
     """Default: the command's `precision`."""
     tokens_per_batch: PositiveInt | None = None
-    """Tokens in one forward pass. Default: 512 for each CPU thread, up to 4,096; 16,384 on a GPU."""
+    """Tokens in one forward pass. Default: 512 on a CPU, 16,384 on a GPU."""
 
 
 class JudgeConfig(Section):

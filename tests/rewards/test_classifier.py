@@ -1,9 +1,11 @@
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from grpo.models.hardware import cpu_lanes
 from grpo.rewards.classifier import ClassifierReward
 from grpo.rewards.config import ClassifierConfig
 from grpo.runtime.errors import UserError
@@ -171,7 +173,18 @@ def test_closing_ends_a_long_call_after_the_batch_under_way(tmp_path, monkeypatc
     )
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(reward.score([{"prompts": ["Why?"] * len(TEXTS), "completions": TEXTS}]))
-    assert len(passes) == 1
+    assert 1 <= len(passes) <= min(torch.get_num_threads(), 8) < len(TEXTS)
+
+
+def test_lanes_share_the_cores_and_leave_other_threads_theirs():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        with cpu_lanes(2) as lanes, ThreadPoolExecutor(1) as later:
+            counts = [threads.submit(torch.get_num_threads).result() for threads in (lanes, lanes, later)]
+        assert (counts, torch.get_num_threads()) == ([2, 2, 4], 4)
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_a_head_without_weights_is_refused(tmp_path):
