@@ -2,12 +2,9 @@
 
 import asyncio
 import copy
-import os
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from multiprocessing import Pipe
 from typing import Any, Protocol
 
 import cloudpickle
@@ -16,7 +13,7 @@ from grpo.rewards.functions import Reward
 from grpo.rewards.service import Outcome
 from grpo.runtime.errors import brief
 from grpo.runtime.event_loop import BackgroundLoop
-from grpo.runtime.processes import Child
+from grpo.runtime.workers import Worker
 
 _SECONDS_TO_START = 600
 
@@ -107,26 +104,10 @@ class ProcessRunner:
         return worker
 
 
-class _Worker:
-    """Started as a program of its own: multiprocessing would run the user's script again, or fork our threads."""
-
+class _Worker(Worker):
     def __init__(self) -> None:
+        super().__init__("grpo.rewards.worker", "serve")
         self.refused: dict[str, str] = {}
-        self._connection, theirs = Pipe()
-        command = [sys.executable, "-P", "-m", "grpo.rewards.worker", str(theirs.fileno())]
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-        with theirs:
-            self.child = Child(command, pass_fds=[theirs.fileno()], env=environment)
-
-    def ask(self, message: Any, timeout: float) -> Any:
-        try:
-            self._connection.send(message)
-            if self._connection.poll(timeout):
-                return self._connection.recv()
-        except (EOFError, OSError):
-            raise ChildProcessError(f"its process ended with status {self.child.kill()}") from None
-        self.child.kill()
-        raise TimeoutError
 
 
 def _timed_out(timeout: float) -> Outcome:

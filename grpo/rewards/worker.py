@@ -32,10 +32,3 @@ def serve(connection: Connection) -> None:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-if __name__ == "__main__":
-    try:
-        serve(Connection(int(sys.argv[1])))
-    except (EOFError, ConnectionError):
-        sys.exit()
