@@ -31,4 +31,9 @@ def reviews() -> list[dict[str, str]]:
     return [{"prompt": opening[0].upper() + opening[1:]} for opening in openings]
 
 
-BUILT_IN = {"builtin:sums": sums, "builtin:reviews": reviews}
+def games() -> list[dict[str, str]]:
+    """For an environment that sets the scene itself. Held-out rows then have seeds that training never meets."""
+    return [{"prompt": "Let's play a game. Answer briefly.", "seed": str(seed)} for seed in range(10_000)]
+
+
+BUILT_IN = {"builtin:games": games, "builtin:sums": sums, "builtin:reviews": reviews}

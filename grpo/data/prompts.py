@@ -1,5 +1,6 @@
 """Turns rows into tasks: builds each prompt and tokenizes it, once."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,14 +26,17 @@ def prompt_limit(config: DataConfig, context: int | None, max_completion_length:
     return config.max_prompt_length or context - max_completion_length
 
 
-def make_tasks(table: Table, config: DataConfig, tokenizer: Any, limit: int | None) -> list[Task]:
-    """Prompts of more than `limit` tokens are counted and left out."""
+def make_tasks(
+    table: Table, config: DataConfig, tokenizer: Any, limit: int | None, tools: Sequence[Any] = ()
+) -> list[Task]:
+    """Prompts of more than `limit` tokens are counted and left out. `tools` are JSON schemas, for the template."""
     chat = bool(tokenizer.chat_template) if config.chat == "auto" else config.chat
     rows, tasks = list(table.rows.items()), []
     for start in range(0, len(rows), _ROWS_PER_BATCH):
         batch = rows[start : start + _ROWS_PER_BATCH]
         prompts = [with_lead(row[config.prompt_column], config, chat) for _, row in batch]
-        for (number, row), prompt, ids in zip(batch, prompts, _tokenize(prompts, tokenizer, table.name), strict=True):
+        tokenized = _tokenize(prompts, tokenizer, table.name, tools)
+        for (number, row), prompt, ids in zip(batch, prompts, tokenized, strict=True):
             if not ids:
                 raise UserError(f"{table.name}, row {number + 1}: the tokenizer gives no tokens for this prompt.")
             if limit is None or len(ids) <= limit:
@@ -63,8 +67,8 @@ def with_lead(prompt: Prompt, config: DataConfig, chat: bool) -> Prompt:
     return lead + turns
 
 
-def _tokenize(prompts: list[Prompt], tokenizer: Any, name: str) -> list[list[int]]:
-    texts = [prompt if isinstance(prompt, str) else _render(prompt, tokenizer, name) for prompt in prompts]
+def _tokenize(prompts: list[Prompt], tokenizer: Any, name: str, tools: Sequence[Any]) -> list[list[int]]:
+    texts = [prompt if isinstance(prompt, str) else _render(prompt, tokenizer, name, tools) for prompt in prompts]
     # A template writes its own special tokens, and a string may start with BOS: adding more would double it.
     bos = tokenizer.bos_token
     bare = [isinstance(prompt, str) and not (bos and prompt.startswith(bos)) for prompt in prompts]
@@ -75,10 +79,10 @@ def _tokenize(prompts: list[Prompt], tokenizer: Any, name: str) -> list[list[int
     return [next(encoded[add]) for add in bare]
 
 
-def _render(messages: list[dict[str, Any]], tokenizer: Any, name: str) -> str:
+def _render(messages: list[dict[str, Any]], tokenizer: Any, name: str, tools: Sequence[Any]) -> str:
     if not tokenizer.chat_template:
         raise UserError("The model's tokenizer has no chat template. Use string prompts, with data.chat auto or false.")
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, add_generation_prompt=True)
     except Exception as error:  # a template can raise anything
         raise UserError(f"The chat template refuses {messages!r:.200} in {name}. {brief(error)}") from None

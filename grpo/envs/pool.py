@@ -15,6 +15,7 @@ from grpo.envs.openra import RustEnvHandle
 from grpo.envs.process import ProcessEnv
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
+from grpo.runtime.event_loop import in_daemon_thread
 
 Factory = Callable[[str, int], Any]
 
@@ -96,9 +97,9 @@ class EnvPool:
             _empty(slot)
         self._give_back(slot)
 
-    def lease(self, seed: int | None = None, timeout: float | None = 30.0) -> "Lease":
+    def lease(self, seed: int | None = None, timeout: float | None = 30.0, **options: Any) -> "Lease":
         """For `with` or `async with`: acquires one, resets it with `seed` or the next one, and releases it."""
-        return Lease(self, seed, timeout)
+        return Lease(self, seed, timeout, options)
 
     def update_scenario(self, path: str) -> None:
         """Those on loan keep theirs until they are released."""
@@ -205,11 +206,12 @@ class Lease:
     """Inside the block it has `env`, the `seed` that it was reset with, and the `observation` that the reset gave.
 
     If the block or the reset raises, the environment counts as broken. With `async with`, every call runs in a
-    thread of this lease's, one after another, so a cancelled block gives the environment back only once it is idle.
+    thread, one after another, so a cancelled block gives the environment back only once it is idle.
     """
 
-    def __init__(self, pool: EnvPool, seed: int | None, timeout: float | None) -> None:
-        self._pool, self._timeout, self.seed = pool, timeout, seed
+    def __init__(self, pool: EnvPool, seed: int | None, timeout: float | None, options: dict[str, Any]) -> None:
+        self._pool, self._timeout, self.seed, self._options = pool, timeout, seed, options
+        self._last_call: Future[Any] | None = None
         self.env: Any = None
         self.observation: Any = None
 
@@ -229,7 +231,6 @@ class Lease:
                 slot = await asyncio.wrap_future(turn)
         except BaseException as error:
             raise self._pool._leave_queue(turn, error, self._timeout) from None
-        self._thread = ThreadPoolExecutor(1, "grpo-env")
         try:
             await self._run(lambda: self._begin(self._pool._lend(slot)))
         except BaseException as error:
@@ -238,9 +239,9 @@ class Lease:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        is_idle = not self._last_call or self._last_call.done()  # else a call was abandoned, and may hang
         released = self._run(partial(self.__exit__, kind))
-        self._thread.shutdown(wait=False)
-        if kind is None or issubclass(kind, Exception):  # a cancelled task must not wait for a step that hangs
+        if is_idle:
             await released
 
     async def step(self, *arguments: Any, **keywords: Any) -> Any:
@@ -248,8 +249,8 @@ class Lease:
         return await self._run(partial(self.env.step, *arguments, **keywords))
 
     def _run(self, call: Callable[[], Any]) -> asyncio.Future[Any]:
-        """Shielded, or a cancellation would drop a call that has yet to start, such as the release."""
-        return asyncio.shield(asyncio.wrap_future(self._thread.submit(call)))
+        self._last_call = in_daemon_thread(call, after=self._last_call)
+        return asyncio.wrap_future(self._last_call)
 
     def _begin(self, env: Any) -> None:
         self.env = env
@@ -257,7 +258,7 @@ class Lease:
             if self.seed is None:
                 with self._pool._lock:
                     self.seed = self._pool._next_seed()
-            self.observation = env.reset(seed=self.seed)
+            self.observation = env.reset(seed=self.seed, **self._options)
         except BaseException as error:
             self.__exit__(type(error))
             raise

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from grpo.data.config import EvalDataConfig, PreferenceConfig
+from grpo.envs.config import EpisodesConfig
 from grpo.rewards.config import ClassifierConfig, RewardConfig, ScoringConfig
 from grpo.rollout.config import GenerationConfig, RolloutConfig
 from grpo.runtime.config import Section
@@ -56,6 +57,8 @@ class EvalConfig(Evaluation):
     """The least reward that passes."""
     pass_reward: str | None = None
     """The name of the reward whose unweighted score decides a pass. Default: the total."""
+    episodes: EpisodesConfig = Field(default_factory=EpisodesConfig)
+    """Responses of several turns, with an environment or tools."""
     data: EvalDataConfig = Field(default_factory=EvalDataConfig)
     """The prompts."""
 

@@ -8,12 +8,14 @@ from grpo.data.config import DataConfig, EvalDataConfig, PreferenceConfig
 from grpo.data.files import Row
 from grpo.data.preferences import Example, read_preferences
 from grpo.data.tables import Table, open_table_to_measure, sample
+from grpo.envs.config import EpisodesConfig
 from grpo.evaluation.config import EvalRewardConfig
 from grpo.evaluation.folder import RESPONSES, EvaluationFolder, digest, digest_of_model
 from grpo.evaluation.sampling import Subject, read_groups
 from grpo.models.loading import load_tokenizer
 from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rewards.text import as_text
+from grpo.rollout.episodes.assembly import Episodes
 from grpo.runtime.config import read_yaml, validate
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
@@ -40,7 +42,7 @@ def open_examples(config: EvalRewardConfig, rewards: Sequence[Reward]) -> Exampl
     kind = _Sampled if config.policy else _Logged if config.rollouts else _Preferences
     examples = kind(config, wanted_columns(rewards))
     for reward in rewards:
-        reward.check([column for column in examples.columns if column != "prompt"], examples.name)
+        reward.check(examples.columns, examples.name)
         if kind is _Preferences and reward.parameters.get("completion_ids") and not config.tokenizer:
             raise UserError(
                 f"The reward {reward.name} reads completion_ids, and preference data has only text. "
@@ -123,7 +125,7 @@ class _Sampled(_Groups):
     def __init__(self, config: EvalRewardConfig, wanted: Collection[str]) -> None:
         assert config.policy
         self._data, self._table = config.data, open_table_to_measure(config.data, wanted)
-        self._subject = Subject(config.policy, config, config.data, self._table)
+        self._subject = Subject(config.policy, config, config.data, self._table, Episodes(EpisodesConfig()))
         self.name, self.count, self.columns = self._table.name, len(self._subject.tasks), self._table.columns
         self.digests = {"the data": digest(self._table.rows.items()), "the policy": digest_of_model(self._subject.name)}
 

@@ -20,6 +20,7 @@ from grpo.evaluation.folder import (
 from grpo.evaluation.sampling import Subject, read_groups
 from grpo.evaluation.statistics import doublings, mean_and_interval, pass_at_k, share_interval
 from grpo.rewards.functions import resolve_rewards, wanted_columns
+from grpo.rollout.episodes.assembly import Episodes
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError, UserError
 
@@ -30,11 +31,12 @@ def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
     rewards = resolve_rewards(config.rewards, config.reward_weights, config.precision)
     if config.pass_reward not in (None, *(names := [reward.name for reward in rewards])):
         raise UserError(f"pass_reward = {config.pass_reward!r} is none of the rewards: {', '.join(names)}.")
-    table = open_table_to_measure(config.data, wanted_columns(rewards))
+    episodes = Episodes(config.episodes)
+    table = open_table_to_measure(config.data, [*wanted_columns(rewards), *episodes.columns_wanted])
     for reward in rewards:
-        reward.check([column for column in table.columns if column != "prompt"], table.name)
+        reward.check([*table.columns, *episodes.columns_added], table.name)
     models = {RESPONSES: config.model} | ({BASELINE_RESPONSES: config.baseline} if config.baseline else {})
-    subjects = {log: Subject(name, config, config.data, table) for log, name in models.items()}
+    subjects = {log: Subject(name, config, config.data, table, episodes) for log, name in models.items()}
     shared = set.intersection(*({task.prompt_id for task in one.tasks} for one in subjects.values()))
     if not shared:
         raise UserError("No prompt is short enough for both policies.")

@@ -14,7 +14,7 @@ from transformers import TrainerState
 
 from grpo.data.config import DataConfig
 from grpo.data.files import Row, read_json
-from grpo.data.prompts import make_tasks, prompt_limit
+from grpo.data.prompts import prompt_limit
 from grpo.data.tables import Table
 from grpo.evaluation.config import Evaluation
 from grpo.evaluation.display import progress
@@ -29,12 +29,13 @@ from grpo.rewards.functions import Reward
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.delivery import scratch_folder
 from grpo.rollout.engine import Engine, Sampling
+from grpo.rollout.episodes.assembly import Episodes
 from grpo.rollout.local.decoding import Decoding
 from grpo.rollout.local.engine import LocalEngine
 from grpo.rollout.vllm.assembly import make_engine
 from grpo.rollout.vllm.inspection import check_attached
 from grpo.rollout.vllm.plan import plan_servers
-from grpo.rollout.worker import RolloutWorker
+from grpo.rollout.worker import Rollouts
 from grpo.runtime.console import say
 from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.records import Response, Task
@@ -48,12 +49,12 @@ _RESPONSES_IN_FLIGHT = 2048
 class Subject:
     """A policy and its prompts, checked before any weights load."""
 
-    def __init__(self, name: str, config: Evaluation, data: DataConfig, table: Table) -> None:
+    def __init__(self, name: str, config: Evaluation, data: DataConfig, table: Table, episodes: Episodes) -> None:
         self._stored, self._config, rollout = StoredPolicy(name), config, config.rollout
         self.name, source = self._stored.name, self._stored.source
-        self._data = table.name
+        self._data, self._episodes = table.name, episodes
         limit = prompt_limit(data, source.context_length, rollout.max_completion_length)
-        self.tasks = make_tasks(table, data, source.tokenizer, limit)
+        self.tasks = episodes.make_tasks(table, data, source.tokenizer, limit)
         self._longest = max(len(task.prompt_ids) for task in self.tasks) + rollout.max_completion_length
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.precision = best_precision(self._device) if config.precision == "auto" else config.precision
@@ -86,7 +87,7 @@ class Subject:
             loop.run(self._sample(worker, sampling, self.tasks[done:], save))
 
     async def _sample(
-        self, worker: RolloutWorker, sampling: Sampling, tasks: list[Task], save: Callable[[Task, list[Response]], None]
+        self, worker: Rollouts, sampling: Sampling, tasks: list[Task], save: Callable[[Task, list[Response]], None]
     ) -> None:
         size, seed = self._config.rollout.group_size, self._config.seed
         started: deque[tuple[Task, asyncio.Task[list[Response]]]] = deque()
@@ -102,12 +103,11 @@ class Subject:
                 group.cancel()
 
     @contextmanager
-    def _running(
-        self, rewards: Sequence[Reward], folder: Path
-    ) -> Iterator[tuple[BackgroundLoop, RolloutWorker, Sampling]]:
+    def _running(self, rewards: Sequence[Reward], folder: Path) -> Iterator[tuple[BackgroundLoop, Rollouts, Sampling]]:
         rollout, tokenizer, plan = self._config.rollout, self._stored.source.tokenizer, self._plan
         with ExitStack() as stack:
             scratch = stack.enter_context(scratch_folder(rollout.vllm.weights_dir, folder))
+            worlds = stack.enter_context(ExitStack())
             scorer = stack.enter_context(closing(Scorer(rewards, self._config.scoring)))
             loop = stack.enter_context(BackgroundLoop())
             if plan:
@@ -118,7 +118,8 @@ class Subject:
             else:
                 engine = LocalEngine(Decoding(policy, tokenizer, rollout.memory_bytes), loop)
             sampling = Sampling.configured(rollout, stop_token_ids(policy.model, tokenizer))
-            yield loop, RolloutWorker(engine, scorer, tokenizer), sampling
+            worker = worlds.enter_context(self._episodes.worker(engine, scorer, tokenizer, sampling.stop_token_ids))
+            yield loop, worker, sampling
 
 
 def read_groups(path: Path) -> Iterator[list[Row]]:

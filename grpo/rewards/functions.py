@@ -53,6 +53,7 @@ class Reward:
         return keyword in parameters or any(found.kind is found.VAR_KEYWORD for found in parameters.values())
 
     def check(self, columns: Collection[str], table: str) -> None:
+        columns = [column for column in columns if column != "prompt"]  # that one arrives as `prompts`
         for name, is_needed in self.parameters.items():
             if is_needed and name not in (*KEYWORDS, *columns, *self.options):
                 raise UserError(
@@ -101,7 +102,18 @@ def wanted_columns(rewards: Sequence[Reward]) -> list[str]:
     return [name for reward in rewards for name in reward.parameters if name not in KEYWORDS]
 
 
-def import_function(source: str, code: bytes | None) -> Callable[..., Any]:
+def find_function(source: str, setting: str, or_else: str = "") -> tuple[Callable[..., Any], bytes | None]:
+    """What the `setting` names, and the text of its file."""
+    location, _, name = source.rpartition(":")
+    if not location or not name:
+        raise UserError(f"{setting}: write {source!r} as module:function or file.py:function{or_else}.")
+    if location.endswith(".py") and not Path(location).expanduser().is_file():
+        raise UserError(f"{setting}: there is no file {location} (looked from {Path.cwd()}).")
+    code = Path(location).expanduser().read_bytes() if location.endswith(".py") else None
+    return import_function(source, code, setting), code
+
+
+def import_function(source: str, code: bytes | None, setting: str = "rewards") -> Callable[..., Any]:
     location, _, name = source.rpartition(":")
     path = Path(location).expanduser().absolute()
     # At the end of the path, a user's files can import their neighbours and cannot hide a library.
@@ -112,12 +124,12 @@ def import_function(source: str, code: bytes | None) -> Callable[..., Any]:
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise UserError(
-            f"rewards: cannot import {location}{f', line {lines[-1]}' if lines else ''}. {brief(error)}"
+            f"{setting}: cannot import {location}{f', line {lines[-1]}' if lines else ''}. {brief(error)}"
         ) from None
     function = reduce(lambda holder, part: getattr(holder, part, None), name.split("."), module)
     if not callable(function):
         offered = [key for key, value in vars(module).items() if inspect.isfunction(value) and key[0] != "_"]
-        raise UserError(f"rewards: {location} has no function {name!r}. It has: {', '.join(offered) or 'none'}.")
+        raise UserError(f"{setting}: {location} has no function {name!r}. It has: {', '.join(offered) or 'none'}.")
     return function
 
 
@@ -143,19 +155,10 @@ def _configured(config: RewardConfig, precision: str) -> Reward:
 
         return Reward(config.name or "judge", Judge(config.judge), config.weight)
     assert config.function is not None
-    location, _, name = config.function.rpartition(":")
-    if not location or not name:
-        raise UserError(
-            f"rewards: write {config.function!r} as module:function or file.py:function, "
-            "or a reward model as OWNER/NAME or a folder."
-        )
-    if location.endswith(".py") and not Path(location).expanduser().is_file():
-        raise UserError(f"rewards: there is no file {location} (looked from {Path.cwd()}).")
-    code = Path(location).expanduser().read_bytes() if location.endswith(".py") else None
-    function = import_function(config.function, code)
+    function, code = find_function(config.function, "rewards", ", or a reward model as OWNER/NAME or a folder")
     reward = Reward(config.name or _name_of(function), function, config.weight, config.options, config.function, code)
     # Nearly every reward takes **kwargs for the columns, where a misspelt option would vanish.
-    built_in = location == "grpo.rewards"
+    built_in = config.function.startswith("grpo.rewards:")
     for option in config.options:
         if not (option in reward.parameters if built_in else reward.accepts(option)):
             known = [name for name in reward.parameters if name not in KEYWORDS]

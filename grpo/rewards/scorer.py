@@ -76,15 +76,22 @@ class Scorer:
             if copied := [one.name for one in functions if not one.source and one.name not in processes.refused]:
                 say(f"Worker processes run copies of {', '.join(copied)}. To share state, set scoring.workers to 0.")
         self._failures_in_a_row: Counter[str] = Counter()
-        self.tally = Tally([reward.name for reward in rewards])
+        self.names = [reward.name for reward in rewards]
+        self.tally = Tally(self.names)
         self._reported: set[str] = set()
 
     async def score(
         self, task: Task, responses: Sequence[Response], trainer_state: Any, split: str = "train"
     ) -> list[Response]:
         """A classifier's batches hold this group alone, so its rounding does not depend on what else has finished."""
-        texts, ids = [one.text for one in responses], [one.ids.tolist() for one in responses]
-        (called,) = self.start([call_arguments(task.prompt, texts, ids, task.columns, trainer_state)])
+        texts, ids = (
+            [one.extras.get("messages", one.text) for one in responses],
+            [one.ids.tolist() for one in responses],
+        )
+        arguments = dict(call_arguments(task.prompt, texts, ids, task.columns, trainer_state))
+        if "env_reward" in responses[0].extras:
+            arguments["env_reward"] = [one.extras["env_reward"] for one in responses]
+        (called,) = self.start([arguments])
         outcomes = await called
         for name, outcome in outcomes.items():
             self.tally.add(split, {name: sum(map(is_failure, outcome.scores))}, outcome.metrics)
@@ -134,7 +141,7 @@ class Scorer:
             response,
             reward=total(self._rewards, outcomes, index),
             scores={name: _finite(outcome.scores[index]) for name, outcome in outcomes.items()},
-            extras=extras_of(outcomes, index),
+            extras=response.extras | extras_of(outcomes, index),
         )
 
 

@@ -140,8 +140,9 @@ class Scheduler:
             self._count_idle_time()
             del self._unfinished[group_id], self._running[group_id]
             for one in responses:
+                versions = one.versions if len(one.ids) else self._version  # an environment may fail before any token
                 self.buffer.add_response(
-                    group.task.prompt_id, one, one.logprobs, one.reward, one.versions, group_id=group_id
+                    group.task.prompt_id, one, one.logprobs, one.reward, versions, group_id=group_id
                 )
             is_scored = sum(one.reward is not None for one in responses) > 1
             self._drops_in_a_row = drops = 0 if is_scored else self._drops_in_a_row + 1

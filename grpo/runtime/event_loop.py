@@ -61,3 +61,24 @@ class BackgroundLoop(Executor):
         self._loop.call_soon_threadsafe(self._loop.stop)
         if wait:
             self._thread.join()
+
+
+def in_daemon_thread(call: Callable[[], T], after: Future[Any] | None = None) -> Future[T]:
+    """For a user's code, which may hang: Python waits for an executor's threads at exit. It cannot be cancelled."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        if after:
+            after.exception()
+        try:
+            result.set_result(call())
+        except SystemExit as exit:
+            result.set_exception(RuntimeError(f"it called exit({exit.code!r})"))
+        except StopIteration:  # asyncio refuses to carry one
+            result.set_exception(RuntimeError("it raised StopIteration"))
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="grpo-call", daemon=True).start()
+    return result

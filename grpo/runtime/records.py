@@ -36,4 +36,4 @@ class Response:
     text: str = ""
     reward: float | None = None
     scores: dict[str, float | None] = field(default_factory=dict)  # each function's, unweighted
-    extras: dict[str, Any] = field(default_factory=dict)  # what the functions gave `log_extra`
+    extras: dict[str, Any] = field(default_factory=dict)  # what rewards gave `log_extra`; an episode's messages

@@ -13,7 +13,7 @@ from accelerate import Accelerator, DistributedType
 from grpo.buffer import GroupAwareReplayBuffer
 from grpo.buffer.advantages import group_advantages
 from grpo.curriculum.sources import ShuffledTasks
-from grpo.data.prompts import make_tasks, prompt_limit
+from grpo.data.prompts import prompt_limit
 from grpo.data.tables import open_tables
 from grpo.models.hardware import Precision, best_precision, set_cpu_threads
 from grpo.models.loading import ModelSource, inspect_model, load_model, new_adapter, stop_token_ids
@@ -21,6 +21,7 @@ from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.rewards.functions import Reward, resolve_rewards, wanted_columns
 from grpo.rollout.engine import Sampling
+from grpo.rollout.episodes.assembly import Episodes
 from grpo.rollout.local.decoding import SpreadDecoding
 from grpo.rollout.scheduler import Scheduler
 from grpo.rollout.vllm.inspection import check_attached
@@ -51,6 +52,8 @@ class Given:
     eval_rows: Any
     tokenizer: Any
     peft_config: Any
+    tools: Any
+    env_factory: Any
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Parts:
     ranks: Ranks
     tokenizer: Any
     rewards: list[Reward]
+    episodes: Episodes
     source: ShuffledTasks
     scheduler: Scheduler
     learner: Learner
@@ -106,6 +110,7 @@ class Assembly:
             ranks=self.ranks,
             tokenizer=self.tokenizer,
             rewards=self._rewards,
+            episodes=self._episodes,
             source=self._shuffled,
             scheduler=Scheduler(self._shuffled, buffer, sampling, rollout.prompts_per_step, config.seed, staleness),
             learner=self.learner,
@@ -126,19 +131,23 @@ class Assembly:
         self._precision = best_precision(device) if config.precision == "auto" else config.precision
         _choose_layout(self._accelerator, config, self._precision)  # for its checks
         self._rewards = rewards = resolve_rewards(given.reward_funcs, config.reward_weights, config.precision)
+        self._episodes = episodes = Episodes(config.episodes, given.env_factory, given.tools)
         if config.rollout.ray.workers:
+            if episodes:
+                raise UserError("Episodes of several turns do not run on Ray workers. Set rollout.ray.workers to 0.")
             cluster.check_installed()
             from grpo.rollout.remote.assembly import check_workers
 
             check_workers(config.rollout, rewards, device, local_ranks)
-        wanted = wanted_columns(rewards)
+        wanted = [*wanted_columns(rewards), *episodes.columns_wanted]
         tables = [table for table in open_tables(config.data, wanted, given.train_rows, given.eval_rows) if table]
         for table in tables:
             for reward in rewards:
-                reward.check([column for column in table.columns if column != "prompt"], table.name)
+                reward.check([*table.columns, *episodes.columns_added], table.name)
         source = self._inspect_model()
         limit = prompt_limit(config.data, source.context_length, config.rollout.max_completion_length)
-        self._tasks, *rest = (make_tasks(table, config.data, source.tokenizer, limit) for table in tables)
+        tasks = [episodes.make_tasks(table, config.data, source.tokenizer, limit) for table in tables]
+        self._tasks, *rest = tasks
         self._held_out, self._rows = rest[0] if rest else [], sum(len(table.rows) for table in tables)
         self._shuffled = ShuffledTasks(self._tasks, config.seed, config.data.shuffle_dataset)
         if source_state:

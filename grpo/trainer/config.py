@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from grpo.data.config import DataConfig
+from grpo.envs.config import EpisodesConfig
 from grpo.models.config import LoraConfig
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rollout.config import RolloutConfig
@@ -116,6 +117,8 @@ class GRPOConfig(Section):
     """Where rewards run."""
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     """Generation."""
+    episodes: EpisodesConfig = Field(default_factory=EpisodesConfig)
+    """Responses of several turns, with an environment or tools."""
     loss: LossConfig = Field(default_factory=LossConfig)
     """The objective."""
     optim: OptimConfig = Field(default_factory=OptimConfig)

@@ -9,7 +9,7 @@ from grpo.rollout.engine import Engine
 from grpo.rollout.local.decoding import Decoding
 from grpo.rollout.local.engine import LocalEngine
 from grpo.rollout.vllm.assembly import make_engine
-from grpo.rollout.worker import Rollouts, RolloutWorker
+from grpo.rollout.worker import Rollouts
 from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.assembly import Parts
@@ -31,6 +31,7 @@ def running_rollouts(parts: Parts, folder: RunFolder) -> Iterator[tuple[Backgrou
             pool = make_pool(rollout, plan, layout, tokenizer, rewards, scoring, buffer, loop, scratch, folder.logs)
             yield loop, pool
             return
+        worlds = stack.enter_context(ExitStack())
         scorer = stack.enter_context(closing(Scorer(rewards, scoring)))
         loop = stack.enter_context(BackgroundLoop())
         if plan:
@@ -40,4 +41,5 @@ def running_rollouts(parts: Parts, folder: RunFolder) -> Iterator[tuple[Backgrou
             engine = LocalEngine(parts.spread.emptied(), loop)
         else:
             engine = LocalEngine(Decoding(layout.policy, tokenizer, rollout.memory_bytes), loop)
-        yield loop, RolloutWorker(engine, scorer, tokenizer)
+        stop_ids = parts.eval_sampling.stop_token_ids
+        yield loop, worlds.enter_context(parts.episodes.worker(engine, scorer, tokenizer, stop_ids))

@@ -39,6 +39,8 @@ class GRPOTrainer:
         processing_class: A tokenizer to use instead of the model's.
         callbacks: Transformers' `TrainerCallback`s.
         peft_config: An adapter to add and train, for more control than `args.lora` gives.
+        tools: Functions that the policy may call.
+        env_factory: Makes a text environment from a scenario and a seed.
     """
 
     def __init__(
@@ -51,6 +53,9 @@ class GRPOTrainer:
         processing_class: Any = None,
         callbacks: Sequence[Any] | None = None,
         peft_config: Any = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        env_factory: Any = None,
     ) -> None:
         if not isinstance(args, GRPOConfig | None):
             raise UserError(f"args must be a grpo.GRPOConfig, not {type(args).__module__}.{type(args).__name__}.")
@@ -62,7 +67,7 @@ class GRPOTrainer:
         config.rewards = [] if any(map(callable, rewards)) else rewards
         self._folder = RunFolder(config.output_dir)
         model = config.model if model is None else model
-        given = Given(model, rewards, train_dataset, eval_dataset, processing_class, peft_config)
+        given = Given(model, rewards, train_dataset, eval_dataset, processing_class, peft_config, tools, env_factory)
         assembly = Assembly(config, given, self._check_folder)
         self._ranks, self._layout = assembly.ranks, assembly.learner.layout
         self.model, self.processing_class = self._layout.policy.model, assembly.tokenizer

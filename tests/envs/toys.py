@@ -1,6 +1,10 @@
 import os
+import random
 import time
+from itertools import count
 from pathlib import Path
+
+_RESETS = count()
 
 
 class Toy:
@@ -42,3 +46,33 @@ class Toy:
     def _fail_if(self, condition):
         if condition:
             raise ZeroDivisionError
+
+
+class Echo:
+    """Ends after two to four turns, by what the policy says. With the scenario as its fault, a third of them fail."""
+
+    def __init__(self, scenario, seed):
+        self.fault = scenario
+
+    def reset(self, seed=None, answer=""):
+        self.turn = 0
+        if self.fault == "reset" and next(_RESETS) % 3 == 0:
+            raise OSError("no connection")
+        return f"{seed % 1000}{answer}"
+
+    def step(self, reply):
+        self.turn, code = self.turn + 1, sum(reply.encode())
+        time.sleep(random.random() / 500)
+        if code % 3 == 0 and self.turn == 2:
+            if self.fault == "raise":
+                raise OSError("no connection")
+            if self.fault == "die":
+                os.kill(os.getpid(), 9)
+            if self.fault == "hang":
+                time.sleep(600)
+            if self.fault == "nan":
+                return "", float("nan"), True, {}
+        return f"got {code}", code % 7, self.turn >= 2 + code % 3, {}
+
+    def close(self):
+        pass

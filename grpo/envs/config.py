@@ -1,0 +1,34 @@
+from typing import Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from grpo.runtime.config import Section
+
+
+class EpisodesConfig(Section):
+    env: str | None = None
+    """What makes a text environment from a scenario and a seed, as `module:name` or `file.py:name`."""
+    tools: list[str] = Field(default_factory=list)
+    """In place of `env`: functions that the policy may call, each as `module:function` or `file.py:function`."""
+    scenario: str = ""
+    """Given to `env`."""
+    columns: list[str] = Field(default_factory=list)
+    """Data columns to give the environment's `reset` as keywords."""
+    max_turns: PositiveInt = 8
+    """The most turns that the policy gets."""
+    max_turn_length: PositiveInt | None = None
+    """The most tokens in one of them. `rollout.max_completion_length` bounds the whole episode, replies included."""
+    max_seconds: PositiveFloat | None = None
+    """An episode that has run this long gets no further turn."""
+    timeout: PositiveFloat = Field(default=60.0, le=1e6)
+    """Seconds for one call of a tool or of the environment."""
+    pool_size: PositiveInt | None = None
+    """Episodes that run at once. Default: 256, or with `processes` 8."""
+    processes: bool = False
+    """Gives each environment a process of its own, which can crash, or be killed at `timeout`."""
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if self.env and self.tools:
+            raise ValueError("give either env or tools")
+        return self

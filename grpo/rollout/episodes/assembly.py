@@ -1,0 +1,92 @@
+"""Finds a run's environment or tools before any weights load, and later builds the worker that plays them."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from grpo.data.config import DataConfig
+from grpo.data.prompts import make_tasks
+from grpo.data.tables import Table
+from grpo.envs.config import EpisodesConfig
+from grpo.rewards.functions import find_function
+from grpo.rewards.scorer import Scorer
+from grpo.rollout.engine import Engine
+from grpo.rollout.episodes.rounds import Rounds
+from grpo.rollout.episodes.template import Template
+from grpo.rollout.episodes.worker import EpisodeWorker
+from grpo.rollout.episodes.worlds import TextWorld, ToolWorld, World
+from grpo.rollout.local.engine import LocalEngine
+from grpo.rollout.worker import Rollouts, RolloutWorker
+from grpo.runtime.errors import UserError, brief
+from grpo.runtime.records import Task
+
+
+class Episodes:
+    """False where a response is one turn. `env_factory` and `tools` are given from Python, in place of the settings."""
+
+    def __init__(self, config: EpisodesConfig, env_factory: Any = None, tools: Sequence[Any] | None = None) -> None:
+        self._config = config
+        self._factory = env_factory or (config.env and find_function(config.env, "episodes.env")[0])
+        functions = [one if callable(one) else find_function(one, "episodes.tools")[0] for one in tools or config.tools]
+        self.schemas = list(map(_schema, functions))
+        self._tools = {schema["function"]["name"]: one for schema, one in zip(self.schemas, functions, strict=True)}
+        if len(self._tools) < len(functions):
+            raise UserError("Two tools have the same name, so the policy could call only one.")
+        if self._factory and self._tools:
+            raise UserError("Give either an environment or tools.")
+        if not self and config != EpisodesConfig():
+            raise UserError("The settings under `episodes` need episodes.env or episodes.tools.")
+
+    def __bool__(self) -> bool:
+        return bool(self._factory or self._tools)
+
+    @property
+    def columns_wanted(self) -> list[str]:
+        return [*self._config.columns, "seed"] if self._factory else []
+
+    @property
+    def columns_added(self) -> list[str]:
+        """What rewards get beside the data's columns."""
+        return ["env_reward"] if self._factory else []
+
+    def make_tasks(self, table: Table, data: DataConfig, tokenizer: Any, limit: int | None) -> list[Task]:
+        if self:
+            Template(tokenizer, (), self.schemas)  # for its checks
+            if data.chat is False:
+                raise UserError("Episodes of several turns go through the chat template, so data.chat cannot be false.")
+        if missing := [name for name in self._config.columns if name not in table.columns]:
+            raise UserError(
+                f"episodes.columns: {table.name} has no {missing[0]!r}. It has: {', '.join(table.columns)}."
+            )
+        tasks = make_tasks(table, data, tokenizer, limit, self.schemas)
+        for task in tasks if self._factory else []:
+            if (seed := task.columns.get("seed")) not in (None, "") and not str(seed).strip().isdecimal():
+                raise UserError(f"{table.name}, row {task.prompt_id + 1}: the seed {seed!r:.40} is no whole number.")
+        return tasks
+
+    @contextmanager
+    def worker(self, engine: Engine, scorer: Scorer, tokenizer: Any, stop_ids: Collection[int]) -> Iterator[Rollouts]:
+        if not self:
+            yield RolloutWorker(engine, scorer, tokenizer)
+            return
+        config, template = self._config, Template(tokenizer, stop_ids, self.schemas)
+        size = config.pool_size or (8 if config.processes else 256)
+        if self._factory:
+            world: World = TextWorld(self._factory, config, size, template)
+        else:
+            world = ToolWorld(self._tools, template, config.timeout)
+        with closing(world):
+            rounds = Rounds(size, in_step=isinstance(engine, LocalEngine))
+            yield EpisodeWorker(engine, scorer, tokenizer, world, template, rounds, config)
+
+
+def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_json_schema(tool)
+    except Exception as error:  # its own two kinds, and whatever an odd callable causes
+        raise UserError(
+            f"The tool {getattr(tool, '__name__', tool)} needs type hints, and a docstring with a line for each "
+            f"argument under `Args:`. {brief(error)}"
+        ) from None
