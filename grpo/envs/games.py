@@ -9,7 +9,7 @@ _DANGERS = ("a tiger", "a pit", "a fire", "a snake")
 
 
 class Doors:
-    """Three rooms in a row. A sign in each says which of two doors hides a danger; the other leads on.
+    """Rooms in a row. A sign in each says which of two doors hides a danger; the other leads on.
 
     The first door that a reply names is opened. Getting out gives 1, and anything else 0.
     """
@@ -17,13 +17,13 @@ class Doors:
     def __init__(self, scenario_path: str = "", seed: int = 0) -> None:
         self._seed = seed
 
-    def reset(self, seed: int | None = None, rooms: int = 3) -> str:
+    def reset(self, seed: int | None = None, rooms: int = 2) -> str:
         self._random, self._rooms_left = random.Random(self._seed if seed is None else seed), int(rooms)
         return self._enter_room()
 
     def step(self, reply: str) -> tuple[str, float, bool, dict[str, Any]]:
         if not (named := re.search(rf"\b({self._safe}|{self._deadly})\b", reply.lower())):
-            return f"Name a door. {self._room}", 0.0, False, {}
+            return "Name one of the two colours.", 0.0, False, {}
         if named[0] == self._deadly:
             return "You lose.", 0.0, True, {}
         self._rooms_left -= 1
@@ -35,8 +35,7 @@ class Doors:
         """It holds nothing."""
 
     def _enter_room(self) -> str:
-        self._safe, self._deadly = doors = self._random.sample(_COLOURS, 2)
+        self._safe, self._deadly = self._random.sample(_COLOURS, 2)
         signs = [f"The {self._safe} door is safe.", f"The {self._deadly} door hides {self._random.choice(_DANGERS)}."]
         self._random.shuffle(signs)
-        self._room = f"{' '.join(signs)} Which door do you open, {' or '.join(sorted(doors))}?"
-        return self._room
+        return f"{' '.join(signs)} Which door do you open?"

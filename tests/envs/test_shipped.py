@@ -32,8 +32,8 @@ def test_the_calculator_refuses_all_else(text):
 def test_doors_is_won_by_reading_and_repeats_by_seed():
     game = Doors()
     assert game.reset(seed=1) == Doors("", 1).reset() != game.reset(seed=2)
-    room, results = game.reset(seed=1), []
-    assert game.step("Hm.") == (f"Name a door. {room}", 0, False, {})
+    room, results = game.reset(seed=1, rooms=3), []
+    assert game.step("Hm.") == ("Name one of the two colours.", 0, False, {})
     for _ in range(3):
         room, *result, _ = game.step(re.search(r"(\w+) door is safe", room)[1].upper())
         results.append(result)
