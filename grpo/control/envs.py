@@ -86,7 +86,8 @@ class Envs:
                 final = self._flat(final, truncations)
                 last = {name: final[name].where(truncations[:, None], last[name]) for name in last}
         transitions |= {f"next_{name}": values for name, values in last.items()}
-        return Step(transitions, version, _numbers(extras.get("episode") or extras.get("log") or {}))
+        logs = (_numbers(extras[key]) for key in ("episode", "log") if extras.get(key) is not None)
+        return Step(transitions, version, next(filter(None, logs), []))
 
     def discard(self) -> None:
         """Nothing is collected ahead."""

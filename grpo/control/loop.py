@@ -38,6 +38,8 @@ class Loop:
             else Envs(env, config.obs_groups, config.algorithm, device)
         )
         layout, self._ranks = self.source.layout, ranks
+        if len(set(counts := ranks.everyones(layout.num_envs))) > 1:
+            raise UserError(f"Every rank needs as many environments, to update in step. They have {counts}.")
         place = {"global_rank": ranks.rank, "local_rank": ranks.rank % ranks.local_count, "world_size": ranks.count}
         options = config.algorithm.model_dump() | layout.options
         try:
@@ -49,7 +51,7 @@ class Loop:
             raise
         self.learner.broadcast_parameters()
         self.iteration = self.steps = 0
-        self.steps_per_iteration = sum(ranks.everyones(layout.num_envs))
+        self.steps_per_iteration = sum(counts)
         self.interrupts = Interrupts()
         self._meter, self._episodes = Meter(layout.num_envs, device), deque[list[float]](maxlen=episodes)
         ranks.serve(self)
@@ -72,6 +74,8 @@ class Loop:
                 save()
                 raise
             save()
+            with self.interrupts.allowed():  # one that came since the last step must still reach the caller
+                pass
 
     def take_metrics(self) -> dict[str, Any]:
         """A row about all ranks and all iterations since the last one."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from grpo.control.ensemble import Ensemble
 from grpo.control.losses import gaussian
 from grpo.control.observations import joined
+from grpo.runtime.errors import UserError
 
 _STD_FLOOR = 0.01  # added, so that a feature that has hardly varied yet is not blown up
 
@@ -58,6 +59,11 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor | Mapping[str, Any]) -> Tensor:
         obs = obs if isinstance(obs, Tensor) else joined(obs, self.groups, self.center.device)
+        if obs.shape[-1] != (width := len(self.normalizer.mean)):  # a width of 1 would broadcast
+            raise UserError(
+                f"The policy takes {width} features, and got the shape {list(obs.shape)}. "
+                "In a dict, each group has a row for each environment."
+            )
         mean = self.actor(self.normalizer(obs.to(self.center).reshape(-1, obs.shape[-1])))[0, :, : len(self.center)]
         return self._scaled(mean.tanh()).reshape(*obs.shape[:-1], len(self.center))
 

@@ -52,6 +52,8 @@ class OffPolicyRunner:
         self._loop = Loop(env, config, own_device, self._ranks, _EPISODES_AVERAGED)
         self.env, self.alg = env, self._loop.learner
         self._run_id, self._written = uuid.uuid4().hex[:12], list[Path]()
+        self._is_resuming = False
+        self._groups = [config.obs_groups.policy, config.obs_groups.critic or config.obs_groups.policy]
 
     @property
     def current_learning_iteration(self) -> int:
@@ -72,7 +74,7 @@ class OffPolicyRunner:
 
         def write() -> None:
             with written_aside(Path(path).expanduser()) as draft, draft.open("wb") as file:
-                torch.save(self._loop.state_dict() | {"run_id": self._run_id}, file)
+                torch.save(self._loop.state_dict() | {"run_id": self._run_id, "obs_groups": self._groups}, file)
 
         self._ranks.lead(write)
 
@@ -86,8 +88,17 @@ class OffPolicyRunner:
             raise UserError(f"Cannot read {path}. {brief(error)}") from None
         if not isinstance(state, dict) or "format_version" not in state or "run_id" not in state:
             raise UserError(f"{path} was not written by grpo's OffPolicyRunner.")
+        if state.get("obs_groups", self._groups) != self._groups:
+            raise UserError(
+                f"{path} was trained on the groups {state['obs_groups']}, and obs_groups are {self._groups}."
+            )
         self._loop.load_state_dict(share_of(state, self._ranks.rank), load_optimizer)
-        self._run_id, self._written = state["run_id"], []
+        self._written = []
+        # From another folder it starts a new run, which must not log into the old one.
+        self._is_resuming = bool(
+            self._folder and Path(path).expanduser().resolve().parent == self._folder.path.resolve()
+        )
+        self._run_id = state["run_id"] if self._is_resuming else self._run_id
         return state
 
     def get_inference_policy(self, device: str | None = None) -> Policy:
@@ -121,6 +132,9 @@ class OffPolicyRunner:
         with ExitStack() as stack:
             if folder:
                 stack.enter_context(folder.locked())
+                if self._is_resuming:
+                    folder.rewind(loop.steps)
+                self._is_resuming = False
                 settings = config.model_dump(mode="json")
                 track = stack.enter_context(
                     tracking(self._loggers, folder.path, self._run_id, folder.path.name, settings)

@@ -19,6 +19,7 @@ from grpo.control.observations import is_finite
 from grpo.control.policy import Normalizer, Policy
 from grpo.runtime.checkpoint import check_format
 from grpo.runtime.config import validate
+from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.seeds import derive_seed
 
@@ -116,6 +117,8 @@ class SAC:
         At a truncation the next observations must be those from before the reset. Where they are not to be had, mark
         the row False in `usable`, and it stays out of every target.
         """
+        if (critic_obs is None) != (next_critic_obs is None):
+            raise UserError("Give both critic_obs and next_critic_obs, or neither.")
         policy, truncated = self._networks.policy, self._column("truncations", truncations).bool()
         ended = self._column("dones", dones).bool() | truncated
         step = Batch(
@@ -195,7 +198,10 @@ class SAC:
                 f"The saved {name} has shape {saved.get(name)}, and this one {own.get(name)}. "
                 "The observations, the joints and the networks must be those of the saved run."
             )
-        self._networks.load_state_dict(state["networks"])
+        policy, weights = self._networks.policy, state["networks"]
+        if not all(getattr(policy, name).cpu().equal(weights[f"policy.{name}"].cpu()) for name in ("center", "radius")):
+            warn("The action bounds are the saved policy's, which differ from those set now.")
+        self._networks.load_state_dict(weights)
         for name, optimizer in self._optimizers.items() if load_optimizer else ():
             moments = {int(index): _on_host(saved) for index, saved in state["optimizers"][name].items()}
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})

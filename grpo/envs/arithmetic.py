@@ -8,7 +8,11 @@ from typing import Any
 MAX_EXPRESSION_CHARACTERS = 1000
 
 _BINARY: dict[type, Any] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
-_BINARY |= {ast.Div: operator.truediv, ast.Mod: operator.mod, ast.Pow: operator.pow}
+_BINARY |= {
+    ast.Div: operator.truediv,
+    ast.Mod: lambda a, b: (a % b + b) % b,
+    ast.Pow: operator.pow,
+}  # Decimal's % has a's sign
 
 
 def calculator(expression: str) -> str:

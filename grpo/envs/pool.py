@@ -24,6 +24,8 @@ Factory = Callable[[str, int], Any]
 class _Slot:
     env: Any = None  # None: its next borrower makes one
     generation: int = 0  # how many times the scenario had changed when that was made
+    unused_seed: int | None = None  # the one that it was made with, until it is first released
+    is_written_off: bool = False  # another has taken its place
 
 
 class EnvPool:
@@ -93,6 +95,7 @@ class EnvPool:
             slot = self._lent.pop(id(env), None)
         if slot is None:
             raise UserError("This environment is not on loan from the pool. Was it released twice?")
+        slot.unused_seed = None
         if broken or (isinstance(env, ProcessEnv) and not env.is_alive):
             _empty(slot)
         self._give_back(slot)
@@ -134,7 +137,7 @@ class EnvPool:
 
     def _make_all(self, side_by_side: bool) -> None:
         def make(slot: _Slot, seed: int) -> None:
-            slot.env = self._factory(self._scenario, seed)
+            slot.env, slot.unused_seed = self._factory(self._scenario, seed), seed
 
         seeds = [self._next_seed() for _ in self._free]
         with ThreadPoolExecutor(self._size) as makers:
@@ -185,7 +188,7 @@ class EnvPool:
                         return slot.env
                     scenario, generation, seed = self._scenario, self._generation, self._next_seed()
                 _empty(slot)
-                slot.env, slot.generation = self._factory(scenario, seed), generation
+                slot.env, slot.generation, slot.unused_seed = self._factory(scenario, seed), generation, seed
         except BaseException:
             self._give_back(slot)
             raise
@@ -193,6 +196,8 @@ class EnvPool:
     def _give_back(self, slot: _Slot) -> None:
         while True:
             with self._lock:
+                if slot.is_written_off:
+                    break
                 if slot.env is None or (slot.generation == self._generation and not self._is_shut_down):
                     if turn := self._next_in_queue():
                         turn.set_result(slot)
@@ -200,6 +205,19 @@ class EnvPool:
                         self._free.append(slot)
                     return
             _empty(slot)
+        _empty(slot)
+
+    def _write_off(self, slot: _Slot) -> None:
+        with self._lock:
+            was_written_off, slot.is_written_off = slot.is_written_off, True
+        if not was_written_off:
+            self._give_back(_Slot())
+
+    def _seed_for(self, env: Any) -> int:
+        """No seed is skipped: one that made an environment also starts its first episode."""
+        with self._lock:
+            unused = self._lent[id(env)].unused_seed
+            return self._next_seed() if unused is None else unused
 
 
 class Lease:
@@ -211,6 +229,7 @@ class Lease:
 
     def __init__(self, pool: EnvPool, seed: int | None, timeout: float | None, options: dict[str, Any]) -> None:
         self._pool, self._timeout, self.seed, self._options = pool, timeout, seed, options
+        self._slot: _Slot | None = None
         self._last_call: Future[Any] | None = None
         self.env: Any = None
         self.observation: Any = None
@@ -228,7 +247,7 @@ class Lease:
         turn = self._pool._queue_up()
         try:
             async with asyncio.timeout(self._timeout):
-                slot = await asyncio.wrap_future(turn)
+                self._slot = slot = await asyncio.wrap_future(turn)
         except BaseException as error:
             raise self._pool._leave_queue(turn, error, self._timeout) from None
         try:
@@ -248,6 +267,11 @@ class Lease:
         """`env.step`, off the event loop. For `async with`."""
         return await self._run(partial(self.env.step, *arguments, **keywords))
 
+    def _write_off(self) -> None:
+        """For a call that hangs in its thread. The pool fills its place, and closes it if the call ever ends."""
+        if self._slot:
+            self._pool._write_off(self._slot)
+
     def _run(self, call: Callable[[], Any]) -> asyncio.Future[Any]:
         self._last_call = in_daemon_thread(call, after=self._last_call)
         return asyncio.wrap_future(self._last_call)
@@ -256,8 +280,7 @@ class Lease:
         self.env = env
         try:
             if self.seed is None:
-                with self._pool._lock:
-                    self.seed = self._pool._next_seed()
+                self.seed = self._pool._seed_for(env)
             self.observation = env.reset(seed=self.seed, **self._options)
         except BaseException as error:
             self.__exit__(type(error))

@@ -133,6 +133,11 @@ def import_function(source: str, code: bytes | None, setting: str = "rewards") -
     return function
 
 
+def call_imported(source: str, code: bytes | None, *arguments: Any) -> Any:
+    """Stands for what a file defines, which another process could not unpickle."""
+    return import_function(source, code)(*arguments)
+
+
 @cache
 def _import_file(path: Path, code: bytes) -> Any:
     """Runs a file once for all its functions, and again if it has been edited."""

@@ -34,6 +34,8 @@ def written_aside(target: Path) -> Iterator[Path]:
         for path in [*draft.rglob("*"), draft]:
             _flush(path)
         if target.is_dir():
+            if not draft.is_dir():
+                raise UserError(f"{target} is a folder. Give the path of a file to write.")
             discard(target)
         draft.replace(target)
         _flush(target.parent)

@@ -246,3 +246,39 @@ def test_actions_are_uniform_for_five_time_limits_while_updates_have_begun(limit
     assert runner.alg.is_warming_up and runner.alg.actor_optimizer.state
     runner.learn(1)
     assert not runner.alg.is_warming_up
+
+
+def test_saving_to_a_folder_is_refused_and_destroys_nothing(tmp_path):
+    (runner := make(Clock(), tmp_path / "log")).learn(2)
+    with pytest.raises(UserError, match="is a folder"):
+        runner.save(tmp_path / "log")
+    assert (saved(tmp_path / "log"), [path.name for path in tmp_path.iterdir()]) == ([2], ["log"])
+
+
+def test_a_resume_from_an_older_file_logs_each_iteration_once(tmp_path):
+    make(Clock(), tmp_path, log_interval=1, save_interval=2).learn(5)
+    (runner := make(Clock(), tmp_path, log_interval=1)).load(tmp_path / "model_2.pt")
+    runner.learn(2)
+    assert [row["iteration"] for row in metrics(tmp_path)] == [1, 2, 3, 4]
+
+
+def test_inputs_that_would_be_scrambled_are_refused(tmp_path, capsys):
+    (runner := make(env := Clock(), obs_groups={"policy": ["policy", "secret"]})).save(path := tmp_path / "model.pt")
+    with pytest.raises(UserError, match="was trained on the groups"):
+        make(env, obs_groups={"policy": ["secret", "policy"]}).load(path)
+    make(env, algorithm={"action_low": -0.1, "action_high": 0.1}, obs_groups={"policy": ["policy", "secret"]}).load(
+        path
+    )
+    assert "bounds are the saved policy's" in capsys.readouterr().out
+    with pytest.raises(UserError, match="got the shape"):
+        runner.get_inference_policy()(torch.zeros(5, 1))
+    with pytest.raises(UserError, match="both critic_obs and next_critic_obs"):
+        runner.alg.store_transition(*[torch.zeros(2, 1)] * 7)
+
+
+def test_a_signal_in_the_last_update_is_not_lost(monkeypatch):
+    runner = make(Clock())
+    monkeypatch.setattr(runner.alg, "update", lambda: signal.raise_signal(signal.SIGTERM) or {})
+    with pytest.raises(KeyboardInterrupt):
+        runner.learn(1)
+    assert runner.current_learning_iteration == 1

@@ -208,7 +208,7 @@ def test_bad_options_are_named(options, message):
     ("given", "message"),
     [
         ({"next_obs": torch.full([8, 3], math.nan)}, "next_obs hold NaN"),
-        ({"critic_obs": None}, r"critic_obs has shape \[8, 3\], and must have \[8, 4\]"),
+        ({"critic_obs": None, "next_critic_obs": None}, r"critic_obs has shape \[8, 3\], and must have \[8, 4\]"),
         ({"rewards": torch.zeros(1)}, "rewards has shape"),
     ],
 )

@@ -55,6 +55,17 @@ def test_a_new_scenario_reaches_every_later_acquire(make_pool, made, seeds, expe
     assert [env.closes for env in made] == [1, 1, 0, 0]
 
 
+@pytest.mark.parametrize("size", [1, 4])
+def test_leases_take_every_seed_in_turn(make_pool, size):
+    pool, seeds = make_pool(size), []
+    for scenario in ("second", "third"):
+        for _ in range(6):
+            with pool.lease() as lease:
+                seeds.append(lease.seed)
+        pool.update_scenario(scenario)
+    assert seeds == [*range(6)] * 2
+
+
 def test_under_many_threads_each_is_lent_to_one_and_closed_once_and_never_in_use(make_pool, made):
     pool, numbers = make_pool(4, seed_generator=(seed for seed in count())), count(1)
     pool.update_scenario("0")

@@ -15,7 +15,14 @@ def test_the_calculator_against_fractions(a, b, c):
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [("0.1 + 0.2", "0.3"), ("1/3*3", "1"), ("2^10 % 1000", "24"), ("-2**2", "-4"), ("50 * 20", "1000")],
+    [
+        ("0.1 + 0.2", "0.3"),
+        ("1/3*3", "1"),
+        ("-7 % 3", "2"),
+        ("2^10 % 1000", "24"),
+        ("-2**2", "-4"),
+        ("50 * 20", "1000"),
+    ],
 )
 def test_the_calculator_writes_numbers_as_people_do(text, value):
     assert calculator(text) == value

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 from transformers.utils import get_json_schema
@@ -10,7 +11,7 @@ from grpo.data.config import DataConfig
 from grpo.data.prompts import make_tasks
 from grpo.data.tables import Table
 from grpo.envs.config import EpisodesConfig
-from grpo.rewards.functions import find_function
+from grpo.rewards.functions import call_imported, find_function
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.engine import Engine
 from grpo.rollout.episodes.rounds import Rounds
@@ -28,7 +29,9 @@ class Episodes:
 
     def __init__(self, config: EpisodesConfig, env_factory: Any = None, tools: Sequence[Any] | None = None) -> None:
         self._config = config
-        self._factory = env_factory or (config.env and find_function(config.env, "episodes.env")[0])
+        self._factory = env_factory
+        if config.env and not env_factory:
+            self._factory = partial(call_imported, config.env, find_function(config.env, "episodes.env")[1])
         functions = [one if callable(one) else find_function(one, "episodes.tools")[0] for one in tools or config.tools]
         self.schemas = list(map(_schema, functions))
         self._tools = {schema["function"]["name"]: one for schema, one in zip(self.schemas, functions, strict=True)}

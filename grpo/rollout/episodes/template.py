@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from grpo.rollout.episodes.calls import READERS, Schemas, ToolCall
@@ -35,6 +36,13 @@ class Template:
                 f"The model's chat template refuses {'tools' if tools else 'a second turn'}. {brief(error)}"
             ) from None
 
+    @cached_property
+    def takes_several_calls(self) -> bool:
+        """In one turn. Llama's template raises."""
+        with suppress(Exception):
+            return bool(self._render([_QUESTION, calling("", [ToolCall("tool", {})] * 2)]))
+        return False
+
     def opening(self, prompt: Sequence[Message], observation: str) -> tuple[list[Message], list[int]]:
         """The prompt with the environment's first words added to its last turn, and its ids."""
 
@@ -49,7 +57,9 @@ class Template:
             turn = calling("", [ToolCall(reply["name"], {"text": _MARK}) for reply in replies])
         else:
             turn = {"role": "assistant", "content": _MARK}
-        marked = [{**reply, "content": self._escaped(reply["content"]).replace(_MARK, "")} for reply in replies]
+        marked = [
+            {**reply, "content": self._escaped(reply["content"].replace(_MARK, _MARK.upper()))} for reply in replies
+        ]
         _, found, after = self._render([_QUESTION, turn, *marked]).rpartition(_MARK)
         if not found:
             raise UserError("The model's chat template leaves out an assistant's turn that is given as a string.")

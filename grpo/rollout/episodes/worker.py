@@ -120,7 +120,9 @@ class EpisodeWorker:
             episode.turns, episode.reward = episode.turns + 1, episode.reward + answer.reward
             episode.messages.append(answer.turn)
             if not answer.replies:
-                episode.end = "done"
+                episode.end = (
+                    "tokens" if turn.finish_reason == "length" and len(episode.loss_mask) == budget else "done"
+                )
             elif episode.turns == config.max_turns:
                 episode.end = "turns"
             elif config.max_seconds and time.monotonic() - began > config.max_seconds:

@@ -6,7 +6,7 @@ import json
 import math
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -56,7 +56,7 @@ class TextWorld:
         options = {name: columns[name] for name in self._config.columns if name != "seed"}
         seed = seed if columns.get("seed") in (None, "") else int(columns["seed"])
         lease = self._pool.lease(seed, self._config.timeout, **options)
-        await self._guarded(lease.__aenter__())
+        await self._guarded(lease, lease.__aenter__())
         failure = None
         try:
             opening = lease.observation[0] if isinstance(lease.observation, tuple) else lease.observation
@@ -65,14 +65,15 @@ class TextWorld:
             failure = type(error)
             raise
         finally:
-            await lease.__aexit__(failure)
+            with suppress(Crashed):  # a broken one may hang as it is closed
+                await self._guarded(lease, lease.__aexit__(failure))
 
     def close(self) -> None:
         self._pool.shutdown()
 
     async def _answer(self, lease: Lease, ids: Sequence[int]) -> Answer:
         words = self._template.words(ids)
-        result = await self._guarded(lease.step(words))
+        result = await self._guarded(lease, lease.step(words))
         try:
             observation, reward, *ends, _ = result  # Gymnasium's has two ends
             if not ends or not math.isfinite(reward := float(reward)):
@@ -82,14 +83,15 @@ class TextWorld:
         replies = [] if any(ends) else [{"role": "user", "content": _text(observation)}]
         return Answer({"role": "assistant", "content": words}, replies, reward)
 
-    async def _guarded(self, call: Awaitable[Any]) -> Any:
+    async def _guarded(self, lease: Lease, call: Awaitable[Any]) -> Any:
         """A process keeps its own time, and may take longer than a call to start."""
         try:
-            async with asyncio.timeout(None if self._config.processes else self._config.timeout):
+            async with asyncio.timeout(None if self._config.processes else self._config.timeout) as clock:
                 return await call
-        except TimeoutError:
-            raise Crashed(f"it took more than episodes.timeout = {self._config.timeout:g} s") from None
         except Exception:
+            if clock.expired():
+                lease._write_off()
+                raise Crashed(f"it took more than episodes.timeout = {self._config.timeout:g} s") from None
             raise Crashed(f"it raised:\n{traceback.format_exc().rstrip()}") from None
 
 
@@ -109,8 +111,8 @@ class ToolWorld:
     async def _answer(self, ids: Sequence[int]) -> Answer:
         try:
             words, calls = self._template.read_calls(ids)
-            if len(calls) > MAX_CALLS_IN_A_TURN:
-                raise ValueError(f"a turn may make {MAX_CALLS_IN_A_TURN} calls")
+            if len(calls) > (most := MAX_CALLS_IN_A_TURN if self._template.takes_several_calls else 1):
+                raise ValueError(f"a turn may make {most} call{'s' * (most > 1)}")
         except ValueError as error:
             return Answer(calling(self._template.words(ids), []), [_reply(0, "unknown", f"Error: {error}.")])
         replies = [_reply(number, call.name, await self._call(call)) for number, call in enumerate(calls)]
@@ -120,13 +122,11 @@ class ToolWorld:
         if call.name not in self._tools:
             return f"Error: there is no such tool. There are: {', '.join(self._tools)}."
         try:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self._timeout) as clock:
                 result = await asyncio.wrap_future(in_daemon_thread(partial(self._tools[call.name], **call.arguments)))
                 return _text(await result if inspect.isawaitable(result) else result)
-        except TimeoutError:
-            return "Error: the tool took too long."
         except Exception as error:
-            return f"Error: {brief(error)}"
+            return "Error: the tool took too long." if clock.expired() else f"Error: {brief(error)}"
 
 
 def _reply(number: int, name: str, content: str) -> Message:

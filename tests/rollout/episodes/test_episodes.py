@@ -109,8 +109,17 @@ def test_a_limit_ends_an_episode_which_keeps_its_reward(tiny_model, tmp_path, en
 
 @pytest.mark.parametrize("fault", ["reset", "raise", "nan", "hang", "die"])
 def test_a_crashed_environment_is_a_missing_reward(tiny_model, tmp_path, fault, capsys):
-    limits = {"timeout": 1} if fault == "hang" else {"processes": True, "pool_size": 1} if fault == "die" else {}
-    train(tiny_model, tmp_path, RETURN, max_steps=1, **settings(scenario=fault, **limits))
+    limits = (
+        {"timeout": 1, "pool_size": 2}
+        if fault == "hang"
+        else {"processes": True, "pool_size": 1}
+        if fault == "die"
+        else {}
+    )
+    env = f"{ROOT}/tests/envs/toys.py:Echo"
+    train(tiny_model, tmp_path, RETURN, max_steps=1, **settings(env=env, scenario=fault, **limits))
+    if fault != "reset":  # only those that met the fault
+        assert {len(spans(row)) for row in rollouts(tmp_path) if row["reward"] is None} == {3}
     found = {(row["extras"]["end"], row["reward"] is None, row["advantage"] is None) for row in rollouts(tmp_path)}
     assert found == {("done", False, False), ("crash", True, True)}
     assert metrics(tmp_path)[0]["grad_norm"] > 0
