@@ -52,8 +52,8 @@ class Given:
     eval_rows: Any
     tokenizer: Any
     peft_config: Any
-    tools: Any
-    env_factory: Any
+    tools: Any = None
+    env_factory: Any = None
 
 
 @dataclass(frozen=True)

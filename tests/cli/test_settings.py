@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from grpo.cli import main
+from grpo.cli import eval_reward, main
 from grpo.cli.train import read_config
 from tests.runs import ROOT
 
@@ -73,7 +73,8 @@ def test_rewards_as_flags():
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.name)
 def test_recipes_are_valid(recipe):
-    assert read_config(["--config", str(recipe)]).model
+    read = eval_reward.read_config if recipe.name == "eval_reward.yaml" else read_config
+    assert read(["--config", str(recipe)]).model
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_recipes_are_valid(recipe):
         ("--data.eval_path no_answers.csv", "", "needs 'answer', which no_answers.csv does not have"),
         ("--data.eval_split test", "", "needs a Hub data set"),
         ("--rewards math_answer", "", "module:function"),
-        ("--rewards grpo.rewards:maths_answer", "", "It has: math_answer"),
+        ("--rewards grpo.rewards:maths_answer", "", "It has: episode_return, math_answer"),
         ("--rewards gone.py:f", "", "no file gone.py"),
         ("--rewards broken.py:f", "", "broken.py, line 2. ModuleNotFoundError"),
         ("", "rewards: [{function: grpo.rewards:length_penalty, options: {max: 3}}]", "no option 'max'"),
