@@ -1,5 +1,6 @@
 """Rank 0 leads a run, and the other ranks run what it tells them to."""
 
+import atexit
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -25,12 +26,18 @@ class Ranks:
     """
 
     def __init__(self, is_distributed: bool = False) -> None:
-        self._channel: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if is_distributed else None
+        self._channels = [dist.new_group(backend="gloo", timeout=_PATIENCE)] if is_distributed else []
+        if is_distributed:
+            atexit.register(_close, self._channels)
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1)
         self.local_count = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if is_distributed else 1
         self.is_broken = False  # a rank failed, or they are no longer in step
         self._served: dict[str, Any] = {}
         self._is_leading = self._is_in_step = False
+
+    @property
+    def _channel(self) -> Any:
+        return self._channels[0] if self._channels else None
 
     def serve(self, owner: Any) -> None:
         """Every rank offers its own object of this class, whose methods `call` and `each` can then name."""
@@ -131,6 +138,13 @@ class Ranks:
         with suppress(RuntimeError):  # the store is gone too
             return self._channel.get_group_store().compare_set("grpo-failure", "", own).decode()
         return own
+
+
+def _close(channels: list[Any]) -> None:
+    """Gloo's threads end with the last reference. One still freeing a message as Python exits would abort the rank."""
+    channel = channels.pop()
+    with suppress(ValueError, AssertionError):  # the user's script has destroyed every group
+        dist.destroy_process_group(channel)
 
 
 def _name(method: Any) -> tuple[str, str]:
