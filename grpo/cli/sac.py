@@ -11,11 +11,16 @@ from grpo.runtime.errors import UserError
 from grpo.runtime.processes import is_launched, stop_with_parent
 
 
-def sac(argv: Sequence[str]) -> None:
+def read_config(argv: Sequence[str]) -> GymConfig:
     file, flags = parse_flags(GymConfig, "grpo sac", argv)
     config = validate(GymConfig, merge(read_yaml(file) if file else {}, flags))
     if not config.env:
         raise UserError("Name a Gymnasium task, as in: grpo sac --env Pendulum-v1 --total_steps 5000")
+    return config
+
+
+def sac(argv: Sequence[str]) -> None:
+    config = read_config(argv)
     if is_launched():
         stop_with_parent()
     if ":" in config.env:

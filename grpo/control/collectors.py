@@ -1,7 +1,7 @@
 """Ray actors that step environments while the learner updates, and fill the detached buffer."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from grpo.control.envs import Envs, Layout, Step
 from grpo.control.extras import require
 from grpo.control.policy import Policy
 from grpo.control.sac import SAC
+from grpo.curriculum.stream import Outcome
 from grpo.models.hardware import visible_gpus
 from grpo.runtime import cluster
 from grpo.runtime.console import say
@@ -25,6 +26,8 @@ from grpo.runtime.seeds import derive_seed
 
 _SECONDS_BETWEEN_REPORTS = 30
 
+Report = tuple[list[tuple[str, Tensor]], list[Outcome]]  # of one step: what the environment logged, and its outcomes
+
 
 class Collectors:
     """In a round, each collector takes `length` steps with one version of the policy.
@@ -33,11 +36,12 @@ class Collectors:
     old when it is stored, none is dropped, and the ratio of updates to steps is what it is with no collectors.
     """
 
-    def __init__(self, make_env: Callable[[int], Any], config: RunnerConfig) -> None:
+    def __init__(self, make_env: Callable[[int], Any], config: RunnerConfig, curriculum_seed: int) -> None:
         settings = config.collectors
         if not callable(make_env):
             raise UserError("With collectors.count set, env must be a function from a collector's number to a VecEnv.")
         require("tensordict")
+        self._varies = bool(config.curriculum.parameters)
         self._length = max(1, (settings.max_staleness + 1) // 2)
         self._depth = 2 if settings.max_staleness else 1
         self._seed, self._rounds = int(torch.randint(2**62, ())), 0
@@ -53,7 +57,7 @@ class Collectors:
             self._actors = [actor.remote(number) for number in range(settings.count)]
             for one in self._actors:
                 stack.callback(ray.kill, one)
-            layout, *others = self._results([one.start.remote(make_env, config) for one in self._actors])
+            layout, *others = self._on_each("start", make_env, config, curriculum_seed)
             if odd := next((other for other in others if other != layout), None):
                 raise UserError(f"The collectors' environments must be alike, but have {layout} and {odd}.")
             self.layout = replace(layout, num_envs=layout.num_envs * settings.count)
@@ -63,19 +67,25 @@ class Collectors:
             self._cleanup = stack.pop_all()
 
     def begin(self, at_random_lengths: bool = False) -> None:
-        if at_random_lengths:
-            self._results([actor.begin.remote() for actor in self._actors])
+        self._on_each("begin", at_random_lengths)
 
     def collect(self, learner: SAC, version: int) -> Step:
         if not self._ready:
             with signals_deferred():
                 while len(self._under_way) < self._depth:
                     self._hand_out(learner, version)
-            logged = [entry for entries in self._results(self._under_way[0]) for entry in entries]
+            reports = self._results(self._under_way[0])
             with signals_deferred():
                 self._under_way.popleft()
-                self._receive(logged)
+                self._receive(reports)
         return self._ready.popleft()
+
+    def curriculum_states(self) -> list[dict[str, Any]]:
+        """Waits for the rounds under way."""
+        return [state for states in self._on_each("curriculum_states") for state in states] if self._varies else []
+
+    def load_curriculum(self, states: Sequence[Mapping[str, Any]], _number: int) -> None:
+        self._on_each("load_curriculum", states)
 
     def discard(self) -> None:
         """Forgets what was collected ahead, when the learner has become another."""
@@ -94,7 +104,7 @@ class Collectors:
         order = (policy, learner.is_warming_up, version, seed, self._length, self._buffer)
         self._under_way.append([actor.collect.remote(*order) for actor in self._actors])
 
-    def _receive(self, logged: list[tuple[str, Tensor]]) -> None:
+    def _receive(self, reports: list[list[Report]]) -> None:
         while not all(self._arrived):  # a quick collector's next round may lie before a slow one's
             steps = self._buffer.sample()
             self._arrived[int(steps.pop("collector")[0])].append(steps)
@@ -103,7 +113,12 @@ class Collectors:
         columns = {name: torch.cat([part[name] for part in parts], 1) for name in parts[0].to_dict()}
         for index, version in enumerate(versions):
             transitions = {name: column[index] for name, column in columns.items()}
-            self._ready.append(Step(transitions, version, [] if index else logged))
+            logged = [entry for of_one in reports for entry in of_one[index][0]]
+            outcomes = [outcome for of_one in reports for outcome in of_one[index][1]]
+            self._ready.append(Step(transitions, version, logged, outcomes))
+
+    def _on_each(self, method: str, *arguments: Any) -> list[Any]:
+        return self._results([getattr(actor, method).remote(*arguments) for actor in self._actors])
 
     def _results(self, calls: Sequence[Any]) -> list[Any]:
         errors = self._ray.exceptions
@@ -122,20 +137,26 @@ class _Collector:
     def __init__(self, number: int) -> None:
         self._number = number
 
-    def start(self, make_env: Callable[[int], Any], config: RunnerConfig) -> Layout:
+    def start(self, make_env: Callable[[int], Any], config: RunnerConfig, seed: int) -> Layout:
         torch.set_num_threads(config.collectors.cpus)
         env = make_env(self._number)
         self._device = torch.device(getattr(env, "device", "cpu"))
-        self._envs = Envs(env, config.obs_groups, config.algorithm, self._device)
+        self._envs = Envs(env, config, self._device, derive_seed(seed, self._number))
         return self._envs.layout
 
-    def begin(self) -> None:
-        self._envs.begin(at_random_lengths=True)
+    def begin(self, at_random_lengths: bool) -> None:
+        self._envs.begin(at_random_lengths)
+
+    def curriculum_states(self) -> list[dict[str, Any]]:
+        return self._envs.curriculum_states()
+
+    def load_curriculum(self, states: Sequence[Mapping[str, Any]]) -> None:
+        self._envs.load_curriculum(states, self._number)
 
     def collect(
         self, policy: Policy, is_uniform: bool, version: int, seed: int, length: int, buffer: DetachedReplayBuffer
-    ) -> list[tuple[str, Tensor]]:
-        """Appends [length, environments, ...] to the buffer, and returns what the environment logged."""
+    ) -> list[Report]:
+        """Appends [length, environments, ...] to the buffer."""
         from tensordict import TensorDict
 
         generator = torch.Generator(self._device).manual_seed(derive_seed(seed, self._number))
@@ -145,4 +166,4 @@ class _Collector:
         columns = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
         stamps = {"version": torch.full([length], version), "collector": torch.full([length], self._number)}
         buffer.append(TensorDict(columns | stamps, [length]))
-        return [(name, values.cpu()) for step in steps for name, values in step.logged]
+        return [([(name, values.cpu()) for name, values in step.logged], step.outcomes) for step in steps]

@@ -13,7 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from grpo.runtime.config import Section
+from grpo.curriculum.config import ControlCurriculumConfig
+from grpo.runtime.config import Section, Trackers
 
 
 class SACConfig(Section):
@@ -99,6 +100,7 @@ class RunnerConfig(Section):
     algorithm: SACConfig = Field(default_factory=SACConfig)
     obs_groups: ObsGroups = Field(default_factory=ObsGroups)
     collectors: CollectorsConfig = Field(default_factory=CollectorsConfig)
+    curriculum: ControlCurriculumConfig = Field(default_factory=ControlCurriculumConfig)
     save_interval: NonNegativeInt = 500
     save_total_limit: PositiveInt | None = None
     log_interval: PositiveInt = 10
@@ -136,7 +138,7 @@ class GymConfig(Section):
     """Where the networks and the replay buffer are; `auto` takes a GPU if there is one."""
     cpu_threads: PositiveInt = 1
     """Threads for the networks on a CPU. Only wide layers or large batches gain from more."""
-    report_to: list[Literal["wandb", "tensorboard"]] = Field(default_factory=list)
+    report_to: Trackers = Field(default_factory=list)
     """Trackers to log to."""
     run_name: str | None = None
     """The run's name in wandb. Default: the name of `output_dir`."""
@@ -144,8 +146,5 @@ class GymConfig(Section):
     """SAC's options."""
     collectors: CollectorsConfig = Field(default_factory=CollectorsConfig)
     """Collecting on Ray."""
-
-    @field_validator("report_to", mode="before")
-    @classmethod
-    def _without_none(cls, given: Any) -> Any:
-        return [] if given in ("none", ["none"]) else given
+    curriculum: ControlCurriculumConfig = Field(default_factory=ControlCurriculumConfig)
+    """Varies the task from one episode to the next."""

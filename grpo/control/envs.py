@@ -1,6 +1,6 @@
 """Steps an rsl_rl `VecEnv`, and turns what it answers into transitions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo.control.config import ObsGroups, SACConfig
+from grpo.control.config import RunnerConfig, SACConfig
 from grpo.control.observations import is_finite, joined
 from grpo.control.sac import SAC
+from grpo.control.tasks import Tasks
+from grpo.curriculum.stream import Outcome
 from grpo.runtime.errors import UserError
 
 _UNBOUNDED = 1e30  # some spaces write infinity as the largest float
@@ -36,12 +38,14 @@ class Step:
     transitions: dict[str, Tensor]  # the arguments of `SAC.store_transition`
     version: int  # of the policy that acted
     logged: list[tuple[str, Tensor]]  # what the environment asked to have logged
+    outcomes: list[Outcome]  # of the episodes that ended, under a curriculum
 
 
 class Envs:
     """Environments that this process steps."""
 
-    def __init__(self, env: Any, groups: ObsGroups, options: SACConfig, device: torch.device) -> None:
+    def __init__(self, env: Any, config: RunnerConfig, device: torch.device, seed: int) -> None:
+        groups, options = config.obs_groups, config.algorithm
         if not hasattr(env, "get_observations"):
             raise UserError(
                 f"env must be an rsl_rl VecEnv, not a {type(env).__name__}. A Gymnasium task goes to `grpo sac`, "
@@ -51,7 +55,8 @@ class Envs:
         self._sets = {"obs": groups.policy}
         if groups.critic not in ([], groups.policy):
             self._sets["critic_obs"] = groups.critic
-        self.begin()
+        self._tasks = Tasks(env, config.curriculum, seed) if config.curriculum.parameters else None
+        self._obs = self._flat(env.get_observations())
         dims = {name: obs.shape[1] for name, obs in self._obs.items()}
         derived = {**_bounds(env, options), "random_steps": _random_steps(env, options)}
         self.layout = Layout(env.num_envs, env.num_actions, dims["obs"], dims.get("critic_obs"), derived)
@@ -59,6 +64,8 @@ class Envs:
     def begin(self, at_random_lengths: bool = False) -> None:
         """Random lengths keep the environments from all reaching their time limit together."""
         env = self._env
+        if self._tasks:
+            self._tasks.begin(at_random_lengths)
         if at_random_lengths:
             lengths = env.episode_length_buf
             env.episode_length_buf = (torch.rand_like(lengths, dtype=torch.float) * env.max_episode_length).to(lengths)
@@ -83,11 +90,23 @@ class Envs:
             if final is None:
                 transitions["usable"] = ~truncations
             else:
-                final = self._flat(final, truncations)
+                final = self._flat(final, truncations, "final_observation")
                 last = {name: final[name].where(truncations[:, None], last[name]) for name in last}
         transitions |= {f"next_{name}": values for name, values in last.items()}
         logs = (_numbers(extras[key]) for key in ("episode", "log") if extras.get(key) is not None)
-        return Step(transitions, version, next(filter(None, logs), []))
+        logged, outcomes = next(filter(None, logs), []), []
+        if self._tasks and (ended := self._tasks.count(rewards, dones)):
+            outcomes = self._tasks.replace(ended)
+            self._obs = self._flat(self._env.get_observations())
+        return Step(transitions, version, logged, outcomes)
+
+    def curriculum_states(self) -> list[dict[str, Any]]:
+        return [self._tasks.state_dict()] if self._tasks else []
+
+    def load_curriculum(self, states: Sequence[Mapping[str, Any]], number: int) -> None:
+        """Takes those of all ranks or collectors, of which this is that `number`."""
+        if self._tasks and states:
+            self._tasks.load_state_dict(states[number % len(states)])
 
     def discard(self) -> None:
         """Nothing is collected ahead."""
@@ -95,9 +114,9 @@ class Envs:
     def close(self) -> None:
         """The environment is its owner's to close."""
 
-    def _flat(self, obs: Mapping[str, Any], rows: Tensor | slice = slice(None)) -> dict[str, Tensor]:
+    def _flat(self, obs: Mapping[str, Any], rows: Tensor | slice = slice(None), where: str = "") -> dict[str, Tensor]:
         """Only `rows` need be finite."""
-        flat = {name: joined(obs, groups, self._device) for name, groups in self._sets.items()}
+        flat = {name: joined(obs, groups, self._device, where) for name, groups in self._sets.items()}
         for name, values in flat.items():
             if not is_finite(values[rows]):
                 for group in self._sets[name]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from numbers import Real
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -51,6 +52,12 @@ class GymEnv:
             extras["final_observation"] = {"policy": torch.from_numpy(np.stack(final))}
         return self.get_observations(), torch.from_numpy(rewards), torch.from_numpy(dones), extras
 
+    def set_tasks(self, env_ids: Tensor, parameters: Mapping[str, Tensor]) -> None:
+        """Those environments start their episodes again, since a first observation may depend on the task."""
+        for row, index in enumerate(env_ids.tolist()):
+            _set_task(self._envs.envs[index], {name: values[row].item() for name, values in parameters.items()})
+        self._obs = self._envs.reset(options={"reset_mask": np.isin(range(self.num_envs), env_ids.tolist())})[0]
+
     def close(self) -> None:
         self._envs.close()
 
@@ -76,6 +83,20 @@ def evaluate(policy: Policy, env: GymEnv, seed: int) -> dict[str, float]:
         "eval/return_std": pstdev(returns.tolist()),
         "eval/episode_length": fmean(lengths.tolist()),
     }
+
+
+def _set_task(env: gymnasium.Env, task: Mapping[str, float]) -> None:
+    if env.has_wrapper_attr("set_task"):
+        env.get_wrapper_attr("set_task")(task)
+        return
+    for name, value in task.items():
+        if not env.has_wrapper_attr(name) or not isinstance(env.get_wrapper_attr(name), Real):
+            numbers = [key for key, held in vars(env.unwrapped).items() if isinstance(held, Real) and key[0] != "_"]
+            raise UserError(
+                f"curriculum.parameters: the environment has no method set_task, and no number {name!r}. "
+                f"It has: {', '.join(numbers) or 'none'}."
+            )
+        env.set_wrapper_attr(name, value)
 
 
 def _make(name: str, keywords: Mapping[str, Any]) -> gymnasium.Env:

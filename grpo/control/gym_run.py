@@ -15,7 +15,10 @@ from grpo.control.config import GymConfig, RunnerConfig
 from grpo.control.extras import require
 from grpo.control.loop import Loop, share_of
 from grpo.control.metrics import show
-from grpo.runtime.config import flatten
+from grpo.control.tasks import set_tasks
+from grpo.curriculum import config as curriculum
+from grpo.curriculum.space import Space
+from grpo.runtime.config import check_unchanged
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import written_aside
@@ -49,10 +52,12 @@ def train(config: GymConfig) -> None:
 
     with ExitStack() as stack:
         held_out = stack.enter_context(closing(make_env(0, 1 if ranks.rank else config.eval_episodes)))
+        if config.curriculum.parameters:
+            set_tasks(held_out, range(held_out.num_envs), Space(config.curriculum.parameters).spread(held_out.num_envs))
         env = make_env if config.collectors.count else stack.enter_context(closing(make_env(ranks.rank)))
         torch.manual_seed(derive_seed(config.seed, "learner"))
         episodes = max(_EPISODES_AVERAGED, config.num_envs * ranks.count * max(1, config.collectors.count))
-        settings = RunnerConfig(algorithm=config.algorithm, collectors=config.collectors)
+        settings = RunnerConfig(algorithm=config.algorithm, collectors=config.collectors, curriculum=config.curriculum)
         loop = Loop(env, settings, device, ranks, episodes)
         stack.callback(loop.source.close)
         measure = partial(evaluate, env=held_out, seed=derive_seed(config.seed, "eval"))
@@ -82,12 +87,7 @@ def _step_to_resume_from(config: GymConfig, folder: RunFolder) -> int:
     # The last iteration may end past `total_steps`.
     if config.total_steps < min(steps[-1], saved["total_steps"]):
         raise UserError(f"total_steps = {config.total_steps}, but {folder.path} is already at step {steps[-1]}.")
-    before, now = flatten(saved), flatten(config.model_dump(mode="json"))
-    for key in before | now:
-        if key.startswith(_FIXED_ON_RESUME) and before.get(key) != now.get(key):
-            raise UserError(
-                f"{key} = {now.get(key)!r}, but the run being resumed has {before.get(key)!r}. It cannot change."
-            )
+    check_unchanged(saved, config, (*_FIXED_ON_RESUME, *curriculum.FIXED_ON_RESUME))
     return steps[-1]
 
 
@@ -137,7 +137,9 @@ class _Run:
 
     def _log(self, evaluates: bool) -> None:
         began = time.perf_counter()
-        row = self._loop.take_metrics() | {"train_time": began - self._began}
+        row, outcomes = self._loop.take_metrics()
+        self._folder.append_choices(row["step"], outcomes)
+        row["train_time"] = began - self._began
         if evaluates:
             with self._loop.interrupts.allowed():
                 row |= self._evaluate(self._loop.learner.get_inference_policy("cpu"))

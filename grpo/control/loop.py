@@ -13,11 +13,13 @@ from grpo.control.config import RunnerConfig
 from grpo.control.envs import Envs
 from grpo.control.metrics import Meter, episode_means, means
 from grpo.control.sac import SAC
-from grpo.runtime.checkpoint import check_format
+from grpo.curriculum.stream import Outcome, choice_metrics
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
+from grpo.runtime.files import check_format
 from grpo.runtime.interrupts import Interrupts
 from grpo.runtime.ranks import Ranks
+from grpo.runtime.seeds import derive_seed
 
 FORMAT_VERSION = 1
 
@@ -32,11 +34,8 @@ class Loop:
         """The return that it reports is the mean of the last `episodes`."""
         if config.collectors.count and ranks.count > 1:
             raise UserError("Collectors feed one learner. Start one rank, or leave collectors.count at 0.")
-        self.source: Envs | Collectors = (
-            Collectors(env, config)
-            if config.collectors.count
-            else Envs(env, config.obs_groups, config.algorithm, device)
-        )
+        seed = derive_seed(torch.initial_seed(), "curriculum", ranks.rank)
+        self.source = Collectors(env, config, seed) if config.collectors.count else Envs(env, config, device, seed)
         layout, self._ranks = self.source.layout, ranks
         if len(set(counts := ranks.everyones(layout.num_envs))) > 1:
             raise UserError(f"Every rank needs as many environments, to update in step. They have {counts}.")
@@ -77,8 +76,8 @@ class Loop:
             with self.interrupts.allowed():  # one that came since the last step must still reach the caller
                 pass
 
-    def take_metrics(self) -> dict[str, Any]:
-        """A row about all ranks and all iterations since the last one."""
+    def take_metrics(self) -> tuple[dict[str, Any], list[Outcome]]:
+        """A row about all ranks and all iterations since the last one, and the curriculum's episodes in them."""
         windows = self._ranks.each(self._meter.take, [None] * self._ranks.count)
         in_turn = zip_longest(*(window.episodes for window in windows))
         self._episodes.extend(episode for episodes in in_turn for episode in episodes if episode)
@@ -86,19 +85,27 @@ class Loop:
         if "Perf/learning_time" in row:
             row["Perf/total_fps"] = self.steps_per_iteration / (row["Perf/collection_time"] + row["Perf/learning_time"])
             row["staleness/max"] = max(window.staleness for window in windows)
-        return row
+        outcomes = [outcome for window in windows for outcome in window.outcomes]
+        return row | choice_metrics(outcomes), outcomes
 
     def state_dict(self) -> dict[str, Any]:
         state = self.learner.state_dict()
-        others = self._ranks.each(self._replay_state, [None] * self._ranks.count)[1:]
-        counts = {"iter": self.iteration, "steps": self.steps}
-        return {"format_version": FORMAT_VERSION, **counts, "algorithm": state, "other_replays": others}
+        replays, curricula = zip(*self._ranks.each(self._own_state, [None] * self._ranks.count), strict=True)
+        return {
+            "format_version": FORMAT_VERSION,
+            "iter": self.iteration,
+            "steps": self.steps,
+            "algorithm": state,
+            "other_replays": list(replays[1:]),
+            "curricula": [one for of_a_rank in curricula for one in of_a_rank],
+        }
 
     def load_state_dict(self, state: Mapping[str, Any], load_optimizer: bool = True) -> None:
         """Takes this rank's share, from `share_of`."""
         self.learner.load_state_dict(state["algorithm"], load_optimizer)
         self.iteration, self.steps = state["iter"], state["steps"]
         self.source.discard()
+        self.source.load_curriculum(state.get("curricula", []), self._ranks.rank)
 
     def _begin(self, at_random_lengths: bool) -> None:
         self.source.begin(at_random_lengths)
@@ -118,8 +125,8 @@ class Loop:
         self._meter.count(self._step, self.iteration, updated, times)
         self.iteration, self.steps = self.iteration + 1, self.steps + self.steps_per_iteration
 
-    def _replay_state(self, _share: None) -> dict[str, Any] | None:
-        return self.learner.state_dict()["replay"] if self._ranks.rank else None
+    def _own_state(self, _share: None) -> tuple[dict[str, Any] | None, list[dict[str, Any]]]:
+        return self.learner.state_dict()["replay"] if self._ranks.rank else None, self.source.curriculum_states()
 
 
 def share_of(state: Mapping[str, Any], rank: int) -> dict[str, Any]:

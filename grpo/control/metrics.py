@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from grpo.control.envs import Step
+from grpo.curriculum.stream import Outcome
 from grpo.runtime.progress import StepBar, figures
 
 _LINE = {
@@ -30,6 +31,7 @@ class Window:
     sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
     counts: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     episodes: list[list[float]] = field(default_factory=list)  # the return and length of each that ended
+    outcomes: list[Outcome] = field(default_factory=list)
     staleness: int = 0
 
     def add(self, name: str, total: float | Tensor, count: int = 1) -> None:
@@ -49,6 +51,7 @@ class Meter:
         if (dones := step.transitions["dones"].to(running.device)).any():
             window.episodes += running[dones].tolist()
             running[dones] = 0
+        window.outcomes += step.outcomes
         for name, values in step.logged:
             window.add(name, values.sum(), len(values))
         for name, value in updated.items():

@@ -10,9 +10,9 @@ from torch import Tensor
 from grpo.runtime.errors import UserError
 
 
-def joined(obs: Mapping[str, Any], groups: Sequence[str], device: torch.device) -> Tensor:
+def joined(obs: Mapping[str, Any], groups: Sequence[str], device: torch.device, where: str = "") -> Tensor:
     """[environments, features]. It is a copy, since a simulator may write its next observation over this one."""
-    parts = [_group(obs, name).to(device, torch.float32) for name in groups]
+    parts = [_group(obs, name, where).to(device, torch.float32) for name in groups]
     return torch.cat([part.reshape(len(part), -1) for part in parts], 1)
 
 
@@ -21,11 +21,13 @@ def is_finite(values: Tensor) -> bool:
     return math.isfinite(values.sum(dtype=torch.float64))
 
 
-def _group(obs: Mapping[str, Any], name: str) -> Tensor:
+def _group(obs: Mapping[str, Any], name: str, where: str) -> Tensor:
     if not hasattr(obs, "keys"):
         raise UserError(f"Observations must be a TensorDict or a dict of groups, not a {type(obs).__name__}.")
     if (group := obs.get(name)) is None:
-        raise UserError(f"obs_groups: there is no observation group {name!r}. On offer: {', '.join(obs.keys())}.")
+        raise UserError(
+            f"{where or 'obs_groups'}: there is no observation group {name!r}. On offer: {', '.join(obs.keys())}."
+        )
     if hasattr(group, "keys"):
         raise UserError(f"The observation group {name!r} holds separate terms. Have the environment concatenate them.")
     return torch.as_tensor(group)

@@ -31,8 +31,8 @@ class OffPolicyRunner:
 
     Args:
         env: An rsl_rl `VecEnv`. With collectors, a function that makes one from a collector's number.
-        train_cfg: `algorithm`, `obs_groups`, `save_interval`, `save_total_limit`, `log_interval`, `logger` and
-            `collectors`; see docs/control.md.
+        train_cfg: `algorithm`, `obs_groups`, `save_interval`, `save_total_limit`, `log_interval`, `logger`,
+            `collectors` and `curriculum`; see docs/control.md.
         log_dir: Where checkpoints and logs go. With None, nothing is written.
         device: The learner's, which need not be the environment's.
     """
@@ -122,8 +122,10 @@ class OffPolicyRunner:
 
         def after_each() -> None:
             if loop.iteration % config.log_interval == 0 or loop.iteration == last:
-                show(bar, row := loop.take_metrics())
+                row, outcomes = loop.take_metrics()
+                show(bar, row)
                 if folder:
+                    folder.append_choices(loop.steps, outcomes)
                     folder.append_metrics(row)
                     track(row | {"step": loop.iteration, "Perf/total_steps": loop.steps})
             if config.save_interval and loop.iteration % config.save_interval == 0 and loop.iteration != last:

@@ -17,10 +17,10 @@ from grpo.control.config import SACConfig
 from grpo.control.ensemble import Ensemble, Tape
 from grpo.control.observations import is_finite
 from grpo.control.policy import Normalizer, Policy
-from grpo.runtime.checkpoint import check_format
 from grpo.runtime.config import validate
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, UserError
+from grpo.runtime.files import check_format
 from grpo.runtime.seeds import derive_seed
 
 FORMAT_VERSION = 1
@@ -72,6 +72,8 @@ class SAC:
         self._rank, self._ranks = (
             (multi_gpu_cfg["global_rank"], multi_gpu_cfg["world_size"]) if multi_gpu_cfg else (0, 1)
         )
+        if self._ranks > 1 and not dist.is_initialized():
+            raise UserError(f"world_size is {self._ranks}: call torch.distributed.init_process_group first.")
         self._actor_obs_dim, self._critic_obs_dim, self._n_act = actor_obs_dim, critic_obs_dim, n_act
         self._target_entropy = -n_act if config.target_entropy is None else config.target_entropy
         self._networks = networks = _Networks(config, actor_obs_dim, critic_obs_dim, n_act).to(device)

@@ -6,19 +6,23 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from grpo.curriculum.stream import Outcome
 from grpo.runtime.errors import UserError
 from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 
 
 class TaskSource(Protocol):
+    @property
+    def epoch(self) -> float: ...
+
     def next(self) -> Task: ...
 
     def get(self, prompt_id: Any) -> Task:
         """A task that `next` gave before a resume."""
 
-    def observe(self, prompt_id: Any, rewards: Sequence[float | None]) -> None:
-        """Hears how a group that was trained on scored."""
+    def observe(self, prompt_id: Any, rewards: Sequence[float]) -> Outcome | None:
+        """Hears how a group that was trained on scored. A curriculum returns what to log of it."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -54,8 +58,8 @@ class ShuffledTasks:
     def _by_id(self) -> dict[int, Task]:
         return {task.prompt_id: task for task in self._tasks}
 
-    def observe(self, prompt_id: Any, rewards: Sequence[float | None]) -> None:
-        """Outcomes do not change a shuffle."""
+    def observe(self, prompt_id: Any, rewards: Sequence[float]) -> Outcome | None:
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         return {"drawn": self._drawn, "size": len(self._tasks)}

@@ -1,10 +1,22 @@
 """The recipes' own prompts, which `data.path` names as `builtin:NAME`."""
 
+import random
 from itertools import product
 
 
 def sums() -> list[dict[str, str]]:
     return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in product(range(50), repeat=2)]
+
+
+def mixed_sums() -> list[dict[str, str]]:
+    """400 sums for each number of digits from 2 to 7, all different."""
+    rows, generator = [], random.Random(0)
+    for digits in range(2, 8):
+        lowest, count = 10 ** (digits - 1), 9 * 10 ** (digits - 1)
+        for pair in generator.sample(range(count**2), 400):
+            a, b = lowest + pair // count, lowest + pair % count
+            rows.append({"prompt": f"What is {a} + {b}?", "answer": str(a + b), "digits": str(digits)})
+    return rows
 
 
 def reviews() -> list[dict[str, str]]:
@@ -36,4 +48,4 @@ def games() -> list[dict[str, str]]:
     return [{"prompt": "Let's play a game. Answer briefly.", "seed": str(seed)} for seed in range(10_000)]
 
 
-BUILT_IN = {"builtin:games": games, "builtin:sums": sums, "builtin:reviews": reviews}
+BUILT_IN = {"builtin:games": games, "builtin:sums": sums, "builtin:mixed_sums": mixed_sums, "builtin:reviews": reviews}

@@ -15,7 +15,7 @@ class Example(Section):
 
 class DataConfig(Section):
     path: str | None = None
-    """A Hub id, a JSONL, JSON, CSV, TSV or Parquet file, or `builtin:` with sums, reviews or games."""
+    """A Hub id, a JSONL, JSON, CSV, TSV or Parquet file, or `builtin:` with sums, mixed_sums, reviews or games."""
     subset: str | None = None
     """The subset (config name) of a Hub data set."""
     split: str = "train"

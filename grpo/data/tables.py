@@ -25,16 +25,16 @@ class Table:
 
 
 def open_tables(
-    config: DataConfig, wanted: Collection[str] = (), train: Any = None, held_out: Any = None
+    config: DataConfig, wanted: Collection[str] = (), train: Any = None, held_out: Any = None, name: str | None = None
 ) -> tuple[Table, Table | None]:
-    """`train` and `held_out` are rows given from Python; `wanted` are the columns that rewards ask for by name."""
+    """`train` and `held_out` are rows from Python, which `name` may have made. Rewards ask for `wanted` columns."""
 
     def table(rows: Any, argument: str, path: str | None, split: str) -> Table:
         if rows is not None:
-            return _checked(argument, numbered(rows, argument), config.prompt_column, wanted)
+            return checked_table(name or argument, numbered(rows, argument), config.prompt_column, wanted)
         if path is None:
             raise UserError("There is no data to train on. Set data.path to a file or a Hub id.")
-        return _checked(
+        return checked_table(
             path, read_rows(path, config.subset, split, [config.prompt_column]), config.prompt_column, wanted
         )
 
@@ -60,7 +60,9 @@ def open_table_to_measure(config: EvalDataConfig, wanted: Collection[str]) -> Ta
     """The held-out set, where the settings make one, so that those of a training run measure what it measured."""
     path, split = config.to_measure
     name = f"{path} ({split})" if has_splits(path) and split != "auto" else path
-    table = _checked(name, read_rows(path, config.subset, split, [config.prompt_column]), config.prompt_column, wanted)
+    table = checked_table(
+        name, read_rows(path, config.subset, split, [config.prompt_column]), config.prompt_column, wanted
+    )
     return table.subset(sample(len(table.rows), config.eval_size or len(table.rows)))
 
 
@@ -69,7 +71,7 @@ def sample(rows: int, size: int) -> set[int]:
     return set(np.random.default_rng(0).permutation(rows)[:size].tolist())
 
 
-def _checked(name: str, placed: Placed, prompt_column: str, wanted: Collection[str]) -> Table:
+def checked_table(name: str, placed: Placed, prompt_column: str, wanted: Collection[str]) -> Table:
     rows = list(tidied(name, placed, (*wanted, prompt_column)))
     if not rows:
         raise UserError(f"{name} has no rows.")

@@ -16,11 +16,10 @@ from grpo.data.files import Row
 from grpo.evaluation.config import Evaluation
 from grpo.rewards.functions import Reward
 from grpo.rewards.service import Service
-from grpo.runtime.checkpoint import check_format
 from grpo.runtime.config import flatten
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
-from grpo.runtime.files import json_line, write_text
+from grpo.runtime.files import check_format, json_line, write_text
 from grpo.runtime.interrupts import Interrupts
 from grpo.runtime.run_folder import RunFolder
 

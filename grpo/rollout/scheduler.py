@@ -9,6 +9,7 @@ import numpy as np
 
 from grpo.buffer import GroupAwareReplayBuffer, GroupBufferEntry
 from grpo.curriculum.sources import TaskSource
+from grpo.curriculum.stream import Outcome
 from grpo.rollout.engine import NOTHING, Generation, Sampling
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.errors import RunError
@@ -49,6 +50,7 @@ class Scheduler:
         self.source, self.buffer = source, buffer
         self._sampling, self._batch_size, self._seed, self._max_staleness = sampling, batch_size, seed, max_staleness
         self._unfinished: dict[int, _Unfinished] = {}
+        self.outcomes: list[Outcome] = []  # what a curriculum has to log of the last batch
         self._idle_seconds = self._counted_until = 0.0
         self._forget_work_under_way()
 
@@ -67,10 +69,10 @@ class Scheduler:
             self._fill_slots()
             self._group_ended.clear()
             await self._group_ended.wait()
+        scores = ((group.prompt_id, [reward for reward in group.rewards if reward is not None]) for group in batch)
+        self.outcomes = [outcome for scored in scores if (outcome := self.source.observe(*scored))]
         self._slots = self._batch_size * min(self._max_staleness, steps_left - 1)
         self._fill_slots()
-        for group in batch:
-            self.source.observe(group.prompt_id, group.rewards)
         await worker.engine.release()
         return batch
 

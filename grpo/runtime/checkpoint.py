@@ -11,16 +11,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from grpo.runtime.errors import UserError, brief
-from grpo.runtime.files import discard, written_aside
+from grpo.runtime.files import check_format, discard, written_aside
 
 FORMAT_VERSION = 2  # 1 held no unfinished groups and one file of tensors, and is read as it is
 
 _BYTES_PER_FILE = 2**30
-
-
-def check_format(path: Path | str, found: int, supported: int) -> None:
-    if found > supported:
-        raise UserError(f"{path} has format {found}, and this grpo reads up to {supported}. Upgrade grpo.")
 
 
 class Checkpoints:

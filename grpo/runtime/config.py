@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import open_text
@@ -44,6 +44,11 @@ class Section(BaseModel):
         return tidy
 
 
+def _without_none(given: Any) -> Any:
+    return [] if given in ("none", ["none"]) else given
+
+
+Trackers = Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(_without_none)]
 SectionT = TypeVar("SectionT", bound=Section)
 
 
@@ -103,6 +108,17 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def check_unchanged(saved: Mapping[str, Any], config: Section, fixed: tuple[str, ...]) -> None:
+    """For a resume. `fixed` holds the starts of dotted names; a setting newer than `saved` had its default."""
+    before = flatten(merge(type(config).model_construct().model_dump(mode="json"), saved))
+    now = flatten(config.model_dump(mode="json"))
+    for key in before | now:
+        if key.startswith(fixed) and before.get(key) != now.get(key):
+            raise UserError(
+                f"{key} = {now.get(key)!r}, but the run being resumed has {before.get(key)!r}. It cannot change."
+            )
+
+
 def validate(section: type[SectionT], settings: Mapping[str, Any]) -> SectionT:
     try:
         return section.model_validate(settings)
@@ -115,7 +131,11 @@ def validate(section: type[SectionT], settings: Mapping[str, Any]) -> SectionT:
                 continue
             # Past the setting's own name, the location names the alternatives of a union.
             names = {part for name, _ in settings_of(section) for part in name.split(".")}
-            key = ".".join(part for part in path if part in names or part.isdigit())
+            mappings = {name.rpartition(".")[2] for name, field in settings_of(section) if _is_mapping(field)}
+            with_parent = zip(path, ["", *path], strict=False)
+            key = ".".join(
+                part for part, parent in with_parent if part in names or part.isdigit() or parent in mappings
+            )
             given = f" = {problem['input']!r:.80}" if isinstance(problem["input"], str | int | float) else ""
             hint = ' (put it in "quotes")' if problem["type"] == "string_type" else ""
             problems.setdefault(key + given, []).append(problem["msg"].removeprefix("Value error, ") + hint)
@@ -141,6 +161,10 @@ def settings_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str,
         for kind in (field.annotation, *get_args(field.annotation)):
             if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section):
                 yield from settings_of(kind, f"{prefix}{name}.")
+
+
+def _is_mapping(field: Any) -> bool:
+    return get_origin(field.annotation) is dict
 
 
 def _spelling(key: Any) -> str:

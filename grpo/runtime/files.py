@@ -70,6 +70,11 @@ def write_text(path: Path, pieces: Iterable[str]) -> None:
         file.writelines(pieces)
 
 
+def check_format(path: Path | str, found: int, supported: int) -> None:
+    if found > supported:
+        raise UserError(f"{path} has format {found}, and this grpo reads up to {supported}. Upgrade grpo.")
+
+
 def json_line(row: Mapping[str, Any]) -> str:
     try:
         return json.dumps(row, allow_nan=False, default=str) + "\n"

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,13 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from grpo.runtime.checkpoint import Checkpoints, check_format
+from grpo.runtime.checkpoint import Checkpoints
 from grpo.runtime.errors import UserError
-from grpo.runtime.files import json_line, write_text
+from grpo.runtime.files import check_format, json_line, write_text
 
 FORMAT_VERSION = 1
 
-_OURS = ("config.yaml", "metrics.jsonl", "rollouts", "checkpoints", "final")
+_OURS = ("config.yaml", "metrics.jsonl", "curriculum.jsonl", "rollouts", "checkpoints", "final")
 
 
 class RunFolder:
@@ -26,6 +26,7 @@ class RunFolder:
         self.final = self.path / "final"
         self.logs = self.path / "logs"
         self._metrics = self.path / "metrics.jsonl"
+        self._choices = self.path / "curriculum.jsonl"
         self._rollouts = self.path / "rollouts"
 
     def check(self, resume: bool) -> None:
@@ -74,15 +75,17 @@ class RunFolder:
         write_text(self.path / "run.json", [json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2), "\n"])
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        lines = self._metrics.read_bytes().split(b"\n") if self._metrics.exists() else []
-        return [json.loads(line) for line in lines[:-1] if line.strip()]  # a kill may have cut the last one short
+        return _read_log(self._metrics)
 
     def write_metrics(self, rows: Iterable[Mapping[str, Any]]) -> None:
         write_text(self._metrics, map(json_line, rows))
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json_line(row))
+        _append(self._metrics, [row])
+
+    def append_choices(self, step: int, outcomes: Sequence[Mapping[str, Any]]) -> None:
+        if outcomes:
+            _append(self._choices, ({"step": step, **outcome} for outcome in outcomes))
 
     def write_rollouts(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         write_text(self._rollouts / f"step-{step:06d}.jsonl", map(json_line, rows))
@@ -91,7 +94,19 @@ class RunFolder:
         """Forgets the logs of steps after `step`, which are about to be run again. Returns the metrics kept."""
         kept = [row for row in self.read_metrics() if row["step"] <= step]
         self.write_metrics(kept)
+        if self._choices.exists():
+            write_text(self._choices, (json_line(row) for row in _read_log(self._choices) if row["step"] <= step))
         for path in self._rollouts.glob("step-" + "[0-9]" * 6 + ".jsonl"):
             if int(path.stem.removeprefix("step-")) > step:
                 path.unlink()
         return kept
+
+
+def _read_log(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    return [json.loads(line) for line in lines[:-1] if line.strip()]  # a kill may have cut the last one short
+
+
+def _append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.writelines(map(json_line, rows))

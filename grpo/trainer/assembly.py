@@ -12,9 +12,8 @@ from accelerate import Accelerator, DistributedType
 
 from grpo.buffer import GroupAwareReplayBuffer
 from grpo.buffer.advantages import group_advantages
-from grpo.curriculum.sources import ShuffledTasks
+from grpo.curriculum.sources import TaskSource
 from grpo.data.prompts import prompt_limit
-from grpo.data.tables import open_tables
 from grpo.models.hardware import Precision, best_precision, set_cpu_threads
 from grpo.models.loading import ModelSource, inspect_model, load_model, new_adapter, stop_token_ids
 from grpo.models.parity import choose_path
@@ -38,6 +37,7 @@ from grpo.trainer.config import FULL_LEARNING_RATE, LORA_LEARNING_RATE, GRPOConf
 from grpo.trainer.launcher import join_ranks
 from grpo.trainer.layout import Layout
 from grpo.trainer.learner import Learner
+from grpo.trainer.tasks import Prompts
 
 _LIBRARIES = ("grpo", "torch", "transformers", "accelerate", "peft", "datasets")
 
@@ -65,7 +65,7 @@ class Parts:
     tokenizer: Any
     rewards: list[Reward]
     episodes: Episodes
-    source: ShuffledTasks
+    source: TaskSource
     scheduler: Scheduler
     learner: Learner
     held_out: list[Task]
@@ -111,8 +111,8 @@ class Assembly:
             tokenizer=self.tokenizer,
             rewards=self._rewards,
             episodes=self._episodes,
-            source=self._shuffled,
-            scheduler=Scheduler(self._shuffled, buffer, sampling, rollout.prompts_per_step, config.seed, staleness),
+            source=self._prompts,
+            scheduler=Scheduler(self._prompts, buffer, sampling, rollout.prompts_per_step, config.seed, staleness),
             learner=self.learner,
             held_out=self._held_out,
             eval_sampling=sampling if temperature is None else replace(sampling, temperature=temperature),
@@ -140,19 +140,21 @@ class Assembly:
 
             check_workers(config.rollout, rewards, device, local_ranks)
         wanted = [*wanted_columns(rewards), *episodes.columns_wanted]
-        tables = [table for table in open_tables(config.data, wanted, given.train_rows, given.eval_rows) if table]
-        for table in tables:
+        prompts = Prompts(config, wanted, given.train_rows, given.eval_rows)
+        for table in prompts.tables:
             for reward in rewards:
                 reward.check([*table.columns, *episodes.columns_added], table.name)
         source = self._inspect_model()
         limit = prompt_limit(config.data, source.context_length, config.rollout.max_completion_length)
-        tasks = [episodes.make_tasks(table, config.data, source.tokenizer, limit) for table in tables]
-        self._tasks, *rest = tasks
-        self._held_out, self._rows = rest[0] if rest else [], sum(len(table.rows) for table in tables)
-        self._shuffled = ShuffledTasks(self._tasks, config.seed, config.data.shuffle_dataset)
+        make_tasks = partial(episodes.make_tasks, data=config.data, tokenizer=source.tokenizer, limit=limit)
+        self._tasks, *rest = map(make_tasks, prompts.tables)
+        self._held_out, self._rows = rest[0] if rest else [], sum(len(table.rows) for table in prompts.tables)
+        self._prompts = prompts.source(self._tasks, make_tasks)
         if source_state:
-            self._shuffled.load_state_dict(source_state)
+            self._prompts.load_state_dict(source_state)
         longest = max(len(task.prompt_ids) for task in (*self._tasks, *self._held_out))
+        if config.curriculum.generator and limit:  # its later prompts may be longer than any so far
+            longest = limit
         longest += config.rollout.max_completion_length
         adapter = self._new_adapter or source.adapter
         self._vllm = plan_servers(config.rollout, source, adapter, device, self._precision, longest, local_ranks)
@@ -200,7 +202,7 @@ class Assembly:
             "fast_path": self.learner.policy.fast,
             "adapter": self._is_adapter,
             "rewards": {reward.name: reward.weight for reward in self._rewards},
-            "train_prompts": len(self._tasks),
+            "train_prompts": None if self._config.curriculum.generator else len(self._tasks),
             "eval_prompts": len(self._held_out),
             "prompts_too_long": self._rows - len(self._tasks) - len(self._held_out),
         }
@@ -224,7 +226,7 @@ def _summary(facts: dict[str, Any], model: str) -> str:
     return (
         f"Training {'an adapter on' if facts['adapter'] else 'all weights of'} {model or 'the model'} "
         f"({ranks}, {facts['device']}, {facts['precision']}, {engine}, {path} path) "
-        f"on {facts['train_prompts']} prompts, with {facts['eval_prompts']} held out. "
+        f"on {facts['train_prompts'] or 'generated'} prompts, with {facts['eval_prompts']} held out. "
         f"Rewards: {', '.join(facts['rewards'])}."
     )
 

@@ -12,12 +12,13 @@ from pydantic import (
     model_validator,
 )
 
+from grpo.curriculum.config import PromptCurriculumConfig
 from grpo.data.config import DataConfig
 from grpo.envs.config import EpisodesConfig
 from grpo.models.config import LoraConfig
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rollout.config import RolloutConfig
-from grpo.runtime.config import Section
+from grpo.runtime.config import Section, Trackers
 
 FULL_LEARNING_RATE = 1e-6
 LORA_LEARNING_RATE = 1e-5
@@ -99,7 +100,7 @@ class GRPOConfig(Section):
     """Threads for training, or an offloaded Adam, on a CPU. Default: the cores, shared out among the ranks."""
     ddp_timeout: PositiveFloat = 1800.0
     """Seconds that ranks wait for each other within an update. Generation, evaluation and saving do not count."""
-    report_to: list[Literal["wandb", "tensorboard"]] = Field(default_factory=list)
+    report_to: Trackers = Field(default_factory=list)
     """Trackers to log to."""
     run_name: str | None = None
     """The run's name in wandb. Default: the name of `output_dir`."""
@@ -113,6 +114,8 @@ class GRPOConfig(Section):
     """A factor for each reward, in order; the way to weight functions given from Python."""
     data: DataConfig = Field(default_factory=DataConfig)
     """The prompts."""
+    curriculum: PromptCurriculumConfig = Field(default_factory=PromptCurriculumConfig)
+    """Which prompts come next."""
     scoring: ScoringConfig = Field(default_factory=ScoringConfig)
     """Where rewards run."""
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
@@ -125,11 +128,6 @@ class GRPOConfig(Section):
     """The update."""
     lora: LoraConfig = Field(default_factory=LoraConfig)
     """Training an adapter instead of all weights."""
-
-    @field_validator("report_to", mode="before")
-    @classmethod
-    def _without_none(cls, given: Any) -> Any:
-        return [] if given in ("none", ["none"]) else given
 
     @model_validator(mode="after")
     def _check_mini_batches(self) -> Self:

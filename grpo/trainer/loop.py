@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from grpo.curriculum.stream import choice_metrics
 from grpo.evaluation.held_out import sample_held_out
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError
@@ -88,12 +89,14 @@ class Loop:
         step = self._state.global_step = version + 1
         figures, logged = self._events.call(self._take_stock)
         self._folder.write_rollouts(step, rollout_rows(groups, step, self._config.max_logged_tokens))
+        self._folder.append_choices(step, scheduler.outcomes)
         if self._config.num_completions_to_print and (step in (1, self._config.max_steps) or _every(10, step)):
             self._display.show_samples(groups, self._config.num_completions_to_print)
         row = {
             "step": step,
             "epoch": self._state.epoch,
             **batch_metrics(groups, version),
+            **choice_metrics(scheduler.outcomes),
             **learned,
             **times,
             **figures,

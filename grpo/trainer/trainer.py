@@ -8,9 +8,10 @@ from typing import Any
 
 from transformers import TrainerState
 
+from grpo.curriculum import config as curriculum
 from grpo.models.saving import save_pretrained
 from grpo.rewards.config import RewardConfig
-from grpo.runtime.config import flatten, validate
+from grpo.runtime.config import check_unchanged, validate
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import written_aside
@@ -128,10 +129,7 @@ class GRPOTrainer:
                 f"max_steps = {self.args.max_steps}, but {self._folder.path} is already at step {steps[-1]}."
             )
         saved = checkpoints.load(steps[-1])
-        before, now = flatten(saved["config"]), flatten(self.args.model_dump(mode="json"))
-        for key, value in now.items():
-            if key.startswith(_FIXED_ON_RESUME) and before.get(key, value) != value:
-                raise UserError(f"{key} = {value!r}, but the run being resumed has {before[key]!r}. It cannot change.")
+        check_unchanged(saved["config"], self.args, (*_FIXED_ON_RESUME, *curriculum.FIXED_ON_RESUME))
         return saved["scheduler"]["source"]
 
     def _restore(self) -> None:

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from grpo.cli import eval_reward, main
+from grpo.cli import eval_reward, main, sac
 from grpo.cli.train import read_config
 from tests.runs import ROOT
 
@@ -73,8 +73,8 @@ def test_rewards_as_flags():
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.name)
 def test_recipes_are_valid(recipe):
-    read = eval_reward.read_config if recipe.name == "eval_reward.yaml" else read_config
-    assert read(["--config", str(recipe)]).model
+    read = {"eval_reward": eval_reward.read_config, "pendulum_physics": sac.read_config}.get(recipe.stem, read_config)
+    assert read(["--config", str(recipe)]).output_dir.startswith("runs/")
 
 
 @pytest.mark.parametrize(

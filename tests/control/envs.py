@@ -136,3 +136,49 @@ def replay_rows(state):
 
 def assert_same_state(one, other):
     torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+class Paid(Clock):
+    """Each environment earns its task's `pay` a step, and sees it added to the time."""
+
+    def __init__(self, num_envs=2):
+        super().__init__(num_envs)
+        self.pays = torch.zeros(num_envs)
+
+    def set_tasks(self, env_ids, parameters):
+        self.pays[env_ids] = parameters["pay"]
+        self._observe()
+
+    def step(self, actions):
+        obs, _, dones, extras = super().step(actions)
+        return obs, self.pays, dones, extras
+
+    def _observe(self):
+        super()._observe()["policy"].add_(self.pays[:, None])
+        return self.obs
+
+
+def paid(_number):
+    return Paid()
+
+
+class PaidToy(Toy):
+    """Starts its clock at `pay`, which it also earns a step."""
+
+    pay = 0.0
+
+    def reset(self, *, seed=None, options=None):
+        return {"time": super().reset(seed=seed)[0]["time"] + self.pay}, {}
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.pay, *rest
+
+
+class DoublingToy(PaidToy):
+    def set_task(self, task):
+        self.pay = 2 * task["pay"]
+
+
+gymnasium.register("PaidToy-v0", PaidToy, max_episode_steps=3)
+gymnasium.register("DoublingToy-v0", DoublingToy, max_episode_steps=3)

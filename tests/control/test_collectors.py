@@ -11,7 +11,9 @@ from grpo.cli import main
 from grpo.control import OffPolicyRunner
 from grpo.runtime import cluster
 from grpo.runtime.errors import RunError, UserError
-from tests.control.envs import SMALL, Faulty, Reach, crashing_clock, reach_return, replay_rows, uneven_clock
+from tests.control.envs import SMALL, Faulty, Reach, crashing_clock, paid, reach_return, replay_rows, uneven_clock
+from tests.control.test_curriculum import chosen
+from tests.control.test_curriculum import runner as curriculum_runner
 from tests.runs import metrics
 
 pytestmark = pytest.mark.slow
@@ -76,3 +78,18 @@ def test_the_command_collects_on_ray(tmp_path):
     assert main(["sac", *flags.split(), "--output_dir", str(tmp_path)]) == 0
     last = metrics(tmp_path)[-1]
     assert (last["step"], last["iteration"], last["staleness/max"]) == (60, 30, 29)
+
+
+def test_each_collector_follows_a_curriculum_that_is_saved_and_loaded(tmp_path):
+    with closing(curriculum_runner(paid, tmp_path, collectors={"count": 2, "max_staleness": 0})) as first:
+        first.learn(6)
+        first.load(tmp_path / "model_6.pt")
+        first.learn(6)
+        first.load(tmp_path / "model_6.pt")
+        first.save(tmp_path / "again.pt")
+    saved, later, again = (
+        torch.load(tmp_path / f"{name}.pt")["curricula"] for name in ("model_6", "model_12", "again")
+    )
+    assert len(saved) == 2 and saved == again != later
+    assert len(set(chosen(tmp_path))) == 20
+    assert sorted(total / pay for pay, total in chosen(tmp_path)) == pytest.approx([2] * 12 + [3] * 8)

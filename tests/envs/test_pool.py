@@ -8,8 +8,10 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from pathlib import Path
 
 import pytest
+import yaml
 
 from grpo.envs import EnvPool, RustEnvHandle
 from tests.envs.toys import Toy
@@ -203,10 +205,15 @@ def test_without_the_simulator_the_error_says_how_to_build_it(monkeypatch):
         EnvPool(1, "scenario.yaml")
 
 
-def test_the_real_simulator():
-    if not importlib.util.find_spec("openra_train") or not (scenario := os.environ.get("OPENRA_SCENARIO")):
-        pytest.skip("needs openra_train, and a scenario file in OPENRA_SCENARIO")
+def test_the_real_simulator(tmp_path):
+    if not importlib.util.find_spec("openra_train") or not (base_map := os.environ.get("OPENRA_MAP")):
+        pytest.skip("needs openra_train, and an .oramap file in OPENRA_MAP")
     import openra_train
+
+    soldiers = [{"type": "e1", "owner": owner, "position": [x, 20]} for owner, x in (("agent", 12), ("enemy", 50))]
+    sides = {"agent": {"faction": "allies"}, "enemy": {"faction": "soviet"}}
+    scenario = str(tmp_path / "duel.yaml")
+    Path(scenario).write_text(yaml.safe_dump({"base_map": base_map, "spawn_mcvs": False, **sides, "actors": soldiers}))
 
     def play(env, first):
         unit, command = next(iter(first["unit_positions"])), openra_train.Command
@@ -216,6 +223,7 @@ def test_the_real_simulator():
         for seed in (3, 3, 4):
             with pool.lease(seed) as lease:
                 plain = openra_train.OpenRAEnv(scenario, seed)
-                assert play(lease.env, lease.observation) == play(plain, plain.reset())
+                first, _, (last, *_) = episode = play(lease.env, lease.observation)
+                assert episode == play(plain, plain.reset()) and last["unit_positions"] != first["unit_positions"]
                 assert isinstance(lease.env, RustEnvHandle) and lease.env.seed == seed
                 assert callable(lease.env.Command.attack_unit)

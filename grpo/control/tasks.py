@@ -1,0 +1,61 @@
+"""Gives each environment a task from the curriculum whenever it resets, and reports each episode's return."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo.curriculum.config import CurriculumConfig
+from grpo.curriculum.space import Parameters
+from grpo.curriculum.stream import Outcome, TaskStream
+from grpo.runtime.errors import UserError
+
+
+class Tasks:
+    def __init__(self, env: Any, config: CurriculumConfig, seed: int) -> None:
+        if not hasattr(env, "set_tasks"):
+            raise UserError("A curriculum needs the environment to have a method set_tasks(env_ids, parameters).")
+        self._env, self._stream = env, TaskStream(config, seed)
+        self._current: dict[int, Parameters] = {}
+        self._returns = torch.zeros(env.num_envs, dtype=torch.float64)
+        self._partial: set[int] = set()  # episodes whose return says little of their task
+
+    def begin(self, at_random_lengths: bool) -> None:
+        if not self._current:
+            self._assign(range(self._env.num_envs))
+        if at_random_lengths:
+            self._partial = set(self._current)
+
+    def count(self, rewards: Tensor, dones: Tensor) -> list[int]:
+        """Returns the environments whose episode has ended."""
+        self._returns = self._returns.to(rewards.device) + rewards
+        return dones.nonzero().flatten().tolist()
+
+    def replace(self, ended: Sequence[int]) -> list[Outcome]:
+        outcomes = [
+            {"parameters": self._current[index], "performance": total}
+            for index, total in zip(ended, self._returns[ended].tolist(), strict=True)
+            if index not in self._partial
+        ]
+        self._stream.observe(outcomes)
+        self._assign(ended)
+        return outcomes
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._stream.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._stream.load_state_dict(state)
+
+    def _assign(self, indices: Sequence[int]) -> None:
+        tasks = self._stream.take(len(indices))
+        set_tasks(self._env, indices, tasks)
+        self._current |= zip(indices, tasks, strict=True)
+        self._returns[list(indices)] = 0
+        self._partial.difference_update(indices)
+
+
+def set_tasks(env: Any, indices: Sequence[int], tasks: Sequence[Parameters]) -> None:
+    columns = {name: torch.tensor([task[name] for task in tasks], device=env.device) for name in tasks[0]}
+    env.set_tasks(torch.tensor(indices, device=env.device), columns)

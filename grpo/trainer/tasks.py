@@ -1,0 +1,67 @@
+"""Builds the source of a run's prompts, from its `data` and `curriculum` sections."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from grpo.curriculum.prompts import GeneratedTasks, LearnableRows, RowsByColumns
+from grpo.curriculum.sources import ShuffledTasks, TaskSource
+from grpo.curriculum.space import Parameters, Space
+from grpo.data.tables import Table, checked_table, open_tables
+from grpo.rewards.functions import find_function
+from grpo.runtime.errors import UserError, brief
+from grpo.runtime.records import Task
+from grpo.runtime.seeds import derive_seed
+from grpo.trainer.config import GRPOConfig
+
+_ROWS_TRIED = 32
+
+
+class Prompts:
+    """With a generator, the training table is a sample of its rows, on which the checks at start-up run."""
+
+    def __init__(self, config: GRPOConfig, wanted: Collection[str], train_rows: Any, eval_rows: Any) -> None:
+        self._config, data, curriculum = config, config.data, config.curriculum
+        self._wanted = [*wanted, *curriculum.parameters]
+        if curriculum.generator:
+            if data.path or train_rows is not None:
+                raise UserError("Give either curriculum.generator or data to train on.")
+            self._generator = find_function(curriculum.generator, "curriculum.generator")[0]
+            train_rows = self._rows_over_the_range(_ROWS_TRIED)
+            if eval_rows is None and data.eval_size and not data.eval_path:
+                eval_rows = self._rows_over_the_range(data.eval_size)
+        tables = open_tables(data, self._wanted, train_rows, eval_rows, curriculum.generator)
+        self.tables = [table for table in tables if table]
+        name, columns = tables[0].name, tables[0].columns
+        if missing := [parameter for parameter in curriculum.parameters if parameter not in columns]:
+            raise UserError(f"curriculum.parameters: {name} has no {missing[0]!r}. It has: {', '.join(columns)}.")
+
+    def source(self, tasks: list[Task], make_tasks: Callable[[Table], list[Task]]) -> TaskSource:
+        config, curriculum, table = self._config, self._config.curriculum, self.tables[0]
+
+        def generate(prompt_id: int, parameters: Parameters) -> Task:
+            row = self._row(parameters, derive_seed(config.seed, "generator", prompt_id))
+            made = checked_table(table.name, [(f"with {parameters}", row)], config.data.prompt_column, self._wanted)
+            return make_tasks(replace(table, rows={prompt_id: dict.fromkeys(table.columns) | made.rows[0]}))[0]
+
+        if curriculum.generator:
+            return GeneratedTasks(generate, config.seed, curriculum)
+        if curriculum.parameters:
+            return RowsByColumns(tasks, config.seed, config.data.shuffle_dataset, curriculum, table.name)
+        if curriculum.sampler == "learnability":
+            return LearnableRows(tasks, config.seed, config.data.shuffle_dataset, curriculum)
+        return ShuffledTasks(tasks, config.seed, config.data.shuffle_dataset)
+
+    def _rows_over_the_range(self, count: int) -> list[dict[str, Any]]:
+        tasks = Space(self._config.curriculum.parameters).spread(count)
+        return [self._row(parameters, derive_seed("held out", index)) for index, parameters in enumerate(tasks)]
+
+    def _row(self, parameters: Parameters, seed: int) -> dict[str, Any]:
+        name, keywords = self._config.curriculum.generator, {"seed": seed % 2**32, **parameters}
+        try:
+            row = self._generator(**keywords)
+        except Exception as error:  # the user's code
+            raise UserError(f"curriculum.generator: {name} failed on {keywords}. {brief(error)}") from error
+        if not isinstance(row, Mapping):
+            raise UserError(f"curriculum.generator: {name} must return a dict of columns, not {row!r:.60}.")
+        return {**parameters, **row}
