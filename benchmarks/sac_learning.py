@@ -63,14 +63,17 @@ def train_ours(args: argparse.Namespace, seed: int, folder: RunFolder) -> None:
 
 
 def train_peer(args: argparse.Namespace, seed: int, folder: RunFolder) -> None:
-    """Evaluated by the same code on the same episodes. As in our own `train_time`, that does not count."""
+    """Evaluated by the same code on the same episodes. As in our own `train_time`, that does not count.
+
+    Its time is CPU time, which on one thread is its wall time on an idle machine. Ours is wall time.
+    """
     torch.set_num_threads(1)
     model, held_out = (
         stable_baselines3.SAC("MlpPolicy", args.env, seed=seed),
         GymEnv(args.env, {}, args.eval_episodes, 0),
     )
     folder.write_metrics([])
-    began = time.perf_counter()
+    began = time.process_time()
 
     def policy(obs: dict[str, torch.Tensor]) -> torch.Tensor:
         return torch.from_numpy(model.predict(obs["policy"].numpy(), deterministic=True)[0])
@@ -78,10 +81,10 @@ def train_peer(args: argparse.Namespace, seed: int, folder: RunFolder) -> None:
     def on_step(*_: object) -> bool:
         nonlocal began
         if model.num_timesteps % args.eval_steps == 0 or model.num_timesteps == args.steps:
-            paused = time.perf_counter()
+            paused = time.process_time()
             row = {"step": model.num_timesteps, "train_time": paused - began}
             folder.append_metrics(row | evaluate(policy, held_out, derive_seed(seed, "eval")))
-            began += time.perf_counter() - paused
+            began += time.process_time() - paused
         return True
 
     model.learn(args.steps, ConvertCallback(on_step))

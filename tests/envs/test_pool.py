@@ -213,7 +213,8 @@ def test_the_real_simulator(tmp_path):
     soldiers = [{"type": "e1", "owner": owner, "position": [x, 20]} for owner, x in (("agent", 12), ("enemy", 50))]
     sides = {"agent": {"faction": "allies"}, "enemy": {"faction": "soviet"}}
     scenario = str(tmp_path / "duel.yaml")
-    Path(scenario).write_text(yaml.safe_dump({"base_map": base_map, "spawn_mcvs": False, **sides, "actors": soldiers}))
+    settings = {"base_map": base_map, "spawn_mcvs": False, **sides, "actors": soldiers}
+    Path(scenario).write_text(yaml.safe_dump(settings, sort_keys=False))  # its reader wants `type` first
 
     def play(env, first):
         unit, command = next(iter(first["unit_positions"])), openra_train.Command
