@@ -218,7 +218,10 @@ def test_the_real_simulator(tmp_path):
 
     def play(env, first):
         unit, command = next(iter(first["unit_positions"])), openra_train.Command
-        return [first, *(env.step([one]) for one in (command.move_units([unit], 20, 20), command.observe()))]
+        steps = [env.step([one]) for one in (command.move_units([unit], 20, 20), command.observe())]
+        for obs in (first, *(step[0] for step in steps)):
+            obs["explored_cells"].sort()  # it lists them from a hash set
+        return [first, *steps]
 
     with EnvPool(1, scenario) as pool:
         for seed in (3, 3, 4):
