@@ -1,6 +1,7 @@
 """A policy to measure, wherever it is: a model, an adapter, one of our checkpoints, or a run folder."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,6 +11,11 @@ from grpo.models.loading import inspect_model, load_model, new_adapter
 from grpo.models.policy import Policy
 from grpo.runtime.checkpoint import Checkpoints
 from grpo.runtime.errors import UserError
+
+
+def describe_model(model: Any, tokenizer: Any) -> dict[str, Any]:
+    """What a checkpoint needs, beside its config and weights, to become a model again."""
+    return {}
 
 
 class _OneCheckpoint(Checkpoints):

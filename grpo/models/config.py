@@ -3,6 +3,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from grpo.runtime.config import Section
 
 
+class LoadingConfig(Section):
+    revision: str | None = None
+    """The branch, tag or commit of a model on the Hub."""
+
+
 class LoraConfig(Section):
     rank: NonNegativeInt = 0
     """The rank of a new adapter; 0 trains all weights. A `model` that is an adapter goes on training as it is."""

@@ -9,7 +9,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file, find_adapter_config_file
 
-from grpo.models.config import LoraConfig
+from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.models.hardware import Precision
 from grpo.runtime.errors import UserError, brief
 
@@ -41,7 +41,7 @@ def context_length(config: Any) -> int | None:
     return length if length and length > 0 else None
 
 
-def inspect_model(model: Any, tokenizer: Any = None) -> ModelSource:
+def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | None = None) -> ModelSource:
     loaded = isinstance(model, torch.nn.Module)
     name = model.config.name_or_path if loaded else str(Path(model).expanduser())
     if not loaded and str(model).startswith(("/", ".", "~")) and not Path(name).is_dir():

@@ -1,6 +1,5 @@
 """Builds a run's parts from its config. Whatever can be checked without the weights is checked before they load."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,8 +9,6 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DistributedType
 
-from grpo.buffer import GroupAwareReplayBuffer
-from grpo.buffer.advantages import group_advantages
 from grpo.curriculum.sources import TaskSource
 from grpo.data.prompts import prompt_limit
 from grpo.models.hardware import Precision, best_precision, set_cpu_threads
@@ -33,6 +30,7 @@ from grpo.runtime.ranks import Ranks
 from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 from grpo.runtime.tracking import check_installed
+from grpo.trainer.algorithm import Algorithm
 from grpo.trainer.config import FULL_LEARNING_RATE, LORA_LEARNING_RATE, GRPOConfig
 from grpo.trainer.launcher import join_ranks
 from grpo.trainer.layout import Layout
@@ -102,7 +100,7 @@ class Assembly:
         asked = 2 if rollout.max_staleness == "auto" else rollout.max_staleness
         staleness = vllm.max_staleness if vllm else asked if rollout.ray.workers else 0
         sampling = Sampling.configured(rollout, stop_token_ids(policy.model, self.tokenizer))
-        buffer, temperature = _buffer(config, staleness), rollout.eval_temperature
+        temperature = rollout.eval_temperature
         facts = self._facts(staleness)
         say(_summary(facts, self._source.base))
         return Parts(
@@ -112,7 +110,7 @@ class Assembly:
             rewards=self._rewards,
             episodes=self._episodes,
             source=self._prompts,
-            scheduler=Scheduler(self._prompts, buffer, sampling, rollout.prompts_per_step, config.seed, staleness),
+            scheduler=self._algorithm.scheduler(self._prompts, sampling, staleness),
             learner=self.learner,
             held_out=self._held_out,
             eval_sampling=sampling if temperature is None else replace(sampling, temperature=temperature),
@@ -129,8 +127,9 @@ class Assembly:
             raise UserError("There is no model to train. Set `model` to a Hub id or a folder.")
         check_installed(config.report_to)
         self._precision = best_precision(device) if config.precision == "auto" else config.precision
-        _choose_layout(self._accelerator, config, self._precision)  # for its checks
+        _choose_layout(self._accelerator, config, self._precision).check(config)
         self._rewards = rewards = resolve_rewards(given.reward_funcs, config.reward_weights, config.precision)
+        self._algorithm = Algorithm(config, rewards)
         self._episodes = episodes = Episodes(config.episodes, given.env_factory, given.tools)
         if config.rollout.ray.workers:
             if episodes:
@@ -164,7 +163,7 @@ class Assembly:
         return self._precision, longest
 
     def _inspect_model(self) -> ModelSource:
-        self._source = inspect_model(self._given.model, self._given.tokenizer)
+        self._source = inspect_model(self._given.model, self._given.tokenizer, self._config.loading)
         self._new_adapter = new_adapter(self._source, self._config.lora, self._given.peft_config)
         self._is_adapter = bool(self._new_adapter or self._source.adapter)
         if self._config.optim.learning_rate is None:
@@ -228,15 +227,4 @@ def _summary(facts: dict[str, Any], model: str) -> str:
         f"({ranks}, {facts['device']}, {facts['precision']}, {engine}, {path} path) "
         f"on {facts['train_prompts'] or 'generated'} prompts, with {facts['eval_prompts']} held out. "
         f"Rewards: {', '.join(facts['rewards'])}."
-    )
-
-
-def _buffer(config: GRPOConfig, max_staleness: int) -> GroupAwareReplayBuffer:
-    loss = config.loss
-    return GroupAwareReplayBuffer(
-        config.rollout.group_size,
-        max_groups=sys.maxsize,  # the scheduler's slots bound it, and a checkpoint may come from a run with more
-        max_staleness=max_staleness,
-        expire_after=None,  # an engine finishes every group or ends the run, however long that takes
-        advantage_fn=partial(group_advantages, scale=loss.scale_rewards == "group", std=loss.reward_std),
     )

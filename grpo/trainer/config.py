@@ -1,6 +1,6 @@
 """The settings of a GRPO run. Imports nothing heavy, so that `--help` is instant."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import (
     Field,
@@ -8,47 +8,25 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
 from grpo.curriculum.config import PromptCurriculumConfig
 from grpo.data.config import DataConfig
 from grpo.envs.config import EpisodesConfig
-from grpo.models.config import LoraConfig
+from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rollout.config import RolloutConfig
 from grpo.runtime.config import Section, Trackers
+from grpo.trainer.loss_config import LossConfig
 
 FULL_LEARNING_RATE = 1e-6
 LORA_LEARNING_RATE = 1e-5
 
 
-class LossConfig(Section):
-    type: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "dapo"
-    """The objective."""
-    beta: NonNegativeFloat = 0.0
-    """The weight of the KL term towards the starting policy."""
-    epsilon: PositiveFloat = 0.2
-    """The ratio is clipped below at 1 - epsilon."""
-    epsilon_high: PositiveFloat | None = None
-    """The ratio is clipped above at 1 + epsilon_high. Default: `epsilon`."""
-    entropy_coef: float = 0.0
-    """The weight of the entropy bonus."""
-    scale_rewards: Literal["group", "none"] = "group"
-    """Whether advantages are divided by the group's standard deviation."""
-    reward_std: Literal["population", "sample"] = "population"
-    """That deviation: `population` (n, + 1e-8), or TRL's `sample` (n - 1, + 1e-4)."""
-    importance_cap: float = Field(default=2.0, ge=1)
-    """The most that the weight old / sampler can be."""
-
-    @field_validator("scale_rewards", mode="before")
-    @classmethod
-    def _from_switch(cls, given: Any) -> Any:
-        return {"true": "group", "false": "none", "none": "none"}.get(str(given).lower(), given)
-
-
 class OptimConfig(Section):
+    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
+    """`adamw_8bit` keeps the moments in 8 bits, through bitsandbytes."""
     learning_rate: NonNegativeFloat | None = None
     """AdamW's peak learning rate. Default: 1e-6 for all weights, 1e-5 for an adapter."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
@@ -126,6 +104,8 @@ class GRPOConfig(Section):
     """The objective."""
     optim: OptimConfig = Field(default_factory=OptimConfig)
     """The update."""
+    loading: LoadingConfig = Field(default_factory=LoadingConfig)
+    """How the model is loaded."""
     lora: LoraConfig = Field(default_factory=LoraConfig)
     """Training an adapter instead of all weights."""
 

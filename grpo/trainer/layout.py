@@ -27,6 +27,10 @@ class Layout(Weights):
         ranks.serve(self)
         self.optimizer, self.module = self._prepare(config)
 
+    @classmethod
+    def check(cls, config: GRPOConfig) -> None:
+        """Refuses, before any weights load, what this layout cannot train."""
+
     @property
     def optimizer_bytes_to_come(self) -> int:
         """Adam's state is made at its first update."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from grpo.curriculum.stream import choice_metrics
 from grpo.evaluation.held_out import sample_held_out
+from grpo.models.checkpoints import describe_model
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError
 from grpo.runtime.interrupts import Interrupts
@@ -178,6 +179,7 @@ class Loop:
         if step and step not in checkpoints.steps():
             state = {
                 "config": self._config.model_dump(mode="json"),
+                "model": describe_model(self._parts.learner.policy.model, self._parts.tokenizer),
                 "learner": self._parts.learner.state_dict(),
                 "scheduler": self._scheduler_at_step_end,
             }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from grpo.trainer.config import LossConfig
+from grpo.trainer.loss_config import LossConfig
 
 
 @dataclass(frozen=True)

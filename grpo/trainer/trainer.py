@@ -23,7 +23,7 @@ from grpo.trainer.config import GRPOConfig
 from grpo.trainer.loop import Loop
 
 # With one of these changed, a checkpoint's weights or its place in the data would mean something else.
-_FIXED_ON_RESUME = ("model", "seed", "lora.", "data.shuffle_dataset", "rollout.group_size")
+_FIXED_ON_RESUME = ("model", "seed", "loading.", "lora.", "data.shuffle_dataset", "rollout.group_size")
 
 
 class GRPOTrainer:
