@@ -1,9 +1,12 @@
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from grpo.runtime.config import Section
 from grpo.runtime.errors import UserError
+
+# Arguments of `apply_chat_template` that say how to render, and are not a template's variables.
+_NOT_VARIABLES = ("add_generation_prompt", "chat_template", "continue_final_message", "tokenize", "tools")
 
 
 class Example(Section):
@@ -13,17 +16,44 @@ class Example(Section):
     """The response to imitate."""
 
 
+class MixedSet(Section):
+    path: str
+    """In any form that `data.path` takes."""
+    weight: PositiveFloat = 1.0
+    """Its share of the prompts is this over the sum of the weights, whatever its size."""
+    subset: str | None = None
+    """The subset (config name) of a Hub data set."""
+    split: str | None = None
+    """Default: `data.split`."""
+    prompt_column: str | None = None
+    """With neither this nor `prompt_template`, those of `data` apply."""
+    prompt_template: str | None = None
+    """As `data.prompt_template`."""
+
+
 class DataConfig(Section):
+    mixture: list[MixedSet] = Field(default_factory=list)
+    """Several data sets, drawn by weight, in place of `path`."""
     path: str | None = None
     """A Hub id, a JSONL, JSON, CSV, TSV or Parquet file, or `builtin:` with sums, mixed_sums, reviews or games."""
     subset: str | None = None
     """The subset (config name) of a Hub data set."""
     split: str = "train"
     """The split of a Hub data set to train on."""
+    streaming: bool = False
+    """Reads rows as they are needed, without downloading or holding the whole data set."""
     prompt_column: str = "prompt"
     """The column with a string or chat messages. Other columns reach the rewards."""
+    prompt_template: str | None = None
+    """In place of `prompt_column`: text in which each `{column}` is filled in from the row."""
     chat: Literal["auto"] | bool = "auto"
     """Whether a string prompt goes through the chat template; `auto`: if the tokenizer has one."""
+    chat_template: str | None = None
+    """A Jinja template, or its file. It replaces the tokenizer's, and is saved with the trained model."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as Qwen3's `enable_thinking`."""
+    prefill: str = ""
+    """Text that starts the assistant's turn. It is part of the prompt, and is not trained on."""
     system_prompt: str | None = None
     """Put before each prompt that has no system message of its own."""
     few_shot: list[Example] = Field(default_factory=list)
@@ -38,6 +68,23 @@ class DataConfig(Section):
     """The held-out split of the Hub data set at `eval_path`, or else at `path`."""
     eval_size: NonNegativeInt | None = None
     """Rows to hold out of the training data; with a separate held-out set, the most of it to use. 0: none."""
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _check_variables(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if taken := [name for name in _NOT_VARIABLES if name in given]:
+            raise ValueError(f"{taken[0]} is not a variable of the template, and cannot be set here")
+        return given
+
+    @model_validator(mode="after")
+    def _check_mixture(self) -> Self:
+        if self.mixture and self.path:
+            raise ValueError("give either `path` or `mixture`")
+        if self.mixture and self.streaming:
+            raise ValueError(
+                "a `mixture` is not streamed. From Python, pass the result of datasets.interleave_datasets"
+            )
+        return self
 
 
 class EvalDataConfig(DataConfig):
