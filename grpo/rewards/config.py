@@ -1,8 +1,9 @@
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -13,6 +14,15 @@ from pydantic import (
 )
 
 from grpo.runtime.config import Section
+
+
+def _as_function_name(given: str) -> str:
+    if ":" not in given:
+        raise ValueError("name your own as file.py:function or module:function")
+    return given
+
+
+FunctionName = Annotated[str, AfterValidator(_as_function_name)]
 
 
 class ClassifierConfig(Section):

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,8 +47,9 @@ class Scheduler:
         batch_size: int,
         seed: int,
         max_staleness: int = 0,
+        set_advantages: Callable[[Sequence[GroupBufferEntry]], None] = lambda batch: None,
     ) -> None:
-        self.source, self.buffer = source, buffer
+        self.source, self.buffer, self._set_advantages = source, buffer, set_advantages
         self._sampling, self._batch_size, self._seed, self._max_staleness = sampling, batch_size, seed, max_staleness
         self._unfinished: dict[int, _Unfinished] = {}
         self.outcomes: list[Outcome] = []  # what a curriculum has to log of the last batch
@@ -69,6 +71,7 @@ class Scheduler:
             self._fill_slots()
             self._group_ended.clear()
             await self._group_ended.wait()
+        self._set_advantages(batch)
         scores = ((group.prompt_id, [reward for reward in group.rewards if reward is not None]) for group in batch)
         self.outcomes = [outcome for scored in scores if (outcome := self.source.observe(*scored))]
         self._slots = self._batch_size * min(self._max_staleness, steps_left - 1)

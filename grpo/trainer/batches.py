@@ -73,13 +73,19 @@ def padded(pieces: list[Piece], count: int) -> list[Piece]:
     return pieces + [Piece(PADDING, [0.0]) for _ in range(count - len(pieces))]
 
 
-def mini_batch(groups: Sequence[GroupBufferEntry], max_completion_length: int, skip_flat: bool) -> MiniBatch:
-    """A response with no reward is left out altogether. With `skip_flat`, one with zero advantage gets no pass."""
+def mini_batch(
+    groups: Sequence[GroupBufferEntry], max_completion_length: int, skip_flat: bool, mask_truncated: bool = False
+) -> MiniBatch:
+    """A response with no reward is left out altogether. With `skip_flat`, one with zero advantage gets no pass.
+
+    With `mask_truncated`, one that was cut off counts as a response of no tokens.
+    """
     pairs = (pair for group in groups for pair in zip(group.responses, group.advantages, strict=True))
     scored = [(response, advantage) for response, advantage in pairs if advantage is not None]
-    totals = Totals(sum(int(response.loss_mask.sum()) for response, _ in scored), len(scored), max_completion_length)
-    # One response always runs: it measures the sampler's gap, and gives Adam the zero gradient that it is owed.
-    passed = [(response, advantage) for response, advantage in scored if advantage or not skip_flat] or scored[:1]
+    kept = [pair for pair in scored if not (mask_truncated and pair[0].finish_reason == "length")]
+    totals = Totals(sum(int(response.loss_mask.sum()) for response, _ in kept), len(scored), max_completion_length)
+    # One response runs even so, to measure the sampler's gap.
+    passed = [(response, advantage) for response, advantage in kept if advantage or not skip_flat] or kept[:1]
     responses = [response for response, _ in passed]
     seen = set(responses)
     skipped = [response for response, _ in scored if response not in seen]

@@ -18,6 +18,7 @@ from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.ranks import Ranks
 from grpo.trainer.batches import MiniBatch, Piece, mini_batch, padded
 from grpo.trainer.config import GRPOConfig, OptimConfig
+from grpo.trainer.custom_loss import custom_loss
 from grpo.trainer.layout import Layout
 from grpo.trainer.losses import policy_loss
 
@@ -42,7 +43,10 @@ class Learner:
         """`starting_sums` tell one KL reference from another."""
         self.layout, self.policy, self._config, self._ranks = layout, layout.policy, config, ranks
         self._starting_sums = list(starting_sums)
-        if config.loss.beta:
+        self._custom = custom = custom_loss(config.loss)
+        self._needs_reference = bool(config.loss.beta or (custom and custom.needs_reference))
+        self._needs_entropy = bool(config.loss.entropy_coef or (custom and custom.needs_entropy))
+        if self._needs_reference:
             layout.keep_reference()
         self._layers = checkpointed_layers(self.policy) if config.optim.activation_checkpointing else {}
         if config.optim.activation_checkpointing and not self._layers:
@@ -62,10 +66,9 @@ class Learner:
         """Takes the weights from `version` to the next. Nothing changes until `before_update` is first called."""
         optim, loss, self._before_update = self._config.optim, self._config.loss, before_update
         rate, count = learning_rate(optim, version, self._config.max_steps), optim.num_mini_batches
-        longest, skip_flat = self._config.rollout.max_completion_length, not loss.beta and not loss.entropy_coef
-        shares = [
-            mini_batch(groups[index::count], longest, skip_flat).shares(self._ranks.count) for index in range(count)
-        ]
+        skip_flat = not (loss.beta or loss.entropy_coef or self._custom)
+        rules = self._config.rollout.max_completion_length, skip_flat, loss.mask_truncated_completions
+        shares = [mini_batch(groups[index::count], *rules).shares(self._ranks.count) for index in range(count)]
         updates = self._ranks.each(self._learn, [(own, rate) for own in zip(*shares, strict=True)])[0]
         for figures in updates:
             self._count_skip(figures)
@@ -79,9 +82,9 @@ class Learner:
         with self.policy.running(), replaced(self._layers):
             for piece in pieces:
                 with layout.accumulating(is_last=piece is pieces[-1]):
-                    arguments = config.rollout.temperature, bool(config.loss.entropy_coef), piece.head_chunks
+                    arguments = config.rollout.temperature, self._needs_entropy, piece.head_chunks
                     scores = layout.module(piece.batch, *arguments)
-                    loss, figures = policy_loss(piece.tokens(scores), batch.totals, config.loss)
+                    loss, figures = policy_loss(piece.tokens(scores), batch.totals, config.loss, self._custom)
                     # Ranks average their gradients. A loss that is not finite spoils them, so that all ranks skip.
                     layout.backward(loss * (self._ranks.count + 0 * loss.detach()))
                 losses.append(loss.detach())
@@ -144,9 +147,9 @@ class Learner:
         """ZeRO needs as many on every rank, and stage 3 as many calls of the head in each."""
         pieces = batch.pieces(self._token_budget(batch))
         chunks = self._ranks.everyones([self.policy.head_chunks(piece.batch) for piece in pieces])
-        pieces = padded(pieces, max(map(len, chunks)))
+        pieces = padded(pieces, max(1, *map(len, chunks)))  # with all masked, Adam is still owed its zero gradient
         if self.layout.is_sharded:
-            for piece, counts in zip(pieces, zip_longest(*chunks, fillvalue=1), strict=True):
+            for piece, counts in zip(pieces, zip_longest([1], *chunks, fillvalue=1), strict=True):
                 piece.head_chunks = max(counts)
         return pieces
 
@@ -169,7 +172,7 @@ class Learner:
         for pieces in batches:
             for piece in pieces:
                 arguments = piece.batch, self._config.rollout.temperature, False, piece.head_chunks
-                if self._config.loss.beta:
+                if self._needs_reference:
                     piece.reference = self.layout.reference_scores(*arguments).logprobs
                 if pieces is not batches[0]:
                     piece.old = self.policy(*arguments).logprobs

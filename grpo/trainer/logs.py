@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from grpo.buffer import GroupBufferEntry
+from grpo.buffer.advantages import is_flat
 from grpo.runtime.records import Response
 
 
@@ -29,7 +30,7 @@ def response_metrics(responses: Sequence[Response]) -> dict[str, Any]:
 
 def batch_metrics(groups: Sequence[GroupBufferEntry], version: int) -> dict[str, Any]:
     return response_metrics([response for group in groups for response in group.responses]) | {
-        "frac_reward_zero_std": fmean(not any(group.advantages) for group in groups),
+        "frac_reward_zero_std": fmean(is_flat(group.rewards) for group in groups),
         "staleness/max": max(version - group.policy_version for group in groups),
         "staleness/mean": fmean(version - group.policy_version for group in groups),
     }

@@ -1,29 +1,48 @@
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
+from grpo.rewards.config import FunctionName
 from grpo.runtime.config import Section
 
 
 class LossConfig(Section):
-    type: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = "dapo"
-    """The objective."""
+    type: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] | FunctionName = "dapo"
+    """The objective, or your own as file.py:function."""
     beta: NonNegativeFloat = 0.0
     """The weight of the KL term towards the starting policy."""
+    use_bias_correction_kl: bool = False
+    """Multiplies each token's KL term by current / old, which makes its gradient that of the KL itself."""
     epsilon: PositiveFloat = 0.2
     """The ratio is clipped below at 1 - epsilon."""
     epsilon_high: PositiveFloat | None = None
     """The ratio is clipped above at 1 + epsilon_high. Default: `epsilon`."""
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    """Whether the clipped ratio is each token's own, or the geometric mean over its response."""
+    mask_truncated_completions: bool = False
+    """Leaves cut-off responses out of the loss. Their rewards still count in their groups."""
     entropy_coef: float = 0.0
     """The weight of the entropy bonus."""
-    scale_rewards: Literal["group", "none"] = "group"
-    """Whether advantages are divided by the group's standard deviation."""
+    advantage: Literal["group_mean", "leave_one_out"] | FunctionName = "group_mean"
+    """What a reward is compared with, or your own estimator as file.py:function, whose result is not scaled."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Whose standard deviation of rewards the advantages are divided by."""
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
+    """`normalize_then_sum` scales each reward in its group and their sum over the batch, whatever `scale_rewards`."""
     reward_std: Literal["population", "sample"] = "population"
     """That deviation: `population` (n, + 1e-8), or TRL's `sample` (n - 1, + 1e-4)."""
-    importance_cap: float = Field(default=2.0, ge=1)
-    """The most that the weight old / sampler can be."""
+    importance_cap: float | None = Field(default=2.0, ge=1)
+    """The most that the weight old / sampler can be; null: no such weight."""
 
     @field_validator("scale_rewards", mode="before")
     @classmethod
     def _from_switch(cls, given: Any) -> Any:
         return {"true": "group", "false": "none", "none": "none"}.get(str(given).lower(), given)
+
+    @model_validator(mode="after")
+    def _check_advantage(self) -> Self:
+        if self.advantage != "group_mean" and self.multi_objective_aggregation == "normalize_then_sum":
+            raise ValueError("multi_objective_aggregation: normalize_then_sum needs advantage: group_mean")
+        if ":" in self.advantage and self.scale_rewards == "batch":
+            raise ValueError("your own advantage is used as it is returned: scale it there, not with scale_rewards")
+        return self

@@ -42,27 +42,25 @@ class Surrogate(NamedTuple):
     clipped: Tensor  # [N], bool
 
 
-def clipped_tokens(tokens: Tokens, low: float, high: float) -> Surrogate:
-    """PPO's min(r A, clip(r) A), with a ratio for each token."""
-    return _pessimistic((tokens.logprobs - tokens.old).exp(), tokens.advantages, low, high)
+def ratios(tokens: Tokens, per_sequence: bool) -> Tensor:
+    """current / old for each token: its own, or the geometric mean over its response."""
+    log_ratios = tokens.logprobs - tokens.old
+    if not per_sequence:
+        return log_ratios.exp()
+    means = torch.zeros_like(log_ratios).index_add(0, tokens.response, log_ratios / tokens.length)
+    return means.index_select(0, tokens.response).exp()
 
 
-def clipped_sequences(tokens: Tokens, low: float, high: float) -> Surrogate:
-    """The same with one ratio for each response: the geometric mean of its tokens'."""
-    shares = (tokens.logprobs - tokens.old) / tokens.length
-    log_ratios = torch.zeros_like(shares).index_add(0, tokens.response, shares)
-    return _pessimistic(log_ratios.index_select(0, tokens.response).exp(), tokens.advantages, low, high)
+def clipped_ratios(tokens: Tokens, ratio: Tensor, low: float, high: float) -> Surrogate:
+    """PPO's min(r A, clip(r) A)."""
+    clipped = ((ratio < low) & (tokens.advantages < 0)) | ((ratio > high) & (tokens.advantages > 0))
+    return Surrogate(torch.where(clipped, ratio.clamp(low, high), ratio) * tokens.advantages, clipped)
 
 
-def clipped_weights(tokens: Tokens, low: float, high: float) -> Surrogate:
+def clipped_weights(tokens: Tokens, ratio: Tensor, low: float, high: float) -> Surrogate:
     """stop_gradient(clip(r)) A log p, so that a clipped token still has a gradient."""
-    ratio = (tokens.logprobs - tokens.old).detach().exp()
-    return Surrogate(ratio.clamp(low, high) * tokens.advantages * tokens.logprobs, (ratio < low) | (ratio > high))
-
-
-def _pessimistic(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Surrogate:
-    clipped = ((ratio < low) & (advantages < 0)) | ((ratio > high) & (advantages > 0))
-    return Surrogate(torch.where(clipped, ratio.clamp(low, high), ratio) * advantages, clipped)
+    weights = ratio.detach().clamp(low, high)
+    return Surrogate(weights * tokens.advantages * tokens.logprobs, (ratio < low) | (ratio > high))
 
 
 def mean_of_response_means(values: Tensor, tokens: Tokens, totals: Totals) -> Tensor:
@@ -70,18 +68,18 @@ def mean_of_response_means(values: Tensor, tokens: Tokens, totals: Totals) -> Te
 
 
 def mean_of_tokens(values: Tensor, tokens: Tokens, totals: Totals) -> Tensor:
-    return values.sum() / totals.tokens
+    return values.sum() / max(totals.tokens, 1)
 
 
 def over_token_budget(values: Tensor, tokens: Tokens, totals: Totals) -> Tensor:
     return values.sum() / (totals.responses * totals.max_completion_length)
 
 
-LOSSES: dict[str, tuple[Callable[[Tokens, float, float], Surrogate], Callable[[Tensor, Tokens, Totals], Tensor]]] = {
-    "grpo": (clipped_tokens, mean_of_response_means),
-    "dapo": (clipped_tokens, mean_of_tokens),
-    "dr_grpo": (clipped_tokens, over_token_budget),
-    "gspo": (clipped_sequences, mean_of_response_means),
+LOSSES: dict[str, tuple[Callable[..., Surrogate], Callable[[Tensor, Tokens, Totals], Tensor]]] = {
+    "grpo": (clipped_ratios, mean_of_response_means),
+    "dapo": (clipped_ratios, mean_of_tokens),
+    "dr_grpo": (clipped_ratios, over_token_budget),
+    "gspo": (clipped_ratios, mean_of_response_means),
     "cispo": (clipped_weights, mean_of_tokens),
 }
 
@@ -91,21 +89,29 @@ def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
     return torch.expm1(reference - logprobs) - (reference - logprobs)
 
 
-def policy_loss(tokens: Tokens, totals: Totals, config: LossConfig) -> tuple[Tensor, dict[str, Tensor]]:
-    """Returns the loss, and per-token figures for the metrics."""
-    surrogate, aggregate = LOSSES[config.type]
-    objective, clipped = surrogate(tokens, 1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon))
+def policy_loss(
+    tokens: Tokens, totals: Totals, config: LossConfig, custom: Callable[[Tokens, Tensor, Totals], Tensor] | None = None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Returns the loss, and per-token figures for the metrics. `custom` stands in for dapo's clipped term."""
+    surrogate, aggregate = LOSSES["dapo" if custom else config.type]
+    ratio = ratios(tokens, per_sequence=config.type == "gspo" or config.importance_sampling_level == "sequence")
+    objective, clipped = surrogate(tokens, ratio, 1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon))
+    losses = custom(tokens, ratio, totals) if custom else -objective
     drift = tokens.old - tokens.sampler
     importance = drift.exp()
-    losses = -importance.clamp(max=config.importance_cap) * objective
+    if config.importance_cap:
+        losses = losses * importance.clamp(max=config.importance_cap)
     figures = {
         "clip_ratio/region_mean": clipped,
         "sampling/logprob_gap": drift.abs(),
-        "sampling/importance_truncated": importance > config.importance_cap,
+        "sampling/importance_truncated": importance > (config.importance_cap or torch.inf),
     }
     if tokens.reference is not None:
         figures["kl"] = kl_estimate(tokens.logprobs, tokens.reference)
-        losses = losses + config.beta * figures["kl"]
+        if config.use_bias_correction_kl:
+            figures["kl"] = figures["kl"] * ratios(tokens, per_sequence=False)
+        if config.beta:
+            losses = losses + config.beta * figures["kl"]
     loss = aggregate(losses, tokens, totals)
     if config.entropy_coef:
         loss = loss - config.entropy_coef * mean_of_tokens(tokens.entropy, tokens, totals)
