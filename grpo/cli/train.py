@@ -14,7 +14,7 @@ QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 
 def read_config(argv: Sequence[str]) -> GRPOConfig:
     file, flags = parse_flags(GRPOConfig, "grpo train", argv)
-    if file is None and not {"model", "data.path"} & flatten(flags).keys():
+    if file is None and not {"model", "data.path", "data.mixture", "curriculum.generator"} & flatten(flags).keys():
         file = QUICKSTART
     return validate(GRPOConfig, merge(read_yaml(file) if file else {}, flags))
 

@@ -55,7 +55,11 @@ class GymEnv:
     def set_tasks(self, env_ids: Tensor, parameters: Mapping[str, Tensor]) -> None:
         """Those environments start their episodes again, since a first observation may depend on the task."""
         for row, index in enumerate(env_ids.tolist()):
-            _set_task(self._envs.envs[index], {name: values[row].item() for name, values in parameters.items()})
+            task = {name: values[row].item() for name, values in parameters.items()}
+            try:
+                _set_task(self._envs.envs[index], task)
+            except Exception as error:  # the user's code
+                raise UserError(f"curriculum.parameters: cannot set {task}. {brief(error)}") from error
         self._obs = self._envs.reset(options={"reset_mask": np.isin(range(self.num_envs), env_ids.tolist())})[0]
 
     def close(self) -> None:
@@ -92,10 +96,7 @@ def _set_task(env: gymnasium.Env, task: Mapping[str, float]) -> None:
     for name, value in task.items():
         if not env.has_wrapper_attr(name) or not isinstance(env.get_wrapper_attr(name), Real):
             numbers = [key for key, held in vars(env.unwrapped).items() if isinstance(held, Real) and key[0] != "_"]
-            raise UserError(
-                f"curriculum.parameters: the environment has no method set_task, and no number {name!r}. "
-                f"It has: {', '.join(numbers) or 'none'}."
-            )
+            raise AttributeError(f"no method set_task, and no number {name!r}. It has: {', '.join(numbers)}.")
         env.set_wrapper_attr(name, value)
 
 

@@ -137,9 +137,7 @@ class _Run:
 
     def _log(self, evaluates: bool) -> None:
         began = time.perf_counter()
-        row, outcomes = self._loop.take_metrics()
-        self._folder.append_choices(row["step"], outcomes)
-        row["train_time"] = began - self._began
+        row = self._loop.take_metrics() | self._loop.log_choices(self._folder) | {"train_time": began - self._began}
         if evaluates:
             with self._loop.interrupts.allowed():
                 row |= self._evaluate(self._loop.learner.get_inference_policy("cpu"))
@@ -151,5 +149,6 @@ class _Run:
     def _save(self) -> None:
         step, checkpoints = self._loop.steps, self._folder.checkpoints
         if step and step not in checkpoints.steps():
+            self._loop.log_choices(self._folder)
             state = {"config": self._settings, "loop": self._loop.state_dict()}
             checkpoints.save(step, state, keep=self._config.save_total_limit)

@@ -13,12 +13,13 @@ from grpo.control.config import RunnerConfig
 from grpo.control.envs import Envs
 from grpo.control.metrics import Meter, episode_means, means
 from grpo.control.sac import SAC
-from grpo.curriculum.stream import Outcome, choice_metrics
+from grpo.curriculum.stream import choice_metrics
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import check_format
 from grpo.runtime.interrupts import Interrupts
 from grpo.runtime.ranks import Ranks
+from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.seeds import derive_seed
 
 FORMAT_VERSION = 1
@@ -76,8 +77,16 @@ class Loop:
             with self.interrupts.allowed():  # one that came since the last step must still reach the caller
                 pass
 
-    def take_metrics(self) -> tuple[dict[str, Any], list[Outcome]]:
-        """A row about all ranks and all iterations since the last one, and the curriculum's episodes in them."""
+    def log_choices(self, folder: RunFolder | None) -> dict[str, float]:
+        """Writes the curriculum's episodes since the last call, and returns their metrics. Call it before a save."""
+        of_ranks = self._ranks.each(self._meter.take_outcomes, [None] * self._ranks.count)
+        outcomes = [outcome for own in of_ranks for outcome in own]
+        if folder:
+            folder.append_choices(self.steps, outcomes)
+        return choice_metrics(outcomes)
+
+    def take_metrics(self) -> dict[str, Any]:
+        """A row about all ranks and all iterations since the last one."""
         windows = self._ranks.each(self._meter.take, [None] * self._ranks.count)
         in_turn = zip_longest(*(window.episodes for window in windows))
         self._episodes.extend(episode for episodes in in_turn for episode in episodes if episode)
@@ -85,8 +94,7 @@ class Loop:
         if "Perf/learning_time" in row:
             row["Perf/total_fps"] = self.steps_per_iteration / (row["Perf/collection_time"] + row["Perf/learning_time"])
             row["staleness/max"] = max(window.staleness for window in windows)
-        outcomes = [outcome for window in windows for outcome in window.outcomes]
-        return row | choice_metrics(outcomes), outcomes
+        return row
 
     def state_dict(self) -> dict[str, Any]:
         state = self.learner.state_dict()

@@ -31,7 +31,6 @@ class Window:
     sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
     counts: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     episodes: list[list[float]] = field(default_factory=list)  # the return and length of each that ended
-    outcomes: list[Outcome] = field(default_factory=list)
     staleness: int = 0
 
     def add(self, name: str, total: float | Tensor, count: int = 1) -> None:
@@ -41,7 +40,7 @@ class Window:
 
 class Meter:
     def __init__(self, num_envs: int, device: torch.device) -> None:
-        self._window = Window()
+        self._window, self._outcomes = Window(), list[Outcome]()
         self._running = torch.zeros(num_envs, 2, device=device)  # each episode's return and length so far
 
     def count(self, step: Step, version: int, updated: Mapping[str, float], times: Mapping[str, float]) -> None:
@@ -51,7 +50,7 @@ class Meter:
         if (dones := step.transitions["dones"].to(running.device)).any():
             window.episodes += running[dones].tolist()
             running[dones] = 0
-        window.outcomes += step.outcomes
+        self._outcomes += step.outcomes
         for name, values in step.logged:
             window.add(name, values.sum(), len(values))
         for name, value in updated.items():
@@ -64,6 +63,10 @@ class Meter:
         window, self._window = self._window, Window()
         window.sums = {name: float(total) for name, total in window.sums.items()}
         return window
+
+    def take_outcomes(self, _share: None = None) -> list[Outcome]:
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
 
 
 def means(windows: Sequence[Window]) -> dict[str, float]:

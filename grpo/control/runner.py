@@ -122,10 +122,8 @@ class OffPolicyRunner:
 
         def after_each() -> None:
             if loop.iteration % config.log_interval == 0 or loop.iteration == last:
-                row, outcomes = loop.take_metrics()
-                show(bar, row)
+                show(bar, row := loop.take_metrics() | loop.log_choices(folder))
                 if folder:
-                    folder.append_choices(loop.steps, outcomes)
                     folder.append_metrics(row)
                     track(row | {"step": loop.iteration, "Perf/total_steps": loop.steps})
             if config.save_interval and loop.iteration % config.save_interval == 0 and loop.iteration != last:
@@ -147,6 +145,7 @@ class OffPolicyRunner:
     def _save_in_log_dir(self) -> None:
         if not self._folder:
             return
+        self._loop.log_choices(self._folder)
         self.save(path := self._folder.path / f"model_{self._loop.iteration}.pt")
         self._written = [*(earlier for earlier in self._written if earlier != path), path]
         while len(self._written) > (self._config.save_total_limit or len(self._written)):

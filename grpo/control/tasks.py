@@ -49,10 +49,10 @@ class Tasks:
         self._stream.load_state_dict(state)
 
     def _assign(self, indices: Sequence[int]) -> None:
+        self._returns[list(indices)] = 0  # first, since an interrupt may land in a long proposal
         tasks = self._stream.take(len(indices))
         set_tasks(self._env, indices, tasks)
         self._current |= zip(indices, tasks, strict=True)
-        self._returns[list(indices)] = 0
         self._partial.difference_update(indices)
 
 

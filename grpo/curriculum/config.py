@@ -85,6 +85,12 @@ class TaskSettings(Section):
             raise ValueError("with both active_learning and learnability, say which is the sampler")
         return {**given, "sampler": samplers[0].removesuffix("_learning")}
 
+    @model_validator(mode="after")
+    def _check_capacity(self) -> Self:
+        if self.sampler == "active" and self.active_learning.capacity < 2 * self.num_batch:
+            raise ValueError("active_learning.capacity must hold two rounds of num_batch tasks, to see a gain")
+        return self
+
 
 class CurriculumConfig(TaskSettings):
     num_batch: PositiveInt = 8

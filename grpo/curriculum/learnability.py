@@ -1,5 +1,6 @@
 """Prefers tasks that are sometimes solved: those whose success rate p has a high p(1 - p)."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,14 @@ _CANDIDATES = 1024
 _PRIOR_RESULTS = 0.1  # the weight of p = 1/2, which makes a task far from any result look worth trying
 
 
+def widened(extremes: Sequence[float], seen: Iterable[float]) -> list[float]:
+    """The worst and the best so far; empty before any."""
+    values = [*extremes, *seen]
+    return [min(values), max(values)] if values else []
+
+
 def success_rate(performance: Any, worst: float, best: float) -> Any:
-    """A performance between 0 and 1 is the rate itself. On a wider scale it is its place between the extremes seen."""
-    worst, best = min(worst, 0), max(best, 1)
-    return (performance - worst) / (best - worst)
+    return (performance - worst) / ((best - worst) or 1)
 
 
 def learnability(rate: Any) -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from grpo.curriculum.config import CurriculumConfig
-from grpo.curriculum.learnability import learnability, success_rate
+from grpo.curriculum.config import CurriculumConfig, ParameterRange
+from grpo.curriculum.learnability import learnability, success_rate, widened
 from grpo.curriculum.sources import ShuffledTasks
-from grpo.curriculum.space import Parameters, as_number
+from grpo.curriculum.space import Parameters, Space, as_number
 from grpo.curriculum.stream import Outcome, TaskStream
 from grpo.runtime.errors import UserError
 from grpo.runtime.records import Task
@@ -26,19 +26,22 @@ class LearnableRows(ShuffledTasks):
         super().__init__(tasks, seed, shuffle)
         self._exploration = max(config.exploration, 0.01)  # or a data set that is all solved would never give a row
         self._means = np.full(max(task.prompt_id for task in tasks) + 1, np.nan)
-        self._extremes = [0.0, 1.0]
+        self._extremes: list[float] = []
 
     def next(self) -> Task:
         while True:
             task = super().next()
-            preference = learnability(success_rate(self._means[task.prompt_id], *self._extremes))
+            if np.isnan(mean := self._means[task.prompt_id]):
+                return task
+            preference = learnability(success_rate(mean, *self._extremes))
             chance = derive_seed(self._seed, "keep", self._drawn) / 2**63
-            if np.isnan(preference) or chance < self._exploration + (1 - self._exploration) * preference:
+            if chance < self._exploration + (1 - self._exploration) * preference:
                 return task
 
     def observe(self, prompt_id: Any, rewards: Sequence[float]) -> Outcome:
-        self._means[prompt_id], seen = fmean(rewards), [*self._extremes, *rewards]
-        self._extremes = [min(seen), max(seen)]
+        self._extremes = widened(self._extremes, rewards)
+        if self._extremes:
+            self._means[prompt_id] = fmean(rewards) if rewards else self._extremes[0]
         return _outcome(prompt_id, {}, rewards)
 
     def state_dict(self) -> dict[str, Any]:
@@ -54,35 +57,34 @@ class LearnableRows(ShuffledTasks):
 class RowsByColumns(ShuffledTasks):
     """The parameters are columns. It gives the row nearest to each proposal, and of equally near ones any.
 
-    The uniform sampler is the plain shuffle, with its choices logged.
+    The sampler sees each value as its rank among the column's distinct values. So gaps and outliers in the data do not
+    send many proposals to a few rows. The uniform sampler is the plain shuffle, with its choices logged.
     """
 
     def __init__(self, tasks: Sequence[Task], seed: int, shuffle: bool, config: CurriculumConfig, table: str) -> None:
         super().__init__(tasks, seed, shuffle)
-        self._is_uniform = config.sampler == "uniform"
-        self._stream = TaskStream(config, derive_seed(seed, "curriculum"))
-        self._points = np.array([self._point_of(task, table) for task in tasks])
-        if len(outside := np.argwhere((self._points < 0) | (self._points > 1))):
-            task, name = tasks[outside[0, 0]], list(self._stream.space.ranges)[outside[0, 1]]
-            raise UserError(
-                f"{table}, row {task.prompt_id + 1}: {name} is {task.columns[name]}, "
-                f"outside the range in curriculum.parameters.{name}."
-            )
+        self._is_uniform, space = config.sampler == "uniform", Space(config.parameters)
+        points = np.array([_point_of(task, space, table) for task in tasks])
+        self._names, self._places = list(space.ranges), {task.prompt_id: place for place, task in enumerate(tasks)}
+        self._ranks = np.stack([np.unique(column, return_inverse=True)[1] for column in points.T], 1)
+        self._counts = self._ranks.max(0) + 1
+        ranges = [ParameterRange(min_value=0, max_value=count - 1, integer=True) for count in self._counts.tolist()]
+        of_ranks = config.model_copy(update={"parameters": dict(zip(self._names, ranges, strict=True))})
+        self._stream = TaskStream(of_ranks, derive_seed(seed, "curriculum"))
 
     def next(self) -> Task:
         if self._is_uniform:
             return super().next()
         (wanted,) = self._stream.take(1)
-        distances = ((self._points - self._stream.space.point_of(wanted)) ** 2).sum(1)
+        distances = (((self._ranks - list(wanted.values())) / self._counts) ** 2).sum(1)
         nearest = np.flatnonzero(distances == distances.min())
         self._drawn += 1
         return self._tasks[nearest[derive_seed(self._seed, "row", self._drawn) % len(nearest)]]
 
     def observe(self, prompt_id: Any, rewards: Sequence[float]) -> Outcome:
-        columns = self.get(prompt_id).columns
-        outcome = _outcome(prompt_id, {name: as_number(columns[name]) for name in self._stream.space.ranges}, rewards)
-        self._stream.observe([outcome])
-        return outcome
+        columns, ranks = self.get(prompt_id).columns, self._ranks[self._places[prompt_id]].tolist()
+        self._stream.observe_group(dict(zip(self._names, ranks, strict=True)), rewards)
+        return _outcome(prompt_id, {name: as_number(columns[name]) for name in self._names}, rewards)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"stream": self._stream.state_dict()}
@@ -90,12 +92,6 @@ class RowsByColumns(ShuffledTasks):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._stream.load_state_dict(state["stream"])
-
-    def _point_of(self, task: Task, table: str) -> list[float]:
-        try:
-            return self._stream.space.point_of(task.columns)
-        except UserError as error:
-            raise UserError(f"{table}, row {task.prompt_id + 1}: {error}") from None
 
 
 class GeneratedTasks:
@@ -117,9 +113,8 @@ class GeneratedTasks:
         return self._make(prompt_id, self._unanswered[prompt_id])
 
     def observe(self, prompt_id: Any, rewards: Sequence[float]) -> Outcome:
-        outcome = _outcome(prompt_id, self._unanswered.pop(prompt_id), rewards)
-        self._stream.observe([outcome])
-        return outcome
+        self._stream.observe_group(parameters := self._unanswered.pop(prompt_id), rewards)
+        return _outcome(prompt_id, parameters, rewards)
 
     def state_dict(self) -> dict[str, Any]:
         return {"drawn": self._drawn, "unanswered": list(self._unanswered.items()), "stream": self._stream.state_dict()}
@@ -130,4 +125,11 @@ class GeneratedTasks:
 
 
 def _outcome(prompt_id: int, parameters: Parameters, rewards: Sequence[float]) -> Outcome:
-    return {"prompt_id": prompt_id, "parameters": parameters, "performance": fmean(rewards)}
+    return {"prompt_id": prompt_id, "parameters": parameters, "performance": fmean(rewards) if rewards else None}
+
+
+def _point_of(task: Task, space: Space, table: str) -> list[float]:
+    try:
+        return space.point_of(task.columns)
+    except UserError as error:
+        raise UserError(f"{table}, row {task.prompt_id + 1}: {error}") from None

@@ -28,13 +28,13 @@ class Space:
         return task
 
     def point_of(self, task: Mapping[str, Any]) -> list[float]:
-        """It lies outside the cube if the task is out of range."""
         point = []
         for name, limits in self.ranges.items():
-            if not math.isfinite(value := as_number(task.get(name))):
-                raise UserError(f"The parameter {name!r} must be a number, not {task.get(name)!r:.40}.")
-            offset = value + limits.integer / 2 - limits.min_value
-            point.append(offset / _width(limits) if _width(limits) else 0.5 + np.sign(offset))
+            low, high, width = limits.min_value, limits.max_value, _width(limits)
+            slack = 1e-6 * max(abs(low), abs(high))  # it may have been through float32
+            if not low - slack <= (value := as_number(task.get(name))) <= high + slack:
+                raise UserError(f"{name} must be a number from {low:g} to {high:g}, not {task.get(name)!r:.40}.")
+            point.append((value + limits.integer / 2 - low) / width if width else 0.5)
         return point
 
     def rounded(self, points: Points) -> Points:

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from grpo.curriculum.behavior import Behavior
 from grpo.curriculum.config import TaskSettings
-from grpo.curriculum.manager import Behavior
+from grpo.curriculum.learnability import widened
 from grpo.curriculum.space import Parameters
 
 Outcome = dict[str, Any]  # a line of curriculum.jsonl: `parameters` and `performance`, and for a group `prompt_id`
@@ -16,6 +17,7 @@ class TaskStream:
         self._behavior, self._repeats = Behavior(settings, seed), settings.num_repeat
         self.space = self._behavior.space
         self._proposed: list[Parameters] = []
+        self._extremes: list[float] = []  # of single rewards
 
     def take(self, count: int) -> list[Parameters]:
         if (missing := count - len(self._proposed)) > 0:
@@ -26,12 +28,21 @@ class TaskStream:
     def observe(self, outcomes: Sequence[Outcome]) -> None:
         self._behavior.record((outcome["parameters"], outcome["performance"]) for outcome in outcomes)
 
+    def observe_group(self, parameters: Parameters, rewards: Sequence[float]) -> None:
+        """A group with no rewards teaches nothing, so it counts as the worst."""
+        self._extremes = widened(self._extremes, rewards)
+        if self._extremes:
+            self._behavior.place_between(self._extremes)
+            self._behavior.record([(parameters, fmean(rewards) if rewards else self._extremes[0])])
+
     def state_dict(self) -> dict[str, Any]:
-        return {"behavior": self._behavior.state_dict(), "proposed": list(self._proposed)}
+        return {"behavior": self._behavior.state_dict(), "proposed": list(self._proposed), "extremes": self._extremes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._behavior.load_state_dict(state["behavior"])
-        self._proposed = list(state["proposed"])
+        self._proposed, self._extremes = list(state["proposed"]), state["extremes"]
+        if self._extremes:
+            self._behavior.place_between(self._extremes)
 
 
 def choice_metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from collections import Counter
 
 import pytest
@@ -70,6 +71,18 @@ def test_the_runner_sets_only_environments_that_reset_and_reports_only_whole_epi
     env = Paid(32)
     runner(env, tmp_path / "cut").learn(6, init_at_random_ep_len=True)
     assert Counter(round(total / pay) for pay, total in chosen(tmp_path / "cut"))[3] == 31
+
+
+def test_an_interrupt_loses_no_line_of_the_log_and_other_parameters_are_refused(tmp_path):
+    env = Paid()
+    first, step = runner(env, tmp_path, log_interval=100), env.step
+    env.step = lambda actions: signal.raise_signal(signal.SIGINT) if len(env.actions) == 6 else step(actions)
+    with pytest.raises(KeyboardInterrupt):
+        first.learn(50)
+    assert len(chosen(tmp_path)) == 5
+    other = runner(Paid(), None, curriculum={"parameters": {"pay": {"min_value": 10, "max_value": 30}}})
+    with pytest.raises(UserError, match="The saved curriculum has the parameters"):
+        other.load(tmp_path / "model_6.pt")
 
 
 @pytest.mark.slow

@@ -80,6 +80,13 @@ def test_there_is_one_refit_a_round_on_the_mean_of_the_repeats(monkeypatch):
     assert one.update("walk", [({"x": 0}, 0)]) == (True, False)
 
 
+def test_repeats_are_averaged_when_more_tasks_than_a_round_were_asked_for():
+    one = manager(num_repeat=2, num_batch=2, learnability={})
+    tasks = one.get_tasks("walk", 4)
+    one.update("walk", zip(tasks, range(8), strict=True))
+    assert [row[1:] for row in one.state_dict()["behaviors"]["walk"]["results"]] == [[0, 2], [0, 3], [1, 4], [1, 5]]
+
+
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_a_restored_manager_proposes_what_the_original_would(sampler, tmp_path):
     settings = {"walk": {"parameters": UNIT, "num_batch": 2, **SAMPLERS[sampler]}}
@@ -104,7 +111,7 @@ def test_a_state_that_is_absent_damaged_or_another_is_refused_and_none_is_overwr
     TaskManager(settings, state_path=path).get_tasks("walk", 1)
     with pytest.raises(UserError, match="Pass restore=True"):
         TaskManager(settings, state_path=path)
-    with pytest.raises(UserError, match="the settings do not"):
+    with pytest.raises(UserError, match="and this one has"):
         TaskManager({"walk": {"parameters": {"x": {"min_value": 0, "max_value": 2}}}}, True, state_path=path)
     newer = json.dumps(json.loads(path.read_text()) | {"format_version": 99})
     for text, message in [(newer, "Upgrade grpo"), (newer[:20], "is damaged"), ("[]", "is damaged")]:
@@ -120,6 +127,7 @@ def test_a_state_that_is_absent_damaged_or_another_is_refused_and_none_is_overwr
         ({"parameters": {"x": {"min_value": 2, "max_value": 1}}}, "parameters.x: min_value 2 is above max_value 1"),
         ({"parameters": {"x": {"min_value": 0}}}, "parameters.x.max_value: Field required"),
         ({"parameters": {"x": {"min_value": 0, "max_value": 1.5, "integer": True}}}, "whole numbers"),
+        ({"active_learning": {}, "num_batch": 200}, "must hold two rounds"),
         ({"num_repeats": 2}, "Did you mean num_repeat"),
         ({"active_learning": {}, "learnability": {}}, "say which"),
     ],
@@ -135,16 +143,16 @@ def test_a_section_chooses_its_sampler_unless_one_is_named():
     assert TaskSettings(**TaskSettings().model_dump()).sampler == "uniform"
 
 
-@pytest.mark.parametrize("bad", [({"x": 0.5}, math.nan), ({"x": 0.5}, None), ({"y": 0.5}, 1.0)])
+@pytest.mark.parametrize("bad", [({"x": 0.5}, math.nan), ({"x": 0.5}, None), ({"y": 0.5}, 1.0), ({"x": 50}, 1.0), 1.0])
 def test_a_bad_result_is_refused_with_those_beside_it(bad):
     one = manager(learnability={})
     before = one.state_dict()
-    with pytest.raises(UserError, match=r"has no result|'x' must be a number"):
+    with pytest.raises(UserError, match=r"has no result|x must be a number from 0 to 1|must be a pair"):
         one.update("walk", [({"x": 0.1}, 1.0), bad])
     assert one.state_dict() == before
 
 
-@pytest.mark.parametrize(("worst", "best"), [(0, 1), (-1000, 200)])
+@pytest.mark.parametrize(("worst", "best"), [(0, 1), (1, 2), (-1600, -200)])
 def test_learnability_draws_in_proportion_to_p_times_one_less_p(worst, best):
     one = manager(exploration=0.25, learnability={"capacity": 1001, "bandwidth": 0.02})
     one.update("walk", [({"x": x}, worst + (best - worst) * x) for x in np.linspace(0, 1, 1001)])

@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 
 from grpo.curriculum.config import PromptCurriculumConfig
-from grpo.curriculum.prompts import LearnableRows
+from grpo.curriculum.prompts import LearnableRows, RowsByColumns
 from grpo.runtime.errors import UserError
 from grpo.runtime.records import Task
 from tests.runs import assert_same_run, make_trainer, metrics, read_lines, rollouts, train
@@ -91,8 +91,22 @@ def test_uniform_over_columns_is_the_plain_shuffle(tiny_model, tmp_path):
     assert [path.parent.name for path in tmp_path.glob("*/curriculum.jsonl")] == ["logged"]
 
 
-def test_a_row_is_kept_by_how_learnable_its_last_group_was():
-    groups = [[0, 0], [1, 1], [0, 1], [0, 0, 0, 1]]
+@pytest.mark.parametrize(("wrong", "right"), [(0, 1), (1, 2), (-1, 0), (0, 0.2)])
+def test_the_learnable_level_is_found_on_any_scale_of_reward_and_among_gaps_in_the_data(wrong, right):
+    groups = {1: [right] * 2, 2: [wrong, right], 3: [wrong] * 2, 4: [], 900: [wrong] * 2}
+    tasks = [Task(number, "", [], {"level": level}) for number, level in enumerate(groups)]
+    config = PromptCurriculumConfig(sampler="learnability", parameters={"level": {"min_value": 0, "max_value": 1000}})
+    source, drawn = RowsByColumns(tasks, 0, True, config, "rows"), Counter()
+    for _ in range(300):
+        task = source.next()
+        source.observe(task.prompt_id, groups[task.columns["level"]])
+        drawn[task.columns["level"]] += 1
+    assert drawn.pop(2) > 120 and max(drawn.values()) < 65  # uniform gives 60 each
+
+
+@pytest.mark.parametrize("wrong", [0, -3])
+def test_a_row_is_kept_by_how_learnable_its_last_group_was(wrong):
+    groups = [[wrong + reward for reward in group] for group in ([0, 0], [1, 1], [0, 1], [0, 0, 0, 1])]
     tasks = [Task(number, "", [], {}) for number in range(5)]
     source = LearnableRows(tasks, 0, True, PromptCurriculumConfig(exploration=0.2))
     assert sorted(source.next().prompt_id for _ in tasks) == [0, 1, 2, 3, 4]
@@ -106,8 +120,8 @@ def test_a_row_is_kept_by_how_learnable_its_last_group_was():
     ("rows", "curriculum", "message"),
     [
         ([{"prompt": "a"}], {"parameters": LEVEL}, "has no 'level'. It has: prompt"),
-        ([*ROWS, {"prompt": "a", "level": "hard"}], {"parameters": LEVEL}, "row 21: .* must be a number, not 'hard'"),
-        ([*ROWS, {"prompt": "a", "level": 6}], {"parameters": LEVEL}, "row 21: level is 6, outside the range"),
+        ([*ROWS, {"prompt": "a", "level": "hard"}], {"parameters": LEVEL}, "row 21: level must be a number from 1"),
+        ([*ROWS, {"prompt": "a", "level": 6}], {"parameters": LEVEL}, "row 21: .* from 1 to 5, not 6"),
         (ROWS, generated(), "either curriculum.generator or data"),
         (None, generated("not_a_row"), "must return a dict of columns"),
         (None, generated("half_right_at_four"), "failed on .*'seed'.*TypeError"),
