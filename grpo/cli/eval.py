@@ -35,9 +35,12 @@ def _of_training_run(run: GRPOConfig, data_flags: dict[str, Any]) -> dict[str, A
     kept["rollout"] = run.rollout.model_dump(include=set(SamplingConfig.model_fields))
     if run.rollout.eval_temperature is not None:
         kept["rollout"]["temperature"] = run.rollout.eval_temperature
-    if data_flags.keys() & {"path", "split"}:
-        for key in ("eval_path", "eval_split", "eval_size", "split", *["subset"] * ("path" in data_flags)):
+    if data_flags.keys() & {"path", "mixture", "split"}:
+        source = ("path", "mixture", "subset") if data_flags.keys() & {"path", "mixture"} else ()
+        for key in ("eval_path", "eval_split", "eval_size", "split", *source):
             del kept["data"][key]
+        for one in kept["data"].get("mixture", []):
+            del one["split"]
     elif not data_flags.keys() & {"eval_path", "eval_split"} and not any(
         kept["data"][f"eval_{key}"] for key in ("path", "split", "size")
     ):

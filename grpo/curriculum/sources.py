@@ -65,6 +65,8 @@ class ShuffledTasks:
         return {"drawn": self._drawn, "size": len(self._tasks)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "size" not in state:
+            raise UserError("The checkpoint was made with a stream of prompts. Use the same data, or a new output_dir.")
         if state["size"] != len(self._tasks):
             raise UserError(
                 f"The checkpoint was made with {state['size']} training prompts, and there are now "

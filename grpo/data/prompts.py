@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 
 from grpo.data.config import DataConfig
-from grpo.data.tables import Table
+from grpo.data.tables import Table, is_prefilled
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.records import Prompt, Task
 
 _ROWS_PER_BATCH = 1024
+
+
+class AllTooLong(UserError):
+    """No prompt of a table is within the limit."""
 
 
 def prompt_limit(config: DataConfig, context: int | None, max_completion_length: int) -> int | None:
@@ -34,16 +38,19 @@ def make_tasks(
     rows, tasks = list(table.rows.items()), []
     for start in range(0, len(rows), _ROWS_PER_BATCH):
         batch = rows[start : start + _ROWS_PER_BATCH]
-        prompts = [with_lead(row[config.prompt_column], config, chat) for _, row in batch]
-        tokenized = _tokenize(prompts, tokenizer, table.name, tools)
+        prompts = [with_lead(row[table.prompt_column], config, chat) for _, row in batch]
+        texts = [_render(prompt, config, tokenizer, table.name, tools) for prompt in prompts]
+        tokenized = _tokenize(prompts, texts, tokenizer)
         for (number, row), prompt, ids in zip(batch, prompts, tokenized, strict=True):
             if not ids:
-                raise UserError(f"{table.name}, row {number + 1}: the tokenizer gives no tokens for this prompt.")
+                raise UserError(f"{table.place(number)}: the tokenizer gives no tokens for this prompt.")
             if limit is None or len(ids) <= limit:
                 columns = {name: value for name, value in row.items() if name != "prompt"}
-                tasks.append(Task(number, prompt, np.array(ids, dtype=np.int32), columns))
+                tasks.append(
+                    Task(number, _with_prefill(prompt, config.prefill), np.array(ids, dtype=np.int32), columns)
+                )
     if not tasks:
-        raise UserError(
+        raise AllTooLong(
             f"All {len(rows)} prompts in {table.name} are longer than {limit} tokens. "
             "Raise data.max_prompt_length, or lower rollout.max_completion_length."
         )
@@ -67,8 +74,13 @@ def with_lead(prompt: Prompt, config: DataConfig, chat: bool) -> Prompt:
     return lead + turns
 
 
-def _tokenize(prompts: list[Prompt], tokenizer: Any, name: str, tools: Sequence[Any]) -> list[list[int]]:
-    texts = [prompt if isinstance(prompt, str) else _render(prompt, tokenizer, name, tools) for prompt in prompts]
+def _with_prefill(prompt: Prompt, prefill: str) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt + prefill
+    return [*prompt, {"role": "assistant", "content": prefill}] if prefill and not is_prefilled(prompt) else prompt
+
+
+def _tokenize(prompts: list[Prompt], texts: list[str], tokenizer: Any) -> list[list[int]]:
     # A template writes its own special tokens, and a string may start with BOS: adding more would double it.
     bos = tokenizer.bos_token
     bare = [isinstance(prompt, str) and not (bos and prompt.startswith(bos)) for prompt in prompts]
@@ -79,10 +91,19 @@ def _tokenize(prompts: list[Prompt], tokenizer: Any, name: str, tools: Sequence[
     return [next(encoded[add]) for add in bare]
 
 
-def _render(messages: list[dict[str, Any]], tokenizer: Any, name: str, tools: Sequence[Any]) -> str:
+def _render(prompt: Prompt, config: DataConfig, tokenizer: Any, name: str, tools: Sequence[Any]) -> str:
+    """`data.prefill` does not go through the template, which may trim it or, as Qwen3's does, close a `<think>`."""
+    if isinstance(prompt, str):
+        return prompt + config.prefill
     if not tokenizer.chat_template:
-        raise UserError("The model's tokenizer has no chat template. Use string prompts, with data.chat auto or false.")
+        raise UserError(
+            "The model's tokenizer has no chat template. Give it one in data.chat_template, "
+            "or use string prompts, with data.chat auto or false."
+        )
+    goes_on = is_prefilled(prompt)
+    options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on, **config.chat_template_kwargs}
     try:
-        return tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, add_generation_prompt=True)
+        text = tokenizer.apply_chat_template(prompt, tools=tools or None, tokenize=False, **options)
     except Exception as error:  # a template can raise anything
-        raise UserError(f"The chat template refuses {messages!r:.200} in {name}. {brief(error)}") from None
+        raise UserError(f"The chat template refuses {prompt!r:.200} in {name}. {brief(error)}") from None
+    return text if goes_on else text + config.prefill

@@ -25,7 +25,9 @@ def was_saved_to_disk(folder: Path) -> bool:
     return (folder / "dataset_dict.json").exists() or (folder / "state.json").exists()
 
 
-def read_rows(source: str, subset: str | None, split: str, header_names: Collection[str]) -> Placed:
+def read_rows(
+    source: str, subset: str | None, split: str, header_names: Collection[str], streaming: bool = False
+) -> Placed:
     """A table's header is the line that has one of `header_names`."""
     path = Path(source).expanduser()
     if source in BUILT_IN:
@@ -49,10 +51,12 @@ def read_rows(source: str, subset: str | None, split: str, header_names: Collect
         if was_saved_to_disk(path):
             loaded = datasets.load_from_disk(str(path))
         else:
-            loaded = datasets.load_dataset(str(path), subset, split=None if split == "auto" else split)
+            loaded = datasets.load_dataset(
+                str(path), subset, split=None if split == "auto" else split, streaming=streaming
+            )
     except Exception as error:  # the Hub, Arrow and each builder have errors of their own
         raise UserError(f"Cannot load the data set {source}. {brief(error.__cause__ or error)}") from None
-    if isinstance(loaded, datasets.DatasetDict):
+    if isinstance(loaded, datasets.DatasetDict | datasets.IterableDatasetDict):
         wanted = [split] if split != "auto" else list(loaded) if len(loaded) == 1 else _SPLITS_TO_MEASURE_ON
         if not (offered := [name for name in wanted if name in loaded]):
             raise UserError(f"Choose one of the splits of {source} in data.split: {', '.join(loaded)}.")
@@ -61,8 +65,8 @@ def read_rows(source: str, subset: str | None, split: str, header_names: Collect
 
 
 def numbered(rows: Any, name: str) -> Placed:
-    if isinstance(rows, str) or not isinstance(rows, Sequence | datasets.Dataset):
-        raise UserError(f"{name} must be a datasets.Dataset or a list of dicts, not {type(rows).__name__}.")
+    if isinstance(rows, str) or not isinstance(rows, Sequence | datasets.Dataset | datasets.IterableDataset):
+        raise UserError(f"{name} must be a Dataset, an IterableDataset or a list of dicts, not {type(rows).__name__}.")
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 

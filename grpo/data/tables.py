@@ -1,15 +1,25 @@
-"""Opens the training and held-out rows, wherever they are, and checks their prompts."""
+"""Rows held in memory, with their prompts checked."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from grpo.data.config import DataConfig, EvalDataConfig
+from grpo.data.config import DataConfig
 from grpo.data.files import Row, column_key, missing_column
-from grpo.data.sources import Placed, has_splits, numbered, read_rows, tidied
+from grpo.data.sources import Placed, tidied
+from grpo.data.streams import Stream
+from grpo.data.templates import PromptTemplate
 from grpo.runtime.errors import UserError
+
+
+class Part(NamedTuple):
+    """One data set of a mixture."""
+
+    name: str
+    weight: float
+    numbers: range
 
 
 @dataclass(frozen=True)
@@ -19,51 +29,16 @@ class Table:
     name: str
     columns: list[str]
     rows: dict[int, Row]
+    prompt_column: str = "prompt"
+    parts: tuple[Part, ...] = ()  # of a mixture, whose rows are numbered one set after another
+    stream: Stream | None = None  # of which `rows` are only the first
 
     def subset(self, numbers: Iterable[int]) -> "Table":
         return replace(self, rows={number: self.rows[number] for number in sorted(numbers)})
 
-
-def open_tables(
-    config: DataConfig, wanted: Collection[str] = (), train: Any = None, held_out: Any = None, name: str | None = None
-) -> tuple[Table, Table | None]:
-    """`train` and `held_out` are rows from Python, which `name` may have made. Rewards ask for `wanted` columns."""
-
-    def table(rows: Any, argument: str, path: str | None, split: str) -> Table:
-        if rows is not None:
-            return checked_table(name or argument, numbered(rows, argument), config.prompt_column, wanted)
-        if path is None:
-            raise UserError("There is no data to train on. Set data.path to a file or a Hub id.")
-        return checked_table(
-            path, read_rows(path, config.subset, split, [config.prompt_column]), config.prompt_column, wanted
-        )
-
-    training = table(train, "train_dataset", config.path, config.split)
-    if config.eval_size == 0:
-        return training, None
-    if held_out is not None or config.eval_path or config.eval_split:
-        if held_out is None and not config.eval_path and not has_splits(config.path):
-            raise UserError("data.eval_split needs a Hub data set. Use data.eval_path or data.eval_size instead.")
-        separate = table(held_out, "eval_dataset", config.eval_path or config.path, config.eval_split or "test")
-        return training, separate.subset(sample(len(separate.rows), config.eval_size or len(separate.rows)))
-    if config.eval_size is None:
-        return training, None
-    if config.eval_size >= len(training.rows):
-        raise UserError(
-            f"data.eval_size = {config.eval_size} leaves none of the {len(training.rows)} rows to train on."
-        )
-    held = sample(len(training.rows), config.eval_size)
-    return training.subset(training.rows.keys() - held), training.subset(held)
-
-
-def open_table_to_measure(config: EvalDataConfig, wanted: Collection[str]) -> Table:
-    """The held-out set, where the settings make one, so that those of a training run measure what it measured."""
-    path, split = config.to_measure
-    name = f"{path} ({split})" if has_splits(path) and split != "auto" else path
-    table = checked_table(
-        name, read_rows(path, config.subset, split, [config.prompt_column]), config.prompt_column, wanted
-    )
-    return table.subset(sample(len(table.rows), config.eval_size or len(table.rows)))
+    def place(self, number: int) -> str:
+        part = next((part for part in self.parts if number in part.numbers), None)
+        return f"{part.name}, row {number - part.numbers.start + 1}" if part else f"{self.name}, row {number + 1}"
 
 
 def sample(rows: int, size: int) -> set[int]:
@@ -71,18 +46,25 @@ def sample(rows: int, size: int) -> set[int]:
     return set(np.random.default_rng(0).permutation(rows)[:size].tolist())
 
 
-def checked_table(name: str, placed: Placed, prompt_column: str, wanted: Collection[str]) -> Table:
+def checked_table(name: str, placed: Placed, config: DataConfig, wanted: Collection[str]) -> Table:
+    """What a template makes is the column `prompt`, so that rewards get the other columns as they were written."""
+    prompt_column = "prompt" if config.prompt_template else config.prompt_column
     rows = list(tidied(name, placed, (*wanted, prompt_column)))
     if not rows:
         raise UserError(f"{name} has no rows.")
     columns = list(dict.fromkeys(column for _, row in rows for column in row))
+    if config.prompt_template:
+        template = PromptTemplate(config.prompt_template)
+        template.check(columns, name)
+        rows = [(place, row | {"prompt": template.fill(row, f"{name}, {place}")}) for place, row in rows]
+        columns = list(dict.fromkeys([*columns, "prompt"]))
     if prompt_column not in columns:
         raise missing_column(name, prompt_column, columns)
     for place, row in rows:
-        if problem := prompt_problem(row.get(prompt_column)):
+        if problem := _prompt_problem(row.get(prompt_column)):
             raise UserError(f"{name}, {place}: {prompt_column!r} {problem}.")
     blank = dict.fromkeys(columns)
-    return Table(name, columns, {number: blank | row for number, (_, row) in enumerate(rows)})
+    return Table(name, columns, {number: blank | row for number, (_, row) in enumerate(rows)}, prompt_column)
 
 
 def are_messages(value: Any) -> bool:
@@ -91,13 +73,17 @@ def are_messages(value: Any) -> bool:
     )
 
 
-def prompt_problem(prompt: Any) -> str | None:
+def is_prefilled(prompt: Any) -> bool:
+    return isinstance(prompt, list) and column_key(str(prompt[-1]["role"])) == "assistant"
+
+
+def _prompt_problem(prompt: Any) -> str | None:
     if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
         return "is empty"
     if isinstance(prompt, str):
         return None
     if not are_messages(prompt):
         return f"must be a string or a list of messages with `role` and `content`, not {prompt!r:.80}"
-    if column_key(str(prompt[-1]["role"])) == "assistant":
-        return "ends with the assistant's turn, which is the one that the model has to write"
+    if len(prompt) == 1 and is_prefilled(prompt):
+        return "ends with the assistant's turn, and has nothing before it to answer"
     return None

@@ -7,7 +7,8 @@ from pathlib import Path
 from grpo.data.config import DataConfig, EvalDataConfig, PreferenceConfig
 from grpo.data.files import Row
 from grpo.data.preferences import Example, read_preferences
-from grpo.data.tables import Table, open_table_to_measure, sample
+from grpo.data.splits import open_table_to_measure
+from grpo.data.tables import Table, sample
 from grpo.envs.config import EpisodesConfig
 from grpo.evaluation.config import EvalRewardConfig
 from grpo.evaluation.folder import RESPONSES, EvaluationFolder, digest, digest_of_model
@@ -21,6 +22,7 @@ from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
 
 _KEYS_OF_A_RESPONSE = {"prompt_id", "prompt", "completion", "completion_ids"}
+_ONLY_FOR_PROMPTS = ("mixture", "streaming", "prompt_template", "chat_template", "chat_template_kwargs", "prefill")
 
 
 class Examples:
@@ -53,6 +55,10 @@ def open_examples(config: EvalRewardConfig, rewards: Sequence[Reward]) -> Exampl
 
 class _Preferences(Examples):
     def __init__(self, config: EvalRewardConfig, wanted: Collection[str]) -> None:
+        if unused := [key for key in _ONLY_FOR_PROMPTS if getattr(config.data, key)]:
+            raise UserError(
+                f"data.{unused[0]} is for the prompts of a `policy`, and does not apply to preference data."
+            )
         self._data, self._wanted, self.name = config.data, wanted, config.data.to_measure[0]
         self._blank: Row = {}
         self.count = ordered = guessed = 0
@@ -112,8 +118,9 @@ class _Groups(Examples):
     def _columns(self, response: Row) -> Row:
         if not self._table:
             return {}
-        row = self._table.rows.get(response["prompt_id"])
-        if not row or not as_text(response["prompt"]).endswith(as_text(row[self._data.prompt_column])[-200:]):
+        row, prefill = self._table.rows.get(response["prompt_id"]), self._data.prefill
+        end = as_text(row[self._table.prompt_column])[-200:] if row else ""
+        if not row or not as_text(response["prompt"]).endswith((end, end + prefill, f"{end}\n\n{prefill}")):
             raise UserError(
                 f"Row {response['prompt_id'] + 1} of {self._table.name} is not the prompt that the run had there. "
                 "Set data.path to the data as it was."
@@ -146,10 +153,19 @@ class _Logged(_Groups):
         if (run / "rollouts").is_dir():  # these are training prompts, numbered before any were held out
             theirs |= {"eval_path": None, "eval_split": None, "eval_size": None}
         ours = config.data.model_dump(exclude_defaults=True)
-        self._data = validate(PreferenceConfig, theirs | ({"eval_path": None} if "path" in ours else {}) | ours)
-        every_row: EvalDataConfig = self._data.model_copy(update={"eval_size": None})
+        elsewhere: dict[str, object] = {"path": None, "mixture": [], "eval_path": None}
+        self._data = validate(
+            PreferenceConfig, theirs | (elsewhere if ours.keys() & {"path", "mixture"} else {}) | ours
+        )
+        size = None
+        if self._data.streaming:  # as far as the run came
+            size = 1 + max(
+                (group[0].get("prompt_id", 0) for file in self._files for group in read_groups(file)), default=0
+            )
+        every_row: EvalDataConfig = self._data.model_copy(update={"eval_size": size})
+        has_data = every_row.path or every_row.eval_path or every_row.mixture
         try:
-            self._table = open_table_to_measure(every_row, wanted) if every_row.path or every_row.eval_path else None
+            self._table = open_table_to_measure(every_row, wanted) if has_data else None
         except UserError as error:
             raise UserError(f"{error} That is the data of {run}; if it is elsewhere, set data.path.") from None
         self.name = self._table.name if self._table else f"{run}, with no data.path,"

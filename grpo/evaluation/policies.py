@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from grpo.data.files import Row
-from grpo.data.tables import open_table_to_measure
+from grpo.data.splits import open_table_to_measure
 from grpo.evaluation.config import EvalConfig
 from grpo.evaluation.display import show_policies
 from grpo.evaluation.folder import (

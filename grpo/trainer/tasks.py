@@ -4,34 +4,41 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from grpo.curriculum.mixed import MixedTasks
 from grpo.curriculum.prompts import GeneratedTasks, LearnableRows, RowsByColumns
 from grpo.curriculum.sources import ShuffledTasks, TaskSource
 from grpo.curriculum.space import Parameters, Space
-from grpo.data.tables import Table, checked_table, open_tables
+from grpo.curriculum.streamed import StreamedTasks
+from grpo.data.files import Row
+from grpo.data.prompts import AllTooLong
+from grpo.data.splits import ROWS_TRIED, open_tables
+from grpo.data.tables import Table, checked_table
 from grpo.rewards.functions import find_function
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 from grpo.trainer.config import GRPOConfig
 
-_ROWS_TRIED = 32
-
 
 class Prompts:
-    """With a generator, the training table is a sample of its rows, on which the checks at start-up run."""
+    """Where it `is_endless`, the training table is only a sample of the rows, on which the checks at start-up run."""
 
     def __init__(self, config: GRPOConfig, wanted: Collection[str], train_rows: Any, eval_rows: Any) -> None:
         self._config, data, curriculum = config, config.data, config.curriculum
         self._wanted = [*wanted, *curriculum.parameters]
         if curriculum.generator:
-            if data.path or train_rows is not None:
+            if data.path or data.mixture or train_rows is not None:
                 raise UserError("Give either curriculum.generator or data to train on.")
             self._generator = find_function(curriculum.generator, "curriculum.generator")[0]
-            train_rows = self._rows_over_the_range(_ROWS_TRIED)
+            train_rows = self._rows_over_the_range(ROWS_TRIED)
             if eval_rows is None and data.eval_size and not data.eval_path:
                 eval_rows = self._rows_over_the_range(data.eval_size)
         tables = open_tables(data, self._wanted, train_rows, eval_rows, curriculum.generator)
         self.tables = [table for table in tables if table]
+        self.is_endless = bool(curriculum.generator or tables[0].stream)
+        if (tables[0].stream or tables[0].parts) and (curriculum.parameters or curriculum.sampler != "uniform"):
+            kind = "a stream" if tables[0].stream else "data.mixture"
+            raise UserError(f"A curriculum chooses among the rows of one whole data set, so it cannot go with {kind}.")
         name, columns = tables[0].name, tables[0].columns
         if missing := [parameter for parameter in curriculum.parameters if parameter not in columns]:
             raise UserError(f"curriculum.parameters: {name} has no {missing[0]!r}. It has: {', '.join(columns)}.")
@@ -39,11 +46,24 @@ class Prompts:
     def source(self, tasks: list[Task], make_tasks: Callable[[Table], list[Task]]) -> TaskSource:
         config, curriculum, table = self._config, self._config.curriculum, self.tables[0]
 
-        def generate(prompt_id: int, parameters: Parameters) -> Task:
-            row = self._row(parameters, derive_seed(config.seed, "generator", prompt_id))
-            made = checked_table(table.name, [(f"with {parameters}", row)], config.data.prompt_column, self._wanted)
+        def make(prompt_id: int, placed: tuple[str, Row]) -> Task:
+            made = checked_table(table.name, [placed], config.data, self._wanted)
             return make_tasks(replace(table, rows={prompt_id: dict.fromkeys(table.columns) | made.rows[0]}))[0]
 
+        def make_unless_too_long(prompt_id: int, placed: tuple[str, Row]) -> Task | None:
+            try:
+                return make(prompt_id, placed)
+            except AllTooLong:
+                return None
+
+        def generate(prompt_id: int, parameters: Parameters) -> Task:
+            row = self._row(parameters, derive_seed(config.seed, "generator", prompt_id))
+            return make(prompt_id, (f"with {parameters}", row))
+
+        if table.stream:
+            return StreamedTasks(table.stream, make_unless_too_long, config.seed, config.data.shuffle_dataset)
+        if table.parts:
+            return MixedTasks(tasks, config.seed, config.data.shuffle_dataset, table.parts)
         if curriculum.generator:
             return GeneratedTasks(generate, config.seed, curriculum)
         if curriculum.parameters:

@@ -2,12 +2,13 @@ import pytest
 
 from grpo.data.config import DataConfig
 from grpo.data.prompts import make_tasks, prompt_limit
-from grpo.data.tables import open_tables
+from grpo.data.splits import open_tables
 from grpo.runtime.errors import UserError
 from tests.tiny import make_tokenizer
 
 LEAD = {"system_prompt": "S", "few_shot": [{"prompt": "q", "completion": "a"}]}
 OWN_SYSTEM = [{"role": "system", "content": "own"}, {"role": "user", "content": "hi"}]
+BEGUN = [{"role": "user", "content": "hi"}, {"role": "Assistant", "content": "Well, "}]
 
 
 def tasks_of(prompts, template=True, limit=None, **settings):
@@ -27,6 +28,10 @@ def tasks_of(prompts, template=True, limit=None, **settings):
         ("hi", LEAD, "<s>system:S<end>user:q<end>assistant:a<end>user:hi<end>assistant:"),
         ("hi", {**LEAD, "chat": False}, "<s>S\n\nq\na\n\nhi"),
         (OWN_SYSTEM, LEAD, "<s>system:own<end>user:q<end>assistant:a<end>user:hi<end>assistant:"),
+        (BEGUN, {}, "<s>user:hi<end>assistant:Well, "),
+        (BEGUN, {"prefill": "So"}, "<s>user:hi<end>assistant:Well, "),
+        ("hi", {"prefill": "So\n"}, "<s>user:hi<end>assistant:So\n"),
+        ("hi", {"prefill": "\nSo", "template": False}, "<s>hi\nSo"),
     ],
 )
 def test_what_the_model_sees(prompt, settings, seen):
@@ -53,5 +58,5 @@ def test_the_limit_is_the_context_less_the_completion():
 
 
 def test_chat_needs_a_template():
-    with pytest.raises(UserError, match="no chat template"):
+    with pytest.raises(UserError, match=r"no chat template\. Give it one in data\.chat_template"):
         tasks_of([OWN_SYSTEM], template=False)

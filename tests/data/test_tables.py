@@ -5,7 +5,7 @@ from datasets import Dataset
 
 from grpo.data import files
 from grpo.data.config import DataConfig
-from grpo.data.tables import open_tables
+from grpo.data.splits import open_tables
 from grpo.runtime.errors import UserError
 
 ROWS = [

@@ -7,9 +7,10 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
+from grpo.data.chat_template import set_chat_template
 from grpo.data.config import DataConfig
 from grpo.data.prompts import make_tasks
-from grpo.data.tables import Table
+from grpo.data.tables import Table, is_prefilled
 from grpo.envs.config import EpisodesConfig
 from grpo.rewards.functions import call_imported, find_function
 from grpo.rewards.scorer import Scorer
@@ -30,6 +31,8 @@ class Episodes:
     def __init__(self, config: EpisodesConfig, env_factory: Any = None, tools: Sequence[Any] | None = None) -> None:
         self._config = config
         self._factory = env_factory
+        self._prepared: Any = None
+        self._variables: dict[str, Any] = {}
         if config.env and not env_factory:
             self._factory = partial(call_imported, config.env, find_function(config.env, "episodes.env")[1])
         functions = [one if callable(one) else find_function(one, "episodes.tools")[0] for one in tools or config.tools]
@@ -55,18 +58,22 @@ class Episodes:
         return ["env_reward"] if self._factory else []
 
     def make_tasks(self, table: Table, data: DataConfig, tokenizer: Any, limit: int | None) -> list[Task]:
-        if self:
-            Template(tokenizer, (), self.schemas)  # for its checks
-            if data.chat is False:
-                raise UserError("Episodes of several turns go through the chat template, so data.chat cannot be false.")
+        """Also gives the tokenizer `data.chat_template`."""
+        if tokenizer is not self._prepared:  # a stream comes here with each row
+            self._prepare(tokenizer, data)
         if missing := [name for name in self._config.columns if name not in table.columns]:
             raise UserError(
                 f"episodes.columns: {table.name} has no {missing[0]!r}. It has: {', '.join(table.columns)}."
             )
         tasks = make_tasks(table, data, tokenizer, limit, self.schemas)
+        if self and any(is_prefilled(task.prompt) for task in tasks):
+            raise UserError(
+                "Episodes of several turns cannot start from a prefilled turn. "
+                f"Leave out data.prefill, and end no prompt in {table.name} with the assistant's turn."
+            )
         for task in tasks if self._factory else []:
             if (seed := task.columns.get("seed")) not in (None, "") and not str(seed).strip().isdecimal():
-                raise UserError(f"{table.name}, row {task.prompt_id + 1}: the seed {seed!r:.40} is no whole number.")
+                raise UserError(f"{table.place(task.prompt_id)}: the seed {seed!r:.40} is no whole number.")
         return tasks
 
     @contextmanager
@@ -74,7 +81,7 @@ class Episodes:
         if not self:
             yield RolloutWorker(engine, scorer, tokenizer)
             return
-        config, template = self._config, Template(tokenizer, stop_ids, self.schemas)
+        config, template = self._config, Template(tokenizer, stop_ids, self.schemas, self._variables)
         size = config.pool_size or (8 if config.processes else 256)
         if self._factory:
             world: World = TextWorld(self._factory, config, size, template)
@@ -83,6 +90,14 @@ class Episodes:
         with closing(world):
             rounds = Rounds(size, in_step=isinstance(engine, LocalEngine))
             yield EpisodeWorker(engine, scorer, tokenizer, world, template, rounds, config)
+
+    def _prepare(self, tokenizer: Any, data: DataConfig) -> None:
+        set_chat_template(tokenizer, data)
+        if self:
+            Template(tokenizer, (), self.schemas, data.chat_template_kwargs)  # for its checks
+            if data.chat is False:
+                raise UserError("Episodes of several turns go through the chat template, so data.chat cannot be false.")
+        self._prepared, self._variables = tokenizer, data.chat_template_kwargs
 
 
 def _schema(tool: Callable[..., Any]) -> dict[str, Any]:

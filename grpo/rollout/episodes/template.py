@@ -1,7 +1,7 @@
 """What a model's chat template puts between its turns, and how it writes a tool call. Both are read off a sample."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -17,11 +17,17 @@ _QUESTION = {"role": "user", "content": "Go on."}
 
 
 class Template:
-    def __init__(self, tokenizer: Any, stop_ids: Collection[int], tools: Schemas = ()) -> None:
-        """`tools` are JSON schemas."""
+    def __init__(
+        self, tokenizer: Any, stop_ids: Collection[int], tools: Schemas = (), variables: Mapping[str, Any] | None = None
+    ) -> None:
+        """`tools` are JSON schemas, and `variables` are the template's own."""
         if not tokenizer.chat_template:
-            raise UserError("Episodes of several turns need a model whose tokenizer has a chat template.")
+            raise UserError(
+                "Episodes of several turns need a model whose tokenizer has a chat template. "
+                "Give it one in data.chat_template."
+            )
         self._tokenizer, self._stop_ids, self._tools = tokenizer, stop_ids, list(tools)
+        self._variables = dict(variables or {})
         self._stop = _any_of(tokenizer.decode([one]) for one in stop_ids)
         self._specials = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special, self._opener = _any_of(self._specials), ""
@@ -105,7 +111,7 @@ class Template:
 
     def _render(self, messages: Sequence[Message]) -> str:
         options = {"tools": self._tools or None, "tokenize": False, "add_generation_prompt": True}
-        return self._tokenizer.apply_chat_template(list(messages), **options)
+        return self._tokenizer.apply_chat_template(list(messages), **options, **self._variables)
 
     def _escaped(self, text: str) -> str:
         """A reply that spells a control token must stay text, or a web page could end its own turn."""
