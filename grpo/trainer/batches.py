@@ -42,6 +42,26 @@ class Piece:
             length=torch.as_tensor(lengths[owner], device=device),
         )
 
+    def split(self, budget: int) -> list["Piece"]:
+        """The parts keep their log-probs: after an update the old ones could not be computed again."""
+        lengths = [int(response.loss_mask.sum()) for response in self.batch.responses]
+
+        def own(values: Tensor | None, part: MicroBatch) -> Tensor | None:
+            if values is None:
+                return None
+            by_response = values.split(lengths)
+            return torch.cat([by_response[index] for index in part.indices])
+
+        return [
+            Piece(
+                part,
+                [self.advantages[index] for index in part.indices],
+                old=own(self.old, part),
+                reference=own(self.reference, part),
+            )
+            for part in pack(self.batch.responses, budget)
+        ]
+
 
 @dataclass(frozen=True, eq=False)
 class MiniBatch:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -21,6 +22,7 @@ from grpo.trainer.config import GRPOConfig, OptimConfig
 from grpo.trainer.custom_loss import custom_loss
 from grpo.trainer.layout import Layout
 from grpo.trainer.losses import policy_loss
+from grpo.trainer.memory import MemoryGuard
 
 MAX_SKIPS_IN_A_ROW = 3
 _MAX_AUTO_TOKENS = 16384
@@ -53,6 +55,8 @@ class Learner:
             raise UserError("optim.activation_checkpointing: this model does not mark its layers for it.")
         self._skips = {"total": 0, "in_a_row": 0}
         self._before_update: Callable[[], None] = lambda: None
+        # Other ranks would be waiting inside a collective, and ZeRO would hold part of a gradient.
+        self._memory = MemoryGuard(ranks.count == 1 and not layout.zero_stage, self.policy.zero_grad)
         ranks.serve(self)
 
     @property
@@ -132,11 +136,12 @@ class Learner:
         for parameter_group in self.layout.optimizer.param_groups:
             parameter_group["lr"] = rate
         work = [(batch, self._pieces(batch)) for batch in batches]
-        self._score_before_updates([pieces for _, pieces in work])
+        all_pieces = [pieces for _, pieces in work]
+        self._memory.run(partial(self._score_before_updates, all_pieces), all_pieces)
         updates = []
         for batch, pieces in work * self._config.optim.num_iterations:
             try:
-                figures = self.accumulate_gradient(batch, pieces)
+                figures = self._memory.run(partial(self.accumulate_gradient, batch, pieces), all_pieces)
                 self._before_update()
                 updates.append({**figures, "grad_norm": self.layout.update()})
             finally:
@@ -145,7 +150,7 @@ class Learner:
 
     def _pieces(self, batch: MiniBatch) -> list[Piece]:
         """ZeRO needs as many on every rank, and stage 3 as many calls of the head in each."""
-        pieces = batch.pieces(self._token_budget(batch))
+        pieces = batch.pieces(min(self._token_budget(batch), self._memory.budget))
         chunks = self._ranks.everyones([self.policy.head_chunks(piece.batch) for piece in pieces])
         pieces = padded(pieces, max(1, *map(len, chunks)))  # with all masked, Adam is still owed its zero gradient
         if self.layout.is_sharded:

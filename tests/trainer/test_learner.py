@@ -1,5 +1,6 @@
 import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from accelerate import Accelerator
 
 from grpo import GRPOConfig
 from grpo.buffer import GroupAwareReplayBuffer
+from grpo.runtime.errors import RunError
 from grpo.runtime.ranks import Ranks
 from grpo.trainer.batches import mini_batch
 from grpo.trainer.layout import Layout
@@ -148,4 +150,84 @@ def test_a_nan_never_reaches_the_weights(fault):
         model.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
     assert learner.step(groups, 0)["skipped_updates"] == 1
     assert all(weight.equal(before[name]) for name, weight in model.state_dict().items())
+    assert not learner.layout.optimizer.state
+
+
+def gradient_of_step(learner, groups):
+    found = []
+    learner.step(groups, 0, before_update=lambda: found.append(tiny.take_gradient(learner.policy.model)))
+    return found[0]
+
+
+@pytest.mark.parametrize(("kind", "share"), [("dapo", 1), ("grpo", 10 / 11), ("dr_grpo", 10 / 11)])
+def test_a_masked_response_counts_as_one_of_no_tokens(kind, share):
+    model = make_model()
+    groups, without = make_groups(model), make_groups(model)
+    for group in groups:
+        group.responses = [one if len(one.ids) == 60 else replace(one, finish_reason="stop") for one in group.responses]
+    without[0].advantages[1] = None
+    (share * plain_loss(model, without, kind)).backward()
+    expected = tiny.take_gradient(model)
+    learner = make_learner(model, {"type": kind, "mask_truncated_completions": True})
+    assert relative_error(gradient_of_step(learner, groups), expected) < 1e-5
+
+
+def test_a_step_with_every_response_masked_has_a_zero_gradient():
+    model = make_model()
+    learner = make_learner(model, {"mask_truncated_completions": True, "beta": 0.1})
+    figures = learner.step(make_groups(model), 0)
+    assert (figures["loss"], figures["grad_norm"], figures["skipped_updates"]) == (0, 0, 0)
+
+
+def run_out_of_memory(learner, error, most_tokens, from_pass=0):
+    """Fails large passes after their backward pass, which leaves a gradient behind. Returns the failures' sizes."""
+    sizes, failures, backward = [], [], learner.layout.backward
+    learner.policy.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0].tree.ids)))
+
+    def failing(loss):
+        backward(loss)
+        if sizes[-1] > most_tokens and len(sizes) > from_pass:
+            failures.append(sizes[-1])
+            raise error
+
+    learner.layout.backward = failing
+    return failures
+
+
+def cpu_allocation_error():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**58, dtype=torch.uint8)
+    return caught.value
+
+
+# Passes 1 to 3 give the reference's and the old log-probs, and 4 is the first update's.
+@pytest.mark.parametrize(("error", "from_pass"), [(torch.OutOfMemoryError(), 0), (cpu_allocation_error(), 5)])
+def test_running_out_of_memory_changes_only_the_budget(error, from_pass):
+    optim = {"learning_rate": 0.3, "adam_epsilon": 1.0, "num_iterations": 2, "num_mini_batches": 2}
+    start = make_model()
+    models = [copy.deepcopy(start), copy.deepcopy(start)]
+    short, roomy = (make_learner(one, {"beta": 0.5}, tokens_per_micro_batch=1000, **optim) for one in models)
+    failures, groups = run_out_of_memory(short, error, 75, from_pass), make_groups(start)
+    for version in (0, 1):
+        assert short.step(groups, version) == pytest.approx(roomy.step(groups, version), rel=1e-3, abs=1e-5)
+        assert len(failures) == 1
+    ours, theirs, origin = (torch.nn.utils.parameters_to_vector(one.parameters()) for one in (*models, start))
+    assert relative_error(ours - origin, theirs - origin) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("error", "zero_stage", "raised", "message"),
+    [
+        (torch.OutOfMemoryError(), 0, RunError, "with one response in it.*activation_checkpointing"),
+        (torch.OutOfMemoryError(), 2, RunError, r"Resume with optim.tokens_per_micro_batch \d+"),
+        (RuntimeError("another fault"), 0, RuntimeError, "^another fault$"),
+    ],
+)
+def test_a_pass_that_cannot_be_repeated_stops_the_run(error, zero_stage, raised, message, monkeypatch):
+    monkeypatch.setattr(Layout, "zero_stage", zero_stage)
+    model = make_model()
+    learner = make_learner(model)
+    run_out_of_memory(learner, error, 50)
+    with pytest.raises(raised, match=message):
+        learner.step(make_groups(model), 0)
     assert not learner.layout.optimizer.state

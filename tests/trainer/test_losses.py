@@ -86,3 +86,25 @@ def test_kl_term(kind, share):
 
 def test_entropy_bonus():
     assert evaluate(entropy_coef=0.01)[0] == pytest.approx(EXPECTED["dapo"][0] - 0.01 * 4, abs=1e-6)
+
+
+def test_without_a_cap_there_is_no_sampler_weight():
+    loss, gradient, figures = evaluate(old_over_sampler=[0.5, 1.5, 1.0, 1.0, 7.0], importance_cap=None)
+    assert [loss, *gradient] == pytest.approx([EXPECTED["dapo"][0], *EXPECTED["dapo"][1]], abs=1e-6)
+    assert not figures["sampling/importance_truncated"].any()
+
+
+@pytest.mark.parametrize("kind", ["dapo", "cispo"])
+def test_any_loss_can_take_one_ratio_for_a_response(kind):
+    gradient = evaluate(type=kind, importance_sampling_level="sequence")[1]
+    assert gradient == pytest.approx([-2 * S0 / 5] * 2 + [S1 / 5] * 3, abs=1e-6)
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_the_corrected_kl_term_takes_the_tokens_own_ratio(level):
+    # r (q - log q - 1) at r = 1.5 and q = ref / p = 2. Its slope in log p is r (q - log q - 1 + 1 - q) = -r log q.
+    reference, settings = torch.tensor([-1 + math.log(2), *LOGPROBS[1:]]), {"importance_sampling_level": level}
+    loss, gradient, _ = evaluate(reference=reference, beta=0.1, use_bias_correction_kl=True, **settings)
+    plain, (first, *rest), _ = evaluate(**settings)
+    assert loss == pytest.approx(plain + 0.1 / 5 * 1.5 * (1 - math.log(2)), abs=1e-6)
+    assert gradient == pytest.approx([first - 0.1 / 5 * 1.5 * math.log(2), *rest], abs=1e-6)
