@@ -12,7 +12,7 @@ import numpy as np
 from grpo.buffer.advantages import group_advantages
 from grpo.runtime.records import Response
 
-_DROP_REASONS = ("overflow", "stale", "expired", "unscored")
+_DROP_REASONS = ("overflow", "stale", "expired", "unscored", "filtered")
 
 
 @dataclass(eq=False)
@@ -41,8 +41,8 @@ class GroupAwareReplayBuffer:
     A group is started, filled, and then either trained on (given out) or dropped, so that always
     started = trained + dropped + held. It is dropped as `overflow` when it is the oldest of more than
     `max_groups`, complete or not; as `stale` when the learner is more than `max_staleness` versions ahead
-    of it; as `expired` when still half-filled after `expire_after` seconds; and as `unscored` when fewer
-    than two of its responses have a reward.
+    of it; as `expired` when still half-filled after `expire_after` seconds; as `unscored` when fewer
+    than two of its responses have a reward; and as `filtered` by `reject`.
     """
 
     def __init__(
@@ -124,6 +124,13 @@ class GroupAwareReplayBuffer:
             if len(group.responses) == self.group_size:
                 self._complete(group)
 
+    def reject(self, group_id: int) -> bool:
+        """Drops a group as `filtered`, and says whether it was still held."""
+        with self._changed:
+            if is_held := group_id in self._groups:
+                self._remove(group_id, "dropped/filtered")
+            return is_held
+
     def sample_ready(self, current_version: int | None = None) -> GroupBufferEntry | None:
         """Removes and returns the oldest complete group. Given the learner's version, drops stale ones first."""
         with self._changed:
@@ -174,7 +181,7 @@ class GroupAwareReplayBuffer:
             self._groups = {group.group_id: group for group in groups}
             self._deadlines = {group.group_id: deadline for group in groups if not group.is_complete}
             self._filling = {self._groups[group_id].prompt_id: group_id for group_id in state["filling"]}
-            self._counts = dict(state["counts"])
+            self._counts = dict.fromkeys(self._counts, 0) | state["counts"]  # an older state has fewer reasons
             self._changed.notify_all()
 
     def _due(self, size: int, version: int | None) -> list[GroupBufferEntry]:

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from grpo.rewards.config import FunctionName
 from grpo.runtime.config import Section
 
 
@@ -138,6 +139,12 @@ class RolloutConfig(GenerationConfig):
     """Groups in each step's batch."""
     max_staleness: Literal["auto"] | NonNegativeInt = "auto"
     """The most versions by which a group may lag the learner. `auto`: 2 for Ray or vLLM on its own GPUs, else 0."""
+    group_filter: Literal["none", "not_flat"] | FunctionName = "none"
+    """Groups that fail it are replaced. `not_flat` needs rewards that differ; or your own, as file.py:function."""
+    group_filter_reward: str | None = None
+    """The name of the one reward that the filter reads. Default: the total."""
+    max_resamples: NonNegativeInt | None = None
+    """The most groups that the filter rejects in a step; the rest are trained on. Default: 4 x `prompts_per_step`."""
     num_generations_eval: PositiveInt = 1
     """Responses per held-out prompt."""
     eval_temperature: NonNegativeFloat | None = None

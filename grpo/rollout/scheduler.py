@@ -12,6 +12,7 @@ from grpo.buffer import GroupAwareReplayBuffer, GroupBufferEntry
 from grpo.curriculum.sources import TaskSource
 from grpo.curriculum.stream import Outcome
 from grpo.rollout.engine import NOTHING, Generation, Sampling
+from grpo.rollout.filtering import GroupFilter
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.errors import RunError
 from grpo.runtime.records import Task
@@ -33,8 +34,8 @@ class Scheduler:
     the learner and never further than it can use. The newest are handed out once the learner has its batch:
     any sooner, they would slow the long responses that it is waiting for.
 
-    On-policy, free slots are filled in rounds, never as groups happen to finish. So which responses are
-    decoded together does not depend on timing, and a run repeats bit for bit.
+    On-policy, groups are filtered and free slots filled in rounds, never as groups happen to finish. So which
+    responses are decoded together does not depend on timing, and a run repeats bit for bit.
 
     While a run is going, use it from the event loop's thread only.
     """
@@ -48,11 +49,13 @@ class Scheduler:
         seed: int,
         max_staleness: int = 0,
         set_advantages: Callable[[Sequence[GroupBufferEntry]], None] = lambda batch: None,
+        group_filter: GroupFilter | None = None,
     ) -> None:
         self.source, self.buffer, self._set_advantages = source, buffer, set_advantages
         self._sampling, self._batch_size, self._seed, self._max_staleness = sampling, batch_size, seed, max_staleness
+        self._filter = group_filter
         self._unfinished: dict[int, _Unfinished] = {}
-        self.outcomes: list[Outcome] = []  # what a curriculum has to log of the last batch
+        self.outcomes: list[Outcome] = []  # what a curriculum has to log of the last step's groups
         self._idle_seconds = self._counted_until = 0.0
         self._forget_work_under_way()
 
@@ -73,7 +76,8 @@ class Scheduler:
             await self._group_ended.wait()
         self._set_advantages(batch)
         scores = ((group.prompt_id, [reward for reward in group.rewards if reward is not None]) for group in batch)
-        self.outcomes = [outcome for scored in scores if (outcome := self.source.observe(*scored))]
+        self.outcomes = self._filter.end_step() if self._filter else []
+        self.outcomes += [outcome for scored in scores if (outcome := self.source.observe(*scored))]
         self._slots = self._batch_size * min(self._max_staleness, steps_left - 1)
         self._fill_slots()
         await worker.engine.release()
@@ -82,7 +86,8 @@ class Scheduler:
     def take_metrics(self) -> dict[str, float]:
         self._count_idle_time()
         idle, self._idle_seconds = self._idle_seconds, 0.0
-        return {"time/sampler_idle": idle, **{f"groups/{fate}": count for fate, count in self.buffer.counts().items()}}
+        counts = {f"groups/{fate}": count for fate, count in self.buffer.counts().items()}
+        return {"time/sampler_idle": idle, **counts, **(self._filter.metrics if self._filter else {})}
 
     def state_dict(self) -> dict[str, Any]:
         """A response in flight is there as far as the engine has given it back: interrupt it first for the rest."""
@@ -95,11 +100,14 @@ class Scheduler:
             }
             for group_id, group in self._unfinished.items()
         ]
-        return {"source": self.source.state_dict(), "buffer": self.buffer.state_dict(), "unfinished": unfinished}
+        state = {"source": self.source.state_dict(), "buffer": self.buffer.state_dict(), "unfinished": unfinished}
+        return state | ({"filter": self._filter.state_dict()} if self._filter else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.source.load_state_dict(state["source"])
         self.buffer.load_state_dict(state["buffer"])
+        if self._filter:
+            self._filter.load_state_dict(state.get("filter", {}))
         self._forget_work_under_way()
         self._unfinished = {}
         for saved in state.get("unfinished", []):  # format 1 has none
@@ -117,6 +125,8 @@ class Scheduler:
     def _take_batch(self) -> list[GroupBufferEntry]:
         if self._failure:
             raise self._failure
+        if self._filter and self._filter.waiting:
+            return []
         try:
             return self.buffer.sample_batch(self._batch_size, self._version, timeout=0)
         except TimeoutError:
@@ -153,6 +163,11 @@ class Scheduler:
             self._drops_in_a_row = drops = 0 if is_scored else self._drops_in_a_row + 1
             if drops >= max(MAX_DROPS_IN_A_ROW, self._batch_size * (self._max_staleness + 1)):
                 raise RunError(f"{drops} groups in a row had fewer than two rewards: the rest were None or failed.")
+            if self._filter:
+                if is_scored:
+                    self._filter.waiting[group_id] = group.task.prompt_id, responses
+                if self._max_staleness or not self._running:
+                    self._filter.judge_waiting(self.buffer, self.source)
             if not self._failure:
                 self._fill_slots()
         except Exception as error:

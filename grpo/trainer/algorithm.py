@@ -1,17 +1,19 @@
 """The parts of the algorithm that act on whole groups."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from grpo.buffer import GroupAwareReplayBuffer, GroupBufferEntry
-from grpo.buffer.advantages import Table, batch_advantages, normalized_sum
+from grpo.buffer.advantages import Table, batch_advantages, is_flat, normalized_sum
 from grpo.curriculum.sources import TaskSource
 from grpo.rewards.functions import Reward
 from grpo.rollout.engine import Sampling
+from grpo.rollout.filtering import GroupFilter
 from grpo.rollout.scheduler import Scheduler
+from grpo.runtime.errors import UserError
 from grpo.runtime.records import Response
 from grpo.trainer.config import GRPOConfig
 from grpo.trainer.custom_loss import custom_loss
@@ -28,6 +30,11 @@ class Algorithm:
         if loss := custom_loss(config.loss):
             loss.try_out()
         self._estimator = _if_named("loss.advantage", config.loss.advantage)
+        self._filter = _if_named("rollout.group_filter", config.rollout.group_filter)
+        if (name := config.rollout.group_filter_reward) and name not in self._weights:
+            raise UserError(
+                f"rollout.group_filter_reward: {name!r} is none of the rewards: {', '.join(self._weights)}."
+            )
 
     def scheduler(self, source: TaskSource, sampling: Sampling, max_staleness: int) -> Scheduler:
         rollout = self._config.rollout
@@ -37,15 +44,27 @@ class Algorithm:
             max_staleness=max_staleness,
             expire_after=None,  # an engine finishes every group or ends the run, however long that takes
         )
-        return Scheduler(
-            source, buffer, sampling, rollout.prompts_per_step, self._config.seed, max_staleness, self.set_advantages
-        )
+        size, seed = rollout.prompts_per_step, self._config.seed
+        bound = 4 * size if rollout.max_resamples is None else rollout.max_resamples
+        group_filter = None if rollout.group_filter == "none" else GroupFilter(self._keeps, bound)
+        return Scheduler(source, buffer, sampling, size, seed, max_staleness, self.set_advantages, group_filter)
 
     def set_advantages(self, batch: Sequence[GroupBufferEntry]) -> None:
         """Replaces those that the buffer gave each group alone."""
-        arguments = self._arguments([group.responses for group in batch])
+        arguments = self._arguments([one for group in batch for one in group.responses], (len(batch), -1))
         for group, row in zip(batch, self._advantages(arguments).tolist(), strict=True):
             group.advantages = [None if reward is None else one for reward, one in zip(group.rewards, row, strict=True)]
+
+    def _keeps(self, responses: Sequence[Response]) -> bool:
+        arguments = self._arguments([one for one in responses if one.reward is not None])
+        if name := self._config.rollout.group_filter_reward:
+            arguments["rewards"] = arguments["scores"][name]
+        if not self._filter:
+            return not is_flat(arguments["rewards"])
+        verdict = self._filter(arguments)
+        if not isinstance(verdict, bool | np.bool_):
+            raise self._filter.wrong_result("True or False", verdict)
+        return bool(verdict)
 
     def _advantages(self, arguments: dict[str, Any]) -> Table:
         loss = self._config.loss
@@ -56,18 +75,20 @@ class Algorithm:
         leave_one_out = loss.advantage == "leave_one_out"
         return batch_advantages(arguments["rewards"], loss.scale_rewards, loss.reward_std, leave_one_out)
 
-    def _arguments(self, groups: Sequence[Sequence[Response]]) -> dict[str, Any]:
-        """Arrays of [groups, responses]. A response whose total is missing has no scores either."""
-        rewards = np.array([[one.reward for one in group] for group in groups], np.float64)
-        scores = {
-            name: np.array([[one.scores.get(name) for one in group] for group in groups], np.float64)
-            for name in self._weights
-        }
+    def _arguments(self, responses: Sequence[Response], shape: Sequence[int] = (-1,)) -> dict[str, Any]:
+        """What is missing is NaN. A response whose total is missing has no scores either."""
+
+        def array(values: Iterable[Any], kind: type = float) -> Any:
+            return np.array(list(values), kind).reshape(shape)
+
         return {
-            "rewards": rewards,
-            "scores": {name: np.where(np.isnan(rewards), np.nan, table) for name, table in scores.items()},
-            "lengths": np.array([[one.loss_mask.sum() for one in group] for group in groups]),
-            "truncated": np.array([[one.finish_reason == "length" for one in group] for group in groups]),
+            "rewards": array(one.reward for one in responses),
+            "scores": {
+                name: array(None if one.reward is None else one.scores.get(name) for one in responses)
+                for name in self._weights
+            },
+            "lengths": array((one.loss_mask.sum() for one in responses), int),
+            "truncated": array((one.finish_reason == "length" for one in responses), bool),
         }
 
 

@@ -166,3 +166,13 @@ def test_state_survives_a_checkpoint(tmp_path):
     whole, half = restored.sample_batch(2, timeout=0)
     assert (whole.rewards, half.rewards, restored.counts()["started"]) == ([0, 1], [3, 5], 2)
     np.testing.assert_equal(vars(whole.responses[0]), vars(response))
+
+
+def test_a_state_from_before_filters_loads_and_counts_them():
+    old, buffer = GroupAwareReplayBuffer(2), GroupAwareReplayBuffer(2)
+    group_id = old.start_group("prompt", 0)
+    state = old.state_dict()
+    del state["counts"]["dropped/filtered"]
+    buffer.load_state_dict(state)
+    assert [buffer.reject(group_id), buffer.reject(group_id)] == [True, False]
+    assert [buffer.counts()[fate] for fate in ("started", "dropped/filtered", "held")] == [1, 1, 0]
