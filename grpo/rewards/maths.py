@@ -25,6 +25,11 @@ def math_answer(completions: Sequence[Prompt], answer: Sequence[Any], **_: Any) 
     return [_score(completion_text(item), _as_text(gold)) for item, gold in zip(completions, answer, strict=True)]
 
 
+def math_solution(completions: Sequence[Prompt], solution: Sequence[Any], **_: Any) -> list[float | None]:
+    """`math_answer` for data whose column is called `solution`."""
+    return math_answer(completions, solution)
+
+
 def _score(text: str, gold: str) -> float | None:
     from math_verify import parse, verify  # SymPy takes a second to import
     from math_verify.errors import TimeoutException

@@ -6,6 +6,7 @@ from typing import Any
 
 from grpo.runtime.records import Prompt
 
+_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _UNTAGGED = r"(?:(?!</?(?:think|answer)>).)*"
 THINK_THEN_ANSWER = rf"<think>{_UNTAGGED}</think>\s*<answer>{_UNTAGGED}</answer>"
 
@@ -39,6 +40,13 @@ def length(completions: Sequence[Prompt], **_: Any) -> list[float]:
 def format_check(completions: Sequence[Prompt], *, pattern: str = THINK_THEN_ANSWER, **_: Any) -> list[float]:
     """1.0 where the whole response, less surrounding space, matches `pattern`, in which `.` matches newlines too."""
     return [float(bool(re.fullmatch(pattern, completion_text(item).strip(), re.DOTALL))) for item in completions]
+
+
+def tag_count(completions: Sequence[Prompt], *, tags: Sequence[str] = _TAGS, **_: Any) -> list[float]:
+    """The share of `tags` that the response has exactly once: part marks for a format."""
+    if not isinstance(tags, list | tuple) or not tags or not all(tags):
+        raise ValueError("tags must be a list of strings, none of them empty")
+    return [sum(completion_text(item).count(tag) == 1 for tag in tags) / len(tags) for item in completions]
 
 
 def length_penalty(

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from grpo.rewards import format_check, length_penalty, math_answer
+from grpo.rewards import format_check, length_penalty, math_answer, math_solution, tag_count
 
 
 @pytest.mark.parametrize(
@@ -93,3 +93,15 @@ def test_length_penalty():
         -1,
         -1,
     ]
+
+
+def test_tag_count():
+    texts = ["<think>a</think><answer>b</answer>", "<think><think>a</think>", "a"]
+    assert tag_count(texts) == [1, 0.25, 0]
+    assert tag_count(texts, tags=["<answer>", "b"]) == [1, 0, 0]
+    with pytest.raises(ValueError, match="list of strings"):
+        tag_count(texts, tags="<think>")
+
+
+def test_math_solution():
+    assert math_solution(["4", "5"], solution=[r"Twice 2 is $\boxed{4}$."] * 2) == [1, 0]
