@@ -25,6 +25,6 @@ def train(argv: Sequence[str]) -> None:
         stop_with_parent()
     hide_progress_bars()
 
-    from grpo.trainer.trainer import GRPOTrainer
+    from grpo.trainer.trainer import CommandTrainer
 
-    GRPOTrainer(args=config).train()
+    CommandTrainer(args=config).train()

@@ -11,6 +11,8 @@ from accelerate import Accelerator, DistributedType
 
 from grpo.curriculum.sources import TaskSource
 from grpo.data.prompts import prompt_limit
+from grpo.data.splits import open_tables
+from grpo.data.tables import Table
 from grpo.models.hardware import Precision, best_precision, set_cpu_threads
 from grpo.models.loading import ModelSource, inspect_model, load_model, new_adapter, stop_token_ids
 from grpo.models.parity import choose_path
@@ -35,6 +37,7 @@ from grpo.trainer.config import FULL_LEARNING_RATE, LORA_LEARNING_RATE, GRPOConf
 from grpo.trainer.launcher import join_ranks
 from grpo.trainer.layout import Layout
 from grpo.trainer.learner import Learner
+from grpo.trainer.schedule import resolve_schedule
 from grpo.trainer.tasks import Prompts
 
 _LIBRARIES = ("grpo", "torch", "transformers", "accelerate", "peft", "datasets")
@@ -81,11 +84,11 @@ class Assembly:
 
     def __init__(self, config: GRPOConfig, given: Given, check_folder: Callable[[], dict[str, Any] | None]) -> None:
         self._config, self._given = config, given
-        self._accelerator, self.ranks = join_ranks(config)
-        self._device, ranks = self._accelerator.device, self.ranks
-        if self._device.type == "cpu" or self._accelerator.distributed_type == DistributedType.DEEPSPEED:  # for offload
+        self.accelerator, self.ranks = join_ranks(config)
+        self._device, ranks = self.accelerator.device, self.ranks
+        if self._device.type == "cpu" or self.accelerator.distributed_type == DistributedType.DEEPSPEED:  # for offload
             set_cpu_threads(config.cpu_threads, ranks.local_count)
-        self._precision, longest = ranks.lead(partial(self._check, check_folder))
+        self._precision, longest, config.max_steps = ranks.lead(partial(self._check, check_folder))
         with ranks.in_step():
             if ranks.rank:
                 self._inspect_model()
@@ -119,15 +122,27 @@ class Assembly:
             facts=facts,
         )
 
-    def _check(self, check_folder: Callable[[], dict[str, Any] | None]) -> tuple[Precision, int]:
-        """Returns what the other ranks need of it: the precision, and the longest sequence."""
+    def tasks_of(self, rows: Any) -> list[Task]:
+        """Held-out rows that are given later."""
+        data = self._config.data.model_copy(update={"eval_size": None})
+        table = open_tables(data, self._wanted, rows, rows, "eval_dataset")[1]
+        assert table
+        self._check_columns(table)
+        return self._make_tasks(table)
+
+    def _check_columns(self, table: Table) -> None:
+        for reward in self._rewards:
+            reward.check([*table.columns, *self._episodes.columns_added], table.name)
+
+    def _check(self, check_folder: Callable[[], dict[str, Any] | None]) -> tuple[Precision, int, int]:
+        """Returns what the other ranks need of it: the precision, the longest sequence, and `max_steps`."""
         config, given, device, local_ranks = self._config, self._given, self._device, self.ranks.local_count
         source_state = check_folder()
         if given.model is None:
             raise UserError("There is no model to train. Set `model` to a Hub id or a folder.")
         check_installed(config.report_to)
         self._precision = best_precision(device) if config.precision == "auto" else config.precision
-        _choose_layout(self._accelerator, config, self._precision).check(config)
+        _choose_layout(self.accelerator, config, self._precision).check(config)
         self._rewards = rewards = resolve_rewards(given.reward_funcs, config.reward_weights, config.precision)
         self._algorithm = Algorithm(config, rewards)
         self._episodes = episodes = Episodes(config.episodes, given.env_factory, given.tools)
@@ -141,18 +156,19 @@ class Assembly:
         wanted = [*wanted_columns(rewards), *episodes.columns_wanted]
         prompts = Prompts(config, wanted, given.train_rows, given.eval_rows)
         for table in prompts.tables:
-            for reward in rewards:
-                reward.check([*table.columns, *episodes.columns_added], table.name)
+            self._check_columns(table)
         source = self._inspect_model()
         limit = prompt_limit(config.data, source.context_length, config.rollout.max_completion_length)
         make_tasks = partial(episodes.make_tasks, data=config.data, tokenizer=source.tokenizer, limit=limit)
         self._tasks, *rest = map(make_tasks, prompts.tables)
         self._held_out, self._rows = rest[0] if rest else [], sum(len(table.rows) for table in prompts.tables)
+        self._make_tasks, self._wanted, self._is_endless = make_tasks, wanted, prompts.is_endless
         self._prompts = prompts.source(self._tasks, make_tasks)
         if source_state:
             self._prompts.load_state_dict(source_state)
         longest = max(len(task.prompt_ids) for task in (*self._tasks, *self._held_out))
-        if config.curriculum.generator and limit:  # its later prompts may be longer than any so far
+        resolve_schedule(config, None if prompts.is_endless else len(self._tasks))
+        if prompts.is_endless and limit:  # its later prompts may be longer than any so far
             longest = limit
         longest += config.rollout.max_completion_length
         adapter = self._new_adapter or source.adapter
@@ -160,7 +176,7 @@ class Assembly:
         if self._vllm:
             with BackgroundLoop() as loop:
                 loop.run(check_attached(self._vllm))
-        return self._precision, longest
+        return self._precision, longest, config.max_steps
 
     def _inspect_model(self) -> ModelSource:
         self._source = inspect_model(self._given.model, self._given.tokenizer, self._config.loading)
@@ -172,13 +188,13 @@ class Assembly:
 
     def _make_learner(self, longest: int) -> Learner:
         config, ranks = self._config, self.ranks
-        kind = _choose_layout(self._accelerator, config, self._precision)
+        kind = _choose_layout(self.accelerator, config, self._precision)
         torch.manual_seed(derive_seed(config.seed, "weights"))
         model = load_model(self._source, self._new_adapter, self._precision, kind is Layout or not ranks.rank)
         trained = (weight for weight in model.parameters() if weight.requires_grad and config.loss.beta)
         starting_sums = [weight.sum(dtype=torch.float64).item() for weight in trained]
         ranks.everyones(None)  # however long the others take to load
-        layout = kind(policy := Policy(model, self._precision), config, self._accelerator, ranks)
+        layout = kind(policy := Policy(model, self._precision), config, self.accelerator, ranks)
         reason = next(filter(None, ranks.everyones(choose_path(policy, longest))), None)
         policy.fast = not reason
         if reason and not ranks.rank:
@@ -201,7 +217,7 @@ class Assembly:
             "fast_path": self.learner.policy.fast,
             "adapter": self._is_adapter,
             "rewards": {reward.name: reward.weight for reward in self._rewards},
-            "train_prompts": None if self._config.curriculum.generator else len(self._tasks),
+            "train_prompts": None if self._is_endless else len(self._tasks),
             "eval_prompts": len(self._held_out),
             "prompts_too_long": self._rows - len(self._tasks) - len(self._held_out),
         }
@@ -225,6 +241,6 @@ def _summary(facts: dict[str, Any], model: str) -> str:
     return (
         f"Training {'an adapter on' if facts['adapter'] else 'all weights of'} {model or 'the model'} "
         f"({ranks}, {facts['device']}, {facts['precision']}, {engine}, {path} path) "
-        f"on {facts['train_prompts'] or 'generated'} prompts, with {facts['eval_prompts']} held out. "
+        f"on {facts['train_prompts'] or 'a stream of'} prompts, with {facts['eval_prompts']} held out. "
         f"Rewards: {', '.join(facts['rewards'])}."
     )

@@ -12,9 +12,14 @@ class Callbacks:
     """`context` holds the keywords that every event gets, such as `model`."""
 
     def __init__(self, callbacks: Sequence[Any], config: GRPOConfig, state: TrainerState, **context: Any) -> None:
-        self._callbacks = [callback() if isinstance(callback, type) else callback for callback in callbacks]
+        self._callbacks: list[Any] = []
+        for callback in callbacks:
+            self.add(callback)
         self._config, self._context = config, context
         self.state, self.control = state, TrainerControl()
+
+    def add(self, callback: Any) -> None:
+        self._callbacks.append(callback() if isinstance(callback, type) else callback)
 
     def fire(self, event: str, **details: Any) -> None:
         if event == "on_train_begin":

@@ -1,6 +1,8 @@
 """The settings of a GRPO run. Imports nothing heavy, so that `--help` is instant."""
 
-from typing import Literal, Self
+import os
+from pathlib import Path
+from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -17,8 +19,10 @@ from grpo.envs.config import EpisodesConfig
 from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rollout.config import RolloutConfig
-from grpo.runtime.config import Section, Trackers
+from grpo.runtime.config import Section, Trackers, read_yaml, validate
+from grpo.runtime.console import warn
 from grpo.trainer.loss_config import LossConfig
+from grpo.trainer.trl.translation import Translation
 
 FULL_LEARNING_RATE = 1e-6
 LORA_LEARNING_RATE = 1e-5
@@ -33,6 +37,8 @@ class OptimConfig(Section):
     """How the rate falls after the warm-up, reaching 0 at `max_steps`."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises from 0."""
+    warmup_ratio: float | None = Field(default=None, ge=0, le=1)
+    """In place of `warmup_steps`: their share of `max_steps`."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's decay, applied to matrices only."""
     adam_beta1: float = Field(default=0.9, ge=0, lt=1)
@@ -64,10 +70,16 @@ class GRPOConfig(Section):
     """Decides the order of prompts, the responses and a new adapter's weights."""
     max_steps: PositiveInt = 100
     """Steps to train for. A step is one batch, however many updates it takes."""
+    num_train_epochs: PositiveFloat | None = None
+    """In place of `max_steps`: passes over the training prompts."""
+    save_strategy: Literal["steps", "epoch"] = "steps"
+    """`epoch` sets `save_steps` to the steps in one."""
     save_steps: NonNegativeInt = 20
     """Steps between checkpoints. The last step is always saved; 0: only that."""
     save_total_limit: PositiveInt | None = None
     """How many of the newest checkpoints to keep. Default: all."""
+    eval_strategy: Literal["steps", "epoch"] = "steps"
+    """`epoch` sets `eval_steps` to the steps in one."""
     eval_steps: NonNegativeInt = 0
     """Steps between held-out evaluations, beside those before and after training; 0: only those."""
     resume: bool = False
@@ -82,6 +94,12 @@ class GRPOConfig(Section):
     """Trackers to log to."""
     run_name: str | None = None
     """The run's name in wandb. Default: the name of `output_dir`."""
+    push_to_hub: bool = False
+    """Uploads `final/` to the Hugging Face Hub when training ends."""
+    hub_model_id: str | None = None
+    """The repository to push to. Default: the name of `output_dir`, under your account."""
+    hub_private_repo: bool | None = None
+    """Whether a new repository is private. Default: as the Hub has it for that account."""
     num_completions_to_print: NonNegativeInt = 2
     """Sample responses to show at the first step, every tenth and the last."""
     max_logged_tokens: NonNegativeInt = 500_000
@@ -108,6 +126,15 @@ class GRPOConfig(Section):
     """How the model is loaded."""
     lora: LoraConfig = Field(default_factory=LoraConfig)
     """Training an adapter instead of all weights."""
+
+    @classmethod
+    def from_trl(cls, file: str | Path | None = None, /, **settings: Any) -> Self:
+        """From the keywords of TRL's `GRPOConfig`, over a YAML file of its scripts. See docs/trl.md."""
+        translation = Translation({**(read_yaml(Path(file).expanduser()) if file else {}), **settings})
+        config = validate(cls, translation.settings)
+        for note in translation.notes if os.environ.get("RANK", "0") == "0" else []:
+            warn(f"from_trl: {note}")
+        return config
 
     @model_validator(mode="after")
     def _check_mini_batches(self) -> Self:

@@ -47,7 +47,8 @@ class Display:
 
     def show_summary(self) -> None:
         table = Table("", "before", "after", box=None)
-        trained = [row for row in self._history if row["step"]]
+        if not (trained := [row for row in self._history if "reward" in row]):
+            return
         span = max(1, min(5, len(trained) // 2))
         evaluated = [row["eval/reward"] for row in self._history if row.get("eval/reward") is not None]
         if len(evaluated) > 1:

@@ -2,11 +2,9 @@
 
 import time
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 from grpo.curriculum.stream import choice_metrics
-from grpo.evaluation.held_out import sample_held_out
 from grpo.models.checkpoints import describe_model
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError
@@ -15,8 +13,8 @@ from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.assembly import Parts
 from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.display import Display
-from grpo.trainer.logs import batch_metrics, response_metrics, rollout_rows
-from grpo.trainer.rollouts import running_rollouts
+from grpo.trainer.logs import batch_metrics, rollout_rows
+from grpo.trainer.rollouts import measure, running_rollouts, state_for_rewards
 
 
 class Loop:
@@ -61,7 +59,10 @@ class Loop:
             self._start_engine()
         self._make_up_evaluation()
         while state.global_step < self._config.max_steps and not control.should_training_stop:
+            epoch = int(state.epoch or 0)
             self._log(self._step())
+            if int(state.epoch) > epoch:
+                self._callbacks.fire("on_epoch_end")
             due = control.should_save or _every(self._config.save_steps, state.global_step)
             if due and not self._parts.learner.is_skipping:
                 self._collect_drafts()
@@ -82,7 +83,7 @@ class Loop:
         with self._interrupts.allowed():
             steps_left = self._config.max_steps - version
             groups = self._events.run(
-                scheduler.next_batch(self._worker, version, self._state_for_rewards(), steps_left)
+                scheduler.next_batch(self._worker, version, state_for_rewards(self._state), steps_left)
             )
             generated = time.perf_counter()
             learned = self._parts.learner.step(groups, version, before_update=self._begin_update)
@@ -154,14 +155,11 @@ class Loop:
 
     def _evaluate(self) -> dict[str, Any]:
         parts, worker = self._parts, self._worker
-        size, state = self._config.rollout.num_generations_eval, self._state_for_rewards()
         with self._interrupts.allowed():
             began = time.perf_counter()
             self._events.run(worker.engine.update(self._state.global_step))
             self._delivered_early = time.perf_counter() - began if self._state.global_step else 0.0
-            sampled = sample_held_out(worker, parts.held_out, parts.eval_sampling, size, self._config.seed, state)
-            responses = self._events.run(sampled)
-        measured = worker.tally.take_metrics("eval") | response_metrics(responses)
+            measured = measure(parts, self._events, worker, parts.held_out, self._state)
         metrics = {f"eval/{name}": value for name, value in measured.items()}
         self._callbacks.fire("on_evaluate", metrics=metrics)
         return metrics
@@ -187,10 +185,6 @@ class Loop:
                 step, state, keep=None if self._parts.learner.is_skipping else self._config.save_total_limit
             )
             self._callbacks.fire("on_save")
-
-    def _state_for_rewards(self) -> SimpleNamespace:
-        """Without the history, which grows, and not transformers' class, which would make each worker import torch."""
-        return SimpleNamespace(**{**vars(self._state), "log_history": self._state.log_history[-1:]})
 
 
 def _every(interval: int, step: int) -> bool:

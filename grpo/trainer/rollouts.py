@@ -1,8 +1,11 @@
-"""The threads and processes that generate and score for one call of `train()`."""
+"""The threads and processes that generate and score for one call of `train()` or `evaluate()`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from types import SimpleNamespace
+from typing import Any
 
+from grpo.evaluation.held_out import sample_held_out
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.delivery import scratch_folder
 from grpo.rollout.engine import Engine
@@ -11,8 +14,10 @@ from grpo.rollout.local.engine import LocalEngine
 from grpo.rollout.vllm.assembly import make_engine
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.event_loop import BackgroundLoop
+from grpo.runtime.records import Task
 from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.assembly import Parts
+from grpo.trainer.logs import response_metrics
 
 
 @contextmanager
@@ -43,3 +48,17 @@ def running_rollouts(parts: Parts, folder: RunFolder) -> Iterator[tuple[Backgrou
             engine = LocalEngine(Decoding(layout.policy, tokenizer, rollout.memory_bytes), loop)
         stop_ids = parts.eval_sampling.stop_token_ids
         yield loop, worlds.enter_context(parts.episodes.worker(engine, scorer, tokenizer, stop_ids))
+
+
+def measure(
+    parts: Parts, events: BackgroundLoop, worker: Rollouts, tasks: Sequence[Task], state: Any
+) -> dict[str, Any]:
+    """The metrics of held-out tasks, from an engine that has the present weights."""
+    size, seed = parts.config.rollout.num_generations_eval, parts.config.seed
+    responses = events.run(sample_held_out(worker, tasks, parts.eval_sampling, size, seed, state_for_rewards(state)))
+    return worker.tally.take_metrics("eval") | response_metrics(responses)
+
+
+def state_for_rewards(state: Any) -> SimpleNamespace:
+    """Without the history, which grows, and not transformers' class, which would make each worker import torch."""
+    return SimpleNamespace(**{**vars(state), "log_history": state.log_history[-1:]})

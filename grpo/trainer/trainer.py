@@ -1,29 +1,35 @@
 """`GRPOTrainer`: a run from Python, which is also what the commands call."""
 
+import json
+import time
 import uuid
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+import torch
 from transformers import TrainerState
+from transformers.trainer_utils import TrainOutput
 
-from grpo.curriculum import config as curriculum
+from grpo.models.card import write_model_card
+from grpo.models.config import LoadingConfig
 from grpo.models.saving import save_pretrained
 from grpo.rewards.config import RewardConfig
-from grpo.runtime.config import check_unchanged, validate
+from grpo.runtime.config import validate
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
-from grpo.runtime.files import written_aside
+from grpo.runtime.files import json_line, write_text, written_aside
 from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.tracking import tracking
+from grpo.trainer import hub
 from grpo.trainer.assembly import Assembly, Given
 from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.config import GRPOConfig
 from grpo.trainer.loop import Loop
-
-# With one of these changed, a checkpoint's weights or its place in the data would mean something else.
-_FIXED_ON_RESUME = ("model", "seed", "loading.", "lora.", "data.shuffle_dataset", "rollout.group_size")
+from grpo.trainer.resuming import checkpoint_to_resume, read_checked, step_of
+from grpo.trainer.rollouts import measure, running_rollouts
+from grpo.trainer.trl.translation import quantization_settings
 
 
 class GRPOTrainer:
@@ -32,17 +38,20 @@ class GRPOTrainer:
     Under a launcher every rank makes one and calls its methods. Rewards and callbacks run on rank 0 alone.
 
     Args:
-        model: A Hub id, a folder, a PEFT adapter's folder, or a loaded model.
+        model: A Hub id, a folder, a PEFT adapter's folder, or a loaded model, with or without an adapter.
         reward_funcs: One reward or a list: functions, or what the `rewards` setting takes.
         args: The settings. The trainer keeps its own copy, as `args`.
-        train_dataset: A `datasets.Dataset` or a list of dicts.
+        train_dataset: A `datasets.Dataset` or `IterableDataset`, or a list of dicts.
         eval_dataset: The same, held out.
         processing_class: A tokenizer to use instead of the model's.
         callbacks: Transformers' `TrainerCallback`s.
         peft_config: An adapter to add and train, for more control than `args.lora` gives.
         tools: Functions that the policy may call.
         env_factory: Makes a text environment from a scenario and a seed.
+        quantization_config: A `BitsAndBytesConfig`, for a model that is not yet loaded.
     """
+
+    _checks_resume_early = False  # a script may yet pass `resume_from_checkpoint`
 
     def __init__(
         self,
@@ -57,92 +66,182 @@ class GRPOTrainer:
         *,
         tools: Sequence[Any] | None = None,
         env_factory: Any = None,
+        quantization_config: Any = None,
     ) -> None:
         if not isinstance(args, GRPOConfig | None):
-            raise UserError(f"args must be a grpo.GRPOConfig, not {type(args).__module__}.{type(args).__name__}.")
+            raise UserError(
+                f"args must be a grpo.GRPOConfig, not {type(args).__module__}.{type(args).__name__}. "
+                "GRPOConfig.from_trl takes TRL's settings."
+            )
         self.args = config = validate(GRPOConfig, args.model_dump(warnings=False) if args else {})
         if model is not None:
             config.model = str(model) if isinstance(model, str | Path) else model.config.name_or_path
+        if quantization_config is not None:
+            loading = config.loading.model_dump() | quantization_settings(quantization_config)
+            config.loading = validate(LoadingConfig, loading)
         rewards = config.rewards if reward_funcs is None else _as_rewards(reward_funcs)
         # A config that named only some of the rewards would repeat a different run.
         config.rewards = [] if any(map(callable, rewards)) else rewards
         self._folder = RunFolder(config.output_dir)
         model = config.model if model is None else model
         given = Given(model, rewards, train_dataset, eval_dataset, processing_class, peft_config, tools, env_factory)
-        assembly = Assembly(config, given, self._check_folder)
-        self._ranks, self._layout = assembly.ranks, assembly.learner.layout
+        self._assembly = assembly = Assembly(config, given, self._check_folder)
+        self._ranks, self._layout, self.accelerator = assembly.ranks, assembly.learner.layout, assembly.accelerator
         self.model, self.processing_class = self._layout.policy.model, assembly.tokenizer
+        self.hub_model_id = config.hub_model_id or self._folder.path.resolve().name
         self.state = TrainerState(max_steps=config.max_steps, is_world_process_zero=not self._ranks.rank)
-        if not self._ranks.rank:
-            self._parts = assembly.parts()
         context = {"model": self.model, "processing_class": self.processing_class, "optimizer": self._layout.optimizer}
         self._callbacks = Callbacks(callbacks or [], config, self.state, **context)
         self._has_trained = False
+        if not self._ranks.rank:
+            self._parts = assembly.parts()
+            self._callbacks.fire("on_init_end")
 
-    def train(self) -> None:
+    def train(self, resume_from_checkpoint: bool | str | Path | None = None) -> TrainOutput:
         """Trains up to `max_steps` and writes `final/`.
 
         On Ctrl-C or SIGTERM it saves the last whole step and raises KeyboardInterrupt. Called again, it goes on.
+        `resume_from_checkpoint` is True for the newest in `output_dir`, or the path of one from another run.
         """
-        self.state.global_step = self._ranks.lead(self._train)
+        output = self._ranks.lead(lambda: self._train(resume_from_checkpoint))
+        self.state.global_step = output.global_step
+        if self.args.push_to_hub:
+            self.push_to_hub()
+        return output
 
-    def save_model(self, path: str | Path | None = None) -> None:
-        """Writes a plain Hugging Face model or PEFT adapter, with its tokenizer; by default to the run's `final/`."""
+    def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, Any]:
+        """Samples and scores the held-out set, or these rows. The names are as TRL's, such as `eval_reward`."""
+        measured = self._ranks.lead(lambda: self._evaluate(eval_dataset))
+        return {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
+
+    def save_model(self, path: str | Path | None = None, *, output_dir: str | Path | None = None) -> None:
+        """Writes a plain Hugging Face model or PEFT adapter, with its tokenizer, to `path` or else `output_dir`.
+
+        With neither, it goes to the run's `final/` and, as in TRL, to the run folder itself.
+        """
+
+        def save() -> None:
+            if (folder := path or output_dir) is None:
+                self._save_final()
+            self._save_to(Path(folder or self._folder.path).expanduser())
+
         if self._layout.zero_stage:
-            self._ranks.lead(lambda: self._save_model(path))
+            self._ranks.lead(save)
         elif not self._ranks.rank:
-            self._save_model(path)
+            save()
 
-    def _train(self) -> int:
-        config, folder = self.args, self._folder
+    def push_to_hub(
+        self,
+        commit_message: str = "End of training",
+        token: str | None = None,
+        revision: str | None = None,
+        **card: Any,
+    ) -> str:
+        """Saves `final/`, uploads that alone, and returns the commit's address. `card` is for `create_model_card`."""
+
+        def push() -> tuple[str, str]:
+            self._save_final(**card)
+            commit = {"commit_message": commit_message, "revision": revision}
+            return hub.upload(self._folder.final, self.hub_model_id, self.args.hub_private_repo, token, **commit)
+
+        self.hub_model_id, url = self._ranks.lead(push)
+        return url
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | Sequence[str] | None = None
+    ) -> None:
+        """Writes README.md into the run folder."""
+        if not self._ranks.rank:
+            self._write_card(self._folder.path, model_name=model_name, dataset_name=dataset_name, tags=tags)
+
+    def add_callback(self, callback: Any) -> None:
+        self._callbacks.add(callback)
+
+    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        if not self._ranks.rank:
+            say("\n".join([f"{split} metrics:", *(f"  {name} = {value}" for name, value in metrics.items())]))
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        """As `SPLIT_results.json` in the run folder."""
+        if not self._ranks.rank:
+            write_text(self._folder.path / f"{split}_results.json", [json_line(metrics)])
+
+    def save_state(self) -> None:
+        """As `trainer_state.json` in the run folder."""
+        if not self._ranks.rank:
+            write_text(self._folder.path / "trainer_state.json", [json.dumps(vars(self.state), indent=2)])
+
+    def _train(self, asked: bool | str | Path | None) -> TrainOutput:
+        config, folder, state, began = self.args, self._folder, self.state, time.perf_counter()
         with folder.locked():
-            folder.check(config.resume or self._has_trained)
-            self._has_trained = True
-            self.state.max_steps = config.max_steps
-            self._restore()
+            self._restore(checkpoint_to_resume(folder, asked, config.resume or self._has_trained))
+            self._has_trained, state.max_steps, first_step = True, config.max_steps, state.global_step
             settings = config.model_dump(mode="json")
-            run_id = folder.facts()["run_id"] if self.state.global_step else uuid.uuid4().hex[:12]
+            run_id = (state.global_step and folder.facts().get("run_id")) or uuid.uuid4().hex[:12]
             folder.describe(settings, {"run_id": run_id, **self._parts.facts})
-            with tracking(
-                config.report_to, folder.path, run_id, config.run_name or folder.path.name, settings
-            ) as track:
+            name = config.run_name or folder.path.name
+            with tracking(config.report_to, folder.path, run_id, name, settings) as track:
                 Loop(self._parts, folder, self._callbacks, track).run(finish=self._finish)
         say(f"The trained model is in {folder.final}.")
-        return self.state.global_step
+        losses = [row["loss"] for row in state.log_history if row["step"] > first_step and row["loss"] is not None]
+        loss, seconds = fmean(losses or [0.0]), time.perf_counter() - began
+        speed = (state.global_step - first_step) / seconds
+        metrics = {"train_runtime": seconds, "train_steps_per_second": speed, "train_loss": loss, "epoch": state.epoch}
+        return TrainOutput(state.global_step, loss, metrics)
 
-    def _save_model(self, path: str | Path | None) -> None:
-        with nullcontext(Path(path).expanduser()) if path is not None else written_aside(self._folder.final) as folder:
-            save_pretrained(self._layout.model_to_save(), self.processing_class, folder)
+    def _evaluate(self, rows: Any) -> dict[str, Any]:
+        if not (tasks := self._parts.held_out if rows is None else self._assembly.tasks_of(rows)):
+            raise UserError("There is nothing to evaluate on. Give an eval_dataset, or set data.eval_size.")
+        with self._folder.locked(), running_rollouts(self._parts, self._folder) as (events, worker):
+            events.run(worker.engine.update(self.state.global_step))
+            measured = measure(self._parts, events, worker, tasks, self.state)
+        self._callbacks.fire("on_evaluate", metrics={f"eval/{name}": value for name, value in measured.items()})
+        return measured
 
     def _finish(self) -> None:
-        self.save_model()
+        self._save_final()
         self._callbacks.fire("on_train_end")
+
+    def _save_final(self, **card: Any) -> None:
+        if not self._has_trained:  # it may hold the result of a run that this trainer has not resumed
+            self._folder.check(resume=False)
+        with written_aside(self._folder.final) as draft:
+            self._save_to(draft)
+            self._write_card(draft, **card)
+
+    def _save_to(self, folder: Path) -> None:
+        save_pretrained(self._layout.model_to_save(), self.processing_class, folder)
+
+    def _write_card(self, folder: Path, **card: Any) -> None:
+        write_model_card(folder, self.args.model_dump(mode="json"), self.state.log_history, **card)
 
     def _check_folder(self) -> dict[str, Any] | None:
         """Returns the saved place in the data, which can be checked once the data is read."""
-        self._folder.check(self.args.resume)
-        checkpoints = self._folder.checkpoints
-        if not (steps := checkpoints.steps()):
-            return None
-        if steps[-1] > self.args.max_steps:
-            raise UserError(
-                f"max_steps = {self.args.max_steps}, but {self._folder.path} is already at step {steps[-1]}."
-            )
-        saved = checkpoints.load(steps[-1])
-        check_unchanged(saved["config"], self.args, (*_FIXED_ON_RESUME, *curriculum.FIXED_ON_RESUME))
-        return saved["scheduler"]["source"]
+        if not (self.args.resume or self._checks_resume_early):
+            self._folder.check(resume=True)
+        elif checkpoint := checkpoint_to_resume(self._folder, None, self.args.resume):
+            return read_checked(checkpoint, self.args)["scheduler"]["source"]
+        return None
 
-    def _restore(self) -> None:
-        state, checkpoints = self.state, self._folder.checkpoints
-        if (steps := checkpoints.steps()) and steps[-1] > state.global_step:
-            saved = checkpoints.load(steps[-1])
+    def _restore(self, checkpoint: Path | None) -> None:
+        state = self.state
+        if checkpoint and step_of(checkpoint) > state.global_step:
+            saved = read_checked(checkpoint, self.args)
             self._parts.scheduler.load_state_dict(saved["scheduler"])
             self._parts.learner.load_state_dict(saved["learner"])
-            state.global_step, state.epoch = steps[-1], self._parts.source.epoch
-            say(f"Resuming from {checkpoints.path(steps[-1])}.")
+            state.global_step, state.epoch = step_of(checkpoint), self._parts.source.epoch
+            say(f"Resuming from {checkpoint}.")
         state.log_history = self._folder.rewind(state.global_step or -1)
+
+
+class CommandTrainer(GRPOTrainer):
+    """A command has only its settings, so a folder that holds a run is refused before the weights load."""
+
+    _checks_resume_early = True
 
 
 def _as_rewards(given: Any) -> list[Any]:
     items = given if isinstance(given, list | tuple) else [given]
+    if any(isinstance(item, torch.nn.Module) and hasattr(item, "config") for item in items):
+        raise UserError("reward_funcs: give a reward model as its Hub id or folder, not loaded.")
     return [item if callable(item) else validate(RewardConfig, item) for item in items]

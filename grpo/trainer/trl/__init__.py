@@ -1,0 +1,1 @@
+"""Reads the settings of TRL's GRPO trainer and scripts."""
