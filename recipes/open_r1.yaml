@@ -10,7 +10,6 @@
 model: Qwen/Qwen2.5-1.5B-Instruct
 output_dir: runs/open-r1
 seed: 42
-max_steps: null
 num_train_epochs: 1
 save_steps: 100
 save_total_limit: 1
