@@ -9,7 +9,7 @@ from grpo.data.tables import Part, Table, sample
 
 def settings_of_set(config: DataConfig, one: MixedSet) -> DataConfig:
     """Those of `data`, as they would be for this set alone."""
-    own = {"mixture": [], "path": one.path, "subset": one.subset, "split": one.split or config.split}
+    own: dict[str, object] = {"mixture": [], "path": one.path, "subset": one.subset, "split": one.split or config.split}
     if one.prompt_column or one.prompt_template:
         own |= {"prompt_column": one.prompt_column or "prompt", "prompt_template": one.prompt_template}
     return config.model_copy(update=own)

@@ -31,7 +31,7 @@ def open_tables(
     if size != 0 and held_out is not None:
         separate = _given(held_out, name or "eval_dataset", config, wanted)
     elif size != 0 and (config.eval_path or config.eval_split):
-        paths = [one.path for one in config.mixture] or [config.path]
+        paths: list[str | None] = [one.path for one in config.mixture] if config.mixture else [config.path]
         if not config.eval_path and not all(map(has_splits, paths)):
             raise UserError("data.eval_split needs a Hub data set. Use data.eval_path or data.eval_size instead.")
         separate = _read(_of_held_out(config), wanted)
