@@ -15,6 +15,7 @@ _COMMANDS = {
     "train": "train a language model; with no settings, the quickstart",
     "eval": "measure a policy: mean reward and pass@k",
     "eval-reward": "measure a reward: accuracy on preferences, or ranking within groups",
+    "export": "turn a checkpoint into a Hugging Face model, merged or as an adapter",
     "sac": "train SAC on a Gymnasium task",
 }
 

@@ -1,26 +1,42 @@
-"""A policy to measure, wherever it is: a model, an adapter, one of our checkpoints, or a run folder."""
+"""A policy to measure or export, wherever it is: a model, an adapter, one of our checkpoints, or a run folder."""
 
+import json
+import re
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+import peft
 import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig
 
-from grpo.models.config import LoraConfig
+from grpo.models.adapters import lora_config
+from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.models.hardware import Precision
-from grpo.models.loading import inspect_model, load_model, new_adapter
+from grpo.models.loading import ModelSource, inspect_model, load_model, load_tokenizer
 from grpo.models.policy import Policy
-from grpo.runtime.checkpoint import Checkpoints
+from grpo.models.quantization import check_bitsandbytes, quantization_of, quantized_layers
+from grpo.runtime.checkpoint import Checkpoints, read_checkpoint
 from grpo.runtime.errors import UserError
+
+_ROUNDING = 2**-7  # what loading in another precision can change
 
 
 def describe_model(model: Any, tokenizer: Any) -> dict[str, Any]:
-    """What a checkpoint needs, beside its config and weights, to become a model again."""
-    return {}
-
-
-class _OneCheckpoint(Checkpoints):
-    def path(self, step: int) -> Path:
-        return self.root
+    """What a checkpoint needs, beside its config and weights, to be a model again. Python may have given any of it."""
+    adapter, generation = getattr(model, "active_peft_config", None), getattr(model, "generation_config", None)
+    description = {
+        "config": model.config.to_dict(),
+        "generation_config": generation and generation.to_diff_dict(),
+        "rows": model.config.get_text_config().vocab_size,
+        "quantization": quantization_of(model.config),
+        "adapter": adapter and adapter.to_dict(),
+        "adapter_name": adapter and model.active_adapter,
+    }
+    as_json = json.dumps(description, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
+    return json.loads(as_json) | {"tokenizer": _tokenizer_files(tokenizer), "frozen": _frozen_samples(model)}
 
 
 class StoredPolicy:
@@ -34,26 +50,100 @@ class StoredPolicy:
                 raise UserError(f"The run {name} has no checkpoint yet.")
             path = checkpoints.path(steps[-1]) if steps else path / "final"
             name = str(path)
-        self.name, self._trained, lora = name, {}, LoraConfig()
-        if (path / "state.json").exists():
-            state = _OneCheckpoint(path).load(0)
-            if "learner" not in state or not state.get("config", {}).get("model"):
-                raise UserError(f"{name} is not the checkpoint of a language model that has a name or a folder.")
-            self._trained, name = state["learner"]["weights"], state["config"]["model"]
-            lora = LoraConfig(**state["config"]["lora"])
-        self.source = inspect_model(name)
-        self._new_adapter = new_adapter(self.source, lora, None)
-        self.adapter = self._new_adapter or self.source.adapter
+        self.name, self.new_adapter = name, None
+        self.settings: dict[str, Any] = {}  # of the run that wrote the checkpoint
+        self._trained: dict[str, torch.Tensor] = {}
+        self._description: dict[str, Any] = {}
+        self.source = self._open(read_checkpoint(path)) if (path / "state.json").exists() else inspect_model(name)
+        self.adapter = self.new_adapter or self.source.adapter
+
+    def load(self, precision: Precision) -> Policy:
+        model = load_model(self.source, self.new_adapter, precision, needs_masters=False)
+        return Policy(self.restore(model), precision)
 
     @torch.no_grad()
-    def load(self, precision: Precision) -> Policy:
-        policy = Policy(load_model(self.source, self._new_adapter, precision, needs_masters=False), precision)
-        weights = dict(policy.named_parameters())
-        for name, value in self._trained.items():
+    def restore(self, model: Any) -> Any:
+        """Gives a model made from `source` and `new_adapter` what the checkpoint holds."""
+        weights = dict(model.named_parameters("model"))
+        adapter_name = re.escape(self._description.get("adapter_name") or "default")
+        for saved, value in self._trained.items():
+            name = re.sub(rf"\.{adapter_name}(?=(\.weight|\.bias)?$)", ".default", saved)
             if name not in weights or weights[name].shape != value.shape:
                 raise UserError(
                     f"{self.name} holds {name}, which does not fit {self.source.base}. "
                     "If that run was given its model or `peft_config` from Python, use its final/ folder."
                 )
             weights[name].copy_(value)
-        return policy
+        for name, sample in self._description.get("frozen", {}).items():
+            if name in weights and (_sample(weights[name]) - sample).norm() > _ROUNDING * sample.norm():
+                raise UserError(
+                    f"{self.name} was trained over other weights than {self.source.base} has: {name} differs. "
+                    "If that run was given its model from Python, put its final/ folder on that model."
+                )
+        if generation := self._description.get("generation_config"):
+            language_model = model.get_base_model() if self.adapter else model
+            language_model.generation_config = GenerationConfig.from_dict(generation)
+        return model
+
+    def _open(self, state: dict[str, Any]) -> ModelSource:
+        self.settings, self._description = settings, description = state.get("config", {}), state.get("model", {})
+        if "learner" not in state or not (settings.get("model") or description):
+            raise UserError(f"{self.name} is not the checkpoint of a language model that has a name or a folder.")
+        self._trained, loading = state["learner"]["weights"], LoadingConfig(**settings.get("loading", {}))
+        if not description:  # an older checkpoint
+            source, lora = inspect_model(settings["model"], None, loading), LoraConfig(**settings["lora"])
+            self.new_adapter = lora_config(lora) if lora.rank and not source.adapter else None
+            return source
+        model, tokenizer = settings["model"] or self._from_config(), _read_tokenizer(description["tokenizer"])
+        source = inspect_model(model, tokenizer, LoadingConfig(revision=loading.revision))
+        if description["adapter"] and not source.adapter:
+            self.new_adapter = peft.PeftConfig.from_peft_type(**description["adapter"] | {"inference_mode": False})
+        if description["quantization"]:
+            check_bitsandbytes(f"{self.name}, whose base was quantised,")
+        return replace(source, rows=description["rows"], new_tokens=(), quantization=description["quantization"])
+
+    def _from_config(self) -> Any:
+        """A model that was made in Python has no name, and is whole in the checkpoint if all of it was trained."""
+        config = self._description["config"]
+        if not self._description["adapter"] and config["model_type"] in CONFIG_MAPPING:
+            model = AutoModelForCausalLM.from_config(CONFIG_MAPPING[config["model_type"]].from_dict(config))
+            if all(name in self._trained for name, _ in model.named_parameters("model")):
+                return model
+        raise UserError(f"{self.name} holds part of a model that has no name or folder. Use that run's final/ folder.")
+
+
+def _frozen_samples(model: Any) -> dict[str, torch.Tensor]:
+    """Enough to notice another base. Left out: what an adapter stands in for or may rewrite, and packed bits."""
+    if getattr(getattr(model, "active_peft_config", None), "init_lora_weights", True) not in (True, False, "gaussian"):
+        return {}
+    packed = {layer.weight for layer in quantized_layers(model)}
+    return {
+        name: _sample(weight)
+        for name, weight in model.named_parameters("model")
+        if weight.numel()  # ZeRO-3 leaves it empty
+        and not weight.requires_grad
+        and weight not in packed
+        and not re.search(r"\.(original_module|token_adapter)\.", name)
+    }
+
+
+def _sample(weight: torch.Tensor) -> torch.Tensor:
+    return weight.detach().flatten()[-32:].to("cpu", torch.float32, copy=True)
+
+
+def _tokenizer_files(tokenizer: Any) -> dict[str, np.ndarray]:
+    """As arrays, which stay out of the checkpoint's JSON."""
+    with TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        files = (path for path in Path(folder).rglob("*") if path.is_file())
+        return {path.relative_to(folder).as_posix(): np.fromfile(path, np.uint8) for path in files}
+
+
+def _read_tokenizer(files: dict[str, np.ndarray]) -> Any:
+    with TemporaryDirectory() as folder:
+        for name, content in files.items():
+            if not (path := Path(folder, name).resolve()).is_relative_to(Path(folder).resolve()):
+                raise UserError(f"The checkpoint is damaged: {name!r} is not a tokenizer's file.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            content.tofile(path)
+        return load_tokenizer(folder)

@@ -1,4 +1,6 @@
-from pydantic import Field, NonNegativeInt, PositiveInt
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from grpo.runtime.config import Section
 
@@ -6,6 +8,12 @@ from grpo.runtime.config import Section
 class LoadingConfig(Section):
     revision: str | None = None
     """The branch, tag or commit of a model on the Hub."""
+    quantization: Literal["none", "nf4", "fp4", "int8"] = "none"
+    """Holds the frozen base in 4 or 8 bits, through bitsandbytes, under an adapter. QLoRA is `nf4`."""
+    double_quantization: bool = True
+    """In 4 bits, quantises the scales too, which saves 0.37 bits per weight."""
+    added_tokens: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """Tokens to add to the tokenizer. Their embeddings are trained, under an adapter too."""
 
 
 class LoraConfig(Section):
@@ -15,3 +23,29 @@ class LoraConfig(Section):
     """The adapter's output is scaled by alpha / rank. Default: twice the rank."""
     target_modules: list[str] = Field(default_factory=list)
     """The modules to adapt. Default: every linear layer but the head."""
+    modules_to_save: list[str] = Field(default_factory=list)
+    """Modules to train whole, and save with the adapter."""
+    use_rslora: bool = False
+    """Scales by alpha / sqrt(rank) instead."""
+    use_dora: bool = False
+    """Also trains the length of each adapted row (DoRA)."""
+
+    @model_validator(mode="after")
+    def _check_rank(self) -> Self:
+        for name in ("modules_to_save", "use_rslora", "use_dora"):
+            if getattr(self, name) and not self.rank:
+                raise ValueError(f"{name} describes a new adapter, so set lora.rank")
+        return self
+
+
+class ExportConfig(Section):
+    """Turns a checkpoint into a Hugging Face model, with its tokenizer and a model card."""
+
+    model: str = Field(min_length=1)
+    """A checkpoint, a run folder (its newest checkpoint), or an adapter."""
+    output_dir: str = Field(min_length=1)
+    """A folder that is new or empty."""
+    merge: bool = True
+    """Merges an adapter into its base; false writes the adapter alone."""
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """Of a whole model's weights. `bf16` halves the size, and rounds small updates away."""

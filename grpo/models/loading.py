@@ -1,16 +1,29 @@
 """Loads a model or an adapter for training. What is cheap and can be wrong is read first."""
 
-from dataclasses import dataclass
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AddedToken,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 from transformers.utils import cached_file, find_adapter_config_file
 
+from grpo.models.adapters import add_new, add_saved, lora_config, trained_tokens
 from grpo.models.config import LoadingConfig, LoraConfig
+from grpo.models.embeddings import resize
 from grpo.models.hardware import Precision
+from grpo.models.quantization import choose_quantization, is_bitsandbytes, kind_of, quantization_of, quantized_layers
 from grpo.runtime.errors import UserError, brief
 
 
@@ -23,6 +36,18 @@ class ModelSource:
     config: Any
     tokenizer: Any
     adapter: Any  # the PEFT config, if `model` is an adapter
+    rows: int  # the embeddings that the tokenizer needs
+    new_tokens: tuple[int, ...] = ()  # whose embeddings a new adapter must train
+    quantization: dict[str, Any] = field(default_factory=dict)  # the model's own settings, or those to load it with
+    revision: str | None = None  # of `model`
+
+    @property
+    def base_revision(self) -> str | None:
+        return self.adapter.revision if self.adapter else self.revision
+
+    @property
+    def is_resized(self) -> bool:
+        return self.rows != self.config.get_text_config().vocab_size
 
     @property
     def context_length(self) -> int | None:
@@ -42,27 +67,57 @@ def context_length(config: Any) -> int | None:
 
 
 def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | None = None) -> ModelSource:
-    loaded = isinstance(model, torch.nn.Module)
+    loaded, loading = isinstance(model, torch.nn.Module), loading or LoadingConfig()
     name = model.config.name_or_path if loaded else str(Path(model).expanduser())
     if not loaded and str(model).startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise UserError(f"model: there is no folder {model}.")
+    revision = None if loading.revision == "main" else loading.revision
+    if revision and (loaded or Path(name).is_dir()):
+        raise UserError(f"loading.revision = {revision} is for a Hub id, and `model` is a folder or a loaded model.")
     try:
         if loaded:
             base, config, adapter = name, model.config, getattr(model, "active_peft_config", None)
         else:
-            adapter = peft.PeftConfig.from_pretrained(name) if find_adapter_config_file(name) else None
-            base = adapter.base_model_name_or_path if adapter else name
-            config = AutoConfig.from_pretrained(base, trust_remote_code=False)
-        if tokenizer is None:
-            has_own = base == name or cached_file(
-                name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False
-            )
-            tokenizer = AutoTokenizer.from_pretrained(name if has_own else base, trust_remote_code=False)
+            is_adapter = find_adapter_config_file(name, revision=revision)
+            adapter = peft.PeftConfig.from_pretrained(name, revision=revision) if is_adapter else None
+            base, at = (adapter.base_model_name_or_path, adapter.revision) if adapter else (name, revision)
+            config = AutoConfig.from_pretrained(base, revision=at, trust_remote_code=False)
+        tokenizer = _own_tokenizer(name, revision, adapter) if tokenizer is None else tokenizer
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the model or tokenizer {name!r}. {brief(error)}") from None
     if not loaded and (config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
-    return ModelSource(model if loaded else name, base, config, tokenizer, adapter)
+    rows = known = config.get_text_config().vocab_size
+    if len(tokenizer) > rows:  # some models, such as Gemma 3, come with more tokens than embeddings
+        with suppress(OSError, ValueError):
+            known = max(rows, len(_own_tokenizer(name, revision, adapter))) if name else rows
+    given, tokenizer = len(tokenizer), _with_tokens(tokenizer, loading.added_tokens)
+    unknown = {*range(rows, given if given > known else 0), *range(given, len(tokenizer))}
+    if adapter and (untrained := unknown - trained_tokens(adapter)):
+        raise UserError(
+            f"The token {tokenizer.convert_ids_to_tokens(min(untrained))!r} is new, and the adapter in `model` has no "
+            "embedding for it. Merge that adapter with `grpo export`, and train a new one."
+        )
+    new_tokens = () if adapter else tuple(sorted(unknown | {*tokenizer.convert_tokens_to_ids(loading.added_tokens)}))
+    rows, quantization = max(rows, max(new_tokens, default=0) + 1), choose_quantization(config, loading, loaded)
+    return ModelSource(
+        model if loaded else name, base, config, tokenizer, adapter, rows, new_tokens, quantization, revision
+    )
+
+
+def _own_tokenizer(name: str, revision: str | None, adapter: Any) -> Any:
+    lenient = {"revision": revision, "_raise_exceptions_for_missing_entries": False}
+    if adapter and not cached_file(name, "tokenizer_config.json", **lenient):
+        name, revision = adapter.base_model_name_or_path, adapter.revision
+    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
+def _with_tokens(tokenizer: Any, tokens: Sequence[str]) -> Any:
+    """They are not special tokens, so that rewards see them."""
+    if missing := [token for token in tokens if token not in tokenizer.get_added_vocab()]:
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in missing])
+    return tokenizer
 
 
 def load_tokenizer(name: str) -> Any:
@@ -78,14 +133,20 @@ def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any) -> Any:
         raise UserError("peft_config adds an adapter, so lora.rank must be 0 and the model not an adapter already.")
     if source.adapter and lora.rank not in (0, getattr(source.adapter, "r", None)):
         raise UserError(f"lora.rank = {lora.rank} is not the rank of the adapter in `model`. Leave it out.")
-    if source.adapter or not lora.rank:
-        return peft_config
-    return peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
-        target_modules="all-linear" if lora.target_modules in ([], ["all-linear"]) else lora.target_modules,
-    )
+    for name in ("modules_to_save", "use_rslora", "use_dora") if source.adapter else ():
+        if (asked := getattr(lora, name)) and asked != getattr(source.adapter, name, None):
+            raise UserError(f"lora.{name} = {asked} is not so for the adapter in `model`. Leave it out.")
+    adapter = lora_config(lora) if lora.rank and not source.adapter else peft_config
+    if source.quantization and not is_bitsandbytes(source.quantization):
+        raise UserError(
+            f"{source.base} is quantised by {kind_of(source.quantization)}, which cannot be trained here. "
+            "Take its unquantised version, with loading.quantization nf4."
+        )
+    if source.quantization and not adapter and not source.adapter:
+        raise UserError(f"Weights in {kind_of(source.quantization)} are frozen, so train an adapter: set lora.rank.")
+    if adapter and source.new_tokens and not isinstance(adapter, peft.LoraConfig):
+        raise UserError(f"New tokens can be trained beside LoRA, and peft_config is a {type(adapter).__name__}.")
+    return adapter
 
 
 def load_model(source: ModelSource, adapter: Any, precision: Precision, needs_masters: bool = True) -> Any:
@@ -94,23 +155,49 @@ def load_model(source: ModelSource, adapter: Any, precision: Precision, needs_ma
     Nor does a rank that will be sent its share of the leader's.
     """
     frozen_in_bf16 = precision == "bf16" and (adapter or source.adapter or not needs_masters)
-    model = source.model
-    try:
-        if isinstance(model, str):
-            dtype = torch.bfloat16 if frozen_in_bf16 else torch.float32
-            model = AutoModelForCausalLM.from_pretrained(source.base, dtype=dtype, trust_remote_code=False)
-            if source.adapter:
-                model = peft.PeftModel.from_pretrained(model, source.model, is_trainable=True)
-        if adapter:
-            model = peft.get_peft_model(model, adapter)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot load {source.base}{' with an adapter' if adapter else ''}. {brief(error)}") from None
+    model = with_adapter(load_base(source, torch.bfloat16 if frozen_in_bf16 else torch.float32), source, adapter)
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UserError("The model has no trainable weights. Load an adapter with is_trainable=True.")
-    for weight in model.parameters():
+    packed = {layer.weight for layer in quantized_layers(model)}  # their bits may be stored as floats
+    for weight in set(model.parameters()) - packed:
         if weight.is_floating_point() and ((weight.requires_grad and needs_masters) or not frozen_in_bf16):
             weight.data = weight.data.float()
     return model
+
+
+def load_base(source: ModelSource, dtype: torch.dtype, on_cpu: bool = False) -> Any:
+    """Transformers puts a quantised model straight on this rank's GPU, unless `on_cpu`."""
+    model = source.model
+    if isinstance(model, str):
+        options: dict[str, Any] = {"device_map": {"": "cpu"}} if on_cpu and source.quantization else {}
+        if source.quantization and not quantization_of(source.config):
+            options["quantization_config"] = BitsAndBytesConfig.from_dict(
+                source.quantization | {"bnb_4bit_compute_dtype": dtype}
+            )
+        with _explained(source.base):
+            model = AutoModelForCausalLM.from_pretrained(
+                source.base, revision=source.base_revision, dtype=dtype, trust_remote_code=False, **options
+            )
+    if source.is_resized:
+        resize(model, source.rows)
+    return model
+
+
+def with_adapter(base: Any, source: ModelSource, adapter: Any) -> Any:
+    with _explained(f"{source.base} with an adapter"):
+        if source.adapter and isinstance(source.model, str):
+            return add_saved(base, source.model, source.adapter, source.revision)
+        return add_new(base, adapter, source.new_tokens, source.revision) if adapter else base
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load {what}. {brief(error)}") from None
 
 
 def stop_token_ids(model: Any, tokenizer: Any) -> set[int]:

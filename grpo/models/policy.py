@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from grpo.models.attention import IMPLEMENTATION, Attend, TreeAttention, attention_dtype, capped
+from grpo.models.forwards import replaced
 from grpo.models.hardware import Precision
 from grpo.models.packing import MicroBatch, model_inputs
+from grpo.models.quantization import keep_trainable_layout, quantized_forwards, quantized_layers
 from grpo.runtime.records import Response
 
 
@@ -34,6 +36,8 @@ class Policy(torch.nn.Module):
         self.compute_dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self.text_config = self.config = model.config.get_text_config()  # Accelerate sizes ZeRO's buffers by `config`
         self.fast = False
+        self.quantized = quantized_layers(model)
+        keep_trainable_layout(self.quantized)
 
     @property
     def language_model(self) -> Any:
@@ -78,7 +82,8 @@ class Policy(torch.nn.Module):
             self.model.eval()
         try:
             self.text_config._attn_implementation = IMPLEMENTATION if self.fast else own
-            yield
+            with replaced(quantized_forwards(self.quantized, self.compute_dtype)):
+                yield
         finally:
             self.text_config._attn_implementation = own
 

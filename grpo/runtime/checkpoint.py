@@ -48,14 +48,17 @@ class Checkpoints:
             discard(self.path(old))
 
     def load(self, step: int) -> dict[str, Any]:
-        folder = self.path(step)
-        try:
-            document = json.loads((folder / "state.json").read_bytes())
-            check_format(folder, document["format_version"], FORMAT_VERSION)
-            files = map(load_file, folder.glob("tensors*.safetensors"))  # mapped, not read
-            return _join(document["state"], {name: tensor for file in files for name, tensor in file.items()})
-        except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, SafetensorError) as error:
-            raise UserError(f"{folder} is damaged ({brief(error)}). Move it away to use the one before.") from None
+        return read_checkpoint(self.path(step))
+
+
+def read_checkpoint(folder: Path) -> dict[str, Any]:
+    try:
+        document = json.loads((folder / "state.json").read_bytes())
+        check_format(folder, document["format_version"], FORMAT_VERSION)
+        files = map(load_file, folder.glob("tensors*.safetensors"))  # mapped, not read
+        return _join(document["state"], {name: tensor for file in files for name, tensor in file.items()})
+    except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, SafetensorError) as error:
+        raise UserError(f"{folder} is damaged ({brief(error)}). Move it away to use the one before.") from None
 
 
 class _TensorFiles:

@@ -10,7 +10,9 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from grpo.models.policy import Policy, TokenScores
+from grpo.models.quantization import check_bitsandbytes
 from grpo.models.weights import Named, Weights
+from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks
 from grpo.trainer.config import GRPOConfig, OptimConfig
 
@@ -24,24 +26,34 @@ class Layout(Weights):
         super().__init__(policy)
         self._accelerator, self._ranks, self._max_grad_norm = accelerator, ranks, config.optim.max_grad_norm
         self._reference: Named = {}
+        self._is_8bit = config.optim.optimizer == "adamw_8bit"
         ranks.serve(self)
         self.optimizer, self.module = self._prepare(config)
 
     @classmethod
     def check(cls, config: GRPOConfig) -> None:
         """Refuses, before any weights load, what this layout cannot train."""
+        if config.optim.optimizer == "adamw_8bit":
+            check_bitsandbytes("optim.optimizer = adamw_8bit")
 
     @property
     def optimizer_bytes_to_come(self) -> int:
         """Adam's state is made at its first update."""
-        return 0 if self.optimizer.state else 2 * sum(weight.nbytes for weight in self.trained.values())
+        moment = sum(weight.numel() if self._is_8bit else weight.nbytes for weight in self.trained.values())
+        return 0 if self.optimizer.state else 2 * moment
 
     def keep_reference(self) -> None:
         """The present values of what is trained. For an adapter that is the adapter alone, new or fine-tuned."""
         self._reference = {name: weight.detach().clone() for name, weight in self.trained.items()}
 
     def reference_scores(self, *arguments: Any) -> TokenScores:
-        return torch.func.functional_call(self.policy, self._reference, arguments)
+        """Not by `functional_call`, which leaves its stand-in behind in a module that has two names."""
+        own = {name: weight.data for name, weight in self.trained.items()}
+        try:
+            self._point_at(self._reference)
+            return self.policy(*arguments)
+        finally:
+            self._point_at(own)
 
     @contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:
@@ -63,10 +75,15 @@ class Layout(Weights):
         self._ranks.call(self._free_memory)
 
     def saved(self, name: str) -> tuple[Any, dict[str, Any]]:
-        """A weight and Adam's state for it, whole and in fp32, as tensors or as functions that give them."""
-        return self.trained[name], self.optimizer.state.get(self.trained[name], {})
+        """A weight, whole and in fp32, and Adam's state for it, as tensors or as functions that give them."""
+        state = self.optimizer.state.get(self.trained[name], {})
+        if self._is_8bit:  # its step is an int, and its code books are shared, which safetensors refuses
+            state = {key: torch.as_tensor(value).clone for key, value in state.items()}
+        return self.trained[name], state
 
     def restore(self, name: str, weight: Tensor, moments: Named) -> None:
+        if moments and (was_8bit := "state1" in moments) != self._is_8bit:
+            raise UserError(f"The run being resumed has optim.optimizer = adamw{'_8bit' * was_8bit}. It cannot change.")
         # A copy, since pickling a view of a mapped file would send all of the file.
         self._ranks.call(self._restore, name, weight.clone(), {key: value.clone() for key, value in moments.items()})
 
@@ -83,8 +100,21 @@ class Layout(Weights):
             {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": optim.weight_decay},
             {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
         ]
-        betas = optim.adam_beta1, optim.adam_beta2
-        return torch.optim.AdamW([one for one in groups if one["params"]], 0, betas, optim.adam_epsilon, fused=True)
+        arguments = (
+            [one for one in groups if one["params"]],
+            0,
+            (optim.adam_beta1, optim.adam_beta2),
+            optim.adam_epsilon,
+        )
+        if self._is_8bit:
+            from bitsandbytes.optim import AdamW8bit
+
+            return AdamW8bit(*arguments)
+        return torch.optim.AdamW(*arguments, fused=True)
+
+    def _point_at(self, values: Named) -> None:
+        for name, weight in self.trained.items():
+            weight.data = values[name]
 
     def _free_memory(self) -> None:
         super().free_memory()
@@ -93,3 +123,5 @@ class Layout(Weights):
         weight = self.trained[name]
         weight.detach().copy_(value)
         self.optimizer.state[weight] = {key: moment.to(weight.device) for key, moment in moments.items()}
+        if self._is_8bit and moments:
+            self.optimizer.state[weight]["step"] = int(moments["step"])

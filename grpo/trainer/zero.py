@@ -26,6 +26,7 @@ from grpo.trainer.config import GRPOConfig
 from grpo.trainer.layout import Layout
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_NOT_QUANTIZED = "A quantised model cannot be trained under DeepSpeed. Use launch/ddp.yaml, or one process."
 
 
 def before_joining() -> None:
@@ -78,6 +79,8 @@ class Zero(Layout):
     """Stages 1 and 2. In bf16 the model's own weights are bf16, and the fp32 masters are sharded with Adam's state."""
 
     def __init__(self, policy: Policy, config: GRPOConfig, accelerator: Accelerator, ranks: Ranks) -> None:
+        if policy.quantized:  # by whoever loaded or saved it, which `check` cannot see
+            raise UserError(_NOT_QUANTIZED)
         self.zero_stage, self._hollow = accelerator.state.deepspeed_plugin.zero_stage, hollow_copy(policy)
         exact = {name: weight.detach() for name, weight in policy.named_parameters() if weight.requires_grad}
         super().__init__(policy, config, accelerator, ranks)
@@ -94,6 +97,15 @@ class Zero(Layout):
                 value = exact.pop(name).to(accelerator.device, torch.float32)
                 torch.distributed.broadcast(value, 0)
                 self._restore(name, value, {})
+
+    @classmethod
+    def check(cls, config: GRPOConfig) -> None:
+        if config.loading.quantization != "none":
+            raise UserError(_NOT_QUANTIZED)
+        if config.optim.optimizer == "adamw_8bit":
+            raise UserError(
+                "optim.optimizer = adamw_8bit cannot be sharded by DeepSpeed. Use adamw, or launch/ddp.yaml."
+            )
 
     @contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:

@@ -12,6 +12,7 @@ import torch
 
 from grpo.models.hardware import Precision, learner_gpus, visible_gpus
 from grpo.models.loading import ModelSource
+from grpo.models.quantization import is_bitsandbytes
 from grpo.rollout.config import RolloutConfig, VllmConfig
 from grpo.rollout.probe import PROBE_LENGTH
 from grpo.runtime.console import say, warn
@@ -56,6 +57,8 @@ def plan_servers(
 ) -> Plan | None:
     """None if the local engine is to run. `adapter` is the PEFT config of what is trained, if that is an adapter."""
     config, on_ray = rollout.vllm, rollout.ray.workers > 0
+    if (is_quantized := is_bitsandbytes(source.quantization)) and on_ray:
+        raise UserError("Ray workers cannot sample from a quantised model. Set rollout.ray.workers to 0.")
     on_gpu = worker_gpus(rollout, device) > 0 if on_ray else device.type == "cuda"
     if rollout.engine == "local" or (rollout.engine == "auto" and not on_gpu and not config.urls):
         return None
@@ -66,11 +69,17 @@ def plan_servers(
         obstacle = "a server of yours runs all of this checkpoint, and would ignore an adapter for its text model"
     if adapter and on_gpu and precision == "fp32" and not config.urls:
         obstacle = "on a GPU it runs adapters in half precision only, and `precision` is fp32"
+    if adapter and source.new_tokens:
+        obstacle = "it does not load the embeddings of new tokens with an adapter"
+    if config.urls and source.is_resized:
+        obstacle = "a server of yours has no room for the new tokens"
     if not executable and not config.urls and not (rollout.ray.address and rollout.engine == "vllm"):
         obstacle = (
             f"there is no program {config.executable!r}. "
             "Install it with pip install '.[vllm]' in grpo's folder, or set rollout.vllm.executable"
         )
+    if is_quantized:
+        obstacle = "it would not sample from the quantised weights that the learner has"
     if obstacle and rollout.engine == "auto" and not config.urls:
         say(f"Using the local engine, not vLLM: {obstacle}.")
         return None
@@ -86,7 +95,7 @@ def plan_servers(
     return Plan(
         rollout=rollout,
         model=source.base,
-        needs_export=not isinstance(source.model, str) or is_part,
+        needs_export=not isinstance(source.model, str) or is_part or source.is_resized or bool(source.base_revision),
         executable=executable or "",
         gpus=gpus,
         shares_gpu=shares_gpu,

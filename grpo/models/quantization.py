@@ -1,0 +1,115 @@
+"""A frozen base held in 4 or 8 bits, by bitsandbytes."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from grpo.models.config import LoadingConfig
+from grpo.models.forwards import Forwards
+from grpo.runtime.errors import UserError
+
+
+def check_bitsandbytes(what: str) -> None:
+    if find_spec("bitsandbytes") is None:
+        raise UserError(f"{what} needs bitsandbytes. Run pip install '.[qlora]' in grpo's folder.")
+
+
+def quantization_of(config: Any) -> dict[str, Any]:
+    """The settings in a model's config; none if it is not quantised."""
+    found = getattr(config, "quantization_config", None) or {}
+    return found if isinstance(found, dict) else found.to_dict()
+
+
+def kind_of(settings: dict[str, Any]) -> str:
+    """As `loading.quantization` names it, or else another library's method."""
+    if settings.get("load_in_4bit"):
+        return settings.get("bnb_4bit_quant_type", "fp4")
+    method = settings.get("quant_method", "none")
+    return "int8" if settings.get("load_in_8bit") else getattr(method, "value", method)
+
+
+def is_bitsandbytes(settings: dict[str, Any]) -> bool:
+    return kind_of(settings) in ("nf4", "fp4", "int8")
+
+
+def choose_quantization(config: Any, loading: LoadingConfig, is_loaded: bool) -> dict[str, Any]:
+    """The settings that the model has already, or else the arguments of a `BitsAndBytesConfig`."""
+    settings, asked = quantization_of(config), loading.quantization
+    if asked != "none" and settings and asked != kind_of(settings):
+        raise UserError(f"loading.quantization = {asked}, but the model is in {kind_of(settings)} already.")
+    if asked != "none" and not settings:
+        if is_loaded:
+            raise UserError(f"loading.quantization = {asked}, but the model is loaded unquantised. Give its name.")
+        four = {"bnb_4bit_quant_type": asked, "bnb_4bit_use_double_quant": loading.double_quantization}
+        settings = {"load_in_8bit": True} if asked == "int8" else {"load_in_4bit": True, **four}
+    if is_bitsandbytes(settings):
+        check_bitsandbytes(f"A model in {kind_of(settings)}")
+    return settings
+
+
+def quantized_layers(model: nn.Module) -> list[Any]:
+    if not (bnb := sys.modules.get("bitsandbytes")):
+        return []
+    return [module for module in model.modules() if isinstance(module, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt)]
+
+
+def keep_trainable_layout(layers: Sequence[Any]) -> None:
+    """In eval mode on a CPU with AVX-512 bf16, a 4-bit layer repacks itself for a kernel that has no backward pass."""
+    for layer in layers:
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            layer.support_avx512bf16_for_cpu = False
+            layer.state_dict()  # unpacks a layer that has run already
+
+
+def quantized_forwards(layers: Sequence[Any], dtype: torch.dtype) -> Forwards:
+    """Only the weights are quantised, and the product is in the run's precision.
+
+    LLM.int8() would round the inputs too, apart from outliers that it picks over the whole batch. A token's log-prob
+    would then depend on what it is packed with.
+    """
+    return {layer: partial(_forward, layer, dtype) for layer in layers}
+
+
+def dequantize(model: Any, dtype: torch.dtype) -> None:
+    """Gives the model ordinary layers, with the values that the quantised ones stood for."""
+    layers = set(quantized_layers(model))
+    transposed = [name for name, one in model.named_modules() if one in layers and issubclass(one.source_cls, Conv1D)]
+    model.dequantize(dtype)
+    for name in transposed:  # transformers leaves these as `Linear`, which GPT-2's checkpoints do not fit
+        linear = model.get_submodule(name)
+        model.set_submodule(name, layer := Conv1D(linear.out_features, linear.in_features))
+        layer.weight, layer.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
+
+
+def _forward(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    weight, bias = layer.weight, None if layer.bias is None else layer.bias.to(dtype)
+    if hasattr(weight, "quant_state"):
+        outputs = sys.modules["bitsandbytes"].matmul_4bit(inputs.to(dtype), weight, weight.quant_state, bias=bias)
+    else:
+        scales = layer.state.SCB if weight.SCB is None else weight.SCB  # the layer's own first pass moves them
+        outputs = _Int8Product.apply(inputs.to(dtype), weight.data, scales)
+        outputs = outputs if bias is None else outputs + bias
+    return outputs.to(inputs.dtype)
+
+
+class _Int8Product(torch.autograd.Function):
+    """Expands the weight again in the backward pass, where autograd would hold every layer's until then."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+        ctx.quantized = weight, scales
+        return nn.functional.linear(inputs, _expanded(weight, scales).to(inputs.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient @ _expanded(*ctx.quantized).to(gradient.dtype), None, None
+
+
+def _expanded(weight: Tensor, scales: Tensor) -> Tensor:
+    return weight * (scales[:, None] / 127)
