@@ -22,7 +22,7 @@ class TaskSource(Protocol):
         """A task that `next` gave before a resume."""
 
     def observe(self, prompt_id: Any, rewards: Sequence[float]) -> Outcome | None:
-        """Hears how a group that was trained on scored. A curriculum returns what to log of it."""
+        """Hears the rewards, if any, of a group that was trained on or dropped. A curriculum returns what to log."""
 
     def state_dict(self) -> dict[str, Any]: ...
 

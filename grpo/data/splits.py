@@ -29,7 +29,7 @@ def open_tables(
     rows = _read(config, wanted) if train is None else _given(train, name or "train_dataset", config, wanted)
     size, separate = config.eval_size, None
     if size != 0 and held_out is not None:
-        separate = _given(held_out, name or "eval_dataset", config, wanted)
+        separate = _given(held_out, "eval_dataset", config, wanted)
     elif size != 0 and (config.eval_path or config.eval_split):
         paths: list[str | None] = [one.path for one in config.mixture] if config.mixture else [config.path]
         if not config.eval_path and not all(map(has_splits, paths)):

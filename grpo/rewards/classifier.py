@@ -95,7 +95,7 @@ class ClassifierReward(Service):
     def _texts(self, prompt: Prompt, completion: Prompt) -> tuple[list[str], bool]:
         """One text or a pair, and whether it has its special tokens already: adding more would double BOS."""
         if self._input == "chat" and (prompt or not isinstance(completion, str)):
-            messages = [*as_messages(prompt, "user"), *as_messages(completion, "assistant")]
+            messages = _conversation(as_messages(prompt, "user"), as_messages(completion, "assistant"))
             return [self._tokenizer.apply_chat_template(messages, tokenize=False)], True
         if self._input == "response" or not prompt:
             texts = [as_text(completion)]
@@ -132,3 +132,10 @@ def _parse_device(name: str) -> torch.device:
         return torch.device(name.lower() if name.lower() != "auto" else "cuda" if torch.cuda.is_available() else "cpu")
     except RuntimeError:
         raise UserError(f"classifier.device = {name!r} is not a device, such as cpu or cuda:1.") from None
+
+
+def _conversation(prompt: list[dict[str, Any]], reply: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A prefilled turn and its continuation are one turn."""
+    if prompt and reply and prompt[-1]["role"] == reply[0]["role"] == "assistant":
+        return [*prompt[:-1], reply[0] | {"content": as_text(prompt[-1:]) + as_text(reply[:1])}, *reply[1:]]
+    return [*prompt, *reply]

@@ -76,8 +76,9 @@ class Scheduler:
             await self._group_ended.wait()
         self._set_advantages(batch)
         scores = ((group.prompt_id, [reward for reward in group.rewards if reward is not None]) for group in batch)
+        unscored, self._unscored = [(self._unscored[key], list[float]()) for key in sorted(self._unscored)], {}
         self.outcomes = self._filter.end_step() if self._filter else []
-        self.outcomes += [outcome for scored in scores if (outcome := self.source.observe(*scored))]
+        self.outcomes += [outcome for scored in (*unscored, *scores) if (outcome := self.source.observe(*scored))]
         self._slots = self._batch_size * min(self._max_staleness, steps_left - 1)
         self._fill_slots()
         await worker.engine.release()
@@ -121,6 +122,7 @@ class Scheduler:
         self._group_ended = asyncio.Event()
         self._failure: Exception | None = None
         self._drops_in_a_row = 0
+        self._unscored: dict[int, int] = {}  # the prompt of each group dropped for that since the last batch
 
     def _take_batch(self) -> list[GroupBufferEntry]:
         if self._failure:
@@ -160,6 +162,8 @@ class Scheduler:
                     group.task.prompt_id, one, one.logprobs, one.reward, versions, group_id=group_id
                 )
             is_scored = sum(one.reward is not None for one in responses) > 1
+            if not is_scored:
+                self._unscored[group_id] = group.task.prompt_id
             self._drops_in_a_row = drops = 0 if is_scored else self._drops_in_a_row + 1
             if drops >= max(MAX_DROPS_IN_A_ROW, self._batch_size * (self._max_staleness + 1)):
                 raise RunError(f"{drops} groups in a row had fewer than two rewards: the rest were None or failed.")

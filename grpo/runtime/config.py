@@ -145,8 +145,10 @@ def validate(section: type[SectionT], settings: Mapping[str, Any]) -> SectionT:
 
 def unknown_setting(section: type[Section], key: str) -> str:
     names = [name for name, _ in settings_of(section)]
-    by_last_part = {name.rpartition(".")[2]: name for name in names}
     key = _spelling(key)
+    in_own_section = [name for name in names if name.startswith(key.partition(".")[0] + ".")]
+    deepest_first = sorted(names, key=lambda name: -name.count("."))
+    by_last_part = {name.rpartition(".")[2]: name for name in (*deepest_first, *in_own_section)}
     close = [by_last_part[last] for last in get_close_matches(key.rpartition(".")[2], by_last_part, 1, 0.75)]
     close = [name for name in close or get_close_matches(key, names, 1, 0.75) if name != key]
     if key in names:

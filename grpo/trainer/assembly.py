@@ -191,7 +191,8 @@ class Assembly:
         kind = _choose_layout(self.accelerator, config, self._precision)
         torch.manual_seed(derive_seed(config.seed, "weights"))
         model = load_model(self._source, self._new_adapter, self._precision, kind is Layout or not ranks.rank)
-        trained = (weight for weight in model.parameters() if weight.requires_grad and config.loss.beta)
+        may_use_reference = config.loss.beta or ":" in config.loss.type
+        trained = (weight for weight in model.parameters() if weight.requires_grad and may_use_reference)
         starting_sums = [weight.sum(dtype=torch.float64).item() for weight in trained]
         ranks.everyones(None)  # however long the others take to load
         layout = kind(policy := Policy(model, self._precision), config, self.accelerator, ranks)

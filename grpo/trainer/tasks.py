@@ -46,25 +46,26 @@ class Prompts:
     def source(self, tasks: list[Task], make_tasks: Callable[[Table], list[Task]]) -> TaskSource:
         config, curriculum, table = self._config, self._config.curriculum, self.tables[0]
 
-        def make(prompt_id: int, placed: tuple[str, Row]) -> Task:
-            made = checked_table(table.name, [placed], config.data, self._wanted)
-            return make_tasks(replace(table, rows={prompt_id: dict.fromkeys(table.columns) | made.rows[0]}))[0]
-
         def make_unless_too_long(prompt_id: int, placed: tuple[str, Row]) -> Task | None:
+            made = checked_table(table.name, [placed], config.data, self._wanted)
             try:
-                return make(prompt_id, placed)
+                return make_tasks(replace(table, rows={prompt_id: dict.fromkeys(table.columns) | made.rows[0]}))[0]
             except AllTooLong:
                 return None
 
         def generate(prompt_id: int, parameters: Parameters) -> Task:
             row = self._row(parameters, derive_seed(config.seed, "generator", prompt_id))
-            return make(prompt_id, (f"with {parameters}", row))
+            if not (task := make_unless_too_long(prompt_id, (f"with {parameters}", row))):
+                raise _too_long(parameters)
+            return task
 
         if table.stream:
             return StreamedTasks(table.stream, make_unless_too_long, config.seed, config.data.shuffle_dataset)
         if table.parts:
             return MixedTasks(tasks, config.seed, config.data.shuffle_dataset, table.parts)
         if curriculum.generator:
+            if too_long := table.rows.keys() - {task.prompt_id for task in tasks}:
+                raise _too_long({name: table.rows[min(too_long)][name] for name in curriculum.parameters})
             return GeneratedTasks(generate, config.seed, curriculum)
         if curriculum.parameters:
             return RowsByColumns(tasks, config.seed, config.data.shuffle_dataset, curriculum, table.name)
@@ -85,3 +86,10 @@ class Prompts:
         if not isinstance(row, Mapping):
             raise UserError(f"curriculum.generator: {name} must return a dict of columns, not {row!r:.60}.")
         return {**parameters, **row}
+
+
+def _too_long(parameters: Parameters) -> UserError:
+    return UserError(
+        f"curriculum.generator: with {parameters} the prompt is too long. Narrow the parameters, "
+        "raise data.max_prompt_length, or lower rollout.max_completion_length."
+    )

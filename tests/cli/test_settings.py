@@ -71,6 +71,12 @@ def test_rewards_as_flags():
     assert [(reward.function, reward.weight) for reward in config.rewards] == [("a.py:f", 1), ("b:g", 2)]
 
 
+def test_a_flag_in_steps_wins_over_a_file_in_epochs(tmp_path):
+    (tmp_path / "c.yaml").write_text("num_train_epochs: 1\nsave_strategy: epoch\noptim: {warmup_ratio: 0.1}\n")
+    config = read_config(["--config", str(tmp_path / "c.yaml"), "--max_steps", "3", "--optim.warmup_steps", "1"])
+    assert (config.num_train_epochs, config.optim.warmup_ratio, config.save_strategy) == (None, None, "epoch")
+
+
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.name)
 def test_recipes_are_valid(recipe):
     read = {"eval_reward": eval_reward.read_config, "pendulum_physics": sac.read_config}.get(recipe.stem, read_config)

@@ -7,6 +7,7 @@ import pytest
 
 from grpo.curriculum.config import PromptCurriculumConfig
 from grpo.curriculum.prompts import LearnableRows, RowsByColumns
+from grpo.runtime.checkpoint import Checkpoints
 from grpo.runtime.errors import UserError
 from grpo.runtime.records import Task
 from tests.runs import assert_same_run, make_trainer, metrics, read_lines, rollouts, train
@@ -18,6 +19,10 @@ ACTIVE = {"warmup_steps": 2, "num_mc": 16, "raw_samples": 8, "num_restarts": 1}
 
 def question(seed, level):
     return {"prompt": f"Question {seed % 1000} of level {level}"}
+
+
+def rambling(seed, level):
+    return {"prompt": "Question" + "?" * 10_000 * (level == 5)}
 
 
 def not_a_row(seed, level):
@@ -84,6 +89,17 @@ def test_a_generator_is_evaluated_on_the_same_tasks_over_its_whole_range(tiny_mo
     assert sorted(Counter(seen).values()) == [1] * 4 + [4] * 10
 
 
+def test_groups_with_no_rewards_are_reported_and_not_sought_out(tiny_model, tmp_path):
+    def reward(completions, level, **_):
+        return half_right_at_four(completions, level) if level[0] > 2 else [None] * len(level)
+
+    rollout = {"prompts_per_step": 8, "max_completion_length": 1}
+    train(tiny_model, tmp_path, reward, None, curriculum=generated(learnability={}), rollout=rollout, max_steps=10)
+    unscored = [one for one in read_lines(tmp_path / "curriculum.jsonl") if one["performance"] is None]
+    assert len(unscored) == metrics(tmp_path)[-1]["groups/dropped/unscored"] < 35  # uniform would drop 53
+    assert not Checkpoints(tmp_path / "checkpoints").load(10)["scheduler"]["source"]["unanswered"]
+
+
 def test_uniform_over_columns_is_the_plain_shuffle(tiny_model, tmp_path):
     train(tiny_model, tmp_path / "plain", rows=ROWS)
     train(tiny_model, tmp_path / "logged", rows=ROWS, curriculum={"parameters": LEVEL})
@@ -123,6 +139,7 @@ def test_a_row_is_kept_by_how_learnable_its_last_group_was(wrong):
         ([*ROWS, {"prompt": "a", "level": "hard"}], {"parameters": LEVEL}, "row 21: level must be a number from 1"),
         ([*ROWS, {"prompt": "a", "level": 6}], {"parameters": LEVEL}, "row 21: .* from 1 to 5, not 6"),
         (ROWS, generated(), "either curriculum.generator or data"),
+        (None, generated("rambling"), "with {'level': 5} the prompt is too long"),
         (None, generated("not_a_row"), "must return a dict of columns"),
         (None, generated("half_right_at_four"), "failed on .*'seed'.*TypeError"),
     ],

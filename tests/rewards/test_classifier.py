@@ -87,6 +87,13 @@ def test_an_encoder_scores_each_pair_as_if_alone(tmp_path, kind, settings, is_ba
     assert (max(batches) == len(TEXTS)) == is_batched == ("one text at a time" not in capsys.readouterr().out)
 
 
+def test_a_prefilled_turn_is_scored_as_one_with_its_continuation(tmp_path):
+    folder, question = str(tmp_path), {"role": "user", "content": "Why?"}
+    save_classifier(tmp_path)
+    prefilled = rewards_of(["cause."], [question, {"role": "assistant", "content": "Be"}], classifier=folder)
+    assert prefilled == rewards_of(["Because."], [question], classifier=folder) != [None]
+
+
 def test_a_batch_that_the_model_refuses_is_scored_text_by_text(tmp_path):
     shape = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
     plain = save_classifier(tmp_path, "bart", tokenizer=make_pair_tokenizer(types=False), **shape)

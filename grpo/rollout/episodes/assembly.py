@@ -66,6 +66,8 @@ class Episodes:
                 f"episodes.columns: {table.name} has no {missing[0]!r}. It has: {', '.join(table.columns)}."
             )
         tasks = make_tasks(table, data, tokenizer, limit, self.schemas)
+        if self and any(isinstance(task.prompt, str) for task in tasks):
+            raise UserError("Episodes of several turns go through the chat template, so data.chat cannot be false.")
         if self and any(is_prefilled(task.prompt) for task in tasks):
             raise UserError(
                 "Episodes of several turns cannot start from a prefilled turn. "
@@ -95,8 +97,6 @@ class Episodes:
         set_chat_template(tokenizer, data)
         if self:
             Template(tokenizer, (), self.schemas, data.chat_template_kwargs)  # for its checks
-            if data.chat is False:
-                raise UserError("Episodes of several turns go through the chat template, so data.chat cannot be false.")
         self._prepared, self._variables = tokenizer, data.chat_template_kwargs
 
 

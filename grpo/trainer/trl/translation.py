@@ -22,10 +22,18 @@ _STOPS = {
     **dict.fromkeys(("eos_token_id", "stop_token_ids"), "rollout.stop_token_ids"),
 }
 _LOADING_LAYOUT = ("attn_implementation", "device_map", "dtype", "low_cpu_mem_usage", "torch_dtype", "use_cache")
-# The names that the YAML files of TRL's and open-r1's scripts give their rewards.
-_REWARDS = {
-    **{f"{name}_reward": f"trl.rewards:{name}_reward" for name in ("accuracy", "reasoning_accuracy", "think_format")},
-    **{name: f"open_r1.rewards:{name}_reward" for name in ("accuracy", "format", "tag_count", "reasoning_steps")},
+_TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
+# open-r1's own functions cannot be imported beside a present-day TRL.
+_OPEN_R1_REWARDS: dict[str, Any] = {
+    "accuracy": "trl.rewards:accuracy_reward",
+    "format": {
+        "function": "grpo.rewards:format_check",
+        "options": {"pattern": r"<think>\n.*\n</think>\n<answer>\n.*\n</answer>(\n.*)?"},
+    },
+    "tag_count": {
+        "function": "grpo.rewards:tag_count",
+        "options": {"tags": ["<think>\n", "\n</think>\n", "\n<answer>\n", "\n</answer>"]},
+    },
 }
 
 
@@ -78,6 +86,9 @@ class Translation:
             generated = in_a_pass * self._count("steps_per_generation")
         elif self._trl["generation_batch_size"] is not None:
             generated = self._count("generation_batch_size")
+        if generated == in_an_update < group and in_a_pass == ranks:  # Unsloth's notebooks rely on this
+            self.notes.append(f"A batch of {generated} is less than a group, so it is raised to one, as Unsloth does.")
+            generated = in_an_update = group
         if generated % group:
             raise UserError(
                 f"A batch of {generated} responses is not whole groups of num_generations = {group}. It is "
@@ -194,6 +205,8 @@ class Translation:
         names = [trl["reward_funcs"]] if isinstance(trl["reward_funcs"], str) else trl["reward_funcs"] or []
         model = [{"classifier": trl["reward_model_name_or_path"]}] if trl["reward_model_name_or_path"] else []
         ours["rewards"] = [*model, *map(_reward, names)]
+        if replaced := [name for name in names if name in _OPEN_R1_REWARDS]:
+            self.notes.append(f"reward_funcs: TRL's and our functions stand in for open-r1's {', '.join(replaced)}.")
 
     def _reports(self) -> None:
         trl, ours = self._trl, self._ours
@@ -238,7 +251,9 @@ def quantization_settings(config: Any) -> dict[str, Any]:
     return {"quantization": "int8"} if given.get("load_in_8bit") else {}
 
 
-def _reward(name: Any) -> str:
-    if not isinstance(name, str) or not (name in _REWARDS or "." in name or ":" in name):
+def _reward(name: Any) -> Any:
+    if name in _TRL_REWARDS:
+        return f"trl.rewards:{name}"
+    if not isinstance(name, str) or not (name in _OPEN_R1_REWARDS or "." in name or ":" in name):
         raise UserError(f"reward_funcs: give {name!r:.60} to GRPOTrainer as a function, or name it as module.function.")
-    return _REWARDS.get(name) or (name if ":" in name else ":".join(name.rsplit(".", 1)))
+    return _OPEN_R1_REWARDS.get(name) or (name if ":" in name else ":".join(name.rsplit(".", 1)))

@@ -42,6 +42,7 @@ def test_the_manual_has_the_table():
             {"num_iterations": 2, "steps_per_generation": 2, "max_steps": 40, "warmup_steps": 8, "save_steps": 0.5},
             {"max_steps": 10, "optim.warmup_steps": 2, "save_steps": 5, "optim.num_mini_batches": 2},
         ),
+        ({"per_device_train_batch_size": 1, "num_generations": 6}, {"rollout.prompts_per_step": 1}),
         ({"gradient_accumulation_steps": 4, "steps_per_generation": 2}, {"rollout.prompts_per_step": 4}),
         ({"eval_strategy": "steps", "logging_steps": 7, "top_k": None}, {"eval_steps": 7, "rollout.top_k": 0}),
         ({"generation_kwargs": {"stop": "</a>", "eos_token_id": [1, 2]}}, {"rollout.stop_token_ids": [1, 2]}),
