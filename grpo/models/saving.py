@@ -17,4 +17,8 @@ def save_pretrained(model: Any, tokenizer: Any, folder: Path) -> None:
         language_model.generation_config = shipped
     if language_model is model:
         shipped.to_json_file(folder / "generation_config.json")
+    elif model.active_adapter != "default":  # PEFT puts it in a subfolder, where its loaders do not look
+        for file in (own := folder / model.active_adapter).iterdir():
+            file.replace(folder / file.name)
+        own.rmdir()
     tokenizer.save_pretrained(folder)

@@ -52,8 +52,8 @@ def test_a_new_token_starts_as_the_mean_of_the_others(tmp_path):
         (False, {}),
         (False, {"rank": 2}),
         (True, {"rank": 2}),
-        (False, {"rank": 2, "modules_to_save": ["lm_head"]}),
-        (True, {"rank": 2, "modules_to_save": ["embed_tokens", "lm_head"]}),
+        pytest.param(False, {"rank": 2, "modules_to_save": ["lm_head"]}, marks=pytest.mark.slow),
+        pytest.param(True, {"rank": 2, "modules_to_save": ["embed_tokens", "lm_head"]}, marks=pytest.mark.slow),
     ],
 )
 def test_added_tokens_are_trained_and_saved(is_tied, lora, tmp_path):

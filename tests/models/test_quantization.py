@@ -96,6 +96,7 @@ def test_qlora_with_8_bit_adam_resumes_exactly_and_leaves_the_base_alone(base, t
     assert metrics(tmp_path / "whole")[-1]["kl"] > 0
 
 
+@pytest.mark.slow
 def test_8_bit_adam_follows_adam(base, tmp_path):
     start, moves = AutoModelForCausalLM.from_pretrained(base), []
     for name in ("adamw", "adamw_8bit"):
@@ -106,7 +107,7 @@ def test_8_bit_adam_follows_adam(base, tmp_path):
     assert tiny.relative_error(moves[1], moves[0]) < 0.1
 
 
-@pytest.mark.parametrize("given", ["loaded", "live", "prepared", "saved"])
+@pytest.mark.parametrize("given", [pytest.param("loaded", marks=pytest.mark.slow), "live", "prepared", "saved"])
 def test_a_model_that_is_quantised_already_trains_and_opens_again(base, given, tmp_path):
     options = {"bnb_4bit_quant_storage": torch.float32} if given == "live" else {}
     model = quantized(base, "fp4", **options)
@@ -123,7 +124,7 @@ def test_a_model_that_is_quantised_already_trains_and_opens_again(base, given, t
     assert_sampled_from(StoredPolicy(str(tmp_path / "run/checkpoints/step-1")).load("fp32").model, tmp_path / "run", 2)
 
 
-@pytest.mark.parametrize("kind", ["nf4", "int8"])
+@pytest.mark.parametrize("kind", ["nf4", pytest.param("int8", marks=pytest.mark.slow)])
 def test_bf16_keeps_the_fast_path(base, kind, tmp_path):
     trainer = train(base, tmp_path, loading={"quantization": kind}, lora={"rank": 4}, precision="bf16", max_steps=1)
     assert trainer._layout.policy.fast

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from grpo.cli import main
 from grpo.models.card import write_model_card
 from tests import tiny
-from tests.runs import rollouts, train
+from tests.runs import read_lines, rollouts, train
 
 
 def export(model, folder, *flags):
@@ -33,7 +33,7 @@ def assert_sampled_step_2(model, run, tolerance=1e-4):
         ("qwen2", {}),
         ("qwen2", {"lora": {"rank": 2}, "loading": {"added_tokens": ["Question"]}}),
         ("qwen2", {"lora": {"rank": 2, "modules_to_save": ["lm_head"]}}),
-        ("qwen2", {"lora": {"rank": 2, "target_modules": ["lm_head"]}}),
+        pytest.param("qwen2", {"lora": {"rank": 2, "target_modules": ["lm_head"]}}, marks=pytest.mark.slow),
         ("llama", {"lora": {"rank": 2, "use_dora": True}, "loading": {"quantization": "nf4", "added_tokens": ["Qu"]}}),
         ("gpt2", {"lora": {"rank": 2}, "loading": {"quantization": "int8"}}),
     ],
@@ -67,6 +67,19 @@ def test_an_adapter_and_a_tokenizer_given_from_python_are_in_the_checkpoint(tiny
     assert_sampled_step_2(AutoPeftModelForCausalLM.from_pretrained(out), run)
     assert AutoTokenizer.from_pretrained(out).chat_template == tokenizer.chat_template
     assert ModelCard.load(out / "README.md").data.library_name == "peft"
+    assert (run / "final/adapter_config.json").exists()
+
+
+def test_eval_samples_from_the_quantised_base_with_the_added_tokens(tiny_model, tmp_path):
+    loading = {"quantization": "int8", "added_tokens": ["Question"]}
+    model = train(tiny_model, tmp_path / "run", loading=loading, lora={"rank": 2}, max_steps=1).model.train()
+    (tmp_path / "rows.json").write_text(json.dumps([{"prompt": "Question", "answer": "1"}]))
+    flags = {"model": tmp_path / "run", "data.path": tmp_path / "rows.json", "output_dir": tmp_path / "eval"}
+    flags |= {"data.chat": False, "precision": "fp32", "scoring.workers": 0, "rewards": "tests.runs:low_ids"}
+    flags |= {"rollout.temperature": 0, "rollout.group_size": 1, "rollout.max_completion_length": 6}
+    assert main(["eval", *(f"--{name}={value}" for name, value in flags.items())]) == 0
+    ids = read_lines(tmp_path / "eval/responses.jsonl")[0]["completion_ids"]
+    assert tiny.plain_distributions(model, [tiny.BOS, 260], ids).argmax(-1).tolist() == ids
 
 
 def test_a_model_with_no_name_is_rebuilt(tmp_path):
