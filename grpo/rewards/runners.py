@@ -4,7 +4,7 @@ import asyncio
 import copy
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import cloudpickle
@@ -12,7 +12,7 @@ import cloudpickle
 from grpo.rewards.functions import Reward
 from grpo.rewards.service import Outcome
 from grpo.runtime.errors import brief
-from grpo.runtime.event_loop import BackgroundLoop
+from grpo.runtime.event_loop import BackgroundLoop, in_daemon_thread
 from grpo.runtime.workers import Worker
 
 _SECONDS_TO_START = 600
@@ -34,11 +34,9 @@ class ThreadRunner:
         def wait(coroutine: Any) -> Any:
             return self._loop.start(asyncio.wait_for(coroutine, timeout)).result()
 
-        outcome: Future[Outcome] = Future()
         own = copy.deepcopy(arguments)  # a function may change what it is given
-        threading.Thread(target=lambda: outcome.set_result(reward.call(own, wait)), daemon=True).start()
         try:
-            return outcome.result(timeout)
+            return in_daemon_thread(lambda: reward.call(own, wait)).result(timeout)
         except TimeoutError:
             return _timed_out(timeout)
 

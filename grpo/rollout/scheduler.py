@@ -55,6 +55,7 @@ class Scheduler:
         self._sampling, self._batch_size, self._seed, self._max_staleness = sampling, batch_size, seed, max_staleness
         self._filter = group_filter
         self._unfinished: dict[int, _Unfinished] = {}
+        self._unscored: dict[int, int] = {}  # the prompt of each group dropped for that since the last batch
         self.outcomes: list[Outcome] = []  # what a curriculum has to log of the last step's groups
         self._idle_seconds = self._counted_until = 0.0
         self._forget_work_under_way()
@@ -122,7 +123,7 @@ class Scheduler:
         self._group_ended = asyncio.Event()
         self._failure: Exception | None = None
         self._drops_in_a_row = 0
-        self._unscored: dict[int, int] = {}  # the prompt of each group dropped for that since the last batch
+        self._unscored = {}
 
     def _take_batch(self) -> list[GroupBufferEntry]:
         if self._failure:

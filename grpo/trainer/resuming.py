@@ -12,7 +12,7 @@ from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.config import GRPOConfig
 
 # With one of these changed, a checkpoint's weights or its place in the data would mean something else.
-_FIXED = ("model", "seed", "loading.", "lora.", "data.shuffle_dataset", "rollout.group_size")
+_FIXED = ("model", "seed", "loading.", "lora.", "optim.optimizer", "data.shuffle_dataset", "rollout.group_size")
 
 
 def checkpoint_to_resume(folder: RunFolder, asked: bool | str | Path | None, resume: bool) -> Path | None:
