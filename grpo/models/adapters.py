@@ -30,6 +30,11 @@ def trained_tokens(adapter: Any) -> set[int]:
 
 
 def add_new(model: Any, adapter: Any, new_tokens: tuple[int, ...], revision: str | None) -> Any:
+    if getattr(model, "peft_config", None):
+        raise UserError(
+            "This model already has an adapter inside it, which a new one would wipe. To go on with that one, "
+            "give the earlier trainer's `model` and no peft_config; or load the model again."
+        )
     adapter = copy.deepcopy(adapter)  # PEFT writes into it
     whole = [module for name in getattr(adapter, "modules_to_save", None) or [] for module in _named(model, name)]
     if new_tokens:

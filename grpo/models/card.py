@@ -25,6 +25,7 @@ _SETTINGS = (
     "loading.added_tokens",
     "lora.",
 )
+_NOT_QUANTISED = ("loading.quantization", "none")
 _METRICS = ("reward", "eval/reward", "completions/mean_length")
 
 
@@ -55,7 +56,13 @@ def write_model_card(
     summary += f" on {_source(data)}" if isinstance(data, str) else ""
     summary += f", up to step {metrics[-1]['step']}." if metrics else "."
     library, kind = ("peft", "AutoPeftModelForCausalLM") if adapter else ("transformers", "AutoModelForCausalLM")
-    shown = [(key, value) for key, value in settings.items() if key.startswith(_SETTINGS) and value not in (None, [])]
+    # The adapter, or a quantised base, may have come from Python, and a loss may be named by its path.
+    settings |= {"lora.rank": adapter.get("r"), "lora.alpha": adapter.get("lora_alpha")} if adapter else {}
+    shown = [
+        (key, Path(value).name if key.startswith("loss.") and isinstance(value, str) else value)
+        for key, value in settings.items()
+        if key.startswith(_SETTINGS) and value not in (None, []) and (key, value) != _NOT_QUANTISED
+    ]
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_literal(title)}",

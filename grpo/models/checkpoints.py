@@ -19,9 +19,15 @@ from grpo.models.loading import ModelSource, inspect_model, load_model, load_tok
 from grpo.models.policy import Policy
 from grpo.models.quantization import check_bitsandbytes, quantization_of, quantized_layers
 from grpo.runtime.checkpoint import Checkpoints, read_checkpoint
+from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
 
 _ROUNDING = 2**-7  # what loading in another precision can change
+# What changes the meaning of trained weights, and not their shapes.
+_DEFINING = {
+    "adapter": ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora"),
+    "quantization": ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant"),
+}
 
 
 def describe_model(model: Any, tokenizer: Any) -> dict[str, Any]:
@@ -39,6 +45,20 @@ def describe_model(model: Any, tokenizer: Any) -> dict[str, Any]:
     return json.loads(as_json) | {"tokenizer": _tokenizer_files(tokenizer), "frozen": _frozen_samples(model)}
 
 
+def check_same_model(saved: dict[str, Any], model: Any, tokenizer: Any) -> None:
+    """For a resume, since a model or an adapter's config from Python is not among the settings."""
+    live = describe_model(model, tokenizer) if saved else {}
+    for part, names in _DEFINING.items():
+        before, now = saved.get(part) or {}, live.get(part) or {}
+        for name in (name for name in names if before.get(name) != now.get(name)):
+            raise UserError(
+                f"The {part} has {name} = {now.get(name)}, but the run being resumed had {before.get(name)}."
+            )
+    for name, sample in saved.get("frozen", {}).items():
+        if (live["frozen"].get(name, sample) - sample).norm() > _ROUNDING * sample.norm():
+            raise UserError(f"The run being resumed was trained over other frozen weights: {name} differs.")
+
+
 class StoredPolicy:
     """A checkpoint holds only the weights that were trained, and names the model that has the rest."""
 
@@ -50,6 +70,8 @@ class StoredPolicy:
                 raise UserError(f"The run {name} has no checkpoint yet.")
             path = checkpoints.path(steps[-1]) if steps else path / "final"
             name = str(path)
+        elif path.name == "final" and _was_quantised(Checkpoints(path.parent / "checkpoints")):
+            warn(f"{name} does not record that its base was quantised. For the trained policy, give the run folder.")
         self.name, self.new_adapter = name, None
         self.settings: dict[str, Any] = {}  # of the run that wrote the checkpoint
         self._trained: dict[str, torch.Tensor] = {}
@@ -110,6 +132,10 @@ class StoredPolicy:
             if all(name in self._trained for name, _ in model.named_parameters("model")):
                 return model
         raise UserError(f"{self.name} holds part of a model that has no name or folder. Use that run's final/ folder.")
+
+
+def _was_quantised(checkpoints: Checkpoints) -> bool:
+    return any(checkpoints.load(step).get("model", {}).get("quantization") for step in checkpoints.steps()[-1:])
 
 
 def _frozen_samples(model: Any) -> dict[str, torch.Tensor]:

@@ -17,6 +17,7 @@ from grpo.runtime.files import check_format, json_line, write_text
 FORMAT_VERSION = 1
 
 _OURS = ("config.yaml", "metrics.jsonl", "curriculum.jsonl", "rollouts", "checkpoints", "final")
+_ANOTHER_TRAINERS = ("checkpoint-*", "model*.safetensors", "adapter_model.safetensors")
 
 
 class RunFolder:
@@ -35,14 +36,14 @@ class RunFolder:
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise UserError(f"output_dir: {existing} is not a folder that can be written to.")
         if not self.facts():
-            if taken := [name for name in _OURS if (self.path / name).exists()]:
+            if taken := [path.name for name in (*_OURS, *_ANOTHER_TRAINERS) for path in self.path.glob(name)]:
                 raise UserError(f"{self.path} is not a run, but holds {', '.join(taken)}. Choose another output_dir.")
         elif (algorithm := self.facts().get("algorithm", "grpo")) != self._algorithm:
             raise UserError(f"{self.path} holds a {algorithm.upper()} run. Choose another output_dir.")
         elif self.final.exists() and not self.checkpoints.steps():
             raise UserError(f"{self.path} holds a finished run and no checkpoint of it. Choose another output_dir.")
         elif not resume and (self.checkpoints.steps() or any(row["step"] for row in self.read_metrics())):
-            raise UserError(f"{self.path} already holds a run. Go on with --resume true, or set another --output_dir.")
+            raise UserError(f"{self.path} already holds a run. Set `resume` to go on with it, or another output_dir.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -123,8 +123,9 @@ class Assembly:
         )
 
     def tasks_of(self, rows: Any) -> list[Task]:
-        """Held-out rows that are given later."""
-        data = self._config.data.model_copy(update={"eval_size": None})
+        """Held-out rows that are given later. `data.eval_size` bounds only a stream."""
+        size = self._config.data.eval_size or None
+        data = self._config.data.model_copy(update={"eval_size": None if hasattr(rows, "__len__") else size})
         table = open_tables(data, self._wanted, rows, rows, "eval_dataset")[1]
         assert table
         self._check_columns(table)
@@ -162,6 +163,8 @@ class Assembly:
         make_tasks = partial(episodes.make_tasks, data=config.data, tokenizer=source.tokenizer, limit=limit)
         self._tasks, *rest = map(make_tasks, prompts.tables)
         self._held_out, self._rows = rest[0] if rest else [], sum(len(table.rows) for table in prompts.tables)
+        if (config.eval_steps or config.eval_strategy == "epoch") and not self._held_out:
+            warn("eval_steps has no effect, since there is no held-out set.")
         self._make_tasks, self._wanted, self._is_endless = make_tasks, wanted, prompts.is_endless
         self._prompts = prompts.source(self._tasks, make_tasks)
         if source_state:

@@ -1,6 +1,6 @@
 """Calls transformers' `TrainerCallback`s."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import TrainerControl, TrainerState
@@ -20,6 +20,10 @@ class Callbacks:
 
     def add(self, callback: Any) -> None:
         self._callbacks.append(callback() if isinstance(callback, type) else callback)
+
+    def report_evaluation(self, measured: Mapping[str, Any]) -> None:
+        """Under our names and under TRL's."""
+        self.fire("on_evaluate", metrics={f"eval{mark}{name}": measured[name] for name in measured for mark in "/_"})
 
     def fire(self, event: str, **details: Any) -> None:
         if event == "on_train_begin":

@@ -1,6 +1,7 @@
 """The settings of a GRPO run. Imports nothing heavy, so that `--help` is instant."""
 
 import os
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -22,10 +23,17 @@ from grpo.rollout.config import RolloutConfig
 from grpo.runtime.config import Section, Trackers, read_yaml, validate
 from grpo.runtime.console import warn
 from grpo.trainer.loss_config import LossConfig
+from grpo.trainer.trl.table import RENAMED
 from grpo.trainer.trl.translation import Translation
 
 FULL_LEARNING_RATE = 1e-6
 LORA_LEARNING_RATE = 1e-5
+# For a setting in steps: the one that can stand in its place, and the value at which it does not.
+IN_PLACE_OF_STEPS = {
+    "max_steps": ("num_train_epochs", None),
+    "save_steps": ("save_strategy", "steps"),
+    "eval_steps": ("eval_strategy", "steps"),
+}
 
 
 class OptimConfig(Section):
@@ -57,6 +65,11 @@ class OptimConfig(Section):
     """Tokens in one forward pass, a shared prefix counted once. It changes memory and speed, not the gradient."""
     activation_checkpointing: bool = False
     """Recomputes each layer in the backward pass, to save memory."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "warmup_steps":  # the last word wins
+            self.warmup_ratio = None
+        super().__setattr__(name, value)
 
 
 class GRPOConfig(Section):
@@ -126,6 +139,20 @@ class GRPOConfig(Section):
     """How the model is loaded."""
     lora: LoraConfig = Field(default_factory=LoraConfig)
     """Training an adapter instead of all weights."""
+
+    def __getattr__(self, name: str) -> Any:
+        """TRL's scripts and callbacks read their settings back, under its names."""
+        if "." not in (key := RENAMED.get(name, ("", None))[0]):
+            return super().__getattr__(name)  # type: ignore[misc]
+        return attrgetter(key)(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        section, _, key = RENAMED.get(name, ("", None))[0].rpartition(".")
+        if section:
+            return setattr(getattr(self, section), key, value)
+        if name in IN_PLACE_OF_STEPS:  # the last word wins
+            super().__setattr__(*IN_PLACE_OF_STEPS[name])
+        super().__setattr__(name, value)
 
     @classmethod
     def from_trl(cls, file: str | Path | None = None, /, **settings: Any) -> Self:

@@ -53,13 +53,15 @@ class Loop:
         self._display.show_summary()
 
     def _train(self) -> None:
-        state, control = self._state, self._callbacks.control
+        state, control, epoch = self._state, self._callbacks.control, -1
         self._callbacks.fire("on_train_begin")
         if state.global_step < self._config.max_steps:
             self._start_engine()
         self._make_up_evaluation()
         while state.global_step < self._config.max_steps and not control.should_training_stop:
-            epoch = int(state.epoch or 0)
+            if int(state.epoch or 0) > epoch:
+                epoch = int(state.epoch or 0)
+                self._callbacks.fire("on_epoch_begin")
             self._log(self._step())
             if int(state.epoch) > epoch:
                 self._callbacks.fire("on_epoch_end")
@@ -160,9 +162,8 @@ class Loop:
             self._events.run(worker.engine.update(self._state.global_step))
             self._delivered_early = time.perf_counter() - began if self._state.global_step else 0.0
             measured = measure(parts, self._events, worker, parts.held_out, self._state)
-        metrics = {f"eval/{name}": value for name, value in measured.items()}
-        self._callbacks.fire("on_evaluate", metrics=metrics)
-        return metrics
+        self._callbacks.report_evaluation(measured)
+        return {f"eval/{name}": value for name, value in measured.items()}
 
     def _save_what_is_whole(self) -> None:
         step, layout = self._state.global_step, self._parts.learner.layout
@@ -170,7 +171,7 @@ class Loop:
         if step and not self._mid_update and not has_lost_shards and layout.are_finite():
             say(f"Stopping: saving step {step}. (After a signal, accelerate launch allows only seconds for this.)")
             self._save()
-            say("Saved. Go on with --resume true.")
+            say("Saved. Go on with --resume true, or in Python with train().")
 
     def _save(self) -> None:
         step, checkpoints = self._state.global_step, self._folder.checkpoints

@@ -6,13 +6,17 @@ from typing import Any
 
 from grpo.curriculum import config as curriculum
 from grpo.runtime.checkpoint import Checkpoints
-from grpo.runtime.config import check_unchanged
+from grpo.runtime.config import check_unchanged, flatten
 from grpo.runtime.errors import UserError
 from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.config import GRPOConfig
 
 # With one of these changed, a checkpoint's weights or its place in the data would mean something else.
 _FIXED = ("model", "seed", "loading.", "lora.", "optim.optimizer", "data.shuffle_dataset", "rollout.group_size")
+_EDITABLE = (
+    *("max_steps", "save_steps", "eval_steps", "save_total_limit", "resume", "push_to_hub", "report_to", "run_name"),
+    *("optim.learning_rate", "optim.lr_scheduler_type", "optim.warmup_steps", "num_completions_to_print", "scoring."),
+)
 
 
 def checkpoint_to_resume(folder: RunFolder, asked: bool | str | Path | None, resume: bool) -> Path | None:
@@ -34,6 +38,16 @@ def checkpoint_to_resume(folder: RunFolder, asked: bool | str | Path | None, res
     if not newest:
         folder.check(resume=False)
     return path
+
+
+def check_edits(before: dict[str, Any], config: GRPOConfig) -> None:
+    """The parts were built from `before`, and would follow another change only in part."""
+    old, new = flatten(before), flatten(config.model_dump(mode="json"))
+    if edited := [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(_EDITABLE)]:
+        raise UserError(
+            f"trainer.args: {edited[0]} was changed, which needs a new trainer. "
+            f"These can change between calls: {', '.join(name.rstrip('.') for name in _EDITABLE)}."
+        )
 
 
 def step_of(checkpoint: Path) -> int:

@@ -7,7 +7,7 @@ from grpo.trainer.config import GRPOConfig
 
 
 def resolve_schedule(config: GRPOConfig, prompts: int | None) -> None:
-    """Afterwards `config` states steps alone. `prompts` is None for data with no end."""
+    """Assigning the steps clears what stood in their place. `prompts` is None for data with no end."""
 
     def steps_in(epochs: float, setting: str) -> int:
         if prompts is None:
@@ -16,10 +16,10 @@ def resolve_schedule(config: GRPOConfig, prompts: int | None) -> None:
         return math.ceil(epochs * max(1, prompts // config.rollout.prompts_per_step))
 
     if config.num_train_epochs:
-        config.max_steps, config.num_train_epochs = steps_in(config.num_train_epochs, "num_train_epochs"), None
+        config.max_steps = steps_in(config.num_train_epochs, "num_train_epochs")
     if config.save_strategy == "epoch":
-        config.save_steps, config.save_strategy = steps_in(1, "save_strategy"), "steps"
+        config.save_steps = steps_in(1, "save_strategy")
     if config.eval_strategy == "epoch":
-        config.eval_steps, config.eval_strategy = steps_in(1, "eval_strategy"), "steps"
+        config.eval_steps = steps_in(1, "eval_strategy")
     if (optim := config.optim).warmup_ratio is not None:
-        optim.warmup_steps, optim.warmup_ratio = math.ceil(optim.warmup_ratio * config.max_steps), None
+        optim.warmup_steps = math.ceil(optim.warmup_ratio * config.max_steps)

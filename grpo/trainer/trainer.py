@@ -3,7 +3,7 @@
 import json
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,6 +13,7 @@ from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from grpo.models.card import write_model_card
+from grpo.models.checkpoints import check_same_model
 from grpo.models.config import LoadingConfig
 from grpo.models.saving import save_pretrained
 from grpo.rewards.config import RewardConfig
@@ -27,9 +28,12 @@ from grpo.trainer.assembly import Assembly, Given
 from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.config import GRPOConfig
 from grpo.trainer.loop import Loop
-from grpo.trainer.resuming import checkpoint_to_resume, read_checked, step_of
+from grpo.trainer.resuming import check_edits, checkpoint_to_resume, read_checked, step_of
 from grpo.trainer.rollouts import measure, running_rollouts
 from grpo.trainer.trl.translation import quantization_settings
+
+_ONLY_IN_TRL = ("reward_processing_classes", "optimizers", "rollout_func", "environment_factory")
+_UNSET = (None, (None, None))
 
 
 class GRPOTrainer:
@@ -67,7 +71,10 @@ class GRPOTrainer:
         tools: Sequence[Any] | None = None,
         env_factory: Any = None,
         quantization_config: Any = None,
+        **lacking: Any,
     ) -> None:
+        if names := [name for name, value in lacking.items() if name not in _ONLY_IN_TRL or value not in _UNSET]:
+            raise UserError(f"GRPOTrainer has no argument {names[0]}. See docs/trl.md.")
         if not isinstance(args, GRPOConfig | None):
             raise UserError(
                 f"args must be a grpo.GRPOConfig, not {type(args).__module__}.{type(args).__name__}. "
@@ -92,7 +99,7 @@ class GRPOTrainer:
         self.state = TrainerState(max_steps=config.max_steps, is_world_process_zero=not self._ranks.rank)
         context = {"model": self.model, "processing_class": self.processing_class, "optimizer": self._layout.optimizer}
         self._callbacks = Callbacks(callbacks or [], config, self.state, **context)
-        self._has_trained = False
+        self._built_from, self._has_trained, self._is_training = config.model_dump(mode="json"), False, False
         if not self._ranks.rank:
             self._parts = assembly.parts()
             self._callbacks.fire("on_init_end")
@@ -103,7 +110,13 @@ class GRPOTrainer:
         On Ctrl-C or SIGTERM it saves the last whole step and raises KeyboardInterrupt. Called again, it goes on.
         `resume_from_checkpoint` is True for the newest in `output_dir`, or the path of one from another run.
         """
-        output = self._ranks.lead(lambda: self._train(resume_from_checkpoint))
+        self._is_training = True
+        try:
+            output, self.state.log_history = self._ranks.lead(
+                lambda: (self._train(resume_from_checkpoint), self.state.log_history)
+            )
+        finally:
+            self._is_training = False
         self.state.global_step = output.global_step
         if self.args.push_to_hub:
             self.push_to_hub()
@@ -111,6 +124,8 @@ class GRPOTrainer:
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, Any]:
         """Samples and scores the held-out set, or these rows. The names are as TRL's, such as `eval_reward`."""
+        if self._is_training:
+            raise UserError("evaluate() cannot run inside train(). In a callback, set control.should_evaluate.")
         measured = self._ranks.lead(lambda: self._evaluate(eval_dataset))
         return {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
 
@@ -121,14 +136,14 @@ class GRPOTrainer:
         """
 
         def save() -> None:
-            if (folder := path or output_dir) is None:
+            folder = Path(path or output_dir or self._folder.path).expanduser()
+            if not (path or output_dir):
                 self._save_final()
-            self._save_to(Path(folder or self._folder.path).expanduser())
+            elif folder.resolve() in (self._folder.path.resolve(), self._folder.final.resolve()):
+                self._check_the_run_is_ours()
+            self._save_to(folder)
 
-        if self._layout.zero_stage:
-            self._ranks.lead(save)
-        elif not self._ranks.rank:
-            save()
+        self._write(save)
 
     def push_to_hub(
         self,
@@ -136,15 +151,14 @@ class GRPOTrainer:
         token: str | None = None,
         revision: str | None = None,
         **card: Any,
-    ) -> str:
-        """Saves `final/`, uploads that alone, and returns the commit's address. `card` is for `create_model_card`."""
+    ) -> str | None:
+        """Saves and uploads `final/` alone; rank 0 gets the commit's address. `card` is for `create_model_card`."""
 
-        def push() -> tuple[str, str]:
-            self._save_final(**card)
-            commit = {"commit_message": commit_message, "revision": revision}
-            return hub.upload(self._folder.final, self.hub_model_id, self.args.hub_private_repo, token, **commit)
-
-        self.hub_model_id, url = self._ranks.lead(push)
+        self._write(lambda: self._save_final(**card))
+        if self._ranks.rank:
+            return None
+        commit, private = {"commit_message": commit_message, "revision": revision}, self.args.hub_private_repo
+        self.hub_model_id, url = hub.upload(self._folder.final, self.hub_model_id, private, token, **commit)
         return url
 
     def create_model_card(
@@ -173,6 +187,7 @@ class GRPOTrainer:
 
     def _train(self, asked: bool | str | Path | None) -> TrainOutput:
         config, folder, state, began = self.args, self._folder, self.state, time.perf_counter()
+        check_edits(self._built_from, config)
         with folder.locked():
             self._restore(checkpoint_to_resume(folder, asked, config.resume or self._has_trained))
             self._has_trained, state.max_steps, first_step = True, config.max_steps, state.global_step
@@ -190,21 +205,32 @@ class GRPOTrainer:
         return TrainOutput(state.global_step, loss, metrics)
 
     def _evaluate(self, rows: Any) -> dict[str, Any]:
+        check_edits(self._built_from, self.args)
         if not (tasks := self._parts.held_out if rows is None else self._assembly.tasks_of(rows)):
             raise UserError("There is nothing to evaluate on. Give an eval_dataset, or set data.eval_size.")
         with self._folder.locked(), running_rollouts(self._parts, self._folder) as (events, worker):
             events.run(worker.engine.update(self.state.global_step))
             measured = measure(self._parts, events, worker, tasks, self.state)
-        self._callbacks.fire("on_evaluate", metrics={f"eval/{name}": value for name, value in measured.items()})
+        self._callbacks.report_evaluation(measured)
         return measured
 
     def _finish(self) -> None:
         self._save_final()
         self._callbacks.fire("on_train_end")
 
-    def _save_final(self, **card: Any) -> None:
-        if not self._has_trained:  # it may hold the result of a run that this trainer has not resumed
+    def _write(self, save: Callable[[], None]) -> None:
+        """Without ZeRO the other ranks have no part in it, and need not call."""
+        if self._layout.zero_stage:
+            self._ranks.lead(save)
+        elif not self._ranks.rank:
+            save()
+
+    def _check_the_run_is_ours(self) -> None:
+        if not self._has_trained:  # the folder may hold the result of a run that this trainer has not resumed
             self._folder.check(resume=False)
+
+    def _save_final(self, **card: Any) -> None:
+        self._check_the_run_is_ours()
         with written_aside(self._folder.final) as draft:
             self._save_to(draft)
             self._write_card(draft, **card)
@@ -227,6 +253,7 @@ class GRPOTrainer:
         state = self.state
         if checkpoint and step_of(checkpoint) > state.global_step:
             saved = read_checked(checkpoint, self.args)
+            check_same_model(saved.get("model", {}), self.model, self.processing_class)
             self._parts.scheduler.load_state_dict(saved["scheduler"])
             self._parts.learner.load_state_dict(saved["learner"])
             state.global_step, state.epoch = step_of(checkpoint), self._parts.source.epoch

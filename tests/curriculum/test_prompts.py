@@ -94,7 +94,8 @@ def test_groups_with_no_rewards_are_reported_and_not_sought_out(tiny_model, tmp_
         return half_right_at_four(completions, level) if level[0] > 2 else [None] * len(level)
 
     rollout = {"prompts_per_step": 8, "max_completion_length": 1}
-    train(tiny_model, tmp_path, reward, None, curriculum=generated(learnability={}), rollout=rollout, max_steps=10)
+    curriculum = generated(learnability={"bandwidth": 0.05})  # the levels have nothing in common
+    train(tiny_model, tmp_path, reward, None, curriculum=curriculum, rollout=rollout, max_steps=10)
     unscored = [one for one in read_lines(tmp_path / "curriculum.jsonl") if one["performance"] is None]
     assert len(unscored) == metrics(tmp_path)[-1]["groups/dropped/unscored"] < 35  # uniform would drop 53
     assert not Checkpoints(tmp_path / "checkpoints").load(10)["scheduler"]["source"]["unanswered"]

@@ -8,6 +8,7 @@ from statistics import fmean
 
 import pytest
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from grpo.runtime.errors import RunError, UserError
@@ -87,6 +88,33 @@ def test_the_ending_of_a_transformers_script(tiny_model, tmp_path):
     assert "- mine" in (tmp_path / "README.md").read_text()
     assert AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.weight.equal(trainer.model.lm_head.weight)
     train(tiny_model, tmp_path, max_steps=3, resume=True)
+
+
+def test_what_would_lose_work_or_be_half_applied_is_refused(tiny_model, tmp_path):
+    def with_adapter(model, alpha, folder="run", **settings):
+        adapter = LoraConfig(r=2, lora_alpha=alpha)
+        return make_trainer(model, tmp_path / folder, arguments={"peft_config": adapter}, **settings)
+
+    base, other = (AutoModelForCausalLM.from_pretrained(tiny_model) for _ in range(2))
+    other.model.norm.weight.data += 1
+    first = with_adapter(base, 2)
+    first.train()
+    first.args.temperature = 0.3
+    (tmp_path / "trl/checkpoint-500").mkdir(parents=True)
+    for attempt, message in [
+        (first.train, "rollout.temperature was changed"),
+        (lambda: with_adapter(base, 2, "new"), "already has an adapter inside it"),
+        (lambda: with_adapter(tiny_model, 64, max_steps=3).train(True), "lora_alpha = 64, but the run .* had 2"),
+        (lambda: with_adapter(other, 2, max_steps=3).train(True), "other frozen weights"),
+        (lambda: with_adapter(tiny_model, 2).save_model(tmp_path / "run"), "already holds a run"),
+        (lambda: make_trainer(tiny_model, tmp_path / "trl", resume=True), "holds checkpoint-500"),
+        (
+            lambda: make_trainer(tiny_model, tmp_path / "new", arguments={"rollout_func": id}),
+            "no argument rollout_func",
+        ),
+    ]:
+        with pytest.raises(UserError, match=message):
+            attempt()
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -47,6 +47,8 @@ class Translation:
         self._check_names()
         self._ours = {key: self._trl[name] for name, (key, _) in RENAMED.items() if self._trl[name] is not None}
         self._ours.setdefault("output_dir", "trainer_output")
+        self._ours.setdefault("optim.max_grad_norm", 0)
+        self._count("max_completion_length")
         updates = self._batches()
         self._schedule(updates)
         for part in (self._loss, self._generation, self._model, self._data_and_rewards, self._reports):
@@ -86,9 +88,9 @@ class Translation:
             generated = in_a_pass * self._count("steps_per_generation")
         elif self._trl["generation_batch_size"] is not None:
             generated = self._count("generation_batch_size")
-        if generated == in_an_update < group and in_a_pass == ranks:  # Unsloth's notebooks rely on this
-            self.notes.append(f"A batch of {generated} is less than a group, so it is raised to one, as Unsloth does.")
-            generated = in_an_update = group
+        if generated == in_an_update and generated % group and in_a_pass == ranks:  # Unsloth's notebooks rely on this
+            self.notes.append("per_device_train_batch_size is raised from 1 to num_generations, as Unsloth does.")
+            generated = in_an_update = generated * group
         if generated % group:
             raise UserError(
                 f"A batch of {generated} responses is not whole groups of num_generations = {group}. It is "
@@ -125,7 +127,9 @@ class Translation:
         for kind in ("save", "eval"):
             trl[f"{kind}_strategy"] = trl[f"{kind}_strategy"] or "no"  # which YAML reads as false
             strategy = self._choice(f"{kind}_strategy", {"no": "no", "steps": "steps", "epoch": "epoch"})
-            interval = self._number(f"{kind}_steps") or trl.get("logging_steps", 10)
+            interval = self._number(f"{kind}_steps") or (
+                self._number("logging_steps") if "logging_steps" in trl else 10
+            )
             if strategy == "steps" and 0 < interval < 1:
                 if max_steps <= 0:
                     raise UserError(f"{kind}_steps = {interval}, a share of the run, needs max_steps.")
@@ -188,7 +192,11 @@ class Translation:
         ours |= {f"loading.{name}": value for name, value in quantization_settings(quantization).items()}
         if trl["use_peft"]:
             ours |= {f"lora.{name}": trl[f"lora_{name}"] for name in ("alpha", "target_modules", "modules_to_save")}
-            ours |= {"lora.rank": trl["lora_r"], "lora.use_rslora": trl["use_rslora"], "lora.use_dora": trl["use_dora"]}
+            ours |= {
+                "lora.rank": self._count("lora_r"),
+                "lora.use_rslora": trl["use_rslora"],
+                "lora.use_dora": trl["use_dora"],
+            }
             if not trl["lora_target_modules"]:
                 self.notes.append("With no lora_target_modules, every linear layer but the head is adapted.")
         elif unused := [name for name in self._given if name.startswith("lora_") and name in DEFAULTS]:
@@ -202,7 +210,7 @@ class Translation:
             ours["data.eval_split"] = trl["dataset_test_split"]
         if trl["max_prompt_length"]:
             self.notes.append("max_prompt_length: longer prompts are counted and left out, not cut.")
-        names = [trl["reward_funcs"]] if isinstance(trl["reward_funcs"], str) else trl["reward_funcs"] or []
+        names = self._names("reward_funcs")
         model = [{"classifier": trl["reward_model_name_or_path"]}] if trl["reward_model_name_or_path"] else []
         ours["rewards"] = [*model, *map(_reward, names)]
         if replaced := [name for name in names if name in _OPEN_R1_REWARDS]:
@@ -210,7 +218,7 @@ class Translation:
 
     def _reports(self) -> None:
         trl, ours = self._trl, self._ours
-        names = [trl["report_to"]] if isinstance(trl["report_to"], str) else trl["report_to"] or []
+        names = self._names("report_to")
         ours["report_to"] = [name for name in names if name in ("wandb", "tensorboard")]
         if others := [name for name in names if name not in (*ours["report_to"], "none")]:
             self.notes.append(f"report_to: {', '.join(others)} left out. There are wandb and tensorboard.")
@@ -226,6 +234,13 @@ class Translation:
             raise UserError(f"{name} must be a whole number from 1, not {value!r:.60}.")
         return value
 
+    def _names(self, name: str) -> list[str]:
+        value = self._trl[name] or []
+        names = list(value) if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(one, str) for one in names):
+            raise UserError(f"{name} must be a name or a list of names, not {value!r:.60}.")
+        return names
+
     def _mapping(self, name: str) -> Mapping[str, Any]:
         if not isinstance(value := self._trl[name] or {}, Mapping):
             raise UserError(f"{name} must be a mapping, not {value!r:.60}.")
@@ -240,7 +255,7 @@ class Translation:
 
 def quantization_settings(config: Any) -> dict[str, Any]:
     """The `loading` settings for a `BitsAndBytesConfig`, or for a dict of its arguments."""
-    given = config if isinstance(config, Mapping) else config.to_dict()
+    given = config if isinstance(config, Mapping) else getattr(config, "to_dict", dict)()
     if "load_in_4bit" not in given and "load_in_8bit" not in given:
         raise UserError("quantization_config must be a BitsAndBytesConfig.")
     if given.get("llm_int8_skip_modules") or given.get("llm_int8_threshold", 6) != 6:
@@ -251,9 +266,9 @@ def quantization_settings(config: Any) -> dict[str, Any]:
     return {"quantization": "int8"} if given.get("load_in_8bit") else {}
 
 
-def _reward(name: Any) -> Any:
+def _reward(name: str) -> Any:
     if name in _TRL_REWARDS:
         return f"trl.rewards:{name}"
-    if not isinstance(name, str) or not (name in _OPEN_R1_REWARDS or "." in name or ":" in name):
+    if not (name in _OPEN_R1_REWARDS or "." in name or ":" in name):
         raise UserError(f"reward_funcs: give {name!r:.60} to GRPOTrainer as a function, or name it as module.function.")
     return _OPEN_R1_REWARDS.get(name) or (name if ":" in name else ":".join(name.rsplit(".", 1)))

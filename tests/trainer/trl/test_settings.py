@@ -43,6 +43,8 @@ def test_the_manual_has_the_table():
             {"max_steps": 10, "optim.warmup_steps": 2, "save_steps": 5, "optim.num_mini_batches": 2},
         ),
         ({"per_device_train_batch_size": 1, "num_generations": 6}, {"rollout.prompts_per_step": 1}),
+        ({"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}, {"rollout.prompts_per_step": 4}),
+        ({"max_grad_norm": None}, {"optim.max_grad_norm": 0}),
         ({"gradient_accumulation_steps": 4, "steps_per_generation": 2}, {"rollout.prompts_per_step": 4}),
         ({"eval_strategy": "steps", "logging_steps": 7, "top_k": None}, {"eval_steps": 7, "rollout.top_k": 0}),
         ({"generation_kwargs": {"stop": "</a>", "eos_token_id": [1, 2]}}, {"rollout.stop_token_ids": [1, 2]}),
@@ -68,6 +70,13 @@ def test_a_batch_is_as_large_as_trls(given, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     factor = 1 if "generation_batch_size" in given else 2
     assert from_trl(**given).rollout.prompts_per_step == factor * ours.rollout.prompts_per_step
+
+
+def test_a_script_can_read_and_assign_afterwards():
+    args = from_trl(warmup_ratio=0.1, max_completion_length=9)
+    args.max_steps, args.learning_rate, args.optim.warmup_steps = 1, 0.5, 2
+    assert (args.num_train_epochs, args.optim.warmup_ratio) == (None, None)
+    assert (args.max_completion_length, args.optim.learning_rate) == (9, 0.5) and not hasattr(args, "nonsense")
 
 
 def test_a_file_is_read_and_keywords_win(tmp_path, capsys):
@@ -96,6 +105,10 @@ def test_a_file_is_read_and_keywords_win(tmp_path, capsys):
         ({"generation_kwargs": {"num_beams": 2}}, "num_beams"),
         ({"model_init_kwargs": {"trust_remote_code": True}}, "trust_remote_code is not supported"),
         ({"hub_token": "secret"}, "^hub_token is not supported. Set HF_TOKEN(?!.*secret)"),
+        ({"use_peft": True, "lora_r": 0}, "lora_r must be"),
+        ({"max_completion_length": None}, "max_completion_length must be"),
+        ({"report_to": True}, "report_to must be"),
+        ({"model_init_kwargs": {"quantization_config": "x"}}, "must be a BitsAndBytesConfig"),
         ({"max_steps": "many"}, "max_steps must be a number"),
     ],
 )
