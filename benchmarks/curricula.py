@@ -49,7 +49,8 @@ def report(name: str, score: str, runs: dict[str, list[list[dict]]]) -> None:
     for sampler, curve in curves.items():
         needs = step_reaching(goal, steps, curve.mean(0))
         print(f"  {sampler}: mean {curve.mean(0).round(3).tolist()}; seeds end at {curve[:, -1].round(3).tolist()}")
-        print(f"    reaches uniform's last score at step {needs:.1f}: {uniform_needs / needs:.2f}x fewer samples")
+        reached = f"at step {needs:.1f}: {uniform_needs / needs:.2f}x fewer samples" if needs <= steps[-1] else "never"
+        print(f"    reaches uniform's last score {reached}")
         if flat := [row["frac_reward_zero_std"] for rows in runs[sampler] for row in rows if "reward" in row]:
             print(f"    flat groups: {np.mean(flat):.2f}")
 
