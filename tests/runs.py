@@ -54,7 +54,10 @@ def assert_same_run(folder, other):
     assert weights.keys() == other_weights.keys()
     assert all(weight.equal(other_weights[name]) for name, weight in weights.items())
     assert rollouts(folder) == rollouts(other)
-    untimed = [[{k: v for k, v in row.items() if "time" not in k} for row in metrics(path)] for path in (folder, other)]
+    untimed = [
+        [{k: v for k, v in row.items() if "time" not in k and k != "tokens_per_second"} for row in metrics(path)]
+        for path in (folder, other)
+    ]
     assert untimed[0] == untimed[1]
 
 

@@ -21,6 +21,7 @@ from grpo.rewards.service import Arguments, Outcome, Service
 from grpo.rewards.text import as_messages
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import RunError
+from grpo.runtime.phases import phase
 from grpo.runtime.records import Prompt, Response, Task
 
 MAX_FAILURES_IN_A_ROW = 16
@@ -92,7 +93,8 @@ class Scorer:
         if "env_reward" in responses[0].extras:
             arguments["env_reward"] = [one.extras["env_reward"] for one in responses]
         (called,) = self.start([arguments])
-        outcomes = await called
+        with phase("rewards"):
+            outcomes = await called
         for name, outcome in outcomes.items():
             self.tally.add(split, {name: sum(map(is_failure, outcome.scores))}, outcome.metrics)
         return [self._scored(response, index, outcomes) for index, response in enumerate(responses)]

@@ -117,6 +117,8 @@ class GRPOConfig(Section):
     """Sample responses to show at the first step, every tenth and the last."""
     max_logged_tokens: NonNegativeInt = 500_000
     """Tokens of each step, prompts included, that `rollouts/` keeps. Past that it keeps a sample of the groups."""
+    profile_steps: list[PositiveInt] = Field(default_factory=list)
+    """Steps of which PyTorch's profiler writes a trace, to `profiles/` in the run folder."""
     rewards: list[RewardConfig] = Field(default_factory=lambda: [RewardConfig(function="grpo.rewards:math_answer")])
     """Functions, reward models and judges, each a string or a mapping. Default: `grpo.rewards:math_answer`."""
     reward_weights: list[float] = Field(default_factory=list)

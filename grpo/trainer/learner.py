@@ -16,6 +16,7 @@ from grpo.models.hardware import working_memory
 from grpo.models.weights import whole_shape
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, UserError
+from grpo.runtime.phases import phase
 from grpo.runtime.ranks import Ranks
 from grpo.trainer.batches import MiniBatch, Piece, mini_batch, padded
 from grpo.trainer.config import GRPOConfig, OptimConfig
@@ -87,10 +88,12 @@ class Learner:
             for piece in pieces:
                 with layout.accumulating(is_last=piece is pieces[-1]):
                     arguments = config.rollout.temperature, self._needs_entropy, piece.head_chunks
-                    scores = layout.module(piece.batch, *arguments)
-                    loss, figures = policy_loss(piece.tokens(scores), batch.totals, config.loss, self._custom)
+                    with phase("forward"):
+                        scores = layout.module(piece.batch, *arguments)
+                        loss, figures = policy_loss(piece.tokens(scores), batch.totals, config.loss, self._custom)
                     # Ranks average their gradients. A loss that is not finite spoils them, so that all ranks skip.
-                    layout.backward(loss * (self._ranks.count + 0 * loss.detach()))
+                    with phase("backward"):
+                        layout.backward(loss * (self._ranks.count + 0 * loss.detach()))
                 losses.append(loss.detach())
                 for name, values in {**figures, "entropy": scores.entropy.detach()}.items():
                     sums[name] += values.sum(dtype=torch.float32)
@@ -137,13 +140,15 @@ class Learner:
             parameter_group["lr"] = rate
         work = [(batch, self._pieces(batch)) for batch in batches]
         all_pieces = [pieces for _, pieces in work]
-        self._memory.run(partial(self._score_before_updates, all_pieces), all_pieces)
+        with phase("forward"):
+            self._memory.run(partial(self._score_before_updates, all_pieces), all_pieces)
         updates = []
         for batch, pieces in work * self._config.optim.num_iterations:
             try:
                 figures = self._memory.run(partial(self.accumulate_gradient, batch, pieces), all_pieces)
                 self._before_update()
-                updates.append({**figures, "grad_norm": self.layout.update()})
+                with phase("optimizer"):
+                    updates.append({**figures, "grad_norm": self.layout.update()})
             finally:
                 self.policy.zero_grad()
         return updates

@@ -9,6 +9,7 @@ from grpo.models.checkpoints import describe_model
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError
 from grpo.runtime.interrupts import Interrupts
+from grpo.runtime.phases import timed, traced
 from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.assembly import Parts
 from grpo.trainer.callbacks import Callbacks
@@ -80,16 +81,18 @@ class Loop:
 
     def _step(self) -> dict[str, Any]:
         scheduler, version, began = self._parts.scheduler, self._state.global_step, time.perf_counter()
-        began, self._delivered_early = began - self._delivered_early, 0.0
+        early, self._delivered_early = self._delivered_early, 0.0
         self._callbacks.fire("on_step_begin")
-        with self._interrupts.allowed():
-            steps_left = self._config.max_steps - version
-            groups = self._events.run(
-                scheduler.next_batch(self._worker, version, state_for_rewards(self._state), steps_left)
-            )
-            generated = time.perf_counter()
-            learned = self._parts.learner.step(groups, version, before_update=self._begin_update)
-        times = {"time/rollout": generated - began, "time/learn": time.perf_counter() - generated}
+        learner, steps_left = self._parts.learner, self._config.max_steps - version
+        trace = self._folder.path / "profiles" / f"step-{version + 1}.json.gz"
+        times: dict[str, float] = {}
+        with self._interrupts.allowed(), traced(trace if version + 1 in self._config.profile_steps else None):
+            with timed("time/rollout", learner.policy.device, times):
+                batch = scheduler.next_batch(self._worker, version, state_for_rewards(self._state), steps_left)
+                groups = self._events.run(batch)
+            with timed("time/learn", learner.policy.device, times):
+                learned = learner.step(groups, version, before_update=self._begin_update)
+        times["time/rollout"] += early
         step = self._state.global_step = version + 1
         figures, logged = self._events.call(self._take_stock)
         self._folder.write_rollouts(step, rollout_rows(groups, step, self._config.max_logged_tokens))
@@ -107,7 +110,8 @@ class Loop:
         }
         row |= {name: value for name, value in logged.items() if name not in row}
         self._mid_update = False
-        return row | {"step_time": time.perf_counter() - began}
+        seconds, tokens = time.perf_counter() - began + early, sum(len(one.ids) for g in groups for one in g.responses)
+        return row | {"step_time": seconds, "tokens_per_second": tokens / seconds}
 
     def _take_stock(self) -> tuple[dict[str, float], dict[str, float]]:
         """On the event loop, where groups go on finishing, so that the state and the figures are of one moment."""

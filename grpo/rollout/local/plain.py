@@ -11,6 +11,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from grpo.models.policy import Policy
 from grpo.rollout.local.sampling import BYTES_PER_LOGIT, Draft, extend
+from grpo.runtime.phases import phase
 
 
 class PlainDecoder:
@@ -31,7 +32,8 @@ class PlainDecoder:
         self._batch = alike[: max(1, self._memory // row)]
         for draft in self._batch:
             self._waiting.remove(draft)
-        self._generate()
+        with phase("decode"):
+            self._generate()
         return True
 
     def _generate(self) -> None:

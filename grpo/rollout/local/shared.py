@@ -13,6 +13,7 @@ from grpo.models.packing import build_tree, shared_length, split_by_budget
 from grpo.models.policy import Policy
 from grpo.rollout.local.cache import Decode, Prefill, Shelf
 from grpo.rollout.local.sampling import BYTES_PER_LOGIT, Draft, extend
+from grpo.runtime.phases import phase
 from grpo.runtime.records import Ids
 
 _PREFILL_TOKENS = 4096
@@ -47,9 +48,10 @@ class SharedPrefixDecoder:
             self._admit()
             if not self.running:
                 return False
-            extend(self.running, self._policy.logits(torch.stack(self._hidden)))
-            self._retire()
-            self._hidden = list(self._advance()) if self.running else []
+            with phase("decode"):
+                extend(self.running, self._policy.logits(torch.stack(self._hidden)))
+                self._retire()
+                self._hidden = list(self._advance()) if self.running else []
         return True
 
     def _shelves_within(self, memory: int) -> tuple[Shelf, Shelf]:
@@ -81,7 +83,8 @@ class SharedPrefixDecoder:
                 self._stored[draft.context_key] = _Prompt(free.pop())
                 new.append(draft)
             self.running.append(self._waiting.popleft())
-        self._prefill(new)
+        with phase("prefill"):
+            self._prefill(new)
         for draft in self.running[len(self._hidden) :]:
             hidden = self._stored[draft.context_key].hidden
             assert hidden is not None
