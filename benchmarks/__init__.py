@@ -2,5 +2,4 @@
 
 import os
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # both sides run on the CPU
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each trainer that it makes

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", default=["0"])
     parser.add_argument("--executable", default=".venv-vllm/bin/vllm")
     args = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the server is a CPU build
     for seed in args.seeds:
         for name in args.runs:
             before, *steps = train(*RUNS[name], "--seed", seed, "--rollout.vllm.executable", args.executable)

@@ -13,12 +13,12 @@ from typing import Any
 
 import psutil
 
-from benchmarks.workloads import GROUP_SIZE, Workload
+from benchmarks.workloads import Workload
 
 
 @dataclass(frozen=True)
 class Result:
-    steps: list[dict[str, float]]
+    steps: list[dict[str, Any]]
     responses_per_step: int
     peak_gb: float
 
@@ -31,14 +31,18 @@ class Result:
         tokens = sum(step["completions/mean_length"] for step in self.steps) * self.responses_per_step
         return tokens / sum(step["step_time"] for step in self.steps)
 
+    def __str__(self) -> str:
+        return f"{self.tokens_per_second:7.1f} tokens/s {self.seconds_per_step:7.1f} s/step {self.peak_gb:5.2f} GB"
+
 
 def measure(side: str, workload: Workload, **settings: Any) -> Result:
-    """`side` is `grpo` or `trl`. Its own output goes to standard error."""
+    """`side` is `grpo` or `trl`. It runs on the CPU, and its own output goes to standard error."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        return pool.submit(_train, side, workload, settings).result()
+        return pool.submit(measure_here, side, workload, **settings).result()
 
 
-def _train(side: str, workload: Workload, settings: dict[str, Any]) -> Result:
+def measure_here(side: str, workload: Workload, **settings: Any) -> Result:
     os.dup2(2, 1)
     finished, children = Event(), [0]
 
@@ -51,4 +55,4 @@ def _train(side: str, workload: Workload, settings: dict[str, Any]) -> Result:
     steps = import_module(f"benchmarks.{side}_side").train(workload, **settings)
     finished.set()
     own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Result(steps, GROUP_SIZE * workload.prompts_per_step, (own + max(children)) / 1e9)
+    return Result(steps, workload.group_size * workload.prompts_per_step, (own + max(children)) / 1e9)

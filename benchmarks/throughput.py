@@ -1,55 +1,64 @@
-"""Completion tokens per second of a whole step on a CPU, beside TRL at the best of the settings tried."""
+"""Completion tokens per second of a whole step on a CPU, beside TRL's best and beside the machine's limits."""
 
 import argparse
-import os
 from itertools import product
-from pathlib import Path
+from statistics import median
 
 import torch
-from datasets import Dataset, load_dataset
 
 from benchmarks import workloads
+from benchmarks.limits import Machine, phase_table, training_share
 from benchmarks.measure import Result, measure
 from grpo.models.hardware import best_precision
 
 # For each workload: solved examples in the lead, new tokens, and the ratio to reach.
-WORKLOADS = {"0-shot": (0, 128, 1.8), "4-shot": (4, 64, 4.0)}
-PEAK_GB = 6
+WORKLOADS = {"0-shot": (0, 128, 2.5), "4-shot": (4, 64, 7.0)}
+PEAK_GB = 5
 
 
 def main() -> None:
     has_bf16 = best_precision(torch.device("cpu")) == "bf16"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=1, help="steps that each trainer runs")
+    parser.add_argument("--steps", type=int, default=2, help="steps that each trainer runs")
+    parser.add_argument("--repeats", type=int, default=3, help="turns that each takes; TRL repeats its best settings")
     parser.add_argument("--trl-micro-batches", nargs="+", type=int, default=[1, 2, 4])
     precisions = ["fp32", "bf16", "pure-bf16"]
     parser.add_argument("--trl-precisions", nargs="+", choices=precisions, default=precisions[: 3 if has_bf16 else 1])
     args = parser.parse_args()
-    if folder := os.environ.get("GSM8K"):
-        problems = Dataset.from_json(str(Path(folder) / "train.jsonl"))
-    else:
-        problems = load_dataset("openai/gsm8k", "main", split="train")
-    missed = False
+    machine = Machine.measure("cpu", torch.bfloat16 if has_bf16 else torch.float32)
+    print(f"This machine: {machine.flops_per_second / 1e9:.0f} GFLOP/s, {machine.bytes_per_second / 1e9:.1f} GB/s\n")
+    problems, missed = workloads.gsm8k_problems(), False
     for name in args.workloads:
         shots, new_tokens, target = WORKLOADS[name]
         workload = workloads.gsm8k(problems, shots, new_tokens, args.steps)
-        ours = report(f"{name} grpo", measure("grpo", workload))
-        assert not any(step["frac_reward_zero_std"] for step in ours.steps), "a flat group was skipped"
-        peers = [
-            report(f"{name} TRL {precision} x{size}", measure("trl", workload, precision=precision, micro_batch=size))
-            for precision, size in product(args.trl_precisions, args.trl_micro_batches)
-        ]
-        ratio = ours.tokens_per_second / max(peer.tokens_per_second for peer in peers)
-        met = ratio >= target and ours.peak_gb < PEAK_GB
-        missed |= not met
-        print(f"{name}: {ratio:.2f}x TRL's best. Target {target}x under {PEAK_GB} GB: {'met' if met else 'MISSED'}\n")
+        settings, ours, ratios = list(product(args.trl_precisions, args.trl_micro_batches)), [], []
+        for _ in range(args.repeats):
+            ours.append(report(f"{name} grpo", measure("grpo", workload)))
+            peers = {}
+            for precision, size in settings:
+                peer = measure("trl", workload, precision=precision, micro_batch=size)
+                peers[precision, size] = report(f"{name} TRL {precision} x{size}", peer)
+            settings = [max(peers, key=lambda key, peers=peers: peers[key].tokens_per_second)]
+            ratios.append(ours[-1].tokens_per_second / peers[settings[0]].tokens_per_second)
+        steps = [step for result in ours for step in result.steps]
+        assert not any(step["frac_reward_zero_std"] for step in steps), "a flat group was skipped"
+        for phase, figures in phase_table(steps, machine).items():
+            print(f"  {phase:10}", *(f"{label} {seconds:6.2f}" for label, seconds in figures.items()))
+        share, peak = training_share(steps, machine), max(result.peak_gb for result in ours)
+        ratio, least_share = median(ratios), 0.5 if has_bf16 else 0.7
+        for figure, is_met in {
+            f"{ratio:.2f}x TRL's best ({min(ratios):.2f} to {max(ratios):.2f}), target {target}x": ratio >= target,
+            f"training at {share:.0%} of the matmul rate, target {least_share:.0%}": share >= least_share,
+            f"{peak:.2f} GB at the peak, target {PEAK_GB}": peak < PEAK_GB,
+        }.items():
+            missed |= not is_met
+            print(f"{name}: {figure}: {'met' if is_met else 'MISSED'}", flush=True)
     raise SystemExit(missed)
 
 
 def report(label: str, result: Result) -> Result:
-    figures = f"{result.tokens_per_second:7.1f} tokens/s {result.seconds_per_step:7.1f} s/step {result.peak_gb:5.1f} GB"
-    print(f"{label:28}{figures}", flush=True)
+    print(f"{label:28}{result}", flush=True)
     return result
 
 

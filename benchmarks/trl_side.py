@@ -4,11 +4,12 @@ import tempfile
 import time
 from typing import Any
 
+import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.workloads import GROUP_SIZE, Workload
+from benchmarks.workloads import Workload
 
 
 class StepClock(TrainerCallback):
@@ -21,10 +22,12 @@ class StepClock(TrainerCallback):
         self.began = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         self.seconds.append(time.perf_counter() - self.began)
 
 
-def train(workload: Workload, precision: str, micro_batch: int) -> list[dict[str, float]]:
+def train(workload: Workload, precision: str, micro_batch: int, engine: str = "local") -> list[dict[str, float]]:
     """Returns each step's metrics."""
     clock = StepClock()
     with tempfile.TemporaryDirectory() as folder:
@@ -34,12 +37,14 @@ def train(workload: Workload, precision: str, micro_batch: int) -> list[dict[str
             max_steps=workload.steps,
             learning_rate=workload.learning_rate,
             lr_scheduler_type="constant",
-            num_generations=GROUP_SIZE,
+            num_generations=workload.group_size,
             max_completion_length=workload.new_tokens,
             per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=workload.prompts_per_step * GROUP_SIZE // micro_batch,
+            gradient_accumulation_steps=workload.prompts_per_step * workload.group_size // micro_batch,
             shuffle_dataset=False,
-            use_cpu=True,
+            use_cpu=not torch.cuda.is_available(),
+            use_vllm=engine == "vllm",
+            vllm_mode="colocate",
             bf16=precision != "fp32",
             model_init_kwargs={"dtype": "bfloat16" if precision == "pure-bf16" else "float32"},
             gradient_checkpointing=False,  # on by default, which costs TRL a second forward pass

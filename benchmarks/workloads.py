@@ -1,11 +1,13 @@
 """What both trainers are asked to do. Nothing here favours either."""
 
+import os
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, load_dataset
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS_PER_STEP = 4
@@ -23,12 +25,19 @@ class Workload:
     learning_rate: float = 1e-6
     seed: int = 0
     prompts_per_step: int = PROMPTS_PER_STEP
+    group_size: int = GROUP_SIZE
     model: str = MODEL
 
 
 def checksum(completion_ids: list[list[int]], **_: Any) -> list[float]:
     """Differs within every group, so that no trainer can skip a group as flat."""
     return [zlib.crc32(repr(ids).encode()) / 2**32 for ids in completion_ids]
+
+
+def gsm8k_problems() -> Dataset:
+    if folder := os.environ.get("GSM8K"):
+        return Dataset.from_json(str(Path(folder) / "train.jsonl"))
+    return load_dataset("openai/gsm8k", "main", split="train")
 
 
 def gsm8k(problems: Dataset, shots: int, new_tokens: int, steps: int) -> Workload:

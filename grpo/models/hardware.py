@@ -62,12 +62,12 @@ def cpu_lanes(count: int) -> ThreadPoolExecutor:
     return lanes
 
 
-def working_memory(device: torch.device, spoken_for: int = 0) -> int:
+def working_memory(device: torch.device, spoken_for: int = 0, on_cpu: int = 2**30) -> int:
     """Bytes for the engine's cache or for a micro-batch's activations, which are never held at the same time.
 
     `spoken_for` is memory that is free now and will be needed beside them.
     """
     if device.type != "cuda":
-        return 2**30  # more gains nothing on a CPU, and a constant keeps runs repeatable
+        return on_cpu  # more gains little on a CPU, and a constant keeps runs repeatable
     unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return max(0, torch.cuda.mem_get_info(device)[0] + unused_by_torch - spoken_for) // 2

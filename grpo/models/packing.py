@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import heappop, heappush
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,8 +70,26 @@ def build_tree(sequences: Sequence[Ids]) -> TokenTree:
 
 
 def split_by_budget(sequences: Sequence[Ids], budget: int) -> list[list[int]]:
-    """Indices, in parts whose trees have at most `budget` tokens. A sequence longer than that is a part alone."""
-    return _cut(_costs(sequences), budget)
+    """Indices, in parts whose trees have at most `budget` tokens. A sequence longer than that is a part alone.
+
+    A cut has what its two sides share computed twice, so the cuts fall where that costs least in all.
+    """
+    costs, overhead = _costs(sequences), 1 + budget // 32  # what one more pass is worth, in tokens
+    # For each place where the last part may start: the waste so far, the place, and the tokens before its tree.
+    candidates: list[tuple[int, int, int]] = []
+    starts, waste, total = [], 0, 0
+    for place, (_, length, added) in enumerate(costs):
+        total += added
+        while candidates and total - candidates[0][2] > budget:
+            heappop(candidates)
+        heappush(candidates, (waste + length - added + overhead, place, total - length))
+        waste, start, _ = candidates[0]
+        starts.append(start)
+    parts, stop = [], len(costs)
+    while stop:
+        parts.append([index for index, _, _ in costs[starts[stop - 1] : stop]])
+        stop = starts[stop - 1]
+    return parts[::-1]
 
 
 def split_evenly(sequences: Sequence[Ids], count: int) -> list[list[int]]:

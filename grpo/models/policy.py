@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from grpo.models.attention import IMPLEMENTATION, Attend, TreeAttention, attention_dtype, capped
 from grpo.models.forwards import replaced
+from grpo.models.fused import fused_layers
 from grpo.models.hardware import Precision
 from grpo.models.packing import MicroBatch, model_inputs
 from grpo.models.quantization import keep_trainable_layout, quantized_forwards, quantized_layers
+from grpo.models.scores import TokenScores, score
 from grpo.runtime.records import Response
-
-
-class TokenScores(NamedTuple):
-    logprobs: Tensor  # [N], fp32
-    entropy: Tensor  # [N], fp32
 
 
 class Policy(torch.nn.Module):
@@ -38,6 +35,7 @@ class Policy(torch.nn.Module):
         self.fast = False
         self.quantized = quantized_layers(model)
         keep_trainable_layout(self.quantized)
+        self._fused = fused_layers(model)
 
     @property
     def language_model(self) -> Any:
@@ -50,7 +48,7 @@ class Policy(torch.nn.Module):
 
     @property
     def logits_per_chunk(self) -> int:
-        return 2**25 if self.device.type == "cpu" else 2**27
+        return 2**26 if self.device.type == "cpu" else 2**27
 
     def head_chunks(self, batch: MicroBatch) -> int:
         return max(1, math.ceil(batch.scored_tokens * self.text_config.vocab_size / self.logits_per_chunk))
@@ -68,10 +66,9 @@ class Policy(torch.nn.Module):
         """An estimate of what the backward pass keeps."""
         hidden, layers = self.text_config.hidden_size, self.text_config.num_hidden_layers
         inner = getattr(self.text_config, "intermediate_size", None)
-        layer = (
-            16 * hidden
-            + (6 * hidden + 4 * (inner if isinstance(inner, int) else 4 * hidden)) * self.compute_dtype.itemsize
-        )
+        inner = inner if isinstance(inner, int) else 4 * hidden
+        norms = 8 if self._fused and self.device.type == "cpu" else 16
+        layer = norms * hidden + (6 * hidden + (3 if self._fused else 4) * inner) * self.compute_dtype.itemsize
         return 2 * layer + 4 * hidden * layers if checkpointing else layer * layers
 
     @contextmanager
@@ -82,7 +79,8 @@ class Policy(torch.nn.Module):
             self.model.eval()
         try:
             self.text_config._attn_implementation = IMPLEMENTATION if self.fast else own
-            with replaced(quantized_forwards(self.quantized, self.compute_dtype)):
+            fused = self._fused if self.fast else {}
+            with replaced({**fused, **quantized_forwards(self.quantized, self.compute_dtype)}):
                 yield
         finally:
             self.text_config._attn_implementation = own
@@ -124,13 +122,13 @@ class Policy(torch.nn.Module):
         targets = np.concatenate([response.ids[response.loss_mask] for response in batch.responses])
         chunks = head_chunks or self.head_chunks(batch)
 
-        def score(rows: Tensor, ids: Tensor) -> TokenScores:
-            return _score(self.logits(rows), ids, temperature, entropy_grad)
+        def score_chunk(rows: Tensor, ids: Tensor) -> TokenScores:
+            return score(self.logits(rows), ids, temperature, entropy_grad)
 
         # A chunk's logits are freed at once and made again in the backward pass, which starts with the last chunk.
         rows = hidden.index_select(0, self._indices(places)).tensor_split(chunks)
         *pieces, last = zip(rows, self._indices(targets).tensor_split(chunks), strict=True)
-        return [checkpoint(score, *piece, use_reentrant=False) for piece in pieces] + [score(*last)]
+        return [checkpoint(score_chunk, *piece, use_reentrant=False) for piece in pieces] + [score_chunk(*last)]
 
     def _score_alone(self, response: Response, temperature: float, entropy_grad: bool) -> TokenScores:
         length = len(response.ids)
@@ -139,16 +137,7 @@ class Policy(torch.nn.Module):
         trim = {"logits_to_keep": length} if can_trim else {}
         logits = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **trim).logits
         kept = logits[0, -length:][self._indices(np.flatnonzero(response.loss_mask))]
-        return _score(kept.float(), self._indices(response.ids[response.loss_mask]), temperature, entropy_grad)
+        return score(kept.float(), self._indices(response.ids[response.loss_mask]), temperature, entropy_grad)
 
     def _indices(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.device)
-
-
-def _score(logits: Tensor, targets: Tensor, temperature: float, entropy_grad: bool) -> TokenScores:
-    logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-    chosen = logprobs.gather(-1, targets[:, None])[:, 0]
-    if entropy_grad:
-        return TokenScores(chosen, -(logprobs.exp() * logprobs).sum(-1))
-    with torch.no_grad():  # in place, since each temporary is as large as the logits
-        return TokenScores(chosen, -(logprobs * math.log2(math.e)).exp2_().mul_(logprobs).sum(-1))

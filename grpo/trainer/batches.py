@@ -9,7 +9,7 @@ from torch import Tensor
 
 from grpo.buffer import GroupBufferEntry
 from grpo.models.packing import PADDING, MicroBatch, model_inputs, pack, split_evenly
-from grpo.models.policy import TokenScores
+from grpo.models.scores import TokenScores
 from grpo.runtime.records import Response
 from grpo.trainer.losses import Tokens, Totals
 

@@ -9,8 +9,9 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from grpo.models.policy import Policy, TokenScores
+from grpo.models.policy import Policy
 from grpo.models.quantization import check_bitsandbytes
+from grpo.models.scores import TokenScores
 from grpo.models.weights import Named, Weights
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks

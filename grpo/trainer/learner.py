@@ -12,6 +12,7 @@ import torch
 
 from grpo.buffer import GroupBufferEntry
 from grpo.models.forwards import checkpointed_layers, replaced
+from grpo.models.fused import accumulating_layers
 from grpo.models.hardware import working_memory
 from grpo.models.weights import whole_shape
 from grpo.runtime.console import warn
@@ -27,6 +28,7 @@ from grpo.trainer.memory import MemoryGuard
 
 MAX_SKIPS_IN_A_ROW = 3
 _MAX_AUTO_TOKENS = 16384
+_CPU_ACTIVATION_BYTES = 3 * 2**29
 
 
 def learning_rate(optim: OptimConfig, steps_done: int, max_steps: int) -> float:
@@ -54,10 +56,18 @@ class Learner:
         self._layers = checkpointed_layers(self.policy) if config.optim.activation_checkpointing else {}
         if config.optim.activation_checkpointing and not self._layers:
             raise UserError("optim.activation_checkpointing: this model does not mark its layers for it.")
+        is_alone = ranks.count == 1 and not layout.zero_stage
+        if (
+            is_alone
+            and self.policy.fast
+            and self.policy.device.type == "cpu"
+            and self.policy.compute_dtype == torch.float32
+        ):
+            self._layers = {**self._layers, **accumulating_layers(self.policy)}
         self._skips = {"total": 0, "in_a_row": 0}
         self._before_update: Callable[[], None] = lambda: None
         # Other ranks would be waiting inside a collective, and ZeRO would hold part of a gradient.
-        self._memory = MemoryGuard(ranks.count == 1 and not layout.zero_stage, self.policy.zero_grad)
+        self._memory = MemoryGuard(is_alone, self.policy.zero_grad)
         ranks.serve(self)
 
     @property
@@ -171,7 +181,7 @@ class Learner:
             return optim.tokens_per_micro_batch
         # Gradients and bf16 casts, Adam's state, and four tensors of a head chunk's size.
         to_come = 1.5 * sum(one.nbytes for one in self.layout.trained.values()) + self.layout.optimizer_bytes_to_come
-        memory = working_memory(device, spoken_for=int(to_come) + 16 * self.policy.logits_per_chunk)
+        memory = working_memory(device, int(to_come) + 16 * self.policy.logits_per_chunk, _CPU_ACTIVATION_BYTES)
         fitting = memory // self.policy.activation_bytes_per_token(optim.activation_checkpointing)
         # Under a budget near the prompt's length, each response would compute the prompt again. RAM has the slack.
         floor = 2 * max((len(one.prompt_ids) for one in batch.responses), default=0) if device.type == "cpu" else 0

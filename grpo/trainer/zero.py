@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from grpo.models.policy import Policy, TokenScores
+from grpo.models.policy import Policy
+from grpo.models.scores import TokenScores
 from grpo.models.weights import Named, fill, hollow_copy
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks

@@ -1,3 +1,5 @@
+from itertools import combinations, pairwise
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,3 +44,19 @@ def test_no_rank_gets_much_more_than_its_share_of_the_tokens(lists, ranks):
 def test_ranks_are_balanced_by_tokens_and_not_by_responses():
     sequences = [np.full(length, token, np.int32) for token, length in enumerate([60, 10, 10, 10, 10, 10, 10])]
     assert sorted(map(sorted, split_evenly(sequences, 2))) == [[0], [1, 2, 3, 4, 5, 6]]
+
+
+def test_cuts_fall_between_groups_where_that_computes_less():
+    groups = [[np.array([prompt] * 30 + [10 + own] * 10, np.int32) for own in range(4)] for prompt in range(3)]
+    parts = split_by_budget([sequence for group in groups for sequence in group], 120)
+    assert parts == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+
+
+@given(token_lists, st.integers(7, 20))
+def test_no_other_cuts_compute_fewer_tokens(lists, budget):
+    parts = split_by_budget([np.array(ids, np.int32) for ids in lists], budget)
+    order = [lists[index] for part in parts for index in part]
+    every_cut = (cuts for count in range(len(order)) for cuts in combinations(range(1, len(order)), count))
+    sizes = ([len(prefixes(order[a:b])) for a, b in pairwise([0, *cuts, len(order)])] for cuts in every_cut)
+    least = min(sum(one) + len(one) for one in sizes if max(one) <= budget)  # a pass counts as one token here
+    assert sum(len(prefixes(lists[index] for index in part)) + 1 for part in parts) == least

@@ -7,9 +7,11 @@ from transformers import AttentionInterface
 
 from grpo.models.attention import IMPLEMENTATION, TreeAttention
 from grpo.models.forwards import checkpointed_layers, replaced
+from grpo.models.fused import accumulating_layers
 from grpo.models.packing import PADDING, build_tree, pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
+from grpo.models.scores import score
 from tests import tiny
 from tests.tiny import make_model, make_policy, make_response, plain_distributions, random_ids, relative_error
 
@@ -164,7 +166,7 @@ def test_memory_is_flat_in_tokens_times_vocabulary():
     vocabulary, generator = 60_000, np.random.default_rng(0)
     policy = make_policy(make_model(vocab_size=vocabulary))
     largest = []
-    for count in (6, 24):
+    for count in (12, 48):
         (batch,) = pack([make_response([1], random_ids(generator, 92)) for _ in range(count)], 10_000)
         kept = []
         with LargestTensor() as seen:
@@ -176,3 +178,28 @@ def test_memory_is_flat_in_tokens_times_vocabulary():
         largest.append((seen.size, sum(kept)))
     assert largest[1][0] <= largest[0][0]
     assert largest[1][1] < 1.2 * largest[0][1]
+
+
+@pytest.mark.parametrize("temperature", [1, 0.3])
+def test_scoring_in_place_equals_autograd(temperature, device):
+    """Over several blocks of rows, with a certain token and an impossible one."""
+    torch.manual_seed(0)
+    source, weights = (5 * torch.randn(40, 30_000, device=device)).requires_grad_(), torch.randn(40, device=device)
+    targets = torch.cat([source[:20].argmax(-1), source[20:].argmin(-1)])
+    expected = torch.distributions.Categorical(logits=source.double() / temperature)
+    found = score(source.clone(), targets, temperature, entropy_grad=False)
+    gradients = [
+        torch.autograd.grad(one @ weights.to(one), source)[0] for one in (found[0], expected.log_prob(targets))
+    ]
+    assert relative_error(found.logprobs, expected.log_prob(targets)) < 1e-6
+    assert relative_error(found.entropy, expected.entropy()) < 1e-5
+    assert relative_error(*gradients) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "phi"])
+def test_gradients_added_in_place_are_the_same(kind):
+    """With biases, a tied head and an untied one, recomputed layers, and a pad id, whose embedding has no gradient."""
+    policy = make_policy(make_model(kind))
+    responses = [*uneven_responses(), make_response([5, tiny.PAD, 6], [tiny.PAD, 7])]
+    layers = {**checkpointed_layers(policy), **accumulating_layers(policy)}
+    assert_matches_plain(policy, responses, budget=25, layers=layers, head_chunks=2)

@@ -1,4 +1,5 @@
 import asyncio
+import gzip
 import json
 import math
 import os
@@ -325,3 +326,15 @@ def test_trackers_get_the_metrics(tiny_model, tmp_path, monkeypatch):
     assert b"sampling/logprob_gap" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("reward")
     assert ([event.step for event in events], [event.value for event in events]) == ([1, 2], pytest.approx(rewards))
+
+
+def test_a_step_logs_its_phases_and_is_traced_when_asked(tiny_model, tmp_path):
+    train(tiny_model, tmp_path, profile_steps=[2])
+    phases = {"rollout": ["prefill", "decode", "rewards"], "learn": ["forward", "backward", "optimizer"]}
+    for row in metrics(tmp_path):
+        assert all(0 < row[f"time/{half}/{name}"] < row[f"time/{half}"] for half in phases for name in phases[half])
+        assert row["tokens_per_second"] * row["step_time"] == pytest.approx(8 * row["completions/mean_length"])
+    (trace,) = (tmp_path / "profiles").iterdir()
+    names = {event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
+    assert trace.name == "step-2.json.gz"
+    assert {"prefill", "decode", "forward", "backward", "optimizer", "aten::mm"} <= names

@@ -1,0 +1,104 @@
+"""Settles a GPU within eight minutes and with no network: its tests, bf16 parity, and a step beside TRL's."""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from importlib.metadata import distributions
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+SECONDS = 470
+_LIBRARIES = ("torch", "transformers", "accelerate", "trl", "vllm", "deepspeed")
+_TEST_FILES = ["tests/models/test_policy.py", "tests/rollout/test_local_engine.py"]
+# In order: each stage's needs and its seconds at most. A test stage also has its arguments for pytest.
+STAGES: dict[str, tuple[list[str], int, list[str]]] = {
+    "tests": (["gpu", "pytest", "hypothesis"], 75, [*_TEST_FILES, "-k", "cuda"]),
+    "model": ([], 90, []),
+    "grpo": ([], 120, []),
+    "trl": (["trl"], 150, []),
+    "grpo-vllm": (["gpu", "vllm"], 150, []),
+    "trl-vllm": (["gpu", "vllm", "trl"], 150, []),
+    "vllm-tests": (["gpu", "vllm", "pytest"], 150, ["tests/rollout/vllm/test_managed.py", "-k", "gpu"]),
+    "deepspeed-tests": (["gpu", "deepspeed", "pytest"], 150, ["tests/ranks/test_gradients.py", "-k", "zero"]),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("runs/gpu-check.json"))
+    parser.add_argument("--tiny", action="store_true", help="a two-layer model, which a CPU can run")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    args = parser.parse_args()
+    if not (args.tiny or torch.cuda.is_available()):
+        parser.error("PyTorch sees no CUDA GPU. --tiny runs without one.")
+    deadline = time.monotonic() + SECONDS
+    versions = {one.name: one.version for one in distributions() if one.name in _LIBRARIES}
+    results: dict[str, Any] = {"format_version": 1, "python": sys.version.split()[0], "versions": versions}
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in (name for name in STAGES if name in ("model", *args.stages)):
+            results[name] = run_stage(name, Path(folder), args.tiny, deadline)
+            print(f"{name}: {json.dumps(results[name])}", flush=True)
+            results["times_trl"] = ratios(results)
+            args.output.write_text(json.dumps(results, indent=2) + "\n")
+    print(f"Tokens a second over TRL's: {results['times_trl']}. The results are in {args.output}.")
+    raise SystemExit(any("failed" in results.get(name, {}) for name in STAGES))
+
+
+def run_stage(name: str, folder: Path, tiny: bool, deadline: float) -> dict[str, Any]:
+    """In a process of its own, so that a crash or a hang costs only that stage."""
+    needs, allowed, tests = STAGES[name]
+    if missing := [need for need in needs if not is_here(need)]:
+        return {"skipped": f"needs {', '.join(missing)}"}
+    if (seconds := min(allowed * (10 if tiny else 1), deadline - time.monotonic())) < 20:
+        return {"skipped": f"no time was left; run it with --stages {name}"}
+    size = "tiny" if tiny else "full"
+    command = ["pytest", "-q", *tests] if tests else ["benchmarks.gpu_stages", name, str(folder), size]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    with (log := folder / f"{name}.log").open("wb") as output:
+        options: dict[str, Any] = {"stdout": output, "stderr": output, "cwd": ROOT, "start_new_session": True}
+        child = subprocess.Popen([sys.executable, "-m", *command], env=environment, **options)
+        try:
+            failure = child.wait(seconds) and f"exit status {child.returncode}"
+        except subprocess.TimeoutExpired:
+            failure = f"not done in {seconds:.0f} s"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+    lines = log.read_text(errors="replace").splitlines()
+    if failure:
+        return {"failed": failure, "output": lines[-40:]}
+    if tests:
+        return {"summary": lines[-1], "left_out": [line for line in lines if line.startswith("SKIPPED")]}
+    return json.loads((folder / f"{name}.json").read_text())
+
+
+def is_here(need: str) -> bool:
+    if need == "gpu":
+        return torch.cuda.is_available()
+    return bool(find_spec(need)) and (need != "vllm" or bool(shutil.which("vllm")))
+
+
+def ratios(results: dict[str, Any]) -> dict[str, float]:
+    """Like engine against like."""
+    speeds = {name: results.get(name, {}).get("tokens_per_second") for name in STAGES}
+    pairs = {"local": ("grpo", "trl"), "vllm": ("grpo-vllm", "trl-vllm")}
+    return {kind: speeds[ours] / speeds[peer] for kind, (ours, peer) in pairs.items() if speeds[ours] and speeds[peer]}
+
+
+if __name__ == "__main__":
+    main()
