@@ -51,7 +51,7 @@ def project(tiny_model, tmp_path_factory):
         (LAUNCH, signal.SIGINT, 130, [2, 3]),
         (TRAIN, signal.SIGTERM, 143, [2, 3]),
         (TRAIN, signal.SIGKILL, -9, [2]),
-        (LAUNCH, signal.SIGKILL, -9, [2, 3]),
+        pytest.param(LAUNCH, signal.SIGKILL, -9, [2, 3], marks=pytest.mark.slow),
     ],
     ids=["ctrl-c", "sigterm", "sigkill", "sigkill of the launcher"],
 )

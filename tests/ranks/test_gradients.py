@@ -39,6 +39,7 @@ CASES = {
     "an adapter in bf16": {"adapter": True, "precision": "bf16", "loss": {"beta": 0.1}},
 }
 LAYOUTS = {"one": (1, 0), "ddp": (2, 0), "zero1": (2, 1), "zero2": (2, 2), "zero3": (2, 3), "zero3_offload": (3, 3)}
+SLOW = ("zero1", "zero3_offload")
 # With DeepSpeed's own limits a tiny model is never released or prefetched, as a real one is.
 TIGHT = {"param_persistence_threshold": 100, "max_reuse_distance": 4000, "prefetch_bucket_size": 1000}
 
@@ -82,7 +83,9 @@ def plain_run(case):
     return (start, settings, batches), steps
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in LAYOUTS]
+)
 def learned(request, tmp_path_factory):
     folder, (ranks, stage) = tmp_path_factory.mktemp(request.param), LAYOUTS[request.param]
     if 0 < torch.cuda.device_count() < ranks:
