@@ -66,29 +66,34 @@ def train(config: GymConfig) -> None:
             with folder.locked():
                 if _step_to_resume_from(config, folder) != start:
                     raise UserError(f"Another process has just trained in {folder.path}.")
-                if start:
-                    _restore(loop, ranks, folder, start)
-                _Run(config, folder, loop, measure).run({"device": device.type, "world_size": ranks.count})
+                trained_with = _restore(loop, ranks, folder) if start else {}
+                changes = folder.note_changes(start, trained_with, config.model_dump(mode="json"))
+                facts = {"device": device.type, "world_size": ranks.count, "changes": changes}
+                _Run(config, folder, loop, measure).run(facts)
 
         ranks.lead(lead)
 
 
-def _restore(loop: Loop, ranks: Ranks, folder: RunFolder, step: int) -> None:
-    state = folder.checkpoints.load(step)["loop"]
-    ranks.each(loop.load_state_dict, [share_of(state, rank) for rank in range(ranks.count)])
-    say(f"Resuming from {folder.checkpoints.path(step)}.")
+def _restore(loop: Loop, ranks: Ranks, folder: RunFolder) -> dict[str, Any]:
+    """Returns the checkpoint's settings."""
+    checkpoint = folder.checkpoints.newest_whole()
+    ranks.each(loop.load_state_dict, [share_of(checkpoint.state["loop"], rank) for rank in range(ranks.count)])
+    folder.checkpoints.go_on_from(checkpoint.step)
+    say(f"Resuming from {checkpoint.path}.")
+    return checkpoint.state["config"]
 
 
 def _step_to_resume_from(config: GymConfig, folder: RunFolder) -> int:
     folder.check(config.resume)
     if not (steps := folder.checkpoints.steps()):
         return 0
-    saved = folder.checkpoints.load(steps[-1])["config"]
+    checkpoint = folder.checkpoints.newest_whole()
+    saved = checkpoint.state["config"]
     # The last iteration may end past `total_steps`.
     if config.total_steps < min(steps[-1], saved["total_steps"]):
         raise UserError(f"total_steps = {config.total_steps}, but {folder.path} is already at step {steps[-1]}.")
     check_unchanged(saved, config, (*_FIXED_ON_RESUME, *curriculum.FIXED_ON_RESUME))
-    return steps[-1]
+    return checkpoint.step
 
 
 class _Run:

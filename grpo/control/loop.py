@@ -70,7 +70,7 @@ class Loop:
                     self._ranks.call(self._learn)
                     after_each()
             except KeyboardInterrupt:
-                say(f"Stopping at step {self.steps}.")
+                say(f"Stopping: saving step {self.steps}.")
                 save()
                 raise
             save()

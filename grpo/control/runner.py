@@ -2,6 +2,7 @@
 
 import pickle
 import uuid
+import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,7 +18,7 @@ from grpo.control.policy import Policy
 from grpo.runtime.config import validate
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
-from grpo.runtime.files import written_aside
+from grpo.runtime.files import clear_leftovers, written_aside
 from grpo.runtime.launch import join_plain_ranks
 from grpo.runtime.progress import StepBar
 from grpo.runtime.run_folder import RunFolder
@@ -81,10 +82,11 @@ class OffPolicyRunner:
     def load(self, path: str | Path, load_optimizer: bool = True) -> dict[str, Any]:
         """Restores the weights, the replay buffer and the iteration, and returns what the file holds."""
         try:
-            state = torch.load(Path(path).expanduser(), map_location="cpu", weights_only=True)
+            _verify(file := Path(path).expanduser())
+            state = torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
             raise UserError(f"{path} is damaged, or holds objects that are not safe to load.") from None
-        except (OSError, RuntimeError, EOFError, KeyError, IndexError) as error:
+        except Exception as error:  # a damaged archive can raise any
             raise UserError(f"Cannot read {path}. {brief(error)}") from None
         if not isinstance(state, dict) or "format_version" not in state or "run_id" not in state:
             raise UserError(f"{path} was not written by grpo's OffPolicyRunner.")
@@ -95,9 +97,7 @@ class OffPolicyRunner:
         self._loop.load_state_dict(share_of(state, self._ranks.rank), load_optimizer)
         self._written = []
         # From another folder it starts a new run, which must not log into the old one.
-        self._is_resuming = bool(
-            self._folder and Path(path).expanduser().resolve().parent == self._folder.path.resolve()
-        )
+        self._is_resuming = bool(self._folder and file.resolve().parent == self._folder.path.resolve())
         self._run_id = state["run_id"] if self._is_resuming else self._run_id
         return state
 
@@ -132,6 +132,7 @@ class OffPolicyRunner:
         with ExitStack() as stack:
             if folder:
                 stack.enter_context(folder.locked())
+                clear_leftovers(folder.path, "model_*.pt")
                 if self._is_resuming:
                     folder.rewind(loop.steps)
                 self._is_resuming = False
@@ -146,7 +147,16 @@ class OffPolicyRunner:
         if not self._folder:
             return
         self._loop.log_choices(self._folder)
+        self._folder.flush_logs()
         self.save(path := self._folder.path / f"model_{self._loop.iteration}.pt")
         self._written = [*(earlier for earlier in self._written if earlier != path), path]
         while len(self._written) > (self._config.save_total_limit or len(self._written)):
             self._written.pop(0).unlink(missing_ok=True)
+
+
+def _verify(path: Path) -> None:
+    """Torch writes a checksum for each part of its archive, unless told not to, and never checks them."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(part.CRC for part in archive.infolist()) and (damaged := archive.testzip()):
+                raise ValueError(f"{damaged} in it is damaged")

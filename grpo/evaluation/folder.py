@@ -39,6 +39,7 @@ class EvaluationFolder:
         """Refuses a folder in which this would destroy something. Writes nothing."""
         self._config, self._command, self._run = config, command, RunFolder(config.output_dir)
         self.path, self._record = self._run.path, self._run.path / "evaluation.json"
+        self._run.check_not_in_use()
         if not self._record.exists():
             names = ("run.json", "config.yaml", "results.json", *_LOGS)
             if taken := [name for name in names if (self.path / name).exists()]:

@@ -135,7 +135,8 @@ class StoredPolicy:
 
 
 def _was_quantised(checkpoints: Checkpoints) -> bool:
-    return any(checkpoints.load(step).get("model", {}).get("quantization") for step in checkpoints.steps()[-1:])
+    newest = (checkpoints.load(step, verify=False) for step in checkpoints.steps()[-1:])
+    return any(state.get("model", {}).get("quantization") for state in newest)
 
 
 def _frozen_samples(model: Any) -> dict[str, torch.Tensor]:

@@ -1,11 +1,28 @@
 """Talks to the user, on standard output: `accelerate launch` takes the terminal away from standard error."""
 
 import re
+from contextlib import suppress
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-console = Console(highlight=False)
+
+class _Console(Console):
+    """Goes quiet if its output is lost. The signal that stops a run also ends `tee`, and the run must still save."""
+
+    def on_broken_pipe(self) -> None:
+        with suppress(SystemExit):
+            super().on_broken_pipe()
+
+    def __exit__(self, *error: Any) -> None:  # where rich writes
+        try:
+            super().__exit__(*error)
+        except OSError:  # a log on a full disk
+            self.on_broken_pipe()
+
+
+console = _Console(highlight=False)
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -1,5 +1,6 @@
 """Reading users' text files, and writing ours whole or not at all."""
 
+import errno
 import json
 import math
 import os
@@ -9,7 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from grpo.runtime.errors import UserError
+from grpo.runtime.errors import DiskFull, UserError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -24,30 +27,65 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 @contextmanager
+def needing_room(path: Path) -> Iterator[None]:
+    """Turns each library's way of reporting a full disk into `DiskFull`."""
+    try:
+        yield
+    except DiskFull:
+        raise
+    except Exception as error:
+        if not (number := _lack_of_room(error) or _lack_of_room(error.__context__)):  # torch raises its own over it
+            raise
+        where = getattr(error, "filename", None) or path
+        full = DiskFull(f"No room to write {where}: {os.strerror(number)}. What was saved before is intact.")
+        full.errno = number
+        raise full from error
+
+
+def _lack_of_room(error: BaseException | None) -> int | None:
+    if isinstance(error, OSError):
+        return error.errno if error.errno in _NO_ROOM else None
+    # Safetensors and tokenizers, which are written in Rust, give only this text.
+    return next((number for number in _NO_ROOM if f"(os error {number})" in str(error)), None)
+
+
+@contextmanager
 def written_aside(target: Path) -> Iterator[Path]:
     """Gives a hidden path to write a file or folder at, which becomes `target` if the block succeeds."""
-    draft = target.with_name(f".{target.name}.partial")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    _delete(draft)
-    try:
-        yield draft
-        for path in [*draft.rglob("*"), draft]:
-            _flush(path)
-        if target.is_dir():
-            if not draft.is_dir():
-                raise UserError(f"{target} is a folder. Give the path of a file to write.")
-            discard(target)
-        draft.replace(target)
-        _flush(target.parent)
-    finally:
+    draft, old = _hidden(target, "partial"), _hidden(target, "old")
+    with needing_room(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
         _delete(draft)
+        try:
+            yield draft
+            for path in [*draft.rglob("*"), draft]:
+                _flush(path)
+            if target.is_dir():
+                if not draft.is_dir():
+                    raise UserError(f"{target} is a folder. Give the path of a file to write.")
+                _delete(old)
+                target.rename(old)
+            draft.replace(target)
+            _flush(target.parent)
+            _delete(old)
+        finally:
+            _delete(draft)
 
 
 def discard(folder: Path) -> None:
     """Renames before deleting, so that a kill cannot leave half a folder under its real name."""
-    doomed = folder.with_name(f".{folder.name}.old")
-    _delete(doomed)
+    _delete(doomed := _hidden(folder, "old"))
     _delete(folder.rename(doomed))
+
+
+def clear_leftovers(folder: Path, names: str) -> None:
+    """Deletes what a kill left of writing or discarding `names`, a glob pattern."""
+    for path in [*folder.glob(f".{names}.partial"), *folder.glob(f".{names}.old")]:
+        _delete(path)
+
+
+def _hidden(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
 
 
 def _delete(path: Path) -> None:
@@ -68,6 +106,18 @@ def _flush(path: Path) -> None:
 def write_text(path: Path, pieces: Iterable[str]) -> None:
     with written_aside(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(pieces)
+
+
+def append_text(path: Path, text: str) -> None:
+    """All of it or none, since a torn line would spoil the next one too."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with needing_room(path), path.open("a", encoding="utf-8") as file:
+            file.write(text)
+    except DiskFull:
+        if path.exists():
+            os.truncate(path, size)
+        raise
 
 
 def check_format(path: Path | str, found: int, supported: int) -> None:

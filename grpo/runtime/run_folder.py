@@ -2,8 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,10 @@ import yaml
 from filelock import FileLock, Timeout
 
 from grpo.runtime.checkpoint import Checkpoints
-from grpo.runtime.errors import UserError
-from grpo.runtime.files import check_format, json_line, write_text
+from grpo.runtime.config import flatten
+from grpo.runtime.console import say, warn
+from grpo.runtime.errors import DiskFull, UserError
+from grpo.runtime.files import append_text, check_format, clear_leftovers, json_line, needing_room, write_text
 
 FORMAT_VERSION = 1
 
@@ -21,22 +25,29 @@ _ANOTHER_TRAINERS = ("checkpoint-*", "model*.safetensors", "adapter_model.safete
 
 
 class RunFolder:
+    """The logs never lag a checkpoint: what a full disk kept out of them is owed, and written before the next save."""
+
     def __init__(self, path: str | Path, algorithm: str = "grpo") -> None:
         self.path, self._algorithm = Path(path).expanduser(), algorithm
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.checkpoints = Checkpoints(self.path / "checkpoints", before_save=self.flush_logs)
         self.final = self.path / "final"
         self.logs = self.path / "logs"
         self._metrics = self.path / "metrics.jsonl"
         self._choices = self.path / "curriculum.jsonl"
         self._rollouts = self.path / "rollouts"
+        self._lock, self._holds_lock = self.path / ".lock", False
+        self._owed = deque[Callable[[], None]]()
 
     def check(self, resume: bool) -> None:
         """Refuses a folder in which this run would destroy something. Writes nothing."""
         existing = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise UserError(f"output_dir: {existing} is not a folder that can be written to.")
+        self.check_not_in_use()
         if not self.facts():
-            if taken := [path.name for name in (*_OURS, *_ANOTHER_TRAINERS) for path in self.path.glob(name)]:
+            # A run that was stopped just before it wrote run.json has left an empty log.
+            found = (path for name in (*_OURS, *_ANOTHER_TRAINERS) for path in self.path.glob(name))
+            if taken := [path.name for path in found if path != self._metrics or path.stat().st_size]:
                 raise UserError(f"{self.path} is not a run, but holds {', '.join(taken)}. Choose another output_dir.")
         elif (algorithm := self.facts().get("algorithm", "grpo")) != self._algorithm:
             raise UserError(f"{self.path} holds a {algorithm.upper()} run. Choose another output_dir.")
@@ -45,15 +56,27 @@ class RunFolder:
         elif not resume and (self.checkpoints.steps() or any(row["step"] for row in self.read_metrics())):
             raise UserError(f"{self.path} already holds a run. Set `resume` to go on with it, or another output_dir.")
 
+    def check_not_in_use(self) -> None:
+        """Before the weights load, which could take the memory that the other process needs."""
+        if not self._holds_lock and self._lock.exists():
+            with self.locked():
+                pass
+
     @contextmanager
     def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another process is training in {self.path}.") from None
-        with held:
-            yield
+        """Surrounds a run, and so also names a full disk that a tracker or a weight delivery meets."""
+        with needing_room(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                held = FileLock(self._lock).acquire(blocking=False)
+            except Timeout:
+                raise UserError(f"Another process is using {self.path}. Wait, or choose another output_dir.") from None
+            self._holds_lock = True
+            try:
+                with held:
+                    yield
+            finally:
+                self._holds_lock = False
 
     def facts(self) -> dict[str, Any]:
         """What `run.json` holds; nothing before the run starts."""
@@ -72,6 +95,18 @@ class RunFolder:
         self.write_facts({"algorithm": self._algorithm, **facts})
         write_text(self.path / "config.yaml", [yaml.safe_dump(config, sort_keys=False, allow_unicode=True)])
 
+    def note_changes(self, step: int, before: Mapping[str, Any], config: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Says which settings differ after `step`. Returns all such changes, since `config.yaml` keeps the last."""
+        old, new = flatten(before), flatten(config)
+        changes = [
+            {"step": step, "setting": key, "from": old[key], "to": new[key]}
+            for key in new
+            if key in old and key != "resume" and old[key] != new[key]
+        ]
+        for change in changes:
+            say("After step {step}, {setting} changes from {from!r} to {to!r}.".format_map(change))
+        return [change for change in self.facts().get("changes", []) if change["step"] < step] + changes
+
     def write_facts(self, facts: Mapping[str, Any]) -> None:
         write_text(self.path / "run.json", [json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2), "\n"])
 
@@ -82,17 +117,26 @@ class RunFolder:
         write_text(self._metrics, map(json_line, rows))
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
-        _append(self._metrics, [row])
+        self._owed.append(partial(append_text, self._metrics, json_line(row)))
+        self.flush_logs()
 
     def append_choices(self, step: int, outcomes: Sequence[Mapping[str, Any]]) -> None:
         if outcomes:
-            _append(self._choices, ({"step": step, **outcome} for outcome in outcomes))
+            lines = (json_line({"step": step, **outcome}) for outcome in outcomes)
+            self._write_or_owe(partial(append_text, self._choices, "".join(lines)))
 
     def write_rollouts(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
-        write_text(self._rollouts / f"step-{step:06d}.jsonl", map(json_line, rows))
+        self._write_or_owe(partial(write_text, self._rollouts / f"step-{step:06d}.jsonl", list(map(json_line, rows))))
+
+    def flush_logs(self) -> None:
+        while self._owed:
+            self._owed[0]()
+            self._owed.popleft()
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Forgets the logs of steps after `step`, which are about to be run again. Returns the metrics kept."""
+        self.flush_logs()
+        clear_leftovers(self._rollouts, "step-*")
         kept = [row for row in self.read_metrics() if row["step"] <= step]
         self.write_metrics(kept)
         if self._choices.exists():
@@ -102,12 +146,19 @@ class RunFolder:
                 path.unlink()
         return kept
 
+    def _write_or_owe(self, write: Callable[[], None]) -> None:
+        """A full disk stops the run only at the step's metrics, when all of its logs are in hand."""
+        self._owed.append(write)
+        with suppress(DiskFull):
+            self.flush_logs()
+
 
 def _read_log(path: Path) -> list[dict[str, Any]]:
     lines = path.read_bytes().split(b"\n") if path.exists() else []
-    return [json.loads(line) for line in lines[:-1] if line.strip()]  # a kill may have cut the last one short
-
-
-def _append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.writelines(map(json_line, rows))
+    rows = []
+    for number, line in enumerate(lines[:-1], 1):  # a kill may have cut the last one short
+        try:
+            rows += [json.loads(line)] if line.strip() else []
+        except ValueError:  # as after a loss of power, and no reason to give up the run
+            warn(f"{path}, line {number} is damaged, and is left out.")
+    return rows

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.curriculum import config as curriculum
-from grpo.runtime.checkpoint import Checkpoints
+from grpo.runtime.checkpoint import Checkpoint, read_checkpoint
 from grpo.runtime.config import check_unchanged, flatten
 from grpo.runtime.errors import UserError
 from grpo.runtime.run_folder import RunFolder
@@ -19,25 +19,27 @@ _EDITABLE = (
 )
 
 
-def checkpoint_to_resume(folder: RunFolder, asked: bool | str | Path | None, resume: bool) -> Path | None:
-    """`asked` is `resume_from_checkpoint`. Refuses whatever would overwrite a trained step."""
-    folder.check(resume or bool(asked))
-    steps = folder.checkpoints.steps()
-    newest = folder.checkpoints.path(steps[-1]) if steps else None
-    if asked is True and not newest:
+def checkpoint_to_resume(
+    folder: RunFolder, config: GRPOConfig, asked: bool | str | Path | None = None, trained_to: int | None = None
+) -> Checkpoint | None:
+    """`asked` is `resume_from_checkpoint`, and `trained_to` the step of a trainer that has run before.
+
+    Refuses whatever would overwrite a trained step.
+    """
+    folder.check(config.resume or bool(asked) or trained_to is not None)
+    named = _named(folder, asked) if asked and asked is not True else None
+    step = int(named.name.removeprefix("step-")) if named else max(folder.checkpoints.steps(), default=0)
+    if asked is True and not step:
         raise UserError(
             f"resume_from_checkpoint: {folder.path} has no checkpoint. Set `resume` to start if it has none."
         )
-    if not asked or asked is True:
-        return newest
-    path = Path(asked).expanduser().resolve()
-    if not path.is_dir() or not re.fullmatch(r"step-\d+", path.name):
-        raise UserError(f"resume_from_checkpoint: {asked} is not one of grpo's checkpoints, RUN/checkpoints/step-N.")
-    if newest and path != newest.resolve():
-        raise UserError(f"{folder.path} is at {newest.name}. To go on from {asked}, set another output_dir.")
-    if not newest:
-        folder.check(resume=False)
-    return path
+    if step <= (trained_to or 0):
+        return None
+    if not config.num_train_epochs and step > config.max_steps:
+        raise UserError(f"max_steps = {config.max_steps}, but {named or folder.path} is already at step {step}.")
+    found = Checkpoint(step, named, read_checkpoint(named)) if named else folder.checkpoints.newest_whole()
+    check_unchanged(found.state["config"], config, (*_FIXED, *curriculum.FIXED_ON_RESUME))
+    return found
 
 
 def check_edits(before: dict[str, Any], config: GRPOConfig) -> None:
@@ -50,13 +52,12 @@ def check_edits(before: dict[str, Any], config: GRPOConfig) -> None:
         )
 
 
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
-
-
-def read_checked(checkpoint: Path, config: GRPOConfig) -> dict[str, Any]:
-    if not config.num_train_epochs and (step := step_of(checkpoint)) > config.max_steps:
-        raise UserError(f"max_steps = {config.max_steps}, but {checkpoint.parent.parent} is already at step {step}.")
-    saved = Checkpoints(checkpoint.parent).load(step_of(checkpoint))
-    check_unchanged(saved["config"], config, (*_FIXED, *curriculum.FIXED_ON_RESUME))
-    return saved
+def _named(folder: RunFolder, asked: str | Path) -> Path:
+    path, steps = Path(asked).expanduser().resolve(), folder.checkpoints.steps()
+    if not path.is_dir() or not re.fullmatch(r"step-\d+", path.name):
+        raise UserError(f"resume_from_checkpoint: {asked} is not one of grpo's checkpoints, RUN/checkpoints/step-N.")
+    if not steps:
+        folder.check(resume=False)
+    elif path != folder.checkpoints.path(steps[-1]).resolve():
+        raise UserError(f"{folder.path} is at step-{steps[-1]}. To go on from {asked}, set another output_dir.")
+    return path

@@ -28,7 +28,7 @@ from grpo.trainer.assembly import Assembly, Given
 from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.config import GRPOConfig
 from grpo.trainer.loop import Loop
-from grpo.trainer.resuming import check_edits, checkpoint_to_resume, read_checked, step_of
+from grpo.trainer.resuming import check_edits, checkpoint_to_resume
 from grpo.trainer.rollouts import measure, running_rollouts
 from grpo.trainer.trl.translation import quantization_settings
 
@@ -100,6 +100,7 @@ class GRPOTrainer:
         context = {"model": self.model, "processing_class": self.processing_class, "optimizer": self._layout.optimizer}
         self._callbacks = Callbacks(callbacks or [], config, self.state, **context)
         self._built_from, self._has_trained, self._is_training = config.model_dump(mode="json"), False, False
+        self._trained_with: dict[str, Any] = {}  # the settings of the last step
         if not self._ranks.rank:
             self._parts = assembly.parts()
             self._callbacks.fire("on_init_end")
@@ -189,11 +190,13 @@ class GRPOTrainer:
         config, folder, state, began = self.args, self._folder, self.state, time.perf_counter()
         check_edits(self._built_from, config)
         with folder.locked():
-            self._restore(checkpoint_to_resume(folder, asked, config.resume or self._has_trained))
+            self._restore(asked)
             self._has_trained, state.max_steps, first_step = True, config.max_steps, state.global_step
             settings = config.model_dump(mode="json")
             run_id = (state.global_step and folder.facts().get("run_id")) or uuid.uuid4().hex[:12]
-            folder.describe(settings, {"run_id": run_id, **self._parts.facts})
+            changes = folder.note_changes(first_step, self._trained_with if first_step else {}, settings)
+            folder.describe(settings, {"run_id": run_id, **self._parts.facts, "changes": changes})
+            self._trained_with = settings
             name = config.run_name or folder.path.name
             with tracking(config.report_to, folder.path, run_id, name, settings) as track:
                 Loop(self._parts, folder, self._callbacks, track).run(finish=self._finish)
@@ -245,19 +248,21 @@ class GRPOTrainer:
         """Returns the saved place in the data, which can be checked once the data is read."""
         if not (self.args.resume or self._checks_resume_early):
             self._folder.check(resume=True)
-        elif checkpoint := checkpoint_to_resume(self._folder, None, self.args.resume):
-            return read_checked(checkpoint, self.args)["scheduler"]["source"]
+        elif checkpoint := checkpoint_to_resume(self._folder, self.args):
+            return checkpoint.state["scheduler"]["source"]
         return None
 
-    def _restore(self, checkpoint: Path | None) -> None:
-        state = self.state
-        if checkpoint and step_of(checkpoint) > state.global_step:
-            saved = read_checked(checkpoint, self.args)
+    def _restore(self, asked: bool | str | Path | None) -> None:
+        state, trained_to = self.state, self.state.global_step if self._has_trained else None
+        if checkpoint := checkpoint_to_resume(self._folder, self.args, asked, trained_to):
+            saved = checkpoint.state
             check_same_model(saved.get("model", {}), self.model, self.processing_class)
             self._parts.scheduler.load_state_dict(saved["scheduler"])
             self._parts.learner.load_state_dict(saved["learner"])
-            state.global_step, state.epoch = step_of(checkpoint), self._parts.source.epoch
-            say(f"Resuming from {checkpoint}.")
+            state.global_step, state.epoch = checkpoint.step, self._parts.source.epoch
+            self._trained_with = saved["config"]
+            self._folder.checkpoints.go_on_from(checkpoint.step)
+            say(f"Resuming from {checkpoint.path}.")
         state.log_history = self._folder.rewind(state.global_step or -1)
 
 

@@ -95,6 +95,7 @@ def test_an_older_checkpoint_and_a_final_folder_export(tiny_model, tmp_path):
     document = json.loads((file := run / "checkpoints/step-1/state.json").read_text())
     del document["state"]["model"], document["state"]["config"]["loading"]
     file.write_text(json.dumps(document))
+    file.with_name("checksums.json").unlink()
     ids = torch.arange(9)[None]
     for path in (run, run / "final"):
         (out := tmp_path / f"from-{path.name}").mkdir()

@@ -34,6 +34,7 @@ def test_a_failed_save_leaves_the_older_checkpoint_and_no_newer(tmp_path):
 )
 def test_a_checkpoint_that_cannot_be_read_says_why(tmp_path, name, content, message):
     Checkpoints(tmp_path).save(1, {"w": torch.ones(2)})
+    (tmp_path / "step-1/checksums.json").unlink()  # as the first releases wrote it
     (tmp_path / "step-1" / name).write_text(content)
     with pytest.raises(UserError, match=message):
         Checkpoints(tmp_path).load(1)

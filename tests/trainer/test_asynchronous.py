@@ -144,5 +144,6 @@ def test_a_checkpoint_of_format_1_resumes(tiny_model, tmp_path):
     state = json.loads(path.read_text())["state"]
     del state["scheduler"]["unfinished"], state["config"]["rollout"]["vllm"]
     path.write_text(json.dumps({"format_version": 1, "state": state}))
+    path.with_name("checksums.json").unlink()
     make_trainer(tiny_model, tmp_path / "old", max_steps=4, resume=True).train()
     assert_same_run(tmp_path / "whole", tmp_path / "old")
