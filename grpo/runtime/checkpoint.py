@@ -122,7 +122,7 @@ def read_checkpoint(folder: Path, verify: bool = True) -> dict[str, Any]:
 def _checksum(path: Path) -> str:
     """Not a cryptographic hash, which is slower than a disk."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 class _TensorFiles:
