@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 @contextmanager
-def needing_room(path: Path) -> Iterator[None]:
+def needing_room(path: Path | str) -> Iterator[None]:
     """Turns each library's way of reporting a full disk into `DiskFull`."""
     try:
         yield
@@ -36,7 +37,7 @@ def needing_room(path: Path) -> Iterator[None]:
     except Exception as error:
         if not (number := _lack_of_room(error) or _lack_of_room(error.__context__)):  # torch raises its own over it
             raise
-        where = getattr(error, "filename", None) or path
+        where = re.sub(r"\.([^/]+)\.partial\b", r"\1", str(getattr(error, "filename", None) or path))  # not its draft
         full = DiskFull(f"No room to write {where}: {os.strerror(number)}. What was saved before is intact.")
         full.errno = number
         raise full from error

@@ -65,7 +65,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Surrounds a run, and so also names a full disk that a tracker or a weight delivery meets."""
-        with needing_room(self.path):
+        with needing_room(f"{self.path} or a temporary file"):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 held = FileLock(self._lock).acquire(blocking=False)

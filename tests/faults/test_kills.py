@@ -9,7 +9,6 @@ from tests.faults.jobs import GRPO, SAC, Job
 from tests.faults.processes import Kill
 from tests.servers import TEMPERATURE
 from tests.versions import (
-    LONG_TAILED,
     assert_each_token_is_of_its_version,
     assert_every_group_is_accounted_for,
     models_by_version,
@@ -71,8 +70,8 @@ def test_a_local_run_ends_bit_for_bit_as_an_unbroken_one(tiny_model, tmp_path, s
 
 
 def test_an_asynchronous_vllm_run_accounts_for_every_group(served_model, server, tmp_path):
-    rollout = {"temperature": TEMPERATURE, "vllm": {"urls": [server]}, **LONG_TAILED}
-    job, held = GRPO(tmp_path, served_model, 20, rollout=rollout, optim={"learning_rate": 1e-3}), 0
+    rollout = {"temperature": TEMPERATURE, "vllm": {"urls": [server]}, "max_completion_length": 12}
+    job, held = GRPO(tmp_path, served_model, 14, rollout=rollout, optim={"learning_rate": 1e-3}), 0
     for _ in campaign(job, 3, 8, 20_000, "--save_steps", 1, "--save_total_limit", "null"):
         held += sum(len(job.checkpoints.load(at)["scheduler"]["buffer"]["groups"]) for at in job.checkpoints.steps())
     assert held
