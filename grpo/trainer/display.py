@@ -1,4 +1,4 @@
-"""What the user sees of a run: a progress bar, a line per step, sample responses and a summary."""
+"""What the user sees of a run: a progress bar, a line per step, diagnoses, sample responses and a summary."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -7,8 +7,10 @@ from typing import Any
 from rich.table import Table
 
 from grpo.buffer import GroupBufferEntry
-from grpo.runtime.console import console, literal, say
+from grpo.evaluation.diagnoses import diagnose
+from grpo.runtime.console import console, literal, say, warn
 from grpo.runtime.progress import StepBar, figures
+from grpo.trainer.config import GRPOConfig
 
 _STEP_LINE = {
     "reward": "reward {:.3f}",
@@ -23,9 +25,10 @@ _EXCERPT = 400
 
 
 class Display:
-    def __init__(self, history: Sequence[Mapping[str, Any]], step: int, max_steps: int) -> None:
+    def __init__(self, history: Sequence[Mapping[str, Any]], step: int, config: GRPOConfig) -> None:
         """`history` is the run's metrics, which grow as it goes."""
-        self._history, self.bar = history, StepBar(step, max_steps)
+        self._history, self.bar = history, StepBar(step, config.max_steps)
+        self._settings, self._diagnosed = config.model_dump(mode="json"), set[str]()
 
     def show_step(self, row: Mapping[str, Any]) -> None:
         parts = figures(row, _STEP_LINE)
@@ -33,6 +36,10 @@ class Display:
             parts.append(f"{failures} reward failures")
         recent = [earlier["step_time"] for earlier in self._history[-10:] if "step_time" in earlier]
         self.bar.show(row["step"], parts, fmean(recent) if recent else None)
+        for one in diagnose(self._history, self._settings):
+            if one.name not in self._diagnosed:
+                self._diagnosed.add(one.name)
+                warn(f"Diagnosis: {one.title}. {one.evidence}\n  {one.remedy}")
 
     def show_samples(self, groups: Sequence[GroupBufferEntry], count: int) -> None:
         """From the best to the worst of a group whose rewards differ, where there is one."""

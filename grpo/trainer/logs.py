@@ -21,6 +21,7 @@ def response_metrics(responses: Sequence[Response]) -> dict[str, Any]:
         metrics |= {f"rewards/{name}/mean": mean, f"rewards/{name}/std": std}
     return metrics | {
         "rewards/missing": rewards.count(None),
+        "completions/count": len(responses),
         "completions/mean_length": fmean(lengths),
         "completions/min_length": min(lengths),
         "completions/max_length": max(lengths),

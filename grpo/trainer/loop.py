@@ -30,7 +30,7 @@ class Loop:
         self._parts, self._folder, self._callbacks, self._track = parts, folder, callbacks, track
         self._config, self._state = parts.config, callbacks.state
         self._interrupts = Interrupts()
-        self._display = Display(self._state.log_history, self._state.global_step, self._config.max_steps)
+        self._display = Display(self._state.log_history, self._state.global_step, self._config)
         self._scheduler_at_step_end = parts.scheduler.state_dict()
         self._mid_update = False
         self._delivered_early = 0.0  # seconds of the next step's work that an evaluation did for it

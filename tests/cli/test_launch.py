@@ -12,6 +12,7 @@ import pytest
 import yaml
 from transformers import AutoModelForCausalLM
 
+from grpo.evaluation.diagnoses import diagnose_whole_run
 from grpo.runtime.run_folder import RunFolder
 from tests.runs import ROOT, ROWS, SMALL, assert_same_run, is_alive, metrics, wait_for
 
@@ -104,6 +105,8 @@ def test_the_quickstart_learns(tmp_path):
     run(LAUNCH, cwd=tmp_path)
     before, *_, after = metrics(tmp_path / "runs/quickstart")
     assert after["eval/reward"] >= before["eval/reward"] + 0.3
+    config = yaml.safe_load((tmp_path / "runs/quickstart/config.yaml").read_text())
+    assert diagnose_whole_run(metrics(tmp_path / "runs/quickstart"), config) == []
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "runs/quickstart/final").config.model_type == "llama"
 
 

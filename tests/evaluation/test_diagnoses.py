@@ -1,0 +1,178 @@
+"""Each diagnosis on a real run made to have its fault; then the edges, on rows whose figures are plain to see."""
+
+import math
+import re
+from statistics import fmean
+
+import pytest
+import yaml
+
+from grpo import GRPOConfig
+from grpo.cli import main
+from grpo.evaluation.diagnoses import diagnose, diagnose_whole_run
+from grpo.runtime.config import flatten
+from tests.runs import ROWS, low_ids, metrics, rollouts, train
+from tests.servers import TEMPERATURE
+
+# Windows of five steps. Half of the tokens end a response, so few are cut off.
+ROLLOUT = {"prompts_per_step": 8, "group_size": 4, "max_completion_length": 4, "stop_token_ids": list(range(0, 260, 2))}
+SETTINGS = flatten(GRPOConfig().model_dump()).keys()
+
+
+@pytest.fixture
+def found_in(tiny_model, tmp_path, capsys):
+    """Trains, and checks that the console and the report each say once what is found, naming real settings."""
+
+    def run(rewards=low_ids, rollout=(), rate=1e-4, max_steps=6, model=tiny_model, **settings):
+        settings |= {"rollout": ROLLOUT | dict(rollout), "optim": {"learning_rate": rate}, "max_steps": max_steps}
+        train(model, tmp_path, rewards, **settings)
+        found = diagnose_whole_run(metrics(tmp_path), yaml.safe_load((tmp_path / "config.yaml").read_text()))
+        console = capsys.readouterr().out
+        assert console.count("Diagnosis: ") == len(found)
+        assert main(["report", str(tmp_path)]) == 0
+        page = (tmp_path / "report.html").read_text()
+        for one in found:
+            assert f"{one.title}. {one.evidence}\n  {one.remedy}\n" in console
+            assert page.count(f"<p>{one.evidence}</p>") == 1
+            assert set(re.findall(r"\w+(?:\.\w+)+", re.sub(r"\(now .*?\)", "", one.remedy))) <= SETTINGS
+        return {one.name: one for one in found}
+
+    return run
+
+
+@pytest.mark.slow
+def test_a_run_with_no_fault_has_no_diagnosis(found_in):
+    assert found_in(max_steps=10, data={"eval_size": 2}) == {}
+
+
+def test_responses_that_are_cut_off(found_in, tmp_path):
+    found = found_in(rollout={"stop_token_ids": []})
+    share = fmean(one["finish_reason"] == "length" for one in rollouts(tmp_path) if one["step"] <= 5)
+    assert list(found) == ["cut_off"]
+    assert f"In steps 1 to 5, {share:.0%} of responses" in found["cut_off"].evidence
+    assert "rollout.max_completion_length (now 4)" in found["cut_off"].remedy
+
+
+@pytest.mark.slow
+def test_a_reward_that_only_the_prompt_decides_leaves_groups_flat(found_in):
+    def by_prompt(answer, **_):
+        return list(map(float, answer))
+
+    found = found_in(by_prompt)
+    assert list(found) == ["flat_groups"]
+    assert "100% of groups" in found["flat_groups"].evidence and "rollout.group_size" in found["flat_groups"].remedy
+
+
+@pytest.mark.slow
+def test_rewards_that_are_constant_or_never_apply_beside_one_that_works(found_in):
+    def stuck(completions, **_):
+        return [0.35] * len(completions)
+
+    def unused(completions, **_):
+        return [None] * len(completions)
+
+    found = found_in([low_ids, stuck, unused])
+    assert list(found) == ["missing_rewards/unused", "constant_reward/stuck"]
+    assert "It gave 0.35 to every response" in found["constant_reward/stuck"].evidence
+
+
+@pytest.mark.slow
+def test_a_reward_that_mostly_fails(found_in, tmp_path):
+    def shaky(completion_ids, **_):
+        return [ids[0] if ids[0] % 3 == 0 else math.nan for ids in completion_ids]
+
+    found = found_in(shaky)
+    assert list(found) == ["missing_rewards"]
+    failures = sum(row["rewards/shaky/failures"] for row in metrics(tmp_path)[:5])
+    assert f"shaky failed on {failures}." in found["missing_rewards"].evidence
+
+
+@pytest.mark.slow
+def test_a_rate_that_collapses_the_entropy(found_in):
+    assert "optim.learning_rate (now 0.1)" in found_in(rate=0.1, max_steps=20)["entropy_collapse"].remedy
+
+
+@pytest.mark.slow
+def test_stale_groups_at_a_high_rate_drift(found_in, served_model, server):
+    rollout = {"max_staleness": 3, "temperature": TEMPERATURE, "vllm": {"urls": [server]}}
+    assert "rollout.max_staleness (now 3)" in found_in(model=served_model, rollout=rollout, rate=0.01)["drift"].remedy
+
+
+@pytest.mark.slow
+def test_a_reward_whose_gains_are_losses_on_the_held_out_set(found_in):
+    def two_faced(completion_ids, sign, **_):
+        return [sign[0] * score for score in low_ids(completion_ids)]
+
+    rows, held_out = [row | {"sign": 1} for row in ROWS], [row | {"sign": -1} for row in ROWS * 6]
+    found = found_in(two_faced, rate=0.01, max_steps=8, rows=rows, arguments={"eval_dataset": held_out})
+    assert list(found) == ["held_out_falls"]
+    assert found["held_out_falls"].evidence.startswith("From step 0 to step 8")
+
+
+CONFIG = {"rollout": {"prompts_per_step": 8, "group_size": 4, "temperature": 1.0}}
+HEALTHY = {"reward": 0.5, "reward_std": 0.5, "entropy": 1.0, "rewards/f/mean": 0.5, "rewards/f/std": 0.5}
+
+
+def steps(*stretches):
+    """Five rows for each."""
+    rows = [HEALTHY | {"rewards/f/failures": 0} | changes for changes in stretches for _ in range(5)]
+    return [row | {"step": step} for step, row in enumerate(rows, 1)]
+
+
+def names(rows, **rollout):
+    return [one.name for one in diagnose(rows, {"rollout": CONFIG["rollout"] | rollout})]
+
+
+@pytest.mark.parametrize(
+    ("stretches", "expected"),
+    [
+        ([{"frac_reward_zero_std": 0.875}], []),
+        ([{"frac_reward_zero_std": 0.9375}], ["flat_groups"]),
+        ([{"completions/clipped_ratio": 0.5}], []),
+        ([{"completions/clipped_ratio": 0.51}], ["cut_off"]),
+        ([{"sampling/logprob_gap": 0.09}], []),
+        ([{"sampling/logprob_gap": 0.11}], ["drift"]),
+        ([{"rewards/missing": 16}], []),
+        ([{"rewards/missing": 17}], ["missing_rewards"]),
+        # Of 40 + n groups of four, at least 3n responses had no reward: over half from n = 81.
+        ([{"groups/dropped/unscored": 500}, {"groups/dropped/unscored": 580}], []),
+        ([{"groups/dropped/unscored": 500}, {"groups/dropped/unscored": 581}], ["missing_rewards"]),
+        ([{}, {"entropy": 0.11}], []),
+        ([{}, {"entropy": 0.09}], ["entropy_collapse"]),
+        ([{}, {"entropy": 0.09, "reward": 0.8}], []),
+        ([{}, {"rewards/f/mean": 1.0, "rewards/f/std": 0, "reward": 0.8}], []),
+        ([{}, {"rewards/f/mean": 0.0, "rewards/f/std": 0, "reward": 0.1}], ["constant_reward/f"]),
+        ([{"entropy": None}, {"entropy": math.nan, "sampling/logprob_gap": math.inf, "reward": None}], []),
+    ],
+)
+def test_the_edge_of_each(stretches, expected):
+    assert names(steps(*stretches)) == expected
+
+
+def test_the_window_and_the_gap_follow_the_settings():
+    rows = steps({"sampling/logprob_gap": 0.15})
+    assert (names(rows[:4]), names(rows)) == ([], ["drift"])
+    assert names(rows[:3], prompts_per_step=64) == ["drift"]
+    assert names(rows, temperature=0.5) == []
+    assert "precision" in diagnose(rows, CONFIG)[0].remedy  # nothing was stale
+
+
+@pytest.mark.parametrize(("held_out", "reward", "fires"), [(0.4, 0.9, False), (0.38, 0.9, True), (0.38, 0.6, False)])
+def test_a_fall_within_the_noise_or_without_a_rise_is_not_overfitting(held_out, reward, fires):
+    """Three standard errors of the difference are 3 x 0.5 x sqrt(2 / 100) = 0.212."""
+    rows, spread = (
+        steps({"reward": 0.1}, {}, {"reward": reward}),
+        {"eval/reward_std": 0.5, "eval/completions/count": 400},
+    )
+    rows[4] |= {"eval/reward": 0.6, **spread}
+    rows[-1] |= {"eval/reward": held_out, **spread}
+    rows.insert(0, {"step": 0, "eval/reward": 0.1, **spread})
+    assert names(rows, num_generations_eval=4) == ["held_out_falls"] * fires
+
+
+def test_a_fault_that_has_passed_keeps_its_first_evidence_and_its_last_step():
+    rows = steps({}, {"completions/clipped_ratio": 1.0}, {})
+    rows = [{"completions/clipped_ratio": 0.0} | row for row in rows]
+    (found,) = diagnose_whole_run(rows, CONFIG)
+    assert (found.first_step, found.last_step) == (8, 12) and "steps 4 to 8, 60%" in found.evidence
+    assert diagnose(rows, CONFIG) == []
