@@ -51,3 +51,4 @@ bench: .venv/installed-bench vllm-cpu
 	$(BIN)/python -m benchmarks.sac_learning
 	$(BIN)/python -m benchmarks.frontier
 	$(BIN)/python -m benchmarks.curricula
+	$(BIN)/python -m benchmarks.report

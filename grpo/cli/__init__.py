@@ -17,6 +17,7 @@ _COMMANDS = {
     "eval-reward": "measure a reward: accuracy on preferences, or ranking within groups",
     "export": "turn a checkpoint into a Hugging Face model, merged or as an adapter",
     "sac": "train SAC on a Gymnasium task",
+    "report": "write one HTML page about runs or evaluations",
 }
 
 

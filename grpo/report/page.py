@@ -1,0 +1,80 @@
+"""Puts the page together, with the charting library inside it."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from datetime import datetime
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from grpo.report.choices import choices
+from grpo.report.curves import curves
+from grpo.report.fates import fates
+from grpo.report.groups import collections
+from grpo.report.overview import overview
+from grpo.report.results import results
+from grpo.report.runs import Run, open_runs
+from grpo.report.settings import settings
+from grpo.report.timing import timing
+from grpo.runtime.console import say, warn
+from grpo.runtime.errors import UserError
+from grpo.runtime.files import write_text
+
+_MARK = b'<meta name="generator" content="grpo report">'
+
+
+def write_report(folders: Sequence[Path], output: Path | None = None) -> None:
+    runs = open_runs(folders)
+    output = (output or (runs[0].path if len(runs) == 1 else Path()) / "report.html").expanduser()
+    try:
+        _check_is_ours(output)
+        # JSON can hold half of a surrogate pair, and UTF-8 cannot.
+        write_text(output, [_render(runs).encode(errors="backslashreplace").decode()])
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
+    for note in _damage(runs):
+        warn(note)
+    say(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")
+
+
+def _check_is_ours(output: Path) -> None:
+    if output.is_dir():
+        raise UserError(f"{output} is a folder. Give --output the path of a file, such as {output / 'report.html'}.")
+    if output.exists():
+        if output.is_file():
+            with output.open("rb") as file:
+                if not (head := file.read(500)) or _MARK in head:
+                    return
+        raise UserError(f"{output} exists, and is not a report. Choose another --output.")
+
+
+def _render(runs: Sequence[Run]) -> str:
+    sections = {
+        "results": list(results(runs)),
+        "curves": list(curves(runs)),
+        "time": [panel for run in runs for panel in timing(run)],
+        "fates": [panel for run in runs for panel in fates(run)],
+        "curriculum": [panel for run in runs for panel in choices(run)],
+        "groups": collections(runs),
+        "settings": list(settings(runs)),
+    }
+    assets = files("grpo.report") / "assets"
+    scripts = [get_plotlyjs(), *((assets / name).read_text("utf-8") for name in ("charts.js", "groups.js"))]
+    templates = Environment(loader=PackageLoader("grpo.report", "assets"), autoescape=True, undefined=StrictUndefined)
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return templates.get_template("page.html").render(
+        overviews=list(map(overview, runs)),
+        sections=sections,
+        damage=_damage(runs),
+        written=datetime.now().astimezone(),
+        scripts=scripts,
+        hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
+    )
+
+
+def _damage(runs: Sequence[Run]) -> list[str]:
+    lines = (f"{run.path / log}, line {line}" for run in runs for log, line in run.damaged.items())
+    return [f"{line} is damaged. The report leaves such lines out." for line in lines]
