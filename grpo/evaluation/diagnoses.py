@@ -49,13 +49,18 @@ def diagnose_whole_run(rows: Iterable[Row], config: Mapping[str, Any]) -> list[D
     return list(found.values())
 
 
+def window(config: Mapping[str, Any]) -> int:
+    """The number of steps that are judged together. Nothing is diagnosed sooner."""
+    groups_per_step = flatten(config).get("rollout.prompts_per_step") or 1
+    return max(_SHORTEST_WINDOW, math.ceil(_GROUPS_IN_A_WINDOW / groups_per_step))
+
+
 class _History:
     """A check reads only windows of it, so that judging every step of a run takes linear time."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.settings = flatten(config)
-        self.groups_per_step = self.settings.get("rollout.prompts_per_step") or 1
-        self.window = max(_SHORTEST_WINDOW, math.ceil(_GROUPS_IN_A_WINDOW / self.groups_per_step))
+        self.groups_per_step, self.window = self.settings.get("rollout.prompts_per_step") or 1, window(config)
         self.steps: list[Row] = []
         # The best evaluation and the latest, each with the number of steps before it.
         self.best: tuple[Row, int] | None = None
@@ -103,7 +108,10 @@ def _flat_groups(run: _History) -> Iterator[Diagnosis]:
     if not (share := _mean(run.recent, "frac_reward_zero_std")) >= _NEARLY_ALL:
         return
     if run.has_risen(run.first, run.recent):
-        remedy = "The policy has learned what these prompts teach: lower max_steps, or give data.path harder ones."
+        remedy = (
+            "The policy has settled. If its answers are right, stop, or give data.path harder prompts. If not, "
+            f"lower {run.setting('optim.learning_rate')}."
+        )
     else:
         remedy = (
             "The prompts are too hard or too easy, or the reward is too coarse. Give partial credit, or raise "
@@ -197,7 +205,7 @@ def _missing_rewards(run: _History) -> Iterator[Diagnosis]:
             "Most rewards are missing",
             f"In {_span(recent)}, at least {share:.0%} of responses had no reward, and {dropped} groups were dropped "
             f"for it: {causes or 'every function returned None for them'}.",
-            f"The console gave the cause of the first failure. If it is time, raise {run.setting('scoring.timeout')}."
+            f"The console gave the cause of the first failure. If it timed out, raise {run.setting('scoring.timeout')}."
             if causes
             else "None means that a function does not apply. Have those in rewards score a wrong answer low instead.",
         )

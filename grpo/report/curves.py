@@ -48,7 +48,7 @@ def _traces(run: Run, name: str, points: int) -> Iterator[Row]:
     if len(steps) > points and least != greatest:  # or a mean would hide a spike
         edge = {"x": x, "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip", "meta": run.name}
         yield edge | {"y": least}
-        yield edge | {"y": greatest, "fill": "tonexty", "fillcolor": f"{run.colour}26"}
+        yield edge | {"y": greatest, "fill": "tonexty", "fillcolor": f"{run.colour}1f"}
     yield {
         "name": label(run.name),
         "meta": run.name,

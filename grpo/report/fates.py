@@ -22,6 +22,6 @@ def fates(run: Run) -> Iterator[Panel]:
     if "trained" in ended:
         flat = ended["trained"] * [row.get("frac_reward_zero_std") or 0 for row in rows]
         ended = {"trained, rewards differ": ended.pop("trained") - flat, "trained, flat": flat, **ended}
-        table.append(["flat, of those trained", shown(round(flat.sum())), f"{flat.sum() / counts['started']:.1%}"])
+        table.append(["trained, but flat", shown(round(flat.sum())), f"{flat.sum() / counts['started']:.1%}"])
     chart = stack("Groups that ended in each step", [row["step"] for row in rows], ended, "groups")
     yield Panel(run.name, [chart], [Table("", ["Fate", "Groups", "Of those started"], table)])

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
-from grpo.evaluation.diagnoses import Diagnosis, diagnose_whole_run
+from grpo.evaluation.diagnoses import Diagnosis, diagnose_whole_run, window
 from grpo.report.runs import KINDS, Run
 from grpo.report.timing import duration
 from grpo.report.views import shown
@@ -32,13 +32,15 @@ class Overview:
     description: str
     figures: dict[str, str]
     diagnoses: list[Diagnosis]
+    is_judged: bool
 
 
 def overview(run: Run) -> Overview:
     subject = run.config.get("env" if run.kind == "sac" else "model")
     description = " · ".join(str(part) for part in (KINDS[run.kind], subject, _progress(run)) if part)
     diagnoses = diagnose_whole_run(run.metrics, run.config) if run.kind == "grpo" else []
-    return Overview(run, description, dict(_figures(run)), diagnoses)
+    is_judged = len(run.series("reward")[0]) >= window(run.config)
+    return Overview(run, description, dict(_figures(run)), diagnoses, is_judged)
 
 
 def _progress(run: Run) -> str:
@@ -56,7 +58,7 @@ def _figures(run: Run) -> Iterator[tuple[str, str]]:
         if values := run.series(name)[1]:
             span = max(1, min(most, len(values) // 2))
             ends = [values[:span], values[-span:]][: len(values)]
-            yield title, " → ".join(shown(float(f"{fmean(end):.3g}")) for end in ends)
+            yield title, " → ".join(shown(fmean(end)) for end in ends)
     if seconds := sum(run.series("step_time")[1]) or max(run.series("train_time")[1], default=0):
         yield "Training time", duration(seconds)
     yield from ((title, shown(run.results[name])) for name, title in _RESULTS.items() if name in run.results)

@@ -7,7 +7,7 @@ from itertools import cycle
 import numpy as np
 
 from grpo.report.runs import COLOURS, KINDS, Row, Run, number
-from grpo.report.views import Chart, Panel, Table, axis, label, rounded, shown
+from grpo.report.views import GREY, Chart, Panel, Table, axis, label, rounded, shown
 from grpo.runtime.config import flatten
 
 _OTHER_COLUMNS = ("baseline", "difference", "others")
@@ -21,7 +21,9 @@ def results(runs: Sequence[Run]) -> Iterator[Panel]:
         columns = {name: flatten(figures) for run in own for name, figures in _columns(run)}
         scores = {name: values for run in own for name, values in _scores(run) if values}
         names = [name for name in {**scores, **columns} if not name.endswith(": difference")]
-        colours = dict(zip(names, cycle(COLOURS), strict=False))
+        taken = {run.name: run.colour for run in own}
+        spare = cycle(colour for colour in (GREY, *COLOURS) if colour not in taken.values())
+        colours = {name: taken.get(name) or next(spare) for name in names}
         charts = [*_bars(columns, colours), *_histogram(scores, colours)]
         yield Panel(KINDS[kind], charts, [*_figures(columns), *(table for run in own for table in _lists(run))])
 
@@ -73,7 +75,7 @@ def _bars(columns: dict[str, Row], colours: dict[str, str]) -> Iterator[Chart]:
                 "name": label(name),
                 "x": [label(key.removeprefix("subsets.").removesuffix(".accuracy")) for key in keys],
                 "y": rounded(values),
-                "error_y": {"array": above, "arrayminus": below, "thickness": 1, "color": "#64748b"},
+                "error_y": {"array": above, "arrayminus": below, "thickness": 1},
                 "marker": {"color": colours[name]},
             }
         )

@@ -52,7 +52,7 @@ class Run:
     def metrics(self) -> list[Row]:
         """In order of step. What is not a finite number is None."""
         rows = ({name: number(value) for name, value in row.items()} for row in self.rows("metrics.jsonl"))
-        by_step = {row["step"]: row for row in rows if row.get("step") is not None}
+        by_step: dict[Any, Row] = {row["step"]: row for row in rows if row.get("step") is not None}
         return [by_step[step] for step in sorted(by_step)]
 
     @cached_property

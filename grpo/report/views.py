@@ -7,9 +7,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from plotly.colors import qualitative
 
-from grpo.report.runs import COLOURS, Row, number
+from grpo.report.runs import Row, number
 
+GREY = "#94a3b8"
+
+# Softer than the runs' colours, with which they must not be confused.
+_LAYERS = (*qualitative.T10[:-1], *qualitative.Pastel[:-1])  # each ends in a grey
 _POINTS_IN_A_STACK = 200
 
 
@@ -74,7 +79,7 @@ def stack(title: str, steps: Sequence[float], layers: dict[str, np.ndarray], uni
             "name": label(name),
             "x": x,
             "y": rounded(in_buckets(values, _POINTS_IN_A_STACK)[0]),
-            "marker": {"color": "#94a3b8" if name in ("other", "held") else COLOURS[index % len(COLOURS)]},
+            "marker": {"color": GREY if name == "other" else _LAYERS[index % len(_LAYERS)]},
         }
         for index, (name, values) in enumerate(layers.items())
     ]

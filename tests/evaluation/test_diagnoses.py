@@ -31,6 +31,7 @@ def found_in(tiny_model, tmp_path, capsys):
         assert console.count("Diagnosis: ") == len(found)
         assert main(["report", str(tmp_path)]) == 0
         page = (tmp_path / "report.html").read_text()
+        assert ("nothing found" in page) == (not found)
         for one in found:
             assert f"{one.title}. {one.evidence}\n  {one.remedy}\n" in console
             assert page.count(f"<p>{one.evidence}</p>") == 1

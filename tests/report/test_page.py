@@ -54,7 +54,8 @@ def test_a_running_run_is_read_up_to_its_torn_lines_and_damage_is_named(report, 
 
 def test_a_run_with_no_step_yet_has_a_page(report, tmp_path):
     (write_run(tmp_path / "new", max_steps=9) / "metrics.jsonl").unlink()
-    assert "step 0 of 9" in report(tmp_path / "new").text
+    text = report(tmp_path / "new").text
+    assert "step 0 of 9" in text and "too few steps to judge" in text
 
 
 def test_runs_are_overlaid_with_what_differs(report, tmp_path):

@@ -8,10 +8,14 @@
   const draw = (chart) => {
     const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
     const hidden = boxes.filter((box) => !box.checked).map((box) => box.value);
-    const axis = { gridcolor: colour("--line"), zeroline: false, automargin: true, exponentformat: "power" };
+    const axis = { gridcolor: colour("--line"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
     Plotly.react(
       chart,
-      data.map((trace) => ({ ...trace, visible: !hidden.includes(trace.meta) })),
+      data.map((trace) => ({
+        ...trace,
+        visible: !hidden.includes(trace.meta),
+        error_y: trace.error_y && { ...trace.error_y, color: colour("--text") },
+      })),
       {
         margin: { l: 44, r: 12, t: 8, b: 40 },
         font: { family: getComputedStyle(chart).fontFamily, size: 11, color: colour("--quiet") },
@@ -23,7 +27,7 @@
         legend: { orientation: "h", y: 1, yanchor: "bottom", traceorder: "normal" },
         ...layout,
         xaxis: { ...axis, showgrid: false, title: { text: "step" }, ...layout.xaxis },
-        yaxis: { ...axis, ...layout.yaxis },
+        yaxis: { ...axis, exponentformat: "e", minexponent: 4, ...layout.yaxis },
       },
       { displayModeBar: false, responsive: true, showTips: false },
     );
