@@ -2,14 +2,14 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, get_args, get_origin
 
-import yaml
-
-from grpo.runtime.config import Section, choices_of, merge, settings_of, unknown_setting
+from grpo.runtime.config import Section, choices_of, merge, settings_of, spelling, unknown_setting
 from grpo.runtime.errors import UserError
+from grpo.runtime.yaml_text import parse_yaml
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,20 +19,21 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_flags(section: type[Section], prog: str, argv: Sequence[str]) -> tuple[Path | None, dict[str, Any]]:
     """Returns the `--config` file, and the settings that flags give, nested."""
-    parsed, unknown = _parser(section, prog).parse_known_args(argv)
+    fields = dict(settings_of(section))
+    parsed, unknown = _parser(section, prog).parse_known_args([_respelt(word, fields) for word in argv])
     if unknown and not unknown[0].startswith("-"):
         raise UserError(f"Unexpected {unknown[0]!r}. Give a file with --config, and put a value with spaces in quotes.")
     if unknown:
         flag = unknown[0].partition("=")[0]
         raise UserError(f"{flag}: {unknown_setting(section, flag.lstrip('-'))}")
     given, settings = vars(parsed), dict[str, Any]()
-    file, fields = given.pop("config", None), dict(settings_of(section))
+    file = given.pop("config", None)
     for name, text in given.items():
         value: Any = None if text == "null" else text
         if isinstance(text, list):
-            value = [item for word in text for item in _items(word, fields[name].annotation)]
+            value = [item for word in text for item in _items(word, fields[name].annotation, name)]
         elif get_origin(fields[name].annotation) is dict:
-            (value,) = _items(text, list[Any]) if text.startswith("{") else [text]
+            value = parse_yaml(text, f"--{name}") if text.startswith("{") else text
         for key in reversed(name.split(".")):
             value = {key: value}
         settings = merge(settings, value)
@@ -62,11 +63,19 @@ def _parser(section: type[Section], prog: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _items(word: str, kind: Any) -> list[Any]:
+def _respelt(word: str, names: Collection[str]) -> str:
+    """A flag may be typed as a key in a file may: `--max-steps`."""
+    flag, equals, value = word.partition("=")
+    return f"--{name}{equals}{value}" if flag[:2] == "--" and (name := spelling(flag[2:])) in names else word
+
+
+def _items(word: str, kind: Any, name: str) -> list[Any]:
     """A word is one item, unless it is a list or a mapping. For free text only JSON counts, so `[END]` stays whole."""
     is_text = get_args(kind)[0] is str or get_origin(get_args(kind)[0]) is Annotated
-    try:
-        value = (json.loads if is_text else yaml.safe_load)(word) if word.startswith(("[", "{")) else word
-    except (ValueError, yaml.YAMLError, RecursionError):
-        return [word]
+    value: Any = word
+    if word.startswith(("[", "{")) and not is_text:
+        value = parse_yaml(word, f"--{name}")
+    elif word.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(word)
     return value if isinstance(value, list) else [value]

@@ -1,25 +1,25 @@
 """Typed config sections, read from YAML and flags, with errors that say what to change."""
 
-import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import open_text
+from grpo.runtime.yaml_text import MAX_CHARACTERS, parse_yaml
 
-MAX_CONFIG_CHARACTERS = 1_000_000
-MAX_CONFIG_VALUES = 100_000
+_PROBLEMS_SHOWN = 20
 
 
 class Section(BaseModel):
     """A field's docstring is its help text and its line in the config reference."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    foreign_names: ClassVar[Mapping[str, str]] = {}  # another program's, each with what to tell whoever uses it
 
     @model_validator(mode="before")
     @classmethod
@@ -31,7 +31,7 @@ class Section(BaseModel):
             return given
         tidy = {}
         for typed, value in given.items():
-            key = _spelling(typed)
+            key = spelling(typed)
             if key in tidy:
                 raise ValueError(f"{key} is set twice")
             if key in cls.model_fields:
@@ -52,48 +52,17 @@ Trackers = Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(_wit
 SectionT = TypeVar("SectionT", bound=Section)
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 takes 1e-3 for text.
-_UniqueKeyLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
-
-
 def read_yaml(path: Path) -> dict[str, Any]:
     with open_text(path) as file:
-        text = file.read(MAX_CONFIG_CHARACTERS + 1)
-    if len(text) > MAX_CONFIG_CHARACTERS:
-        raise UserError(f"{path} is longer than the {MAX_CONFIG_CHARACTERS:,} characters that a config may have.")
-    try:
-        settings = yaml.load(text, _UniqueKeyLoader) or {}
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UserError(f"{path} cannot be read as YAML: {error}") from None
+        settings = parse_yaml(file.read(MAX_CHARACTERS + 1), path) or {}
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold settings, one `key: value` on each line.")
-    values: list[Any] = [settings]
-    for value in values:  # aliases let a few lines stand for any number of values
-        if isinstance(value, dict | list):
-            values.extend(value.values() if isinstance(value, dict) else value)
-        if len(values) > MAX_CONFIG_VALUES:
-            raise UserError(f"{path} holds more than the {MAX_CONFIG_VALUES:,} values that a config may have.")
     return settings
 
 
 def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
-    as_typed = {_spelling(key): key for key in base}
+    as_typed = {spelling(key): key for key in base}
     for name, value in overrides.items():
         key = as_typed.get(name, name)
         both_sections = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
@@ -104,7 +73,7 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, An
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in settings.items():
-        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
     return flat
 
 
@@ -123,53 +92,73 @@ def validate(section: type[SectionT], settings: Mapping[str, Any]) -> SectionT:
     try:
         return section.model_validate(settings)
     except ValidationError as error:
-        problems: dict[str, list[str]] = {}
-        for problem in error.errors():
-            path = [str(part) for part in problem["loc"]]
-            if problem["type"] == "extra_forbidden":
-                problems[".".join(path)] = [unknown_setting(section, ".".join(path))]
-                continue
-            # Past the setting's own name, the location names the alternatives of a union.
-            names = {part for name, _ in settings_of(section) for part in name.split(".")}
-            mappings = {name.rpartition(".")[2] for name, field in settings_of(section) if _is_mapping(field)}
-            with_parent = zip(path, ["", *path], strict=False)
-            key = ".".join(
-                part for part, parent in with_parent if part in names or part.isdigit() or parent in mappings
-            )
-            given = f" = {problem['input']!r:.80}" if isinstance(problem["input"], str | int | float) else ""
-            hint = ' (put it in "quotes")' if problem["type"] == "string_type" else ""
-            problems.setdefault(key + given, []).append(problem["msg"].removeprefix("Value error, ") + hint)
-        lines = [f"{key or 'config'}: {'; or: '.join(texts)}" for key, texts in problems.items()]
-        raise UserError("\n".join(lines)) from None
+        raise explained(section, error) from None
+
+
+def explained(section: type[Section], error: ValidationError) -> UserError:
+    """A line for each setting that is wrong."""
+    problems: dict[str, list[str]] = {}
+    fields = dict(settings_of(section))
+    names = {part for name in fields for part in name.split(".")}
+    mappings = {name.rpartition(".")[2] for name, field in fields.items() if get_origin(field.annotation) is dict}
+    for problem in error.errors()[:_PROBLEMS_SHOWN]:
+        path = [str(part) for part in problem["loc"]]
+        if not path and isinstance(cause := problem.get("ctx", {}).get("error"), UserError):
+            return cause
+        if problem["type"] == "extra_forbidden":
+            problems[".".join(path)[:200]] = [unknown_setting(section, ".".join(path))]
+            continue
+        # Past the setting's own name, the location names the alternatives of a union.
+        with_parent = zip(path, ["", *path], strict=False)
+        key = ".".join(part for part, parent in with_parent if part in names or part.isdigit() or parent in mappings)
+        given = f" = {problem['input']!r:.80}" if isinstance(problem["input"], str | int | float) else ""
+        text = problem["msg"].removeprefix("Value error, ")
+        text += ' (put it in "quotes")' if problem["type"] == "string_type" else ""
+        is_section = problem["type"] == "model_type" and key in fields
+        problems.setdefault(key + given, []).append(_section_contents(section, key) if is_section else text)
+    lines = [f"{key or 'config'}: {'; or: '.join(texts)}" for key, texts in problems.items()]
+    more = error.error_count() - _PROBLEMS_SHOWN
+    return UserError("\n".join(lines) + f"\nand {more} more" * (more > 0))
 
 
 def unknown_setting(section: type[Section], key: str) -> str:
     names = [name for name, _ in settings_of(section)]
-    key = _spelling(key)
+    key = spelling(key)[:200]
+    if contents := _section_contents(section, key):
+        return contents
+    if key in names and "." in key:
+        return f"write it inside {key.rpartition('.')[0]}, as nested keys"
     in_own_section = [name for name in names if name.startswith(key.partition(".")[0] + ".")]
     deepest_first = sorted(names, key=lambda name: -name.count("."))
-    by_last_part = {name.rpartition(".")[2]: name for name in (*deepest_first, *in_own_section)}
-    close = [by_last_part[last] for last in get_close_matches(key.rpartition(".")[2], by_last_part, 1, 0.75)]
-    close = [name for name in close or get_close_matches(key, names, 1, 0.75) if name != key]
-    if key in names:
-        return f"write it as nested keys, or as the flag --{key}"
-    return "no such setting" + (f". Did you mean {close[0]}?" if close else "")
+    advice = {
+        **section.foreign_names,
+        **{name.rpartition(".")[2]: f"Did you mean {name}?" for name in (*deepest_first, *in_own_section)},
+    }
+    close = [advice[last] for last in get_close_matches(key.rpartition(".")[2], advice, 1, 0.75)]
+    close = close or [f"Did you mean {name}?" for name in get_close_matches(key, names, 1, 0.75)]
+    return ". ".join(["no such setting", *close])
+
+
+def _section_contents(section: type[Section], key: str) -> str:
+    inside = [name.rpartition(".")[2] for name, _ in settings_of(section) if name.rpartition(".")[0] == key]
+    return f"this is a section, whose settings are: {', '.join(inside)}" if inside else ""
 
 
 def settings_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every dotted name with its field, each section before its contents."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, Section):
-                yield from settings_of(kind, f"{prefix}{name}.")
+        if inner := section_of(field.annotation):
+            yield from settings_of(inner, f"{prefix}{name}.")
 
 
-def _is_mapping(field: Any) -> bool:
-    return get_origin(field.annotation) is dict
+def section_of(kind: Any) -> type[Section] | None:
+    """The section that a setting of this type is, or holds."""
+    plain = (one for one in (kind, *get_args(kind)) if get_origin(one) is None and isinstance(one, type))
+    return next((one for one in plain if issubclass(one, Section)), None)
 
 
-def _spelling(key: Any) -> str:
+def spelling(key: Any) -> str:
     return str(key).strip().lower().replace("-", "_")
 
 

@@ -159,6 +159,8 @@ class Assembly:
         for table in prompts.tables:
             self._check_columns(table)
         source = self._inspect_model()
+        if (stop := max(config.rollout.stop_token_ids, default=0)) >= source.rows:
+            raise UserError(f"rollout.stop_token_ids: the model has no token {stop}. Its last is {source.rows - 1}.")
         limit = prompt_limit(config.data, source.context_length, config.rollout.max_completion_length)
         make_tasks = partial(episodes.make_tasks, data=config.data, tokenizer=source.tokenizer, limit=limit)
         self._tasks, *rest = map(make_tasks, prompts.tables)

@@ -1,16 +1,19 @@
 """The settings of a GRPO run. Imports nothing heavy, so that `--help` is instant."""
 
 import os
+from collections.abc import Mapping
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
+    ModelWrapValidatorHandler,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     model_validator,
 )
 
@@ -20,14 +23,15 @@ from grpo.envs.config import EpisodesConfig
 from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rollout.config import RolloutConfig
-from grpo.runtime.config import Section, Trackers, read_yaml, validate
+from grpo.runtime.config import Section, Trackers, explained, read_yaml, validate
 from grpo.runtime.console import warn
 from grpo.trainer.loss_config import LossConfig
-from grpo.trainer.trl.table import RENAMED
+from grpo.trainer.trl.table import POINTERS, RENAMED
 from grpo.trainer.trl.translation import Translation
 
 FULL_LEARNING_RATE = 1e-6
 LORA_LEARNING_RATE = 1e-5
+_MAX_RESPONSES_PER_STEP = 1_000_000
 # For a setting in steps: the one that can stand in its place, and the value at which it does not.
 IN_PLACE_OF_STEPS = {
     "max_steps": ("num_train_epochs", None),
@@ -75,6 +79,8 @@ class OptimConfig(Section):
 class GRPOConfig(Section):
     """Trains a language model with GRPO. A section can be given as a dict."""
 
+    foreign_names: ClassVar[Mapping[str, str]] = POINTERS
+
     model: str | None = None
     """A Hub id, a folder, or a PEFT adapter's folder."""
     output_dir: str = Field(default="runs/grpo", min_length=1)
@@ -99,7 +105,7 @@ class GRPOConfig(Section):
     """Goes on from the newest checkpoint in `output_dir`, or starts if there is none."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`bf16` computes in bf16 over fp32 master weights; `auto` takes it where the hardware has it."""
-    cpu_threads: PositiveInt | None = None
+    cpu_threads: int | None = Field(default=None, gt=0, le=4096)
     """Threads for training, or an offloaded Adam, on a CPU. Default: the cores, shared out among the ranks."""
     ddp_timeout: PositiveFloat = 1800.0
     """Seconds that ranks wait for each other within an update. Generation, evaluation and saving do not count."""
@@ -164,7 +170,20 @@ class GRPOConfig(Section):
         return config
 
     @model_validator(mode="after")
-    def _check_mini_batches(self) -> Self:
+    def _check_batch(self) -> Self:
+        if self.rollout.group_size * self.rollout.prompts_per_step > _MAX_RESPONSES_PER_STEP:
+            raise ValueError(f"rollout.group_size x prompts_per_step is over {_MAX_RESPONSES_PER_STEP:,} responses")
         if self.optim.num_mini_batches > self.rollout.prompts_per_step:
             raise ValueError("optim.num_mini_batches is more than rollout.prompts_per_step, and groups are not split")
         return self
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _suggest_names(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """So that a script which calls the class itself is told what a command would be."""
+        try:
+            return handler(given)
+        except ValidationError as error:
+            if any(problem["type"] == "extra_forbidden" for problem in error.errors()):
+                raise explained(cls, error) from None
+            raise

@@ -194,6 +194,16 @@ ADVICE = {
 DEFAULTS = {name: default for name, (_, default) in RENAMED.items()}
 DEFAULTS |= {name: default for names in COMBINED.values() for name, default in names.items()}
 REASONS = {name: reason for reason, names in NOTED.items() for name in names.split()}
+# For one who gives a name of TRL's where ours are read.
+POINTERS = {
+    name: f"TRL's {name} {fate}. See docs/trl.md."
+    for name, fate in (
+        *((name, f"is {key} here") for name, (key, _) in RENAMED.items()),
+        *((name, f"goes into {result}") for result, names in COMBINED.items() for name in names),
+        *((name, f"is not needed: {reason}") for name, reason in REASONS.items()),
+        *((name, "is not supported") for name in LACKING),
+    )
+}
 
 
 def as_markdown() -> str:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -9,6 +10,7 @@ from typing import Any
 
 from grpo.runtime.config import merge
 from grpo.runtime.errors import UserError
+from grpo.runtime.yaml_text import parse_yaml
 from grpo.trainer.trl.table import ADVICE, DEFAULTS, LACKING, REASONS, RENAMED
 
 _OPTIMIZERS = {
@@ -41,8 +43,7 @@ class Translation:
     """`settings` are ours, nested, and `notes` what the user should know of the result."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        # Transformers' enums are strings.
-        self._given = {name: getattr(value, "value", value) for name, value in given.items()}
+        self._given = {name: _plain(name, value) for name, value in given.items()}
         self._trl, self.notes = DEFAULTS | self._given, list[str]()
         self._check_names()
         self._ours = {key: self._trl[name] for name, (key, _) in RENAMED.items() if self._trl[name] is not None}
@@ -230,7 +231,8 @@ class Translation:
         return value
 
     def _count(self, name: str) -> int:
-        if not isinstance(value := self._trl[name], int) or value < 1:
+        value = self._trl[name]
+        if not isinstance(value := int(value) if str(value).isdecimal() else value, int) or value < 1:
             raise UserError(f"{name} must be a whole number from 1, not {value!r:.60}.")
         return value
 
@@ -264,6 +266,13 @@ def quantization_settings(config: Any) -> dict[str, Any]:
         kind, is_double = given.get("bnb_4bit_quant_type", "fp4"), given.get("bnb_4bit_use_double_quant", False)
         return {"quantization": kind, "double_quantization": is_double}
     return {"quantization": "int8"} if given.get("load_in_8bit") else {}
+
+
+def _plain(name: str, value: Any) -> Any:
+    """Transformers' enums are strings. A number or a switch may be in quotes, and "false" must not count as set."""
+    value = getattr(value, "value", value)
+    is_quoted = isinstance(value, str) and re.fullmatch(r"true|false|-?[\d.]+(e[-+]?\d+)?", value, re.IGNORECASE)
+    return parse_yaml(value.lower(), name) if is_quoted and name not in RENAMED else value
 
 
 def _reward(name: str) -> Any:

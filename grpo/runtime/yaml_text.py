@@ -1,0 +1,86 @@
+"""Parses a user's YAML, within limits."""
+
+import re
+from itertools import islice
+from typing import Any
+
+import yaml
+
+from grpo.runtime.errors import UserError
+
+MAX_CHARACTERS = 1_000_000
+MAX_VALUES = 100_000
+MAX_DEPTH = 100
+
+_TOO_MANY = f"holds more than the {MAX_VALUES:,} values that a config may have"
+_TOO_LONG = f"is longer than the {MAX_CHARACTERS:,} characters that a config may have"
+_TOO_DEEP = f"is nested deeper than the {MAX_DEPTH} levels that a config may have"
+
+
+class _PastLimit(Exception):
+    pass
+
+
+class _Loader(yaml.SafeLoader):
+    _nodes = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        self._nodes += 1
+        if self._nodes > MAX_VALUES:
+            raise _PastLimit(_TOO_MANY)
+        return super().compose_node(parent, index)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases let a few lines stand for any amount, so it is measured as if written out, before it is built."""
+        level, values, characters = [node], 0, 0
+        for _ in range(MAX_DEPTH + 1):
+            if (values := values + len(level)) > MAX_VALUES:
+                raise _PastLimit(_TOO_MANY)
+            characters += sum(len(one.value) for one in level if isinstance(one, yaml.ScalarNode))
+            if characters > MAX_CHARACTERS:
+                raise _PastLimit(f"with its aliases written out {_TOO_LONG}")
+            if not (level := list(islice((child for one in level for child in _children(one)), MAX_VALUES))):
+                return super().construct_document(node)
+        raise _PastLimit(_TOO_DEEP)
+
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
+        """YAML 1.1 takes 0100 for 64."""
+        return int(node.value) if node.value.lstrip("+-").isdecimal() else super().construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+# YAML 1.1 takes 1e-3 for text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def parse_yaml(text: str, name: object) -> Any:
+    """`name` is the file or the flag, for messages."""
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"{name} {_TOO_LONG}.")
+    try:
+        return yaml.load(text, _Loader)
+    except _PastLimit as limit:
+        raise UserError(f"{name} {limit}.") from None
+    except RecursionError:
+        raise UserError(f"{name} {_TOO_DEEP}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        is_unseen = re.search("[\t\xa0]", "".join(text.splitlines()[max(line - 2, 0) : line]))
+        hint = " Replace tabs and no-break spaces there with plain spaces." if is_unseen else ""
+        raise UserError(f"{name}, line {line}: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # the last three from a value's tag
+        raise UserError(f"{name} cannot be read as YAML: {' '.join(str(error).split()):.200}") from None
+
+
+def _children(node: yaml.Node) -> list[yaml.Node]:
+    """Refuses a key that is set twice, of which PyYAML would keep the last."""
+    if not isinstance(node, yaml.MappingNode):
+        return node.value if isinstance(node, yaml.SequenceNode) else []
+    seen = set()
+    for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+        if key.value in seen:
+            raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+        seen.add(key.value)
+    return [part for pair in node.value for part in pair]
