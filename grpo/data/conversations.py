@@ -1,24 +1,19 @@
 """Finds the prompt and the responses in a row's cells, where the prompt may be implicit."""
 
-import ast
-import json
 import re
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
+from grpo.data.cells import BadRow, are_messages, check_text, unpacked
 from grpo.data.files import column_key
-from grpo.data.layouts import BadRow
-from grpo.data.tables import are_messages
 from grpo.runtime.records import Prompt
 
-_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def as_prompt_or_response(cell: Any) -> Prompt:
-    if isinstance(cell, str) and _SAVED_MESSAGES.match(cell):
-        cell = _parsed(cell)
+    check_text(cell := unpacked(cell))
     if isinstance(cell, dict):
         cell = [cell]
     if cell and are_messages(cell):
@@ -57,13 +52,3 @@ def _turns(transcript: str) -> Prompt:
     _, *parts = _SPEAKER.split(transcript)
     roles = ("user" if speaker == "Human" else "assistant" for speaker in parts[::2])
     return [{"role": role, "content": text} for role, text in zip(roles, parts[1::2], strict=True)]
-
-
-def _parsed(cell: str) -> Any:
-    """A table's cell holds messages as JSON, or as Python prints them."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(cell)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    raise BadRow(f"{cell!r:.60} looks like messages saved as text, and cannot be read. Save the data as JSONL")

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from grpo.data.cells import BadRow, are_messages
 from grpo.data.config import PreferenceConfig
 from grpo.data.files import Row, column_key
-from grpo.data.tables import are_messages
 from grpo.runtime.errors import UserError
 
 _PROMPTS = ("prompt", "question", "instruction", "input")
@@ -21,10 +21,6 @@ _SINGLES = ("response", "completion", "candidate", "output", "text", "content")
 _LABELS = ("label", "winner", "preference", "better_response_id")
 _SCORES = ("scores", "score", "ratings", "rating")
 _TIES = re.compile(r"tie\b.*|draw|equal|both|neither")
-
-
-class BadRow(ValueError):
-    """The reader adds the file and the line."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +133,7 @@ def _number(value: Any) -> float:
             return number
     except (TypeError, ValueError, OverflowError):
         pass
-    raise BadRow(f"the score {value!r:.40} is not a number")
+    raise BadRow(f"the score {value!r:.40} is not a number such as 3 or 1200.5")
 
 
 def _label_key(label: Any) -> str:

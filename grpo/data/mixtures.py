@@ -22,7 +22,8 @@ def joined(tables: Sequence[Table], weights: Sequence[float]) -> Table:
     for table, weight in zip(tables, weights, strict=True):
         parts.append(Part(table.name, weight, range(len(rows), len(rows) + len(table.rows))))
         rows += (blank | row | {"prompt": row[table.prompt_column]} for row in table.rows.values())
-    return Table("data.mixture", list(blank), dict(enumerate(rows)), parts=tuple(parts))
+    places = [table.places[number] for table in tables for number in table.rows]
+    return Table("data.mixture", list(blank), dict(enumerate(rows)), places, parts=tuple(parts))
 
 
 def next_set(weights: Sequence[float], taken: Sequence[int]) -> int:

@@ -1,6 +1,6 @@
 """Turns rows into tasks: builds each prompt and tokenizes it, once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from grpo.runtime.errors import UserError, brief
 from grpo.runtime.records import Prompt, Task
 
 _ROWS_PER_BATCH = 1024
+_CHARACTERS_PER_BATCH = 1_000_000
 
 
 class AllTooLong(UserError):
@@ -34,18 +35,14 @@ def make_tasks(
     table: Table, config: DataConfig, tokenizer: Any, limit: int | None, tools: Sequence[Any] = ()
 ) -> list[Task]:
     """Prompts of more than `limit` tokens are counted and left out. `tools` are JSON schemas, for the template."""
-    chat = bool(tokenizer.chat_template) if config.chat == "auto" else config.chat
-    rows, tasks = list(table.rows.items()), []
-    for start in range(0, len(rows), _ROWS_PER_BATCH):
-        batch = rows[start : start + _ROWS_PER_BATCH]
-        prompts = [with_lead(row[table.prompt_column], config, chat) for _, row in batch]
-        texts = [_render(prompt, config, tokenizer, table.name, tools) for prompt in prompts]
-        tokenized = _tokenize(prompts, texts, tokenizer)
-        for (number, row), prompt, ids in zip(batch, prompts, tokenized, strict=True):
+    rows, tasks = table.rows, []
+    for batch in _batches(table, config, tokenizer, limit, tools):
+        numbers, prompts, texts = zip(*batch, strict=True)
+        for number, prompt, ids in zip(numbers, prompts, _tokenize(prompts, texts, tokenizer), strict=True):
             if not ids:
                 raise UserError(f"{table.place(number)}: the tokenizer gives no tokens for this prompt.")
             if limit is None or len(ids) <= limit:
-                columns = {name: value for name, value in row.items() if name != "prompt"}
+                columns = {name: value for name, value in rows[number].items() if name != "prompt"}
                 tasks.append(
                     Task(number, _with_prefill(prompt, config.prefill), np.array(ids, dtype=np.int32), columns)
                 )
@@ -74,13 +71,38 @@ def with_lead(prompt: Prompt, config: DataConfig, chat: bool) -> Prompt:
     return lead + turns
 
 
+def _batches(
+    table: Table, config: DataConfig, tokenizer: Any, limit: int | None, tools: Sequence[Any]
+) -> Iterator[list[tuple[int, Prompt, str]]]:
+    """Each row's number, prompt and text. A tokenizer takes hundreds of bytes for each character in a call."""
+    chat = bool(tokenizer.chat_template) if config.chat == "auto" else config.chat
+    batch, characters = [], 0
+    for number, row in table.rows.items():
+        prompt = with_lead(row[table.prompt_column], config, chat)
+        text = _render(prompt, config, tokenizer, table.place(number), tools)
+        if not (limit and _is_far_too_long(text, limit, tokenizer)):
+            batch.append((number, prompt, text))
+            characters += len(text)
+        if len(batch) == _ROWS_PER_BATCH or characters > _CHARACTERS_PER_BATCH:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def _is_far_too_long(text: str, limit: int, tokenizer: Any) -> bool:
+    """Tells from its start alone."""
+    cut = max(16 * limit, 100_000)
+    return len(text) > cut and len(_tokenize([text], [text[:cut]], tokenizer)[0]) > 2 * limit
+
+
 def _with_prefill(prompt: Prompt, prefill: str) -> Prompt:
     if isinstance(prompt, str):
         return prompt + prefill
     return [*prompt, {"role": "assistant", "content": prefill}] if prefill and not is_prefilled(prompt) else prompt
 
 
-def _tokenize(prompts: list[Prompt], texts: list[str], tokenizer: Any) -> list[list[int]]:
+def _tokenize(prompts: Sequence[Prompt], texts: Sequence[str], tokenizer: Any) -> list[list[int]]:
     # A template writes its own special tokens, and a string may start with BOS: adding more would double it.
     bos = tokenizer.bos_token
     bare = [isinstance(prompt, str) and not (bos and prompt.startswith(bos)) for prompt in prompts]
@@ -91,7 +113,7 @@ def _tokenize(prompts: list[Prompt], texts: list[str], tokenizer: Any) -> list[l
     return [next(encoded[add]) for add in bare]
 
 
-def _render(prompt: Prompt, config: DataConfig, tokenizer: Any, name: str, tools: Sequence[Any]) -> str:
+def _render(prompt: Prompt, config: DataConfig, tokenizer: Any, place: str, tools: Sequence[Any]) -> str:
     """`data.prefill` does not go through the template, which may trim it or, as Qwen3's does, close a `<think>`."""
     if isinstance(prompt, str):
         return prompt + config.prefill
@@ -105,5 +127,5 @@ def _render(prompt: Prompt, config: DataConfig, tokenizer: Any, name: str, tools
     try:
         text = tokenizer.apply_chat_template(prompt, tools=tools or None, tokenize=False, **options)
     except Exception as error:  # a template can raise anything
-        raise UserError(f"The chat template refuses {prompt!r:.200} in {name}. {brief(error)}") from None
+        raise UserError(f"The chat template refuses {place}: {prompt!r:.200}. {brief(error)}") from None
     return text if goes_on else text + config.prefill

@@ -55,7 +55,8 @@ def read_rows(
                 str(path), subset, split=None if split == "auto" else split, streaming=streaming
             )
     except Exception as error:  # the Hub, Arrow and each builder have errors of their own
-        raise UserError(f"Cannot load the data set {source}. {brief(error.__cause__ or error)}") from None
+        absent = "" if path.exists() else f", which is no file or folder (looked from {Path.cwd()})"
+        raise UserError(f"Cannot load the data set {source}{absent}. {brief(error.__cause__ or error)}") from None
     if isinstance(loaded, datasets.DatasetDict | datasets.IterableDatasetDict):
         wanted = [split] if split != "auto" else list(loaded) if len(loaded) == 1 else _SPLITS_TO_MEASURE_ON
         if not (offered := [name for name in wanted if name in loaded]):

@@ -1,13 +1,14 @@
 """Rows held in memory, with their prompts checked."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from grpo.data.cells import BadRow, are_messages, check_text, unpacked
 from grpo.data.config import DataConfig
-from grpo.data.files import Row, column_key, missing_column
+from grpo.data.files import MAX_COLUMNS, Row, column_key, missing_column, too_many_columns
 from grpo.data.sources import Placed, tidied
 from grpo.data.streams import Stream
 from grpo.data.templates import PromptTemplate
@@ -29,6 +30,7 @@ class Table:
     name: str
     columns: list[str]
     rows: dict[int, Row]
+    places: Sequence[str] | Mapping[int, str]  # by number: where each is in its file, such as "line 7"
     prompt_column: str = "prompt"
     parts: tuple[Part, ...] = ()  # of a mixture, whose rows are numbered one set after another
     stream: Stream | None = None  # of which `rows` are only the first
@@ -38,7 +40,7 @@ class Table:
 
     def place(self, number: int) -> str:
         part = next((part for part in self.parts if number in part.numbers), None)
-        return f"{part.name}, row {number - part.numbers.start + 1}" if part else f"{self.name}, row {number + 1}"
+        return f"{(part or self).name}, {self.places[number]}"
 
 
 def sample(rows: int, size: int) -> set[int]:
@@ -49,28 +51,35 @@ def sample(rows: int, size: int) -> set[int]:
 def checked_table(name: str, placed: Placed, config: DataConfig, wanted: Collection[str]) -> Table:
     """What a template makes is the column `prompt`, so that rewards get the other columns as they were written."""
     prompt_column = "prompt" if config.prompt_template else config.prompt_column
-    rows = list(tidied(name, placed, (*wanted, prompt_column)))
+    rows, places, columns = list[Row](), list[str](), dict[str, None]()
+    for place, row in tidied(name, placed, (*wanted, prompt_column)):
+        rows.append(row)
+        places.append(place)
+        if not row.keys() <= columns.keys():
+            columns |= dict.fromkeys(row)
+            if len(columns) > MAX_COLUMNS:  # every row is given every column
+                raise too_many_columns(f"{name}, {place}")
     if not rows:
         raise UserError(f"{name} has no rows.")
-    columns = list(dict.fromkeys(column for _, row in rows for column in row))
-    if config.prompt_template:
-        template = PromptTemplate(config.prompt_template)
+    if template := config.prompt_template and PromptTemplate(config.prompt_template):
         template.check(columns, name)
-        rows = [(place, row | {"prompt": template.fill(row, f"{name}, {place}")}) for place, row in rows]
-        columns = list(dict.fromkeys([*columns, "prompt"]))
+        columns["prompt"] = None
     if prompt_column not in columns:
         raise missing_column(name, prompt_column, columns)
-    for place, row in rows:
-        if problem := _prompt_problem(row.get(prompt_column)):
-            raise UserError(f"{name}, {place}: {prompt_column!r} {problem}.")
-    blank = dict.fromkeys(columns)
-    return Table(name, columns, {number: blank | row for number, (_, row) in enumerate(rows)}, prompt_column)
-
-
-def are_messages(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(turn, dict) and {"role", "content"} <= set(turn) for turn in value
-    )
+    is_text = name.lower().endswith((".csv", ".tsv"))
+    for number, (place, given) in enumerate(zip(places, rows, strict=True)):
+        row = rows[number] = columns | given
+        try:
+            if template:
+                row["prompt"] = template.fill(given, f"{name}, {place}")
+            elif is_text:
+                row[prompt_column] = unpacked(row[prompt_column])
+            if problem := _prompt_problem(row[prompt_column]):
+                raise BadRow(f"{prompt_column!r} {problem}")
+            check_text(row[prompt_column])
+        except BadRow as error:
+            raise UserError(f"{name}, {place}: {error}.") from None
+    return Table(name, list(columns), dict(enumerate(rows)), places, prompt_column)
 
 
 def is_prefilled(prompt: Any) -> bool:

@@ -48,8 +48,9 @@ class Prompts:
 
         def make_unless_too_long(prompt_id: int, placed: tuple[str, Row]) -> Task | None:
             made = checked_table(table.name, [placed], config.data, self._wanted)
+            row = dict.fromkeys(table.columns) | made.rows[0]
             try:
-                return make_tasks(replace(table, rows={prompt_id: dict.fromkeys(table.columns) | made.rows[0]}))[0]
+                return make_tasks(replace(table, rows={prompt_id: row}, places={prompt_id: placed[0]}))[0]
             except AllTooLong:
                 return None
 

@@ -44,6 +44,8 @@ def read(folder, name, content, **settings):
         ("lines.json", JSONL),
         ("list.json", json.dumps(ROWS, indent=2)),
         ("list.jsonl", json.dumps(ROWS)),
+        ("jq.json", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+        ("joined.json", json.dumps(ROWS[:2]) + "\n[]\n" + json.dumps(ROWS[2:])),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, content):
@@ -78,6 +80,14 @@ def test_json_values_keep_their_types(tmp_path):
         ("a.jsonl", '{"prompt": 5}', "line 1: 'prompt' must be a string or a list of messages"),
         ("a.jsonl", '{"prompt": [{"role": "assistant", "content": "4"}]}', "ends with the assistant's turn"),
         pytest.param("a.json", "[" * 100_000, "nested too deeply", id="deep"),
+        ("a.json", '[\n{"prompt": "q"},\n\n{"prompt":\n " "}]', "line 4, row 2: 'prompt' is empty"),
+        ("a.json", '[\n{"prompt": "q"},\n{"prompt":\n q}]', "line 4, row 2: not valid JSON"),
+        ("a.json", '[{"prompt": "q"},\n{"prompt": "cut', "line 2, row 2: not valid JSON"),
+        ("a.json", '[{"prompt": "q"}\n{"prompt": "r"}]', "line 2: not valid JSON"),
+        ("a.json", '[{"prompt": "q"}', "line 1: not valid JSON"),
+        ("a.jsonl", '\n{"prompt": "Hi \\ud83d"}', "line 2: .*ud83d' is half of a character"),
+        ("a.jsonl", '{"prompt": [{"role": "User", "content": null}]}', "line 1: the User's message has no content"),
+        ("a.csv", "prompt\n\"[{'role': 'user', 'cont\"", "line 2: .* looks like messages saved as text"),
         ("a.parquet", "not parquet", "Cannot load"),
         ("a.xlsx", "", "must end in one of"),
     ],
@@ -91,6 +101,39 @@ def test_a_bad_file_names_its_fault(tmp_path, name, content, message):
 def test_a_row_past_the_limit_is_refused(tmp_path, name):
     with pytest.raises(UserError, match="longer than the limit"):
         read(tmp_path, name, "x" * (files.MAX_ROW_CHARACTERS + 1))
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_list_longer_than_the_readers_window(tmp_path, monkeypatch, indent):
+    rows = [{"prompt": "é" * (1 + number % 37), "answer": [False, -1.5e10, None]} for number in range(200)]
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 300)
+    assert read(tmp_path, "a.json", json.dumps(rows, indent=indent)) == rows
+    line = 2 + 8 * 150 if indent else 1
+    for long in ("x" * 300, "x" * 3000, [False] * 1000):
+        rows[150]["prompt"] = long
+        with pytest.raises(UserError, match=f"line {line}, row 151: longer than the limit"):
+            read(tmp_path, "a.json", json.dumps(rows, indent=indent))
+
+
+def test_the_limits_on_nesting_and_columns_are_as_stated(tmp_path):
+    def nested(levels):
+        return '{"prompt": "q", "answer": ' + "[" * (levels - 1) + "1" + "]" * (levels - 1) + "}"
+
+    def wide(columns):
+        return "".join(f'{{"prompt": "q", "c{number}": 1}}\n' for number in range(columns - 1))
+
+    assert len(read(tmp_path, "a.jsonl", nested(100))) == 1
+    assert len(read(tmp_path, "a.jsonl", wide(1000))[0]) == 1000
+    with pytest.raises(UserError, match="line 1: nested too deeply"):
+        read(tmp_path, "a.jsonl", nested(101))
+    with pytest.raises(UserError, match="line 1000: more than the limit of 1,000 columns"):
+        read(tmp_path, "a.jsonl", wide(1001))
+
+
+@pytest.mark.parametrize("save", [repr, json.dumps])
+def test_messages_in_a_tables_cell_are_messages(tmp_path, save):
+    chat = [{"role": "user", "content": "It's 2 + 2."}]
+    assert read(tmp_path, "a.csv", 'prompt\n"' + save(chat).replace('"', '""') + '"') == [{"prompt": chat}]
 
 
 def test_parquet_and_a_repository_with_subsets_and_splits(tmp_path):
