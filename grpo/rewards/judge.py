@@ -18,6 +18,7 @@ from grpo.rewards.text import as_messages
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.records import Prompt
+from grpo.runtime.replies import read_reply
 
 MAX_REPLY_BYTES = 4_000_000
 _LONGEST_WAIT = 60.0
@@ -138,20 +139,19 @@ class Judge(Service):
 
     async def _exchange(self, request: Mapping[str, Any]) -> bytes:
         url, timeout = f"{self._config.url}/chat/completions", aiohttp.ClientTimeout(self._config.timeout)
-        headers, reply = {"Authorization": f"Bearer {self._key}"} if self._key else {}, bytearray()
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         try:
             post = aiohttp.request("POST", url, json=request, headers=headers, timeout=timeout, allow_redirects=False)
             async with post as response:
-                async for piece in response.content.iter_any():
-                    reply += piece
-                    if len(reply) > MAX_REPLY_BYTES:
-                        raise _Failed(f"{url} sent more than the limit of {MAX_REPLY_BYTES:,} bytes")
+                reply = await read_reply(response, MAX_REPLY_BYTES)
         except TimeoutError:
             raise _Failed(f"{url} did not answer in {self._config.timeout:g} s", wait=0) from None
         except aiohttp.ClientError as error:
             raise _Failed(f"the connection to {url} failed ({brief(error)})", wait=0) from None
+        if reply is None:
+            raise _Failed(f"{url} sent more than the limit of {MAX_REPLY_BYTES:,} bytes")
         if response.status == 200:
-            return bytes(reply)
+            return reply
         asked = response.headers.get("Retry-After", "")
         wait = float(asked) if asked.isdecimal() else 0.0
         text = " ".join(self._without_key(reply.decode(errors="replace")).split())[:400]

@@ -12,11 +12,15 @@ import numpy as np
 
 from grpo.rollout.config import VllmConfig
 from grpo.rollout.engine import Generation, Request
-from grpo.rollout.sampler import Link
+from grpo.rollout.sampler import Link, Lost
 from grpo.runtime.errors import RunError, brief
+from grpo.runtime.replies import read_reply
 from grpo.runtime.seeds import derive_seed
 
 GENERATE = "/inference/v1/generate"
+MAX_REPLY_BYTES = 16_000_000
+# Many responses are read at once, so each has a limit of its own: this much for each token, and for 100 more.
+MAX_BYTES_PER_TOKEN = 1000
 
 _NOT_A_LOGPROB = -9999.0  # what vLLM sends for NaN and minus infinity
 _TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\S* .*$", re.MULTILINE)
@@ -47,7 +51,7 @@ class Client(Link):
         await self._session.close()
 
     async def is_healthy(self) -> bool:
-        with suppress(aiohttp.ClientError, TimeoutError):
+        with suppress(aiohttp.ClientError, TimeoutError, Lost):
             return (await asyncio.wait_for(self._exchange("GET", "/health"), min(self.config.timeout, 10)))[0] == 200
         return False
 
@@ -80,31 +84,34 @@ class Client(Link):
         }
         ids = [*request.prompt_ids.tolist(), *request.generated]
         body = {"model": self.model, "token_ids": ids, "sampling_params": parameters}
+        limit = MAX_BYTES_PER_TOKEN * (len(ids) + allowance + 100)
         try:
-            (choice,) = json.loads(await self._call("POST", GENERATE, body, is_timed=False))["choices"]
+            (choice,) = json.loads(await self._call("POST", GENERATE, body, False, limit))["choices"]
+            ids, reason = choice["token_ids"] or [], choice["finish_reason"]
+            logprobs = np.array([one["logprob"] for one in choice["logprobs"]["content"]] if ids else [], np.float32)
+            labels = {span["version"] for span in choice.get("weight_versions") or []}
         except Refused as refusal:
             if refusal.status == 404:  # our adapter is gone
                 raise self.lose(str(refusal)) from None
             raise
-        ids = choice["token_ids"] or []
-        logprobs = np.array([entry["logprob"] for entry in choice["logprobs"]["content"]] if ids else [], np.float32)
-        labels = {span["version"] for span in choice.get("weight_versions") or []}
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise self.lose(f"its reply to {GENERATE} cannot be read ({brief(error)})") from None
         if ids and labels != {label}:
             raise self.lose(f"it sampled from the weights {sorted(labels)}, not {label!r}; it restarted, or is shared")
         if len(logprobs) != len(ids) or not (logprobs > _NOT_A_LOGPROB).all():
             raise self.lose("it gave log-probs that are missing or not finite")
-        if choice["finish_reason"] == "length" and len(ids) < allowance:
+        if reason == "length" and len(ids) < allowance:
             raise RunError(f"The vLLM server at {self.url} cut a response short. Raise its --max-model-len.")
-        return Generation(
-            np.array(ids, np.int32), logprobs, np.full(len(ids), version, np.int32), choice["finish_reason"]
-        )
+        return Generation(np.array(ids, np.int32), logprobs, np.full(len(ids), version, np.int32), reason)
 
     async def token_counters(self) -> list[str]:
         return _TOKEN_COUNTERS.findall(await self.get("/metrics"))
 
-    async def _call(self, method: str, route: str, body: Any = None, is_timed: bool = True) -> str:
+    async def _call(
+        self, method: str, route: str, body: Any = None, is_timed: bool = True, limit: int = MAX_REPLY_BYTES
+    ) -> str:
         try:
-            status, reply = await self._unless_lost(self._exchange(method, route, body), route, is_timed)
+            status, reply = await self._unless_lost(self._exchange(method, route, body, limit), route, is_timed)
         except aiohttp.ClientError as error:
             raise self.lose(f"its connection failed ({brief(error)})") from None
         if status == 200:
@@ -116,6 +123,10 @@ class Client(Link):
         refusal.status = status
         raise refusal
 
-    async def _exchange(self, method: str, route: str, body: Any = None) -> tuple[int, str]:
+    async def _exchange(
+        self, method: str, route: str, body: Any = None, limit: int = MAX_REPLY_BYTES
+    ) -> tuple[int, str]:
         async with self._session.request(method, self.url + route, json=body, allow_redirects=False) as response:
-            return response.status, await response.text(errors="replace")
+            if (reply := await read_reply(response, limit)) is None:
+                raise self.lose(f"it answered {route} with more than the limit of {limit:,} bytes")
+            return response.status, reply.decode(errors="replace")
