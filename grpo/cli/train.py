@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from pydantic import Field
+
 from grpo.cli.flags import parse_flags
 from grpo.cli.libraries import hide_progress_bars
 from grpo.runtime.config import flatten, merge, read_yaml, validate
@@ -12,8 +14,15 @@ from grpo.trainer.config import IN_PLACE_OF_STEPS, GRPOConfig
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 
 
-def read_config(argv: Sequence[str]) -> GRPOConfig:
-    file, flags = parse_flags(GRPOConfig, "grpo train", argv)
+class TrainCommand(GRPOConfig):
+    """Trains a language model with GRPO."""
+
+    dry_run: bool = Field(default=False, exclude=True)  # the command's, and no part of a run's stored config
+    """Takes two steps and saves nothing: shows a prompt and a scored group, and estimates time, memory and disk."""
+
+
+def read_config(argv: Sequence[str]) -> TrainCommand:
+    file, flags = parse_flags(TrainCommand, "grpo train", argv)
     if file is None and not {"model", "data.path", "data.mixture", "curriculum.generator"} & flatten(flags).keys():
         file = QUICKSTART
     # A flag wins over the file, so what the file states in its place gives way.
@@ -22,7 +31,7 @@ def read_config(argv: Sequence[str]) -> GRPOConfig:
     )
     if "optim.warmup_steps" in flatten(flags):
         settings = merge(settings, {"optim": {"warmup_ratio": None}})
-    return validate(GRPOConfig, merge(settings, flags))
+    return validate(TrainCommand, merge(settings, flags))
 
 
 def train(argv: Sequence[str]) -> None:
@@ -31,6 +40,10 @@ def train(argv: Sequence[str]) -> None:
         stop_with_parent()
     hide_progress_bars()
 
+    from grpo.trainer.dry_run import DryRun
     from grpo.trainer.trainer import CommandTrainer
 
-    CommandTrainer(args=config).train()
+    if config.dry_run:
+        DryRun(args=config).rehearse()
+    else:
+        CommandTrainer(args=config).train()
