@@ -1,9 +1,12 @@
+import re
 import subprocess
 import sys
 
 import pytest
+from pydantic import ValidationError
 
-from grpo.cli import eval_reward, main, sac
+from grpo import GRPOConfig
+from grpo.cli import eval_reward, main, reference, sac
 from grpo.cli.train import read_config
 from tests.runs import ROOT
 
@@ -33,6 +36,7 @@ def test_flags_win_over_a_file_as_people_type_it(tmp_path):
     ("flag", "values", "expected"),
     [
         ("resume", ["false"], False),
+        ("data.chat_template_kwargs", ['{"a": 1e-3}'], {"a": 0.001}),
         ("data.chat", ["false"], False),
         ("data.chat", ["auto"], "auto"),
         ("data.system_prompt", ['Say "hi", [twice] {x}'], 'Say "hi", [twice] {x}'),
@@ -66,6 +70,44 @@ def test_an_option_in_exponent_form_is_a_number(tmp_path):
     assert read_config(["--config", str(tmp_path / "c.yaml")]).rewards[0].options == {"tolerance": 0.001}
 
 
+def test_flags_are_spelt_as_freely_as_keys():
+    config = read_config(["--max-steps", "3", "--Rollout.Group-Size=2", "--data.system-prompt=--Max-Steps"])
+    assert (config.max_steps, config.rollout.group_size, config.data.system_prompt) == (3, 2, "--Max-Steps")
+
+
+def test_aliases_merges_and_leading_zeros(tmp_path):
+    text = "max_steps: 0100\nrewards:\n- &a {function: a:b, weight: 2}\n- &b {<<: *a, weight: 3}\n- {<<: *b, name: c}"
+    (tmp_path / "c.yaml").write_text(text)
+    config = read_config(["--config", str(tmp_path / "c.yaml")])
+    assert (config.max_steps, [one.weight for one in config.rewards]) == (100, [2, 3, 3])
+
+
+def test_the_class_suggests_names_as_the_command_does():
+    with pytest.raises(ValidationError, match=r"(?s)Did you mean loss\.beta\?.*is rollout\.group_size here"):
+        GRPOConfig(loss={"betta": 1}, num_generations=4)
+
+
+def test_of_many_mistakes_twenty_are_shown(tmp_path, capsys):
+    (tmp_path / "c.yaml").write_text("".join(f"key{number}: 1\n" for number in range(50)))
+    assert main(["train", "--config", str(tmp_path / "c.yaml")]) == 2
+    assert capsys.readouterr().err.splitlines()[20:] == ["and 30 more"]
+
+
+def test_numbers_and_switches_in_quotes_in_a_file_of_trls(tmp_path):
+    text = 'use_peft: "False"\nbf16: "false"\nnum_generations: "4"\nmax_steps: "7"\nrun_name: "1.0"\n'
+    (tmp_path / "c.yaml").write_text(text)
+    config = GRPOConfig.from_trl(tmp_path / "c.yaml")
+    assert (config.lora.rank, config.precision, config.rollout.group_size) == (0, "fp32", 4)
+    assert (config.max_steps, config.run_name) == (7, "1.0")
+
+
+def test_the_manual_has_every_setting():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert page == reference.as_markdown() + "\n", "python -m grpo.cli.reference > docs/settings.md"
+    assert "| `top_p` | number > 0, ≤ 1 | `1.0` | Samples from the likeliest" in page
+    assert re.findall(r"^## grpo (.*)", page, re.MULTILINE) == ["train", "eval", "eval-reward", "export", "sac"]
+
+
 def test_rewards_as_flags():
     config = read_config(["--rewards", "a.py:f", "--rewards", '{"function": "b:g", "weight": 2}'])
     assert [(reward.function, reward.weight) for reward in config.rewards] == [("a.py:f", 1), ("b:g", 2)]
@@ -88,6 +130,22 @@ def test_recipes_are_valid(recipe):
     [
         ("--rollout.groupsize 4", "", "Did you mean rollout.group_size?"),
         ("--learning_rate 1", "", "Did you mean optim.learning_rate?"),
+        ("--dryrun", "", "Did you mean dry_run?"),
+        ("--num_generations 4", "", "TRL's num_generations is rollout.group_size here"),
+        ("", "rollout: {num_generation: 4}", "TRL's num_generations is rollout.group_size here"),
+        ("", "gradient_accumulation_steps: 4", "goes into `rollout.prompts_per_step`"),
+        ("", "logging_steps: 4", "is not needed: every step is logged"),
+        ("--min_p 0.1", "", "TRL's min_p is not supported"),
+        ("--lora 16", "", "--lora: this is a section, whose settings are: rank, alpha"),
+        ("", "optim: adamw_torch", "this is a section, whose settings are: optimizer, learning_rate"),
+        ("", "loss.beta: 1", "write it inside loss"),
+        ("", "1: 2", "1: no such setting"),
+        ("", "data:\n\tpath: a", "Replace tabs and no-break spaces"),
+        ("", "resume: !!bool maybe", "cannot be read as YAML"),
+        ("--rewards {function:", "", "--rewards, line 1"),
+        ("--rollout.group_size 1000000", "", "over 1,000,000 responses"),
+        ("--rollout.stop_token_ids 260", "", "no token 260. Its last is 259"),
+        ("--cpu_threads 100000", "", "less than or equal to 4096"),
         ("--max_steps", "", "expected one argument"),
         ("--max_steps many", "", "max_steps = 'many'"),
         ("--rollout.group_size 1", "", "rollout.group_size = '1'"),
