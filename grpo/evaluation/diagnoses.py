@@ -127,7 +127,10 @@ def _flat_groups(run: _History) -> Iterator[Diagnosis]:
 
 
 def _cut_off(run: _History) -> Iterator[Diagnosis]:
-    if (share := _mean(run.recent, "completions/clipped_ratio")) > _MOST:
+    share, lately = (
+        _mean(rows, "completions/clipped_ratio") for rows in (run.recent, run.recent[-(run.window // 2) :])
+    )
+    if share > _MOST and lately > _MOST:  # a policy may be learning to finish in time
         yield Diagnosis(
             "cut_off",
             "Most responses are cut off",

@@ -150,6 +150,12 @@ def test_the_edge_of_each(stretches, expected):
     assert names(steps(*stretches)) == expected
 
 
+def test_a_policy_that_is_learning_to_finish_in_time_is_left_alone():
+    shares = [0.781, 0.578, 0.5, 0.438, 0.281]  # the quickstart's, whose mean is 0.516
+    rows = [row | {"completions/clipped_ratio": share} for row, share in zip(steps({}), shares, strict=True)]
+    assert names(rows) == []
+
+
 def test_the_window_and_the_gap_follow_the_settings():
     rows = steps({"sampling/logprob_gap": 0.15})
     assert (names(rows[:4]), names(rows)) == ([], ["drift"])
@@ -175,5 +181,5 @@ def test_a_fault_that_has_passed_keeps_its_first_evidence_and_its_last_step():
     rows = steps({}, {"completions/clipped_ratio": 1.0}, {})
     rows = [{"completions/clipped_ratio": 0.0} | row for row in rows]
     (found,) = diagnose_whole_run(rows, CONFIG)
-    assert (found.first_step, found.last_step) == (8, 12) and "steps 4 to 8, 60%" in found.evidence
+    assert (found.first_step, found.last_step) == (8, 10) and "steps 4 to 8, 60%" in found.evidence
     assert diagnose(rows, CONFIG) == []
