@@ -105,7 +105,7 @@ class GRPOConfig(Section):
     """Goes on from the newest checkpoint in `output_dir`, or starts if there is none."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`bf16` computes in bf16 over fp32 master weights; `auto` takes it where the hardware has it."""
-    cpu_threads: int | None = Field(default=None, gt=0, le=4096)
+    cpu_threads: PositiveInt | None = None
     """Threads for training, or an offloaded Adam, on a CPU. Default: the cores, shared out among the ranks."""
     ddp_timeout: PositiveFloat = 1800.0
     """Seconds that ranks wait for each other within an update. Generation, evaluation and saving do not count."""

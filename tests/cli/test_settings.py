@@ -145,7 +145,6 @@ def test_recipes_are_valid(recipe):
         ("--rewards {function:", "", "--rewards, line 1"),
         ("--rollout.group_size 1000000", "", "over 1,000,000 responses"),
         ("--rollout.stop_token_ids 260", "", "no token 260. Its last is 259"),
-        ("--cpu_threads 100000", "", "less than or equal to 4096"),
         ("--max_steps", "", "expected one argument"),
         ("--max_steps many", "", "max_steps = 'many'"),
         ("--rollout.group_size 1", "", "rollout.group_size = '1'"),
