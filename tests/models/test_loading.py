@@ -152,3 +152,11 @@ def test_a_revision_is_loaded_and_remembered(tmp_path, monkeypatch):
     (refs / "v2").write_text("0" * 40)  # the branch moves
     with pytest.raises(UserError, match="trained over other weights"):
         StoredPolicy(str(tmp_path / "run")).load("fp32")
+
+
+def test_a_weights_file_that_is_cut_short_is_named(tmp_path):
+    weights = tmp_path / "model/model.safetensors"
+    folder = saved(weights.parent)
+    weights.write_bytes(weights.read_bytes()[:1000])
+    with pytest.raises(UserError, match=r"Cannot load .*model\. SafetensorError"):
+        make_trainer(folder, tmp_path / "run")
