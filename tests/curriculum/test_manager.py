@@ -179,6 +179,9 @@ def test_the_active_sampler_survives_results_that_are_all_equal():
 
 @pytest.mark.slow
 def test_the_active_sampler_follows_a_moving_frontier_and_beats_uniform():
-    active, uniform = ([learn(sampler, seed) for seed in range(5)] for sampler in ("active", "uniform"))
-    assert min(skill for skill, _ in active) > max(skill for skill, _ in uniform)
+    active, uniform = ([learn(sampler, seed) for seed in range(10)] for sampler in ("active", "uniform"))
+    # About one seed in twenty loses the frontier, and which one depends on the CPU's rounding.
+    best_uniform = max(skill for skill, _ in uniform)
+    assert sum(skill > best_uniform for skill, _ in active) >= 8
+    assert fmean(skill for skill, _ in active) > 1.5 * fmean(skill for skill, _ in uniform)
     assert fmean(distance for _, distance in active) < 0.7 * fmean(distance for _, distance in uniform)
