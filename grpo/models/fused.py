@@ -38,8 +38,6 @@ def _mlp(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def _linear(layer: Any, inputs: Tensor) -> Tensor:
-    if layer.weight.grad is None:
-        return nn.Linear.forward(layer, inputs)
     outputs = _AccumulatingProduct.apply(inputs, layer.weight)
     return outputs if layer.bias is None else outputs + layer.bias
 
@@ -48,14 +46,25 @@ def _embedding(layer: Any, ids: Tensor) -> Tensor:
     return nn.functional.embedding(ids, layer.weight, layer.padding_idx, sparse=layer.weight.grad is not None)
 
 
+def _normalized(inputs: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return (inputs * scale).mul_(weight)
+
+
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return nn.functional.silu(gate).mul_(up)
+
+
 class _RmsNorm(torch.autograd.Function):
+    """`ctx.remake`, here and in `_Gate`, spares a `Stash` the result."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         scale = (
             torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
         )
         ctx.save_for_backward(inputs, weight, scale)
-        return (inputs * scale).mul_(weight)
+        ctx.remake = lambda node: _normalized(*node.saved_tensors)
+        return _normalized(inputs, weight, scale)
 
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -74,12 +83,13 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return nn.functional.silu(gate).mul_(up)
+        ctx.remake = lambda node: _gated(*node.saved_tensors)
+        return _gated(gate, up)
 
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(d_outputs * up, gate), nn.functional.silu(gate).mul_(d_outputs)
+        return torch.ops.aten.silu_backward(d_outputs * up, gate), _gated(gate, d_outputs)
 
 
 class _AccumulatingProduct(torch.autograd.Function):
@@ -92,5 +102,6 @@ class _AccumulatingProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, None]:
         (inputs,) = ctx.saved_tensors
-        ctx.weight.grad.addmm_(d_outputs.flatten(0, -2).T, inputs.flatten(0, -2))
+        factors = d_outputs.flatten(0, -2).T, inputs.flatten(0, -2)
+        ctx.weight.grad = torch.mm(*factors) if ctx.weight.grad is None else ctx.weight.grad.addmm_(*factors)
         return d_outputs @ ctx.weight if ctx.needs_input_grad[0] else None, None

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -14,6 +15,7 @@ from grpo.buffer import GroupBufferEntry
 from grpo.models.forwards import checkpointed_layers, replaced
 from grpo.models.fused import accumulating_layers
 from grpo.models.hardware import working_memory
+from grpo.models.stash import Stash
 from grpo.models.weights import whole_shape
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, UserError
@@ -57,12 +59,9 @@ class Learner:
         if config.optim.activation_checkpointing and not self._layers:
             raise UserError("optim.activation_checkpointing: this model does not mark its layers for it.")
         is_alone = ranks.count == 1 and not layout.zero_stage
-        if (
-            is_alone
-            and self.policy.fast
-            and self.policy.device.type == "cpu"
-            and self.policy.compute_dtype == torch.float32
-        ):
+        is_fp32_on_cpu = self.policy.device.type == "cpu" and self.policy.compute_dtype == torch.float32
+        self._tunes_for_cpu = is_alone and self.policy.fast and is_fp32_on_cpu
+        if self._tunes_for_cpu:
             self._layers = {**self._layers, **accumulating_layers(self.policy)}
         self._skips = {"total": 0, "in_a_row": 0}
         self._before_update: Callable[[], None] = lambda: None
@@ -94,11 +93,12 @@ class Learner:
         """Returns the figures of all ranks together."""
         config, layout = self._config, self.layout
         losses, sums, counts = [], defaultdict[str, Any](float), Counter[str]()
+        keeping = self._keeper_of_activations(pieces)
         with self.policy.running(), replaced(self._layers):
             for piece in pieces:
                 with layout.accumulating(is_last=piece is pieces[-1]):
                     arguments = config.rollout.temperature, self._needs_entropy, piece.head_chunks
-                    with phase("forward"):
+                    with phase("forward"), keeping():
                         scores = layout.module(piece.batch, *arguments)
                         loss, figures = policy_loss(piece.tokens(scores), batch.totals, config.loss, self._custom)
                     # Ranks average their gradients. A loss that is not finite spoils them, so that all ranks skip.
@@ -172,6 +172,12 @@ class Learner:
             for piece, counts in zip(pieces, zip_longest([1], *chunks, fillvalue=1), strict=True):
                 piece.head_chunks = max(counts)
         return pieces
+
+    def _keeper_of_activations(self, pieces: Sequence[Piece]) -> Callable[[], AbstractContextManager[None]]:
+        if not self._tunes_for_cpu:
+            return nullcontext
+        per_token = self.policy.activation_bytes_per_token(self._config.optim.activation_checkpointing)
+        return Stash(per_token * max(len(piece.batch.tree.ids) for piece in pieces), self.policy).filling
 
     def _token_budget(self, batch: MiniBatch) -> int:
         optim, device = self._config.optim, self.policy.device

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from grpo.models.packing import PADDING, build_tree, pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.models.scores import score
+from grpo.models.stash import Stash
 from tests import tiny
 from tests.tiny import make_model, make_policy, make_response, plain_distributions, random_ids, relative_error
 
@@ -30,7 +33,7 @@ def uneven_responses(lead=13, longest=30):
     ]
 
 
-def assert_matches_plain(policy, responses, budget=10_000, tolerance=1e-5, **options):
+def assert_matches_plain(policy, responses, budget=10_000, tolerance=1e-5, keeping=nullcontext, **options):
     """Log-probs, entropies, and the gradient of a randomly weighted sum of both."""
     generator = torch.Generator().manual_seed(0)
     weights = [torch.randn(2, int(one.loss_mask.sum()), generator=generator).to(policy.device) for one in responses]
@@ -44,7 +47,8 @@ def assert_matches_plain(policy, responses, budget=10_000, tolerance=1e-5, **opt
     gradient = tiny.take_gradient(policy)
     with policy.running(), replaced(options.pop("layers", {})):
         for batch in pack(responses, budget):
-            scores = torch.stack(policy(batch, 0.7, entropy_grad=True, **options))
+            with keeping():
+                scores = torch.stack(policy(batch, 0.7, entropy_grad=True, **options))
             (scores * torch.cat([weights[index] for index in batch.indices], 1)).sum().backward()
             assert relative_error(scores, torch.cat([expected[index] for index in batch.indices], 1)) < tolerance
     assert relative_error(tiny.take_gradient(policy), gradient) < tolerance
@@ -203,3 +207,24 @@ def test_gradients_added_in_place_are_the_same(kind):
     responses = [*uneven_responses(), make_response([5, tiny.PAD, 6], [tiny.PAD, 7])]
     layers = {**checkpointed_layers(policy), **accumulating_layers(policy)}
     assert_matches_plain(policy, responses, budget=25, layers=layers, head_chunks=2)
+
+
+@pytest.mark.parametrize("room", [20_000, 10**7])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gpt2"])
+def test_stashed_activations_give_the_same_gradient(kind, room, monkeypatch):
+    monkeypatch.setattr("grpo.models.stash._SIZES", range(1, 2**25))
+    policy = make_policy(make_model(kind))
+    stash, layers = Stash(room, policy), accumulating_layers(policy)
+    assert_matches_plain(policy, uneven_responses(), budget=60, keeping=stash.filling, layers=layers, head_chunks=2)
+    assert 0 < stash.used < room + 64
+
+
+def test_a_stash_holds_no_weight_no_tensor_twice_and_nothing_that_is_cheap_to_remake():
+    policy = make_policy(make_model(intermediate_size=96))
+    (batch,) = pack([make_response([5] * 1024, [6])], 2000)
+    stash = Stash(10**8, policy)
+    with policy.running(), replaced(accumulating_layers(policy)), stash.filling():
+        policy(batch)
+    # A layer: two norms' inputs, queries, keys and values, attention's result in two layouts, and the MLP's two halves.
+    floats = 2 * (2 * 32 + 32 + 16 + 16 + 2 * 32 + 2 * 96) + 32
+    assert stash.used == 1024 * floats * 4

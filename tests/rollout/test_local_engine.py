@@ -198,6 +198,17 @@ def test_even_draws_give_the_distribution(settings, weights):
     assert not counts[np.array(weights) == 0].any()
 
 
+@pytest.mark.parametrize("vocabulary", [1024, 5000])
+def test_draws_in_a_large_vocabulary_pick_the_tokens_that_a_running_sum_does(vocabulary):
+    generator = np.random.default_rng(0)
+    weights = generator.random(vocabulary) * (generator.random(vocabulary) < 0.5)
+    weights[:300] = weights[520:790] = weights[-3:] = 0
+    draws = np.array([0, 1 - 2**-53, *generator.random(500)])
+    logits = torch.tensor(weights).log().float().repeat(len(draws), 1)
+    tokens, _ = sample(logits, Sampling(1), torch.tensor(draws))
+    assert tokens.tolist() == np.searchsorted(weights.cumsum(), draws * weights.cumsum()[-1], "right").tolist()
+
+
 def test_a_failing_model_fails_its_requests(loop):
     with pytest.raises(IndexError):
         generate(loop, make_policy(make_model()), [Request(np.array([1, 9999], np.int32), UNEVEN, 0)])

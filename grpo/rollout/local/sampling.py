@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from grpo.rollout.engine import Request, Sampling
 from grpo.runtime.records import FinishReason
 
-# Sampling holds a row's logits, log-probs, probabilities and their fp64 running sum; top-p sorts them too.
+# Sampling holds a row's logits, log-probs, probabilities and a padded copy; top-p sorts them too.
 BYTES_PER_LOGIT = 40
+_BLOCK = 256
 
 
 class Draft:
@@ -63,10 +65,27 @@ def sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, T
     if sampling.temperature == 0:
         tokens = logprobs.argmax(-1, keepdim=True)
     else:
-        cumulative = _truncated(logprobs.exp(), sampling).cumsum(-1, dtype=torch.float64)
-        tokens = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
-        tokens.clamp_(max=logits.shape[-1] - 1)  # NaN logits find no token; the learner skips such a step
+        tokens = _search_by_blocks(_truncated(logprobs.exp(), sampling), draws[:, None])
     return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+
+
+def _search_by_blocks(weights: Tensor, draws: Tensor) -> Tensor:
+    """A block, and then a token in it: a running sum over the whole vocabulary is a tenth of a CPU's decoding."""
+    rows, vocabulary = weights.shape
+    blocks = (pad(weights, (0, spare)) if (spare := -vocabulary % _BLOCK) else weights).view(rows, -1, _BLOCK)
+    block, draws = _search(blocks.sum(-1), draws)
+    place, _ = _search(blocks.take_along_dim(block[..., None], 1)[:, 0], draws)
+    return (block * _BLOCK + place).clamp_(max=vocabulary - 1)
+
+
+def _search(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """The column in which each draw falls, and how far through that column's weight, in [0, 1)."""
+    edges = pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
+    points = draws * edges[:, -1:]
+    # NaN logits find no column; the learner skips such a step.
+    column = (torch.searchsorted(edges, points, right=True) - 1).clamp_(0, weights.shape[1] - 1)
+    start, end = edges.gather(1, column), edges.gather(1, column + 1)
+    return column, ((points - start) / (end - start)).clamp_(max=1 - 2**-53)
 
 
 def _truncated(probabilities: Tensor, sampling: Sampling) -> Tensor:
