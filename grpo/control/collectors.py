@@ -13,7 +13,6 @@ from torch import Tensor
 from grpo.buffer import DetachedReplayBuffer
 from grpo.control.config import RunnerConfig
 from grpo.control.envs import Envs, Layout, Step
-from grpo.control.extras import require
 from grpo.control.policy import Policy
 from grpo.control.sac import SAC
 from grpo.curriculum.stream import Outcome
@@ -21,6 +20,7 @@ from grpo.models.hardware import visible_gpus
 from grpo.runtime import cluster
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError, UserError, brief
+from grpo.runtime.extras import require
 from grpo.runtime.interrupts import signals_deferred
 from grpo.runtime.seeds import derive_seed
 
@@ -40,7 +40,7 @@ class Collectors:
         settings = config.collectors
         if not callable(make_env):
             raise UserError("With collectors.count set, env must be a function from a collector's number to a VecEnv.")
-        require("tensordict")
+        require("control", "tensordict")
         self._varies = bool(config.curriculum.parameters)
         self._length = max(1, (settings.max_staleness + 1) // 2)
         self._depth = 2 if settings.max_staleness else 1

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from grpo.control.extras import require
 from grpo.control.policy import Policy
+from grpo.runtime.extras import require
 from grpo.runtime.files import written_aside
 
 MODULES = ("onnx", "onnxscript")
@@ -15,7 +15,7 @@ MODULES = ("onnx", "onnxscript")
 
 def export_onnx(policy: Policy, path: Path) -> None:
     """From `obs` [batch, features] to `actions` [batch, joints], in float32."""
-    require(*MODULES)
+    require("control", *MODULES)
     example = torch.zeros(2, len(policy.normalizer.mean))  # a batch of 1 would be taken for fixed
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it reports each torchvision operator that it lacks
     with warnings.catch_warnings(action="ignore", category=FutureWarning):

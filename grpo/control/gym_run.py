@@ -12,7 +12,6 @@ import torch
 
 from grpo.control import export
 from grpo.control.config import GymConfig, RunnerConfig
-from grpo.control.extras import require
 from grpo.control.loop import Loop, share_of
 from grpo.control.metrics import show
 from grpo.control.tasks import set_tasks
@@ -21,6 +20,7 @@ from grpo.curriculum.space import Space
 from grpo.runtime.config import check_unchanged
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
+from grpo.runtime.extras import require
 from grpo.runtime.files import written_aside
 from grpo.runtime.launch import join_plain_ranks
 from grpo.runtime.progress import StepBar
@@ -36,7 +36,7 @@ _EPISODES_AVERAGED = 10  # or one for each environment
 
 def train(config: GymConfig) -> None:
     """Every rank calls it."""
-    require("gymnasium", *export.MODULES)
+    require("control", "gymnasium", *export.MODULES)
     check_installed(config.report_to)
     from grpo.control.gym_env import GymEnv, evaluate
 

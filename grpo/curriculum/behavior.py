@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from importlib.util import find_spec
 from statistics import fmean
 from typing import Any, Protocol
 
@@ -13,6 +12,7 @@ from grpo.curriculum.config import TaskSettings
 from grpo.curriculum.learnability import Learnability, success_rate, widened
 from grpo.curriculum.space import Parameters, Points, Space, as_number
 from grpo.runtime.errors import UserError
+from grpo.runtime.extras import require
 from grpo.runtime.seeds import derive_seed
 
 
@@ -26,8 +26,8 @@ class Behavior:
     """Proposals follow from the seed, the number of earlier requests and the results, which are all its state."""
 
     def __init__(self, settings: TaskSettings, seed: int) -> None:
-        if settings.sampler == "active" and find_spec("botorch") is None:
-            raise UserError("The active sampler needs BoTorch. Run pip install '.[curriculum]' in grpo's folder.")
+        if settings.sampler == "active":
+            require("curriculum", "botorch", user="The active sampler")
         self._settings, self._seed, self.space = settings, seed, Space(settings.parameters)
         self._requests = self._rounds = 0
         self._waiting: list[list[float]] = []  # of the round under way: a point, then its performance

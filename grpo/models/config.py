@@ -1,6 +1,6 @@
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from grpo.runtime.config import Section
 
@@ -17,7 +17,7 @@ class LoadingConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: NonNegativeInt = 0
+    rank: int = Field(default=0, ge=0, le=2**16)
     """The rank of a new adapter; 0 trains all weights. A `model` that is an adapter goes on training as it is."""
     alpha: PositiveInt | None = None
     """The adapter's output is scaled by alpha / rank. Default: twice the rank."""

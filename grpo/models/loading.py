@@ -85,7 +85,8 @@ def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | No
             config = AutoConfig.from_pretrained(base, revision=at, trust_remote_code=False)
         tokenizer = _own_tokenizer(name, revision, adapter) if tokenizer is None else tokenizer
     except (OSError, ValueError) as error:
-        raise UserError(f"Cannot load the model or tokenizer {name!r}. {brief(error)}") from None
+        how = "" if loaded or Path(name).is_dir() else ": there is no such folder, so it was taken for a Hub id"
+        raise UserError(f"Cannot load the model or tokenizer {name!r}{how}. {brief(error)}") from None
     if not loaded and (config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
     rows = known = config.get_text_config().vocab_size

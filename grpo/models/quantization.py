@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,11 +12,11 @@ from transformers.pytorch_utils import Conv1D
 from grpo.models.config import LoadingConfig
 from grpo.models.forwards import Forwards
 from grpo.runtime.errors import UserError
+from grpo.runtime.extras import require
 
 
 def check_bitsandbytes(what: str) -> None:
-    if find_spec("bitsandbytes") is None:
-        raise UserError(f"{what} needs bitsandbytes. Run pip install '.[qlora]' in grpo's folder.")
+    require("qlora", "bitsandbytes", user=what)
 
 
 def quantization_of(config: Any) -> dict[str, Any]:

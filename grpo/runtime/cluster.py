@@ -9,11 +9,11 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from grpo.runtime.errors import UserError, brief
+from grpo.runtime.extras import require
 from grpo.runtime.interrupts import signals_handled
 
 LOOPBACK = "127.0.0.1"
@@ -33,18 +33,13 @@ def check_not_forked() -> None:
         )
 
 
-def check_installed() -> None:
-    if find_spec("ray") is None:
-        raise UserError("This needs Ray. Run pip install '.[ray]' in grpo's folder.")
-
-
 def is_connected() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 def connect(address: str | None = None, cpus: int = 1, gpus: Sequence[str] = ()) -> Any:
     """Returns the `ray` module. A connection that this process already has is kept. `cpus` and `gpus` size our own."""
-    check_installed()
+    require("ray")
     check_not_forked()
     import ray
 

@@ -3,19 +3,18 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from accelerate.tracking import TensorBoardTracker, WandBTracker
 
 from grpo.runtime.errors import UserError, brief
+from grpo.runtime.extras import require
 
 
 def check_installed(names: Sequence[str], setting: str = "report_to") -> None:
     for name in names:
-        if find_spec(name) is None:
-            raise UserError(f"{setting}: {name} is not installed. Run: pip install {name}")
+        require(name, user=setting)
 
 
 @contextmanager

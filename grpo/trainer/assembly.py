@@ -24,10 +24,10 @@ from grpo.rollout.local.decoding import SpreadDecoding
 from grpo.rollout.scheduler import Scheduler
 from grpo.rollout.vllm.inspection import check_attached
 from grpo.rollout.vllm.plan import Plan, plan_servers
-from grpo.runtime import cluster
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.event_loop import BackgroundLoop
+from grpo.runtime.extras import require
 from grpo.runtime.ranks import Ranks
 from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
@@ -150,7 +150,7 @@ class Assembly:
         if config.rollout.ray.workers:
             if episodes:
                 raise UserError("Episodes of several turns do not run on Ray workers. Set rollout.ray.workers to 0.")
-            cluster.check_installed()
+            require("ray", user="rollout.ray")
             from grpo.rollout.remote.assembly import check_workers
 
             check_workers(config.rollout, rewards, device, local_ranks)

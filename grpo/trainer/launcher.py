@@ -2,12 +2,12 @@
 
 import os
 from datetime import timedelta
-from importlib.util import find_spec
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
 
 from grpo.runtime.errors import UserError
+from grpo.runtime.extras import require
 from grpo.runtime.launch import check_gpu_count, check_that_one_process_was_meant, is_on, keep_on_loopback
 from grpo.runtime.ranks import Ranks
 from grpo.trainer.config import GRPOConfig
@@ -24,8 +24,7 @@ def join_ranks(config: GRPOConfig) -> tuple[Accelerator, Ranks]:
     check_gpu_count()
     keep_on_loopback(nccl_too=not config.rollout.vllm.urls and not config.rollout.ray.address)
     if wants_zero:
-        if find_spec("deepspeed") is None:
-            raise UserError("This launch needs DeepSpeed. Run pip install '.[deepspeed]' in grpo's folder.")
+        require("deepspeed", user="This launch")
         from grpo.trainer.zero import before_joining
 
         before_joining()

@@ -1,9 +1,11 @@
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
 from grpo.rewards.config import FunctionName
 from grpo.runtime.config import Section
+
+_FP32_MAX = 3.4e38
 
 
 class LossConfig(Section):
@@ -13,9 +15,9 @@ class LossConfig(Section):
     """The weight of the KL term towards the starting policy."""
     use_bias_correction_kl: bool = False
     """Multiplies each token's KL term by current / old, which makes its gradient that of the KL itself."""
-    epsilon: PositiveFloat = 0.2
+    epsilon: float = Field(default=0.2, gt=0, le=_FP32_MAX)
     """The ratio is clipped below at 1 - epsilon."""
-    epsilon_high: PositiveFloat | None = None
+    epsilon_high: float | None = Field(default=None, gt=0, le=_FP32_MAX)
     """The ratio is clipped above at 1 + epsilon_high. Default: `epsilon`."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """Whether the clipped ratio is each token's own, or the geometric mean over its response."""
@@ -31,7 +33,7 @@ class LossConfig(Section):
     """`normalize_then_sum` scales each reward in its group and their sum over the batch, whatever `scale_rewards`."""
     reward_std: Literal["population", "sample"] = "population"
     """That deviation: `population` (n, + 1e-8), or TRL's `sample` (n - 1, + 1e-4)."""
-    importance_cap: float | None = Field(default=2.0, ge=1)
+    importance_cap: float | None = Field(default=2.0, ge=1, le=_FP32_MAX)
     """The most that the weight old / sampler can be; null: no such weight."""
 
     @field_validator("scale_rewards", mode="before")

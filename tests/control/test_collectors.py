@@ -43,7 +43,7 @@ def test_steps_arrive_whole_in_order_and_within_the_bound(tmp_path):
     # Rounds of two steps, each handed out a round ahead. What was collected before the load is not used.
     assert [row["staleness/max"] for row in rows] == [0, 1, 2, 3, 2, 3, 2, 3, 2, 0]
     assert state["optimizers"]["critics"]["0"]["step"] == 3 * 8
-    assert rows[0]["Episode/tick"] == 1.5
+    assert [row["Episode/tick"] for row in rows[:9]] == list(range(1, 10))
     # Of each collector's second environment: the time, the two-step return, the discount and the next time.
     stored = [[row[0], *row[2:]] for row in replay_rows(state)]
     for first, pay in ((1, 1), (3, 2)):

@@ -106,7 +106,7 @@ def test_a_language_models_run_is_not_resumed(tmp_path, capsys):
 def test_a_missing_extra_is_named(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert sac(tmp_path, "--env Toy-v0") == 2
-    assert "needs onnxscript. Run pip install '.[control]'" in capsys.readouterr().err
+    assert "needs onnxscript. Run pip install 'grpo[control]'" in capsys.readouterr().err
 
 
 def test_help_imports_nothing_heavy():

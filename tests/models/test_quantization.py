@@ -178,5 +178,5 @@ def test_auto_takes_the_local_engine_on_a_gpu(base, capsys):
 @pytest.mark.parametrize("settings", [QLORA, {"optim": {"optimizer": "adamw_8bit"}}])
 def test_a_missing_extra_is_named(base, settings, tmp_path, no_weights, monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    with pytest.raises(UserError, match=r"pip install '\.\[qlora\]'"):
+    with pytest.raises(UserError, match=r"pip install 'grpo\[qlora\]'"):
         make_trainer(base, tmp_path, **settings)

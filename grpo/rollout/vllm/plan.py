@@ -17,6 +17,7 @@ from grpo.rollout.config import RolloutConfig, VllmConfig
 from grpo.rollout.probe import PROBE_LENGTH
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
+from grpo.runtime.extras import install_command
 
 _LORA_RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
 _BEYOND_PLAIN_LORA = ("use_dora", "modules_to_save", "trainable_token_indices", "lora_bias", "alora_invocation_tokens")
@@ -76,7 +77,7 @@ def plan_servers(
     if not executable and not config.urls and not (rollout.ray.address and rollout.engine == "vllm"):
         obstacle = (
             f"there is no program {config.executable!r}. "
-            "Install it with pip install '.[vllm]' in grpo's folder, or set rollout.vllm.executable"
+            f"Install it with {install_command('vllm')}, or set rollout.vllm.executable"
         )
     if is_quantized:
         obstacle = "it would not sample from the quantised weights that the learner has"
