@@ -19,10 +19,14 @@ def fused_layers(model: nn.Module) -> Forwards:
 
 
 def accumulating_layers(model: nn.Module) -> Forwards:
-    """They add to a gradient that exists rather than make another. DDP's and ZeRO's hooks would miss that."""
+    """They add to a gradient that exists rather than make another. Hooks, such as DDP's, would miss that."""
     kinds = {nn.Linear: _linear, nn.Embedding: _embedding}
     layers: list[Any] = [one for one in model.modules() if type(one) in kinds and "forward" not in vars(one)]
-    return {layer: partial(kinds[type(layer)], layer) for layer in layers if layer.weight.requires_grad}
+    return {layer: partial(kinds[type(layer)], layer) for layer in layers if _trains_unwatched(layer.weight)}
+
+
+def _trains_unwatched(weight: Tensor) -> bool:
+    return weight.requires_grad and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
 def _norm(layer: Any, inputs: Tensor) -> Tensor:

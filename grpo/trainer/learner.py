@@ -61,8 +61,6 @@ class Learner:
         is_alone = ranks.count == 1 and not layout.zero_stage
         is_fp32_on_cpu = self.policy.device.type == "cpu" and self.policy.compute_dtype == torch.float32
         self._tunes_for_cpu = is_alone and self.policy.fast and is_fp32_on_cpu
-        if self._tunes_for_cpu:
-            self._layers = {**self._layers, **accumulating_layers(self.policy)}
         self._skips = {"total": 0, "in_a_row": 0}
         self._before_update: Callable[[], None] = lambda: None
         # Other ranks would be waiting inside a collective, and ZeRO would hold part of a gradient.
@@ -94,12 +92,14 @@ class Learner:
         config, layout = self._config, self.layout
         losses, sums, counts = [], defaultdict[str, Any](float), Counter[str]()
         keeping = self._keeper_of_activations(pieces)
-        with self.policy.running(), replaced(self._layers):
+        accumulating = accumulating_layers(self.policy) if self._tunes_for_cpu else {}  # a callback may freeze some
+        with self.policy.running(), replaced({**self._layers, **accumulating}):
             for piece in pieces:
                 with layout.accumulating(is_last=piece is pieces[-1]):
                     arguments = config.rollout.temperature, self._needs_entropy, piece.head_chunks
-                    with phase("forward"), keeping():
-                        scores = layout.module(piece.batch, *arguments)
+                    with phase("forward"):
+                        with keeping():
+                            scores = layout.module(piece.batch, *arguments)
                         loss, figures = policy_loss(piece.tokens(scores), batch.totals, config.loss, self._custom)
                     # Ranks average their gradients. A loss that is not finite spoils them, so that all ranks skip.
                     with phase("backward"):
