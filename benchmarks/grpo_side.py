@@ -31,7 +31,7 @@ def train(workload: Workload, engine: str = "local", lora_rank: int = 0) -> list
                 "max_completion_length": workload.new_tokens,
             },
         )
-        trainer = GRPOTrainer(workload.model, workload.reward, args, workload.rows)
+        trainer = GRPOTrainer(workload.model, workload.reward, args, workload.rows, callbacks=workload.callbacks)
         trainer.train()
         config = AutoConfig.from_pretrained(workload.model)
         itemsize = {"fp32": 4, "bf16": 2}[RunFolder(folder).facts()["precision"]]

@@ -11,19 +11,24 @@ from grpo.data.builtin import sums
 from grpo.rewards import math_answer
 
 
+def quickstart_workload(seed: int, steps: int) -> tuple[Workload, list[dict[str, str]]]:
+    """Also returns the other sums, shuffled."""
+    config, shuffled = read_config([]), random.Random(seed).sample(sums(), len(sums()))
+    per_step, new_tokens = config.rollout.prompts_per_step, config.rollout.max_completion_length
+    rows = [{**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in shuffled[: steps * per_step]]
+    workload = Workload(rows, math_answer, new_tokens, steps, config.optim.learning_rate, seed, per_step)
+    return workload, shuffled[len(rows) :]
+
+
 def main() -> None:
-    quickstart = read_config([])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
-    parser.add_argument("--steps", type=int, default=quickstart.max_steps)
+    parser.add_argument("--steps", type=int, default=read_config([]).max_steps)
     parser.add_argument("--trl-precision", choices=["fp32", "bf16"], default="fp32")
     args = parser.parse_args()
     curves: dict[str, list[list[float]]] = {"grpo": [], "trl": []}
     for seed in args.seeds:
-        chosen = random.Random(seed).sample(sums(), args.steps * quickstart.rollout.prompts_per_step)
-        rows = [{**row, "prompt": [{"role": "user", "content": row["prompt"]}]} for row in chosen]
-        new_tokens, rate = quickstart.rollout.max_completion_length, quickstart.optim.learning_rate
-        workload = Workload(rows, math_answer, new_tokens, args.steps, rate, seed, quickstart.rollout.prompts_per_step)
+        workload, _ = quickstart_workload(seed, args.steps)
         for side, settings in (("grpo", {}), ("trl", {"precision": args.trl_precision, "micro_batch": 16})):
             result = measure(side, workload, **settings)
             curves[side].append([step["reward"] for step in result.steps])

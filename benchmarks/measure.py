@@ -21,6 +21,7 @@ class Result:
     steps: list[dict[str, Any]]
     responses_per_step: int
     peak_gb: float
+    callback: Any  # the workload's, with what it saw
 
     @property
     def seconds_per_step(self) -> float:
@@ -55,4 +56,5 @@ def measure_here(side: str, workload: Workload, **settings: Any) -> Result:
     steps = import_module(f"benchmarks.{side}_side").train(workload, **settings)
     finished.set()
     own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Result(steps, workload.group_size * workload.prompts_per_step, (own + max(children)) / 1e9)
+    peak_gb = (own + max(children)) / 1e9
+    return Result(steps, workload.group_size * workload.prompts_per_step, peak_gb, workload.callback)

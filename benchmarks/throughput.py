@@ -1,7 +1,9 @@
 """Completion tokens per second of a whole step on a CPU, beside TRL's best and beside the machine's limits."""
 
 import argparse
+import json
 from itertools import product
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -14,6 +16,7 @@ from grpo.models.hardware import best_precision
 # For each workload: solved examples in the lead, new tokens, and the ratio to reach.
 WORKLOADS = {"0-shot": (0, 128, 2.5), "4-shot": (4, 64, 7.0)}
 PEAK_GB = 5
+RESULTS = Path("runs/throughput")
 
 
 def main() -> None:
@@ -32,7 +35,7 @@ def main() -> None:
     for name in args.workloads:
         shots, new_tokens, target = WORKLOADS[name]
         workload = workloads.gsm8k(problems, shots, new_tokens, args.steps)
-        settings, ours, ratios = list(product(args.trl_precisions, args.trl_micro_batches)), [], []
+        settings, ours, theirs = list(product(args.trl_precisions, args.trl_micro_batches)), [], []
         for _ in range(args.repeats):
             ours.append(report(f"{name} grpo", measure("grpo", workload)))
             peers = {}
@@ -40,10 +43,15 @@ def main() -> None:
                 peer = measure("trl", workload, precision=precision, micro_batch=size)
                 peers[precision, size] = report(f"{name} TRL {precision} x{size}", peer)
             settings = [max(peers, key=lambda key, peers=peers: peers[key].tokens_per_second)]
-            ratios.append(ours[-1].tokens_per_second / peers[settings[0]].tokens_per_second)
+            theirs.append(peers[settings[0]].tokens_per_second)
+        speeds = [result.tokens_per_second for result in ours]
+        ratios = [own / peer for own, peer in zip(speeds, theirs, strict=True)]
         steps = [step for result in ours for step in result.steps]
         assert not any(step["frac_reward_zero_std"] for step in steps), "a flat group was skipped"
-        for phase, figures in phase_table(steps, machine).items():
+        phases = phase_table(steps, machine)
+        RESULTS.mkdir(parents=True, exist_ok=True)
+        (RESULTS / f"{name}.json").write_text(json.dumps({"grpo": speeds, "TRL": theirs, "phases": phases}))
+        for phase, figures in phases.items():
             print(f"  {phase:10}", *(f"{label} {seconds:6.2f}" for label, seconds in figures.items()))
         share, peak = training_share(steps, machine), max(result.peak_gb for result in ours)
         ratio, least_share = median(ratios), 0.5 if has_bf16 else 0.7

@@ -54,7 +54,7 @@ def train(workload: Workload, precision: str, micro_batch: int, engine: str = "l
             disable_tqdm=True,
         )
         rows = Dataset.from_list(workload.rows)
-        trainer = GRPOTrainer(workload.model, workload.reward, args, rows, callbacks=[clock])
+        trainer = GRPOTrainer(workload.model, workload.reward, args, rows, callbacks=[clock, *workload.callbacks])
         trainer.train()
     logs = [log for log in trainer.state.log_history if "reward" in log]
     return [{**log, "step_time": seconds} for log, seconds in zip(logs, clock.seconds, strict=True)]

@@ -27,6 +27,11 @@ class Workload:
     prompts_per_step: int = PROMPTS_PER_STEP
     group_size: int = GROUP_SIZE
     model: str = MODEL
+    callback: Any = None
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return [self.callback] if self.callback else []
 
 
 def checksum(completion_ids: list[list[int]], **_: Any) -> list[float]:
