@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
-from grpo.data.files import Row
+from grpo.data.rows import Row
 from grpo.data.streams import Stream
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from grpo.data.cells import BadRow, are_messages, check_text, unpacked
-from grpo.data.files import column_key
+from grpo.data.rows import column_key
 from grpo.runtime.records import Prompt
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from grpo.data.config import DataConfig, MixedSet
-from grpo.data.files import Row
+from grpo.data.rows import Row
 from grpo.data.tables import Part, Table, sample
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from grpo.data.files import Row
+from grpo.data.rows import Row
 from grpo.data.sources import Placed, tidied
 from grpo.runtime.errors import UserError, brief
 

@@ -184,7 +184,7 @@ def _constant_rewards(run: _History) -> Iterator[Diagnosis]:
         if (value := _only_value(run.recent, name)) is None:
             continue
         # One that used to vary may have been mastered, as a format is.
-        if _only_value(run.first, name) == value or _mean(run.recent, "reward") < _mean(run.first, "reward"):
+        if _only_value(run.first, name) == value or run.has_risen(run.recent, run.first):
             yield Diagnosis(
                 f"constant_reward/{name}",
                 f"The reward {name} is constant",

@@ -10,9 +10,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import yaml
+from grpo.runtime.yaml_text import dump_yaml
 
-from grpo.data.files import Row
+from grpo.data.rows import Row
 from grpo.evaluation.config import Evaluation
 from grpo.rewards.functions import Reward
 from grpo.rewards.service import Service
@@ -60,7 +60,7 @@ class EvaluationFolder:
             versions = {name: version(name) for name in ("grpo", "torch", "transformers")}
             record = {"format_version": FORMAT_VERSION, "command": self._command, "versions": versions}
             write_text(self._record, [json.dumps(record | {"identity": identity}, indent=2), "\n"])
-            write_text(self.path / "config.yaml", [yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)])
+            write_text(self.path / "config.yaml", [dump_yaml(settings)])
             try:
                 with interrupts.caught(), interrupts.allowed():
                     yield

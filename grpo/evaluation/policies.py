@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
-from grpo.data.files import Row
+from grpo.data.rows import Row
 from grpo.data.splits import open_table_to_measure
 from grpo.evaluation.config import EvalConfig
 from grpo.evaluation.display import show_policies

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from grpo.data.files import Row
+from grpo.data.rows import Row
 from grpo.evaluation.groups import Groups
 from grpo.evaluation.pairs import Pairs
 from grpo.evaluation.rewardbench import RewardBench2, rewardbench_sections

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grpo.data.files import Row
+from grpo.data.rows import Row
 
 # Each subset's weight is its size there, but for math-prm, which is made to count as much as code.
 _SECTIONS = {

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import combinations, islice
 from typing import Any
 
-from grpo.data.files import Row, read_json
+from grpo.data.rows import Row
+from grpo.data.json_files import read_json
 from grpo.data.preferences import Example
 from grpo.evaluation.config import EvalRewardConfig
 from grpo.evaluation.display import progress, show_rewards

@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2.utils import htmlsafe_json_dumps
 
+from grpo.data.cells import are_messages
 from grpo.report.runs import Row, Run, number
 
 _BYTES = 8_000_000  # in the page, for all runs
@@ -67,8 +68,9 @@ def _groups(rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def _response(row: Row) -> Row:
+    messages = (row.get("extras") or {}).get("messages")  # an episode's, or whatever a reward logged under that name
     return {
-        "text": _text((row.get("extras") or {}).get("messages") or row.get("completion")),
+        "text": _text(messages if are_messages(messages) else row.get("completion")),
         "reward": number(row.get("reward")),
         "advantage": number(row.get("advantage")),
         "parts": _parts(row.get("rewards") or {}),

@@ -10,6 +10,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+from grpo.evaluation import folder as evaluation_folder
+from grpo.runtime import run_folder
 from grpo.runtime.config import read_yaml
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import check_format, open_text
@@ -19,7 +21,6 @@ Row = dict[str, Any]
 KINDS = {"grpo": "GRPO", "sac": "SAC", "eval": "Policy evaluation", "eval-reward": "Reward evaluation"}
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#c026d3", "#ca8a04", "#0891b2", "#dc2626", "#7c3aed", "#65a30d", "#78350f")
 
-_NEWEST_FORMAT = 1  # of run.json, evaluation.json and results.json
 _KIND_KEYS = {"run.json": "algorithm", "evaluation.json": "command"}
 
 
@@ -104,7 +105,7 @@ def _read_record(path: Path) -> Row:
         record = _parsed(file.read())
     if not record or not isinstance(found := record.pop("format_version", None), int):
         raise UserError(f"{path} is damaged, or another program's.")
-    check_format(path, found, _NEWEST_FORMAT)
+    check_format(path, found, (run_folder if path.name == "run.json" else evaluation_folder).FORMAT_VERSION)
     return record
 
 

@@ -36,7 +36,7 @@ def _score(text: str, gold: str) -> float | None:
 
     if not gold:
         return None
-    # Its time limit is a signal, which only the main thread can take. Training always calls from one.
+    # Its time limit is a signal, which only the main thread can take. A scoring worker calls from its own.
     seconds = _SECONDS_PER_ANSWER if threading.current_thread() is threading.main_thread() else None
     delimited = "\\boxed" in gold or re.search(r"\$.+\$|\\[(\[]", gold)
     try:

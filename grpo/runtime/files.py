@@ -21,8 +21,9 @@ def open_text(path: Path) -> Iterator[TextIO]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             yield file
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from None
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 30) : error.end + 10].decode(errors="replace")
+        raise UserError(f"{path} is not UTF-8 text, at {near!r}. Save it with the UTF-8 encoding.") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from grpo.runtime.console import warn
+from grpo.runtime.errors import brief
+
 _clocks: list["_Clock"] = []
 
 
@@ -74,5 +77,8 @@ def traced(path: Path | None) -> Iterator[None]:
 
     with torch.profiler.profile() as profile:
         yield
-    path.parent.mkdir(exist_ok=True)
-    profile.export_chrome_trace(str(path))
+    try:
+        path.parent.mkdir(exist_ok=True)
+        profile.export_chrome_trace(str(path))
+    except (OSError, RuntimeError) as error:  # the weights have moved, so failing here would lose the step
+        warn(f"Cannot write {path}. {brief(error)}")

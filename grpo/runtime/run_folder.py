@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from grpo.runtime.checkpoint import Checkpoints
@@ -17,6 +16,7 @@ from grpo.runtime.config import flatten
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import DiskFull, UserError
 from grpo.runtime.files import append_text, check_format, clear_leftovers, json_line, needing_room, write_text
+from grpo.runtime.yaml_text import dump_yaml
 
 FORMAT_VERSION = 1
 
@@ -93,7 +93,7 @@ class RunFolder:
 
     def describe(self, config: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         self.write_facts({"algorithm": self._algorithm, **facts})
-        write_text(self.path / "config.yaml", [yaml.safe_dump(config, sort_keys=False, allow_unicode=True)])
+        write_text(self.path / "config.yaml", [dump_yaml(config)])
 
     def note_changes(self, step: int, before: Mapping[str, Any], config: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Says which settings differ after `step`. Returns all such changes, since `config.yaml` keeps the last."""

@@ -1,4 +1,4 @@
-"""Parses a user's YAML, within limits."""
+"""Parses a user's YAML within limits, and writes YAML that parses to the same values."""
 
 import re
 from itertools import islice
@@ -48,11 +48,20 @@ class _Loader(yaml.SafeLoader):
         return int(node.value) if node.value.lstrip("+-").isdecimal() else super().construct_yaml_int(node)
 
 
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 # YAML 1.1 takes 1e-3 for text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+    )
+
+
+def dump_yaml(values: Any) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def parse_yaml(text: str, name: object) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 import torch
+from rich.filesize import decimal
 
 from grpo.buffer import GroupBufferEntry
 from grpo.models.weights import whole_shape
@@ -91,21 +92,22 @@ class DryRun(CommandTrainer):
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 children += child.memory_info().rss
-        line = f"Memory{' of rank 0' * (self._ranks.count > 1)}: {_size(own)} at its peak"
-        line += f", and {_size(children)} in child processes" * bool(children)
-        line += f"; the machine has {_size(psutil.virtual_memory().total)}."
+        line = f"Memory{' of rank 0' * (self._ranks.count > 1)}: {decimal(own)} at its peak"
+        line += f", and {decimal(children)} in child processes" * bool(children)
+        line += f"; the machine has {decimal(psutil.virtual_memory().total)}."
         if device.type == "cuda":
             peak, total = torch.cuda.max_memory_reserved(device), torch.cuda.mem_get_info(device)[1]
-            line += f" On the learner's GPU, {_size(peak)} of {_size(total)}."
+            line += f" On the learner's GPU, {decimal(peak)} of {decimal(total)}."
         return line
 
     def _disk(self, disk: Path) -> str:
         config, weights = self.args, sum(math.prod(whole_shape(one)) for one in self._layout.trained.values())
         checkpoint = weights * (6 if config.optim.optimizer == "adamw_8bit" else 12)  # fp32, and Adam's two moments
-        kept = min(_times_due(config.save_steps, 0, config.max_steps), config.save_total_limit or sys.maxsize)
+        most = (config.save_total_limit or sys.maxsize) + 1  # an old one goes only once a newer one is whole
+        kept = min(_times_due(config.save_steps, 0, config.max_steps), most)
         return (
-            f"Disk: {_size(kept * checkpoint + 4 * weights)} for final/ and {kept} checkpoint{'s' * (kept > 1)} "
-            f"of {_size(checkpoint)}; {_size(shutil.disk_usage(disk).free)} are free."
+            f"Disk: {decimal(kept * checkpoint + 4 * weights)} for final/ and {kept} checkpoint{'s' * (kept > 1)} "
+            f"of {decimal(checkpoint)}, without the logs; {decimal(shutil.disk_usage(disk).free)} are free."
         )
 
 
@@ -144,7 +146,3 @@ def _times_due(interval: int, done: int, last: int) -> int:
 
 def _number(value: float | None) -> str:
     return "none" if value is None else f"{value:.3g}"
-
-
-def _size(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"

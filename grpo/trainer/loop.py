@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from grpo.buffer import GroupBufferEntry
 from grpo.curriculum.stream import choice_metrics
 from grpo.models.checkpoints import describe_model
 from grpo.runtime.console import say
@@ -73,19 +74,12 @@ class Loop:
         if control.should_training_stop:
             self._collect_drafts()
 
-    def _start_engine(self) -> None:
-        engine, facts = self._worker.engine, self._folder.facts()
-        with self._interrupts.allowed():
-            self._events.run(engine.update(self._state.global_step))
-        self._folder.write_facts(facts | {"versions": facts["versions"] | engine.library_versions})
-
     def _step(self) -> dict[str, Any]:
-        scheduler, version, began = self._parts.scheduler, self._state.global_step, time.perf_counter()
+        scheduler, learner, version = self._parts.scheduler, self._parts.learner, self._state.global_step
         early, self._delivered_early = self._delivered_early, 0.0
+        began, steps_left, times = time.perf_counter() - early, self._config.max_steps - version, dict[str, float]()
         self._callbacks.fire("on_step_begin")
-        learner, steps_left = self._parts.learner, self._config.max_steps - version
         trace = self._folder.path / "profiles" / f"step-{version + 1}.json.gz"
-        times: dict[str, float] = {}
         with self._interrupts.allowed(), traced(trace if version + 1 in self._config.profile_steps else None):
             with timed("time/rollout", learner.policy.device, times):
                 batch = scheduler.next_batch(self._worker, version, state_for_rewards(self._state), steps_left)
@@ -93,25 +87,29 @@ class Loop:
             with timed("time/learn", learner.policy.device, times):
                 learned = learner.step(groups, version, before_update=self._begin_update)
         times["time/rollout"] += early
-        step = self._state.global_step = version + 1
-        figures, logged = self._events.call(self._take_stock)
+        self._state.global_step = version + 1
+        row = self._record(groups, learned | times)
+        self._mid_update = False
+        seconds, tokens = time.perf_counter() - began, sum(len(one.ids) for g in groups for one in g.responses)
+        return row | {"step_time": seconds, "tokens_per_second": tokens / seconds}
+
+    def _start_engine(self) -> None:
+        engine, facts = self._worker.engine, self._folder.facts()
+        with self._interrupts.allowed():
+            self._events.run(engine.update(self._state.global_step))
+        self._folder.write_facts(facts | {"versions": facts["versions"] | engine.library_versions})
+
+    def _record(self, groups: list[GroupBufferEntry], learned: dict[str, float]) -> dict[str, Any]:
+        """Logs the step's responses and choices. Returns its metrics."""
+        step, (figures, logged) = self._state.global_step, self._events.call(self._take_stock)
+        outcomes = self._parts.scheduler.outcomes
         self._folder.write_rollouts(step, rollout_rows(groups, step, self._config.max_logged_tokens))
-        self._folder.append_choices(step, scheduler.outcomes)
+        self._folder.append_choices(step, outcomes)
         if self._config.num_completions_to_print and (step in (1, self._config.max_steps) or _every(10, step)):
             self._display.show_samples(groups, self._config.num_completions_to_print)
-        row = {
-            "step": step,
-            "epoch": self._state.epoch,
-            **batch_metrics(groups, version),
-            **choice_metrics(scheduler.outcomes),
-            **learned,
-            **times,
-            **figures,
-        }
-        row |= {name: value for name, value in logged.items() if name not in row}
-        self._mid_update = False
-        seconds, tokens = time.perf_counter() - began + early, sum(len(one.ids) for g in groups for one in g.responses)
-        return row | {"step_time": seconds, "tokens_per_second": tokens / seconds}
+        row = {"step": step, "epoch": self._state.epoch, **batch_metrics(groups, step - 1), **choice_metrics(outcomes)}
+        row |= learned | figures
+        return row | {name: value for name, value in logged.items() if name not in row}
 
     def _take_stock(self) -> tuple[dict[str, float], dict[str, float]]:
         """On the event loop, where groups go on finishing, so that the state and the figures are of one moment."""

@@ -16,7 +16,8 @@ from tests.tiny import make_tokenizer
 CAPPED = """
 import resource, sys
 from pathlib import Path
-from grpo.data.files import read_json, read_table
+from grpo.data.json_files import read_json
+from grpo.data.csv_files import read_table
 from grpo.runtime.config import read_yaml
 from grpo.runtime.errors import UserError
 

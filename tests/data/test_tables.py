@@ -3,7 +3,8 @@ import json
 import pytest
 from datasets import Dataset
 
-from grpo.data import files
+from grpo.data import json_files
+from grpo.data.rows import MAX_ROW_CHARACTERS
 from grpo.data.config import DataConfig
 from grpo.data.splits import open_tables
 from grpo.runtime.errors import UserError
@@ -39,7 +40,10 @@ def read(folder, name, content, **settings):
         ("title.csv", "My sums, version 2\n\n" + CSV),
         ("empty.csv", CSV.replace("NA\n", "NA,,\n\n,\n") + ",\n"),
         ("joined.csv", CSV.replace("NA\n", "NA\nprompt,answer\n")),
+        ("joined_exports.csv", CSV.replace("NA\n", 'NA\n\ufeff"Prompt","Answer",\n')),
         ("clean.jsonl", JSONL),
+        ("joined_exports.jsonl", JSONL.replace("\n{", "\n\ufeff{")),
+        ("typed.jsonl", JSONL.replace('", "answer', '",\n "answer')),
         ("windows.jsonl", "\ufeff\r\n" + JSONL.replace("\n", "\r\n\r\n").replace('"answer"', '"Answer"', 1)),
         ("lines.json", JSONL),
         ("list.json", json.dumps(ROWS, indent=2)),
@@ -74,6 +78,9 @@ def test_json_values_keep_their_types(tmp_path):
         ("a.csv", "prompt,a,a\nq,1,2\n", "two columns named 'a'"),
         ("a.csv", "prompt,answer\n", "has no rows"),
         ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
+        ("a.csv", "prompt\nok\nA café here\n".encode("cp1252"), "not UTF-8 text, at .*A caf. here"),
+        ("a.jsonl", '{"prompt": "q"}\n{"prompt": "r", "prompt": "s"}', "line 2: the key 'prompt' is there twice"),
+        ("a.json", '[{"prompt": "r", "a": 1, "a": 2}]', "line 1, row 1: the key 'a' is there twice"),
         ("a.jsonl", "", "has no rows"),
         ("a.jsonl", '{"prompt": "q"}\n\n{"prompt": }\n', "line 3: not valid JSON"),
         ("a.jsonl", '"just text"', "line 1: expected an object"),
@@ -100,13 +107,13 @@ def test_a_bad_file_names_its_fault(tmp_path, name, content, message):
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
 def test_a_row_past_the_limit_is_refused(tmp_path, name):
     with pytest.raises(UserError, match="longer than the limit"):
-        read(tmp_path, name, "x" * (files.MAX_ROW_CHARACTERS + 1))
+        read(tmp_path, name, "x" * (MAX_ROW_CHARACTERS + 1))
 
 
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_list_longer_than_the_readers_window(tmp_path, monkeypatch, indent):
     rows = [{"prompt": "é" * (1 + number % 37), "answer": [False, -1.5e10, None]} for number in range(200)]
-    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 300)
+    monkeypatch.setattr(json_files, "MAX_ROW_CHARACTERS", 300)
     assert read(tmp_path, "a.json", json.dumps(rows, indent=indent)) == rows
     line = 2 + 8 * 150 if indent else 1
     for long in ("x" * 300, "x" * 3000, [False] * 1000):

@@ -142,6 +142,7 @@ def names(rows, **rollout):
         ([{}, {"entropy": 0.09}], ["entropy_collapse"]),
         ([{}, {"entropy": 0.09, "reward": 0.8}], []),
         ([{}, {"rewards/f/mean": 1.0, "rewards/f/std": 0, "reward": 0.8}], []),
+        ([{}, {"rewards/f/mean": 1.0, "rewards/f/std": 0, "reward": 0.45}], []),
         ([{}, {"rewards/f/mean": 0.0, "rewards/f/std": 0, "reward": 0.1}], ["constant_reward/f"]),
         ([{"entropy": None}, {"entropy": math.nan, "sampling/logprob_gap": math.inf, "reward": None}], []),
     ],
