@@ -5,7 +5,15 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from grpo.data.rows import MAX_COLUMNS, MAX_ROW_CHARACTERS, Row, bounded_lines, column_key, missing_column, too_many_columns
+from grpo.data.rows import (
+    MAX_COLUMNS,
+    MAX_ROW_CHARACTERS,
+    Row,
+    bounded_lines,
+    column_key,
+    missing_column,
+    too_many_columns,
+)
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import open_text
 

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from grpo.data.cells import BadRow, are_messages
 from grpo.data.config import PreferenceConfig
-from grpo.data.rows import Row
-from grpo.data.rows import column_key
+from grpo.data.rows import Row, column_key
 from grpo.runtime.errors import UserError
 
 _PROMPTS = ("prompt", "question", "instruction", "input")

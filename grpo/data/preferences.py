@@ -11,9 +11,9 @@ from typing import Any
 from grpo.data.cells import BadRow, are_messages
 from grpo.data.config import PreferenceConfig
 from grpo.data.conversations import as_prompt_or_response, split_prompt
-from grpo.data.rows import Row
 from grpo.data.layouts import Layout, find_layout, known_columns
 from grpo.data.prompts import with_lead
+from grpo.data.rows import Row
 from grpo.data.sources import SUFFIXES, read_rows, tidied, was_saved_to_disk
 from grpo.runtime.errors import UserError
 from grpo.runtime.records import Prompt

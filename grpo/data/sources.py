@@ -8,10 +8,9 @@ from typing import Any
 import datasets
 
 from grpo.data.builtin import BUILT_IN
-from grpo.data.rows import Row
-from grpo.data.rows import column_key
-from grpo.data.json_files import read_json
 from grpo.data.csv_files import read_table
+from grpo.data.json_files import read_json
+from grpo.data.rows import Row, column_key
 from grpo.runtime.errors import UserError, brief
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")

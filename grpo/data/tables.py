@@ -8,11 +8,7 @@ import numpy as np
 
 from grpo.data.cells import BadRow, are_messages, check_text, unpacked
 from grpo.data.config import DataConfig
-from grpo.data.rows import MAX_COLUMNS
-from grpo.data.rows import Row
-from grpo.data.rows import column_key
-from grpo.data.rows import missing_column
-from grpo.data.rows import too_many_columns
+from grpo.data.rows import MAX_COLUMNS, Row, column_key, missing_column, too_many_columns
 from grpo.data.sources import Placed, tidied
 from grpo.data.streams import Stream
 from grpo.data.templates import PromptTemplate

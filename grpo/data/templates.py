@@ -4,8 +4,7 @@ import json
 import re
 from collections.abc import Collection
 
-from grpo.data.rows import Row
-from grpo.data.rows import column_key
+from grpo.data.rows import Row, column_key
 from grpo.runtime.errors import UserError
 
 _BRACED = re.compile(r"(?P<command>\\[a-zA-Z]{2,})?(?P<left>\{+)(?P<name>[^\W\d][\w .-]*|)(?P<right>\}+)")

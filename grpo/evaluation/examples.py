@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from grpo.data.config import DataConfig, EvalDataConfig, PreferenceConfig
-from grpo.data.rows import Row
 from grpo.data.preferences import Example, read_preferences
+from grpo.data.rows import Row
 from grpo.data.splits import open_table_to_measure
 from grpo.data.tables import Table, sample
 from grpo.envs.config import EpisodesConfig

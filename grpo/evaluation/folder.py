@@ -10,8 +10,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from grpo.runtime.yaml_text import dump_yaml
-
 from grpo.data.rows import Row
 from grpo.evaluation.config import Evaluation
 from grpo.rewards.functions import Reward
@@ -22,6 +20,7 @@ from grpo.runtime.errors import UserError
 from grpo.runtime.files import check_format, json_line, write_text
 from grpo.runtime.interrupts import Interrupts
 from grpo.runtime.run_folder import RunFolder
+from grpo.runtime.yaml_text import dump_yaml
 
 FORMAT_VERSION = 1
 

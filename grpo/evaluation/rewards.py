@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import combinations, islice
 from typing import Any
 
-from grpo.data.rows import Row
 from grpo.data.json_files import read_json
 from grpo.data.preferences import Example
+from grpo.data.rows import Row
 from grpo.evaluation.config import EvalRewardConfig
 from grpo.evaluation.display import progress, show_rewards
 from grpo.evaluation.examples import open_examples

@@ -13,9 +13,9 @@ import torch
 from transformers import TrainerState
 
 from grpo.data.config import DataConfig
-from grpo.data.rows import Row
 from grpo.data.json_files import read_json
 from grpo.data.prompts import prompt_limit
+from grpo.data.rows import Row
 from grpo.data.tables import Table
 from grpo.evaluation.config import Evaluation
 from grpo.evaluation.display import progress

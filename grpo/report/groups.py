@@ -70,7 +70,7 @@ def _groups(rows: Iterable[Row]) -> Iterator[Row]:
 def _response(row: Row) -> Row:
     messages = (row.get("extras") or {}).get("messages")  # an episode's, or whatever a reward logged under that name
     return {
-        "text": _text(messages if are_messages(messages) else row.get("completion")),
+        "text": _text(messages if messages and are_messages(messages) else row.get("completion")),
         "reward": number(row.get("reward")),
         "advantage": number(row.get("advantage")),
         "parts": _parts(row.get("rewards") or {}),

@@ -9,8 +9,8 @@ from grpo.curriculum.prompts import GeneratedTasks, LearnableRows, RowsByColumns
 from grpo.curriculum.sources import ShuffledTasks, TaskSource
 from grpo.curriculum.space import Parameters, Space
 from grpo.curriculum.streamed import StreamedTasks
-from grpo.data.rows import Row
 from grpo.data.prompts import AllTooLong
+from grpo.data.rows import Row
 from grpo.data.splits import ROWS_TRIED, open_tables
 from grpo.data.tables import Table, checked_table
 from grpo.rewards.functions import find_function

@@ -151,6 +151,8 @@ def test_recipes_are_valid(recipe):
         ("--optim.learning_rate nan", "", "finite number"),
         ("--optim.tokens_per_micro_batch 0", "", "'auto'; or: Input should be greater than 0"),
         ("--optim.num_mini_batches 5", "", "more than rollout.prompts_per_step"),
+        ("--loss.epsilon 1e300", "", "loss.epsilon = '1e300'"),
+        ("--lora.rank 99999999999", "", "lora.rank = '99999999999'"),
         ("--loss.type ppo", "", "'dr_grpo'"),
         ("--config missing.yaml", "", "Cannot read missing.yaml"),
         ("", "loss: {betta: 1}", "loss.betta: no such setting. Did you mean loss.beta?"),

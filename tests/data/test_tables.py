@@ -4,8 +4,8 @@ import pytest
 from datasets import Dataset
 
 from grpo.data import json_files
-from grpo.data.rows import MAX_ROW_CHARACTERS
 from grpo.data.config import DataConfig
+from grpo.data.rows import MAX_ROW_CHARACTERS
 from grpo.data.splits import open_tables
 from grpo.runtime.errors import UserError
 

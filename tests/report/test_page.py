@@ -146,6 +146,13 @@ def test_long_texts_and_large_groups_are_cut_and_say_so(report, tmp_path):
     assert (len(group["responses"]), group["left_out"]) == (64, 6)
 
 
+@pytest.mark.parametrize("logged", [7, [1, 2], {"a": 1}])
+def test_a_rewards_own_column_named_messages_is_not_an_episode(report, tmp_path, logged):
+    responses = [response(1, "Q", "said", 0, extras={"messages": logged})]
+    (group,) = report(write_run(tmp_path / "run", responses=responses)).collections()[0]["groups"]
+    assert group["responses"][0]["text"] == "said"
+
+
 @pytest.mark.slow
 def test_ten_thousand_steps_stay_under_20_mb_and_span_the_run(report, tmp_path):
     write_long_run(tmp_path / "run", groups=2, tokens=1500)

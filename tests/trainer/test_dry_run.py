@@ -36,8 +36,8 @@ def test_it_shows_what_the_run_then_trains_on_and_leaves_nothing(command, tmp_pa
         figures = f"reward {row['reward']:.3g} (low_ids {row['reward']:.3g}), advantage {row['advantage']:.3g}"
         assert figures in shown and repr(make_tokenizer().decode(row["completion_ids"])) in shown
     saved = [*tmp_path.glob("run/checkpoints/*/*.safetensors"), *tmp_path.glob("run/final/*.safetensors")]
-    estimate = float(re.search(r"Disk: (\S+) MB for final/ and 2 checkpoints", shown)[1])
-    assert estimate == pytest.approx(sum(path.stat().st_size for path in saved) / 1e6, rel=0.1)  # headers
+    estimate = float(re.search(r"Disk: (\S+) kB for final/ and 2 checkpoints", shown)[1])
+    assert estimate == pytest.approx(sum(path.stat().st_size for path in saved) / 1e3, rel=0.1)  # headers
 
     before = contents(tmp_path)
     assert command("--dry_run") == 2  # as the run would be refused

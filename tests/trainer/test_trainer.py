@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from grpo import GRPOConfig, GRPOTrainer
+from grpo.runtime.config import read_yaml
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.trainer import CommandTrainer
@@ -338,3 +339,37 @@ def test_a_step_logs_its_phases_and_is_traced_when_asked(tiny_model, tmp_path):
     names = {event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
     assert trace.name == "step-2.json.gz"
     assert {"prefill", "decode", "forward", "backward", "optimizer", "aten::mm"} <= names
+
+
+def test_a_trace_that_cannot_be_written_costs_no_step(tiny_model, tmp_path, capsys):
+    blocks = At(1, lambda *_, **__: (tmp_path / "profiles").touch())
+    train(tiny_model, tmp_path, profile_steps=[2], arguments={"callbacks": [blocks]})
+    assert [row["step"] for row in metrics(tmp_path)] == [1, 2]
+    assert "Cannot write" in capsys.readouterr().err
+
+
+def test_a_weight_that_is_frozen_or_hooked_mid_run_is_treated_so(tiny_model, tmp_path):
+    model, seen = AutoModelForCausalLM.from_pretrained(tiny_model), []
+    frozen, hooked = (layer.mlp.up_proj.weight for layer in model.model.layers)
+
+    def intervene(*_, **__):
+        seen.append(frozen.requires_grad_(False).clone())
+        hooked.register_hook(seen.append)
+
+    train(model, tmp_path, arguments={"callbacks": [At(1, intervene)]}, optim={"tokens_per_micro_batch": 40})
+    assert frozen.equal(seen[0])
+    assert len(seen) > 2 and all(gradient is not None for gradient in seen)  # one for each micro-batch
+
+
+def test_the_run_goes_on_after_a_reward_hangs(tiny_model, tmp_path):
+    def hangs_once(completion_ids, answer, **_):
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)  # as a checker's own timeout does, on a main thread only
+        return [9**9**9**9] if answer[0] == "000" else [len(set(ids)) for ids in completion_ids]
+
+    train(tiny_model, tmp_path, hangs_once, scoring={"workers": 1, "timeout": 2}, data={"shuffle_dataset": False})
+    assert [row["rewards/hangs_once/failures"] for row in metrics(tmp_path)] == [4, 0]
+
+
+def test_a_name_that_looks_like_a_number_is_read_back_as_text(tiny_model, tmp_path):
+    train(tiny_model, tmp_path, run_name="1e-5", max_steps=1)
+    assert read_yaml(tmp_path / "config.yaml")["run_name"] == "1e-5"

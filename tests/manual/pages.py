@@ -1,0 +1,31 @@
+"""The examples in the README and the manual."""
+
+import re
+import shlex
+
+from tests.runs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    """Each as (page, text)."""
+    fence = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
+    return [(page.name, text) for page in PAGES for text in fence.findall(page.read_text())]
+
+
+def commands():
+    """The words of each line that calls grpo, with or without a launcher."""
+    lines = [line for _, text in blocks("bash") for line in text.replace("\\\n", " ").splitlines()]
+    split = [shlex.split(line, comments=True) for line in lines]
+    return [words for words in split if words[0] in ("grpo", "accelerate", "sbatch") and "--help" not in words]
+
+
+def grpo_arguments(words):
+    """What `grpo` would be given for the same job."""
+    for start, word in enumerate(words, 1):
+        if word == "grpo":
+            return words[start:]
+        if word in ("recipes/grpo.py", "launch/slurm.sh"):
+            return ["train", *words[start:]]
+    raise AssertionError(words)
