@@ -78,6 +78,8 @@ def parse_yaml(text: str, name: object) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         is_unseen = re.search("[\t\xa0]", "".join(text.splitlines()[max(line - 2, 0) : line]))
         hint = " Replace tabs and no-break spaces there with plain spaces." if is_unseen else ""
+        if not hint and str(error.problem).startswith("expected ',' or"):
+            hint = ' Inside {} or [], put a text with ? or brackets in "quotes".'
         raise UserError(f"{name}, line {line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # the last three from a value's tag
         raise UserError(f"{name} cannot be read as YAML: {' '.join(str(error).split()):.200}") from None

@@ -171,6 +171,7 @@ def test_recipes_are_valid(recipe):
         ("", "rewards: [{function: grpo.rewards:length_penalty, options: {max: 3}}]", "no option 'max'"),
         ("", "rewards: [{function: grpo.rewards:format_check, options: {pattern: (}}]", "cannot use its options"),
         ("", "data: {few_shot: [{prompt: q, completion: 007}]}", 'put it in "quotes"'),
+        ("", "data: {few_shot: [{prompt: Why?, completion: a}]}", 'with ? or brackets in "quotes"'),
         ("", "rewards: []", "no reward"),
         ("--reward_weights [1,2]", "", "2 weights for 1 rewards"),
         ("--rollout.max_completion_length 1024", "", "context of 1024"),
