@@ -5,18 +5,20 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from grpo.runtime.checkpoint import Checkpoints
 from grpo.runtime.config import flatten
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import DiskFull, UserError
 from grpo.runtime.files import append_text, check_format, clear_leftovers, json_line, needing_room, write_text
 from grpo.runtime.yaml_text import dump_yaml
+
+if TYPE_CHECKING:
+    from grpo.runtime.checkpoint import Checkpoints
 
 FORMAT_VERSION = 1
 
@@ -29,7 +31,6 @@ class RunFolder:
 
     def __init__(self, path: str | Path, algorithm: str = "grpo") -> None:
         self.path, self._algorithm = Path(path).expanduser(), algorithm
-        self.checkpoints = Checkpoints(self.path / "checkpoints", before_save=self.flush_logs)
         self.final = self.path / "final"
         self.logs = self.path / "logs"
         self._metrics = self.path / "metrics.jsonl"
@@ -37,6 +38,12 @@ class RunFolder:
         self._rollouts = self.path / "rollouts"
         self._lock, self._holds_lock = self.path / ".lock", False
         self._owed = deque[Callable[[], None]]()
+
+    @cached_property
+    def checkpoints(self) -> "Checkpoints":
+        from grpo.runtime.checkpoint import Checkpoints  # it imports torch, which a report does without
+
+        return Checkpoints(self.path / "checkpoints", before_save=self.flush_logs)
 
     def check(self, resume: bool) -> None:
         """Refuses a folder in which this run would destroy something. Writes nothing."""

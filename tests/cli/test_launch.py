@@ -50,7 +50,7 @@ def project(tiny_model, tmp_path_factory):
     ("command", "number", "status", "saved"),
     [
         (LAUNCH, signal.SIGINT, 130, [2, 3]),
-        (TRAIN, signal.SIGTERM, 143, [2, 3]),
+        pytest.param(TRAIN, signal.SIGTERM, 143, [2, 3], marks=pytest.mark.slow),
         (TRAIN, signal.SIGKILL, -9, [2]),
         pytest.param(LAUNCH, signal.SIGKILL, -9, [2, 3], marks=pytest.mark.slow),
     ],

@@ -227,7 +227,7 @@ def test_the_recipe_on_llmbar_with_a_real_classifier(tmp_path, llmbar, size):
     ]
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("how", [pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL])
 def test_an_interrupted_evaluation_goes_on_where_it_stopped(tmp_path, how):
     rows = [pair(number % 3, 1) | {"prompt": str(number)} for number in range(12)]
     settings = {"data": {"path": write_rows(tmp_path / "rows.jsonl", rows)}, "scoring": {"workers": 1}}

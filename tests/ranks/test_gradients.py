@@ -39,7 +39,7 @@ CASES = {
     "an adapter in bf16": {"adapter": True, "precision": "bf16", "loss": {"beta": 0.1}},
 }
 LAYOUTS = {"one": (1, 0), "ddp": (2, 0), "zero1": (2, 1), "zero2": (2, 2), "zero3": (2, 3), "zero3_offload": (3, 3)}
-SLOW = ("zero1", "zero3_offload")
+SLOW = ("one", "zero1", "zero2", "zero3_offload")
 # With DeepSpeed's own limits a tiny model is never released or prefetched, as a real one is.
 TIGHT = {"param_persistence_threshold": 100, "max_reuse_distance": 4000, "prefetch_bucket_size": 1000}
 

@@ -100,9 +100,8 @@ def test_a_long_rollout_does_not_trip_the_collectives_timeout(tiny_model, tmp_pa
     assert "eval/reward" in metrics(tmp_path / "run")[-1]
 
 
-@pytest.mark.parametrize(
-    ("kind", "rank"), [("zero3", 1), pytest.param("ddp", 1, marks=slow), pytest.param("zero2", 0, marks=slow)]
-)
+@slow
+@pytest.mark.parametrize(("kind", "rank"), [("zero3", 1), ("ddp", 1), ("zero2", 0)])
 def test_a_rank_that_fails_ends_all_with_its_own_error(tiny_model, tmp_path, kind, rank):
     (tmp_path / "faulty.py").write_text(f"""
 import itertools, os, sys
@@ -148,14 +147,15 @@ def test_after_a_signal_the_ranks_save_together_and_end(tiny_model, tmp_path, nu
     assert RunFolder(tmp_path / "run").checkpoints.steps() == [2]
 
 
+@slow
 @pytest.mark.parametrize(
     ("flags", "environment", "cause"),
     [
         (["--cpu", "--num_processes=2"], {}, "2 processes were asked for, and this is one plain process"),
-        pytest.param(["--cpu", "--config_file", ROOT / "launch/cpu_zero2.yaml"], {}, "DeepSpeed was asked", marks=slow),
-        pytest.param(["--num_processes=1"], {"WORLD_SIZE": "2"}, "2 processes were asked for", marks=slow),
-        pytest.param([*launcher("zero2")[2:]], {"ACCELERATE_USE_CPU": "true"}, "asks for DeepSpeed", marks=slow),
-        pytest.param(["--config_file", "own.yaml"], {}, "gradient_accumulation_steps = 4", marks=slow),
+        (["--cpu", "--config_file", ROOT / "launch/cpu_zero2.yaml"], {}, "DeepSpeed was asked"),
+        (["--num_processes=1"], {"WORLD_SIZE": "2"}, "2 processes were asked for"),
+        ([*launcher("zero2")[2:]], {"ACCELERATE_USE_CPU": "true"}, "asks for DeepSpeed"),
+        (["--config_file", "own.yaml"], {}, "gradient_accumulation_steps = 4"),
     ],
 )
 def test_a_launch_that_would_train_in_another_way_is_refused(tiny_model, tmp_path, flags, environment, cause):

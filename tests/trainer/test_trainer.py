@@ -345,7 +345,7 @@ def test_a_trace_that_cannot_be_written_costs_no_step(tiny_model, tmp_path, caps
     blocks = At(1, lambda *_, **__: (tmp_path / "profiles").touch())
     train(tiny_model, tmp_path, profile_steps=[2], arguments={"callbacks": [blocks]})
     assert [row["step"] for row in metrics(tmp_path)] == [1, 2]
-    assert "Cannot write" in capsys.readouterr().err
+    assert "Cannot write" in capsys.readouterr().out
 
 
 def test_a_weight_that_is_frozen_or_hooked_mid_run_is_treated_so(tiny_model, tmp_path):

@@ -48,7 +48,8 @@ def processes_by_group(folder):
     return {one["group_id"]: one["extras"]["where"]["process"] for one in rollouts(folder)}
 
 
-@pytest.mark.parametrize("engine", ["local", pytest.param("vllm", marks=slow)])
+@slow
+@pytest.mark.parametrize("engine", ["local", "vllm"])
 def test_two_workers_feed_the_learner_and_a_killed_one_is_replaced(served_model, tmp_path, monkeypatch, engine):
     served_model = str(shutil.copytree(served_model, tmp_path / "grpo-sft"))  # named as versions are
     (tmp_path / "dying.py").write_text(DYING.format(marker=str(tmp_path / "died"), seen=str(tmp_path)))
