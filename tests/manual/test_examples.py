@@ -27,7 +27,7 @@ SHRUNK = {
     "--data.path train.jsonl --data.subset null --data.prompt_column prompt --data.eval_split null --data.eval_size 2",
     "sac": "--total_steps 64 --eval_episodes 2 --algorithm.learning_starts 8 --algorithm.batch_size 8",
     "eval": "--rollout.max_completion_length 4",
-    "eval-reward": "--rollout.max_completion_length 4",
+    "eval-reward": "",
 }
 
 
@@ -85,7 +85,11 @@ def test_the_commands_run(project, tiny_model):
     for typed in sorted(runnable, key=lambda words: grpo_arguments(words)[0] not in ("train", "sac")):
         name = grpo_arguments(typed)[0]
         words = [stand_ins.get(word, re.sub(r"step-\d+", "step-2", word)) for word in typed]
-        words += SHRUNK.get(name, "").split() + ["--model", tiny_model] * (name == "train")
+        if name == "train":
+            # Naming the stand-in would turn a command that means the quickstart into one that starts from nothing.
+            words += [] if {"--config", "--model"} & {*words} else ["--config", "recipes/quickstart.yaml"]
+            words += ["--model", tiny_model]
+        words += SHRUNK.get("eval" if "--policy" in words else name, "").split()
         output = Path(read_config(words).output_dir) if name in SHRUNK else None
         if output:
             shutil.rmtree(output, ignore_errors=True)
