@@ -12,6 +12,10 @@ from grpo.runtime.processes import is_launched
 
 Precision = Literal["fp32", "bf16"]
 
+# MKL picks its kernels for exp, cos and the like at the first such call. If several threads make that call at once, one
+# may take a kernel that is 1e-4 off. A single element is computed by one thread.
+torch.zeros(1, device="cpu").exp()
+
 
 def best_precision(device: torch.device) -> Precision:
     """bf16 only where there are instructions for it: emulated, it is several times slower than fp32."""

@@ -142,6 +142,8 @@ def serve_environment(plan: Plan, gpus: Sequence[str]) -> dict[str, str]:
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a process fewer, which only thread binding needs
             "TORCH_COMPILE_DISABLE": "1",  # the first log-probs would compile for a minute, even when eager
+            # With AVX-512, MKL's first call can spoil the rotary table: see models/hardware.py. Products use oneDNN.
+            "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         }
         # A learner that runs at the same time needs cores too.
         fixed["OMP_NUM_THREADS"] = str(max(1, cpu_cores() // (len(plan.gpus) + bool(plan.max_staleness))))
