@@ -89,8 +89,15 @@ def shake(model, size):
     return model
 
 
+def rounded(model, precision):
+    """The weights alone: rotary frequencies stay fp32, as when a model is loaded in half precision."""
+    for weight in model.parameters():
+        weight.data = weight.data.to({"bf16": torch.bfloat16, "fp16": torch.float16}[precision])
+    return model
+
+
 def make_policy(model, precision="fp32"):
-    policy = Policy(model, precision)
+    policy = Policy(model if precision == "fp32" else rounded(model, precision), precision)
     choose_path(policy, longest_sequence=200)
     return policy
 

@@ -113,7 +113,7 @@ class Subject:
             loop = stack.enter_context(BackgroundLoop())
             if plan:
                 loop.run(check_attached(plan))
-            choose_path(policy := self._stored.load(self.precision).to(self._device), self._longest)
+            choose_path(policy := self._stored.load(self.precision).to(self._device), self._longest, trains=False)
             if plan:
                 engine: Engine = make_engine(plan, Weights(policy), tokenizer, loop, scratch, folder / "logs")
             else:

@@ -6,56 +6,73 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from grpo.models.attention.interface import Attend, AttentionOptions
+from grpo.models.compiler import Compiler
 from grpo.models.forwards import Forwards
 
-# These have Llama's norm and MLP under their own names. The check at start-up covers the replacements too.
+# These have Llama's layers under their own names. The check at start-up covers the replacements too.
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 
-def fused_layers(model: nn.Module) -> Forwards:
-    kinds = {family + kind: forward for family in _FAMILIES for kind, forward in (("RMSNorm", _norm), ("MLP", _mlp))}
-    layers = (module for module in model.modules() if type(module).__name__ in kinds and "forward" not in vars(module))
-    return {layer: partial(kinds[type(layer).__name__], layer) for layer in layers}
+def fused_layers(model: nn.Module, compiler: Compiler) -> Forwards:
+    kinds = {"RMSNorm": _norm, "MLP": partial(_mlp, compiler), "Attention": partial(_attention, compiler)}
+    forwards = {family + kind: forward for family in _FAMILIES for kind, forward in kinds.items()}
+    layers = (one for one in model.modules() if type(one).__name__ in forwards and "forward" not in vars(one))
+    return {layer: partial(forwards[type(layer).__name__], layer) for layer in layers}
 
 
-def accumulating_layers(model: nn.Module) -> Forwards:
-    """They add to a gradient that exists rather than make another. Hooks, such as DDP's, would miss that."""
-    kinds = {nn.Linear: _linear, nn.Embedding: _embedding}
-    layers: list[Any] = [one for one in model.modules() if type(one) in kinds and "forward" not in vars(one)]
-    return {layer: partial(kinds[type(layer)], layer) for layer in layers if _trains_unwatched(layer.weight)}
+def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """PyTorch has a fused kernel for CUDA alone."""
+    if inputs.is_cpu:
+        return _RmsNorm.apply(inputs, weight, epsilon)
+    return nn.functional.rms_norm(inputs, weight.shape, weight.to(inputs.dtype), epsilon)
 
 
-def _trains_unwatched(weight: Tensor) -> bool:
-    return weight.requires_grad and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
+def gated(gate: Tensor, up: Tensor, compiler: Compiler) -> Tensor:
+    """silu(gate) * up, for [T, width]."""
+    return _Gate.apply(gate, up, compiler)
+
+
+def rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, compiler: Compiler) -> tuple[Tensor, Tensor]:
+    """The rotary position encoding of [T, heads, D], by [T, D]."""
+    return _Rotation.apply(query, key, cos, sin, compiler)
 
 
 def _norm(layer: Any, inputs: Tensor) -> Tensor:
-    if not (inputs.is_cpu and inputs.dtype == layer.weight.dtype == torch.float32):
-        return type(layer).forward(layer, inputs)
-    return _RmsNorm.apply(inputs, layer.weight, layer.variance_epsilon)
+    return rms_norm(inputs, layer.weight, layer.variance_epsilon)
 
 
-def _mlp(layer: Any, inputs: Tensor) -> Tensor:
+def _mlp(compiler: Compiler, layer: Any, inputs: Tensor) -> Tensor:
     if layer.config.hidden_act != "silu":
         return type(layer).forward(layer, inputs)
-    return layer.down_proj(_Gate.apply(layer.gate_proj(inputs), layer.up_proj(inputs)))
+    return layer.down_proj(gated(layer.gate_proj(inputs), layer.up_proj(inputs), compiler))
 
 
-def _linear(layer: Any, inputs: Tensor) -> Tensor:
-    outputs = _AccumulatingProduct.apply(inputs, layer.weight)
-    return outputs if layer.bias is None else outputs + layer.bias
-
-
-def _embedding(layer: Any, ids: Tensor) -> Tensor:
-    return nn.functional.embedding(ids, layer.weight, layer.padding_idx, sparse=layer.weight.grad is not None)
+def _attention(
+    compiler: Compiler,
+    layer: Any,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    attend: Attend,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    by_head = (hidden_states.shape[1], -1, layer.head_dim)
+    query = layer.q_proj(hidden_states).view(by_head)
+    key = layer.k_proj(hidden_states).view(by_head)
+    value = layer.v_proj(hidden_states).view(by_head)
+    if hasattr(layer, "q_norm"):
+        query = layer.q_norm(query)
+        key = layer.k_norm(key)
+    cos, sin = position_embeddings
+    query, key = rotated(query, key, cos[0], sin[0], compiler)
+    # Qwen's layers each have a window or none, and Mistral's share the config's.
+    window = getattr(layer.config if type(layer).__name__ == "MistralAttention" else layer, "sliding_window", None)
+    output = attend(query, key, value, AttentionOptions(layer.scaling, window))
+    return layer.o_proj(output.flatten(1)[None]), None
 
 
 def _normalized(inputs: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    return (inputs * scale).mul_(weight)
-
-
-def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    return nn.functional.silu(gate).mul_(up)
+    return (inputs * scale).mul_(weight).to(inputs.dtype)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -63,9 +80,8 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = (
-            torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
-        )
+        norms = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = norms.square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(inputs, weight, scale)
         ctx.remake = lambda node: _normalized(*node.saved_tensors)
         return _normalized(inputs, weight, scale)
@@ -73,7 +89,8 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor | None, None]:
         """Layer norm has a fused kernel. About a mean of zero it differs by one term, which is added back."""
-        inputs, weight, scale = ctx.saved_tensors
+        inputs, weight, scale = (saved.float() for saved in ctx.saved_tensors)
+        d_outputs = d_outputs.float()
         wanted = [True, ctx.needs_input_grad[1], False]
         d_inputs, d_weight, _ = torch.ops.aten.native_layer_norm_backward(
             d_outputs, inputs, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
@@ -81,31 +98,50 @@ class _RmsNorm(torch.autograd.Function):
         return d_inputs.add_((d_outputs @ weight)[..., None] * scale / len(weight)), d_weight, None
 
 
+def _gate(gate: Tensor, up: Tensor) -> Tensor:
+    return nn.functional.silu(gate).mul_(up)
+
+
+def _gate_gradients(gate: Tensor, up: Tensor, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten.silu_backward(d_outputs * up, gate), _gate(gate, d_outputs)
+
+
 class _Gate(torch.autograd.Function):
-    """silu(gate) * up, without keeping silu(gate)."""
+    """Does not keep silu(gate). The compiler gets a row for each token."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, compiler: Compiler) -> Tensor:
         ctx.save_for_backward(gate, up)
-        ctx.remake = lambda node: _gated(*node.saved_tensors)
-        return _gated(gate, up)
+        ctx.compiler = compiler
+        ctx.remake = lambda node: _gate(*node.saved_tensors)
+        return compiler(_gate)(gate.flatten(0, -2), up.flatten(0, -2)).view(gate.shape)
 
     @staticmethod
-    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(d_outputs * up, gate), _gated(gate, d_outputs)
+    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor, None]:
+        rows = (tensor.flatten(0, -2) for tensor in (*ctx.saved_tensors, d_outputs))
+        d_gate, d_up = ctx.compiler(_gate_gradients)(*rows)
+        return d_gate.view(d_outputs.shape), d_up.view(d_outputs.shape), None
 
 
-class _AccumulatingProduct(torch.autograd.Function):
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    half = cos.shape[1] // 2
+    signed_sin = torch.cat([-sin[:, :half], sin[:, half:]], 1)[:, None]
+    query, key = ((part * cos[:, None]).addcmul_(part.roll(half, -1), signed_sin) for part in (query, key))
+    return query, key
+
+
+class _Rotation(torch.autograd.Function):
+    """Its gradient is the rotation backwards."""
+
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(inputs)
-        ctx.weight = weight
-        return nn.functional.linear(inputs, weight)
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, compiler: Compiler
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(cos, sin)
+        ctx.compiler = compiler
+        return compiler(_rotate)(query, key, cos, sin)
 
     @staticmethod
-    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, None]:
-        (inputs,) = ctx.saved_tensors
-        factors = d_outputs.flatten(0, -2).T, inputs.flatten(0, -2)
-        ctx.weight.grad = torch.mm(*factors) if ctx.weight.grad is None else ctx.weight.grad.addmm_(*factors)
-        return d_outputs @ ctx.weight if ctx.needs_input_grad[0] else None, None
+    def backward(ctx: Any, d_query: Tensor, d_key: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return *ctx.compiler(_rotate)(d_query.contiguous(), d_key.contiguous(), cos, -sin), None, None, None

@@ -1,28 +1,45 @@
 """Decides whether the fast path serves a model, by comparing it with the model's own forward pass."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import numpy as np
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from grpo.models.packing import pack
+from grpo.models.kernel_checks import Mismatch, attention_layers, check_attention, choose_kernels, try_kernel
+from grpo.models.kernels import Kernels
+from grpo.models.memory import is_out_of_memory
+from grpo.models.packing import MicroBatch, pack
 from grpo.models.policy import Policy
-from grpo.runtime.errors import brief
+from grpo.runtime.errors import RunError, brief
 from grpo.runtime.records import Response
 
-# The mean error allowed in log-probs, as a share of their spread, by the precision of the weights.
-_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.04}
+_TOLERANCE = 2e-4  # the mean error allowed in fp32 log-probs, as a share of their spread
 _SHORTEST_PROBE = 48
 _RESPONSE_LENGTH = 12
 
 
-def choose_path(policy: Policy, longest_sequence: int) -> str | None:
-    """Sets `policy.fast`. Returns why the model takes the plain path, if it does."""
-    reason = _known_obstacle(policy, longest_sequence) or _difference(policy, longest_sequence)
-    policy.fast = reason is None
+def choose_path(policy: Policy, longest_sequence: int, trains: bool = True) -> str | None:
+    """Sets `policy.fast` and `policy.kernels`. Returns why the model takes the plain path, if it does."""
+    policy.kernels = Kernels()
+    try:
+        reason = _known_obstacle(policy, longest_sequence) or _difference(policy, longest_sequence)
+        policy.fast = reason is None
+        if policy.fast:
+            choose_kernels(policy, trains)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(f"The model leaves too little memory for a short pass through it. {brief(error)}") from None
     return reason
 
 
 def _known_obstacle(policy: Policy, longest_sequence: int) -> str | None:
-    """What a short probe, or one in bf16, could miss."""
+    """What a short probe could miss."""
     config = policy.text_config
     if others := set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(others))} layers"
@@ -33,25 +50,74 @@ def _known_obstacle(policy: Policy, longest_sequence: int) -> str | None:
 
 
 def _difference(policy: Policy, longest_sequence: int) -> str | None:
+    """Also turns the fused layers on, if they give what the model's own do."""
+    policy.fast = True
+    if cause := _failure(lambda: attention_layers(policy)):
+        return f"its layers do not take shared-prefix attention ({cause})"
+    if not (layers := attention_layers(policy)):
+        return "its layers do not take shared-prefix attention"
     (probe,) = pack(_probe(policy, longest_sequence), budget=2**62)
-    weakest = torch.bfloat16 if any(weight.dtype == torch.bfloat16 for weight in policy.parameters()) else torch.float32
-    # Rounding hides faults, so fp32 weights are probed in fp32 whatever the run's precision.
-    compute_dtype, policy.compute_dtype = policy.compute_dtype, weakest
-    try:
-        with torch.no_grad():
-            policy.fast = False
-            plain = policy(probe).logprobs
-            policy.fast = True
-            try:
-                fast = policy(probe).logprobs
-            except Exception as error:  # an architecture can reject the call in any way
-                return f"its layers do not take shared-prefix attention ({brief(error)})"
-    finally:
-        policy.compute_dtype = compute_dtype
-    error_size = (fast - plain).abs().mean().item()
-    if not error_size <= _TOLERANCE[weakest] * plain.std().item():
-        return f"shared-prefix log-probs differ from its own by {error_size:.2g}"
+    policy.fast = False
+    plain = _fp32_logprobs(policy, probe)
+    policy.fast = True
+
+    def check(policy: Policy) -> None:
+        error = (_fp32_logprobs(policy, probe) - plain).abs().mean().item()
+        if not error <= _TOLERANCE * plain.std().item():
+            raise Mismatch(f"shared-prefix log-probs differ from its own by {error:.2g}")
+
+    if cause := _failure(lambda: check(policy)):
+        if fault := _failure(lambda: check_attention(policy, layers, trains=False)):
+            return f"our attention kernel fails on {policy.device} ({fault})"
+        return cause
+    if policy.has_fused_layers:
+        try_kernel(policy, "fused_layers", check)
     return None
+
+
+def _failure(work: Callable[[], Any]) -> str | None:
+    try:
+        work()
+    except Mismatch as mismatch:
+        return str(mismatch)
+    except Exception as error:  # an architecture can reject the call in any way
+        if is_out_of_memory(error):
+            raise
+        return brief(error)
+    return None
+
+
+def _fp32_logprobs(policy: Policy, batch: MicroBatch) -> Tensor:
+    """Rounding hides faults, so the probe is in fp32 whatever the precision of the weights."""
+    with torch.no_grad(), _computing_in(policy, torch.float32), _Widening():
+        return policy(batch).logprobs
+
+
+@contextmanager
+def _computing_in(policy: Policy, dtype: torch.dtype) -> Iterator[None]:
+    own = policy.compute_dtype
+    policy.compute_dtype = dtype
+    try:
+        yield
+    finally:
+        policy.compute_dtype = own
+
+
+class _Widening(TorchFunctionMode):
+    """Casts each weight to fp32 for the one operation that reads it. Element-wise operations do so by themselves."""
+
+    _OPERATIONS = frozenset(
+        ["embedding", "linear", "addmm", "matmul", "bmm", "einsum", "_grouped_mm", "conv1d", "layer_norm", "rms_norm"]
+    )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in self._OPERATIONS:
+            args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
 
 
 def _probe(policy: Policy, longest_sequence: int) -> list[Response]:

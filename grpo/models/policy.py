@@ -11,20 +11,23 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from grpo.models.attention import IMPLEMENTATION, Attend, TreeAttention, attention_dtype, capped
+from grpo.models.attention.interface import IMPLEMENTATION, Attend, attention_dtype, capped
+from grpo.models.compiler import compiled, eager
 from grpo.models.forwards import replaced
 from grpo.models.fused import fused_layers
 from grpo.models.hardware import Precision
+from grpo.models.kernels import Kernels
 from grpo.models.packing import MicroBatch, model_inputs
 from grpo.models.quantization import keep_trainable_layout, quantized_forwards, quantized_layers
-from grpo.models.scores import TokenScores, score
+from grpo.models.scores import Scoring, TokenScores
+from grpo.models.transfers import upload
 from grpo.runtime.records import Response
 
 
 class Policy(torch.nn.Module):
     """Wraps a transformers or PEFT model, which stays in eval mode: dropout would part learner from sampler.
 
-    `fast` is off until `parity.choose_path` has shown that the fast path gives the model's own results.
+    `fast` and `kernels` are off until `parity.choose_path` has shown that they give the model's own results.
     """
 
     def __init__(self, model: Any, precision: Precision = "fp32") -> None:
@@ -33,9 +36,10 @@ class Policy(torch.nn.Module):
         self.compute_dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self.text_config = self.config = model.config.get_text_config()  # Accelerate sizes ZeRO's buffers by `config`
         self.fast = False
+        self.kernels = Kernels()
         self.quantized = quantized_layers(model)
         keep_trainable_layout(self.quantized)
-        self._fused = fused_layers(model)
+        self._fused = {compiler: fused_layers(model, compiler) for compiler in (eager, compiled)}
 
     @property
     def language_model(self) -> Any:
@@ -47,11 +51,17 @@ class Policy(torch.nn.Module):
         return self.model.device
 
     @property
-    def logits_per_chunk(self) -> int:
-        return 2**26 if self.device.type == "cpu" else 2**27
+    def has_fused_layers(self) -> bool:
+        return bool(self._fused[eager])
+
+    @property
+    def head_chunk_bytes(self) -> int:
+        """The size of the logits that exist at once."""
+        return 2**28 if self.device.type == "cpu" else 2**30
 
     def head_chunks(self, batch: MicroBatch) -> int:
-        return max(1, math.ceil(batch.scored_tokens * self.text_config.vocab_size / self.logits_per_chunk))
+        size = batch.scored_tokens * self.text_config.vocab_size * self.compute_dtype.itemsize
+        return max(1, math.ceil(size / self.head_chunk_bytes))
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -67,8 +77,11 @@ class Policy(torch.nn.Module):
         hidden, layers = self.text_config.hidden_size, self.text_config.num_hidden_layers
         inner = getattr(self.text_config, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * hidden
-        norms = 8 if self._fused and self.device.type == "cpu" else 16
-        layer = norms * hidden + (6 * hidden + (3 if self._fused else 4) * inner) * self.compute_dtype.itemsize
+        itemsize = self.compute_dtype.itemsize
+        if self.kernels.fused_layers:
+            layer = (8 * hidden + 3 * inner) * itemsize
+        else:
+            layer = 16 * hidden + (6 * hidden + 4 * inner) * itemsize
         return 2 * layer + 4 * hidden * layers if checkpointing else layer * layers
 
     @contextmanager
@@ -79,14 +92,20 @@ class Policy(torch.nn.Module):
             self.model.eval()
         try:
             self.text_config._attn_implementation = IMPLEMENTATION if self.fast else own
-            fused = self._fused if self.fast else {}
+            fused = self._fused[self.kernels.compiler] if self.fast and self.kernels.fused_layers else {}
             with replaced({**fused, **quantized_forwards(self.quantized, self.compute_dtype)}):
                 yield
         finally:
             self.text_config._attn_implementation = own
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
+    @contextmanager
+    def using(self, kernels: Kernels) -> Iterator[None]:
+        own = self.kernels
+        self.kernels = kernels
+        try:
+            yield
+        finally:
+            self.kernels = own
 
     def hidden_states(self, ids: Any, positions: Any, attend: Attend) -> Tensor:
         """[T] ids and positions to [T, hidden]."""
@@ -97,7 +116,7 @@ class Policy(torch.nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """The output head, and what models do to its result: Cohere and Granite scale it, Gemma 2 caps it."""
         config = self.text_config
-        logits = self.language_model.get_output_embeddings()(hidden).float()
+        logits = self.language_model.get_output_embeddings()(hidden)
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         return capped(logits if scale == 1 else logits * scale, getattr(config, "final_logit_softcapping", None))
 
@@ -105,7 +124,7 @@ class Policy(torch.nn.Module):
         self, batch: MicroBatch, temperature: float = 1.0, entropy_grad: bool = False, head_chunks: int | None = None
     ) -> TokenScores:
         """`head_chunks` fixes how many times the head is called, for ranks that must keep in step."""
-        with self.running(), self.autocast():
+        with self.running():
             if self.fast:
                 parts = self._score_tree(batch, temperature, entropy_grad, head_chunks)
             else:
@@ -116,19 +135,25 @@ class Policy(torch.nn.Module):
         self, batch: MicroBatch, temperature: float, entropy_grad: bool, head_chunks: int | None
     ) -> list[TokenScores]:
         tree = batch.tree
-        hidden = self.hidden_states(tree.ids, tree.positions, TreeAttention(tree, self.device))
+        attend = self.kernels.tree_attention(tree, np.arange(len(tree.ids)), self.device)
+        hidden = self.hidden_states(tree.ids, tree.positions, attend)
         pairs = list(zip(tree.paths, batch.responses, strict=True))
         places = np.concatenate([path[-len(response.ids) :][response.loss_mask] for path, response in pairs])
         targets = np.concatenate([response.ids[response.loss_mask] for response in batch.responses])
         chunks = head_chunks or self.head_chunks(batch)
 
-        def score_chunk(rows: Tensor, ids: Tensor) -> TokenScores:
-            return score(self.logits(rows), ids, temperature, entropy_grad)
+        def score(rows: Tensor, scoring: Scoring) -> TokenScores:
+            return scoring(self.logits(rows))
 
+        # Unlike `index_select`, this sums the gradients of a shared token in a fixed order on a GPU too.
+        rows = torch.nn.functional.embedding(self._indices(places), hidden).tensor_split(chunks)
+        scorings = [
+            Scoring(ids, temperature, entropy_grad, self.kernels.compiler)
+            for ids in self._indices(targets).tensor_split(chunks)
+        ]
         # A chunk's logits are freed at once and made again in the backward pass, which starts with the last chunk.
-        rows = hidden.index_select(0, self._indices(places)).tensor_split(chunks)
-        *pieces, last = zip(rows, self._indices(targets).tensor_split(chunks), strict=True)
-        return [checkpoint(score_chunk, *piece, use_reentrant=False) for piece in pieces] + [score_chunk(*last)]
+        *earlier, last = zip(rows, scorings, strict=True)
+        return [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier] + [score(*last)]
 
     def _score_alone(self, response: Response, temperature: float, entropy_grad: bool) -> TokenScores:
         length = len(response.ids)
@@ -137,7 +162,7 @@ class Policy(torch.nn.Module):
         trim = {"logits_to_keep": length} if can_trim else {}
         logits = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **trim).logits
         kept = logits[0, -length:][self._indices(np.flatnonzero(response.loss_mask))]
-        return score(kept.float(), self._indices(response.ids[response.loss_mask]), temperature, entropy_grad)
+        return Scoring(self._indices(response.ids[response.loss_mask]), temperature, entropy_grad)(kept)
 
     def _indices(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+        return upload(values, self.device, torch.long)

@@ -1,12 +1,18 @@
-"""From logits to the log-probs of given tokens, and the entropy."""
+"""From logits to the log-probs of given tokens and the entropy, with no fp32 copy of the logits."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-_LOGITS_IN_CACHE = 2**17
+from grpo.models.compiler import Compiler, eager
+
+# Uncompiled, rows are taken a block at a time: as many as a core's cache holds, or as keep a GPU busy.
+_LOGITS_PER_CORE = 2**17
+_LOGITS_ON_GPU = 2**25
+_LOG2_E = math.log2(math.e)
 
 
 class TokenScores(NamedTuple):
@@ -14,37 +20,104 @@ class TokenScores(NamedTuple):
     entropy: Tensor  # [N], fp32
 
 
-def score(logits: Tensor, targets: Tensor, temperature: float, entropy_grad: bool) -> TokenScores:
-    """`logits` is fp32 [N, vocabulary], and may be overwritten."""
-    if not entropy_grad:
-        return TokenScores(*_ScoreInPlace.apply(logits, targets[:, None], temperature))
-    logprobs = _log_softmax(logits, temperature)
-    return TokenScores(logprobs.gather(-1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1))
+class Scoring:
+    """Scores the N tokens `targets`. Called again, as when a checkpoint recomputes the logits, it reuses its sums."""
+
+    def __init__(self, targets: Tensor, temperature: float, entropy_grad: bool, compiler: Compiler = eager) -> None:
+        self._targets = targets
+        self._temperature = temperature
+        self._entropy_grad = entropy_grad
+        self._compiler = compiler
+        self._sums: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, logits: Tensor) -> TokenScores:
+        """`logits` is [N, vocabulary]. The backward pass may overwrite it."""
+        return TokenScores(*_Scores.apply(logits, self))
+
+    def forward(self, logits: Tensor) -> TokenScores:
+        if self._sums is None:
+            blocks = [self._sum(logits[rows]) for rows in self._blocks(logits)]
+            lse, entropy = (torch.cat(parts) for parts in zip(*blocks, strict=True))
+            self._sums = lse, entropy
+        lse, entropy = self._sums
+        chosen = logits.gather(1, self._targets[:, None])[:, 0].float()
+        return TokenScores(chosen / self._temperature - lse, entropy.clone())
+
+    def backward(self, logits: Tensor, d_logprobs: Tensor, d_entropy: Tensor) -> Tensor:
+        assert self._sums is not None
+        lse, entropy = self._sums
+        columns = [self._targets, lse, d_logprobs.contiguous()]
+        if self._entropy_grad:
+            columns += [entropy, d_entropy.contiguous()]
+        if self._compiler is not eager and len(logits):
+            return self._compiler(_fused_gradient)(logits, self._temperature, *columns)
+        for rows in self._blocks(logits):
+            logits[rows] = _gradient(logits[rows], self._temperature, *(column[rows] for column in columns))
+        return logits
+
+    def _sum(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        compiler = self._compiler if len(logits) else eager
+        return compiler(_lse_and_entropy)(logits, self._temperature)
+
+    def _blocks(self, logits: Tensor) -> Iterator[slice]:
+        rows, vocabulary = logits.shape
+        size = _LOGITS_PER_CORE * torch.get_num_threads() if logits.is_cpu else _LOGITS_ON_GPU
+        step = max(1, size // vocabulary if self._compiler is eager else rows)
+        return (slice(start, start + step) for start in range(0, max(rows, 1), step))
 
 
-class _ScoreInPlace(torch.autograd.Function):
-    """One buffer holds the logits, then the probabilities, then the gradient. Autograd alone would fill five."""
+class _Scores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(logits)
+        ctx.scoring = scoring
+        logprobs, entropy = scoring.forward(logits)
+        return logprobs, entropy
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        buffer, chosen, entropy = logits.detach(), [], []
-        rows = max(1, _LOGITS_IN_CACHE * torch.get_num_threads() // logits.shape[1] if logits.is_cpu else len(logits))
-        for block, ids in zip(buffer.split(rows), targets.split(rows), strict=True):
-            logprobs = _log_softmax(block, temperature)
-            chosen.append(logprobs.gather(-1, ids)[:, 0])
-            torch.mul(logprobs, math.log2(math.e), out=block).exp2_()  # a CPU's `exp` is slow where it underflows
-            entropy.append(-logprobs.mul_(block).sum(-1))
-        ctx.save_for_backward(buffer, targets)
-        ctx.temperature, scores = temperature, (torch.cat(chosen), torch.cat(entropy))
-        ctx.mark_non_differentiable(scores[1])
-        return scores
-
-    @staticmethod
-    def backward(ctx: Any, d_chosen: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
-        probabilities, targets = ctx.saved_tensors
-        weights = d_chosen[:, None] / ctx.temperature
-        return probabilities.mul_(-weights).scatter_add_(-1, targets, weights), None, None
+    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor, None]:
+        (logits,) = ctx.saved_tensors
+        return ctx.scoring.backward(logits.detach(), d_logprobs, d_entropy), None
 
 
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+def _lse_and_entropy(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """In powers of 2, here and below: a CPU's `exp` is slow where it underflows."""
+    exponents = logits.to(torch.float32, copy=True)
+    peak = exponents.amax(1)
+    exponents.sub_(peak[:, None]).mul_(_LOG2_E / temperature)
+    weights = exponents.exp2()
+    total = weights.sum(1)
+    mean_exponent = weights.mul_(exponents).sum(1) / total
+    return peak / temperature + total.log(), total.log() - mean_exponent / _LOG2_E
+
+
+def _through_softmax(
+    logits: Tensor,
+    temperature: float,
+    lse: Tensor,
+    d_logprobs: Tensor,
+    entropy: Tensor | None = None,
+    d_entropy: Tensor | None = None,
+) -> Tensor:
+    """The gradient of the logits, but for the target's own term: -p (d_logprob + d_entropy (log p + H)) / T."""
+    logprobs = torch.add(-lse[:, None], logits.float(), alpha=1 / temperature)
+    factor = d_logprobs[:, None]
+    if entropy is not None and d_entropy is not None:
+        factor = factor + d_entropy[:, None] * (logprobs + entropy[:, None])
+    return logprobs.mul_(_LOG2_E).exp2_().mul_(-factor / temperature)
+
+
+def _gradient(
+    logits: Tensor, temperature: float, targets: Tensor, lse: Tensor, d_logprobs: Tensor, *of_entropy: Tensor
+) -> Tensor:
+    gradient = _through_softmax(logits, temperature, lse, d_logprobs, *of_entropy)
+    return gradient.scatter_add_(1, targets[:, None], d_logprobs[:, None] / temperature)
+
+
+def _fused_gradient(
+    logits: Tensor, temperature: float, targets: Tensor, lse: Tensor, d_logprobs: Tensor, *of_entropy: Tensor
+) -> Tensor:
+    """`_gradient` with a comparison for the scatter, which the compiler could not make part of one kernel."""
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    gradient = _through_softmax(logits, temperature, lse, d_logprobs, *of_entropy)
+    return (gradient + is_target * d_logprobs[:, None] / temperature).to(logits.dtype)

@@ -123,7 +123,7 @@ class GenerationConfig(Section):
     stop_strings: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     """Text that ends a response. It stays in the response."""
     memory_gb: PositiveFloat | None = None
-    """GiB for the local engine's cache and logits, or vLLM's on a CPU. Default: 1, or half of a GPU's free memory."""
+    """GiB for the local engine's caches and logits (default: 2, or half a GPU's free memory), or a CPU vLLM's (1)."""
     vllm: VllmConfig = Field(default_factory=VllmConfig)
     """The vLLM servers."""
 

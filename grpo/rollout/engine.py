@@ -49,6 +49,7 @@ class Request:
     seed: int
     generated: tuple[int, ...] = ()  # an interrupted response to go on with; it counts towards `max_tokens`
     group: int = 0  # requests with the same number share a prompt, and a lower number is needed sooner
+    conversation: int | None = None  # requests with the same number are the turns of one episode
 
 
 @dataclass(frozen=True, eq=False)

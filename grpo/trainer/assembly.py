@@ -20,7 +20,7 @@ from grpo.models.policy import Policy
 from grpo.rewards.functions import Reward, resolve_rewards, wanted_columns
 from grpo.rollout.engine import Sampling
 from grpo.rollout.episodes.assembly import Episodes
-from grpo.rollout.local.decoding import SpreadDecoding
+from grpo.rollout.local.spread import SpreadDecoding
 from grpo.rollout.scheduler import Scheduler
 from grpo.rollout.vllm.inspection import check_attached
 from grpo.rollout.vllm.plan import Plan, plan_servers

@@ -10,6 +10,7 @@ from torch import Tensor
 from grpo.buffer import GroupBufferEntry
 from grpo.models.packing import PADDING, MicroBatch, model_inputs, pack, split_evenly
 from grpo.models.scores import TokenScores
+from grpo.models.transfers import upload
 from grpo.runtime.records import Response
 from grpo.trainer.losses import Tokens, Totals
 
@@ -35,11 +36,11 @@ class Piece:
             logprobs=scores.logprobs,
             entropy=scores.entropy,
             old=self.old,
-            sampler=torch.as_tensor(sampler, device=device),
+            sampler=upload(sampler, device),
             reference=self.reference,
-            advantages=torch.as_tensor(np.array(self.advantages, np.float32)[owner], device=device),
-            response=torch.as_tensor(owner, device=device),
-            length=torch.as_tensor(lengths[owner], device=device),
+            advantages=upload(np.array(self.advantages, np.float32)[owner], device),
+            response=upload(owner, device),
+            length=upload(lengths[owner], device),
         )
 
     def split(self, budget: int) -> list["Piece"]:

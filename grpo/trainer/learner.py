@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from grpo.buffer import GroupBufferEntry
+from grpo.models.accumulation import accumulating_layers
 from grpo.models.forwards import checkpointed_layers, replaced
-from grpo.models.fused import accumulating_layers
 from grpo.models.hardware import working_memory
 from grpo.models.stash import Stash
 from grpo.models.weights import whole_shape
@@ -185,9 +185,9 @@ class Learner:
             return 0  # one response at a time
         if optim.tokens_per_micro_batch != "auto":
             return optim.tokens_per_micro_batch
-        # Gradients and bf16 casts, Adam's state, and four tensors of a head chunk's size.
+        # Gradients and bf16 casts, Adam's state, and three tensors of a head chunk's size.
         to_come = 1.5 * sum(one.nbytes for one in self.layout.trained.values()) + self.layout.optimizer_bytes_to_come
-        memory = working_memory(device, int(to_come) + 16 * self.policy.logits_per_chunk, _CPU_ACTIVATION_BYTES)
+        memory = working_memory(device, int(to_come) + 3 * self.policy.head_chunk_bytes, _CPU_ACTIVATION_BYTES)
         fitting = memory // self.policy.activation_bytes_per_token(optim.activation_checkpointing)
         # Under a budget near the prompt's length, each response would compute the prompt again. RAM has the slack.
         floor = 2 * max((len(one.prompt_ids) for one in batch.responses), default=0) if device.type == "cpu" else 0

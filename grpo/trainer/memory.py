@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from grpo.models.memory import is_out_of_memory
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, brief
 from grpo.trainer.batches import Piece
@@ -17,12 +18,6 @@ _REMEDIES = (
     "set optim.activation_checkpointing, train an adapter (lora.rank), or lower rollout.max_completion_length or "
     "data.max_prompt_length"
 )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator raises a plain RuntimeError."""
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError)
 
 
 class MemoryGuard:

@@ -48,6 +48,8 @@ def running_rollouts(parts: Parts, folder: RunFolder) -> Iterator[tuple[Backgrou
             engine = LocalEngine(Decoding(layout.policy, tokenizer, rollout.memory_bytes), loop)
         stop_ids = parts.eval_sampling.stop_token_ids
         yield loop, worlds.enter_context(parts.episodes.worker(engine, scorer, tokenizer, stop_ids))
+        if parts.spread:  # it outlives this engine, and would keep its caches
+            parts.spread.forget()
 
 
 def measure(

@@ -1,3 +1,4 @@
+import copy
 from contextlib import nullcontext
 
 import numpy as np
@@ -7,13 +8,14 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface
 
-from grpo.models.attention import IMPLEMENTATION, TreeAttention
+from grpo.models.accumulation import accumulating_layers
+from grpo.models.attention.interface import IMPLEMENTATION
 from grpo.models.forwards import checkpointed_layers, replaced
-from grpo.models.fused import accumulating_layers
+from grpo.models.kernels import Kernels
 from grpo.models.packing import PADDING, build_tree, pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
-from grpo.models.scores import score
+from grpo.models.scores import Scoring
 from grpo.models.stash import Stash
 from tests import tiny
 from tests.tiny import make_model, make_policy, make_response, plain_distributions, random_ids, relative_error
@@ -33,18 +35,18 @@ def uneven_responses(lead=13, longest=30):
     ]
 
 
-def assert_matches_plain(policy, responses, budget=10_000, tolerance=1e-5, keeping=nullcontext, **options):
+def assert_matches_plain(policy, responses, budget=10_000, tolerance=1e-5, keeping=nullcontext, plain=None, **options):
     """Log-probs, entropies, and the gradient of a randomly weighted sum of both."""
     generator = torch.Generator().manual_seed(0)
     weights = [torch.randn(2, int(one.loss_mask.sum()), generator=generator).to(policy.device) for one in responses]
     expected = []
     for response, weight in zip(responses, weights, strict=True):
-        logprobs = plain_distributions(policy.model, response.prompt_ids, response.ids, 0.7)
+        logprobs = plain_distributions(plain or policy.model, response.prompt_ids, response.ids, 0.7)
         chosen = logprobs[range(len(response.ids)), response.ids.tolist()]
         scores = torch.stack([chosen, -(logprobs.exp() * logprobs).sum(-1)])[:, response.loss_mask.tolist()]
         (scores * weight).sum().backward()
         expected.append(scores.detach())
-    gradient = tiny.take_gradient(policy)
+    gradient = tiny.take_gradient(plain or policy)
     with policy.running(), replaced(options.pop("layers", {})):
         for batch in pack(responses, budget):
             with keeping():
@@ -106,17 +108,32 @@ def test_activation_checkpointing_keeps_less_and_changes_nothing(kind):
 def test_bf16_is_near_fp32(device):
     policy = make_policy(make_model().to(device), "bf16")
     assert policy.fast
-    assert_matches_plain(policy, uneven_responses(), tolerance=0.1)
+    assert_matches_plain(policy, uneven_responses(), tolerance=0.1, plain=copy.deepcopy(policy.model).float())
 
 
-def test_large_attention_scores_are_not_rounded_to_bf16(device):
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+def test_every_kernel_of_the_device_over_many_blocks(kind, precision, device):
+    """With a window, a soft-cap, recomputed layers and several micro-batches."""
+    policy = make_policy(make_model(kind, head_dim=16, sliding_window=300).to(device), precision)
+    expected = {"cpu": ["cpu_flash_attention"], "cuda": ["compiled_layers", "flex_attention"]}[device]
+    assert policy.kernels.names == ["fused_layers"] * (kind == "qwen3") + expected
+    exact = copy.deepcopy(policy.model).float()
+    tolerance = {"bf16": 0.1, "fp16": 0.015}[precision]
+    responses = uneven_responses(lead=530, longest=270)
+    layers = checkpointed_layers(policy)
+    assert_matches_plain(policy, responses, 1000, tolerance, plain=exact, layers=layers, head_chunks=2)
+
+
+@pytest.mark.parametrize("is_fastest", [False, True])
+def test_large_attention_scores_are_not_rounded_to_bf16(is_fastest, device):
     """Qwen2's key bias adds hundreds to every score, where bf16 steps by more than their differences."""
     torch.manual_seed(0)
     query, key, value = (torch.randn(1, 2, 40, 16, device=device).bfloat16() for _ in range(3))
     query[..., 0], key[..., 0] = 8, 200
-    attend = TreeAttention(build_tree([np.arange(40, dtype=np.int32)]), torch.device(device))
-    with torch.autocast(device, torch.bfloat16):
-        found, _ = AttentionInterface()[IMPLEMENTATION](None, query, key, value, None, attend=attend)
+    kernels = Kernels(**{"flex_attention" if device == "cuda" else "cpu_flash_attention": is_fastest})
+    attend = kernels.tree_attention(build_tree([np.arange(40, dtype=np.int32)]), np.arange(40), torch.device(device))
+    found, _ = AttentionInterface()[IMPLEMENTATION](None, query, key, value, None, attend=attend)
     expected = torch.nn.functional.scaled_dot_product_attention(
         query.double(), key.double(), value.double(), is_causal=True
     )
@@ -133,8 +150,9 @@ def test_the_check_catches_a_window_that_only_the_mask_applies(dtype):
     assert choose_path(Policy(model), longest_sequence=100) is None
 
 
-def test_the_check_catches_an_unknown_step_after_the_head():
-    model = make_model()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_check_catches_an_unknown_step_after_the_head(dtype):
+    model = make_model().to(dtype)
     model.register_forward_hook(lambda _module, _inputs, output: setattr(output, "logits", output.logits * 1.01))
     assert "differ" in choose_path(Policy(model), 200)
 
@@ -191,7 +209,7 @@ def test_scoring_in_place_equals_autograd(temperature, device):
     source, weights = (5 * torch.randn(40, 30_000, device=device)).requires_grad_(), torch.randn(40, device=device)
     targets = torch.cat([source[:20].argmax(-1), source[20:].argmin(-1)])
     expected = torch.distributions.Categorical(logits=source.double() / temperature)
-    found = score(source.clone(), targets, temperature, entropy_grad=False)
+    found = Scoring(targets, temperature, entropy_grad=False)(source.clone())
     gradients = [
         torch.autograd.grad(one @ weights.to(one), source)[0] for one in (found[0], expected.log_prob(targets))
     ]

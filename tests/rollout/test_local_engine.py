@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import math
 from collections import deque
 from dataclasses import replace
@@ -8,11 +9,14 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from grpo.models.kernels import Kernels
 from grpo.rollout.engine import Request, Sampling
+from grpo.rollout.local import steps
 from grpo.rollout.local.decoding import Decoding
 from grpo.rollout.local.engine import LocalEngine
 from grpo.rollout.local.sampling import Draft, sample
 from grpo.rollout.local.shared import SharedPrefixDecoder
+from grpo.runtime.errors import RunError
 from grpo.runtime.event_loop import BackgroundLoop
 from tests import tiny
 from tests.tiny import make_model, make_policy, make_tokenizer, plain_distributions, plain_logprobs, random_ids
@@ -43,6 +47,22 @@ def generate(loop, policy, requests, memory=None):
     return loop.run(generate_all(LocalEngine(Decoding(policy, TOKENIZER, memory), loop), requests))
 
 
+def checked_engine(loop, policy, memory=None):
+    """One whose check of its kernels is behind it, so that every pass from now on serves a request."""
+    decoding = Decoding(policy, TOKENIZER, memory)
+    engine = LocalEngine(decoding, loop)
+    loop.run(engine.generate(Request(np.array([1], np.int32), Sampling(1), 0)))
+    loop.run(engine.update(0))
+    return engine, decoding.kernels
+
+
+def count_tokens(policy):
+    """The tokens of each pass through the model from now on."""
+    embedded = []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: embedded.append(ids[0].numel()))
+    return embedded
+
+
 def largest_gap(model, requests, results):
     with torch.no_grad():
         return max(
@@ -68,7 +88,60 @@ def test_logprobs_are_the_models_own_whatever_defaults_it_ships(loop, kind, devi
 def test_a_model_wide_enough_for_packed_weights(loop, kind, precision, tolerance):
     model = make_model(kind, hidden_size=128, intermediate_size=128, attention_bias=True)
     requests = make_requests(replace(UNEVEN, temperature=3.0))
-    assert largest_gap(model, requests, generate(loop, make_policy(model, precision), requests)) < tolerance
+    engine, kernels = checked_engine(loop, make_policy(model, precision))
+    results = loop.run(generate_all(engine, requests))
+    assert kernels.joined_projections
+    assert largest_gap(model.float(), requests, results) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision", "adapter"),
+    [
+        ("qwen3", "bf16", None),
+        ("qwen3", "fp16", {"target_modules": "all-linear", "alpha_pattern": {"k_proj": 24}}),
+        ("qwen3", "fp16", {"target_modules": ["q_proj", "v_proj", "up_proj"]}),
+        ("qwen3", "fp16", {"target_modules": "all-linear", "use_dora": True}),
+        ("gemma2", "fp16", None),
+    ],
+)
+def test_every_kernel_of_the_device_as_the_batch_shrinks(loop, kind, precision, adapter, device):
+    """80 rows pass through three buckets, with a window that leaves the lead behind."""
+    model = make_model(kind, head_dim=16, sliding_window=30)
+    if adapter:
+        model = tiny.shake(get_peft_model(model, LoraConfig(r=4, **adapter)), 0.1)
+    engine, kernels = checked_engine(loop, make_policy(model.to(device), precision))
+    sampling = Sampling(70, 0.7, top_p=0.95, stop_token_ids=frozenset(range(10)))
+    requests = [replace(one, seed=5 * one.seed + more) for one in make_requests(sampling) for more in range(5)]
+    results = loop.run(generate_all(engine, requests))
+    assert kernels.joined_projections
+    assert kernels.cuda_graphs == (device == "cuda")
+    assert kernels.flash_decoding == (device == "cuda" and kind == "qwen3")
+    assert largest_gap(copy.deepcopy(model).float(), requests, results) < {"bf16": 0.6, "fp16": 0.08}[precision]
+
+
+class Launched:
+    """Stands for a GPU's graphs: it repeats the step that it was first given for a bucket, arguments and all."""
+
+    def __init__(self, _device):
+        self.steps = {}
+
+    def run(self, step, rows):
+        self.steps.setdefault(rows, step)()
+
+
+@pytest.mark.parametrize("memory", [None, 400_000])
+def test_the_static_step_in_bursts_and_buckets_gives_the_same_responses(loop, memory, monkeypatch):
+    policy = make_policy(make_model("qwen2"))
+    requests = [replace(one, seed=5 * one.seed + more) for one in make_requests() for more in range(5)]
+    expected = generate(loop, policy, requests)
+    monkeypatch.setattr(steps, "StepGraphs", Launched)
+    monkeypatch.setitem(steps.BURST_TOKENS, "cpu", 4)
+    decoding = Decoding(policy, TOKENIZER, memory)
+    decoding.kernels = replace(policy.kernels, cuda_graphs=True)
+    results = loop.run(generate_all(LocalEngine(decoding, loop), requests))
+    assert [result.ids.tolist() for result in results] == [result.ids.tolist() for result in expected]
+    assert largest_gap(policy.model, requests, results) < 1e-4
+    assert decoding.tokens_computed == 12 + (1 + 9 + 4 + 4) + sum(len(result.ids) - 1 for result in results)
 
 
 @pytest.mark.parametrize("lead", [0, 12])
@@ -81,20 +154,88 @@ def test_responses_do_not_depend_on_who_shares_the_batch(loop, memory, lead):
 
 
 def test_each_prefix_is_computed_once_and_finished_responses_cost_nothing(loop):
-    policy, requests, embedded = make_policy(make_model()), make_requests(), []
-    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: embedded.append(ids[0].numel()))
-    results = generate(loop, policy, requests, memory=150_000)
+    policy = make_policy(make_model())
+    engine, _ = checked_engine(loop, policy, memory=150_000)
+    embedded = count_tokens(policy)
+    results = loop.run(generate_all(engine, make_requests()))
     assert sum(embedded) == 12 + (1 + 9 + 4 + 4) + sum(len(result.ids) - 1 for result in results)
+    assert engine.take_metrics() == {"rollout/tokens_computed": sum(embedded)}
+
+
+def converse(loop, engine, turns):
+    """Eight conversations from four prompts. Returns every request and result, and the final contexts."""
+    generator = np.random.default_rng(1)
+    contexts = [request.prompt_ids for request in make_requests()[::2]]
+    requests = []
+    results = []
+    for turn in range(turns):
+        requests += [Request(ids, replace(UNEVEN, max_tokens=6), 8 * turn + row) for row, ids in enumerate(contexts)]
+        results += loop.run(generate_all(engine, requests[-8:]))
+        pairs = zip(contexts, results[-8:], strict=True)
+        contexts = [np.concatenate([ids, result.ids, random_ids(generator, 3)]) for ids, result in pairs]
+    return requests, results, contexts
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_twenty_turns_read_each_token_once(loop, kind, device):
+    policy = make_policy(make_model(kind).to(device))
+    engine, _ = checked_engine(loop, policy)
+    requests, results, contexts = converse(loop, engine, turns=20)
+    assert largest_gap(policy.model, requests, results) < 1e-4
+    assert 0.85 < engine.take_metrics()["rollout/tokens_computed"] / sum(map(len, contexts)) < 1
+
+
+@pytest.mark.parametrize("memory", [1, 60_000, 200_000])
+def test_conversations_that_outgrow_the_memory_go_on_exactly(loop, memory):
+    policy = make_policy(make_model("mistral"))
+    _, _, expected = converse(loop, checked_engine(loop, policy)[0], turns=12)
+    requests, results, contexts = converse(loop, checked_engine(loop, policy, memory)[0], turns=12)
+    assert [ids.tolist() for ids in contexts] == [ids.tolist() for ids in expected]
+    assert largest_gap(policy.model, requests, results) < 1e-4
+
+
+def fail_passes(policy, is_too_large, error):
+    def hook(_, ids, __):
+        if is_too_large(ids[0]):
+            raise error
+
+    policy.model.get_input_embeddings().register_forward_hook(hook)
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_running_out_of_memory_lowers_the_batch_and_loses_nothing(loop, kind, capsys):
+    """From the fourth pass on, so that half-written responses must go on."""
+    policy = make_policy(make_model(kind))
+    requests = make_requests()
+    expected = generate(loop, policy, requests)
+    decoding = Decoding(policy, TOKENIZER)
+    passes = count_tokens(policy)
+    fail_passes(policy, lambda _: len(passes) > 3 and len(decoding._decoder.running) > 3, torch.OutOfMemoryError())
+    results = loop.run(generate_all(LocalEngine(decoding, loop), requests))
+    assert [result.ids.tolist() for result in results] == [result.ids.tolist() for result in expected]
+    assert "goes on from where it was in smaller batches" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_running_out_of_memory_with_one_response_says_what_to_change(loop, kind):
+    policy = make_policy(make_model(kind))
+    engine, _ = checked_engine(loop, policy)
+    fail_passes(policy, lambda _: True, torch.OutOfMemoryError())
+    with pytest.raises(RunError, match=r"one response in its batch.*max_completion_length"):
+        loop.run(generate_all(engine, make_requests()))
 
 
 def test_new_responses_join_as_others_leave_within_the_budget():
     waiting = deque(Draft(request, TOKENIZER.decode) for request in make_requests())
-    decoder, joined_a_running_batch = SharedPrefixDecoder(make_policy(make_model()), waiting, 90_000), 0
-    while decoder.step():
+    decoder = SharedPrefixDecoder(make_policy(make_model()), Kernels(), waiting, 90_000)
+    joined_a_running_batch = 0
+    decoder.step()
+    while decoder.batch:
         lengths = [len(draft.ids) for draft in decoder.running]
-        joined_a_running_batch += 1 in lengths and max(lengths) > 1
-    shelves = (decoder._lead, decoder._prompts, decoder._own)
-    assert sum(stored.nbytes for shelf in shelves for layer in shelf.layers for stored in layer) < 90_000
+        joined_a_running_batch += 2 in lengths and max(lengths) > 2
+        in_batch = sum(buffer.flat.nbytes for layer in decoder.batch._cache.layers for buffer in layer)
+        assert in_batch + sum(stored.nbytes for layer in decoder.prefixes.layers for stored in layer) < 90_000
+        decoder.step()
     assert joined_a_running_batch > 1
     assert not waiting
 
@@ -135,7 +276,7 @@ def test_after_a_large_update_it_samples_the_new_weights_and_not_the_old(loop, t
 def test_an_interrupted_response_continues_from_its_ids(loop, kind):
     policy, request = make_policy(make_model(kind)), make_requests(Sampling(20))[0]
     (whole,) = generate(loop, policy, [request])
-    engine, passes = LocalEngine(Decoding(policy, TOKENIZER), loop), []
+    engine, passes = checked_engine(loop, policy)[0], []
 
     def interrupt_at_the_fifth_pass(*_):
         passes.append(1)

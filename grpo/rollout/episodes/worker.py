@@ -111,9 +111,8 @@ class EpisodeWorker:
         while not episode.end:
             length = min(config.max_turn_length or budget, budget - len(episode.written.ids))
             context = np.concatenate([episode.task.prompt_ids, episode.written.ids])
-            request = Request(
-                context, replace(sampling, max_tokens=length), derive_seed(seed, episode.turns), (), group
-            )
+            turn_seed = derive_seed(seed, episode.turns)
+            request = Request(context, replace(sampling, max_tokens=length), turn_seed, group=group, conversation=seed)
             await self._rounds.next_round((group, seed))
             episode.append(turn := await self._generate(request), is_policys=True)
             answer = await scene.answer(turn.ids.tolist())

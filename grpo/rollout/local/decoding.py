@@ -1,38 +1,57 @@
-"""The requests that the local engine has in flight: in this process, or spread over the ranks."""
+"""The requests that the local engine has in flight in this process."""
 
-import time
+import gc
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 
 from grpo.models.hardware import working_memory
+from grpo.models.kernels import Kernels
+from grpo.models.memory import is_out_of_memory
 from grpo.models.policy import Policy
-from grpo.models.weights import Weights, fill
 from grpo.rollout.engine import Generation, Request
+from grpo.rollout.local.checks import decoding_kernels
 from grpo.rollout.local.plain import PlainDecoder
 from grpo.rollout.local.sampling import Draft
 from grpo.rollout.local.shared import SharedPrefixDecoder
-from grpo.runtime.ranks import Ranks
+from grpo.runtime.console import warn
+from grpo.runtime.errors import RunError, brief
 
-_SECONDS_PER_TURN = 0.5
+_CPU_MEMORY = 2**31
 
 
 class Decoder(Protocol):
-    def step(self) -> bool:
-        """Takes drafts from the queue and extends them. Returns False once it can do no more."""
+    tokens_computed: int
+
+    @property
+    def running(self) -> list[Draft]:
+        """Those that it has taken from the queue."""
+
+    @property
+    def bytes_needed(self) -> int:
+        """The least memory that would allow its present batch."""
+
+    def step(self) -> None:
+        """Takes drafts from the queue and extends them."""
 
 
 class Decoding:
-    """Requests go by number. A decoder, with its cache and its snapshot of the weights, ends with the last of them."""
+    """Requests go by number. A decoder, with its caches and its snapshot of the weights, lasts until `forget`."""
 
     def __init__(self, policy: Policy, tokenizer: Any, memory: int | None = None) -> None:
-        self._policy, self._tokenizer, self._memory = policy, tokenizer, memory
+        self.policy = policy
+        self.kernels: Kernels | None = None  # checked at the first request
+        self.tokens_computed = 0
         self.is_interrupted = False  # set from another thread, to end a long step early
+        self._tokenizer = tokenizer
+        self._memory = memory
         self._drafts: dict[int, Draft] = {}
         self._waiting: deque[Draft] = deque()
         self._decoder: Decoder | None = None
+        self._has_failed_with_one_row = False
 
     def __len__(self) -> int:
         return len(self._drafts)
@@ -46,27 +65,72 @@ class Decoding:
         drafts = {number: Draft(request, self._tokenizer.decode) for number, request in arrived.items()}
         self._drafts |= drafts
         self._waiting.extend(draft for draft in drafts.values() if not draft.finish_reason)
-        if self._waiting and not self._decoder:
-            self._decoder = self._new_decoder()
-        if self._decoder and not self._decoder.step():
-            self._decoder = None
+        if not all(draft.finish_reason for draft in self._drafts.values()):
+            self._step_within_memory()
         return self._take(lambda draft: bool(draft.finish_reason), version)
 
     def stop(self, version: int) -> dict[int, Generation]:
         """Returns all the rest, as far as they got."""
+        self.forget()
         self._waiting.clear()
         return self._take(lambda _: True, version)
 
+    def forget(self) -> None:
+        """Frees all that was computed from the present weights. A draft in flight goes on from its ids."""
+        running = self._decoder.running if self._decoder else []
+        unfinished = [draft for draft in running if not draft.finish_reason]
+        for draft in unfinished:
+            draft.restart()
+        self._waiting.extendleft(reversed(unfinished))
+        self._decoder = None
+
+    def _step_within_memory(self) -> None:
+        try:
+            return self._step()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = brief(error)
+        # Outside the handler, whose traceback holds the failed step's tensors.
+        self._lower_memory(cause)
+        self.forget()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _step(self) -> None:
+        self._decoder = self._decoder or self._new_decoder()
+        before = self._decoder.tokens_computed
+        self._decoder.step()
+        self.tokens_computed += self._decoder.tokens_computed - before
+        self._has_failed_with_one_row = False
+
+    def _budget(self) -> int:
+        return self._memory or working_memory(self.policy.device, on_cpu=_CPU_MEMORY)
+
     def _new_decoder(self) -> Decoder:
-        memory = self._memory or working_memory(self._policy.device)
-        if self._policy.fast:
-            return SharedPrefixDecoder(self._policy, self._waiting, memory)
-        return PlainDecoder(self._policy, self._waiting, memory, lambda: self.is_interrupted)
+        if not self.policy.fast:
+            return PlainDecoder(self.policy, self._waiting, self._budget(), lambda: self.is_interrupted)
+        self.kernels = self.kernels or decoding_kernels(self.policy, self._budget())
+        return SharedPrefixDecoder(self.policy, self.kernels, self._waiting, self._budget())
+
+    def _lower_memory(self, cause: str) -> None:
+        """To half of what failed. One response gets a second try, with next to nothing kept beside it."""
+        rows = len(self._decoder.running) if self._decoder else 0
+        if rows <= 1 and self._has_failed_with_one_row:
+            raise RunError(
+                "Generation ran out of memory with one response in its batch. To fit, train an adapter (lora.rank), "
+                f"or lower rollout.max_completion_length or data.max_prompt_length. {cause}"
+            )
+        self._has_failed_with_one_row = rows <= 1
+        failed = self._decoder.bytes_needed if self._decoder and rows else self._budget()
+        self._memory = max(1, failed // 2)
+        warn(
+            "Generation ran out of memory, and goes on from where it was in smaller batches. "
+            f"From now on rollout.memory_gb is {self._memory / 2**30:.3g}."
+        )
 
     def _take(self, is_due: Callable[[Draft], bool], version: int) -> dict[int, Generation]:
         due = {number: self._drafts.pop(number) for number, draft in list(self._drafts.items()) if is_due(draft)}
-        if not self._drafts:
-            self._decoder = None
         return {
             number: Generation(
                 np.array(draft.ids, np.int32),
@@ -76,58 +140,3 @@ class Decoding:
             )
             for number, draft in due.items()
         }
-
-
-class SpreadDecoding:
-    """Each rank decodes an equal share of the requests, in short turns so that the leader stays responsive.
-
-    Under ZeRO-3 each has a gathered copy of the model meanwhile: ragged decoding would hang sharded ranks.
-    """
-
-    def __init__(self, weights: Weights, tokenizer: Any, memory: int | None, ranks: Ranks) -> None:
-        self._weights, self._tokenizer, self._memory, self._ranks = weights, tokenizer, memory, ranks
-        self.is_interrupted = False
-        self._in_flight = 0
-        self._own: Decoding | None = None
-        ranks.serve(self)
-
-    def emptied(self) -> "SpreadDecoding":
-        """Forgets what an interrupted run left in flight."""
-        self._in_flight = 0
-        return self
-
-    def advance(self, arrived: dict[int, Request], version: int) -> dict[int, Generation]:
-        if not self._in_flight:
-            self._ranks.call(self._begin)
-        # In runs, which keeps most groups on one rank and their prompts computed once.
-        runs = np.array_split(list(arrived), self._ranks.count)
-        shares = [({number: arrived[number] for number in run.tolist()}, version) for run in runs]
-        finished = _merged(self._ranks.each(self._take_turn, shares))
-        self._in_flight += len(arrived) - len(finished)
-        return finished if self._in_flight else finished | self.stop(version)
-
-    def stop(self, version: int) -> dict[int, Generation]:
-        self._in_flight = 0
-        return _merged(self._ranks.each(self._end, [version] * self._ranks.count))
-
-    def _begin(self) -> None:
-        weights, policy = self._weights, self._weights.policy
-        if weights.is_sharded:
-            policy = fill(weights.hollow_policy(), weights.pieces(weights.trained | weights.frozen), policy.device)
-        self._own = Decoding(policy, self._tokenizer, self._memory)
-
-    def _take_turn(self, share: tuple[dict[int, Request], int]) -> dict[int, Generation]:
-        assert self._own is not None
-        deadline = time.monotonic() + _SECONDS_PER_TURN
-        finished = self._own.advance(*share)
-        while self._own and time.monotonic() < deadline:
-            finished |= self._own.advance({}, share[1])
-        return finished
-
-    def _end(self, version: int) -> dict[int, Generation]:
-        own, self._own = self._own, None
-        return own.stop(version) if own else {}
-
-
-def _merged(parts: list[dict[int, Generation]]) -> dict[int, Generation]:
-    return {number: generation for part in parts for number, generation in part.items()}

@@ -5,7 +5,8 @@ from concurrent.futures import Executor
 from itertools import count
 
 from grpo.rollout.engine import NOTHING, Generation, Request
-from grpo.rollout.local.decoding import Decoding, SpreadDecoding
+from grpo.rollout.local.decoding import Decoding
+from grpo.rollout.local.spread import SpreadDecoding
 
 
 class LocalEngine:
@@ -34,12 +35,19 @@ class LocalEngine:
     async def update(self, version: int) -> None:
         await self.interrupt()
         self._version = version
+        self._decoding.tokens_computed = 0
+        await self._forget()
 
     async def release(self) -> None:
         await self.interrupt()
+        await self._forget()
 
     def take_metrics(self) -> dict[str, float]:
-        return {}
+        """Since the last update, so that an evaluation does not count towards the next step."""
+        return {"rollout/tokens_computed": self._decoding.tokens_computed}
+
+    async def _forget(self) -> None:
+        await asyncio.wrap_future(self._compute.submit(self._decoding.forget))
 
     async def _serve(self) -> None:
         decoding, submit = self._decoding, self._compute.submit

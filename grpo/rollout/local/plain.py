@@ -15,38 +15,44 @@ from grpo.runtime.phases import phase
 
 
 class PlainDecoder:
-    """Batches only prompts of equal length, since not every architecture is exact under padding."""
+    """A `Decoder`. It batches only prompts of equal length, since not every architecture is exact under padding."""
 
     def __init__(self, policy: Policy, waiting: deque[Draft], memory: int, interrupted: Callable[[], bool]) -> None:
-        self._policy, self._waiting, self._memory, self._interrupted = policy, waiting, memory, interrupted
-        self._batch: list[Draft] = []
+        self._policy = policy
+        self._waiting = waiting
+        self._memory = memory
+        self._interrupted = interrupted
+        self.running: list[Draft] = []
+        self.bytes_needed = 0
+        self.tokens_computed = 0
 
-    def step(self) -> bool:
-        """Runs one batch to its end. Returns whether there was any."""
-        if not self._waiting:
-            return False
+    def step(self) -> None:
+        """Runs one batch to its end."""
         first = self._waiting[0]
         row = (len(first.context) + first.allowance) * self._policy.cache_bytes_per_token
         row += self._policy.text_config.vocab_size * BYTES_PER_LOGIT
-        alike = [draft for draft in list(self._waiting) if len(draft.context) == len(first.context)]
-        self._batch = alike[: max(1, self._memory // row)]
-        for draft in self._batch:
+        kind = len(first.context), first.distribution
+        alike = [draft for draft in list(self._waiting) if (len(draft.context), draft.distribution) == kind]
+        self.running = alike[: max(1, self._memory // row)]
+        self.bytes_needed = row * len(self.running)
+        for draft in self.running:
             self._waiting.remove(draft)
         with phase("decode"):
             self._generate()
-        return True
+        self.tokens_computed += sum(len(draft.context) + len(draft.ids_past_context) - 1 for draft in self.running)
+        self.running = []
 
     def _generate(self) -> None:
         policy = self._policy
-        ids = torch.as_tensor(np.stack([draft.context for draft in self._batch]), device=policy.device).long()
+        ids = torch.as_tensor(np.stack([draft.context for draft in self.running]), device=policy.device).long()
         # `generate` would apply the checkpoint's own top-k or repetition penalty, which the learner does not.
         shipped, policy.language_model.generation_config = policy.language_model.generation_config, GenerationConfig()
         try:
-            with policy.running(), policy.autocast():
+            with policy.running():
                 policy.model.generate(
                     input_ids=ids,
                     attention_mask=torch.ones_like(ids),
-                    max_new_tokens=max(draft.allowance for draft in self._batch),
+                    max_new_tokens=max(draft.allowance for draft in self.running),
                     logits_processor=LogitsProcessorList([self._choose]),
                     stopping_criteria=StoppingCriteriaList([self._finished]),
                 )
@@ -55,11 +61,11 @@ class PlainDecoder:
 
     def _choose(self, _ids: Tensor, logits: Tensor) -> Tensor:
         """Samples, then leaves greedy search no other token to take."""
-        rows = [row for row, draft in enumerate(self._batch) if not draft.finish_reason]
-        extend([self._batch[row] for row in rows], logits[rows].float())
-        chosen = torch.tensor([draft.ids[-1:] for draft in self._batch], device=logits.device)
+        rows = [row for row, draft in enumerate(self.running) if not draft.finish_reason]
+        extend([self.running[row] for row in rows], logits[rows])
+        chosen = torch.tensor([draft.ids[-1:] for draft in self.running], device=logits.device)
         return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 
     def _finished(self, ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        done = [bool(draft.finish_reason) or self._interrupted() for draft in self._batch]
+        done = [bool(draft.finish_reason) or self._interrupted() for draft in self.running]
         return torch.tensor(done, device=ids.device)

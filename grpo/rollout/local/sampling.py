@@ -1,19 +1,20 @@
 """A response being written, and the choice of its next token."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from grpo.models.transfers import upload
 from grpo.rollout.engine import Request, Sampling
 from grpo.runtime.records import FinishReason
 
-# Sampling holds a row's logits, log-probs, probabilities and a padded copy; top-p sorts them too.
+# Sampling holds a row's logits, probabilities and a padded copy; top-p sorts them too.
 BYTES_PER_LOGIT = 40
-_BLOCK = 256
+_BLOCK = 128  # divides most vocabularies
 
 
 class Draft:
@@ -21,25 +22,46 @@ class Draft:
 
     def __init__(self, request: Request, decode: Callable[[list[int]], str]) -> None:
         self.sampling = request.sampling
-        self.context = np.concatenate([request.prompt_ids, np.array(request.generated, np.int32)])
-        self.context_key = self.context.tobytes()
-        self.allowance = request.sampling.max_tokens - len(request.generated)
         self.ids: list[int] = []
         self.logprobs: list[float] = []
-        self.finish_reason: FinishReason | None = None if self.allowance > 0 else "length"
-        self._earlier, self._decode = request.generated, decode
+        self._request = request
+        self._earlier = request.generated
+        self._decode = decode
         self._draws = np.random.default_rng(request.seed).random(request.sampling.max_tokens)
+        self.finish_reason: FinishReason | None = None if self.allowance > 0 else "length"
+        self.restart()
+
+    def restart(self) -> None:
+        """Makes all that it has written part of its context, to be read again."""
+        written = np.array([*self._earlier, *self.ids], np.int32)
+        self.context = np.concatenate([self._request.prompt_ids, written], dtype=np.int32)
+        self.context_key = self.context.tobytes()
+        self._ids_in_context = len(self.ids)
 
     @property
-    def draw(self) -> float:
-        return self._draws[len(self._earlier) + len(self.ids)]
+    def ids_past_context(self) -> list[int]:
+        return self.ids[self._ids_in_context :]
+
+    @property
+    def allowance(self) -> int:
+        """The tokens that it may yet write."""
+        return self.sampling.max_tokens - len(self._earlier) - len(self.ids)
+
+    @property
+    def distribution(self) -> tuple[float, float, int]:
+        """Drafts with the same one can be sampled together."""
+        return self.sampling.temperature, self.sampling.top_p, self.sampling.top_k
+
+    def draws(self, count: int) -> NDArray[np.float64]:
+        """For its next tokens."""
+        return self._draws[len(self._earlier) + len(self.ids) :][:count]
 
     def append(self, token: int, logprob: float) -> None:
         self.ids.append(token)
         self.logprobs.append(logprob)
         if token in self.sampling.stop_token_ids or self._wrote_stop_string():
             self.finish_reason = "stop"
-        elif len(self.ids) == self.allowance:
+        elif not self.allowance:
             self.finish_reason = "length"
 
     def _wrote_stop_string(self) -> bool:
@@ -48,25 +70,22 @@ class Draft:
 
 
 def extend(drafts: Sequence[Draft], logits: Tensor) -> None:
-    """Appends a token to each draft. `logits` is fp32 [drafts, vocabulary]."""
-    rows_by_sampling: dict[Sampling, list[int]] = defaultdict(list)
-    for row, draft in enumerate(drafts):
-        rows_by_sampling[draft.sampling].append(row)
-    for sampling, rows in rows_by_sampling.items():
-        draws = torch.tensor([drafts[row].draw for row in rows], dtype=torch.float64, device=logits.device)
-        tokens, logprobs = sample(logits if len(rows) == len(drafts) else logits[rows], sampling, draws)
-        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-            drafts[row].append(token, logprob)
+    """Appends a token to each draft. They have one distribution, and `logits` is [drafts, vocabulary]."""
+    draws = upload(np.concatenate([draft.draws(1) for draft in drafts]), logits.device)
+    tokens, logprobs = sample(logits, drafts[0].sampling, draws)
+    for draft, token, logprob in zip(drafts, tokens.tolist(), logprobs.tolist(), strict=True):
+        draft.append(token, logprob)
 
 
 def sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """Inverts each row's cumulative distribution at its draw, a number in [0, 1)."""
-    logprobs = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).log_softmax(-1)
+    """Inverts each row's cumulative distribution at its draw, a number in [0, 1). Returns tokens and log-probs."""
+    tempered = logits if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
+    probabilities = tempered.softmax(-1, dtype=torch.float32)
     if sampling.temperature == 0:
-        tokens = logprobs.argmax(-1, keepdim=True)
+        tokens = logits.argmax(-1, keepdim=True)
     else:
-        tokens = _search_by_blocks(_truncated(logprobs.exp(), sampling), draws[:, None])
-    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+        tokens = _search_by_blocks(_truncated(probabilities, sampling), draws[:, None])
+    return tokens[:, 0], probabilities.gather(-1, tokens)[:, 0].log()
 
 
 def _search_by_blocks(weights: Tensor, draws: Tensor) -> Tensor:

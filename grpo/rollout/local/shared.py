@@ -1,135 +1,65 @@
-"""Decoding on the fast path: a batch that responses leave and join, with each prompt computed and stored once."""
+"""Decoding on the fast path: one batch after another, over one prefix cache and one snapshot of the weights."""
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from grpo.models.forwards import replaced, sampling_linears
-from grpo.models.packing import build_tree, shared_length, split_by_budget
+from grpo.models.forwards import replaced
+from grpo.models.kernels import Kernels
 from grpo.models.policy import Policy
-from grpo.rollout.local.cache import Decode, Prefill, Shelf
-from grpo.rollout.local.sampling import BYTES_PER_LOGIT, Draft, extend
-from grpo.runtime.phases import phase
-from grpo.runtime.records import Ids
+from grpo.rollout.local.batch import Batch
+from grpo.rollout.local.prefix_cache import PrefixCache
+from grpo.rollout.local.projections import decoding_projections
+from grpo.rollout.local.sampling import Draft
 
-_PREFILL_TOKENS = 4096
-
-
-@dataclass(eq=False)
-class _Prompt:
-    slot: int
-    hidden: Tensor | None = None  # of its last token, from which each of its responses draws its first
+# Of the memory, the prefix cache keeps what the waiting drafts reuse, up to the first share. A batch takes up to the
+# second share of the rest, which leaves the cache room to grow.
+_MOST_FOR_REUSE = 2 / 3
+_MOST_FOR_A_BATCH = 3 / 4
 
 
 class SharedPrefixDecoder:
-    """Sized for the drafts that wait when it is made. Later ones join if they fit, or wait for the next decoder.
+    """A `Decoder`. It holds for as long as the weights stay as they are."""
 
-    Running draft i keeps its keys in row i of `own`, so the rows in use are always the first ones.
-    """
+    def __init__(self, policy: Policy, kernels: Kernels, waiting: deque[Draft], memory: int) -> None:
+        self._policy = policy
+        self._kernels = kernels
+        self._waiting = waiting
+        self._memory = memory
+        self._projections = decoding_projections(policy.model, memory // 2) if kernels.joined_projections else {}
+        self.prefixes = PrefixCache(policy.device)
+        self.batch: Batch | None = None
+        self.tokens_computed = 0
 
-    def __init__(self, policy: Policy, waiting: deque[Draft], memory: int) -> None:
-        self._policy, self._waiting = policy, waiting
-        self._linears = sampling_linears(policy.model, policy.compute_dtype)
-        first = waiting[0].context[:-1]  # each prompt keeps a token of its own, to give it a hidden state
-        self._lead_ids = first[: min(shared_length(first, draft.context[:-1]) for draft in waiting)]
-        self._lead = Shelf(1, len(self._lead_ids))
-        self._prompts, self._own = self._shelves_within(memory)
-        self._stored: dict[bytes, _Prompt] = {}
-        self.running: list[Draft] = []
-        self._hidden: list[Tensor] = []  # for each running draft, the state that gives its next token
+    @property
+    def running(self) -> list[Draft]:
+        return self.batch.running if self.batch else []
 
-    def step(self) -> bool:
-        """Adds a token to every draft that can run. Returns whether there was any."""
-        with torch.inference_mode(), self._policy.running(), self._policy.autocast(), replaced(self._linears):
-            self._admit()
-            if not self.running:
-                return False
-            with phase("decode"):
-                extend(self.running, self._policy.logits(torch.stack(self._hidden)))
-                self._retire()
-                self._hidden = list(self._advance()) if self.running else []
-        return True
+    @property
+    def bytes_needed(self) -> int:
+        return round(self.batch.bytes_needed / _MOST_FOR_A_BATCH) if self.batch else 0
 
-    def _shelves_within(self, memory: int) -> tuple[Shelf, Shelf]:
-        """Room for as many of the waiting drafts as the budget allows at their full length, and at least one."""
-        prompt_length = max(len(draft.context) for draft in self._waiting) - self._lead.capacity
-        own_length = max(draft.allowance for draft in self._waiting)
+    def step(self) -> None:
+        with torch.no_grad(), self._policy.using(self._kernels), self._policy.running(), replaced(self._projections):
+            if not (self.batch and self._step(self.batch)) and self._waiting:
+                self.batch = None  # its memory is the next one's
+                self._step(self._new_batch())
+        if not (self.running or self._waiting):
+            self.batch = None
+
+    def _step(self, batch: Batch) -> bool:
+        before = batch.tokens_computed
+        has_run = batch.step()
+        self.tokens_computed += batch.tokens_computed - before
+        return has_run
+
+    def _new_batch(self) -> Batch:
         token = self._policy.cache_bytes_per_token
-        row = own_length * token + self._policy.text_config.vocab_size * BYTES_PER_LOGIT
-        rows, prompts = 0, set()
+        is_reused = np.zeros(self.prefixes.capacity, np.bool_)
         for draft in self._waiting:
-            prompts.add(draft.context_key)
-            shared = (self._lead.capacity + len(prompts) * prompt_length) * token
-            if rows and shared + (rows + 1) * row > memory:
-                break
-            rows += 1
-        return Shelf(len(prompts), prompt_length), Shelf(rows, own_length)
-
-    def _admit(self) -> None:
-        if not self._waiting:
-            return
-        in_use = {draft.context_key for draft in (*self.running, self._waiting[0])}
-        self._stored = {key: prompt for key, prompt in self._stored.items() if key in in_use}
-        free = sorted(set(range(self._prompts.slots)) - {prompt.slot for prompt in self._stored.values()}, reverse=True)
-        new: list[Draft] = []
-        while self._waiting and len(self.running) < self._own.slots and self._fits(draft := self._waiting[0]):
-            if draft.context_key not in self._stored:
-                if not free:
-                    break
-                self._stored[draft.context_key] = _Prompt(free.pop())
-                new.append(draft)
-            self.running.append(self._waiting.popleft())
-        with phase("prefill"):
-            self._prefill(new)
-        for draft in self.running[len(self._hidden) :]:
-            hidden = self._stored[draft.context_key].hidden
-            assert hidden is not None
-            self._hidden.append(hidden)
-
-    def _fits(self, draft: Draft) -> bool:
-        lead = self._lead.capacity
-        has_room = 0 < len(draft.context) - lead <= self._prompts.capacity and draft.allowance <= self._own.capacity
-        return has_room and np.array_equal(draft.context[:lead], self._lead_ids)
-
-    def _prefill(self, drafts: Sequence[Draft]) -> None:
-        lead = self._lead.capacity
-        if drafts and lead and not self._lead.layers:
-            self._store([self._lead_ids], 0, self._lead, [0])
-        for part in split_by_budget([draft.context for draft in drafts], lead + _PREFILL_TOKENS):
-            prompts = [self._stored[drafts[index].context_key] for index in part]
-            contexts = [drafts[index].context for index in part]
-            hidden = self._store(contexts, lead, self._prompts, [prompt.slot for prompt in prompts])
-            for prompt, last in zip(prompts, hidden, strict=True):
-                prompt.hidden = last
-
-    def _store(self, sequences: list[Ids], known: int, shelf: Shelf, slots: list[int]) -> Tensor:
-        """Runs all but the first `known` tokens onto the shelf. Returns each sequence's last hidden state."""
-        tree = build_tree(sequences)
-        attend = Prefill(tree, self._lead, known, shelf, slots, self._policy.device)
-        hidden = self._policy.hidden_states(tree.ids[known:], tree.positions[known:], attend)
-        return hidden[[int(path[-1]) - known for path in tree.paths]]
-
-    def _retire(self) -> None:
-        """Fills the rows of finished drafts from the end."""
-        staying = sum(not draft.finish_reason for draft in self.running)
-        holes = [row for row in range(staying) if self.running[row].finish_reason]
-        movers = [row for row in range(staying, len(self.running)) if not self.running[row].finish_reason]
-        if holes:
-            self._own.move(movers, holes, max(len(self.running[row].ids) for row in movers))
-        for hole, mover in zip(holes, movers, strict=True):
-            self.running[hole] = self.running[mover]
-        del self.running[staying:]
-
-    def _advance(self) -> Tensor:
-        attend = Decode(
-            (self._lead, self._prompts, self._own),
-            [self._stored[draft.context_key].slot for draft in self.running],
-            [len(draft.context) for draft in self.running],
-            [len(draft.ids) - 1 for draft in self.running],
-            self._policy.device,
-        )
-        return self._policy.hidden_states([draft.ids[-1] for draft in self.running], attend.positions, attend)
+            is_reused[self.prefixes.find(draft.context)] = True
+        kept = min(int(is_reused.sum()) * token, _MOST_FOR_REUSE * self._memory)
+        self.batch = Batch(self._policy, self.prefixes, self._waiting, int(_MOST_FOR_A_BATCH * (self._memory - kept)))
+        self.prefixes.limit_to(max(0, self._memory - self.batch.bytes_needed) // token)
+        return self.batch

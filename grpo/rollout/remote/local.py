@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from grpo.models.kernel_checks import choose_kernels
 from grpo.models.policy import Policy
 from grpo.models.weights import Weights, check_complete, fill, write_pieces, written_shapes
 from grpo.rollout.delivery import Delivery, new_version_folder
@@ -41,6 +42,7 @@ class LocalCopy:
         self._decoding = Decoding(hollow, tokenizer, memory)
         self._engine = LocalEngine(self._decoding, self._compute)
         self._replies = 0
+        self._has_kernels = False
 
     async def start(self, frozen: str) -> Facts:
         await self.load(frozen)
@@ -61,6 +63,9 @@ class LocalCopy:
     pause = abort
 
     async def resume(self, label: str, version: int) -> None:
+        if self._policy.fast and not self._has_kernels:  # the learner chose for its own device
+            await asyncio.wrap_future(self._compute.submit(choose_kernels, self._policy, trains=False))
+            self._has_kernels = True
         await self._engine.update(version)
 
     async def progress(self) -> object:

@@ -1,0 +1,190 @@
+"""Tries each kernel on a model's own sizes, forwards and backwards, against the formula that it stands for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpo.models.attention.flex import NARROWEST_HEAD
+from grpo.models.attention.interface import AttentionOptions, capped
+from grpo.models.fused import gated, rms_norm, rotated
+from grpo.models.kernels import Kernels
+from grpo.models.memory import is_out_of_memory
+from grpo.models.packing import TokenTree, build_tree
+from grpo.models.policy import Policy
+from grpo.models.scores import Scoring
+from grpo.runtime.console import warn
+from grpo.runtime.errors import brief
+
+Function = Callable[..., Tensor | Sequence[Tensor]]
+
+# The relative error that rounding explains.
+_ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.03, torch.float16: 0.005}
+_TOKENS = 24
+
+
+class Mismatch(Exception):
+    """A kernel ran, and gave a wrong result."""
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """The sizes of one kind of attention layer."""
+
+    heads: int
+    kv_heads: int
+    key_width: int
+    value_width: int
+    options: AttentionOptions
+
+
+def attention_layers(policy: Policy) -> list[AttentionLayer]:
+    """Each distinct one, as a pass over two tokens shows it: configs name these sizes in many ways."""
+    layers = []
+
+    def note(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        layers.append(AttentionLayer(query.shape[1], key.shape[1], key.shape[2], value.shape[2], options))
+        return value.repeat_interleave(query.shape[1] // key.shape[1], 1)
+
+    with torch.no_grad(), policy.using(Kernels()), policy.running():
+        policy.hidden_states([0, 0], [0, 1], note)
+    return list(dict.fromkeys(layers))
+
+
+def choose_kernels(policy: Policy, trains: bool) -> None:
+    """Turns on the kernels of a pass over a tree that suit the device and are right on it."""
+    layers = attention_layers(policy)
+    attention = partial(check_attention, layers=layers, trains=trains)
+    is_fused = policy.kernels.fused_layers
+    policy.kernels = Kernels()
+    if is_fused:
+        try_kernel(policy, "fused_layers", partial(_check_fused, layer=layers[0], trains=trains))
+    if policy.device.type == "cpu":
+        try_kernel(policy, "cpu_flash_attention", attention)
+    if policy.device.type == "cuda":
+        try_kernel(policy, "compiled_layers", partial(_check_compiled, layer=layers[0], trains=trains))
+        if all(min(layer.key_width, layer.value_width) >= NARROWEST_HEAD for layer in layers):
+            try_kernel(policy, "flex_attention", attention)
+
+
+def try_kernel(policy: Policy, name: str, check: Callable[[Policy], None]) -> None:
+    """Turns it on if `check` then raises nothing, and otherwise says why not. A lack of memory is not its fault."""
+    candidate = replace(policy.kernels, **{name: True})
+    try:
+        with policy.using(candidate):
+            check(policy)
+    except Exception as error:  # a compiler or a kernel can fail in any way
+        if is_out_of_memory(error):
+            raise
+        cause = error if isinstance(error, Mismatch) else brief(error)
+        warn(f"The kernel {name} failed its check on {policy.device}, so a slower exact one runs instead. {cause}")
+    else:
+        policy.kernels = candidate
+
+
+def check_close(what: str, found: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    error = (torch.dist(found.float(), expected.float()) / expected.float().norm()).item()
+    if not error <= _ROUNDING[dtype] and not found.equal(expected.to(found.dtype)):
+        raise Mismatch(f"Its {what} is off by {error:.2g} of its size, and rounding explains {_ROUNDING[dtype]:g}.")
+
+
+def random_tensors(policy: Policy, *shapes: Sequence[int]) -> list[Tensor]:
+    """From a generator of their own, which leaves the run's random numbers as they were."""
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(*shape, generator=generator).to(policy.device, policy.compute_dtype) for shape in shapes]
+
+
+def dense_attention(tree: TokenTree, options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The definition, with a T x T mask."""
+    tokens = np.arange(len(tree.ids))[:, None]
+    visible = (tokens >= tokens.T) & (tokens < tree.ends)
+    visible &= tree.positions[:, None] - tree.positions < (options.window or np.inf)
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    scores = capped(torch.einsum("qhd,khd->hqk", query, key) * options.scale, options.softcap)
+    weights = scores.masked_fill(~torch.from_numpy(visible).to(query.device), -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, value)
+
+
+def check_attention(policy: Policy, layers: Sequence[AttentionLayer], trains: bool) -> None:
+    """On a tree of several blocks, some seen wholly and some in part, with a window short enough to cut through it."""
+    lead = np.zeros(280, np.int32)
+    tree = build_tree([np.append(lead, np.full(size, size, np.int32)) for size in (5, 130, 20)])
+    tokens = len(tree.ids)
+    for layer in layers:
+        options = replace(layer.options, window=layer.options.window and 300)
+        inputs = random_tensors(
+            policy,
+            (tokens, layer.heads, layer.key_width),
+            (tokens, layer.kv_heads, layer.key_width),
+            (tokens, layer.kv_heads, layer.value_width),
+        )
+        inputs[0] /= options.scale * layer.key_width**0.5  # scores of about 1
+        attend = policy.kernels.tree_attention(tree, np.arange(tokens), policy.device)
+        _compare("attention", partial(attend, options=options), partial(dense_attention, tree, options), inputs, trains)
+
+
+def _check_fused(policy: Policy, layer: AttentionLayer, trains: bool) -> None:
+    compiler = policy.kernels.compiler
+    hidden = policy.text_config.hidden_size
+    inner = policy.text_config.intermediate_size
+
+    def plain_norm(inputs: Tensor, weight: Tensor) -> Tensor:
+        return weight * inputs / (inputs.square().mean(-1, keepdim=True) + 1e-6).sqrt()
+
+    def plain_gate(gate: Tensor, up: Tensor) -> Tensor:
+        return gate * gate.sigmoid() * up
+
+    inputs = random_tensors(policy, (_TOKENS, hidden), (hidden,))
+    _compare("norm", partial(rms_norm, epsilon=1e-6), plain_norm, inputs, trains)
+    inputs = random_tensors(policy, (_TOKENS, inner), (_TOKENS, inner))
+    _compare("gate", partial(gated, compiler=compiler), plain_gate, inputs, trains)
+
+    width = layer.key_width
+    shapes = (_TOKENS, layer.heads, width), (_TOKENS, layer.kv_heads, width), (_TOKENS, width // 2)
+    *inputs, angles = random_tensors(policy, *shapes)
+    cos = angles.cos().repeat(1, 2)
+    sin = angles.sin().repeat(1, 2)
+
+    def plain_rotation(*parts: Tensor) -> list[Tensor]:
+        turn = torch.polar(torch.ones_like(angles.float()), angles.float())[:, None]
+        turned = [torch.complex(*part.chunk(2, -1)) * turn for part in parts]
+        return [torch.cat([part.real, part.imag], -1) for part in turned]
+
+    _compare("rotation", partial(rotated, cos=cos, sin=sin, compiler=compiler), plain_rotation, inputs, trains)
+
+
+def _check_compiled(policy: Policy, layer: AttentionLayer, trains: bool) -> None:
+    if policy.kernels.fused_layers:
+        _check_fused(policy, layer, trains)
+    vocabulary = policy.text_config.vocab_size
+    targets = torch.arange(_TOKENS, device=policy.device) % vocabulary
+
+    def logprobs(logits: Tensor) -> Tensor:
+        return Scoring(targets, 1.0, False, policy.kernels.compiler)(logits).logprobs
+
+    def plain_logprobs(logits: Tensor) -> Tensor:
+        return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+
+    (logits,) = random_tensors(policy, (_TOKENS, vocabulary))
+    _compare("log-prob", logprobs, plain_logprobs, [4 * logits], trains)
+
+
+def _compare(what: str, kernel: Function, formula: Function, inputs: Sequence[Tensor], trains: bool) -> None:
+    """The formula runs in fp32."""
+    expected = _result_and_gradients(formula, [part.float() for part in inputs], trains)
+    found = _result_and_gradients(kernel, inputs, trains)
+    check_close(what, found[0], expected[0], inputs[0].dtype)
+    for own, exact in zip(found[1:], expected[1:], strict=True):
+        check_close(f"{what}'s gradient", own, exact, inputs[0].dtype)
+
+
+def _result_and_gradients(function: Function, inputs: Sequence[Tensor], trains: bool) -> list[Tensor]:
+    with torch.set_grad_enabled(trains):
+        inputs = [part.detach().requires_grad_(trains).clone() for part in inputs]
+        results = function(*inputs)
+        flat = torch.cat([part.flatten() for part in ([results] if isinstance(results, Tensor) else results)])
+    weights = torch.arange(len(flat), device=flat.device).sin().to(flat.dtype)
+    return [flat.detach(), *(torch.autograd.grad(flat, inputs, weights) if trains else [])]

@@ -1,0 +1,144 @@
+"""Linear layers for decoding, over a snapshot of the weights: joined where they read one input, packed on a CPU."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from grpo.models.forwards import Forwards
+from grpo.models.hardware import best_precision
+
+Projection = Callable[[Tensor], Tensor]
+
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+# A call of oneDNN costs more than a plain one, which smaller matrices do not repay.
+_NARROWEST_PACKED = 128
+
+
+@torch.no_grad()
+def decoding_projections(model: nn.Module, room: int) -> Forwards:
+    """Joining copies the weights. A GPU goes without that if the copies would take over `room` bytes."""
+    groups = list(_groups(model))
+    copied = sum(_base(layer).weight.nbytes for group in groups if len(group) > 1 for layer in group)
+    forwards: dict[nn.Module, Projection] = {}
+    for group in groups:
+        bases = [_base(layer) for layer in group]
+        project = _base_projection(bases, may_copy=copied <= room or bases[0].weight.is_cpu)
+        if bases != group:
+            project = _WithAdapters(project, group)
+        joined = _Joined(project, [_width(base) for base in bases])
+        for index, layer in enumerate(group):
+            forwards[layer] = partial(joined.part, index) if len(group) > 1 else project
+    return forwards
+
+
+class _Joined:
+    """Runs one product for the first sibling that is called, and keeps the others' parts of it."""
+
+    def __init__(self, project: Projection, widths: list[int]) -> None:
+        self._project = project
+        self._widths = widths
+        self._inputs: Tensor | None = None
+        self._parts: dict[int, Tensor] = {}
+
+    def part(self, index: int, inputs: Tensor) -> Tensor:
+        if inputs is not self._inputs or index not in self._parts:
+            self._parts = dict(enumerate(self._project(inputs).split(self._widths, -1)))
+        part = self._parts.pop(index)
+        self._inputs = inputs if self._parts else None
+        return part
+
+
+class _WithAdapters:
+    """Adds the siblings' LoRA in two products. Merged into half-precision weights, most of it would round away."""
+
+    def __init__(self, project: Projection, layers: Sequence[Any]) -> None:
+        self._project = project
+        downs = []
+        ups = []
+        for layer in layers:
+            (name,) = layer.active_adapters
+            downs.append(layer.lora_A[name].weight)
+            ups.append(layer.lora_B[name].weight)
+        scales = [layer.scaling[layer.active_adapters[0]] for layer in layers]
+        self._scale = scales[0]
+        self._down = torch.cat(downs).T
+        self._up = torch.block_diag(*(up * (scale / scales[0]) for up, scale in zip(ups, scales, strict=True))).T
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        outputs = self._project(inputs)
+        outputs.view(-1, outputs.shape[-1]).addmm_(inputs.flatten(0, -2) @ self._down, self._up, alpha=self._scale)
+        return outputs
+
+
+def _groups(module: nn.Module) -> Iterator[list[Any]]:
+    """The layers that can be replaced: siblings together, and the others alone."""
+    children = dict(module.named_children())
+    for names in _SIBLINGS:
+        siblings = [children.get(name) for name in names]
+        if all(map(_is_dense, siblings)) or all(map(_is_plain_lora, siblings)):
+            yield [children.pop(name) for name in names]
+    for child in children.values():
+        if _is_dense(child) or _is_plain_lora(child):
+            yield [child]
+        else:
+            yield from _groups(child)
+
+
+def _is_dense(layer: Any) -> bool:
+    return type(layer) in (nn.Linear, Conv1D)
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    """One adapter, with no variant such as DoRA, in the precision of a linear layer's output."""
+    if not isinstance(layer, LoraLayer) or not isinstance(base := layer.base_layer, nn.Linear | Conv1D):
+        return False
+    if list(layer.lora_A) != layer.active_adapters or len(layer.lora_A) != 1 or layer.merged or layer.disable_adapters:
+        return False
+    (name,) = layer.active_adapters
+    has_extras = layer.lora_variant or layer.lora_bias[name] or hasattr(layer, "parameter_name")
+    return not has_extras and (not _is_dense(base) or layer.lora_A[name].weight.dtype == base.weight.dtype)
+
+
+def _base(layer: Any) -> Any:
+    return layer.base_layer if isinstance(layer, LoraLayer) else layer
+
+
+def _width(layer: Any) -> int:
+    return layer.nf if isinstance(layer, Conv1D) else layer.out_features
+
+
+def _base_projection(layers: Sequence[Any], may_copy: bool) -> Projection:
+    if not all(map(_is_dense, layers)):  # quantised
+        return partial(_side_by_side, layers)
+    if len(layers) > 1 and not may_copy:
+        return partial(_side_by_side, [_base_projection([layer], may_copy) for layer in layers])
+    weight = _joined([layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in layers])
+    biases = [weight.new_zeros(_width(layer)) if layer.bias is None else layer.bias for layer in layers]
+    bias = _joined(biases) if any(layer.bias is not None for layer in layers) else None
+    if _suits_onednn(weight):
+        return partial(_packed_linear, torch.ops.mkldnn._reorder_linear_weight(weight.contiguous()), bias)
+    return partial(nn.functional.linear, weight=weight, bias=bias)
+
+
+def _side_by_side(projections: Sequence[Projection], inputs: Tensor) -> Tensor:
+    return _joined([project(inputs) for project in projections], -1)
+
+
+def _joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat(list(tensors), dim) if len(tensors) > 1 else tensors[0].detach()
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    on_x86 = weight.is_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if not (on_x86 and torch.backends.mkldnn.is_available() and min(weight.shape) >= _NARROWEST_PACKED):
+        return False
+    return weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and best_precision(weight.device) == "bf16")
+
+
+def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")

@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo.models.attention import flex
+from grpo.models.attention.interface import AttentionOptions
+from grpo.models.compiler import eager
+from grpo.models.kernels import Kernels
+from grpo.models.packing import build_tree
+from tests.tiny import relative_error
+
+
+def branching_sequences(seed, count=6, longest=330):
+    """Each leaves an earlier one at some point."""
+    generator = np.random.default_rng(seed)
+    sequences = [generator.integers(1000, size=generator.integers(1, longest), dtype=np.int32)]
+    for _ in range(count - 1):
+        parent = sequences[generator.integers(len(sequences))]
+        rest = generator.integers(1000, size=generator.integers(1, longest), dtype=np.int32)
+        sequences.append(np.concatenate([parent[: generator.integers(len(parent) + 1)], rest]))
+    return sequences
+
+
+def seen_by_path(tree, window):
+    """[T, T], from each sequence alone: a token sees those before it."""
+    seen = np.zeros((len(tree.ids),) * 2, bool)
+    for path in tree.paths:
+        distances = np.arange(len(path))[:, None] - np.arange(len(path))
+        seen[np.ix_(path, path)] = (distances >= 0) & (distances < (window or np.inf))
+    return seen
+
+
+def dense(tree, queries, options, query, key, value):
+    key, value = (part.double().repeat_interleave(3, 1) for part in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * options.scale
+    if options.softcap:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    seen = torch.tensor(seen_by_path(tree, options.window)[queries], device=query.device)
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), value)
+
+
+def make_case(cached, device="cpu", dtype=torch.float32, seed=0):
+    """With `cached`, most tokens have keys and no query, as in a prefill."""
+    torch.manual_seed(seed)
+    tree = build_tree(branching_sequences(seed))
+    queries = np.flatnonzero(tree.positions > (150 if cached else -1))
+    shapes = (len(queries), 6, 16), (len(tree.ids), 2, 16), (len(tree.ids), 2, 16)
+    return tree, queries, [torch.randn(shape, device=device, dtype=dtype) for shape in shapes]
+
+
+OPTIONS = [AttentionOptions(0.25), AttentionOptions(0.25, window=140), AttentionOptions(0.25, window=3, softcap=1.5)]
+
+
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("is_fastest", [False, True])
+def test_attention_and_its_gradient_are_the_dense_ones(is_fastest, options, cached, device):
+    dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.float16, 3e-3)
+    tree, queries, inputs = make_case(cached, device, dtype)
+    inputs = [part.requires_grad_() for part in inputs]
+    kernels = Kernels(**{"flex_attention" if device == "cuda" else "cpu_flash_attention": is_fastest})
+    found = kernels.tree_attention(tree, queries, torch.device(device))(*inputs, options)
+    expected = dense(tree, queries, options, *inputs)
+    weights = torch.randn_like(found)
+    assert relative_error(found, expected) < tolerance
+    gradients = [torch.autograd.grad(output, inputs, weights.to(output)) for output in (found, expected)]
+    assert all(relative_error(own, exact) < tolerance for own, exact in zip(*gradients, strict=True))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("options", OPTIONS)
+def test_the_forward_pass_of_flex_attention_on_a_cpu(options, cached, monkeypatch):
+    monkeypatch.setattr(flex, "compiled", eager)
+    tree, queries, inputs = make_case(cached)
+    found = flex.FlexAttention(tree, queries, torch.device("cpu"))(*inputs, options)
+    assert relative_error(found, dense(tree, queries, options, *inputs)) < 1e-5
+
+
+def listed(counts, indices):
+    blocks = np.zeros(indices.shape, bool)
+    for row, count in enumerate(counts):
+        blocks[row, indices[row, :count]] = True
+    return blocks
+
+
+@given(st.integers(0, 1000), st.sampled_from([None, 1, 100, 300]), st.integers(0, 200))
+def test_a_block_is_skipped_only_if_hidden_and_unmasked_only_if_wholly_seen(seed, window, first_query):
+    """Uncompiled flex attention reads only the mask's function, and the kernel these lists too."""
+    tree = build_tree(branching_sequences(seed, longest=500))
+    queries = np.flatnonzero(tree.positions >= min(first_query, tree.positions.max()))
+    mask = flex.tree_mask(tree, queries, window, torch.device("cpu"))
+    lists = [one.numpy() for one in mask.block_lists]
+    partial, whole, partial_by_key, whole_by_key = (listed(*lists[at : at + 2]) for at in range(0, 8, 2))
+    seen = np.zeros((len(mask.query_tokens), len(mask.key_ends)), bool)
+    seen[:, : len(tree.ids)] = seen_by_path(tree, window)[mask.query_tokens]
+    by_block = seen.reshape(len(partial), flex.BLOCK, -1, flex.BLOCK)
+    assert (whole == by_block.all((1, 3))).all()
+    assert (partial | whole)[by_block.any((1, 3))].all()
+    assert not (partial & whole).any()
+    assert (partial_by_key.T == partial).all() and (whole_by_key.T == whole).all()
+
+
+def test_the_blocks_of_a_group_grow_with_its_size_and_not_the_square():
+    prompt = np.zeros(256, np.int32)
+    tree = build_tree([np.append(prompt, np.full(256, 1 + row, np.int32)) for row in range(50)])
+    mask = flex.tree_mask(tree, np.arange(len(tree.ids)), None, torch.device("cpu"))
+    # A response has two blocks of queries, which see two of the prompt's and then one or two of its own.
+    assert (mask.block_lists[0].sum(), mask.block_lists[2].sum()) == (2 + 50 * 2, 1 + 50 * 5)
