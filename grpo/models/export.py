@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from grpo.models.weights import Named, Weights, whole_shape
@@ -30,10 +29,4 @@ class Export:
         return {name.replace(".base_layer.", "."): weight for name, weight in weights.items() if ".lora_" not in name}
 
     def _as_in_checkpoint(self, weights: Named) -> Named:
-        """Matrices are rounded as the learner's passes round them. Vectors are small, and some must stay exact."""
-        dtype = self._weights.policy.compute_dtype
-        rounded = {
-            name: weight.to(dtype) if weight.ndim > 1 and weight.dtype == torch.float32 else weight
-            for name, weight in weights.items()
-        }
-        return revert_weight_conversion(self._model, rounded)
+        return revert_weight_conversion(self._model, weights)

@@ -10,7 +10,8 @@ import torch
 
 from grpo.runtime.processes import is_launched
 
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["fp32", "bf16", "fp16"]
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # MKL picks its kernels for exp, cos and the like at the first such call. If several threads make that call at once, one
 # may take a kernel that is 1e-4 off. A single element is computed by one thread.
@@ -20,9 +21,15 @@ torch.zeros(1, device="cpu").exp()
 def best_precision(device: torch.device) -> Precision:
     """bf16 only where there are instructions for it: emulated, it is several times slower than fp32."""
     if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     native = device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
     return "bf16" if native else "fp32"
+
+
+def precision_of(dtype: object) -> Precision:
+    """The precision of a torch dtype, or of its name in a config. Any other counts as fp32."""
+    name = str(dtype).removeprefix("torch.")
+    return next((precision for precision, own in DTYPES.items() if str(own) == f"torch.{name}"), "fp32")
 
 
 def cpu_cores() -> int:

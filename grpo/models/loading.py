@@ -23,7 +23,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 from grpo.models.adapters import add_new, add_saved, lora_config, trained_tokens
 from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.models.embeddings import resize
-from grpo.models.hardware import Precision
+from grpo.models.hardware import DTYPES, Precision
 from grpo.models.quantization import choose_quantization, is_bitsandbytes, kind_of, quantization_of, quantized_layers
 from grpo.runtime.errors import UserError, brief
 
@@ -152,17 +152,17 @@ def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any) -> Any:
 
 
 def load_model(source: ModelSource, adapter: Any, precision: Precision, needs_masters: bool = True) -> Any:
-    """Trained weights are fp32, since small updates vanish in bf16. A frozen base needs no such copy.
+    """The model with its trained weights in fp32, to be the masters. `cast_model` then puts it in `precision`.
 
-    Nor does a rank that will be sent its share of the leader's.
+    A frozen base needs no masters, and is read in `precision`. So is all of the model without `needs_masters`.
     """
-    frozen_in_bf16 = precision == "bf16" and (adapter or source.adapter or not needs_masters)
-    model = with_adapter(load_base(source, torch.bfloat16 if frozen_in_bf16 else torch.float32), source, adapter)
+    base_has_masters = needs_masters and not adapter and not source.adapter
+    model = with_adapter(load_base(source, torch.float32 if base_has_masters else DTYPES[precision]), source, adapter)
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UserError("The model has no trainable weights. Load an adapter with is_trainable=True.")
     packed = {layer.weight for layer in quantized_layers(model)}  # their bits may be stored as floats
     for weight in set(model.parameters()) - packed:
-        if weight.is_floating_point() and ((weight.requires_grad and needs_masters) or not frozen_in_bf16):
+        if weight.is_floating_point() and ((weight.requires_grad and needs_masters) or precision == "fp32"):
             weight.data = weight.data.float()
     return model
 

@@ -9,7 +9,7 @@ from grpo.runtime.errors import brief
 from grpo.runtime.records import Response
 
 # The mean error allowed in log-probs, as a share of their spread, by the precision of the weights.
-_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.04}
+_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.04, torch.float16: 0.01}
 _SHORTEST_PROBE = 48
 _RESPONSE_LENGTH = 12
 
@@ -34,7 +34,7 @@ def _known_obstacle(policy: Policy, longest_sequence: int) -> str | None:
 
 def _difference(policy: Policy, longest_sequence: int) -> str | None:
     (probe,) = pack(_probe(policy, longest_sequence), budget=2**62)
-    weakest = torch.bfloat16 if any(weight.dtype == torch.bfloat16 for weight in policy.parameters()) else torch.float32
+    weakest = max({weight.dtype for weight in policy.parameters()} & _TOLERANCE.keys(), key=_TOLERANCE.__getitem__)
     # Rounding hides faults, so fp32 weights are probed in fp32 whatever the run's precision.
     compute_dtype, policy.compute_dtype = policy.compute_dtype, weakest
     try:

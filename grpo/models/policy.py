@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from grpo.models.attention import IMPLEMENTATION, Attend, TreeAttention, attention_dtype, capped
 from grpo.models.forwards import replaced
 from grpo.models.fused import fused_layers
-from grpo.models.hardware import Precision
+from grpo.models.hardware import DTYPES, Precision
 from grpo.models.packing import MicroBatch, model_inputs
 from grpo.models.quantization import keep_trainable_layout, quantized_forwards, quantized_layers
 from grpo.models.scores import TokenScores, score
@@ -30,7 +30,7 @@ class Policy(torch.nn.Module):
     def __init__(self, model: Any, precision: Precision = "fp32") -> None:
         super().__init__()
         self.model = model.eval()
-        self.compute_dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self.compute_dtype = DTYPES[precision]
         self.text_config = self.config = model.config.get_text_config()  # Accelerate sizes ZeRO's buffers by `config`
         self.fast = False
         self.quantized = quantized_layers(model)
@@ -86,7 +86,7 @@ class Policy(torch.nn.Module):
             self.text_config._attn_implementation = own
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
+        return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
 
     def hidden_states(self, ids: Any, positions: Any, attend: Attend) -> Tensor:
         """[T] ids and positions to [T, hidden]."""

@@ -48,7 +48,8 @@ class Weights:
         return self.policy(pack([response], budget=0)[0], temperature).logprobs.cpu()
 
     def are_finite(self) -> bool:
-        return bool(torch.stack([weight.sum().isfinite() for weight in self.trained.values()]).all())
+        sums = [weight.sum(dtype=torch.float32) for weight in self.trained.values()]
+        return bool(torch.stack(sums).isfinite().all())
 
     def free_memory(self) -> None:
         """Gives back what torch has cached, for a server on the same GPU."""

@@ -103,8 +103,8 @@ class GRPOConfig(Section):
     """Steps between held-out evaluations, beside those before and after training; 0: only those."""
     resume: bool = False
     """Goes on from the newest checkpoint in `output_dir`, or starts if there is none."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`bf16` computes in bf16 over fp32 master weights; `auto` takes it where the hardware has it."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the policy; its master weights are fp32. `auto`: bf16 where the hardware has it, else fp16 on a GPU."""
     cpu_threads: PositiveInt | None = None
     """Threads for training, or an offloaded Adam, on a CPU. Default: the cores, shared out among the ranks."""
     ddp_timeout: PositiveFloat = 1800.0

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -25,6 +26,7 @@ from grpo.trainer.batches import MiniBatch, Piece, mini_batch, padded
 from grpo.trainer.config import GRPOConfig, OptimConfig
 from grpo.trainer.custom_loss import custom_loss
 from grpo.trainer.layout import Layout
+from grpo.trainer.loss_scale import LossScale
 from grpo.trainer.losses import policy_loss
 from grpo.trainer.memory import MemoryGuard
 
@@ -62,6 +64,7 @@ class Learner:
         is_fp32_on_cpu = self.policy.device.type == "cpu" and self.policy.compute_dtype == torch.float32
         self._tunes_for_cpu = is_alone and self.policy.fast and is_fp32_on_cpu
         self._skips = {"total": 0, "in_a_row": 0}
+        self._loss_scale = LossScale() if self.policy.compute_dtype == torch.float16 else None
         self._before_update: Callable[[], None] = lambda: None
         # Other ranks would be waiting inside a collective, and ZeRO would hold part of a gradient.
         self._memory = MemoryGuard(is_alone, self.policy.zero_grad)
@@ -81,10 +84,13 @@ class Learner:
         skip_flat = not (loss.beta or loss.entropy_coef or self._custom)
         rules = self._config.rollout.max_completion_length, skip_flat, loss.mask_truncated_completions
         shares = [mini_batch(groups[index::count], *rules).shares(self._ranks.count) for index in range(count)]
-        updates = self._ranks.each(self._learn, [(own, rate) for own in zip(*shares, strict=True)])[0]
+        orders = [(own, rate, self._loss_scale) for own in zip(*shares, strict=True)]
+        updates = self._ranks.each(self._learn, orders)[0]
         for figures in updates:
             self._count_skip(figures)
         means = {name: sum(figures[name] for figures in updates) / len(updates) for name in updates[0]}
+        if self._loss_scale:
+            means["loss_scale"] = self._loss_scale.value
         return {**means, "learning_rate": rate, "skipped_updates": self._skips["total"]}
 
     def accumulate_gradient(self, batch: MiniBatch, pieces: Sequence[Piece]) -> dict[str, float]:
@@ -123,6 +129,7 @@ class Learner:
             "weights": {name: weight for name, (weight, _) in saved.items()},
             "optimizer": {name: moments for name, (_, moments) in saved.items()},
             "skips": self._skips,
+            "loss_scale": asdict(self._loss_scale) if self._loss_scale else None,
             "reference": self._starting_sums,
         }
 
@@ -142,10 +149,12 @@ class Learner:
         for name in ours:
             self.layout.restore(name, state["weights"][name], state["optimizer"][name])
         self._skips = state["skips"]
+        if self._loss_scale and state.get("loss_scale"):
+            self._loss_scale = LossScale(**state["loss_scale"])
 
-    def _learn(self, share: tuple[Sequence[MiniBatch], float]) -> list[dict[str, float]]:
-        """Returns each update's figures."""
-        batches, rate = share
+    def _learn(self, share: tuple[Sequence[MiniBatch], float, LossScale | None]) -> list[dict[str, float]]:
+        """Returns each update's figures. The loss scale is the leader's, which alone reads a checkpoint."""
+        batches, rate, self._loss_scale = share
         for parameter_group in self.layout.optimizer.param_groups:
             parameter_group["lr"] = rate
         work = [(batch, self._pieces(batch)) for batch in batches]
@@ -154,14 +163,30 @@ class Learner:
             self._memory.run(partial(self._score_before_updates, all_pieces), all_pieces)
         updates = []
         for batch, pieces in work * self._config.optim.num_iterations:
-            try:
-                figures = self._memory.run(partial(self.accumulate_gradient, batch, pieces), all_pieces)
-                self._before_update()
-                with phase("optimizer"):
-                    updates.append({**figures, "grad_norm": self.layout.update()})
-            finally:
-                self.policy.zero_grad()
+            update = partial(self._update, batch, pieces, all_pieces)
+            updates.append(self._with_loss_scale(update, self._loss_scale) if self._loss_scale else update())
         return updates
+
+    def _update(self, batch: MiniBatch, pieces: list[Piece], all_pieces: Sequence[list[Piece]]) -> dict[str, float]:
+        try:
+            figures = self._memory.run(partial(self.accumulate_gradient, batch, pieces), all_pieces)
+            self._before_update()
+            with phase("optimizer"):
+                return {**figures, "grad_norm": self.layout.update()}
+        finally:
+            self.policy.zero_grad()
+
+    def _with_loss_scale(self, update: Callable[[], dict[str, float]], scale: LossScale) -> dict[str, float]:
+        """Repeats an update that overflows, at lower scales. If none helps, the scale was not at fault, and stays."""
+        while True:
+            self.layout.loss_scale = scale.value
+            figures = update()
+            if math.isfinite(figures["grad_norm"]):
+                self._loss_scale = scale.after_update()
+                return figures
+            if not math.isfinite(figures["loss"]) or not scale.can_fall:
+                return figures
+            scale = scale.after_overflow()
 
     def _pieces(self, batch: MiniBatch) -> list[Piece]:
         """ZeRO needs as many on every rank, and stage 3 as many calls of the head in each."""
@@ -185,9 +210,8 @@ class Learner:
             return 0  # one response at a time
         if optim.tokens_per_micro_batch != "auto":
             return optim.tokens_per_micro_batch
-        # Gradients and bf16 casts, Adam's state, and four tensors of a head chunk's size.
-        to_come = 1.5 * sum(one.nbytes for one in self.layout.trained.values()) + self.layout.optimizer_bytes_to_come
-        memory = working_memory(device, int(to_come) + 16 * self.policy.logits_per_chunk, _CPU_ACTIVATION_BYTES)
+        head = 16 * self.policy.logits_per_chunk  # four fp32 tensors of a chunk's size
+        memory = working_memory(device, self.layout.bytes_to_come + head, _CPU_ACTIVATION_BYTES)
         fitting = memory // self.policy.activation_bytes_per_token(optim.activation_checkpointing)
         # Under a budget near the prompt's length, each response would compute the prompt again. RAM has the slack.
         floor = 2 * max((len(one.prompt_ids) for one in batch.responses), default=0) if device.type == "cpu" else 0

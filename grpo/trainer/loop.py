@@ -180,6 +180,7 @@ class Loop:
         if step and step not in checkpoints.steps():
             state = {
                 "config": self._config.model_dump(mode="json"),
+                "precision": self._parts.facts["precision"],
                 "model": describe_model(self._parts.learner.policy.model, self._parts.tokenizer),
                 "learner": self._parts.learner.state_dict(),
                 "scheduler": self._scheduler_at_step_end,

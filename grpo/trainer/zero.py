@@ -1,6 +1,7 @@
 """DeepSpeed ZeRO. Its shards never reach a file: a checkpoint has whole tensors, and so fits any ranks and stage."""
 
 import copy
+import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ from typing import Any
 
 import deepspeed
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from deepspeed import utils as fragments
 from torch import Tensor
@@ -18,6 +20,8 @@ from torch.distributed import distributed_c10d
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from grpo.models.policy import Policy
+from grpo.models.precision import cast_model
+from grpo.models.rounding import round_into
 from grpo.models.scores import TokenScores
 from grpo.models.weights import Named, fill, hollow_copy
 from grpo.runtime.errors import UserError
@@ -49,12 +53,14 @@ def configure(accelerator: Accelerator, config: GRPOConfig, precision: str) -> i
         raise UserError(f"DeepSpeed's zero_stage is {stage}. Use 1, 2 or 3, or launch without DeepSpeed.")
     if (asked := os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", str(stage))) != str(stage):
         raise UserError(f"The launcher asks for ZeRO-{asked}, and Accelerate has ZeRO-{stage}.")
-    is_bf16, limit = precision == "bf16", config.optim.max_grad_norm
+    is_bf16 = precision == "bf16"
+    is_fp16 = precision == "fp16"
+    limit = config.optim.max_grad_norm
     allowed = {
         "gradient_accumulation_steps": ((1,), "a step is one batch; set rollout.prompts_per_step"),
         "gradient_clipping": ((limit,), f"optim.max_grad_norm is {limit:g}"),
         "bf16.enabled": ((False, is_bf16), f"precision is {precision}"),
-        "fp16.enabled": ((False,), "grpo trains in bf16 or fp32"),
+        "fp16.enabled": ((False, is_fp16), f"precision is {precision}"),
         "optimizer": ((), "`optim` sets it"),
         "scheduler": ((), "`optim` sets it"),
         "zero_optimization.offload_optimizer.device": (("none", "cpu"), "only `cpu` is supported"),
@@ -69,34 +75,53 @@ def configure(accelerator: Accelerator, config: GRPOConfig, precision: str) -> i
         gradient_accumulation_steps=1,
         gradient_clipping=limit,
         bf16={"enabled": is_bf16, "check_grad_overflow": True},
+        fp16={"enabled": is_fp16, "loss_scale": 1},  # the learner sets the scale
         data_types={"grad_accum_dtype": "fp32"},
         communication_data_type="fp32",
         zero_force_ds_cpu_optimizer=False,  # torch's fused Adam needs no compiler
     )
+    if is_fp16 and accelerator.device.type == "cpu":  # DeepSpeed asks for instructions that torch can do without
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
     return stage
 
 
+def _cast_for_deepspeed(policy: Policy) -> None:
+    """Buffers get the dtypes that they have without DeepSpeed. Parameters must all have one."""
+    cast_model(policy.model, policy.compute_dtype)
+    for weight in policy.parameters():
+        if weight.is_floating_point():
+            weight.data = weight.data.to(policy.compute_dtype)
+
+
 class Zero(Layout):
-    """Stages 1 and 2. In bf16 the model's own weights are bf16, and the fp32 masters are sharded with Adam's state."""
+    """Stages 1 and 2. The fp32 masters are sharded with Adam's state.
+
+    DeepSpeed rounds them to nearest after an update, so each rank then rounds its shard again, without bias.
+    """
 
     def __init__(self, policy: Policy, config: GRPOConfig, accelerator: Accelerator, ranks: Ranks) -> None:
         if policy.quantized:  # by whoever loaded or saved it, which `check` cannot see
             raise UserError(_NOT_QUANTIZED)
-        self.zero_stage, self._hollow = accelerator.state.deepspeed_plugin.zero_stage, hollow_copy(policy)
+        self.zero_stage = accelerator.state.deepspeed_plugin.zero_stage
+        self._is_half = policy.compute_dtype != torch.float32
         exact = {name: weight.detach() for name, weight in policy.named_parameters() if weight.requires_grad}
+        if self._is_half:
+            _cast_for_deepspeed(policy)
+        self._hollow = hollow_copy(policy)
         super().__init__(policy, config, accelerator, ranks)
         # DeepSpeed makes a group of its own, with torch's default timeout.
         distributed_c10d._set_pg_timeout(timedelta(seconds=config.ddp_timeout), self.module.data_parallel_group)
         self._names = {id(weight): name for name, weight in policy.named_parameters()}
-        for master in self._masters():  # Adam would make them at its first update, too late for a resume
+        for master in self._flat_masters():  # Adam would make them at its first update, too late for a resume
             moments = {key: torch.zeros_like(master) for key in _MOMENTS}
             self.optimizer.state[master] = {"step": master.new_zeros(()), **moments}
         if not self.is_sharded:
             self.module.optimizer._lazy_init_hp_params_optimizer_state()
-        if policy.compute_dtype == torch.bfloat16:  # DeepSpeed took its masters from the rounded weights
+            self._shards = ranks.everyones(self._own_shard())
+        if self._is_half:  # DeepSpeed took its masters from the rounded weights
             for name in self.trained:
                 value = exact.pop(name).to(accelerator.device, torch.float32)
-                torch.distributed.broadcast(value, 0)
+                dist.broadcast(value, 0)
                 self._restore(name, value, {})
 
     @classmethod
@@ -108,8 +133,15 @@ class Zero(Layout):
                 "optim.optimizer = adamw_8bit cannot be sharded by DeepSpeed. Use adamw, or launch/ddp.yaml."
             )
 
+    @property
+    def bytes_to_come(self) -> int:
+        """The gradients and their buckets. Adam's state is there from the start."""
+        return 3 * sum(weight.nbytes for weight in self.trained.values()) // 2
+
     @contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:
+        if self.policy.compute_dtype == torch.float16:
+            self.module.optimizer.override_loss_scale(self.loss_scale)
         self.module.set_gradient_accumulation_boundary(is_last)
         yield
 
@@ -118,7 +150,11 @@ class Zero(Layout):
 
     def update(self) -> float:
         self.module.step()
-        return float(self.module.get_global_grad_norm()) if self.module.was_step_applied() else torch.inf
+        if not self.module.was_step_applied():
+            return math.inf
+        if self._is_half:
+            self._write_policy()
+        return float(self.module.get_global_grad_norm())
 
     def hollow_policy(self) -> Policy:
         """From before DeepSpeed put its hooks on the model."""
@@ -137,22 +173,42 @@ class Zero(Layout):
         host, whole, model = torch.device("cpu"), self.hollow_policy(), self.policy.language_model
         saved = [model] if model is self.policy.model else [model.get_input_embeddings(), model.get_output_embeddings()]
         needed = {id(weight) for module in saved for weight in module.parameters()}
-        fill(whole, self.pieces({name: one for name, one in self.frozen.items() if id(one) in needed}), host)
-        return fill(whole, ({name: self.saved(name)[0]()} for name in self.trained), host).model
+        frozen = {name: weight for name, weight in self.frozen.items() if id(weight) in needed}
+        return fill(whole, self.pieces(frozen | self.trained), host).model
 
     def _prepare(self, config: GRPOConfig) -> tuple[torch.optim.Optimizer, Any]:
-        optimizer = self._adamw(config.optim)
-        for weight in self.policy.parameters():
-            if weight.is_floating_point():
-                weight.data = weight.data.to(self.policy.compute_dtype)
+        optimizer = self._adamw(self.trained, config.optim)
         self._place()
         return optimizer, self._accelerator.prepare(self.policy, optimizer)[0]
 
     def _place(self) -> None:
         self.policy.to(self._accelerator.device)
 
-    def _masters(self) -> list[Tensor]:
+    def _flat_masters(self) -> list[Tensor]:
         return [master for group in self.optimizer.param_groups for master in group["params"]]
+
+    def _own_shard(self) -> dict[str, slice]:
+        """The elements of each flattened weight whose masters this rank has."""
+        shard = {}
+        for name, weight in self.trained.items():
+            mapping = weight._hp_mapping  # type: ignore[attr-defined]
+            if mapping is not None:
+                address = mapping.lp_fragment_address
+                shard[name] = slice(address.start, address.start + address.numel)
+        return shard
+
+    def _write_policy(self) -> None:
+        """Each rank rounds its masters into the policy, and sends the result to the others."""
+        for name, span in self._shards[self._ranks.rank].items():
+            weight: Any = self.trained[name]
+            round_into(weight.detach().view(-1)[span], weight._hp_mapping.hp_fragment, name, span.start)
+        pending = [
+            dist.broadcast(self.trained[name].detach().view(-1)[span], rank, async_op=True)
+            for rank, shard in enumerate(self._shards)
+            for name, span in shard.items()
+        ]
+        for work in pending:
+            work.wait()
 
     def _read(self, name: str, key: str | None) -> Tensor:
         weight = self.trained[name]
@@ -161,12 +217,13 @@ class Zero(Layout):
         return fragments.safe_get_full_optimizer_state(weight, key)
 
     def _restore(self, name: str, value: Tensor, moments: Named) -> None:
-        self._write(self.trained[name], value, {key: moments[key] for key in _MOMENTS if moments})
+        self._write(name, value, {key: moments[key] for key in _MOMENTS if moments})
         for state in self.optimizer.state.values() if moments else []:
             state["step"].copy_(moments["step"])
 
-    def _write(self, weight: Any, value: Tensor, moments: Named) -> None:
-        weight.detach().copy_(value)
+    def _write(self, name: str, value: Tensor, moments: Named) -> None:
+        weight = self.trained[name]
+        round_into(weight, value, name)
         fragments.safe_set_full_fp32_param(weight, value)
         for key, moment in moments.items():
             fragments.safe_set_full_optimizer_state(weight, moment, key)
@@ -204,8 +261,14 @@ class Zero3(Zero):
         deepspeed.zero.Init(self.policy, config_dict_or_path={**settings, "zero_optimization": decided})
         self.policy.to(self._accelerator.device)  # the buffers
 
-    def _masters(self) -> list[Tensor]:
+    def _flat_masters(self) -> list[Tensor]:
         return self.module.optimizer.fp32_partitioned_groups_flat
+
+    def _write_policy(self) -> None:
+        self.module.optimizer.empty_partition_cache()  # an update leaves the small weights gathered
+        for name, part in self._slices().items():
+            master = fragments.safe_get_local_fp32_param(self.trained[name])
+            round_into(part, master, name, start=self._ranks.rank * part.numel())
 
     def _slices(self) -> Named:
         return {name: weight.ds_tensor for name, weight in self.trained.items()}  # type: ignore[attr-defined]
@@ -225,10 +288,11 @@ class Zero3(Zero):
         return super().logprobs(response, temperature)
 
     def _are_finite(self) -> bool:
-        return all(self._ranks.everyones(all(master.sum().isfinite() for master in self._masters())))
+        return all(self._ranks.everyones(all(master.sum().isfinite() for master in self._flat_masters())))
 
-    def _write(self, weight: Any, value: Tensor, moments: Named) -> None:
+    def _write(self, name: str, value: Tensor, moments: Named) -> None:
         """By slice, since DeepSpeed's own setter fails on a size that the ranks do not divide."""
+        weight: Any = self.trained[name]
         size = weight.ds_tensor.numel()
 
         def own(whole: Tensor) -> Tensor:
@@ -236,7 +300,7 @@ class Zero3(Zero):
             return torch.nn.functional.pad(part, (0, size - len(part)))
 
         weight.partition()
-        weight.ds_tensor.copy_(own(value))
+        round_into(weight.ds_tensor, own(value), name, start=self._ranks.rank * size)
         fragments.safe_set_local_fp32_param(weight, own(value))
         for key, moment in moments.items():
             fragments.safe_set_local_optimizer_state(weight, own(moment), key)

@@ -185,9 +185,8 @@ def test_small_updates_survive_bf16(tiny_model, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.bfloat16)
     start = {name: weight.float() for name, weight in model.state_dict().items()}
     train(model, tmp_path, precision="bf16", max_steps=1, optim={"learning_rate": 1e-6})
-    moves = torch.cat(
-        [(w - start[name]).flatten() for name, w in load_file(tmp_path / "final/model.safetensors").items()]
-    )
+    masters = RunFolder(tmp_path).checkpoints.load(1)["learner"]["weights"]
+    moves = torch.cat([(w - start[name.removeprefix("model.")]).flatten() for name, w in masters.items()])
     # Adam's first step moves every weight by the learning rate, as it would in fp32.
     assert moves.abs().median().item() == pytest.approx(1e-6, rel=0.05)
 
@@ -199,8 +198,8 @@ def test_an_adapter_leaves_the_base_untouched(tiny_model, tmp_path, precision, d
         name.replace(".base_layer", ""): w.cpu() for name, w in trainer.model.get_base_model().state_dict().items()
     }
     assert all(weights[name].equal(w.to(dtype)) for name, w in load_file(f"{tiny_model}/model.safetensors").items())
-    assert all(w.any() and w.dtype == torch.float32 for name, w in weights.items() if "lora_B" in name)
-    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "final", dtype=dtype)
+    assert all(w.any() and w.dtype == dtype for name, w in weights.items() if "lora_B" in name)
+    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "final", dtype=dtype, autocast_adapter_dtype=False)
     assert tiny.plain_logprobs(loaded, [1, 2], [3, 4]).equal(tiny.plain_logprobs(trainer.model.cpu(), [1, 2], [3, 4]))
 
 
