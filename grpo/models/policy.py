@@ -15,7 +15,7 @@ from grpo.models.attention.interface import IMPLEMENTATION, Attend, attention_dt
 from grpo.models.compiler import compiled, eager
 from grpo.models.forwards import replaced
 from grpo.models.fused import fused_layers
-from grpo.models.hardware import Precision
+from grpo.models.hardware import DTYPES, Precision
 from grpo.models.kernels import Kernels
 from grpo.models.packing import MicroBatch, model_inputs
 from grpo.models.quantization import keep_trainable_layout, quantized_forwards, quantized_layers
@@ -33,7 +33,7 @@ class Policy(torch.nn.Module):
     def __init__(self, model: Any, precision: Precision = "fp32") -> None:
         super().__init__()
         self.model = model.eval()
-        self.compute_dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self.compute_dtype = DTYPES[precision]
         self.text_config = self.config = model.config.get_text_config()  # Accelerate sizes ZeRO's buffers by `config`
         self.fast = False
         self.kernels = Kernels()
