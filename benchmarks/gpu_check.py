@@ -1,4 +1,4 @@
-"""Settles a GPU within eight minutes and with no network: its tests, bf16 parity, and a step beside TRL's."""
+"""Settles a GPU with no network: its tests, bf16 parity, its overheads, and a step beside TRL's."""
 
 import argparse
 import json
@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from importlib.metadata import distributions
 from importlib.util import find_spec
@@ -18,15 +17,19 @@ from typing import Any
 import torch
 
 ROOT = Path(__file__).parent.parent
-SECONDS = 470
 _LIBRARIES = ("torch", "transformers", "accelerate", "trl", "vllm", "deepspeed")
-_TEST_FILES = ["tests/models/test_policy.py", "tests/rollout/test_local_engine.py"]
+# The folders of the tests that take the `device` fixture.
+_TESTS = ["tests/models", "tests/rollout/test_local_engine.py", "tests/trainer/test_precision.py"]
 # In order: each stage's needs and its seconds at most. A test stage also has its arguments for pytest.
 STAGES: dict[str, tuple[list[str], int, list[str]]] = {
-    "tests": (["gpu", "pytest", "hypothesis"], 75, [*_TEST_FILES, "-k", "cuda"]),
-    "model": ([], 90, []),
-    "grpo": ([], 120, []),
-    "trl": (["trl"], 150, []),
+    "tests": (["gpu", "pytest", "hypothesis"], 900, [*_TESTS, "-k", "cuda"]),
+    "model": ([], 180, []),
+    "grpo": ([], 180, []),
+    "long": ([], 120, []),
+    "overheads": ([], 120, []),
+    "grpo-lora": ([], 180, []),
+    "grpo-qlora": (["bitsandbytes"], 180, []),
+    "trl": (["trl"], 480, []),
     "grpo-vllm": (["gpu", "vllm"], 150, []),
     "trl-vllm": (["gpu", "vllm", "trl"], 150, []),
     "vllm-tests": (["gpu", "vllm", "pytest"], 150, ["tests/rollout/vllm/test_managed.py", "-k", "gpu"]),
@@ -42,13 +45,12 @@ def main() -> None:
     args = parser.parse_args()
     if not (args.tiny or torch.cuda.is_available()):
         parser.error("PyTorch sees no CUDA GPU. --tiny runs without one.")
-    deadline = time.monotonic() + SECONDS
     versions = {one.name: one.version for one in distributions() if one.name in _LIBRARIES}
     results: dict[str, Any] = {"format_version": 1, "python": sys.version.split()[0], "versions": versions}
     args.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         for name in (name for name in STAGES if name in ("model", *args.stages)):
-            results[name] = run_stage(name, Path(folder), args.tiny, deadline)
+            results[name] = run_stage(name, Path(folder), args.tiny)
             print(f"{name}: {json.dumps(results[name])}", flush=True)
             results["times_trl"] = ratios(results)
             args.output.write_text(json.dumps(results, indent=2) + "\n")
@@ -56,13 +58,11 @@ def main() -> None:
     raise SystemExit(any("failed" in results.get(name, {}) for name in STAGES))
 
 
-def run_stage(name: str, folder: Path, tiny: bool, deadline: float) -> dict[str, Any]:
+def run_stage(name: str, folder: Path, tiny: bool) -> dict[str, Any]:
     """In a process of its own, so that a crash or a hang costs only that stage."""
-    needs, allowed, tests = STAGES[name]
+    needs, seconds, tests = STAGES[name]
     if missing := [need for need in needs if not is_here(need)]:
         return {"skipped": f"needs {', '.join(missing)}"}
-    if (seconds := min(allowed * (10 if tiny else 1), deadline - time.monotonic())) < 20:
-        return {"skipped": f"no time was left; run it with --stages {name}"}
     size = "tiny" if tiny else "full"
     command = ["pytest", "-q", *tests] if tests else ["benchmarks.gpu_stages", name, str(folder), size]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -82,6 +82,8 @@ def run_stage(name: str, folder: Path, tiny: bool, deadline: float) -> dict[str,
     lines = log.read_text(errors="replace").splitlines()
     if failure:
         return {"failed": failure, "output": lines[-40:]}
+    if fallbacks := [line for line in lines if "failed its check" in line or "takes the plain path" in line]:
+        return {"failed": "a kernel or the fast path was not used", "output": fallbacks}
     if tests:
         return {"summary": lines[-1], "left_out": [line for line in lines if line.startswith("SKIPPED")]}
     return json.loads((folder / f"{name}.json").read_text())

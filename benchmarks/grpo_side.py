@@ -10,10 +10,13 @@ from transformers import AutoConfig
 from benchmarks.limits import needed_work
 from benchmarks.workloads import Workload
 from grpo import GRPOConfig, GRPOTrainer
+from grpo.models.hardware import DTYPES
 from grpo.runtime.run_folder import RunFolder
 
 
-def train(workload: Workload, engine: str = "local", lora_rank: int = 0) -> list[dict[str, Any]]:
+def train(
+    workload: Workload, engine: str = "local", lora_rank: int = 0, precision: str = "auto", quantization: str = "none"
+) -> list[dict[str, Any]]:
     """Returns each step's metrics, and under `work` what its phases needed."""
     with tempfile.TemporaryDirectory() as folder:
         args = GRPOConfig(
@@ -22,6 +25,8 @@ def train(workload: Workload, engine: str = "local", lora_rank: int = 0) -> list
             max_steps=workload.steps,
             save_steps=0,
             data={"shuffle_dataset": False},
+            precision=precision,
+            loading={"quantization": quantization},
             lora={"rank": lora_rank},
             optim={"learning_rate": workload.learning_rate},
             rollout={
@@ -34,7 +39,7 @@ def train(workload: Workload, engine: str = "local", lora_rank: int = 0) -> list
         trainer = GRPOTrainer(workload.model, workload.reward, args, workload.rows, callbacks=workload.callbacks)
         trainer.train()
         config = AutoConfig.from_pretrained(workload.model)
-        itemsize = {"fp32": 4, "bf16": 2}[RunFolder(folder).facts()["precision"]]
+        itemsize = DTYPES[RunFolder(folder).facts()["precision"]].itemsize
         logs = sorted(Path(folder, "rollouts").iterdir())
         work = [needed_work(config, _responses(log), itemsize) for log in logs]
     return [step | {"work": own} for step, own in zip(trainer.state.log_history, work, strict=True)]

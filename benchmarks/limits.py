@@ -39,8 +39,8 @@ class Machine:
         left, right, product = torch.randn(3, side, side, device=device, dtype=dtype)
         source, target = torch.ones(2, 2**26, device=device)
         return cls(
-            2 * side**3 / _best_time(lambda: torch.mm(left, right, out=product), device),
-            2 * source.nbytes / _best_time(lambda: target.copy_(source), device),
+            2 * side**3 / best_time(lambda: torch.mm(left, right, out=product), device),
+            2 * source.nbytes / best_time(lambda: target.copy_(source), device),
         )
 
     def bound(self, work: Work) -> float:
@@ -92,9 +92,9 @@ def phase_table(steps: Sequence[dict[str, Any]], machine: Machine) -> dict[str, 
     return table
 
 
-def _best_time(work: Callable[[], Any], device: str) -> float:
+def best_time(work: Callable[[], Any], device: str, repeats: int = 10) -> float:
     times = []
-    for _ in range(10):
+    for _ in range(repeats):
         began = time.perf_counter()
         work()
         if device == "cuda":

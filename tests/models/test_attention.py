@@ -100,7 +100,7 @@ def test_a_block_is_skipped_only_if_hidden_and_unmasked_only_if_wholly_seen(seed
     assert (whole == by_block.all((1, 3))).all()
     assert (partial | whole)[by_block.any((1, 3))].all()
     assert not (partial & whole).any()
-    assert (partial_by_key.T == partial).all() and (whole_by_key.T == whole).all()
+    assert (partial == partial_by_key.T).all() and (whole == whole_by_key.T).all()
 
 
 def test_the_blocks_of_a_group_grow_with_its_size_and_not_the_square():

@@ -70,15 +70,19 @@ class Batch:
         return True
 
     def _tiers_within(self, memory: int, drafts: Sequence[Draft]) -> list[Tier]:
-        """Room for as many of the drafts as the budget allows at their full length, and at least one."""
+        """Room for as many of the drafts as the budget allows at their full length, and at least one.
+
+        There are places for twice their prompts, so that the next groups can start while the last of these finish.
+        """
         lead = Tier(1, len(self._lead))
         prompt_length = max(len(draft.context) for draft in drafts) - lead.length
         own_length = max(draft.allowance for draft in drafts)
         tiers: list[Tier] = []
+        all_prompts = len({draft.context_key for draft in drafts})
         prompts = set()
         for rows, draft in enumerate(drafts, 1):
             prompts.add(draft.context_key)
-            larger = [lead, Tier(len(prompts), prompt_length), Tier(rows, own_length)]
+            larger = [lead, Tier(min(2 * len(prompts), all_prompts), prompt_length), Tier(rows, own_length)]
             if tiers and self._bytes_of(larger) > memory:
                 break
             tiers = larger
