@@ -35,10 +35,9 @@ class Traffic(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not func.is_view and "_unsafe_view" not in func.__name__:
-            is_gather = func.__name__.startswith(("index", "embedding.", "gather"))  # which touch only some rows
-            touched = tree_leaves(
-                (args[1:], () if func._schema.is_mutable else [result] * 2) if is_gather else (args, result)
-            )
+            touched = tree_leaves((args, result))
+            if func.__name__.startswith(("index", "embedding.", "gather")):  # only the rows that they name
+                touched = tree_leaves(args[1:] if func._schema.is_mutable else result) * 2
             self.counts["launches"] += 1
             self.counts["host_waits"] += func is torch.ops.aten._local_scalar_dense.default
             self.counts["megabytes"] += sum(one.numel() * one.itemsize for one in touched if torch.is_tensor(one)) / 1e6

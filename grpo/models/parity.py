@@ -58,7 +58,12 @@ def _difference(policy: Policy, longest_sequence: int) -> str | None:
         return "its layers do not take shared-prefix attention"
     (probe,) = pack(_probe(policy, longest_sequence), budget=2**62)
     policy.fast = False
-    plain = _fp32_logprobs(policy, probe)
+    try:
+        plain = _fp32_logprobs(policy, probe)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return f"its own forward pass does not run in fp32, to be compared with ({brief(error)})"
     policy.fast = True
 
     def check(policy: Policy) -> None:
