@@ -78,6 +78,10 @@ class Fleet:
         if self._shares_gpu:
             await self._until(lambda: all(sampler.is_asleep for sampler in self._samplers))  # or has been ended
 
+    def add_metrics(self, counts: dict[str, float]) -> None:
+        for name, count in counts.items():
+            self._metrics[name] = self._metrics.get(name, 0) + count
+
     def take_metrics(self) -> dict[str, float]:
         metrics, self._metrics = self._metrics, {}
         return {**metrics, f"{self._config.key.removeprefix('rollout.')}/restarts": self._restarts}
@@ -90,7 +94,7 @@ class Fleet:
         await asyncio.wrap_future(self._compute.submit(self._stage, label))
         self.router.forget_homes()
         await self._close_for(lambda sampler: self._deliver_to(sampler, label), behind)
-        self._metrics["time/delivery"] = self._metrics.get("time/delivery", 0) + time.perf_counter() - began
+        self.add_metrics({"time/delivery": time.perf_counter() - began})
 
     def _stage(self, label: str) -> None:
         if label != self._staged:

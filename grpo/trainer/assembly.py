@@ -221,6 +221,7 @@ class Assembly:
             "device": self._device.type,
             "cpu_threads": torch.get_num_threads(),
             "fast_path": self.learner.policy.fast,
+            "kernels": self.learner.policy.kernels.names,
             "adapter": self._is_adapter,
             "rewards": {reward.name: reward.weight for reward in self._rewards},
             "train_prompts": None if self._is_endless else len(self._tasks),

@@ -48,6 +48,22 @@ class Toy:
             raise ZeroDivisionError
 
 
+class Chatter:
+    """Never ends an episode."""
+
+    def __init__(self, scenario, seed):
+        pass
+
+    def reset(self, seed=None):
+        return "Hello"
+
+    def step(self, reply):
+        return "And?", sum(reply.encode()) % 7, False, {}
+
+    def close(self):
+        pass
+
+
 class Echo:
     """Ends after two to four turns, by what the policy says. With the scenario as its fault, a third of them fail."""
 

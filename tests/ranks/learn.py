@@ -30,7 +30,7 @@ def learn(learner, batches):
 
 
 if __name__ == "__main__":
-    Policy.logits_per_chunk = 16 * VOCABULARY  # so that ranks differ in their numbers of head chunks
+    Policy.head_chunk_bytes = 64 * VOCABULARY  # so that ranks differ in their numbers of head chunks
     results = {}
     for name, (model, settings, batches) in torch.load(sys.argv[1], weights_only=False).items():
         print(name, flush=True)

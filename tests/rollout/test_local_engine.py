@@ -119,6 +119,17 @@ def test_every_kernel_of_the_device_as_the_batch_shrinks(loop, kind, precision, 
     assert largest_gap(copy.deepcopy(model).float(), requests, results) < {"bf16": 0.6, "fp16": 0.08}[precision]
 
 
+def test_a_model_that_waits_for_the_device_in_its_pass_decodes_without_graphs(loop, device, capsys):
+    model = make_model().to(device)
+    model.model.norm.register_forward_pre_hook(lambda _, inputs: None if inputs[0].isfinite().all() else 1 / 0)
+    engine, kernels = checked_engine(loop, make_policy(model))
+    requests = make_requests()
+    assert largest_gap(model, requests, loop.run(generate_all(engine, requests))) < 1e-4
+    assert not kernels.cuda_graphs
+    assert ("synchronizing" in capsys.readouterr().out) == (device == "cuda")
+    assert torch.randn(2, device=device).isfinite().all()  # a broken recording leaves the generator unusable
+
+
 class Launched:
     """Stands for a GPU's graphs: it repeats the step that it was first given for a bucket, arguments and all."""
 

@@ -23,6 +23,7 @@ from grpo.models.transfers import upload
 from grpo.rollout.engine import Request, Sampling
 from grpo.rollout.local.attention import FlashDecodeAttention, Rows, decode_attention
 from grpo.rollout.local.cache import BatchCache, Tier
+from grpo.rollout.local.graphs import on_trial
 from grpo.rollout.local.projections import decoding_projections
 from grpo.rollout.local.sampling import Draft
 from grpo.rollout.local.shared import SharedPrefixDecoder
@@ -37,7 +38,8 @@ def decoding_kernels(policy: Policy, memory: int) -> Kernels:
         if all(FlashDecodeAttention.suits(layer, policy.device, policy.compute_dtype) for layer in layers):
             try_kernel(policy, "flash_decoding", partial(check_decode_attention, layers=layers))
         if policy.device.type == "cuda":
-            try_kernel(policy, "cuda_graphs", partial(check_replay, memory=memory))
+            with on_trial(policy.device):
+                try_kernel(policy, "cuda_graphs", partial(check_replay, memory=memory))
         return policy.kernels
 
 

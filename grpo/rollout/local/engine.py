@@ -16,6 +16,7 @@ class LocalEngine:
         self._decoding, self._compute = decoding, compute
         self.library_versions: dict[str, str] = {}
         self._version, self._numbers = 0, count()
+        self._tokens_reported = 0
         self._results: dict[int, asyncio.Future[Generation]] = {}
         self._arrived: dict[int, Request] = {}
         self._pump: asyncio.Task[None] | None = None
@@ -35,7 +36,7 @@ class LocalEngine:
     async def update(self, version: int) -> None:
         await self.interrupt()
         self._version = version
-        self._decoding.tokens_computed = 0
+        self.take_metrics()  # so that an evaluation does not count towards the next step
         await self._forget()
 
     async def release(self) -> None:
@@ -43,8 +44,10 @@ class LocalEngine:
         await self._forget()
 
     def take_metrics(self) -> dict[str, float]:
-        """Since the last update, so that an evaluation does not count towards the next step."""
-        return {"rollout/tokens_computed": self._decoding.tokens_computed}
+        total = self._decoding.tokens_computed
+        new = total - self._tokens_reported
+        self._tokens_reported = total
+        return {"rollout/tokens_computed": new}
 
     async def _forget(self) -> None:
         await asyncio.wrap_future(self._compute.submit(self._decoding.forget))

@@ -1,6 +1,8 @@
 """Replays a decoding step as a CUDA graph, which the host launches in one call."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import torch
@@ -13,6 +15,7 @@ class _Recorder:
         self._stream = torch.cuda.Stream(device)
         self._latest: torch.cuda.CUDAGraph | None = None
         self._most_rows = 0
+        self.refuses_waits = False
 
     def run_and_record(self, step: Callable[[], None], rows: int) -> torch.cuda.CUDAGraph:
         """The step runs once first, so that what it compiles or loads is not recorded."""
@@ -28,7 +31,8 @@ class _Recorder:
                 # A reward model may be using the GPU from another thread.
                 graph.capture_begin(self._latest and self._latest.pool(), capture_error_mode="thread_local")
                 try:
-                    step()
+                    with _raising_on_waits() if self.refuses_waits else nullcontext():
+                        step()
                 finally:
                     graph.capture_end()
         finally:
@@ -38,6 +42,30 @@ class _Recorder:
 
 
 _recorder = cache(_Recorder)
+
+
+@contextmanager
+def on_trial(device: torch.device) -> Iterator[None]:
+    """For a model that may wait for the GPU within a step, which would break the recording and the process with it.
+
+    The wait raises instead. That holds for every thread, so it is for the check at start-up alone.
+    """
+    _recorder(device).refuses_waits = True
+    try:
+        yield
+    finally:
+        _recorder(device).refuses_waits = False
+
+
+@contextmanager
+def _raising_on_waits() -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
 
 
 class StepGraphs:

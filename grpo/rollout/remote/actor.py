@@ -79,8 +79,8 @@ class RolloutActor:
 
     async def write(
         self, ticket: int, task: Task, sampling: Sampling, seeds: Sequence[int], drafts: list[Generation]
-    ) -> list[Generation] | None:
-        """Returns the drafts if it was interrupted, and otherwise keeps them for `score`."""
+    ) -> tuple[list[Generation] | None, dict[str, float]]:
+        """Returns the drafts if it was interrupted, and otherwise keeps them for `score`; and the engine's counts."""
 
         async def extended(seed: int, draft: Generation) -> Generation:
             if draft.finish_reason != "abort":
@@ -88,10 +88,11 @@ class RolloutActor:
             return draft.followed_by(await self._sampler.generate(continuation(task, sampling, seed, draft, ticket)))
 
         drafts = await asyncio.gather(*map(extended, seeds, drafts))
+        counts = self._sampler.take_metrics() if isinstance(self._sampler, LocalCopy) else {}
         if any(draft.finish_reason == "abort" for draft in drafts):
-            return drafts
+            return drafts, counts
         self._written[ticket] = drafts
-        return None
+        return None, counts
 
     async def score(self, ticket: int, task: Task, trainer_state: Any, split: str) -> None:
         """Hands the group in to the buffer."""

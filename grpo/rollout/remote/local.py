@@ -68,6 +68,9 @@ class LocalCopy:
             self._has_kernels = True
         await self._engine.update(version)
 
+    def take_metrics(self) -> dict[str, float]:
+        return self._engine.take_metrics()
+
     async def progress(self) -> object:
         return self._replies, self._decoding.tokens_in_flight
 

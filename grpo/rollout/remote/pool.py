@@ -45,7 +45,10 @@ class WorkerPool:
             with suppress(Lost):
                 async with self.engine.router.place(ticket, len(seeds)) as sampler:
                     worker = cast(RemoteWorker, sampler)
-                    unfinished = await worker.ask("write", ticket, task, sampling, seeds, drafts, is_timed=False)
+                    arguments = ticket, task, sampling, seeds, drafts
+                    unfinished, counts = await worker.ask("write", *arguments, is_timed=False)
+                if split == "train":
+                    self.engine.add_metrics(counts)
                 if unfinished:
                     drafts[:] = unfinished
                     continue

@@ -1,3 +1,4 @@
+import os
 from itertools import groupby
 
 import numpy as np
@@ -8,11 +9,12 @@ from transformers import AutoModelForCausalLM
 from grpo.cli import main
 from grpo.envs import calculator
 from grpo.rollout.episodes.template import Template
-from grpo.rollout.local.shared import SharedPrefixDecoder
+from grpo.rollout.local.batch import Batch
 from grpo.runtime.errors import RunError, UserError
 from grpo.trainer.layout import Layout
 from tests.envs.toys import Echo
 from tests.evaluation.commands import results, write_rows
+from tests.ranks.launching import launcher, make_project, run
 from tests.rollout.episodes.test_tools import FORMS, tool_tokenizer
 from tests.runs import ROOT, ROWS, assert_same_run, make_trainer, metrics, read_lines, rollouts, train
 from tests.tiny import make_tokenizer, plain_logprobs, relative_error, take_gradient
@@ -65,9 +67,32 @@ def test_log_probs_and_gradient_equal_a_plain_pass_over_each_whole_episode(
     assert again != [spans(row)[0] for row in rows], "tokenizing again would not have shown"
 
 
+TWENTY_TURNS = settings({"max_completion_length": 700}, env="tests.envs.toys:Chatter", max_turns=20)
+
+
+def assert_each_token_was_read_about_once(folder):
+    """Less than once, since a group shares its prompt. The held-out episodes do not count."""
+    tokens = sum(len(row["prompt_ids"]) + len(row["completion_ids"]) for row in rollouts(folder))
+    assert metrics(folder)[-1]["episodes/turns"] == 20
+    assert 0.85 < metrics(folder)[-1]["rollout/tokens_computed"] / tokens < 1
+
+
+def test_an_episode_of_twenty_turns_reads_each_token_once(tiny_model, tmp_path):
+    train(tiny_model, tmp_path, RETURN, max_steps=1, data={"eval_size": 2}, **TWENTY_TURNS)
+    assert_each_token_was_read_about_once(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
+def test_an_episode_stays_on_the_rank_that_has_its_cache(tiny_model, tmp_path):
+    arguments = make_project(tmp_path, tiny_model, rewards=[RETURN], max_steps=1, **TWENTY_TURNS)
+    run([*launcher("zero3"), *arguments], tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    assert_each_token_was_read_about_once(tmp_path / "run")
+
+
 def test_a_group_shares_its_seed_turns_are_batched_and_a_run_repeats(tiny_model, tmp_path, monkeypatch):
-    sizes, advance = [], SharedPrefixDecoder._advance
-    monkeypatch.setattr(SharedPrefixDecoder, "_advance", lambda self: sizes.append(len(self.running)) or advance(self))
+    sizes, decode = [], Batch._decode
+    monkeypatch.setattr(Batch, "_decode", lambda self: sizes.append(len(self.running)) or decode(self))
     train(tiny_model, tmp_path / "whole", RETURN, **settings(pool_size=6))
     assert sizes[0] == 6
     openings = {(row["group_id"], row["prompt"][-1]["content"].split()[-1]) for row in rollouts(tmp_path / "whole")}

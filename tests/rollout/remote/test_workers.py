@@ -95,6 +95,7 @@ def test_on_policy_workers_give_the_run_of_one_process(tiny_model, tmp_path):
         settings = {"rollout": rollout, "lora": {"rank": 2}, "data": {"eval_size": 2}, "max_steps": 3}
         train(tiny_model, tmp_path / name, scaled, **settings)
     ours, theirs = (metrics(tmp_path / name) for name in ("ray", "alone"))
+    assert all(row["rollout/tokens_computed"] > 8 * (row["completions/mean_length"] - 1) for row in ours[1:])
     for key in ("reward", "eval/reward", "grad_norm", "calls", "eval/calls"):
         expected = [row[key] for row in theirs if key in row]
         assert expected
