@@ -43,11 +43,16 @@ class Layout(Weights):
             check_bitsandbytes("optim.optimizer = adamw_8bit")
 
     @property
-    def bytes_to_come(self) -> int:
-        """The gradients, the largest of them again while it is added, and Adam's state until its first update."""
+    def optimizer_bytes_to_come(self) -> int:
+        """Adam's state is made at its first update."""
+        count = sum(weight.numel() for weight in self.trained.values())
+        return 0 if self.optimizer.state else (2 if self._is_8bit else 8) * count
+
+    @property
+    def gradient_bytes(self) -> int:
+        """They are fp32. While one is added to, what is added exists in half precision and in fp32."""
         sizes = [weight.numel() for weight in self.trained.values()]
-        adam = 0 if self.optimizer.state else (2 if self._is_8bit else 8) * sum(sizes)
-        return 4 * sum(sizes) + 6 * max(sizes) + adam
+        return 4 * sum(sizes) + 6 * max(sizes)
 
     def keep_reference(self) -> None:
         """The present values of what is trained. For an adapter that is the adapter alone, new or fine-tuned."""

@@ -211,7 +211,8 @@ class Learner:
         if optim.tokens_per_micro_batch != "auto":
             return optim.tokens_per_micro_batch
         head = 16 * self.policy.logits_per_chunk  # four fp32 tensors of a chunk's size
-        memory = working_memory(device, self.layout.bytes_to_come + head, _CPU_ACTIVATION_BYTES)
+        to_come = self.layout.gradient_bytes + self.layout.optimizer_bytes_to_come + head
+        memory = working_memory(device, to_come, _CPU_ACTIVATION_BYTES)
         fitting = memory // self.policy.activation_bytes_per_token(optim.activation_checkpointing)
         # Under a budget near the prompt's length, each response would compute the prompt again. RAM has the slack.
         floor = 2 * max((len(one.prompt_ids) for one in batch.responses), default=0) if device.type == "cpu" else 0

@@ -134,8 +134,8 @@ class Zero(Layout):
             )
 
     @property
-    def bytes_to_come(self) -> int:
-        """The gradients and their buckets. Adam's state is there from the start."""
+    def gradient_bytes(self) -> int:
+        """An allowance for this rank's share of them, and for DeepSpeed's buckets."""
         return 3 * sum(weight.nbytes for weight in self.trained.values()) // 2
 
     @contextmanager
