@@ -30,8 +30,8 @@ class Evaluation(Section):
     """Goes on with this same evaluation, if `output_dir` holds part of it. With false, such a folder is refused."""
     seed: NonNegativeInt = 0
     """Decides the sampled responses."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """For policies and reward models. `auto` takes bf16 where the hardware has it."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """For policies and reward models. `auto` takes bf16 where the hardware has it, else fp16 on a GPU."""
     scoring: ScoringConfig = Field(default_factory=ScoringConfig)
     """Where reward functions run."""
     rollout: SamplingConfig = Field(default_factory=SamplingConfig)

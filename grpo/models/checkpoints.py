@@ -14,13 +14,16 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from grpo.models.adapters import lora_config
 from grpo.models.config import LoadingConfig, LoraConfig
-from grpo.models.hardware import Precision
+from grpo.models.hardware import DTYPES, Precision, precision_of
 from grpo.models.loading import ModelSource, inspect_model, load_model, load_tokenizer
 from grpo.models.policy import Policy
+from grpo.models.precision import cast_model, policy_dtypes
 from grpo.models.quantization import check_bitsandbytes, quantization_of, quantized_layers
+from grpo.models.rounding import round_into, rounded
 from grpo.runtime.checkpoint import Checkpoints, read_checkpoint
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
+from grpo.runtime.run_folder import RunFolder
 
 _ROUNDING = 2**-7  # what loading in another precision can change
 # What changes the meaning of trained weights, and not their shapes.
@@ -60,7 +63,10 @@ def check_same_model(saved: dict[str, Any], model: Any, tokenizer: Any) -> None:
 
 
 class StoredPolicy:
-    """A checkpoint holds only the weights that were trained, and names the model that has the rest."""
+    """A checkpoint holds only the weights that were trained, and names the model that has the rest.
+
+    `precision` is that of the run that trained it, or for a whole model that of its files.
+    """
 
     def __init__(self, name: str) -> None:
         path = Path(name).expanduser()
@@ -76,17 +82,27 @@ class StoredPolicy:
         self.settings: dict[str, Any] = {}  # of the run that wrote the checkpoint
         self._trained: dict[str, torch.Tensor] = {}
         self._description: dict[str, Any] = {}
-        self.source = self._open(read_checkpoint(path)) if (path / "state.json").exists() else inspect_model(name)
+        state = read_checkpoint(path) if (path / "state.json").exists() else None
+        self.source = inspect_model(name) if state is None else self._open(state)
         self.adapter = self.new_adapter or self.source.adapter
+        self._is_whole_model = state is None and not self.adapter
+        self.precision = self._own_precision(path, state or {})
 
     def load(self, precision: Precision) -> Policy:
-        model = load_model(self.source, self.new_adapter, precision, needs_masters=False)
-        return Policy(self.restore(model), precision)
+        """The policy as it was trained, computing in `precision`."""
+        model = load_model(self.source, self.new_adapter, self.precision_to_read(precision), needs_masters=False)
+        cast_model(model, DTYPES[precision])
+        return Policy(self.restore(model, self.precision), precision)
+
+    def precision_to_read(self, wanted: Precision) -> Precision:
+        """Transformers would round a whole model to nearest, and so lose what it has learned. It is read as it is."""
+        return self.precision if self._is_whole_model and wanted != "fp32" else wanted
 
     @torch.no_grad()
-    def restore(self, model: Any) -> Any:
-        """Gives a model made from `source` and `new_adapter` what the checkpoint holds."""
+    def restore(self, model: Any, precision: Precision) -> Any:
+        """Gives a model made from `source` and `new_adapter` the checkpoint's masters, rounded as in `precision`."""
         weights = dict(model.named_parameters("model"))
+        dtypes = policy_dtypes(model, DTYPES[precision]) if self._trained else {}
         adapter_name = re.escape(self._description.get("adapter_name") or "default")
         for saved, value in self._trained.items():
             name = re.sub(rf"\.{adapter_name}(?=(\.weight|\.bias)?$)", ".default", saved)
@@ -95,7 +111,7 @@ class StoredPolicy:
                     f"{self.name} holds {name}, which does not fit {self.source.base}. "
                     "If that run was given its model or `peft_config` from Python, use its final/ folder."
                 )
-            weights[name].copy_(value)
+            round_into(weights[name], rounded(value, dtypes[weights[name]], saved), saved)
         for name, sample in self._description.get("frozen", {}).items():
             if name in weights and (_sample(weights[name]) - sample).norm() > _ROUNDING * sample.norm():
                 raise UserError(
@@ -106,6 +122,19 @@ class StoredPolicy:
             language_model = model.get_base_model() if self.adapter else model
             language_model.generation_config = GenerationConfig.from_dict(generation)
         return model
+
+    def _own_precision(self, path: Path, state: dict[str, Any]) -> Precision:
+        """An older checkpoint has only the setting, which may be `auto`. An adapter's folder has nothing."""
+        if self._is_whole_model:
+            return precision_of(self.source.config.dtype)
+        for recorded in (state.get("precision"), self.settings.get("precision")):
+            if recorded in DTYPES:
+                return recorded
+        path = path.absolute()
+        run = path.parent.parent if state else path.parent
+        is_in_run = (state or path.name == "final") and (run / "run.json").exists()
+        recorded = RunFolder(run).facts().get("precision") if is_in_run else None
+        return recorded if recorded in DTYPES else "fp32"
 
     def _open(self, state: dict[str, Any]) -> ModelSource:
         self.settings, self._description = settings, description = state.get("config", {}), state.get("model", {})
@@ -128,7 +157,8 @@ class StoredPolicy:
         """A model that was made in Python has no name, and is whole in the checkpoint if all of it was trained."""
         config = self._description["config"]
         if not self._description["adapter"] and config["model_type"] in CONFIG_MAPPING:
-            model = AutoModelForCausalLM.from_config(CONFIG_MAPPING[config["model_type"]].from_dict(config))
+            architecture = CONFIG_MAPPING[config["model_type"]].from_dict(config)
+            model = AutoModelForCausalLM.from_config(architecture, dtype=torch.float32)
             if all(name in self._trained for name, _ in model.named_parameters("model")):
                 return model
         raise UserError(f"{self.name} holds part of a model that has no name or folder. Use that run's final/ folder.")

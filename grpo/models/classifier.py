@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from grpo.models.forwards import replaced
-from grpo.models.hardware import Precision, cpu_lanes
+from grpo.models.hardware import DTYPES, Precision, cpu_lanes
 from grpo.models.loading import context_length
 from grpo.runtime.errors import UserError, brief
 
 _TOKENS_ON_A_CPU, _TOKENS_ON_A_GPU = 512, 16384
 _MOST_LANES = 8
 _MOST_PADDING = 0.1
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.05}
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.05, torch.float16: 0.01}
 _LAST_LINEARS = 10  # those of the last layer and the head
 _NO_LIMIT = 10**9  # a tokenizer that states none gives 1e30
 
@@ -60,7 +60,7 @@ class Classifier:
 
     def __init__(self, source: ClassifierSource, device: torch.device, precision: Precision, tokens: int | None):
         """`tokens` bounds a batch, padding included."""
-        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        dtype = DTYPES[precision]
         self._source, self._device, self._model = source, device, _load(source, dtype).to(device)
         self._is_closed = False
         self._budget = tokens or (_TOKENS_ON_A_CPU if device.type == "cpu" else _TOKENS_ON_A_GPU)

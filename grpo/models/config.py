@@ -47,5 +47,5 @@ class ExportConfig(Section):
     """A folder that is new or empty."""
     merge: bool = True
     """Merges an adapter into its base; false writes the adapter alone."""
-    precision: Literal["fp32", "bf16"] = "fp32"
-    """Of a whole model's weights. `bf16` halves the size, and rounds small updates away."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is the run's own. `fp32` gives a checkpoint's master weights; the others round without bias."""

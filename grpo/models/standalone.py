@@ -12,7 +12,9 @@ from grpo.models.card import write_model_card
 from grpo.models.checkpoints import StoredPolicy
 from grpo.models.config import ExportConfig
 from grpo.models.embeddings import untie
+from grpo.models.hardware import DTYPES
 from grpo.models.loading import load_base, with_adapter
+from grpo.models.precision import cast_model
 from grpo.models.quantization import dequantize, is_bitsandbytes
 from grpo.models.saving import save_pretrained
 from grpo.runtime.config import read_yaml
@@ -45,13 +47,22 @@ def _check_free(target: Path) -> None:
 
 
 def _load(stored: StoredPolicy, config: ExportConfig) -> Any:
-    dtype = torch.bfloat16 if config.precision == "bf16" and config.merge else torch.float32
+    precision = stored.precision if config.precision == "auto" else config.precision
+    trained_in = "fp32" if precision == "fp32" else stored.precision  # in fp32, the masters are what is asked for
+    merges = config.merge and bool(stored.adapter)
+    dtype = DTYPES[trained_in if merges else stored.precision_to_read(precision)]
     base = load_base(stored.source, dtype, on_cpu=True)
     # The adapter learned on the quantised values, and quantising their sum would round most of it away.
     if config.merge and is_bitsandbytes(stored.source.quantization):
         dequantize(base, dtype)
-    model = stored.restore(with_adapter(base, stored.source, stored.new_adapter))
-    return (_merged(model) if stored.adapter else model).to(dtype) if config.merge else model
+    model = with_adapter(base, stored.source, stored.new_adapter)
+    cast_model(model, dtype)
+    stored.restore(model, trained_in)
+    if merges:  # the sum is exact, and all of it is rounded as trained weights are
+        cast_model(model, torch.float32)
+        model = _merged(model).requires_grad_()
+    cast_model(model, DTYPES[precision])
+    return model
 
 
 def _merged(model: Any) -> Any:

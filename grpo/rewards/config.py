@@ -40,7 +40,7 @@ class ClassifierConfig(Section):
     """The end that is cut. Default: the tokenizer's, which is most often the right."""
     device: str = "auto"
     """Such as `cpu` or `cuda:1`. `auto`: the first GPU, if there is one."""
-    precision: Literal["auto", "fp32", "bf16"] | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = None
     """Default: the command's `precision`."""
     tokens_per_batch: PositiveInt | None = None
     """Tokens in one forward pass. Default: 512 on a CPU, 16,384 on a GPU."""

@@ -4,8 +4,8 @@ import asyncio
 from concurrent.futures import Executor
 
 import numpy as np
-import torch
 
+from grpo.models.hardware import precision_of
 from grpo.models.weights import Weights
 from grpo.rollout.engine import Generation, Request, Sampling
 from grpo.rollout.sampler import Sampler
@@ -54,8 +54,11 @@ class Probe:
         return float(np.abs(self._weights.logprobs(response, self._temperature).numpy() - sampled.logprobs).mean())
 
     def _rounding(self, sampler: Sampler) -> float:
-        if self._weights.policy.compute_dtype != torch.float32 or not sampler.facts.is_fp32:
+        precisions = {precision_of(self._weights.policy.compute_dtype), sampler.facts.precision}
+        if "bf16" in precisions:
             rounding = 0.25
+        elif "fp16" in precisions:
+            rounding = 0.06
         else:
             rounding = 0.02 if sampler.facts.is_on_gpu else 5e-4  # a GPU's attention kernels round to TF32
         return rounding / min(self._temperature, 1)

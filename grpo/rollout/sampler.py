@@ -7,6 +7,7 @@ from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from grpo.models.hardware import Precision
 from grpo.rollout.config import FleetConfig
 from grpo.rollout.engine import Generation, Request
 from grpo.runtime.errors import RunError
@@ -19,7 +20,7 @@ class Lost(Exception):
 
 
 class Facts(NamedTuple):
-    is_fp32: bool
+    precision: Precision
     is_on_gpu: bool
     library_versions: dict[str, str]
 
@@ -56,7 +57,7 @@ class Sampler(Link, ABC):
 
     def __init__(self, config: FleetConfig) -> None:
         super().__init__(config)
-        self.facts = Facts(False, False, {})  # known once it has started
+        self.facts = Facts("bf16", False, {})  # known once it has started
         self.version = -1  # of the weights it holds
         self.is_open = False  # to rollouts, which it is only with checked weights
         self.is_asleep = False

@@ -103,10 +103,11 @@ class DryRun(CommandTrainer):
     def _disk(self, disk: Path) -> str:
         config, weights = self.args, sum(math.prod(whole_shape(one)) for one in self._layout.trained.values())
         checkpoint = weights * (6 if config.optim.optimizer == "adamw_8bit" else 12)  # fp32, and Adam's two moments
+        final = weights * self._layout.policy.compute_dtype.itemsize
         most = (config.save_total_limit or sys.maxsize) + 1  # an old one goes only once a newer one is whole
         kept = min(_times_due(config.save_steps, 0, config.max_steps), most)
         return (
-            f"Disk: {decimal(kept * checkpoint + 4 * weights)} for final/ and {kept} checkpoint{'s' * (kept > 1)} "
+            f"Disk: {decimal(kept * checkpoint + final)} for final/ and {kept} checkpoint{'s' * (kept > 1)} "
             f"of {decimal(checkpoint)}, without the logs; {decimal(shutil.disk_usage(disk).free)} are free."
         )
 

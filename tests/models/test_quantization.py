@@ -128,7 +128,7 @@ def test_a_model_that_is_quantised_already_trains_and_opens_again(base, given, t
 def test_bf16_keeps_the_fast_path(base, kind, tmp_path):
     trainer = train(base, tmp_path, loading={"quantization": kind}, lora={"rank": 4}, precision="bf16", max_steps=1)
     assert trainer._layout.policy.fast
-    assert {one.dtype for one in trainer.model.parameters() if one.requires_grad} == {torch.float32}
+    assert {one.dtype for one in trainer.model.parameters() if one.requires_grad} == {torch.bfloat16}
     (row,) = metrics(tmp_path)
     assert row["grad_norm"] > 0 and row["sampling/logprob_gap"] < 0.1
     StoredPolicy(str(tmp_path)).load("fp32")  # rounding is not taken for another base

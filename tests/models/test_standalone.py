@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpo.cli import main
 from grpo.models.card import write_model_card
+from grpo.models.rounding import rounded
 from tests import tiny
 from tests.runs import read_lines, rollouts, train
 
@@ -87,7 +88,9 @@ def test_a_model_with_no_name_is_rebuilt(tmp_path):
     train(model, tmp_path / "run", arguments={"processing_class": tiny.make_tokenizer()}, max_steps=1)
     assert export(tmp_path / "run", tmp_path / "out", "--precision", "bf16") == 0
     found = AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
-    assert all(found[name].equal(weight.bfloat16()) for name, weight in model.state_dict().items())
+    assert all(
+        found[name].equal(rounded(weight, torch.bfloat16, f"model.{name}")) for name, weight in model.named_parameters()
+    )
 
 
 def test_an_older_checkpoint_and_a_final_folder_export(tiny_model, tmp_path):

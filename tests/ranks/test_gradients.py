@@ -10,6 +10,8 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from grpo.models.hardware import DTYPES
+from grpo.models.rounding import rounded
 from grpo.runtime.config import merge
 from tests import tiny
 from tests.ranks.launching import ACCELERATE, launcher, run
@@ -37,6 +39,9 @@ CASES = {
     "a NaN on one rank": {"spoil": 1},
     "bf16": {"precision": "bf16"},
     "an adapter in bf16": {"adapter": True, "precision": "bf16", "loss": {"beta": 0.1}},
+    "fp16": {"precision": "fp16"},
+    "fp16 that overflows": {"precision": "fp16", "loss": {"beta": 0.1}, "gain": 100},
+    "a NaN on one rank in fp16": {"precision": "fp16", "spoil": 1},
 }
 LAYOUTS = {"one": (1, 0), "ddp": (2, 0), "zero1": (2, 1), "zero2": (2, 2), "zero3": (2, 3), "zero3_offload": (3, 3)}
 SLOW = ("one", "zero1", "zero2", "zero3_offload")
@@ -60,6 +65,7 @@ def plain_run(case):
     """
     own = dict(CASES[case])
     kind, chosen, spoil = own.pop("kind", "llama"), own.pop("groups", slice(None)), own.pop("spoil", None)
+    gain = own.pop("gain", 1)
     model = tiny.make_model(kind, tie_word_embeddings=True, intermediate_size=47, mlp_bias=True)
     if own.pop("adapter", False):
         model = tiny.shake(get_peft_model(model, LoraConfig(r=3, target_modules="all-linear")), 0.1)
@@ -70,6 +76,8 @@ def plain_run(case):
     batches, steps = [], []
     for step, rewards in enumerate([REWARDS, REWARDS if spoil else FLAT, REWARDS]):
         batches.append(groups := make_groups(model, rewards)[chosen])
+        for group in groups:
+            group.advantages[:] = [advantage and gain * advantage for advantage in group.advantages]
         norms = []
         if step == spoil:
             groups[0].responses[1].logprobs[7] = math.nan
@@ -107,16 +115,22 @@ def learned(request, tmp_path_factory):
 def test_the_gradient_and_the_updates_are_those_of_a_plain_loop(learned, case):
     """After one update, Adam's momentum is a tenth of the clipped gradient."""
     (start, settings, _), expected = plain_run(case)
-    names, tolerance = list(trained(start)), {"fp32": 1e-5, "bf16": 0.1}[settings["precision"]]
+    names, tolerance = list(trained(start)), {"fp32": 1e-5, "bf16": 0.1, "fp16": 0.02}[settings["precision"]]
     origin = vector(trained(start), names)
     assert tiny.relative_error(vector(learned[case][0]["momentum"], names), expected[0]["momentum"]) < tolerance
     for ours, plain in zip(learned[case], expected, strict=True):
         assert tiny.relative_error(vector(ours["weights"], names) - origin, plain["weights"] - origin) < tolerance
-        sent = vector(ours["sent"], names)
-        assert torch.equal(sent, vector(ours["weights"], names).to(sent.dtype))
+        policy = {name: rounded(ours["weights"][name], DTYPES[settings["precision"]], name) for name in names}
+        torch.testing.assert_close(ours["sent"], policy, rtol=0, atol=0)
         if norms := plain["norms"]:
             assert ours["figures"]["grad_norm"] == pytest.approx(sum(norms) / len(norms), rel=max(tolerance, 1e-4))
     assert ours["figures"]["skipped_updates"] == sum(not plain["norms"] for plain in expected)
+
+
+def test_an_overflow_lowers_the_loss_scale_and_a_nan_does_not(learned):
+    assert learned["fp16 that overflows"][0]["figures"]["loss_scale"] < learned["fp16"][0]["figures"]["loss_scale"]
+    before, spoiled, _ = (step["figures"]["loss_scale"] for step in learned["a NaN on one rank in fp16"])
+    assert spoiled == before
 
 
 def test_the_figures_are_of_the_whole_batch(learned):

@@ -15,11 +15,12 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from grpo.cli import main
 from grpo.rollout.vllm.hosts import free_port
 from grpo.runtime.run_folder import RunFolder
 from tests import tiny
 from tests.ranks.launching import ACCELERATE, launcher, make_project, run
-from tests.runs import ROOT, is_alive, metrics, rollouts, train, wait_for
+from tests.runs import ROOT, assert_same_run, is_alive, metrics, rollouts, train, wait_for
 from tests.servers import CPU_VLLM, TEMPERATURE
 from tests.versions import (
     LONG_TAILED,
@@ -89,6 +90,25 @@ def test_a_run_that_changes_its_ranks_at_each_step_equals_one_process(tiny_model
     for path in (folder, tmp_path / "alone"):
         train(tiny_model, path, resume=True, max_steps=step + 1, **settings)
     assert_close_runs(folder, tmp_path / "alone")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "precision", "rank"),
+    [("ddp", "fp16", 0), ("zero1", "bf16", 0), ("zero2", "fp16", 4), ("zero3", "bf16", 0)],
+)
+def test_in_half_precision_a_resume_is_exact_and_final_is_the_export(tiny_model, tmp_path, kind, precision, rank):
+    arguments = make_project(tmp_path, tiny_model, precision=precision, lora={"rank": rank}, loss={"beta": 0.1})
+    command = [*launcher(kind), *arguments, "--save_steps", 1]
+    run(command, tmp_path)
+    shutil.copytree(tmp_path / "run", tmp_path / "whole")
+    shutil.rmtree(tmp_path / "run/checkpoints/step-2")
+    shutil.rmtree(tmp_path / "run/final")
+    run([*command, "--resume", "true"], tmp_path)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    flags = ["--model", tmp_path / "run", "--output_dir", tmp_path / "exported/final", "--merge", not rank]
+    assert main(["export", *map(str, flags)]) == 0
+    torch.testing.assert_close(final_weights(tmp_path / "exported"), final_weights(tmp_path / "run"), rtol=0, atol=0)
 
 
 @slow

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from grpo.models.hardware import precision_of
 from grpo.models.policy import Policy
 from grpo.models.weights import Weights, check_complete, fill, write_pieces, written_shapes
 from grpo.rollout.delivery import Delivery, new_version_folder
@@ -44,7 +45,7 @@ class LocalCopy:
 
     async def start(self, frozen: str) -> Facts:
         await self.load(frozen)
-        return Facts(self._policy.compute_dtype == torch.float32, self._device.type == "cuda", {})
+        return Facts(precision_of(self._policy.compute_dtype), self._device.type == "cuda", {})
 
     async def load(self, folder: str) -> None:
         pieces = map(load_file, Path(folder).glob("*.safetensors"))

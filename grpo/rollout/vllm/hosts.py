@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from grpo.models.hardware import cpu_cores
+from grpo.models.hardware import DTYPES, cpu_cores
 from grpo.rollout.vllm.inspection import NCCL_FLAG, logprobs_mode
 from grpo.rollout.vllm.plan import Plan
 from grpo.runtime.processes import Child
@@ -107,7 +107,7 @@ def serve_command(plan: Plan, gpus: Sequence[str], exported: Path, gpu_share: fl
     """`exported` has the learner's tokenizer, and the model if that is nowhere else. The user's arguments win."""
     model = str(exported) if plan.needs_export else plan.model
     command = [plan.executable, "serve", model, "--tokenizer", str(exported), "--host", "127.0.0.1"]
-    command += ["--dtype", "bfloat16" if plan.precision == "bf16" else "float32", "--max-model-len", str(plan.context)]
+    command += ["--dtype", str(DTYPES[plan.precision]).removeprefix("torch."), "--max-model-len", str(plan.context)]
     command += ["--logprobs-mode", logprobs_mode(plan.rollout.temperature), "--generation-config", "vllm"]
     command += ["--enable-scale-out", "--disable-uvicorn-access-log"]
     if plan.delivery == "lora":

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
+from grpo.models.hardware import precision_of
 from grpo.rollout.sampler import Facts, Lost
 from grpo.rollout.vllm.client import GENERATE, Client, Refused
 from grpo.rollout.vllm.plan import Plan
@@ -59,7 +60,7 @@ async def inspect_server(server: Client, plan: Plan) -> Facts:
     if missing:
         raise UserError(f"The vLLM server at {server.url} must be started with: {'; '.join(missing)}.")
     version = json.loads(await server.get("/version"))["version"]
-    return Facts(settings["model_config"]["dtype"].endswith("float32"), is_on_gpu, {"vllm": version})
+    return Facts(precision_of(settings["model_config"]["dtype"]), is_on_gpu, {"vllm": version})
 
 
 def logprobs_mode(temperature: float) -> str:

@@ -120,7 +120,7 @@ NOTED = {
         dataloader_num_workers dataloader_persistent_workers dataloader_pin_memory dataloader_prefetch_factor
         length_column_name per_device_eval_batch_size eval_accumulation_steps eval_do_concat_batches
         eval_use_gather_object batch_eval_metrics""",
-    "trained weights are fp32, and `precision` sets the rest": "dtype torch_dtype cast_lm_head_to_fp32",
+    "master weights are fp32, and `precision` sets the rest": "dtype torch_dtype cast_lm_head_to_fp32",
     "devices and sharding follow the launch file": """
         accelerator_config average_tokens_across_devices ddp_backend ddp_broadcast_buffers ddp_bucket_cap_mb
         ddp_find_unused_parameters ddp_static_graph deepspeed ds3_gather_for_generation fsdp fsdp_config

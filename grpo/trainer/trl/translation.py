@@ -175,9 +175,12 @@ class Translation:
 
     def _model(self) -> None:
         trl, ours = self._trl, self._ours
-        ours["precision"] = "bf16" if trl["bf16"] else "auto" if trl["bf16"] is None or trl["fp16"] else "fp32"
-        if trl["fp16"]:
-            self.notes.append("fp16: bf16 is used where the hardware has it, and fp32 elsewhere.")
+        if trl["bf16"]:
+            ours["precision"] = "bf16"
+        elif trl["fp16"]:
+            ours["precision"] = "fp16"
+        else:
+            ours["precision"] = "auto" if trl["bf16"] is None else "fp32"
         quantization = {name: trl[name] for name in ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type")} | {
             "bnb_4bit_use_double_quant": trl["use_bnb_nested_quant"]
         }

@@ -35,6 +35,7 @@ def test_the_manual_has_the_table():
         ({"use_peft": True, "lora_r": 4, "lora_target_modules": "q_proj"}, {"lora.target_modules": ["q_proj"]}),
         ({"use_peft": True, "load_in_4bit": True}, {"lora.rank": 16, "lora.alpha": 32, "loading.quantization": "nf4"}),
         ({"optim": transformers.training_args.OptimizerNames.PAGED_ADAMW_8BIT}, {"optim.optimizer": "adamw_8bit"}),
+        ({"fp16": True}, {"precision": "fp16"}),
         ({"warmup_steps": 0.1}, {"optim.warmup_ratio": 0.1, "optim.warmup_steps": 0}),
         ({"warmup_steps": 9, "lr_scheduler_type": "constant"}, {"optim.warmup_steps": 0}),
         ({"warmup_steps": 9, "lr_scheduler_type": "constant_with_warmup"}, {"optim.warmup_steps": 9}),
