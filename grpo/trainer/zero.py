@@ -134,8 +134,8 @@ class Zero(Layout):
             )
 
     @property
-    def bytes_to_come(self) -> int:
-        """The gradients and their buckets. Adam's state is there from the start."""
+    def gradient_bytes(self) -> int:
+        """An allowance for this rank's share of them, and for DeepSpeed's buckets."""
         return 3 * sum(weight.nbytes for weight in self.trained.values()) // 2
 
     @contextmanager
@@ -159,6 +159,7 @@ class Zero(Layout):
     def hollow_policy(self) -> Policy:
         """From before DeepSpeed put its hooks on the model."""
         self._hollow.fast = self.policy.fast
+        self._hollow.kernels = self.policy.kernels
         for weight, own in zip(self._hollow.parameters(), self.policy.parameters(), strict=True):
             weight.data = weight.data.to(own.dtype)
         return copy.deepcopy(self._hollow)
