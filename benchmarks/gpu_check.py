@@ -18,11 +18,9 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 _LIBRARIES = ("torch", "transformers", "accelerate", "trl", "vllm", "deepspeed")
-# The folders of the tests that take the `device` fixture.
-_TESTS = ["tests/models", "tests/rollout/test_local_engine.py", "tests/trainer/test_precision.py"]
 # In order: each stage's needs and its seconds at most. A test stage also has its arguments for pytest.
 STAGES: dict[str, tuple[list[str], int, list[str]]] = {
-    "tests": (["gpu", "pytest", "hypothesis"], 900, [*_TESTS, "-k", "cuda"]),
+    "tests": (["gpu", "pytest", "hypothesis"], 900, ["tests/models", "tests/rollout", "tests/trainer", "-k", "cuda"]),
     "model": ([], 180, []),
     "grpo": ([], 180, []),
     "long": ([], 120, []),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from grpo.models.attention.interface import Attend, AttentionOptions
-from grpo.models.compiler import Compiler
+from grpo.models.compiler import Compiler, Function
 from grpo.models.forwards import Forwards
 
 # These have Llama's layers under their own names. The check at start-up covers the replacements too.
@@ -15,7 +15,11 @@ _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 
 def fused_layers(model: nn.Module, compiler: Compiler) -> Forwards:
-    kinds = {"RMSNorm": _norm, "MLP": partial(_mlp, compiler), "Attention": partial(_attention, compiler)}
+    kinds: dict[str, Function] = {
+        "RMSNorm": _norm,
+        "MLP": partial(_mlp, compiler),
+        "Attention": partial(_attention, compiler),
+    }
     forwards = {family + kind: forward for family in _FAMILIES for kind, forward in kinds.items()}
     layers = (one for one in model.modules() if type(one).__name__ in forwards and "forward" not in vars(one))
     return {layer: partial(forwards[type(layer).__name__], layer) for layer in layers}

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from grpo.models.attention.interface import IMPLEMENTATION, Attend, attention_dtype, capped
-from grpo.models.compiler import compiled, eager
-from grpo.models.forwards import replaced
+from grpo.models.compiler import Compiler, compiled, eager
+from grpo.models.forwards import Forwards, replaced
 from grpo.models.fused import fused_layers
 from grpo.models.hardware import DTYPES, Precision
 from grpo.models.kernels import Kernels
@@ -39,7 +39,7 @@ class Policy(torch.nn.Module):
         self.kernels = Kernels()
         self.quantized = quantized_layers(model)
         keep_trainable_layout(self.quantized)
-        self._fused = {compiler: fused_layers(model, compiler) for compiler in (eager, compiled)}
+        self._fused: dict[Compiler, Forwards] = {one: fused_layers(model, one) for one in (eager, compiled)}
 
     @property
     def language_model(self) -> Any:

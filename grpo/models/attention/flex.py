@@ -87,7 +87,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: fl
     def cap(score: Tensor, _batch: Tensor, _head: Tensor, _query: Tensor, _key: Tensor) -> Tensor:
         return capped(score, softcap)
 
-    output = flex_attention(
+    output = flex_attention(  # type: ignore[call-overload]
         query.transpose(0, 1)[None],
         key.transpose(0, 1)[None],
         value.transpose(0, 1)[None],
@@ -95,7 +95,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: fl
         block_mask=block_mask(mask, len(query), len(key)),
         scale=scale,
         enable_gqa=True,
-        kernel_options={"BACKEND": "TRITON", "IS_DIVISIBLE": True},  # type: ignore[arg-type]
+        kernel_options={"BACKEND": "TRITON", "IS_DIVISIBLE": True},
     )
     return output[0].transpose(0, 1)
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,7 +48,7 @@ def _check_projections(policy: Policy, memory: int) -> None:
     inputs = {}  # one for each width, since siblings are joined only over the same tensor
     with policy.running():
         for layer, forward in decoding_projections(policy.model, memory // 2).items():
-            width = layer.nx if isinstance(layer, Conv1D) else layer.in_features
+            width: Any = layer.nx if isinstance(layer, Conv1D) else layer.in_features
             if width not in inputs:
                 (inputs[width],) = random_tensors(policy, (1, 2, width))
             check_close("result", forward(inputs[width]), layer(inputs[width]), policy.compute_dtype)

@@ -28,8 +28,9 @@ class _Recorder:
                 if rows > self._most_rows:  # the pool will grow, and while recording no cached memory is given back
                     torch.cuda.empty_cache()
                     self._most_rows = rows
+                pool = self._latest.pool() if self._latest else None
                 # A reward model may be using the GPU from another thread.
-                graph.capture_begin(self._latest and self._latest.pool(), capture_error_mode="thread_local")
+                graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     with _raising_on_waits() if self.refuses_waits else nullcontext():
                         step()
