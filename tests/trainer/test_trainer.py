@@ -199,7 +199,9 @@ def test_an_adapter_leaves_the_base_untouched(tiny_model, tmp_path, precision, d
     }
     assert all(weights[name].equal(w.to(dtype)) for name, w in load_file(f"{tiny_model}/model.safetensors").items())
     assert all(w.any() and w.dtype == dtype for name, w in weights.items() if "lora_B" in name)
-    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "final", dtype=dtype, autocast_adapter_dtype=False)
+    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "final", dtype=dtype)
+    for weight in loaded.parameters():  # PEFT widens an adapter to fp32
+        weight.data = weight.data.to(dtype)
     assert tiny.plain_logprobs(loaded, [1, 2], [3, 4]).equal(tiny.plain_logprobs(trainer.model.cpu(), [1, 2], [3, 4]))
 
 
