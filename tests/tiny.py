@@ -11,8 +11,10 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from grpo.models.hardware import DTYPES
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
+from grpo.models.precision import cast_model
 from grpo.runtime.records import Response
 
 VOCABULARY = 260
@@ -89,15 +91,10 @@ def shake(model, size):
     return model
 
 
-def rounded(model, precision):
-    """The weights alone: rotary frequencies stay fp32, as when a model is loaded in half precision."""
-    for weight in model.parameters():
-        weight.data = weight.data.to({"bf16": torch.bfloat16, "fp16": torch.float16}[precision])
-    return model
-
-
 def make_policy(model, precision="fp32"):
-    policy = Policy(model if precision == "fp32" else rounded(model, precision), precision)
+    if precision != "fp32":
+        cast_model(model, DTYPES[precision])
+    policy = Policy(model, precision)
     choose_path(policy, longest_sequence=200)
     return policy
 

@@ -26,20 +26,22 @@ def fused_layers(model: nn.Module, compiler: Compiler) -> Forwards:
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """PyTorch has a fused kernel for CUDA alone."""
-    if inputs.is_cpu:
+    """PyTorch has a fused backward pass for CUDA alone."""
+    if inputs.is_cpu and torch.is_grad_enabled():
         return _RmsNorm.apply(inputs, weight, epsilon)
     return nn.functional.rms_norm(inputs, weight.shape, weight.to(inputs.dtype), epsilon)
 
 
 def gated(gate: Tensor, up: Tensor, compiler: Compiler) -> Tensor:
-    """silu(gate) * up, for [T, width]."""
-    return _Gate.apply(gate, up, compiler)
+    """silu(gate) * up, over the last dimension."""
+    return _Gate.apply(gate, up, compiler) if torch.is_grad_enabled() else _gate_by_rows(gate, up, compiler)
 
 
 def rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, compiler: Compiler) -> tuple[Tensor, Tensor]:
     """The rotary position encoding of [T, heads, D], by [T, D]."""
-    return _Rotation.apply(query, key, cos, sin, compiler)
+    if torch.is_grad_enabled():
+        return _Rotation.apply(query, key, cos, sin, compiler)
+    return compiler(_rotate)(query, key, cos, sin)
 
 
 def _norm(layer: Any, inputs: Tensor) -> Tensor:
@@ -106,19 +108,24 @@ def _gate(gate: Tensor, up: Tensor) -> Tensor:
     return nn.functional.silu(gate).mul_(up)
 
 
+def _gate_by_rows(gate: Tensor, up: Tensor, compiler: Compiler) -> Tensor:
+    """The compiler wants the tokens first."""
+    return compiler(_gate)(gate.flatten(0, -2), up.flatten(0, -2)).view(gate.shape)
+
+
 def _gate_gradients(gate: Tensor, up: Tensor, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
     return torch.ops.aten.silu_backward(d_outputs * up, gate), _gate(gate, d_outputs)
 
 
 class _Gate(torch.autograd.Function):
-    """Does not keep silu(gate). The compiler gets a row for each token."""
+    """Does not keep silu(gate)."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, compiler: Compiler) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.compiler = compiler
         ctx.remake = lambda node: _gate(*node.saved_tensors)
-        return compiler(_gate)(gate.flatten(0, -2), up.flatten(0, -2)).view(gate.shape)
+        return _gate_by_rows(gate, up, compiler)
 
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor, None]:

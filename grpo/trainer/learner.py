@@ -32,7 +32,7 @@ from grpo.trainer.memory import MemoryGuard
 
 MAX_SKIPS_IN_A_ROW = 3
 _MAX_AUTO_TOKENS = 16384
-_CPU_ACTIVATION_BYTES = 3 * 2**29
+_CPU_ACTIVATION_BYTES = 5 * 2**28
 
 
 def learning_rate(optim: OptimConfig, steps_done: int, max_steps: int) -> float:
@@ -61,8 +61,7 @@ class Learner:
         if config.optim.activation_checkpointing and not self._layers:
             raise UserError("optim.activation_checkpointing: this model does not mark its layers for it.")
         is_alone = ranks.count == 1 and not layout.zero_stage
-        is_fp32_on_cpu = self.policy.device.type == "cpu" and self.policy.compute_dtype == torch.float32
-        self._tunes_for_cpu = is_alone and self.policy.fast and is_fp32_on_cpu
+        self._tunes_for_cpu = is_alone and self.policy.fast and self.policy.device.type == "cpu"
         self._skips = {"total": 0, "in_a_row": 0}
         self._loss_scale = LossScale() if self.policy.compute_dtype == torch.float16 else None
         self._before_update: Callable[[], None] = lambda: None
@@ -201,8 +200,11 @@ class Learner:
     def _keeper_of_activations(self, pieces: Sequence[Piece]) -> Callable[[], AbstractContextManager[None]]:
         if not self._tunes_for_cpu:
             return nullcontext
-        per_token = self.policy.activation_bytes_per_token(self._config.optim.activation_checkpointing)
-        return Stash(per_token * max(len(piece.batch.tree.ids) for piece in pieces), self.policy).filling
+        return Stash(self._bytes_per_token * max(len(piece.batch.tree.ids) for piece in pieces), self.policy).filling
+
+    @property
+    def _bytes_per_token(self) -> int:
+        return self.policy.activation_bytes_per_token(self._config.optim.activation_checkpointing, self._tunes_for_cpu)
 
     def _token_budget(self, batch: MiniBatch) -> int:
         optim, device = self._config.optim, self.policy.device
@@ -213,7 +215,7 @@ class Learner:
         head = 3 * self.policy.head_chunk_bytes  # a chunk's logits, their gradient, and the head's own
         to_come = self.layout.gradient_bytes + self.layout.optimizer_bytes_to_come + head
         memory = working_memory(device, to_come, _CPU_ACTIVATION_BYTES)
-        fitting = memory // self.policy.activation_bytes_per_token(optim.activation_checkpointing)
+        fitting = memory // self._bytes_per_token
         # Under a budget near the prompt's length, each response would compute the prompt again. RAM has the slack.
         floor = 2 * max((len(one.prompt_ids) for one in batch.responses), default=0) if device.type == "cpu" else 0
         return max(min(fitting, _MAX_AUTO_TOKENS), floor)

@@ -227,6 +227,11 @@ def test_gradients_added_in_place_are_the_same(kind):
     assert_matches_plain(policy, responses, budget=25, layers=layers, head_chunks=2)
 
 
+def test_gradients_added_in_place_in_a_model_wide_enough_for_onednn():
+    policy = make_policy(make_model(hidden_size=128, intermediate_size=160))
+    assert_matches_plain(policy, uneven_responses(), budget=60, layers=accumulating_layers(policy), head_chunks=40)
+
+
 @pytest.mark.parametrize("room", [20_000, 10**7])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gpt2"])
 def test_stashed_activations_give_the_same_gradient(kind, room, monkeypatch):

@@ -18,7 +18,7 @@ from grpo.rollout.local.cache import BatchCache, Tier
 from grpo.rollout.local.checks import check_decode_attention
 from grpo.rollout.local.projections import decoding_projections
 from grpo.rollout.local.steps import RowState, Steps
-from tests.tiny import make_model, rounded
+from tests.tiny import make_model
 
 
 def flash_by_its_definition(query, key, value, query_starts, key_starts, *, scale, seqused_k, max_q, max_k, **_):
@@ -57,7 +57,7 @@ class OnOneDevice(TorchDispatchMode):
 def test_a_step_reads_no_value_on_the_host(kind, sampling):
     """Meta tensors have no values, so any wait for one would raise."""
     adapter = LoraConfig(r=4, target_modules="all-linear")
-    model = rounded(get_peft_model(make_model(kind), adapter), "bf16").to("meta")
+    model = get_peft_model(make_model(kind), adapter).to("meta", torch.bfloat16)
     policy = Policy(model, "bf16")
     policy.fast = True
     policy.kernels = Kernels(fused_layers=True)

@@ -16,6 +16,7 @@ from grpo.rollout.local.prefix_cache import PrefixCache
 from grpo.rollout.local.sampling import BYTES_PER_LOGIT, Draft, extend
 from grpo.rollout.local.steps import RowState, Steps
 from grpo.runtime.phases import phase
+from grpo.runtime.records import Ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +39,7 @@ class Batch:
         self._waiting = waiting
         self._distribution = waiting[0].distribution
         drafts = [draft for draft in waiting if draft.distribution == self._distribution]
-        first = drafts[0].context[:-1]  # so that no prompt is all lead
-        self._lead = first[: min(shared_length(first, draft.context[:-1]) for draft in drafts)]
+        self._lead = _lead_of([draft.context for draft in drafts])
         self._cache = BatchCache(self._tiers_within(memory, drafts), policy.device)
         self._most_readers = min(max(Counter(draft.context_key for draft in drafts).values()), self.capacity)
         self._steps = Steps(policy, self._cache, drafts[0].sampling, self._most_readers)
@@ -193,3 +193,10 @@ class Batch:
             offsets[own] = np.arange(len(own))
         new = placement.is_new
         self._cache.store(Places(owners[new], offsets[new]), self._prefixes, placement.slots[new])
+
+
+def _lead_of(contexts: Sequence[Ids]) -> Ids:
+    """What all start with, if that is a good part of them. A tier costs every step more than a short lead saves."""
+    first = contexts[0][:-1]  # so that no prompt is all lead
+    shared = min(shared_length(first, context[:-1]) for context in contexts)
+    return first[: shared if 3 * shared >= max(map(len, contexts)) else 0]

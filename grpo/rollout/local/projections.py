@@ -9,14 +9,12 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from grpo.models import onednn
 from grpo.models.forwards import Forwards
-from grpo.models.hardware import best_precision
 
 Projection = Callable[[Tensor], Tensor]
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-# A call of oneDNN costs more than a plain one, which smaller matrices do not repay.
-_NARROWEST_PACKED = 128
 
 
 @torch.no_grad()
@@ -120,8 +118,8 @@ def _base_projection(layers: Sequence[Any], may_copy: bool) -> Projection:
     weight = _joined([layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in layers])
     biases = [weight.new_zeros(_width(layer)) if layer.bias is None else layer.bias for layer in layers]
     bias = _joined(biases) if any(layer.bias is not None for layer in layers) else None
-    if _suits_onednn(weight):
-        return partial(_packed_linear, torch.ops.mkldnn._reorder_linear_weight(weight.contiguous()), bias)
+    if onednn.suits(weight):
+        return partial(onednn.linear, weight=onednn.packed(weight), bias=bias)
     return partial(nn.functional.linear, weight=weight, bias=bias)
 
 
@@ -131,14 +129,3 @@ def _side_by_side(projections: Sequence[Projection], inputs: Tensor) -> Tensor:
 
 def _joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return torch.cat(list(tensors), dim) if len(tensors) > 1 else tensors[0].detach()
-
-
-def _suits_onednn(weight: Tensor) -> bool:
-    on_x86 = weight.is_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if not (on_x86 and torch.backends.mkldnn.is_available() and min(weight.shape) >= _NARROWEST_PACKED):
-        return False
-    return weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and best_precision(weight.device) == "bf16")
-
-
-def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
