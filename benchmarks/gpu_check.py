@@ -80,11 +80,12 @@ def run_stage(name: str, folder: Path, tiny: bool) -> dict[str, Any]:
     lines = log.read_text(errors="replace").splitlines()
     if failure:
         return {"failed": failure, "output": lines[-40:]}
-    if fallbacks := [line for line in lines if "failed its check" in line or "takes the plain path" in line]:
-        return {"failed": "a kernel or the fast path was not used", "output": fallbacks}
     if tests:
         return {"summary": lines[-1], "left_out": [line for line in lines if line.startswith("SKIPPED")]}
-    return json.loads((folder / f"{name}.json").read_text())
+    figures = json.loads((folder / f"{name}.json").read_text())
+    if fallbacks := [line for line in lines if "failed its check" in line or "takes the plain path" in line]:
+        figures |= {"failed": "a kernel or the fast path was not used", "output": fallbacks}
+    return figures
 
 
 def is_here(need: str) -> bool:

@@ -116,12 +116,12 @@ def time_long_response(path: Path, size: str) -> dict[str, Any]:
     def theirs() -> None:
         torch.nn.functional.cross_entropy(model(ids[None], use_cache=False).logits[0], targets).backward()
 
-    seconds = {"grpo": best_time(ours, DEVICE, 4), "transformers": best_time(theirs, DEVICE, 4)}
-    return {
-        "kernels": policy.kernels.names,
-        "seconds": seconds,
-        "times_transformers": seconds["transformers"] / seconds["grpo"],
-    }
+    figures: dict[str, Any] = {"kernels": policy.kernels.names, "seconds": best_time(ours, DEVICE, 4)}
+    try:
+        figures["transformers_seconds"] = best_time(theirs, DEVICE, 4)
+    except torch.OutOfMemoryError:
+        return figures | {"transformers_out_of_memory": True}
+    return figures | {"times_transformers": figures["transformers_seconds"] / figures["seconds"]}
 
 
 def time_grpo(name: str, folder: Path, size: str) -> dict[str, Any]:

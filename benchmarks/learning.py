@@ -10,6 +10,11 @@ from grpo.cli.train import read_config
 from grpo.data.builtin import sums
 from grpo.rewards import math_answer
 
+RUNS = {
+    **{f"grpo-{precision}": ("grpo", {"precision": precision}) for precision in ("fp32", "bf16")},
+    **{f"trl-{one}": ("trl", {"precision": one, "micro_batch": 16}) for one in ("fp32", "bf16", "pure-bf16")},
+}
+
 
 def quickstart_workload(seed: int, steps: int) -> tuple[Workload, list[dict[str, str]]]:
     """Also returns the other sums, shuffled."""
@@ -22,26 +27,29 @@ def quickstart_workload(seed: int, steps: int) -> tuple[Workload, list[dict[str,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=read_config([]).max_steps)
-    parser.add_argument("--trl-precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=["grpo-fp32", "grpo-bf16", "trl-bf16"])
     args = parser.parse_args()
-    curves: dict[str, list[list[float]]] = {"grpo": [], "trl": []}
+    curves: dict[str, list[list[float]]] = {name: [] for name in args.runs}
     for seed in args.seeds:
         workload, _ = quickstart_workload(seed, args.steps)
-        for side, settings in (("grpo", {}), ("trl", {"precision": args.trl_precision, "micro_batch": 16})):
+        for name in args.runs:
+            side, settings = RUNS[name]
             result = measure(side, workload, **settings)
-            curves[side].append([step["reward"] for step in result.steps])
+            curves[name].append([step["reward"] for step in result.steps])
             print(
-                f"{describe(f'{side}, seed {seed}', curves[side][-1])}  {result.seconds_per_step:.1f} s/step",
+                f"{describe(f'{name}, seed {seed}', curves[name][-1])}  {result.seconds_per_step:.1f} s/step",
                 flush=True,
             )
-    for side, runs in curves.items():
-        print(describe(f"{side}, mean", [fmean(rewards) for rewards in zip(*runs, strict=True)]))
+    for name, runs in curves.items():
+        print(describe(f"{name}, mean", [fmean(rewards) for rewards in zip(*runs, strict=True)]))
 
 
 def describe(label: str, curve: list[float]) -> str:
-    return f"{label:14}{' '.join(f'{reward:.2f}' for reward in curve)}  mean {fmean(curve):.3f}"
+    rewards = " ".join(f"{reward:.2f}" for reward in curve)
+    quarters = " ".join(f"{fmean(curve[start : start + 4]):.3f}" for start in range(0, len(curve), 4))
+    return f"{label:22}{rewards}  by fours {quarters}"
 
 
 if __name__ == "__main__":

@@ -39,13 +39,12 @@ class Traffic(TorchDispatchMode):
             if func.__name__.startswith(("index", "embedding.", "gather")):  # only the rows that they name
                 touched = tree_leaves(args[1:] if func._schema.is_mutable else result) * 2
             self.counts["launches"] += 1
-            self.counts["host_waits"] += func is torch.ops.aten._local_scalar_dense.default
             self.counts["megabytes"] += sum(one.numel() * one.itemsize for one in touched if torch.is_tensor(one)) / 1e6
         return result
 
 
 def count(work: Callable[[], Any], device: torch.device) -> Counter[str]:
-    """On a GPU, the calls of the CUDA API. They show no bytes, and a dispatch mode would not see compiled kernels."""
+    """On a GPU, the launches and waits among the calls of the CUDA API. A CPU never waits, and shows the bytes."""
     if device.type != "cuda":
         with Traffic() as traffic:
             work()

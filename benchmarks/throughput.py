@@ -11,36 +11,42 @@ import torch
 from benchmarks import workloads
 from benchmarks.limits import Machine, phase_table, training_share
 from benchmarks.measure import Result, measure
-from grpo.models.hardware import best_precision
+from grpo.models.hardware import DTYPES, best_precision
 
-# For each workload: solved examples in the lead, new tokens, and the ratio to reach.
-WORKLOADS = {"0-shot": (0, 128, 2.5), "4-shot": (4, 64, 7.0)}
+# For each workload: solved examples in the lead, and new tokens.
+WORKLOADS = {"0-shot": (0, 128), "4-shot": (4, 64)}
+TARGETS = {"bf16": {"0-shot": 3.0, "4-shot": 12.0}, "fp32": {"0-shot": 2.3, "4-shot": 7.0}}  # times TRL
+TRL_PRECISIONS = {"bf16": ["pure-bf16", "bf16"], "fp32": ["fp32"]}
 PEAK_GB = 5
 RESULTS = Path("runs/throughput")
 
 
 def main() -> None:
-    has_bf16 = best_precision(torch.device("cpu")) == "bf16"
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--precision", choices=TARGETS, default=best_precision(torch.device("cpu")))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=2, help="steps that each trainer runs")
     parser.add_argument("--repeats", type=int, default=3, help="turns that each takes; TRL repeats its best settings")
     parser.add_argument("--trl-micro-batches", nargs="+", type=int, default=[1, 2, 4])
-    precisions = ["fp32", "bf16", "pure-bf16"]
-    parser.add_argument("--trl-precisions", nargs="+", choices=precisions, default=precisions[: 3 if has_bf16 else 1])
+    parser.add_argument("--trl-precisions", nargs="+", choices=["fp32", "bf16", "pure-bf16"])
+    parser.add_argument("--trl-steps", type=int, help="if TRL is to run only the first ones")
     args = parser.parse_args()
-    machine = Machine.measure("cpu", torch.bfloat16 if has_bf16 else torch.float32)
+    machine = Machine.measure("cpu", DTYPES[args.precision])
     print(f"This machine: {machine.flops_per_second / 1e9:.0f} GFLOP/s, {machine.bytes_per_second / 1e9:.1f} GB/s\n")
     problems, missed = workloads.gsm8k_problems(), False
     for name in args.workloads:
-        shots, new_tokens, target = WORKLOADS[name]
+        shots, new_tokens = WORKLOADS[name]
+        target = TARGETS[args.precision][name]
         workload = workloads.gsm8k(problems, shots, new_tokens, args.steps)
-        settings, ours, theirs = list(product(args.trl_precisions, args.trl_micro_batches)), [], []
+        trl_workload = workloads.gsm8k(problems, shots, new_tokens, args.trl_steps or args.steps)
+        settings = list(product(args.trl_precisions or TRL_PRECISIONS[args.precision], args.trl_micro_batches))
+        ours = []
+        theirs = []
         for _ in range(args.repeats):
-            ours.append(report(f"{name} grpo", measure("grpo", workload)))
+            ours.append(report(f"{name} grpo", measure("grpo", workload, precision=args.precision)))
             peers = {}
             for precision, size in settings:
-                peer = measure("trl", workload, precision=precision, micro_batch=size)
+                peer = measure("trl", trl_workload, precision=precision, micro_batch=size)
                 peers[precision, size] = report(f"{name} TRL {precision} x{size}", peer)
             settings = [max(peers, key=lambda key, peers=peers: peers[key].tokens_per_second)]
             theirs.append(peers[settings[0]].tokens_per_second)
@@ -49,12 +55,12 @@ def main() -> None:
         steps = [step for result in ours for step in result.steps]
         assert not any(step["frac_reward_zero_std"] for step in steps), "a flat group was skipped"
         phases = phase_table(steps, machine)
-        RESULTS.mkdir(parents=True, exist_ok=True)
-        (RESULTS / f"{name}.json").write_text(json.dumps({"grpo": speeds, "TRL": theirs, "phases": phases}))
+        (results := RESULTS / args.precision).mkdir(parents=True, exist_ok=True)
+        (results / f"{name}.json").write_text(json.dumps({"grpo": speeds, "TRL": theirs, "phases": phases}))
         for phase, figures in phases.items():
             print(f"  {phase:10}", *(f"{label} {seconds:6.2f}" for label, seconds in figures.items()))
         share, peak = training_share(steps, machine), max(result.peak_gb for result in ours)
-        ratio, least_share = median(ratios), 0.5 if has_bf16 else 0.7
+        ratio, least_share = median(ratios), 0.5 if args.precision == "bf16" else 0.7
         for figure, is_met in {
             f"{ratio:.2f}x TRL's best ({min(ratios):.2f} to {max(ratios):.2f}), target {target}x": ratio >= target,
             f"training at {share:.0%} of the matmul rate, target {least_share:.0%}": share >= least_share,

@@ -6,7 +6,10 @@ import torch
 from grpo.models import fused, scores
 from grpo.models.attention import blocks
 from grpo.models.compiler import eager
+from grpo.models.hardware import DTYPES
 from grpo.models.kernel_checks import _check_compiled, attention_layers, try_kernel
+from grpo.models.kernels import Kernels
+from grpo.models.packing import pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.rollout.local import projections, steps
@@ -75,6 +78,21 @@ def test_the_functions_for_the_compiler_are_checked_and_exact(traced, is_faulty,
     assert policy.kernels.compiled_layers != is_faulty
     assert ("log-prob's gradient is off" in capsys.readouterr().out) == is_faulty
     assert_matches_plain(policy, uneven_responses(), head_chunks=2)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_training_pass_off_the_cpu_has_its_shapes_and_dtypes_and_reads_no_value(traced, kind, precision):
+    """Meta tensors take a GPU's branches. They have no values, so any wait for one would raise."""
+    policy = Policy(make_model(kind).to("meta", DTYPES[precision]), precision)
+    policy.fast = True
+    policy.kernels = Kernels(fused_layers=True, compiled_layers=True)
+    (batch,) = pack(uneven_responses(), 10_000)
+    with policy.running():
+        found = policy(batch, 0.7, entropy_grad=True, head_chunks=2)
+        sum(found).sum().backward()
+    assert {(part.shape, part.dtype) for part in found} == {((batch.scored_tokens,), torch.float32)}
+    assert all(weight.grad.is_meta and weight.grad.dtype == DTYPES[precision] for weight in policy.parameters())
 
 
 def test_projections_joined_in_the_wrong_order_are_not_used(monkeypatch, capsys):

@@ -133,7 +133,7 @@ def test_a_model_that_waits_for_the_device_in_its_pass_decodes_without_graphs(lo
 class Launched:
     """Stands for a GPU's graphs: it repeats the step that it was first given for a bucket, arguments and all."""
 
-    def __init__(self, _device):
+    def __init__(self, _device, _scratch_bytes):
         self.steps = {}
 
     def run(self, step, rows):
@@ -263,6 +263,31 @@ def test_late_requests_that_do_not_fit_the_running_batch(loop):
         return [*await generate_all(engine, late), *await first]
 
     assert largest_gap(policy.model, late + early, loop.run(staggered())) < 1e-4
+
+
+def test_a_batch_made_for_the_first_group_grows_when_more_arrive():
+    policy = make_policy(make_model())
+    requests = make_requests(Sampling(12))
+    decoding = Decoding(policy, TOKENIZER)
+    finished = decoding.advance(dict(enumerate(requests[:4])), 0)
+    finished |= decoding.advance(dict(enumerate(requests[4:], 4)), 0)
+    assert len(decoding._decoder.running) == 16
+    while decoding:
+        finished |= decoding.advance({}, 0)
+    assert largest_gap(policy.model, requests, [finished[number] for number in range(16)]) < 1e-4
+
+
+def test_running_out_of_memory_once_in_a_small_batch_leaves_room_for_large_ones():
+    policy = make_policy(make_model())
+    requests = make_requests(Sampling(12))
+    decoding = Decoding(policy, TOKENIZER)
+    decoding.advance({0: requests[0]}, 0)
+    passes = count_tokens(policy)
+    fail_passes(policy, lambda _: len(passes) == 1, torch.OutOfMemoryError())
+    while decoding:
+        decoding.advance({}, 0)
+    decoding.advance(dict(enumerate(requests)), 0)
+    assert len(decoding._decoder.running) == 16
 
 
 @pytest.mark.parametrize("lora", [False, True])

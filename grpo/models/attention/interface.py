@@ -35,7 +35,7 @@ def attention_dtype(device: torch.device, compute_dtype: torch.dtype) -> torch.d
 
     Scores are fp32 everywhere: Qwen2's are in the hundreds, where bf16 steps by more than their differences.
     """
-    return compute_dtype if device.type == "cuda" else torch.float32
+    return torch.float32 if device.type == "cpu" else compute_dtype
 
 
 def capped(scores: Tensor, softcap: float | None) -> Tensor:

@@ -17,6 +17,10 @@ from grpo.rollout.local.cache import LEAD, OWN, PROMPTS, BatchCache, Buffer
 # Flash attention gives each span one multiprocessor. With few rows, long spans are cut so that all have work.
 _SPANS_TO_FILL_A_GPU = 256
 _SHORTEST_SPAN = 256
+_CUTS = (1, 2, 8)  # few, since the merge is compiled for each
+# More rows would gain little, and a launch takes at most 65,535 spans: rows x tiers x key heads.
+MOST_ROWS = 512
+_MOST_KV_HEADS = 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +150,7 @@ class FlashDecodeAttention(DecodeAttention):
         if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
             return False
         has_its_width = layer.key_width == layer.value_width <= 256 and layer.key_width % 8 == 0
-        return has_its_width and layer.options.softcap is None
+        return has_its_width and layer.kv_heads <= _MOST_KV_HEADS and layer.options.softcap is None
 
     def _attend(self, query: Tensor, keys: Buffer, values: Buffer, options: AttentionOptions) -> Tensor:
         _, kv_heads, group, width = query.shape
@@ -177,12 +181,13 @@ class FlashDecodeAttention(DecodeAttention):
         device = self._numbers.device
         heads = torch.arange(kv_heads, device=device)
         tier_starts = [0, *accumulate(tier.tokens * kv_heads for tier in tiers)]
-        most_cuts = _SPANS_TO_FILL_A_GPU // (len(self._numbers) * kv_heads)
+        longest = max(tier.length for tier in tiers)
+        most_cuts = min(_SPANS_TO_FILL_A_GPU // (len(self._numbers) * kv_heads), longest // _SHORTEST_SPAN)
+        cuts = max(count for count in _CUTS if count <= max(most_cuts, 1))
         starts = []
         counts = []
         for tier, spans in self._spans(window).items():
             length = tiers[tier].length
-            cuts = max(1, min(most_cuts, length // _SHORTEST_SPAN))
             edges = spans.starts + (spans.stops - spans.starts) * torch.arange(cuts + 1, device=device)[:, None] // cuts
             sequence_starts = tier_starts[tier] + (spans.sequences[:, None] * kv_heads + heads) * length
             starts.append(sequence_starts + edges[:-1, :, None])
@@ -190,7 +195,7 @@ class FlashDecodeAttention(DecodeAttention):
         key_counts = torch.cat(counts).int()
         key_starts = torch.nn.functional.pad(torch.cat(starts).flatten().int(), (0, 1))  # the counts give the ends
         query_starts = torch.arange(len(key_starts), device=device, dtype=torch.int32) * group
-        return _FlashPlan(query_starts, key_starts, key_counts, max(tier.length for tier in tiers))
+        return _FlashPlan(query_starts, key_starts, key_counts, longest)
 
 
 def decode_attention(cache: BatchCache, rows: Rows, kernels: Kernels) -> DecodeAttention:

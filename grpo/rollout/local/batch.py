@@ -10,6 +10,7 @@ from torch import Tensor
 
 from grpo.models.packing import shared_length
 from grpo.models.policy import Policy
+from grpo.rollout.local.attention import MOST_ROWS
 from grpo.rollout.local.cache import LEAD, OWN, PROMPTS, BatchCache, Places, Tier
 from grpo.rollout.local.prefill import Prefilled, prefill
 from grpo.rollout.local.prefix_cache import PrefixCache
@@ -41,6 +42,7 @@ class Batch:
         drafts = [draft for draft in waiting if draft.distribution == self._distribution]
         self._lead = _lead_of([draft.context for draft in drafts])
         self._cache = BatchCache(self._tiers_within(memory, drafts), policy.device)
+        self._could_be_larger = self.capacity == len(drafts)
         self._most_readers = min(max(Counter(draft.context_key for draft in drafts).values()), self.capacity)
         self._steps = Steps(policy, self._cache, drafts[0].sampling, self._most_readers)
         self._prompts: dict[bytes, _Prompt] = {}
@@ -52,6 +54,14 @@ class Batch:
     @property
     def bytes_needed(self) -> int:
         return self._bytes_of(self._cache.tiers)
+
+    @property
+    def is_outgrown(self) -> bool:
+        """As when groups arrive one by one: the memory allowed more rows, and twice as many are wanted by now."""
+        waiting = (
+            sum(draft.distribution == self._distribution for draft in self._waiting) if self._could_be_larger else 0
+        )
+        return len(self.running) + waiting >= 2 * self.capacity
 
     def step(self) -> bool:
         """Adds one token or more to every draft that can run. Returns whether there was any."""
@@ -76,11 +86,11 @@ class Batch:
         """
         lead = Tier(1, len(self._lead))
         prompt_length = max(len(draft.context) for draft in drafts) - lead.length
-        own_length = max(draft.allowance for draft in drafts)
+        own_length = max(1, max(draft.allowance for draft in drafts) - 1)  # the last token is never read
         tiers: list[Tier] = []
         all_prompts = len({draft.context_key for draft in drafts})
         prompts = set()
-        for rows, draft in enumerate(drafts, 1):
+        for rows, draft in enumerate(drafts[:MOST_ROWS], 1):
             prompts.add(draft.context_key)
             larger = [lead, Tier(min(2 * len(prompts), all_prompts), prompt_length), Tier(rows, own_length)]
             if tiers and self._bytes_of(larger) > memory:
@@ -123,7 +133,7 @@ class Batch:
 
     def _fits(self, draft: Draft) -> bool:
         lead, prompts, own = self._cache.tiers
-        has_room = 0 < len(draft.context) - lead.length <= prompts.length and draft.allowance <= own.length
+        has_room = 0 < len(draft.context) - lead.length <= prompts.length and draft.allowance - 1 <= own.length
         has_lead = np.array_equal(draft.context[: lead.length], self._lead)
         return has_room and has_lead and draft.distribution == self._distribution
 

@@ -39,7 +39,7 @@ def decoding_kernels(policy: Policy, memory: int) -> Kernels:
         if all(FlashDecodeAttention.suits(layer, policy.device, policy.compute_dtype) for layer in layers):
             try_kernel(policy, "flash_decoding", partial(check_decode_attention, layers=layers))
         if policy.device.type == "cuda":
-            with on_trial(policy.device):
+            with on_trial():
                 try_kernel(policy, "cuda_graphs", partial(check_replay, memory=memory))
         return policy.kernels
 

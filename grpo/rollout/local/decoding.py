@@ -15,7 +15,7 @@ from grpo.models.policy import Policy
 from grpo.rollout.engine import Generation, Request
 from grpo.rollout.local.checks import decoding_kernels
 from grpo.rollout.local.plain import PlainDecoder
-from grpo.rollout.local.sampling import Draft
+from grpo.rollout.local.sampling import Draft, requeue
 from grpo.rollout.local.shared import SharedPrefixDecoder
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, brief
@@ -24,6 +24,7 @@ _CPU_MEMORY = 2**31
 
 
 class Decoder(Protocol):
+    memory: int  # its budget
     tokens_computed: int
 
     @property
@@ -51,7 +52,7 @@ class Decoding:
         self._drafts: dict[int, Draft] = {}
         self._waiting: deque[Draft] = deque()
         self._decoder: Decoder | None = None
-        self._has_failed_with_one_row = False
+        self._has_just_failed = False
 
     def __len__(self) -> int:
         return len(self._drafts)
@@ -77,11 +78,8 @@ class Decoding:
 
     def forget(self) -> None:
         """Frees all that was computed from the present weights. A draft in flight goes on from its ids."""
-        running = self._decoder.running if self._decoder else []
-        unfinished = [draft for draft in running if not draft.finish_reason]
-        for draft in unfinished:
-            draft.restart()
-        self._waiting.extendleft(reversed(unfinished))
+        if self._decoder:
+            requeue(self._decoder.running, self._waiting)
         self._decoder = None
 
     def _step_within_memory(self) -> None:
@@ -102,7 +100,7 @@ class Decoding:
         before = self._decoder.tokens_computed
         self._decoder.step()
         self.tokens_computed += self._decoder.tokens_computed - before
-        self._has_failed_with_one_row = False
+        self._has_just_failed = False
 
     def _budget(self) -> int:
         return self._memory or working_memory(self.policy.device, on_cpu=_CPU_MEMORY)
@@ -114,15 +112,17 @@ class Decoding:
         return SharedPrefixDecoder(self.policy, self.kernels, self._waiting, self._budget())
 
     def _lower_memory(self, cause: str) -> None:
-        """To half of what failed. One response gets a second try, with next to nothing kept beside it."""
-        rows = len(self._decoder.running) if self._decoder else 0
-        if rows <= 1 and self._has_failed_with_one_row:
+        """To half of the budget, and if that fails at once too, to half of what the batch needed."""
+        decoder = self._decoder
+        failed = decoder.memory if decoder else self._budget()
+        if self._has_just_failed and decoder and decoder.running:
+            failed = min(failed, decoder.bytes_needed)
+        if self._has_just_failed and (not decoder or len(decoder.running) <= 1):
             raise RunError(
                 "Generation ran out of memory with one response in its batch. To fit, train an adapter (lora.rank), "
                 f"or lower rollout.max_completion_length or data.max_prompt_length. {cause}"
             )
-        self._has_failed_with_one_row = rows <= 1
-        failed = self._decoder.bytes_needed if self._decoder and rows else self._budget()
+        self._has_just_failed = True
         self._memory = max(1, failed // 2)
         warn(
             "Generation ran out of memory, and goes on from where it was in smaller batches. "

@@ -3,59 +3,66 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache
 
 import torch
 
+_is_on_trial = ContextVar("is_on_trial", default=False)
 
-class _Recorder:
-    """One for each GPU. All graphs take their scratch memory from one pool, which lives as long as one of them does."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        self._latest: torch.cuda.CUDAGraph | None = None
-        self._most_rows = 0
-        self.refuses_waits = False
+class StepGraphs:
+    """A graph of one batch's step for each number of rows. The step keeps its state in tensors that stay in place.
 
-    def run_and_record(self, step: Callable[[], None], rows: int) -> torch.cuda.CUDAGraph:
-        """The step runs once first, so that what it compiles or loads is not recorded."""
-        graph = torch.cuda.CUDAGraph()
-        caller = torch.cuda.current_stream(self._stream.device)
-        self._stream.wait_stream(caller)
+    They share their scratch memory and must end together: one that ends frees the cuBLAS workspace of all.
+    """
+
+    def __init__(self, device: torch.device, scratch_bytes: int) -> None:
+        self._device = device
+        self._scratch_bytes = scratch_bytes
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+
+    def run(self, step: Callable[[], None], rows: int) -> None:
+        if rows in self._graphs:
+            self._graphs[rows].replay()
+            return
+        caller = torch.cuda.current_stream(self._device)
+        recorder = _recording_stream(self._device)
+        recorder.wait_stream(caller)
         try:
-            with torch.cuda.stream(self._stream):
-                step()
-                if rows > self._most_rows:  # the pool will grow, and while recording no cached memory is given back
-                    torch.cuda.empty_cache()
-                    self._most_rows = rows
-                pool = self._latest.pool() if self._latest else None
-                # A reward model may be using the GPU from another thread.
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    with _raising_on_waits() if self.refuses_waits else nullcontext():
-                        step()
-                finally:
-                    graph.capture_end()
+            with torch.cuda.stream(recorder):
+                step()  # so that what it compiles or loads is not recorded
+                self._graphs[rows] = self._record(step)
         finally:
-            caller.wait_stream(self._stream)
-        self._latest = graph
+            caller.wait_stream(recorder)
+
+    def _record(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        """`torch.cuda.graph` would always empty the allocator's cache, which the next training pass must fill again."""
+        free, total = torch.cuda.mem_get_info(self._device)
+        if free < self._scratch_bytes + total // 8:  # while it records, the allocator cannot give cached memory back
+            torch.cuda.empty_cache()
+        graph = torch.cuda.CUDAGraph()
+        pool = next((other.pool() for other in self._graphs.values()), None)
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # a reward model may be using the GPU too
+        try:
+            with _raising_on_waits() if _is_on_trial.get() else nullcontext():
+                step()
+        finally:
+            graph.capture_end()
         return graph
 
 
-_recorder = cache(_Recorder)
-
-
 @contextmanager
-def on_trial(device: torch.device) -> Iterator[None]:
+def on_trial() -> Iterator[None]:
     """For a model that may wait for the GPU within a step, which would break the recording and the process with it.
 
     The wait raises instead. That holds for every thread, so it is for the check at start-up alone.
     """
-    _recorder(device).refuses_waits = True
+    token = _is_on_trial.set(True)
     try:
         yield
     finally:
-        _recorder(device).refuses_waits = False
+        _is_on_trial.reset(token)
 
 
 @contextmanager
@@ -69,15 +76,6 @@ def _raising_on_waits() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(mode)
 
 
-class StepGraphs:
-    """A graph of one batch's step for each number of rows. The step keeps its state in tensors that stay in place."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-
-    def run(self, step: Callable[[], None], rows: int) -> None:
-        if rows in self._graphs:
-            self._graphs[rows].replay()
-        else:
-            self._graphs[rows] = _recorder(self._device).run_and_record(step, rows)
+@cache
+def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

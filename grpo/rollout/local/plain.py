@@ -20,7 +20,7 @@ class PlainDecoder:
     def __init__(self, policy: Policy, waiting: deque[Draft], memory: int, interrupted: Callable[[], bool]) -> None:
         self._policy = policy
         self._waiting = waiting
-        self._memory = memory
+        self.memory = memory
         self._interrupted = interrupted
         self.running: list[Draft] = []
         self.bytes_needed = 0
@@ -33,7 +33,7 @@ class PlainDecoder:
         row += self._policy.text_config.vocab_size * BYTES_PER_LOGIT
         kind = len(first.context), first.distribution
         alike = [draft for draft in list(self._waiting) if (len(draft.context), draft.distribution) == kind]
-        self.running = alike[: max(1, self._memory // row)]
+        self.running = alike[: max(1, self.memory // row)]
         self.bytes_needed = row * len(self.running)
         for draft in self.running:
             self._waiting.remove(draft)

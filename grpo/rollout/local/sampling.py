@@ -1,5 +1,6 @@
 """A response being written, and the choice of its next token."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -67,6 +68,14 @@ class Draft:
     def _wrote_stop_string(self) -> bool:
         reach = self.sampling.stop_reach
         return reach > 0 and self.sampling.has_stop_string([*self._earlier[-reach:], *self.ids[-reach:]], self._decode)
+
+
+def requeue(running: Sequence[Draft], waiting: deque[Draft]) -> None:
+    """Puts the unfinished drafts of a batch that is given up at the head of the queue."""
+    for draft in reversed(running):
+        if not draft.finish_reason:
+            draft.restart()
+            waiting.appendleft(draft)
 
 
 def extend(drafts: Sequence[Draft], logits: Tensor) -> None:

@@ -11,7 +11,7 @@ from grpo.models.policy import Policy
 from grpo.rollout.local.batch import Batch
 from grpo.rollout.local.prefix_cache import PrefixCache
 from grpo.rollout.local.projections import decoding_projections
-from grpo.rollout.local.sampling import Draft
+from grpo.rollout.local.sampling import Draft, requeue
 
 # Of the memory, the prefix cache keeps what the waiting drafts reuse, up to the first share. A batch takes up to the
 # second share of the rest, which leaves the cache room to grow.
@@ -26,7 +26,7 @@ class SharedPrefixDecoder:
         self._policy = policy
         self._kernels = kernels
         self._waiting = waiting
-        self._memory = memory
+        self.memory = memory
         self._projections = decoding_projections(policy.model, memory // 2) if kernels.joined_projections else {}
         self.prefixes = PrefixCache(policy.device)
         self.batch: Batch | None = None
@@ -41,6 +41,9 @@ class SharedPrefixDecoder:
         return round(self.batch.bytes_needed / _MOST_FOR_A_BATCH) if self.batch else 0
 
     def step(self) -> None:
+        if self.batch and self.batch.is_outgrown:
+            requeue(self.running, self._waiting)
+            self.batch = None
         with torch.no_grad(), self._policy.using(self._kernels), self._policy.running(), replaced(self._projections):
             if not (self.batch and self._step(self.batch)) and self._waiting:
                 self.batch = None  # its memory is the next one's
@@ -59,7 +62,7 @@ class SharedPrefixDecoder:
         is_reused = np.zeros(self.prefixes.capacity, np.bool_)
         for draft in self._waiting:
             is_reused[self.prefixes.find(draft.context)] = True
-        kept = min(int(is_reused.sum()) * token, _MOST_FOR_REUSE * self._memory)
-        self.batch = Batch(self._policy, self.prefixes, self._waiting, int(_MOST_FOR_A_BATCH * (self._memory - kept)))
-        self.prefixes.limit_to(max(0, self._memory - self.batch.bytes_needed) // token)
+        kept = min(int(is_reused.sum()) * token, _MOST_FOR_REUSE * self.memory)
+        self.batch = Batch(self._policy, self.prefixes, self._waiting, int(_MOST_FOR_A_BATCH * (self.memory - kept)))
+        self.prefixes.limit_to(max(0, self.memory - self.batch.bytes_needed) // token)
         return self.batch

@@ -14,7 +14,7 @@ from grpo.rollout.engine import Sampling
 from grpo.rollout.local.attention import Rows, decode_attention
 from grpo.rollout.local.cache import OWN, PROMPTS, BatchCache
 from grpo.rollout.local.graphs import StepGraphs
-from grpo.rollout.local.sampling import sample
+from grpo.rollout.local.sampling import BYTES_PER_LOGIT, sample
 
 # A row that stops within a burst runs on as padding until its end. A CPU has no wait to save.
 BURST_TOKENS = {"cuda": 16}
@@ -40,7 +40,8 @@ class Steps:
         self._policy = policy
         self._cache = cache
         self._sampling = sampling
-        self._graphs = StepGraphs(device) if policy.kernels.cuda_graphs else None
+        scratch_bytes = rows * policy.text_config.vocab_size * BYTES_PER_LOGIT
+        self._graphs = StepGraphs(device, scratch_bytes) if policy.kernels.cuda_graphs else None
         # The fields of `RowState`, and each row's place among its prompt's readers.
         self._state = torch.zeros(len(RowState._fields) + 1, rows, dtype=torch.long, device=device)
         self._readers = torch.zeros(cache.tiers[PROMPTS].sequences, most_readers, dtype=torch.long, device=device)
