@@ -173,8 +173,12 @@ def _check_compiled(policy: Policy, layer: AttentionLayer, trains: bool) -> None
 
 
 def _compare(what: str, kernel: Function, formula: Function, inputs: Sequence[Tensor], trains: bool) -> None:
-    """The formula runs in fp32."""
+    """The formula runs in fp32. A pass that needs no gradient may take another kernel, so it is tried too."""
     expected = _result_and_gradients(formula, [part.float() for part in inputs], trains)
+    (result,) = _result_and_gradients(kernel, inputs, trains=False)
+    check_close(what, result, expected[0], inputs[0].dtype)
+    if not trains:
+        return
     found = _result_and_gradients(kernel, inputs, trains)
     check_close(what, found[0], expected[0], inputs[0].dtype)
     for own, exact in zip(found[1:], expected[1:], strict=True):
