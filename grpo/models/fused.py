@@ -26,10 +26,12 @@ def fused_layers(model: nn.Module, compiler: Compiler) -> Forwards:
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """PyTorch has a fused backward pass for CUDA alone."""
-    if inputs.is_cpu and torch.is_grad_enabled():
+    """PyTorch has a fused kernel for CUDA alone."""
+    if not inputs.is_cpu:
+        return nn.functional.rms_norm(inputs, weight.shape, weight.to(inputs.dtype), epsilon)
+    if torch.is_grad_enabled():
         return _RmsNorm.apply(inputs, weight, epsilon)
-    return nn.functional.rms_norm(inputs, weight.shape, weight.to(inputs.dtype), epsilon)
+    return _normalized(inputs, weight, _inverse_rms(inputs, epsilon))
 
 
 def gated(gate: Tensor, up: Tensor, compiler: Compiler) -> Tensor:
@@ -77,6 +79,11 @@ def _attention(
     return layer.o_proj(output.flatten(1)[None]), None
 
 
+def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
+    norms = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+    return norms.square_().div_(inputs.shape[-1]).add_(epsilon).rsqrt_()
+
+
 def _normalized(inputs: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     return (inputs * scale).mul_(weight).to(inputs.dtype)
 
@@ -86,8 +93,7 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        norms = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = norms.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        scale = _inverse_rms(inputs, epsilon)
         ctx.save_for_backward(inputs, weight, scale)
         ctx.remake = lambda node: _normalized(*node.saved_tensors)
         return _normalized(inputs, weight, scale)

@@ -14,7 +14,7 @@ import torch
 
 from grpo.buffer import GroupBufferEntry
 from grpo.models.accumulation import accumulating_layers
-from grpo.models.forwards import checkpointed_layers, replaced
+from grpo.models.forwards import Forwards, checkpointed_layers, replaced
 from grpo.models.hardware import working_memory
 from grpo.models.stash import Stash
 from grpo.models.weights import whole_shape
@@ -97,8 +97,7 @@ class Learner:
         config, layout = self._config, self.layout
         losses, sums, counts = [], defaultdict[str, Any](float), Counter[str]()
         keeping = self._keeper_of_activations(pieces)
-        accumulating = accumulating_layers(self.policy) if self._tunes_for_cpu else {}  # a callback may freeze some
-        with self.policy.running(), replaced({**self._layers, **accumulating}):
+        with self.policy.running(), replaced({**self._layers, **self._accumulating_layers()}):
             for piece in pieces:
                 with layout.accumulating(is_last=piece is pieces[-1]):
                     arguments = config.rollout.temperature, self._needs_entropy, piece.head_chunks
@@ -158,7 +157,7 @@ class Learner:
             parameter_group["lr"] = rate
         work = [(batch, self._pieces(batch)) for batch in batches]
         all_pieces = [pieces for _, pieces in work]
-        with phase("forward"):
+        with phase("forward"), replaced(self._accumulating_layers()):  # so that these passes round as the next do
             self._memory.run(partial(self._score_before_updates, all_pieces), all_pieces)
         updates = []
         for batch, pieces in work * self._config.optim.num_iterations:
@@ -196,6 +195,10 @@ class Learner:
             for piece, counts in zip(pieces, zip_longest([1], *chunks, fillvalue=1), strict=True):
                 piece.head_chunks = max(counts)
         return pieces
+
+    def _accumulating_layers(self) -> Forwards:
+        """Found at each step, since a callback may freeze some."""
+        return accumulating_layers(self.policy) if self._tunes_for_cpu else {}
 
     def _keeper_of_activations(self, pieces: Sequence[Piece]) -> Callable[[], AbstractContextManager[None]]:
         if not self._tunes_for_cpu:

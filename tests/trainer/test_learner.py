@@ -73,6 +73,16 @@ def test_the_gradient_depends_on_the_batch_alone(kind, architecture):
         assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_passes_with_and_without_a_gradient_give_the_same_bits(precision):
+    """Or the first step's KL would be noise. The model is wide enough for oneDNN, and has biases."""
+    model = make_model("qwen2", hidden_size=128, intermediate_size=128)
+    groups = make_groups(model)
+    config = GRPOConfig(loss={"beta": 0.1}, optim={"learning_rate": 1e-3})
+    layout = Layout(make_policy(model, precision), config, Accelerator(mixed_precision="no"), Ranks())
+    assert Learner(layout, config, Ranks()).step(groups, 0)["kl"] == 0
+
+
 def test_flat_groups_get_no_pass_but_stay_in_the_normaliser():
     batch = mini_batch(make_groups(make_model()), 64, skip_flat=True)
     assert sorted(len(response.ids) for response in batch.skipped) == [2, 9, 30]
