@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -28,6 +27,7 @@ from grpo.runtime.ranks import Ranks
 from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.seeds import derive_seed
 from grpo.runtime.tracking import check_installed, tracking
+from grpo.runtime.versions import versions
 
 # With one of these changed, the saved weights or transitions would mean something else.
 _FIXED_ON_RESUME = ("env", "seed", "algorithm.gamma", "algorithm.action_", "algorithm.normalize_observations")
@@ -113,8 +113,7 @@ class _Run:
         history = folder.rewind(loop.steps or -1)
         self._began = time.perf_counter() - (history[-1]["train_time"] if history else 0)
         run_id = folder.facts()["run_id"] if loop.steps else uuid.uuid4().hex[:12]
-        versions = {name: version(name) for name in ("grpo", "torch", "gymnasium")}
-        folder.describe(self._settings, {"run_id": run_id, "versions": versions, **facts})
+        folder.describe(self._settings, {"run_id": run_id, "versions": versions("torch", "gymnasium"), **facts})
         name = config.run_name or folder.path.name
         with tracking(config.report_to, folder.path, run_id, name, self._settings) as self._track, self._bar:
             # Before training, or where an interrupt cut an evaluation short.

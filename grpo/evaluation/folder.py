@@ -6,7 +6,6 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from grpo.runtime.errors import UserError
 from grpo.runtime.files import check_format, json_line, write_text
 from grpo.runtime.interrupts import Interrupts
 from grpo.runtime.run_folder import RunFolder
+from grpo.runtime.versions import versions
 from grpo.runtime.yaml_text import dump_yaml
 
 FORMAT_VERSION = 1
@@ -56,9 +56,13 @@ class EvaluationFolder:
         with self._run.locked():
             if self._has_rows():
                 self._check_same(identity)
-            versions = {name: version(name) for name in ("grpo", "torch", "transformers")}
-            record = {"format_version": FORMAT_VERSION, "command": self._command, "versions": versions}
-            write_text(self._record, [json.dumps(record | {"identity": identity}, indent=2), "\n"])
+            record = {
+                "format_version": FORMAT_VERSION,
+                "command": self._command,
+                "versions": versions("torch", "transformers"),
+                "identity": identity,
+            }
+            write_text(self._record, [json.dumps(record, indent=2), "\n"])
             write_text(self.path / "config.yaml", [dump_yaml(settings)])
             try:
                 with interrupts.caught(), interrupts.allowed():

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -32,6 +31,7 @@ from grpo.runtime.ranks import Ranks
 from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 from grpo.runtime.tracking import check_installed
+from grpo.runtime.versions import versions
 from grpo.trainer.algorithm import Algorithm
 from grpo.trainer.config import FULL_LEARNING_RATE, LORA_LEARNING_RATE, GRPOConfig
 from grpo.trainer.launcher import join_ranks
@@ -40,7 +40,7 @@ from grpo.trainer.learner import Learner
 from grpo.trainer.schedule import resolve_schedule
 from grpo.trainer.tasks import Prompts
 
-_LIBRARIES = ("grpo", "torch", "transformers", "accelerate", "peft", "datasets")
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "datasets")
 
 
 @dataclass(frozen=True)
@@ -210,7 +210,7 @@ class Assembly:
     def _facts(self, staleness: int) -> dict[str, Any]:
         stage, workers = self.learner.layout.zero_stage, self._config.rollout.ray.workers
         return {
-            "versions": {name: version(name) for name in (*_LIBRARIES, *["deepspeed"] * bool(stage))},
+            "versions": versions(*_LIBRARIES, *["deepspeed"] * bool(stage)),
             "engine": "vllm" if self._vllm else "local",
             "delivery": self._vllm.delivery if self._vllm else "files" if workers else None,
             "ray_workers": workers,

@@ -1,13 +1,15 @@
 import json
 import sys
+from importlib import metadata
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.limits import Machine, Work, needed_work
+from grpo.runtime.run_folder import RunFolder
 from tests.ranks.launching import run
-from tests.runs import ROOT
+from tests.runs import ROOT, train
 from tests.tiny import make_model
 
 
@@ -28,6 +30,14 @@ def test_the_flops_counted_are_those_of_transformers_own_passes():
 
 def test_a_phase_is_bound_by_the_scarcer_of_compute_and_memory():
     assert [Machine(100, 10).bound(Work(300, size)) for size in (10, 50)] == [3, 5]
+
+
+def test_a_checkout_trains_without_being_installed(tiny_model, tmp_path, monkeypatch):
+    installed = metadata.version("grpo")
+    find = metadata.distribution
+    monkeypatch.setattr(metadata, "distribution", lambda name: find("not-installed" if name == "grpo" else name))
+    train(tiny_model, tmp_path, max_steps=1)
+    assert RunFolder(tmp_path).facts()["versions"]["grpo"] == installed
 
 
 def test_the_gpu_check_in_its_tiny_form(tmp_path):
