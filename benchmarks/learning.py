@@ -4,10 +4,14 @@ import argparse
 import random
 from statistics import fmean
 
+import torch
+
+from benchmarks import bf16_products
 from benchmarks.measure import measure
 from benchmarks.workloads import Workload
 from grpo.cli.train import read_config
 from grpo.data.builtin import sums
+from grpo.models.hardware import best_precision
 from grpo.rewards import math_answer
 
 RUNS = {
@@ -31,12 +35,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=read_config([]).max_steps)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=["grpo-fp32", "grpo-bf16", "trl-bf16"])
     args = parser.parse_args()
+    prepare = None if best_precision(torch.device("cpu")) == "bf16" else bf16_products.emulate
     curves: dict[str, list[list[float]]] = {name: [] for name in args.runs}
     for seed in args.seeds:
         workload, _ = quickstart_workload(seed, args.steps)
         for name in args.runs:
             side, settings = RUNS[name]
-            result = measure(side, workload, **settings)
+            result = measure(side, workload, prepare, **settings)
             curves[name].append([step["reward"] for step in result.steps])
             print(
                 f"{describe(f'{name}, seed {seed}', curves[name][-1])}  {result.seconds_per_step:.1f} s/step",

@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -36,10 +37,10 @@ class Result:
         return f"{self.tokens_per_second:7.1f} tokens/s {self.seconds_per_step:7.1f} s/step {self.peak_gb:5.2f} GB"
 
 
-def measure(side: str, workload: Workload, **settings: Any) -> Result:
-    """`side` is `grpo` or `trl`. It runs on the CPU, and its own output goes to standard error."""
+def measure(side: str, workload: Workload, prepare: Callable[[], Any] | None = None, **settings: Any) -> Result:
+    """`side` is `grpo` or `trl`. It runs on the CPU, after `prepare`, and its own output goes to standard error."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn"), initializer=prepare) as pool:
         return pool.submit(measure_here, side, workload, **settings).result()
 
 
