@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from grpo.models import onednn
 from grpo.models.forwards import Forwards
 
+_BLOCK_ELEMENTS = 2**20  # of a half-precision gradient: a block's temporaries stay in the cache
+
 
 def accumulating_layers(model: nn.Module) -> Forwards:
     """They add to a gradient that exists rather than make another. Hooks, such as DDP's, would miss that."""
@@ -19,32 +21,47 @@ def accumulating_layers(model: nn.Module) -> Forwards:
 
 def _can_accumulate(weight: Tensor) -> bool:
     is_watched = weight._backward_hooks or weight._post_accumulate_grad_hooks
-    return weight.requires_grad and weight.dtype == torch.float32 and not is_watched
+    return weight.requires_grad and weight.grad_dtype == torch.float32 and not is_watched
 
 
 def _linear(layer: Any, inputs: Tensor) -> Tensor:
-    outputs = _AccumulatingProduct.apply(inputs, layer.weight)
-    return outputs if layer.bias is None else outputs + layer.bias
+    return _AccumulatingLinear.apply(inputs, layer.weight, layer.bias)
 
 
 def _embedding(layer: Any, ids: Tensor) -> Tensor:
     return nn.functional.embedding(ids, layer.weight, layer.padding_idx, sparse=layer.weight.grad is not None)
 
 
-def _product(inputs: Tensor, weight: Tensor) -> Tensor:
-    return onednn.linear(inputs, weight) if onednn.suits(weight) and inputs.numel() else inputs @ weight.T
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    linear = onednn.linear if onednn.suits(weight) and inputs.numel() else nn.functional.linear
+    return linear(inputs, weight, bias)
 
 
-class _AccumulatingProduct(torch.autograd.Function):
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total` is fp32. A CPU has no product of half-precision factors into that."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+        return
+    rows = max(1, _BLOCK_ELEMENTS // total.shape[1])
+    for block, factor in zip(total.split(rows), left.split(rows), strict=True):
+        block.add_(factor @ right)
+
+
+class _AccumulatingLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs)
         ctx.weight = weight
-        return _product(inputs, weight.detach())
+        return _product(inputs, weight.detach(), bias)
 
     @staticmethod
-    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, None]:
+    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
         (inputs,) = ctx.saved_tensors
-        factors = d_outputs.flatten(0, -2).T, inputs.flatten(0, -2)
-        ctx.weight.grad = torch.mm(*factors) if ctx.weight.grad is None else ctx.weight.grad.addmm_(*factors)
-        return _product(d_outputs, ctx.weight.detach().T) if ctx.needs_input_grad[0] else None, None
+        weight = ctx.weight
+        d_rows = d_outputs.flatten(0, -2)
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight, dtype=torch.float32)
+        _add_product(weight.grad, d_rows.T, inputs.flatten(0, -2))
+        d_inputs = _product(d_outputs, weight.detach().T) if ctx.needs_input_grad[0] else None
+        d_bias = d_rows.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        return d_inputs, None, d_bias

@@ -17,6 +17,7 @@ from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.models.scores import Scoring
 from grpo.models.stash import Stash
+from grpo.trainer.masters import Masters
 from tests import tiny
 from tests.tiny import make_model, make_policy, make_response, plain_distributions, random_ids, relative_error
 
@@ -230,6 +231,27 @@ def test_gradients_added_in_place_are_the_same(kind):
 def test_gradients_added_in_place_in_a_model_wide_enough_for_onednn():
     policy = make_policy(make_model(hidden_size=128, intermediate_size=160))
     assert_matches_plain(policy, uneven_responses(), budget=60, layers=accumulating_layers(policy), head_chunks=40)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "phi"])
+def test_bf16_gradients_added_in_place_are_those_of_autograd(kind, monkeypatch):
+    """Over several micro-batches, and in blocks that do not divide a matrix."""
+    monkeypatch.setattr("grpo.models.accumulation._BLOCK_ELEMENTS", 7 * 32)
+    policy = Policy(make_model(kind), "bf16")
+    policy.fast = True
+    Masters(policy, torch.device("cpu"))
+    gradients = []
+    for layers in ({}, accumulating_layers(policy)):
+        with policy.running(), replaced(layers):
+            for batch in pack(uneven_responses(), 60):
+                policy(batch, head_chunks=2).logprobs.sum().backward()
+        gradients.append({name: weight.grad for name, weight in policy.named_parameters()})
+        policy.zero_grad()
+    expected, found = gradients
+    assert policy.model.lm_head in layers
+    for name, gradient in found.items():
+        assert gradient.dtype == torch.float32
+        assert relative_error(gradient, expected[name]) < 2**-7, name  # a step of bf16
 
 
 @pytest.mark.parametrize("room", [20_000, 10**7])
