@@ -57,7 +57,7 @@ class Policy(torch.nn.Module):
     @property
     def head_chunk_bytes(self) -> int:
         """The size of the logits that exist at once."""
-        return 2**26 * self.compute_dtype.itemsize if self.device.type == "cpu" else 2**30
+        return 2**28 if self.device.type == "cpu" else 2**30
 
     def head_chunks(self, batch: MicroBatch) -> int:
         size = batch.scored_tokens * self.text_config.vocab_size * self.compute_dtype.itemsize
