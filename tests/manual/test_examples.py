@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import ray
 import yaml
 
 from grpo import GRPOConfig
@@ -100,7 +101,8 @@ def test_the_commands_run(project, tiny_model):
 
 
 @pytest.mark.slow
-def test_the_python_runs(project, tiny_model):
+def test_the_python_runs(project, tiny_model, request):
+    request.addfinalizer(ray.shutdown)  # a detached buffer leaves its connection open
     assert main(["sac", "--env", "Pendulum-v1", "--output_dir", "runs/pendulum", *SHRUNK["sac"].split()]) == 0
     env = Reach()
     env.obs["privileged"] = env.obs["wind"]
