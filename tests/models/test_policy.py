@@ -237,9 +237,8 @@ def test_gradients_added_in_place_in_a_model_wide_enough_for_onednn():
 def test_bf16_gradients_added_in_place_are_those_of_autograd(kind, monkeypatch):
     """Over several micro-batches, and in blocks that do not divide a matrix."""
     monkeypatch.setattr("grpo.models.accumulation._BLOCK_ELEMENTS", 7 * 32)
-    policy = Policy(make_model(kind), "bf16")
-    policy.fast = True
-    Masters(policy, torch.device("cpu"))
+    policy = make_policy(make_model(kind), "bf16")
+    Masters(policy, policy.device)  # makes its gradients fp32
     gradients = []
     for layers in ({}, accumulating_layers(policy)):
         with policy.running(), replaced(layers):
