@@ -1,5 +1,6 @@
 """Talks to the user, on standard output: `accelerate launch` takes the terminal away from standard error."""
 
+import os
 import re
 from contextlib import suppress
 from typing import Any
@@ -39,3 +40,9 @@ def say(message: str, style: str | None = None) -> None:
 
 def warn(message: str) -> None:
     say(message, "yellow")
+
+
+def say_loading(what: str) -> None:
+    """Names a slow part of the start-up, once among the ranks."""
+    if os.environ.get("RANK", "0") == "0":
+        say(f"Loading {what}...", "dim")

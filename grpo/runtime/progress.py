@@ -10,18 +10,31 @@ from grpo.runtime.console import console, say
 
 
 class StepBar(Progress):
-    def __init__(self, step: int, last_step: int) -> None:
+    """Its ETA counts the steps that are left, and the evaluations: one every `eval_steps`, and one at the end."""
+
+    def __init__(self, step: int, last_step: int, eval_steps: int = 0) -> None:
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
         super().__init__(*columns, console=console, transient=True, refresh_per_second=1)
-        self._last_step, self._task = last_step, self.add_task("", total=last_step, completed=step)
+        self.seconds_per_evaluation = 0.0
+        self._last_step = last_step
+        self._eval_steps = eval_steps
+        self._task = self.add_task("", total=last_step, completed=step)
 
     def show(self, step: int, parts: Sequence[str], seconds_per_step: float | None) -> None:
-        steps_left = self._last_step - step
-        eta = (
-            f"ETA {timedelta(seconds=round(seconds_per_step * steps_left))}" if seconds_per_step and steps_left else ""
-        )
+        eta = ""
+        if seconds_per_step and step < self._last_step:
+            training = seconds_per_step * (self._last_step - step)
+            evaluation = self.seconds_per_evaluation * times_due(self._eval_steps, step, self._last_step)
+            eta = f"ETA {timedelta(seconds=round(training + evaluation))}"
         self.update(self._task, completed=step, description=eta)
         say("  ".join([f"step {step}/{self._last_step}", *parts, "" if console.is_terminal else eta]).rstrip())
+
+
+def times_due(interval: int, done: int, last: int) -> int:
+    """How often something is due in the steps after `done`: every `interval`, and at the last."""
+    if done == last:
+        return 0
+    return 1 + ((last - 1) // interval - done // interval if interval else 0)
 
 
 def figures(row: Mapping[str, Any], forms: Mapping[str, str]) -> list[str]:
