@@ -9,6 +9,7 @@ from typing import Annotated, Any, NoReturn, get_args, get_origin
 
 from grpo.runtime.config import Section, choices_of, merge, settings_of, spelling, unknown_setting
 from grpo.runtime.errors import UserError
+from grpo.runtime.secrets import remember_keys
 from grpo.runtime.yaml_text import parse_yaml
 
 
@@ -19,6 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse_flags(section: type[Section], prog: str, argv: Sequence[str]) -> tuple[Path | None, dict[str, Any]]:
     """Returns the `--config` file, and the settings that flags give, nested."""
+    remember_keys(list(argv))  # an error may quote a word
     fields = dict(settings_of(section))
     parsed, unknown = _parser(section, prog).parse_known_args([_respelt(word, fields) for word in argv])
     if unknown and not unknown[0].startswith("-"):

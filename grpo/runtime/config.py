@@ -5,19 +5,33 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import open_text
+from grpo.runtime.secrets import MASK, masked, masks_in, redact, remember_keys
 from grpo.runtime.yaml_text import MAX_CHARACTERS, parse_yaml
 
 _PROBLEMS_SHOWN = 20
 
 
 class Section(BaseModel):
-    """A field's docstring is its help text and its line in the config reference."""
+    """A field's docstring is its help text and its line in the config reference.
 
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+    Keys are masked in its JSON form, which is the one to write, and in its repr. A plain `model_dump()` keeps them.
+    """
+
+    model_config = ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, hide_input_in_errors=True
+    )
 
     foreign_names: ClassVar[Mapping[str, str]] = {}  # another program's, each with what to tell whoever uses it
 
@@ -29,6 +43,7 @@ class Section(BaseModel):
             return {}
         if not isinstance(given, Mapping):
             return given
+        remember_keys(given)
         tidy = {}
         for typed, value in given.items():
             key = spelling(typed)
@@ -42,6 +57,20 @@ class Section(BaseModel):
                     value = value.lower()
             tidy[key] = str(value) if isinstance(value, Path) else value
         return tidy
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _mask_keys(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        settings = serialize(self)
+        remember_keys(settings)  # one may have been assigned since validation
+        return masked(settings)
+
+    def __repr_args__(self) -> Any:
+        return masked(dict(super().__repr_args__())).items()
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A worker gets its settings pickled, and must know their keys too."""
+        super().__setstate__(state)
+        remember_keys(vars(self))
 
 
 def _without_none(given: Any) -> Any:
@@ -77,9 +106,18 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def check_keys_given(config: Section) -> None:
+    """Refuses settings that were read from a run's or an evaluation's folder, with a mask where a key belongs."""
+    if names := list(masks_in(config.model_dump(warnings=False))):
+        raise UserError(
+            f"{', '.join(names[:_PROBLEMS_SHOWN])}: {MASK} stands for a key, which a saved config.yaml leaves out. "
+            "Give your own config file or flags again, as at the start, or a copy of this file with the key put back."
+        )
+
+
 def check_unchanged(saved: Mapping[str, Any], config: Section, fixed: tuple[str, ...]) -> None:
     """For a resume. `fixed` holds the starts of dotted names; a setting newer than `saved` had its default."""
-    before = flatten(merge(type(config).model_construct().model_dump(mode="json"), saved))
+    before = flatten(merge(type(config).model_construct().model_dump(mode="json"), masked(saved)))
     now = flatten(config.model_dump(mode="json"))
     for key in before | now:
         if key.startswith(fixed) and before.get(key) != now.get(key):
@@ -111,7 +149,7 @@ def explained(section: type[Section], error: ValidationError) -> UserError:
         # Past the setting's own name, the location names the alternatives of a union.
         with_parent = zip(path, ["", *path], strict=False)
         key = ".".join(part for part, parent in with_parent if part in names or part.isdigit() or parent in mappings)
-        given = f" = {problem['input']!r:.80}" if isinstance(problem["input"], str | int | float) else ""
+        given = f" = {redact(repr(problem['input'])):.80}" if isinstance(problem["input"], str | int | float) else ""
         text = problem["msg"].removeprefix("Value error, ")
         text += ' (put it in "quotes")' if problem["type"] == "string_type" else ""
         is_section = problem["type"] == "model_type" and key in fields

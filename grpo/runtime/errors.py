@@ -1,11 +1,20 @@
 """The errors that end a run on purpose."""
 
+from grpo.runtime.secrets import redact
 
-class UserError(ValueError):
+
+class _Redacted(Exception):
+    """Its message may quote a setting, a library or a server, and shows no key."""
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
+
+
+class UserError(_Redacted, ValueError):
     """A mistake in the user's input. A command prints the message alone and exits with 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_Redacted, RuntimeError):
     """The run cannot usefully go on. A command prints the message alone and exits with 1."""
 
 
@@ -19,4 +28,4 @@ class DiskFull(RunError, OSError):
 
 def brief(error: BaseException) -> str:
     """A library's error as one line, to quote inside ours."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+    return f"{type(error).__name__}: {' '.join(redact(str(error)).split())[:400]}"

@@ -15,6 +15,7 @@ from grpo.runtime.config import flatten
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import DiskFull, UserError
 from grpo.runtime.files import append_text, check_format, clear_leftovers, json_line, needing_room, write_text
+from grpo.runtime.secrets import masked
 from grpo.runtime.yaml_text import dump_yaml
 
 if TYPE_CHECKING:
@@ -104,7 +105,8 @@ class RunFolder:
 
     def note_changes(self, step: int, before: Mapping[str, Any], config: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Says which settings differ after `step`. Returns all such changes, since `config.yaml` keeps the last."""
-        old, new = flatten(before), flatten(config)
+        old = flatten(masked(before))  # the first releases saved keys
+        new = flatten(config)
         changes = [
             {"step": step, "setting": key, "from": old[key], "to": new[key]}
             for key in new
@@ -112,7 +114,8 @@ class RunFolder:
         ]
         for change in changes:
             say("After step {step}, {setting} changes from {from!r} to {to!r}.".format_map(change))
-        return [change for change in self.facts().get("changes", []) if change["step"] < step] + changes
+        earlier = masked(self.facts().get("changes", []))
+        return [change for change in earlier if change["step"] < step] + changes
 
     def write_facts(self, facts: Mapping[str, Any]) -> None:
         write_text(self.path / "run.json", [json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2), "\n"])
