@@ -43,6 +43,10 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return self._size
 
+    def saved_bytes(self, more: int) -> int:
+        """The size of its state once that many more transitions have come."""
+        return min(self._size + more, len(self._rows)) * self._rows[0].nbytes
+
     def add(self, step: Batch, ended: Tensor, usable: Tensor | None = None) -> None:
         """Takes one step of every environment. One that is not `usable` is left out, and extends nothing."""
         rows = torch.column_stack(step)

@@ -18,6 +18,7 @@ from grpo.curriculum import config as curriculum
 from grpo.curriculum.space import Space
 from grpo.runtime.config import check_unchanged
 from grpo.runtime.console import say
+from grpo.runtime.disk import times_due
 from grpo.runtime.errors import UserError
 from grpo.runtime.extras import require
 from grpo.runtime.files import written_aside
@@ -110,6 +111,9 @@ class _Run:
 
     def run(self, facts: dict[str, Any]) -> None:
         config, folder, loop = self._config, self._folder, self._loop
+        saves = min(times_due(config.save_steps, loop.steps, self._last_step), self._iterations)
+        held = len(folder.checkpoints.steps())
+        loop.disk_use(self._iterations, saves, config.save_total_limit, held).check(folder.path)
         history = folder.rewind(loop.steps or -1)
         self._began = time.perf_counter() - (history[-1]["train_time"] if history else 0)
         run_id = folder.facts()["run_id"] if loop.steps else uuid.uuid4().hex[:12]

@@ -1,6 +1,7 @@
 """The off-policy loop, which the runner and `grpo sac` share: step every environment, store, update."""
 
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
@@ -15,7 +16,8 @@ from grpo.control.metrics import Meter, episode_means, means
 from grpo.control.sac import SAC
 from grpo.curriculum.stream import choice_metrics
 from grpo.runtime.console import say
-from grpo.runtime.errors import UserError
+from grpo.runtime.disk import DiskUse, checkpoints_added
+from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.files import check_format
 from grpo.runtime.interrupts import Interrupts
 from grpo.runtime.ranks import Ranks
@@ -60,22 +62,34 @@ class Loop:
     def run(
         self, iterations: int, after_each: Callable[[], None], save: Callable[[], None], at_random_lengths: bool = False
     ) -> None:
-        """Calls `save` at the end, and when it is interrupted."""
+        """Calls `save` at the end, and at an interrupt or an error that leaves the learner whole."""
         self._ranks.call(self._begin, at_random_lengths)
         with self.interrupts.caught():
+            is_whole = True
             try:
                 for _ in range(iterations):
                     with self.interrupts.allowed():
-                        self._ranks.call(self._collect)
+                        failure = self._ranks.call(self._collect)
+                    if failure:
+                        raise failure
+                    is_whole = False
                     self._ranks.call(self._learn)
+                    is_whole = True
                     after_each()
-            except KeyboardInterrupt:
-                say(f"Stopping: saving step {self.steps}.")
-                save()
+            except BaseException:
+                if is_whole and not self._ranks.is_broken:
+                    say(f"Stopping: saving step {self.steps}.")
+                    save()
                 raise
             save()
             with self.interrupts.allowed():  # one that came since the last step must still reach the caller
                 pass
+
+    def disk_use(self, iterations: int, saves: int, limit: int | None, held: int) -> DiskUse:
+        """Of that many more iterations. The buffers grow, so the middle one of the checkpoints kept stands for all."""
+        count = checkpoints_added(saves, limit, held)
+        middle = iterations - iterations * max(count - 1, 0) // (2 * max(saves, 1))
+        return DiskUse(count, self.learner.saved_bytes(middle))
 
     def log_choices(self, folder: RunFolder | None) -> dict[str, float]:
         """Writes the curriculum's episodes since the last call, and returns their metrics. Call it before a save."""
@@ -120,10 +134,18 @@ class Loop:
         self.learner.cut_episodes()
         self.learner.train()
 
-    def _collect(self) -> None:
+    def _collect(self) -> Exception | None:
+        """Returns any rank's error. Raised here, it would end that rank before its buffer is saved."""
         began = time.perf_counter()
-        self._step = self.source.collect(self.learner, self.iteration)
+        failure = report = None
+        try:
+            self._step = self.source.collect(self.learner, self.iteration)
+        except Exception as error:
+            failure = error
+            report = f"Rank {self._ranks.rank} failed.\n{traceback.format_exc().rstrip()}"
         self._collection_time = time.perf_counter() - began
+        reports = [RunError(report) for report in self._ranks.everyones(report) if report]
+        return failure or next(iter(reports), None)
 
     def _learn(self) -> None:
         began = time.perf_counter()

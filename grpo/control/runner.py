@@ -17,6 +17,7 @@ from grpo.control.metrics import show
 from grpo.control.policy import Policy
 from grpo.runtime.config import validate
 from grpo.runtime.console import warn
+from grpo.runtime.disk import times_due
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.files import clear_leftovers, written_aside
 from grpo.runtime.launch import join_plain_ranks
@@ -67,7 +68,7 @@ class OffPolicyRunner:
         self._loop.source.discard()
 
     def learn(self, num_learning_iterations: int, init_at_random_ep_len: bool = False) -> None:
-        """Runs that many more iterations. On Ctrl-C or SIGTERM it saves the last one and raises KeyboardInterrupt."""
+        """Runs that many more iterations. At a signal or an error it saves the last whole one, and then raises."""
         self._ranks.lead(lambda: self._learn(num_learning_iterations, init_at_random_ep_len))
 
     def save(self, path: str | Path) -> None:
@@ -133,6 +134,9 @@ class OffPolicyRunner:
             if folder:
                 stack.enter_context(folder.locked())
                 clear_leftovers(folder.path, "model_*.pt")
+                saves = times_due(config.save_interval, loop.iteration, last)
+                disk_use = loop.disk_use(iterations, saves, config.save_total_limit, len(self._written))
+                disk_use.check(folder.path, "save_interval")
                 if self._is_resuming:
                     folder.rewind(loop.steps)
                 self._is_resuming = False

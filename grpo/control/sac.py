@@ -175,6 +175,13 @@ class SAC:
         """A frozen copy of the policy as it is now: a module from raw observations to the mean action."""
         return copy.deepcopy(self._networks.policy).to(device or self._device).eval()
 
+    def saved_bytes(self, iterations: int) -> int:
+        """About the size of a checkpoint, with every rank's replay buffer, after that many more iterations."""
+        networks = sum(weight.nbytes for weight in self._networks.parameters())
+        trained = (weight for one in self._optimizers.values() for weight in one.param_groups[0]["params"])
+        moments = 2 * sum(weight.nbytes for weight in trained)
+        return networks + moments + self._ranks * self._replay.saved_bytes(iterations * self._num_envs)
+
     def state_dict(self) -> dict[str, Any]:
         """A copy on the host, with this rank's replay buffer."""
         return {

@@ -1,0 +1,51 @@
+"""Whether a run's checkpoints will fit the disk, found out before the first step."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from grpo.runtime.errors import UserError
+
+
+@dataclass(frozen=True)
+class DiskUse:
+    """The most that the rest of a run adds to its folder, without the logs."""
+
+    checkpoints: int
+    checkpoint_bytes: int
+    final_bytes: int = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.checkpoints * self.checkpoint_bytes + self.final_bytes
+
+    def __str__(self) -> str:
+        final = "final/ and " if self.final_bytes else ""
+        checkpoints = f"{self.checkpoints} checkpoint{'s' * (self.checkpoints != 1)}"
+        return f"{decimal(self.total_bytes)} for {final}{checkpoints} of {decimal(self.checkpoint_bytes)}"
+
+    def check(self, folder: Path, interval_setting: str = "save_steps") -> None:
+        usage = shutil.disk_usage(nearest_existing(folder))
+        if usage.total and self.total_bytes > usage.free:  # a mounted bucket may report no size at all
+            raise UserError(
+                f"This run needs {self}, and the disk of {folder} has {decimal(usage.free)} free. "
+                f"Set a lower save_total_limit or a higher {interval_setting}, free some space, or use another disk."
+            )
+
+
+def checkpoints_added(saves: int, limit: int | None, held: int) -> int:
+    """How many more there are at the fullest moment. An old one goes only once a newer one is whole."""
+    return saves if limit is None else min(saves, max(limit + 1 - held, 1))
+
+
+def times_due(interval: int, done: int, last: int) -> int:
+    """Among the steps after `done`: every `interval`, and the last."""
+    if done >= last:
+        return 0
+    return 1 + ((last - 1) // interval - done // interval if interval else 0)
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())

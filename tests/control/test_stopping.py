@@ -1,0 +1,79 @@
+"""SAC keeps what it has learned when its environment fails, and knows beforehand whether that will fit the disk."""
+
+import os
+import shutil
+
+import pytest
+import torch
+
+from grpo.control import OffPolicyRunner
+from grpo.runtime.errors import RunError
+from tests.control.envs import SMALL, Clock, Faulty, Toy, assert_same_state, replay_rows
+from tests.control.test_command import sac, saved
+from tests.ranks.launching import launcher, run
+from tests.runs import ROOT
+
+CONFIG = {"algorithm": SMALL, "logger": None}
+
+
+def crash(*_):
+    raise ZeroDivisionError("the simulator crashed")
+
+
+def test_the_runner_saves_the_iteration_before_its_environment_raised(tmp_path):
+    runner = OffPolicyRunner(Faulty(8, crash), CONFIG, tmp_path)
+    with pytest.raises(ZeroDivisionError, match="the simulator crashed"):
+        runner.learn(20)
+    state = torch.load(tmp_path / "model_7.pt")["algorithm"]
+    assert len(replay_rows(state)) == 7 * 2
+    assert_same_state(state["networks"], runner.alg.state_dict()["networks"])
+
+
+def test_a_diverged_learner_is_not_saved(tmp_path):
+    runner = OffPolicyRunner(Clock(pay=3e38), CONFIG, tmp_path)
+    with pytest.raises(RunError, match="diverged"):
+        runner.learn(20)
+    assert not list(tmp_path.glob("model_*.pt"))
+
+
+def test_the_command_saves_when_its_environment_fails(tmp_path, monkeypatch):
+    def step(self, action):
+        self.calls = getattr(self, "calls", 0) + 1
+        return crash() if self.calls == 10 else working(self, action)
+
+    working = Toy.step
+    monkeypatch.setattr(Toy, "step", step)
+    with pytest.raises(ZeroDivisionError):
+        sac(tmp_path, "--env Toy-v0 --total_steps 50")
+    assert len(replay_rows(saved(tmp_path, 9))) == 9
+
+
+@pytest.mark.slow
+def test_every_ranks_buffer_is_saved_when_one_ranks_environment_raises(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import os
+from grpo.control import OffPolicyRunner
+from tests.control.envs import Faulty
+from tests.control.test_stopping import CONFIG, crash
+
+OffPolicyRunner(Faulty(8 if os.environ["RANK"] == "1" else 0, crash), CONFIG, "run").learn(20)
+""")
+    printed = run([*launcher("ddp"), "script.py"], tmp_path, False, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert "Rank 1 failed" in printed and "the simulator crashed" in printed
+    state = torch.load(tmp_path / "run/model_7.pt")
+    assert [len(replay["rows"]) for replay in (state["algorithm"]["replay"], *state["other_replays"])] == [14, 14]
+
+
+def test_the_room_asked_for_is_what_the_checkpoints_then_take(tmp_path, monkeypatch):
+    config = {"algorithm": SMALL | {"learning_starts": 10**6}, "logger": None, "save_interval": 10}
+    OffPolicyRunner(Clock(1000), config, tmp_path / "fits").learn(40)
+    taken = sum(path.stat().st_size for path in tmp_path.glob("fits/model_*.pt"))
+    usage = shutil.disk_usage(tmp_path)
+
+    monkeypatch.setattr("shutil.disk_usage", lambda _: usage._replace(free=int(0.9 * taken)))
+    with pytest.raises(ValueError, match=r"4 checkpoints of .* a higher save_interval"):
+        OffPolicyRunner(Clock(1000), config, tmp_path / "full").learn(40)
+    assert sac(tmp_path / "command", "--env Toy-v0 --total_steps 1000000") == 2
+
+    monkeypatch.setattr("shutil.disk_usage", lambda _: usage._replace(free=int(1.1 * taken)))
+    OffPolicyRunner(Clock(1000), config, tmp_path / "enough").learn(40)
