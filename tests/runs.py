@@ -1,7 +1,9 @@
 """Helpers for tests that train."""
 
 import json
+import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -66,6 +68,19 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
+
+
+def processes_in(folder):
+    """Those that work in `folder`. A launched run is no descendant of its launcher."""
+    return [one for one in psutil.process_iter(["cwd"]) if one.info["cwd"] == str(folder) and one.pid != os.getpid()]
+
+
+def kill_ranks(folder):
+    """SIGKILL for every process that runs the recipe, newest first, so that no rank hears of it in time to save."""
+    for process in reversed(processes_in(folder)):
+        with suppress(psutil.NoSuchProcess):
+            if any(word.endswith("recipes/grpo.py") for word in process.cmdline()[:3]):
+                process.kill()
 
 
 def is_alive(pid):

@@ -7,8 +7,9 @@ from pathlib import Path
 from grpo.cli.flags import parse_flags
 from grpo.control.config import GymConfig
 from grpo.runtime.config import merge, read_yaml, validate
+from grpo.runtime.detach import detach_from_launcher
 from grpo.runtime.errors import UserError
-from grpo.runtime.processes import is_launched, stop_with_parent
+from grpo.runtime.processes import is_launched
 
 
 def read_config(argv: Sequence[str]) -> GymConfig:
@@ -22,7 +23,7 @@ def read_config(argv: Sequence[str]) -> GymConfig:
 def sac(argv: Sequence[str]) -> None:
     config = read_config(argv)
     if is_launched():
-        stop_with_parent()
+        detach_from_launcher()
     if ":" in config.env:
         sys.path.append(str(Path.cwd()))  # the module that registers it
 

@@ -8,7 +8,8 @@ from pydantic import Field
 from grpo.cli.flags import parse_flags
 from grpo.cli.libraries import hide_progress_bars
 from grpo.runtime.config import flatten, merge, read_yaml, validate
-from grpo.runtime.processes import is_launched, stop_with_parent
+from grpo.runtime.detach import detach_from_launcher
+from grpo.runtime.processes import is_launched
 from grpo.trainer.config import IN_PLACE_OF_STEPS, GRPOConfig
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
@@ -37,7 +38,7 @@ def read_config(argv: Sequence[str]) -> TrainCommand:
 def train(argv: Sequence[str]) -> None:
     config = read_config(argv)
     if is_launched():
-        stop_with_parent()
+        detach_from_launcher()
     hide_progress_bars()
 
     from grpo.trainer.dry_run import DryRun

@@ -1,4 +1,4 @@
-"""Lets Ctrl-C and SIGTERM land only where the state can still be saved."""
+"""Lets Ctrl-C, SIGTERM and a closed terminal land only where the state can still be saved."""
 
 import signal
 import threading
@@ -16,11 +16,18 @@ class Interrupted(KeyboardInterrupt):
         return Interrupted, (self.signal_number,)
 
 
+def stop_signals() -> list[signal.Signals]:
+    """The signals that ask a run to stop. Under `nohup`, a closed terminal does not."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        return [signal.SIGINT, signal.SIGTERM]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+
+
 @contextmanager
 def signals_handled(handler: Any) -> Iterator[None]:
     """Afterwards the handlers are as before, even if a library has set its own meanwhile."""
     on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    numbers = stop_signals() if on_main_thread else []
     previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
@@ -42,7 +49,7 @@ def signals_deferred() -> Iterator[None]:
 class Interrupts:
     """While `caught`, a signal raises `Interrupted` inside `allowed`, and elsewhere waits for the next such block.
 
-    Work is abandoned rather than finished, because `accelerate launch` kills us five seconds after Ctrl-C.
+    Work is abandoned rather than finished, because a job scheduler follows its signal with a kill.
     """
 
     def __init__(self) -> None:

@@ -9,6 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from grpo.runtime.detach import launcher_pid
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks
 
@@ -50,7 +51,7 @@ def check_that_one_process_was_meant(world_size: int, wants_zero: bool) -> None:
     """With `--cpu` or MULTI_CPU the launcher starts one, whatever it was asked for, and only its arguments tell."""
     command: list[str] = []
     with suppress(psutil.Error):
-        command = psutil.Process(os.getppid()).cmdline() if is_on("ACCELERATE_USE_CPU") else []
+        command = psutil.Process(launcher_pid).cmdline() if is_on("ACCELERATE_USE_CPU") else []
     if "launch" in command:
         from accelerate import DistributedType
         from accelerate.commands.config.config_args import default_config_file, load_config_from_file

@@ -1,10 +1,8 @@
-"""No process outlives the one that started it: not our children, and not we our launcher."""
+"""No process outlives the one that started it."""
 
 import os
 import signal
 import subprocess
-import threading
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,18 +11,6 @@ from typing import Any
 def is_launched() -> bool:
     """Whether `accelerate launch` started us, by itself or through torchrun."""
     return "ACCELERATE_DYNAMO_MODE" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def stop_with_parent() -> None:
-    """A launcher that is killed cannot pass the signal on, and would leave us holding the GPU."""
-    parent = os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    threading.Thread(target=watch, name="grpo-parent", daemon=True).start()
 
 
 class Child:

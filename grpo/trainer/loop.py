@@ -171,7 +171,7 @@ class Loop:
         step, layout = self._state.global_step, self._parts.learner.layout
         has_lost_shards = layout.zero_stage and self._parts.ranks.is_broken
         if step and not self._mid_update and not has_lost_shards and layout.are_finite():
-            say(f"Stopping: saving step {step}. (After a signal, accelerate launch allows only seconds for this.)")
+            say(f"Stopping: saving step {step}.")
             self._save()
             say("Saved. Go on with --resume true, or in Python with train().")
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo.evaluation.diagnoses import diagnose_whole_run
 from grpo.runtime.run_folder import RunFolder
-from tests.runs import ROOT, ROWS, SMALL, assert_same_run, is_alive, metrics, wait_for
+from tests.runs import ROOT, ROWS, SMALL, assert_same_run, is_alive, metrics, processes_in, wait_for
 
 BIN = Path(sys.executable).parent
 LAUNCH = [BIN / "accelerate", "launch", "--num_processes=1", ROOT / "recipes/grpo.py"]
@@ -69,7 +69,7 @@ def test_after_a_signal_no_child_remains_and_a_resume_equals_an_unbroken_run(pro
     ) as process:
         try:
             wait_for((project / "stalled").exists)
-            children = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+            children = [child.pid for child in processes_in(project)]
             (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
             assert process.wait(60) == status
         finally:

@@ -7,7 +7,6 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import torch
 import yaml
@@ -20,7 +19,7 @@ from grpo.rollout.vllm.hosts import free_port
 from grpo.runtime.run_folder import RunFolder
 from tests import tiny
 from tests.ranks.launching import ACCELERATE, launcher, make_project, run
-from tests.runs import ROOT, assert_same_run, is_alive, metrics, rollouts, train, wait_for
+from tests.runs import ROOT, assert_same_run, is_alive, kill_ranks, metrics, processes_in, rollouts, train, wait_for
 from tests.servers import CPU_VLLM, TEMPERATURE
 from tests.versions import (
     LONG_TAILED,
@@ -158,7 +157,7 @@ def test_after_a_signal_the_ranks_save_together_and_end(tiny_model, tmp_path, nu
     with started([*launcher("zero3"), *arguments], tmp_path) as process:
         try:
             wait_for(lambda: (tmp_path / "stalled").exists() or process.poll())
-            children = psutil.Process(process.pid).children(recursive=True)
+            children = processes_in(tmp_path)
             (os.killpg if victim == "group" else os.kill)(process.pid, number)
             process.wait(60)
             wait_for(lambda: not any(is_alive(child.pid) for child in children), 30)
@@ -194,6 +193,7 @@ def test_a_script_that_every_rank_runs(tiny_model, tmp_path):
     own = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "gradient_clipping": "auto"}
     (tmp_path / "ds.json").write_text(json.dumps({**own, "train_batch_size": "auto"}))
     (tmp_path / "script.py").write_text(f"""
+from tests.runs import kill_ranks, processes_in
 from tests.runs import make_trainer
 trainer = make_trainer({tiny_model!r}, "run", max_steps=1, **{STEADY!r})
 trainer.train()
@@ -247,9 +247,8 @@ def test_zero3_trains_asynchronously_from_vllm_is_killed_and_resumes(served_mode
     with started([*command, 1000], tmp_path) as process:
         try:
             wait_for(lambda: (folder / "rollouts/step-000004.jsonl").exists() or process.poll(), 400)
-            children = psutil.Process(process.pid).children(recursive=True)
-            for rank in psutil.Process(process.pid).children():
-                rank.kill()
+            children = processes_in(tmp_path)
+            kill_ranks(tmp_path)
         finally:
             process.kill()
     wait_for(lambda: not any(is_alive(child.pid) for child in children), 20)

@@ -2,20 +2,18 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
-import psutil
 import pytest
 
 from grpo.rollout.remote.handle import RemoteWorker
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.run_folder import RunFolder
 from tests.ranks.launching import ACCELERATE, launcher, make_project, run
-from tests.runs import is_alive, low_ids, make_trainer, metrics, rollouts, train, wait_for
+from tests.runs import is_alive, kill_ranks, low_ids, make_trainer, metrics, processes_in, rollouts, train, wait_for
 from tests.servers import CPU_VLLM, TEMPERATURE
 from tests.versions import (
     LONG_TAILED,
@@ -125,10 +123,9 @@ def test_zero3_with_workers_is_killed_leaves_nothing_and_resumes(tiny_model, tmp
     with subprocess.Popen(list(map(str, [*command, 1000])), cwd=tmp_path) as process:
         try:
             wait_for(lambda: (folder / "rollouts/step-000003.jsonl").exists() or process.poll(), 400)
-            children = psutil.Process(process.pid).children(recursive=True)
+            children = processes_in(tmp_path)
             assert len(scratch() - before) == 2
-            for rank in psutil.Process(process.pid).children():
-                rank.send_signal(signal.SIGKILL)
+            kill_ranks(tmp_path)
         finally:
             process.kill()
     run([*command, RunFolder(folder).checkpoints.steps()[-1] + 4], tmp_path)
