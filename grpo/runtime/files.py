@@ -6,8 +6,9 @@ import math
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -60,6 +61,8 @@ def written_aside(target: Path) -> Iterator[Path]:
         _delete(draft)
         try:
             yield draft
+            if draft.is_dir():
+                follow_umask(draft)
             for path in [*draft.rglob("*"), draft]:
                 _flush(path)
             if target.is_dir():
@@ -72,6 +75,17 @@ def written_aside(target: Path) -> Iterator[Path]:
             _delete(old)
         finally:
             _delete(draft)
+
+
+def follow_umask(folder: Path) -> None:
+    """Gives the weight files in `folder` the permissions of any new file. Safetensors makes them private."""
+    probe = folder / ".mode"  # the umask cannot be read without changing it for every thread
+    probe.touch()
+    mode = stat.S_IMODE(probe.stat().st_mode)
+    probe.unlink()
+    for path in folder.glob("*.safetensors"):
+        with suppress(OSError):  # a mounted bucket has no permissions
+            path.chmod(mode)
 
 
 def discard(folder: Path) -> None:

@@ -33,8 +33,9 @@ from grpo.runtime.seeds import derive_seed
 from grpo.runtime.tracking import check_installed
 from grpo.runtime.versions import versions
 from grpo.trainer.algorithm import Algorithm
+from grpo.trainer.announcements import overridden_settings, summary
 from grpo.trainer.config import FULL_LEARNING_RATE, LORA_LEARNING_RATE, GRPOConfig
-from grpo.trainer.launcher import join_ranks
+from grpo.trainer.launcher import asked_precision, join_ranks
 from grpo.trainer.layout import Layout
 from grpo.trainer.learner import Learner
 from grpo.trainer.schedule import resolve_schedule
@@ -105,7 +106,9 @@ class Assembly:
         sampling = Sampling.configured(rollout, stop_token_ids(policy.model, self.tokenizer))
         temperature = rollout.eval_temperature
         facts = self._facts(staleness)
-        say(_summary(facts, self._source.base))
+        say(summary(facts, self._source.base))
+        for notice in overridden_settings(config, facts):
+            warn(notice)
         return Parts(
             config=config,
             ranks=self.ranks,
@@ -142,9 +145,10 @@ class Assembly:
         if given.model is None:
             raise UserError("There is no model to train. Set `model` to a Hub id or a folder.")
         check_installed(config.report_to)
-        self._precision = best_precision(device) if config.precision == "auto" else config.precision
+        precision = asked_precision(config)
+        self._precision = best_precision(device) if precision == "auto" else precision
         _choose_layout(self.accelerator, config, self._precision).check(config)
-        self._rewards = rewards = resolve_rewards(given.reward_funcs, config.reward_weights, config.precision)
+        self._rewards = rewards = resolve_rewards(given.reward_funcs, config.reward_weights, precision)
         self._algorithm = Algorithm(config, rewards)
         self._episodes = episodes = Episodes(config.episodes, given.env_factory, given.tools)
         if config.rollout.ray.workers:
@@ -165,8 +169,6 @@ class Assembly:
         make_tasks = partial(episodes.make_tasks, data=config.data, tokenizer=source.tokenizer, limit=limit)
         self._tasks, *rest = map(make_tasks, prompts.tables)
         self._held_out, self._rows = rest[0] if rest else [], sum(len(table.rows) for table in prompts.tables)
-        if (config.eval_steps or config.eval_strategy == "epoch") and not self._held_out:
-            warn("eval_steps has no effect, since there is no held-out set.")
         self._make_tasks, self._wanted, self._is_endless = make_tasks, wanted, prompts.is_endless
         self._prompts = prompts.source(self._tasks, make_tasks)
         if source_state:
@@ -236,18 +238,3 @@ def _choose_layout(accelerator: Accelerator, config: GRPOConfig, precision: Prec
     from grpo.trainer.zero import Zero, Zero3, configure
 
     return Zero3 if configure(accelerator, config, precision) == 3 else Zero
-
-
-def _summary(facts: dict[str, Any], model: str) -> str:
-    count, stage = facts["world_size"], facts["zero_stage"]
-    ranks = f"{count} rank{'s' * (count > 1)}" + (f" under ZeRO-{stage}" if stage else " under DDP" * (count > 1))
-    engine = "vLLM engine" if facts["engine"] == "vllm" else "local engine"
-    engine += f" on {facts['ray_workers']} Ray workers" if facts["ray_workers"] else ""
-    engine += f", {facts['delivery']} delivery, staleness up to {facts['max_staleness']}" if facts["delivery"] else ""
-    path = "fast" if facts["fast_path"] else "plain"
-    return (
-        f"Training {'an adapter on' if facts['adapter'] else 'all weights of'} {model or 'the model'} "
-        f"({ranks}, {facts['device']}, {facts['precision']}, {engine}, {path} path) "
-        f"on {facts['train_prompts'] or 'a stream of'} prompts, with {facts['eval_prompts']} held out. "
-        f"Rewards: {', '.join(facts['rewards'])}."
-    )

@@ -104,7 +104,7 @@ class GRPOConfig(Section):
     resume: bool = False
     """Goes on from the newest checkpoint in `output_dir`, or starts if there is none."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the policy; its master weights are fp32. `auto`: bf16 where the hardware has it, else fp16 on a GPU."""
+    """Of the policy, over fp32 master weights. `auto`: the launcher's, else bf16 where native, else fp16 on a GPU."""
     cpu_threads: PositiveInt | None = None
     """Threads for training, or an offloaded Adam, on a CPU. Default: the cores, shared out among the ranks."""
     ddp_timeout: PositiveFloat = 1800.0

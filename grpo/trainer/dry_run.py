@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -16,12 +15,13 @@ import torch
 from rich.filesize import decimal
 
 from grpo.buffer import GroupBufferEntry
-from grpo.models.weights import whole_shape
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.console import say, warn
+from grpo.runtime.disk import nearest_existing, times_due
 from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.interrupts import Interrupts
 from grpo.runtime.run_folder import RunFolder
+from grpo.trainer import hub
 from grpo.trainer.logs import batch_metrics
 from grpo.trainer.rollouts import measure, running_rollouts, state_for_rewards
 from grpo.trainer.trainer import CommandTrainer
@@ -36,9 +36,11 @@ class DryRun(CommandTrainer):
         self._ranks.lead(self._rehearse)
 
     def _rehearse(self) -> None:
-        parts, path, interrupts = self._parts, self._folder.path.absolute(), Interrupts()
-        # On the run's own disk, which vLLM servers and Ray workers may need to see.
-        disk = next(folder for folder in (path, *path.parents) if folder.exists())
+        parts = self._parts
+        interrupts = Interrupts()
+        if self.args.push_to_hub:
+            hub.check_login(self.hub_model_id)
+        disk = nearest_existing(self._folder.path)  # the run's own, which vLLM servers and Ray workers may need to see
         with (
             interrupts.caught(),
             tempfile.TemporaryDirectory(prefix=".dry-run-", dir=disk) as scratch,
@@ -51,9 +53,12 @@ class DryRun(CommandTrainer):
             for name, count in events.call(lambda: worker.tally.pop("train"))[0].items():
                 if count:
                     warn(f"The reward {name} failed on {count} responses.")
-            lines = [self._time(seconds, self._timed_evaluation(events, worker)), self._memory(), self._disk(disk)]
+            lines = [self._time(seconds, self._timed_evaluation(events, worker)), self._memory()]
+        disk_use = self._disk_use(max(self._folder.checkpoints.steps(), default=0))
+        lines.append(f"Disk: {disk_use}, without the logs; {decimal(shutil.disk_usage(disk).free)} are free.")
         say("\nEstimates", "bold")
         say("\n".join([*lines, _what_was_timed(groups, self.args.rollout.max_completion_length)]))
+        disk_use.check(self._folder.path)
         say(f"\nThe dry run is over. Nothing was saved in {self._folder.path}.")
 
     def _timed_step(self, events: BackgroundLoop, worker: Rollouts) -> tuple[list[GroupBufferEntry], float]:
@@ -80,7 +85,7 @@ class DryRun(CommandTrainer):
     def _time(self, step: float, evaluation: float) -> str:
         done = max(self._folder.checkpoints.steps(), default=0)
         steps = self.args.max_steps - done
-        evaluations = (not done) + _times_due(self.args.eval_steps, done, self.args.max_steps)
+        evaluations = (not done) + times_due(self.args.eval_steps, done, self.args.max_steps)
         minutes = (steps * step + evaluations * evaluation) / 60
         total = f"{minutes:.1f} minutes" if minutes < 120 else f"{minutes / 60:.1f} hours"
         held_out = f" and {evaluations} evaluations of {evaluation:.1f} s" if evaluation else ""
@@ -99,17 +104,6 @@ class DryRun(CommandTrainer):
             peak, total = torch.cuda.max_memory_reserved(device), torch.cuda.mem_get_info(device)[1]
             line += f" On the learner's GPU, {decimal(peak)} of {decimal(total)}."
         return line
-
-    def _disk(self, disk: Path) -> str:
-        config, weights = self.args, sum(math.prod(whole_shape(one)) for one in self._layout.trained.values())
-        checkpoint = weights * (6 if config.optim.optimizer == "adamw_8bit" else 12)  # fp32, and Adam's two moments
-        final = weights * self._layout.policy.compute_dtype.itemsize
-        most = (config.save_total_limit or sys.maxsize) + 1  # an old one goes only once a newer one is whole
-        kept = min(_times_due(config.save_steps, 0, config.max_steps), most)
-        return (
-            f"Disk: {decimal(kept * checkpoint + final)} for final/ and {kept} checkpoint{'s' * (kept > 1)} "
-            f"of {decimal(checkpoint)}, without the logs; {decimal(shutil.disk_usage(disk).free)} are free."
-        )
 
 
 def _show(group: GroupBufferEntry, tokenizer: Any) -> None:
@@ -138,11 +132,6 @@ def _what_was_timed(groups: Sequence[GroupBufferEntry], max_length: int) -> str:
         f"{1 - metrics['frac_reward_zero_std']:.0%} of groups had rewards that differ. "
         "Longer responses, and more such groups, take more time and memory."
     )
-
-
-def _times_due(interval: int, done: int, last: int) -> int:
-    """Among the steps after `done`: every `interval`, and the last."""
-    return 0 if done == last else 1 + ((last - 1) // interval - done // interval if interval else 0)
 
 
 def _number(value: float | None) -> str:

@@ -1,12 +1,38 @@
 """Uploads a saved model to the Hugging Face Hub."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi
 
-from grpo.runtime.errors import RunError, brief
+from grpo.runtime.errors import RunError, UserError, brief
+
+
+def check_access(name: str, private: bool | None) -> None:
+    """Makes the repository, as the upload would, and asks whether this token may write to it."""
+    api = HfApi(os.environ.get("HF_ENDPOINT"))
+    with _refusal(name):
+        api.auth_check(api.create_repo(name, private=private, exist_ok=True).repo_id, write=True)
+
+
+def check_login(name: str) -> None:
+    """As much of `check_access` as can be done without making anything."""
+    with _refusal(name):
+        HfApi(os.environ.get("HF_ENDPOINT")).whoami()
+
+
+@contextmanager
+def _refusal(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UserError(
+            f"push_to_hub: the Hub would refuse the push to {name}. "
+            f"Check hub_model_id, and that HF_TOKEN or `hf auth login` gives write access. {brief(error)}"
+        ) from None
 
 
 def upload(folder: Path, name: str, private: bool | None, token: str | None, **commit: Any) -> tuple[str, str]:

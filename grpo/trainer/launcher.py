@@ -2,15 +2,32 @@
 
 import os
 from datetime import timedelta
+from typing import Literal
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
 
+from grpo.models.hardware import Precision
 from grpo.runtime.errors import UserError
 from grpo.runtime.extras import require
 from grpo.runtime.launch import check_gpu_count, check_that_one_process_was_meant, is_on, keep_on_loopback
 from grpo.runtime.ranks import Ranks
 from grpo.trainer.config import GRPOConfig
+
+
+def launcher_precision() -> str:
+    """The launcher's `--mixed_precision`. It gives "no" when the user has said nothing."""
+    return os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+
+
+def asked_precision(config: GRPOConfig) -> Precision | Literal["auto"]:
+    """`precision`, or the launcher's where that is `auto`."""
+    match config.precision, launcher_precision():
+        case "auto", "bf16":
+            return "bf16"
+        case "auto", "fp16":
+            return "fp16"
+    return config.precision
 
 
 def join_ranks(config: GRPOConfig) -> tuple[Accelerator, Ranks]:

@@ -1,6 +1,7 @@
 """`GRPOTrainer`: a run from Python, which is also what the commands call."""
 
 import json
+import math
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +17,13 @@ from grpo.models.card import write_model_card
 from grpo.models.checkpoints import check_same_model
 from grpo.models.config import LoadingConfig
 from grpo.models.saving import save_pretrained
+from grpo.models.weights import whole_shape
 from grpo.rewards.config import RewardConfig
 from grpo.runtime.config import validate
 from grpo.runtime.console import say
+from grpo.runtime.disk import DiskUse, checkpoints_added, times_due
 from grpo.runtime.errors import UserError
-from grpo.runtime.files import json_line, write_text, written_aside
+from grpo.runtime.files import follow_umask, json_line, write_text, written_aside
 from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.tracking import tracking
 from grpo.trainer import hub
@@ -108,7 +111,8 @@ class GRPOTrainer:
     def train(self, resume_from_checkpoint: bool | str | Path | None = None) -> TrainOutput:
         """Trains up to `max_steps` and writes `final/`.
 
-        On Ctrl-C or SIGTERM it saves the last whole step and raises KeyboardInterrupt. Called again, it goes on.
+        On Ctrl-C, SIGTERM or SIGHUP it saves the last whole step and raises KeyboardInterrupt.
+        Called again, it goes on.
         `resume_from_checkpoint` is True for the newest in `output_dir`, or the path of one from another run.
         """
         self._is_training = True
@@ -143,6 +147,7 @@ class GRPOTrainer:
             elif folder.resolve() in (self._folder.path.resolve(), self._folder.final.resolve()):
                 self._check_the_run_is_ours()
             self._save_to(folder)
+            follow_umask(folder)
 
         self._write(save)
 
@@ -191,6 +196,9 @@ class GRPOTrainer:
         check_edits(self._built_from, config)
         with folder.locked():
             self._restore(asked)
+            self._disk_use(state.global_step).check(folder.path)
+            if config.push_to_hub:
+                hub.check_access(self.hub_model_id, config.hub_private_repo)
             self._has_trained, state.max_steps, first_step = True, config.max_steps, state.global_step
             settings = config.model_dump(mode="json")
             run_id = (state.global_step and folder.facts().get("run_id")) or uuid.uuid4().hex[:12]
@@ -206,6 +214,18 @@ class GRPOTrainer:
         speed = (state.global_step - first_step) / seconds
         metrics = {"train_runtime": seconds, "train_steps_per_second": speed, "train_loss": loss, "epoch": state.epoch}
         return TrainOutput(state.global_step, loss, metrics)
+
+    def _disk_use(self, step: int) -> DiskUse:
+        """Of training on from `step`."""
+        config = self.args
+        weights = sum(math.prod(whole_shape(weight)) for weight in self._layout.trained.values())
+        bytes_per_weight = 6 if config.optim.optimizer == "adamw_8bit" else 12  # fp32, and Adam's two moments
+        saves = times_due(config.save_steps, step, config.max_steps)
+        return DiskUse(
+            checkpoints=checkpoints_added(saves, config.save_total_limit, len(self._folder.checkpoints.steps())),
+            checkpoint_bytes=weights * bytes_per_weight,
+            final_bytes=weights * self._layout.policy.compute_dtype.itemsize,
+        )
 
     def _evaluate(self, rows: Any) -> dict[str, Any]:
         check_edits(self._built_from, self.args)

@@ -120,6 +120,10 @@ def test_what_would_lose_work_or_be_half_applied_is_refused(tiny_model, tmp_path
 class Hub(BaseHTTPRequestHandler):
     """The routes that the real client calls to make a repository and commit small files. The Hub is out of reach."""
 
+    def do_GET(self):
+        self.send_response(200 if self.path.endswith("/auth-check/write") and self.server.is_writable else 403)
+        self.end_headers()
+
     def do_POST(self):
         body, site = self.rfile.read(int(self.headers["Content-Length"])), f"http://{self.headers['Host']}"
         reply, status = {}, 200 if self.headers["Authorization"] == "Bearer key" else 401
@@ -138,18 +142,41 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(reply).encode())
 
 
-def test_push_to_hub_uploads_the_model_alone_and_a_refusal_loses_nothing(tiny_model, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.files = {}
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+@pytest.fixture
+def hub(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {}
+        server.is_writable = True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
-        monkeypatch.setenv("HF_TOKEN", "wrong")
-        trainer = make_trainer(tiny_model, tmp_path / "run", push_to_hub=True, hub_private_repo=True)
-        with pytest.raises(RunError, match=r"Cannot push to run\. The model is safe in"):
-            trainer.train()
-        url = trainer.push_to_hub(token="key", dataset_name="some/data")
-        hub.shutdown()
+        monkeypatch.setenv("HF_TOKEN", "key")
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("token", "is_writable"), [("wrong", True), ("key", False)])
+def test_a_push_that_will_be_refused_is_found_before_the_first_step(
+    tiny_model, tmp_path, monkeypatch, hub, token, is_writable
+):
+    monkeypatch.setenv("HF_TOKEN", token)
+    hub.is_writable = is_writable
+    trainer = make_trainer(tiny_model, tmp_path, push_to_hub=True, hub_model_id="run")
+    with pytest.raises(ValueError, match="the Hub would refuse the push to run"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_push_to_hub_uploads_the_model_alone_and_a_refusal_loses_nothing(tiny_model, tmp_path, monkeypatch, hub):
+    class TokenExpires(TrainerCallback):
+        def on_train_end(self, *_, **__):
+            monkeypatch.setenv("HF_TOKEN", "wrong")
+
+    settings = {"push_to_hub": True, "hub_private_repo": True, "arguments": {"callbacks": [TokenExpires()]}}
+    trainer = make_trainer(tiny_model, tmp_path / "run", **settings)
+    with pytest.raises(RunError, match=r"Cannot push to run\. The model is safe in"):
+        trainer.train()
+    url = trainer.push_to_hub(token="key", dataset_name="some/data")
     assert url.endswith("/me/run/commit/abc") and trainer.hub_model_id == "me/run"
     assert hub.made.get("private") or hub.made["visibility"] == "private"
     assert hub.files == {path.name: path.read_bytes() for path in (tmp_path / "run/final").iterdir()}
