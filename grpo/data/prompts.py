@@ -7,6 +7,7 @@ import numpy as np
 
 from grpo.data.config import DataConfig
 from grpo.data.tables import Table, is_prefilled
+from grpo.data.tags import completion_prefix
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.records import Prompt, Task
@@ -37,15 +38,22 @@ def make_tasks(
     """Prompts of more than `limit` tokens are counted and left out. `tools` are JSON schemas, for the template."""
     rows, tasks = table.rows, []
     for batch in _batches(table, config, tokenizer, limit, tools):
-        numbers, prompts, texts = zip(*batch, strict=True)
-        for number, prompt, ids in zip(numbers, prompts, _tokenize(prompts, texts, tokenizer), strict=True):
+        _, prompts, texts = zip(*batch, strict=True)
+        for (number, prompt, text), ids in zip(batch, _tokenize(prompts, texts, tokenizer), strict=True):
             if not ids:
                 raise UserError(f"{table.place(number)}: the tokenizer gives no tokens for this prompt.")
             if limit is None or len(ids) <= limit:
                 columns = {name: value for name, value in rows[number].items() if name != "prompt"}
-                tasks.append(
-                    Task(number, _with_prefill(prompt, config.prefill), np.array(ids, dtype=np.int32), columns)
+                prefill = _own_prefill(prompt) or config.prefill
+                task = Task(
+                    prompt_id=number,
+                    prompt=_with_prefill(prompt, config.prefill),
+                    prompt_ids=np.array(ids, dtype=np.int32),
+                    columns=columns,
+                    completion_prefix=completion_prefix(text, prefill),
+                    string_prompt=_string_prompt(rows[number][table.prompt_column], prompt, config),
                 )
+                tasks.append(task)
     if not tasks:
         raise AllTooLong(
             f"All {len(rows)} prompts in {table.name} are longer than {limit} tokens. "
@@ -94,6 +102,17 @@ def _is_far_too_long(text: str, limit: int, tokenizer: Any) -> bool:
     """Tells from its start alone."""
     cut = max(16 * limit, 100_000)
     return len(text) > cut and len(_tokenize([text], [text[:cut]], tokenizer)[0]) > 2 * limit
+
+
+def _string_prompt(written: Prompt, built: Prompt, config: DataConfig) -> str | None:
+    """The row's string, if it became messages though nobody asked for them."""
+    if config.chat == "auto" and isinstance(written, str) and not isinstance(built, str):
+        return written + config.prefill
+    return None
+
+
+def _own_prefill(prompt: Prompt) -> str:
+    return str(prompt[-1]["content"]) if not isinstance(prompt, str) and is_prefilled(prompt) else ""
 
 
 def _with_prefill(prompt: Prompt, prefill: str) -> Prompt:

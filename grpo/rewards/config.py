@@ -1,3 +1,4 @@
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -133,6 +134,10 @@ class RewardConfig(Section):
 
 class ScoringConfig(Section):
     timeout: PositiveFloat = Field(default=60.0, le=1e6)
-    """Seconds that one function may take over one group. Past that, the group's rewards are missing."""
+    """Seconds that one function may take over one group. A worker is then killed; else an overrun is reported."""
     workers: NonNegativeInt | None = None
-    """Processes that run functions. Default: one per core, up to 8. 0: threads of this process."""
+    """Processes that run functions; 0: none. Default: one per core, up to 8, for those not given from Python."""
+
+    @property
+    def processes(self) -> int:
+        return min(os.cpu_count() or 1, 8) if self.workers is None else self.workers

@@ -1,4 +1,4 @@
-"""Finds reward functions, checks them against the data's columns, and calls them as TRL does."""
+"""Finds reward functions, and checks them against the data's columns."""
 
 import importlib
 import importlib.util
@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, reduce
@@ -13,11 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from grpo.rewards.config import RewardConfig
-from grpo.rewards.service import Outcome, Service
+from grpo.rewards.service import Service
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.seeds import derive_seed
 
-KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_GIVEN_TO_ALL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+KEYWORDS = (*_GIVEN_TO_ALL, "completion_prefix")
 
 
 @dataclass(frozen=True)
@@ -47,39 +49,38 @@ class Reward:
     def imported(self) -> "Reward":
         return replace(self, function=import_function(self.source, self.code)) if self.source else self
 
+    @property
+    def is_built_in(self) -> bool:
+        function = getattr(self.function, "func", self.function)
+        return str(getattr(function, "__module__", "")).startswith("grpo.rewards.")
+
     def accepts(self, keyword: str) -> bool:
         assert callable(self.function)
         parameters = inspect.signature(self.function).parameters
         return keyword in parameters or any(found.kind is found.VAR_KEYWORD for found in parameters.values())
 
-    def check(self, columns: Collection[str], table: str) -> None:
+    def check(self, columns: Collection[str], table: str, prompt_column: str = "prompt") -> None:
+        """`columns` has those of the table, then those that episodes add."""
         columns = [column for column in columns if column != "prompt"]  # that one arrives as `prompts`
+        for column, times in Counter(columns).items():
+            is_hidden = column in KEYWORDS or times > 1
+            if is_hidden and column != prompt_column and self._may_read(column):
+                raise UserError(
+                    f"{table} has a column {column!r}, which the reward {self.name} cannot get: "
+                    "the trainer passes its own value under that name. Rename the column, or remove it."
+                )
         for name, is_needed in self.parameters.items():
-            if is_needed and name not in (*KEYWORDS, *columns, *self.options):
+            if is_needed and name not in (*_GIVEN_TO_ALL, *columns, *self.options):
                 raise UserError(
                     f"The reward {self.name} needs {name!r}, which {table} does not have. Its columns are: "
-                    f"{', '.join(columns) or 'the prompt alone'}. Every reward is also given {', '.join(KEYWORDS)}."
+                    f"{', '.join(columns) or 'the prompt alone'}. "
+                    f"Every reward is also given {', '.join(_GIVEN_TO_ALL)}."
                 )
 
-    def call(self, arguments: Mapping[str, Any], wait: Callable[[Any], Any]) -> Outcome:
-        """`wait` runs the coroutine of an async function."""
-        assert callable(self.function)
-        outcome, count = Outcome(), len(arguments["completions"])
-        keywords = {
-            **arguments,
-            **self.options,
-            "log_metric": lambda name, value: outcome.metrics.append((str(name), float(value))),
-            "log_extra": lambda column, values: outcome.extras.setdefault(str(column), []).extend(values),
-        }
-        try:
-            result = self.function(**{name: value for name, value in keywords.items() if self.accepts(name)})
-            result = wait(result) if inspect.isawaitable(result) else result
-            if isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != count:
-                return Outcome(failure=f"it must return a list of {count} scores, and returned {result!r:.200}")
-            outcome.scores = [None if score is None else float(score) for score in result]
-        except (Exception, SystemExit):
-            return Outcome(failure=f"it raised:\n{traceback.format_exc().rstrip()}")
-        return outcome
+    def _may_read(self, column: str) -> bool:
+        if isinstance(self.function, Service):
+            return column in self.function.columns
+        return not self.is_built_in and self.accepts(column)
 
 
 def resolve_rewards(
@@ -93,7 +94,9 @@ def resolve_rewards(
     rewards: dict[str, Reward] = {}
     for index, item in enumerate(given):
         reward = _configured(item, precision) if isinstance(item, RewardConfig) else Reward(_name_of(item), item)
-        name = f"{reward.name}_{index + 1}" if reward.name in rewards else reward.name
+        name = reward.name
+        while name in rewards:
+            name = f"{name}_{index + 1}"
         rewards[name] = replace(reward, name=name, weight=reward.weight * (weights[index] if weights else 1))
     return list(rewards.values())
 

@@ -1,47 +1,89 @@
-"""Two places to call a reward under a timeout. Both block their caller, a thread of the scorer's."""
+"""The two places where a reward function runs: the caller's own process, and worker processes."""
 
 import asyncio
-import copy
+import inspect
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
 from typing import Any, Protocol
 
 import cloudpickle
 
+from grpo.rewards.calls import call_function
 from grpo.rewards.functions import Reward
-from grpo.rewards.service import Outcome
+from grpo.rewards.service import Arguments, Outcome
+from grpo.runtime.console import warn
 from grpo.runtime.errors import brief
-from grpo.runtime.event_loop import BackgroundLoop, in_daemon_thread
+from grpo.runtime.event_loop import on_users_loop
+from grpo.runtime.user_code import reported_if_longer
 from grpo.runtime.workers import Worker
 
+OnThread = Callable[[Callable[[], Any]], Awaitable[Any]]  # runs a call on one particular thread
+
 _SECONDS_TO_START = 600
+_ASYNC_CALLS_AT_ONCE = 32
 
 
 class Runner(Protocol):
-    def call(self, reward: Reward, arguments: Mapping[str, Any], timeout: float) -> Outcome: ...
-
-    def close(self) -> None: ...
+    async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome: ...
 
 
-class ThreadRunner:
-    """Shares the trainer's objects. A call that times out is abandoned, but goes on using the CPU."""
+class LocalRunner:
+    """Runs functions in this process: plain ones in turn on one thread, and `async` ones side by side.
 
-    def __init__(self) -> None:
-        self._loop = BackgroundLoop()
+    A coroutine is cancelled at its timeout. Nothing can stop a plain function, so its overrun is only reported.
+    """
 
-    def call(self, reward: Reward, arguments: Mapping[str, Any], timeout: float) -> Outcome:
-        def wait(coroutine: Any) -> Any:
-            return self._loop.start(asyncio.wait_for(coroutine, timeout)).result()
+    def __init__(self, on_thread: OnThread) -> None:
+        self._on_thread = on_thread
+        # Without a bound, calls would spend their time in the queue of the user's own client.
+        self._async_places = asyncio.Semaphore(_ASYNC_CALLS_AT_ONCE)
+        self._overran: set[str] = set()
 
-        own = copy.deepcopy(arguments)  # a function may change what it is given
-        try:
-            return in_daemon_thread(lambda: reward.call(own, wait)).result(timeout)
-        except TimeoutError:
-            return _timed_out(timeout)
+    async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome:
+        if inspect.iscoroutinefunction(reward.function):
+            async with self._async_places:
+                return await _finished(call_function(reward, _own_copy(arguments)), timeout)
+        called = await self._on_thread(partial(self._call, reward, arguments, timeout))
+        if isinstance(called, Outcome):
+            return called
+        async with self._async_places:
+            return await _finished(called, timeout)
 
-    def close(self) -> None:
-        self._loop.shutdown(wait=False)
+    def _call(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome | Coroutine[Any, Any, Outcome]:
+        with reported_if_longer(timeout, partial(self._report_overrun, reward.name, timeout)):
+            return call_function(reward, _own_copy(arguments))
+
+    def _report_overrun(self, name: str, timeout: float) -> None:
+        if name not in self._overran:
+            self._overran.add(name)
+            warn(
+                f"The reward {name} has run for longer than scoring.timeout = {timeout:g} s over one group. "
+                "It runs in this process, so the run waits for its scores. To enforce the limit, set scoring.workers."
+            )
+
+
+async def _finished(called: Outcome | Coroutine[Any, Any, Outcome], timeout: float) -> Outcome:
+    if isinstance(called, Outcome):
+        return called
+    try:
+        return await asyncio.wait_for(on_users_loop(called), timeout)
+    except TimeoutError:
+        return _timed_out(timeout)
+
+
+def _own_copy(arguments: Arguments) -> Arguments:
+    """A function may change what it is given. A tool's result, and whatever cannot be copied, is the object itself."""
+    episodes = (one for one in arguments["completions"] if isinstance(one, list))
+    results = [turn.get("content") for episode in episodes for turn in episode if turn.get("role") == "tool"]
+    own = dict(arguments)
+    for name, value in arguments.items():
+        with suppress(Exception):
+            own[name] = deepcopy(value, {id(result): result for result in results})
+    return own
 
 
 class ProcessRunner:
@@ -62,13 +104,23 @@ class ProcessRunner:
         self._idle: list[_Worker] = []
         self._started: set[_Worker] = set()
         self._closed = False
+        self._callers = ThreadPoolExecutor(processes, "grpo-reward")
         # All at once: one started on demand would keep the first step waiting for its imports.
         with ThreadPoolExecutor(processes) as starters:
             self._idle.extend(starters.map(lambda _: self._start(), range(processes)))
         for worker in self._idle:
             self.refused |= worker.refused
 
-    def call(self, reward: Reward, arguments: Mapping[str, Any], timeout: float) -> Outcome:
+    async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome:
+        return await asyncio.wrap_future(self._callers.submit(self.call, reward, arguments, timeout))
+
+    def call(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome:
+        try:
+            pickled = cloudpickle.dumps(arguments)
+        except Exception as error:
+            return Outcome(
+                failure=f"its arguments cannot be sent to a worker (set scoring.workers to 0). {brief(error)}"
+            )
         with self._lock:
             worker = self._idle.pop() if self._idle else None
         try:
@@ -78,7 +130,7 @@ class ProcessRunner:
                 raise ChildProcessError(
                     f"one more process could not load it (lower scoring.workers?). {worker.refused[reward.name]}"
                 )
-            outcome = worker.ask((reward.name, arguments), timeout)
+            outcome = worker.ask((reward.name, pickled), timeout)
         except (TimeoutError, ChildProcessError) as error:
             with self._lock:
                 self._started.discard(worker)
@@ -88,6 +140,7 @@ class ProcessRunner:
         return outcome
 
     def close(self) -> None:
+        self._callers.shutdown(wait=False, cancel_futures=True)
         with self._lock:
             self._closed = True
             for worker in self._started:

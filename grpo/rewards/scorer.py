@@ -3,10 +3,8 @@
 import asyncio
 import json
 import math
-import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import groupby
@@ -14,18 +12,18 @@ from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
+from grpo.rewards.arguments import GroupArguments, call_arguments
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.functions import Reward
-from grpo.rewards.runners import ProcessRunner, Runner, ThreadRunner
-from grpo.rewards.service import Arguments, Outcome, Service
-from grpo.rewards.text import as_messages
+from grpo.rewards.runners import LocalRunner, OnThread, ProcessRunner, Runner
+from grpo.rewards.service import Outcome, Service
 from grpo.runtime.console import say, warn
-from grpo.runtime.errors import RunError
+from grpo.runtime.errors import RunError, UserError
+from grpo.runtime.event_loop import on_calling_thread
 from grpo.runtime.phases import phase
-from grpo.runtime.records import Prompt, Response, Task
+from grpo.runtime.records import Response, Task
 
 MAX_FAILURES_IN_A_ROW = 16
-_CALLS_IN_THREADS = 32
 
 
 class Tally:
@@ -48,6 +46,8 @@ class Tally:
         failures, logged = self.pop(split)
         by_name = groupby(sorted(logged, key=itemgetter(0)), itemgetter(0))
         metrics = {name: fmean(value for _, value in pairs) for name, pairs in by_name}
+        if "tools/call_frequency" in metrics:
+            metrics.setdefault("tools/failure_frequency", 0.0)  # no call was made
         return metrics | {f"rewards/{name}/failures": failures[name] for name in self._rewards}
 
 
@@ -58,62 +58,77 @@ class Scorer:
     function out would score the failure as zero.
     """
 
-    def __init__(self, rewards: Sequence[Reward], config: ScoringConfig) -> None:
-        self._rewards, self._timeout = rewards, config.timeout
+    def __init__(
+        self, rewards: Sequence[Reward], config: ScoringConfig, on_thread: OnThread = on_calling_thread
+    ) -> None:
+        """`on_thread` runs the plain functions that stay in this process."""
+        self._rewards = rewards
+        self._timeout = config.timeout
         # Copies, so that what they load is freed with this scorer.
         self._services = {one.name: copy(one.function) for one in rewards if isinstance(one.function, Service)}
         for name, service in self._services.items():
             service.open(name)
+        self._to_close: list[ProcessRunner | Service] = [*self._services.values()]
         functions = [reward for reward in rewards if reward.name not in self._services]
-        workers = min(os.cpu_count() or 1, 8) if config.workers is None else config.workers
-        self._callers = ThreadPoolExecutor(workers or _CALLS_IN_THREADS, "grpo-reward")
-        self._runners: dict[str, Runner] = dict.fromkeys((one.name for one in functions), threads := ThreadRunner())
-        self._to_close: list[Runner | Service] = [threads, *self._services.values()]
-        if workers and functions:
-            self._to_close.append(processes := ProcessRunner(functions, workers))
-            self._runners |= {name: processes for name in self._runners if name not in processes.refused}
-            for name, reason in processes.refused.items():
-                warn(f"The reward {name} runs in this process, where a timeout cannot stop it. {reason}")
-            if copied := [one.name for one in functions if not one.source and one.name not in processes.refused]:
-                say(f"Worker processes run copies of {', '.join(copied)}. To share state, set scoring.workers to 0.")
+        self._runners: dict[str, Runner] = dict.fromkeys((one.name for one in functions), LocalRunner(on_thread))
+        if for_workers := [one for one in functions if _runs_in_workers(one, config)]:
+            self._start_workers(for_workers, config.processes)
         self._failures_in_a_row: Counter[str] = Counter()
+        self._have_scored: set[str] = set()
         self.names = [reward.name for reward in rewards]
         self.tally = Tally(self.names)
         self._reported: set[str] = set()
+
+    def _start_workers(self, rewards: Sequence[Reward], count: int) -> None:
+        processes = ProcessRunner(rewards, count)
+        self._to_close.append(processes)
+        for name, reason in processes.refused.items():
+            warn(f"The reward {name} runs in this process, where a timeout cannot stop it. {reason}")
+        sent = [reward for reward in rewards if reward.name not in processes.refused]
+        self._runners |= {reward.name: processes for reward in sent}
+        if copied := [reward.name for reward in sent if not reward.source]:
+            say(f"Worker processes run copies of {', '.join(copied)}, which do not share your script's state.")
 
     async def score(
         self, task: Task, responses: Sequence[Response], trainer_state: Any, split: str = "train"
     ) -> list[Response]:
         """A classifier's batches hold this group alone, so its rounding does not depend on what else has finished."""
-        texts, ids = (
-            [one.extras.get("messages", one.text) for one in responses],
-            [one.ids.tolist() for one in responses],
+        is_episode = "messages" in responses[0].extras
+        string_prompt = None if is_episode else task.string_prompt
+        call = call_arguments(
+            prompt=task.prompt,
+            completions=[one.extras.get("messages", one.text) for one in responses],
+            ids=[one.ids.tolist() for one in responses],
+            columns=task.columns,
+            trainer_state=trainer_state,
+            string_prompt=string_prompt,
+            extras=[one.extras for one in responses],
         )
-        arguments = dict(call_arguments(task.prompt, texts, ids, task.columns, trainer_state))
-        if "env_reward" in responses[0].extras:
-            arguments["env_reward"] = [one.extras["env_reward"] for one in responses]
-        (called,) = self.start([arguments])
+        (called,) = self.start([call])
         with phase("rewards"):
             outcomes = await called
         for name, outcome in outcomes.items():
             self.tally.add(split, {name: sum(map(is_failure, outcome.scores))}, outcome.metrics)
-        return [self._scored(response, index, outcomes) for index, response in enumerate(responses)]
+        scored = (self._scored(response, index, outcomes) for index, response in enumerate(responses))
+        return [replace(response, string_prompt=string_prompt) for response in scored]
 
-    def start(self, groups: Sequence[Arguments]) -> list[asyncio.Task[dict[str, Outcome]]]:
+    def start(self, groups: Sequence[GroupArguments]) -> list[asyncio.Task[dict[str, Outcome]]]:
         """A task for each group, which gives every reward's outcome. A classifier batches across these groups."""
+        conversations = [group.for_services for group in groups]
         batched = {
-            name: asyncio.create_task(one.score(groups)) for name, one in self._services.items() if one.is_batched
+            name: asyncio.create_task(service.score(conversations))
+            for name, service in self._services.items()
+            if service.is_batched
         }
 
         async def call(reward: Reward, place: int) -> Outcome:
             if reward.name in batched:
                 outcome = (await batched[reward.name])[place]
             elif reward.name in self._services:
-                (outcome,) = await self._services[reward.name].score([groups[place]])
+                (outcome,) = await self._services[reward.name].score([conversations[place]])
             else:
-                job = self._callers.submit(self._runners[reward.name].call, reward, groups[place], self._timeout)
-                outcome = await asyncio.wrap_future(job)
-            outcome.scores = outcome.scores or [math.nan] * len(groups[place]["completions"])
+                outcome = await self._runners[reward.name].score(reward, groups[place].for_functions, self._timeout)
+            outcome.scores = outcome.scores or [math.nan] * len(conversations[place]["completions"])
             self._watch_failures(reward.name, outcome)
             return outcome
 
@@ -124,14 +139,23 @@ class Scorer:
         return [asyncio.create_task(call_all(place)) for place in range(len(groups))]
 
     def close(self) -> None:
-        self._callers.shutdown(wait=False, cancel_futures=True)
-        for runner in self._to_close:
-            runner.close()
+        for opened in self._to_close:
+            opened.close()
 
     def _watch_failures(self, name: str, outcome: Outcome) -> None:
         failed = list(map(is_failure, outcome.scores))
         in_a_row = self._failures_in_a_row[name] = self._failures_in_a_row[name] + 1 if all(failed) else 0
         cause = outcome.failure or "it gave NaN or an infinite score"
+        if outcome.wants_messages:
+            advice = (
+                f"The reward {name} reads a string as if it were a list of messages. Rewards get strings where a "
+                "row's prompt is a string. Use the string itself, or set data.chat to true to get messages."
+            )
+            if name not in self._have_scored:  # else only some rows or responses are the cause
+                raise UserError(f"{advice} On its first group {cause}")
+            cause = f"{cause}\n{advice}"
+        if not all(failed):
+            self._have_scored.add(name)
         if in_a_row >= MAX_FAILURES_IN_A_ROW:
             raise RunError(f"The reward {name} failed on {in_a_row} groups in a row. The last time, {cause}")
         if any(failed) and name not in self._reported:
@@ -143,20 +167,13 @@ class Scorer:
             response,
             reward=total(self._rewards, outcomes, index),
             scores={name: _finite(outcome.scores[index]) for name, outcome in outcomes.items()},
-            extras=response.extras | extras_of(outcomes, index),
+            extras=response.extras | extras_of(outcomes, index, taken=response.extras),
         )
 
 
-def call_arguments(
-    prompt: Prompt, completions: Sequence[Prompt], ids: Any, columns: Mapping[str, Any], trainer_state: Any
-) -> Arguments:
-    return {
-        **{column: [value] * len(completions) for column, value in columns.items()},
-        "prompts": [prompt] * len(completions),
-        "completions": [one if isinstance(prompt, str) else as_messages(one, "assistant") for one in completions],
-        "completion_ids": ids,
-        "trainer_state": trainer_state,
-    }
+def _runs_in_workers(reward: Reward, config: ScoringConfig) -> bool:
+    """Unless the user says otherwise, a function that is named does, and one that is given from Python does not."""
+    return bool(reward.source) if config.workers is None else config.workers > 0
 
 
 def total(rewards: Sequence[Reward], outcomes: Mapping[str, Outcome], index: int) -> float | None:
@@ -165,9 +182,15 @@ def total(rewards: Sequence[Reward], outcomes: Mapping[str, Outcome], index: int
     return _finite(sum(weighted)) if weighted else None
 
 
-def extras_of(outcomes: Mapping[str, Outcome], index: int) -> dict[str, Any]:
-    extras = (pair for outcome in outcomes.values() for pair in outcome.extras.items())
-    return {column: _as_json(values[index]) for column, values in extras if index < len(values)}
+def extras_of(outcomes: Mapping[str, Outcome], index: int, taken: Collection[str] = ()) -> dict[str, Any]:
+    """A column that is `taken`, or that an earlier reward logged, is kept as `REWARD/column`."""
+    extras: dict[str, Any] = {}
+    for name, outcome in outcomes.items():
+        for column, values in outcome.extras.items():
+            key = f"{name}/{column}" if column in taken or column in extras else column
+            if index < len(values):
+                extras[key] = _as_json(values[index])
+    return extras
 
 
 def is_failure(score: float | None) -> bool:

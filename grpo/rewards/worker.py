@@ -7,7 +7,9 @@ import sys
 from multiprocessing.connection import Connection
 from typing import Any
 
+from grpo.rewards.calls import call_function
 from grpo.rewards.functions import Reward
+from grpo.rewards.service import Outcome
 from grpo.runtime.errors import brief
 
 
@@ -24,7 +26,8 @@ def serve(connection: Connection) -> None:
     loop = asyncio.new_event_loop()  # one for every call: an API client stays bound to the loop it first saw
     while True:
         name, arguments = connection.recv()
-        outcome = rewards[name].call(arguments, loop.run_until_complete)
+        called = call_function(rewards[name], pickle.loads(arguments))
+        outcome = called if isinstance(called, Outcome) else loop.run_until_complete(called)
         outcome.extras = json.loads(json.dumps(outcome.extras, default=_plain, skipkeys=True))
         sys.stdout.flush()
         connection.send(outcome)

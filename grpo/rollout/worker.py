@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from grpo.models.special_tokens import ResponseDecoder
 from grpo.rewards.scorer import Scorer, Tally
 from grpo.rollout.engine import NOTHING, Engine, Generation, Request, Sampling
 from grpo.runtime.records import Response, Task
@@ -35,7 +36,9 @@ class Rollouts(Protocol):
 
 class RolloutWorker:
     def __init__(self, engine: Engine, scorer: Scorer, tokenizer: Any) -> None:
-        self.engine, self._scorer, self._tokenizer = engine, scorer, tokenizer
+        self.engine = engine
+        self._scorer = scorer
+        self._decoder = ResponseDecoder(tokenizer)
         self._groups = count()
 
     @property
@@ -59,7 +62,7 @@ class RolloutWorker:
                 drafts[index] = draft.followed_by(await self.engine.generate(request))
 
         await asyncio.gather(*map(finish, range(len(seeds))))
-        responses = [as_response(task, draft, self._tokenizer) for draft in drafts]
+        responses = [as_response(task, draft, self._decoder) for draft in drafts]
         return await self._scorer.score(task, responses, trainer_state, split)
 
 
@@ -67,7 +70,7 @@ def continuation(task: Task, sampling: Sampling, seed: int, draft: Generation, g
     return Request(task.prompt_ids, sampling, seed, tuple(draft.ids.tolist()), group)
 
 
-def as_response(task: Task, draft: Generation, tokenizer: Any) -> Response:
+def as_response(task: Task, draft: Generation, decoder: ResponseDecoder) -> Response:
     return Response(
         prompt=task.prompt,
         prompt_ids=task.prompt_ids,
@@ -76,5 +79,6 @@ def as_response(task: Task, draft: Generation, tokenizer: Any) -> Response:
         versions=draft.versions,
         loss_mask=np.ones(len(draft.ids), np.bool_),
         finish_reason=draft.finish_reason,
-        text=tokenizer.decode(draft.ids.tolist(), skip_special_tokens=True),
+        text=decoder.decode(draft.ids.tolist()),
+        extras={"completion_prefix": task.completion_prefix} if task.completion_prefix else {},
     )

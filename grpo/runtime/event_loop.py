@@ -4,11 +4,18 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
-from functools import partial
-from queue import SimpleQueue
+from functools import cache, partial
+from itertools import count
+from queue import PriorityQueue
 from typing import Any, TypeVar
 
+from grpo.runtime.user_code import call_guarded
+
 T = TypeVar("T")
+
+_FIRST = 0
+_LAST = 1
+_this_thread = threading.local()  # on a BackgroundLoop's own thread, `owner` is that BackgroundLoop
 
 
 class BackgroundLoop(Executor):
@@ -19,13 +26,15 @@ class BackgroundLoop(Executor):
     """
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._jobs: PriorityQueue[tuple[int, int, Future[Any], Callable[[], Any]]] = PriorityQueue()
+        self._numbers = count()
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._loop = self._runner.get_loop()
         self._thread = threading.Thread(target=self._serve, name="grpo-loop", daemon=True)
         self._thread.start()
 
     def _serve(self) -> None:
+        _this_thread.owner = self
         with self._runner:  # leaving it cancels the tasks that remain
             self._loop.run_forever()
 
@@ -42,10 +51,10 @@ class BackgroundLoop(Executor):
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         result = self.start(coroutine)
-        result.add_done_callback(lambda _: self._jobs.put(None))
+        result.add_done_callback(lambda _: self.submit(lambda: None))  # to end the wait for a job
         while not result.done():
-            if (job := self._jobs.get()) and job[0].set_running_or_notify_cancel():
-                future, work = job
+            *_, future, work = self._jobs.get()
+            if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(work())
                 except Exception as error:
@@ -53,14 +62,43 @@ class BackgroundLoop(Executor):
         return result.result()
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return self._enqueue(_FIRST, partial(fn, *args, **kwargs))
+
+    def submit_last(self, work: Callable[[], T]) -> Future[T]:
+        """It lets the jobs of `submit` pass, so that a queue of slow rewards does not hold up a delivery of weights."""
+        return self._enqueue(_LAST, work)
+
+    def _enqueue(self, priority: int, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
-        self._jobs.put((future, partial(fn, *args, **kwargs)))
+        self._jobs.put((priority, next(self._numbers), future, work))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
         if wait:
             self._thread.join()
+
+
+async def on_calling_thread(call: Callable[[], T]) -> T:
+    """Runs a user's code on the thread that drives this event loop, which in training is the one that called `train`.
+
+    Signals work there, and so does whatever the user's script has bound to its thread, such as a SQLite connection.
+    """
+    owner: BackgroundLoop | None = getattr(_this_thread, "owner", None)
+    if owner is None:
+        return call_guarded(call)
+    return await asyncio.wrap_future(owner.submit_last(partial(call_guarded, call)))
+
+
+async def on_users_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Awaits a user's coroutine on a loop apart from ours, which it could block."""
+    return await asyncio.wrap_future(_users_loop().start(coroutine))
+
+
+@cache
+def _users_loop() -> BackgroundLoop:
+    """One for the life of the process: an API client or a semaphore stays bound to the loop that it first saw."""
+    return BackgroundLoop()
 
 
 def in_daemon_thread(call: Callable[[], T], after: Future[Any] | None = None) -> Future[T]:

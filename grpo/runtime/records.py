@@ -20,6 +20,8 @@ class Task:
     prompt: Prompt
     prompt_ids: Ids
     columns: Mapping[str, Any]
+    completion_prefix: str = ""  # a tag that the template or a prefill opened, and the rest of the prompt after it
+    string_prompt: str | None = None  # what reward functions get, where `data.chat: auto` made messages of a string
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,3 +39,4 @@ class Response:
     reward: float | None = None
     scores: dict[str, float | None] = field(default_factory=dict)  # each function's, unweighted
     extras: dict[str, Any] = field(default_factory=dict)  # what rewards gave `log_extra`; an episode's messages
+    string_prompt: str | None = None  # its task's, unless it is an episode

@@ -18,10 +18,17 @@ from grpo.runtime.records import Task
 from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.assembly import Parts
 from grpo.trainer.logs import response_metrics
+from grpo.trainer.reward_shape import WithMessages
 
 
 @contextmanager
 def running_rollouts(parts: Parts, folder: RunFolder) -> Iterator[tuple[BackgroundLoop, Rollouts]]:
+    with _running(parts, folder) as (loop, worker):
+        yield loop, WithMessages(worker) if parts.config.data.chat is True else worker
+
+
+@contextmanager
+def _running(parts: Parts, folder: RunFolder) -> Iterator[tuple[BackgroundLoop, Rollouts]]:
     """The loop stops first, so nothing reaches the buffer afterwards."""
     rollout, scoring, plan = parts.config.rollout, parts.config.scoring, parts.vllm
     layout, tokenizer, rewards = parts.learner.layout, parts.tokenizer, parts.rewards

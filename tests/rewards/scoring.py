@@ -8,6 +8,7 @@ from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rewards.functions import resolve_rewards
 from grpo.rewards.scorer import Scorer
 from grpo.runtime.config import validate
+from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.records import Task
 from tests.tiny import make_response
 
@@ -23,3 +24,10 @@ def score_texts(texts, prompt="Why?", columns=None, precision="fp32", **reward):
 
 def rewards_of(*args, **options):
     return [response.reward for response in score_texts(*args, **options)[0]]
+
+
+def score_group(functions, texts, columns=None, **settings):
+    """Returns the responses, scored as in training: on a loop of its own, for which this thread waits."""
+    responses = [replace(make_response([1], [2]), text=text) for text in texts]
+    with closing(Scorer(resolve_rewards(functions), ScoringConfig(**settings))) as scorer, BackgroundLoop() as loop:
+        return loop.run(scorer.score(Task(0, "Why?", None, columns or {}), responses, None))

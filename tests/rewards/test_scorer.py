@@ -99,12 +99,6 @@ def test_a_hang_is_cut_off_and_its_cpu_freed(tmp_path):
     assert totals([hangs], groups=["hang", "count survivors"], workers=1, timeout=2) == [None] * 3 + [0] * 3
 
 
-def test_a_hang_in_a_thread_is_abandoned():
-    release = threading.Event()
-    assert totals([lambda: release.wait(60)], workers=0, timeout=0.2) == [None] * 3
-    release.set()
-
-
 def test_groups_are_scored_side_by_side(tmp_path):
     def meets_the_other(answer):
         (tmp_path / answer[0]).touch()

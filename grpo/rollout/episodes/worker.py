@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from grpo.envs.config import EpisodesConfig
+from grpo.models.special_tokens import ResponseDecoder
 from grpo.rewards.scorer import Scorer, Tally
 from grpo.rollout.engine import NOTHING, Engine, Generation, Request, Sampling
 from grpo.rollout.episodes.rounds import Rounds
@@ -59,7 +60,8 @@ class EpisodeWorker:
         rounds: Rounds,
         config: EpisodesConfig,
     ) -> None:
-        self.engine, self._scorer, self._tokenizer, self._world = engine, scorer, tokenizer, world
+        self.engine, self._scorer, self._world = engine, scorer, world
+        self._decoder = ResponseDecoder(tokenizer)
         self._template, self._rounds, self._config = template, rounds, config
         self._groups, self._crashed_in_a_row, self._last_crash = count(), 0, ""
 
@@ -149,7 +151,7 @@ class EpisodeWorker:
             raise RunError(f"The environment failed in {self._crashed_in_a_row} groups in a row: {self._last_crash}")
 
     def _as_response(self, episode: _Episode) -> Response:
-        response = as_response(episode.task, episode.written, self._tokenizer)
+        response = as_response(episode.task, episode.written, self._decoder)
         ended: FinishReason = "abort" if episode.end == "crash" else "length"
         return replace(
             response,

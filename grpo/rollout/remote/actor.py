@@ -5,7 +5,8 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import cloudpickle
 
 from grpo.buffer import DetachedReplayBuffer
 from grpo.models.hardware import visible_gpus
+from grpo.models.special_tokens import ResponseDecoder
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.delivery import new_version_folder
@@ -50,17 +52,28 @@ class RolloutActor:
         # The pipe closes however this process ends.
         sweep = ["/bin/sh", "-c", 'read _; rm -rf "$0"', str(self._scratch)]
         self._sweeper = subprocess.Popen(sweep, stdin=subprocess.PIPE, start_new_session=True)
+        self._decoder = ResponseDecoder(setup.tokenizer)
         self._sampler: Any = None
         self._scorer: Scorer | None = None
+        self._reward_thread = ThreadPoolExecutor(1, "grpo-reward")
         self._written: dict[int, list[Generation]] = {}
 
     async def prepare(self) -> tuple[str, int]:
         """Returns where it runs."""
         import ray
 
-        rewards = [cloudpickle.loads(reward).imported() for reward in self._setup.rewards]
-        self._scorer = await asyncio.to_thread(Scorer, rewards, self._setup.scoring)
+        self._scorer = await self._on_reward_thread(self._make_scorer)
         return ray.util.get_node_ip_address(), os.getpid()
+
+    def _make_scorer(self) -> Scorer:
+        """By default every function runs in a process: Ray keeps the main thread, without which signals fail."""
+        rewards = [cloudpickle.loads(reward).imported() for reward in self._setup.rewards]
+        scoring = self._setup.scoring.model_copy(update={"workers": self._setup.scoring.processes})
+        return Scorer(rewards, scoring, self._on_reward_thread)
+
+    async def _on_reward_thread(self, call: Callable[[], Any]) -> Any:
+        """The thread that imported the rewards, to which a connection that their file opened may be bound."""
+        return await asyncio.wrap_future(self._reward_thread.submit(call))
 
     async def start_local(self, policy: bytes, frozen: str, memory: int | None, threads: int, gpus: int) -> Facts:
         self._sampler = LocalCopy(cloudpickle.loads(policy), self._setup.tokenizer, memory, threads, gpus)
@@ -97,7 +110,7 @@ class RolloutActor:
     async def score(self, ticket: int, task: Task, trainer_state: Any, split: str) -> None:
         """Hands the group in to the buffer."""
         assert self._scorer
-        responses = [as_response(task, draft, self._setup.tokenizer) for draft in self._written.pop(ticket)]
+        responses = [as_response(task, draft, self._decoder) for draft in self._written.pop(ticket)]
         scored = await self._scorer.score(task, responses, trainer_state, split)
         await asyncio.to_thread(self._setup.buffer.append, [(ticket, scored, self._scorer.tally.pop(split))])
 
