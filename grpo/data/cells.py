@@ -1,13 +1,11 @@
 """What a cell that holds a prompt or a response may be."""
 
-import ast
-import json
-import re
-from contextlib import suppress
+from collections.abc import Collection
 from typing import Any
 
-_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-_MAX_PYTHON_CHARACTERS = 1_000_000  # its parser takes hundreds of bytes for each
+from grpo.data.rows import Row, column_key
+
+_IMAGE_COLUMNS = ("image", "images")
 
 
 class BadRow(ValueError):
@@ -20,16 +18,26 @@ def are_messages(value: Any) -> bool:
     )
 
 
-def unpacked(cell: Any) -> Any:
-    """A table's cell holds messages as JSON, or as Python prints them."""
-    if not isinstance(cell, str) or not _SAVED_MESSAGES.match(cell):
-        return cell
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        if len(cell) <= _MAX_PYTHON_CHARACTERS:
-            return ast.literal_eval(cell)
-    raise BadRow(f"{cell!r:.60} looks like messages saved as text, and cannot be read. Save the data as JSONL")
+def is_blank(cell: Any) -> bool:
+    """Whether a cell holds nothing, in any of the ways in which JSON, a table, pandas and Arrow write that."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    if isinstance(cell, list | tuple | dict):
+        return all(map(is_blank, cell.values() if isinstance(cell, dict) else cell))
+    return cell is None or (isinstance(cell, float) and cell != cell)
+
+
+def check_no_images(row: Row, wanted: Collection[str]) -> None:
+    """Refuses an image that nothing would look at. `wanted` are the columns that are asked for by name."""
+    for column, cell in row.items():
+        key = column_key(str(column))
+        if key not in _IMAGE_COLUMNS or key in map(column_key, wanted):
+            continue
+        if not is_blank(cell) and str(cell) != "[]":  # as a table writes an empty list
+            raise BadRow(
+                f"the model would not see the column {column!r}, since images are not supported. Remove the column; "
+                "or, if it is only for a reward or an environment, name it as a parameter there"
+            )
 
 
 def check_text(cell: Any) -> None:

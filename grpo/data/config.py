@@ -35,15 +35,15 @@ class DataConfig(Section):
     mixture: list[MixedSet] = Field(default_factory=list)
     """Several data sets, drawn by weight, in place of `path`."""
     path: str | None = None
-    """A Hub id, a JSONL, JSON, CSV, TSV or Parquet file, or `builtin:` with sums, mixed_sums, reviews or games."""
+    """A Hub id; a JSONL, JSON, CSV, TSV or Parquet file; a folder or glob of them; or `builtin:sums` and the like."""
     subset: str | None = None
     """The subset (config name) of a Hub data set."""
     split: str = "train"
-    """The split of a Hub data set to train on."""
+    """The split of a Hub data set or a folder to train on."""
     streaming: bool = False
     """Reads rows as they are needed, without downloading or holding the whole data set."""
     prompt_column: str = "prompt"
-    """The column with a string or chat messages. Other columns reach the rewards."""
+    """The column with a string or chat messages. With no `prompt`: conversations. Other columns reach the rewards."""
     prompt_template: str | None = None
     """In place of `prompt_column`: text in which each `{column}` is filled in from the row."""
     chat: Literal["auto"] | bool = "auto"
@@ -107,9 +107,9 @@ class EvalDataConfig(DataConfig):
 
 class PreferenceConfig(EvalDataConfig):
     path: str | None = None
-    """A Hub id; a JSONL, JSON, CSV, TSV or Parquet file; or a folder of such files, each of which is a subset."""
+    """A Hub id; a JSONL, JSON, CSV, TSV or Parquet file; a glob; or a folder of files, each of which is a subset."""
     prompt_column: str = "prompt"
-    """The column with a string or chat messages. With no `prompt`: question, instruction or input."""
+    """The column with a string or chat messages. With no `prompt`: question, instruction, input or conversations."""
     chat: Literal["auto"] | bool = "auto"
     """Whether rewards get strings as messages. `auto`: only for a `policy` that has a chat template."""
     chosen_column: str | None = None

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from grpo.data.cells import BadRow, are_messages, check_text, unpacked
+from grpo.data.cells import BadRow, are_messages, check_text
+from grpo.data.messages import standardized, unpacked
 from grpo.data.rows import column_key
 from grpo.runtime.records import Prompt
 
@@ -13,9 +14,8 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def as_prompt_or_response(cell: Any) -> Prompt:
-    check_text(cell := unpacked(cell))
-    if isinstance(cell, dict):
-        cell = [cell]
+    cell = standardized([cell] if isinstance(cell, dict) else unpacked(cell))
+    check_text(cell)
     if cell and are_messages(cell):
         return [{**turn, "role": column_key(str(turn["role"]))} for turn in cell]
     if isinstance(cell, str | int | float) and not isinstance(cell, bool) and cell == cell:  # NaN is pandas' empty
@@ -35,8 +35,12 @@ def split_prompt(given: Prompt, responses: Sequence[Prompt]) -> tuple[Prompt, li
     chats = [one for one in responses if isinstance(one, list)]
     if len(chats) == len(responses) and all(chat[0]["role"] != "assistant" for chat in chats):
         lead = _shared_start([chat[:-1] for chat in chats])
-        before = [turn for turn in given if turn not in lead] if isinstance(given, list) else []
-        return before + lead, [chat[len(lead) :] for chat in chats]
+        own = [chat[len(lead) :] for chat in chats]
+        if isinstance(given, list):
+            return [turn for turn in given if turn not in lead] + lead, list(own)
+        if any(turn["role"] != "system" for turn in lead):
+            return lead, list(own)
+        return [*lead, {"role": "user", "content": given}] if given else [], list(own)
     if chats and isinstance(given, str):
         given = [{"role": "user", "content": given}] if given else []
     return given, list(responses)

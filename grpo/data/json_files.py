@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from grpo.data.rows import MAX_ROW_CHARACTERS, Row, bounded_lines, too_long
+from grpo.data.text_files import open_data
 from grpo.runtime.errors import UserError
-from grpo.runtime.files import open_text
 
 MAX_DEPTH = 100
 
@@ -32,7 +32,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 def read_json(path: Path) -> Iterator[tuple[str, Row]]:
     """Gives (place, row) for a list of objects or for one object after another, whichever the file holds."""
-    with open_text(path) as file:
+    with open_data(path) as file:
         first = next((line.strip() for line in iter(lambda: file.readline(1000), "") if line.strip()), "")
         file.seek(0)
         is_spread = first.startswith("[") or first.endswith(("{", "[", ","))

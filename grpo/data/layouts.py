@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from grpo.data.cells import BadRow, are_messages
 from grpo.data.config import PreferenceConfig
-from grpo.data.rows import Row, column_key
+from grpo.data.messages import is_sharegpt
+from grpo.data.rows import CONVERSATIONS, Row, column_key
 from grpo.runtime.errors import UserError
 
-_PROMPTS = ("prompt", "question", "instruction", "input")
+_PROMPTS = ("prompt", "question", "instruction", "input", CONVERSATIONS)
 _STEMS = ("output", "response", "completion", "answer", "conversation")
 _PAIRS = [
     (f"{stem}{gap}{a}", f"{stem}{gap}{b}") for a, b in ("01", "12", "ab") for stem in _STEMS for gap in ("_", "", " ")
@@ -104,7 +105,7 @@ def find_layout(name: str, row: Row, config: PreferenceConfig) -> Layout:
         return Layout("label", prompt, pair, label, config)
     responses = pair or [found for found in [column("", None, (*_LISTS, *_SINGLES))] if found]
     cell = row[responses[0]] if len(responses) == 1 else None
-    if isinstance(cell, list) and cell and isinstance(cell[0], dict) and not are_messages(cell):
+    if isinstance(cell, list) and cell and isinstance(cell[0], dict) and not is_conversation(cell):
         return Layout("scores", prompt, responses, None, config)  # each candidate holds its own score
     if responses and (scores := column("score_column", config.score_column, _SCORES)):
         is_list = len(responses) > 1 or isinstance(row[scores], list) or column_key(responses[0]) in _LISTS
@@ -116,8 +117,16 @@ def find_layout(name: str, row: Row, config: PreferenceConfig) -> Layout:
     )
 
 
+def is_conversation(cell: Any) -> bool:
+    return are_messages(cell) or is_sharegpt(cell)
+
+
+def prompt_columns_in(row: Row) -> list[str]:
+    return [column for column in _PROMPTS if row.get(column) not in (None, "", [])]
+
+
 def _several(cell: Any) -> list[Any]:
-    return cell if isinstance(cell, list) and (not cell or not are_messages(cell)) else [cell]
+    return cell if isinstance(cell, list) and (not cell or not is_conversation(cell)) else [cell]
 
 
 def _field(candidate: Any, names: Sequence[str]) -> Any:

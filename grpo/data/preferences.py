@@ -1,26 +1,25 @@
 """Reads preference data as examples, one at a time, so that memory does not grow with the rows."""
 
 import json
-import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from grpo.data.cells import BadRow, are_messages
+from grpo.data.cells import BadRow, check_no_images, is_blank
 from grpo.data.config import PreferenceConfig
 from grpo.data.conversations import as_prompt_or_response, split_prompt
-from grpo.data.layouts import Layout, find_layout, known_columns
+from grpo.data.folders import files_in, is_readable, splits_named, was_saved_to_disk, without_suffixes
+from grpo.data.layouts import Layout, find_layout, is_conversation, known_columns, prompt_columns_in
 from grpo.data.prompts import with_lead
 from grpo.data.rows import Row
-from grpo.data.sources import SUFFIXES, read_rows, tidied, was_saved_to_disk
+from grpo.data.sources import read_rows, tidied
 from grpo.runtime.errors import UserError
 from grpo.runtime.records import Prompt
 
 MAX_CANDIDATES = 1024
 
-_SPLIT_FILE = re.compile(r"(\A|[-_.])train(\Z|[-_.])")
 # LLMBar's own files, under the names that RewardBench gives them.
 _LLMBAR = {"natural": "llmbar-natural"} | {
     f"adversarial_{name.lower()}": f"llmbar-adver-{name}" for name in ("neighbor", "GPTInst", "GPTOut", "manual")
@@ -29,7 +28,7 @@ _LLMBAR = {"natural": "llmbar-natural"} | {
 
 @dataclass(frozen=True)
 class Example:
-    """Responses to one prompt, which may be empty."""
+    """Responses to one prompt."""
 
     id: Any
     subset: str | None
@@ -45,35 +44,44 @@ class Example:
 def read_preferences(config: PreferenceConfig, wanted: Collection[str] = ()) -> Iterator[Example]:
     """`wanted` are the columns that rewards ask for by name."""
     path, split = config.to_measure
-    files = _files_in(Path(path).expanduser()) if split == "auto" and not config.subset else []
-    for source in list(map(str, files)) or [path]:
+    subsets = _subsets_in(Path(path).expanduser()) if split == "auto" and not config.subset else {}
+    for source in subsets or [path]:
         names = known_columns(config)
         rows = tidied(source, read_rows(source, config.subset, split, names), [*names, *wanted])
         if not (first := next(rows, None)):
             raise UserError(f"{source} has no rows.")
-        layout, stem = find_layout(source, first[1], config), Path(source).stem
+        layout = find_layout(source, first[1], config)
+        stem = Path(source.removesuffix(".gz")).stem
         is_llmbar = layout.columns == ["input", "output_1", "output_2", "label"] and stem.lower() in _LLMBAR
-        subset = _LLMBAR[stem.lower()] if is_llmbar else stem if files else None
-        examples = _examples(source, chain([first], rows), layout, subset)
+        subset = _LLMBAR[stem.lower()] if is_llmbar else subsets.get(source)
+        examples = _examples(source, chain([first], rows), layout, subset, wanted)
         yield from _gathered(source, examples) if layout.form == "rows" else examples
 
 
-def _examples(source: str, rows: Iterator[tuple[str, Row]], layout: Layout, subset: str | None) -> Iterator[Example]:
+def _examples(
+    source: str, rows: Iterator[tuple[str, Row]], layout: Layout, subset: str | None, wanted: Collection[str]
+) -> Iterator[Example]:
     config, used = layout.config, {"prompt", layout.truth, *layout.responses}
     for number, (place, row) in enumerate(rows):
         try:
+            check_no_images(row, wanted)
             responses, truth = layout.read(row)
             if len(responses) > MAX_CANDIDATES:
                 raise BadRow(f"it has more than the limit of {MAX_CANDIDATES:,} responses")
             prompt, completions = split_prompt(_prompt(row, layout), list(map(as_prompt_or_response, responses)))
+            if is_blank(prompt if isinstance(prompt, str) else [turn["content"] for turn in prompt]):
+                raise BadRow(
+                    "there is no prompt, and the responses do not begin with one that they share. Name its column "
+                    f"in data.prompt_column. The columns are: {', '.join(row):.1000}"
+                )
         except BadRow as error:
             raise UserError(f"{source}, {place}: {error}.") from None
-        if prompt and isinstance(system := row.get("system"), str) and system.strip():
+        if isinstance(system := row.get("system"), str) and system.strip():
             prompt = with_lead(prompt, config.model_copy(update={"system_prompt": system}), chat=True)
-        elif prompt:
+        else:
             prompt = with_lead(prompt, config, chat=config.chat is True)
         has_lists = (
-            layout.form == "chosen" and isinstance(cell := row[layout.responses[1]], list) and not are_messages(cell)
+            layout.form == "chosen" and isinstance(cell := row[layout.responses[1]], list) and not is_conversation(cell)
         )
         form = "lists" if has_lists else "pair" if layout.form in ("chosen", "label") else "scores"
         own_subset = "" if row.get(config.subset_column) is None else str(row[config.subset_column]).strip()
@@ -103,13 +111,20 @@ def _prompt(row: Row, layout: Layout) -> Prompt:
     parts = [part for part in parts if not isinstance(part, str) or part.strip()]
     if layout.prompt and not parts:
         raise BadRow(f"{layout.prompt[0]!r} is empty")
+    if not layout.prompt and (found := prompt_columns_in(row)):
+        raise BadRow(f"it has a {found[0]!r}, and the first row has none")
     if not layout.prompt and layout.form == "rows":
         raise BadRow("there is no prompt to group the responses by. Name its column in data.prompt_column")
     return parts[0] if len(parts) == 1 else "\n\n".join(map(str, parts))
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """None where `datasets` is to read the folder: one that it saved, or whose files are splits."""
-    files = [file for file in sorted(folder.glob("[!.]*")) if file.suffix.lower() in SUFFIXES and file.is_file()]
-    has_splits = any(_SPLIT_FILE.search(file.stem) for file in files) and len(files) > 1
-    return [] if has_splits or was_saved_to_disk(folder) else files
+def _subsets_in(folder: Path) -> dict[str, str]:
+    """The subset's name for each file. Empty for a folder that is one data set: saved by `datasets`, or in splits."""
+    if not folder.is_dir() or was_saved_to_disk(folder):
+        return {}
+    paths = [file.relative_to(folder) for file in files_in(folder)]
+    has_own_files = any(len(path.parts) == 1 and is_readable(path) for path in paths)
+    has_splits = len(paths) > 1 and any("train" in splits_named(path) for path in paths)
+    if has_splits or not has_own_files:
+        return {}
+    return {str(folder / path): without_suffixes(path).as_posix() for path in paths}

@@ -12,6 +12,7 @@ from grpo.runtime.errors import UserError
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_COLUMNS = 1000
+CONVERSATIONS = "conversations"  # ShareGPT's column, which stands in for `prompt`
 
 Row = dict[str, Any]
 

@@ -1,30 +1,44 @@
-"""Gives the rows of a file, a Hub data set or a built-in one, one at a time."""
+"""Gives the rows of a file, a folder, a glob, a Hub data set or a built-in one, one at a time."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import datasets
 
+from grpo.data.arrow_files import read_arrow
 from grpo.data.builtin import BUILT_IN
+from grpo.data.cards import declared_splits, declared_subsets
 from grpo.data.csv_files import read_table
+from grpo.data.folders import (
+    SUFFIXES,
+    TEXT_SUFFIXES,
+    Splits,
+    files_in,
+    files_matching,
+    is_glob,
+    is_readable,
+    splits_by_name,
+    was_saved_to_disk,
+)
 from grpo.data.json_files import read_json
 from grpo.data.rows import Row, column_key
+from grpo.data.text_files import format_of
 from grpo.runtime.errors import UserError, brief
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _SPLITS_TO_MEASURE_ON = ("test", "filtered", "validation")  # RewardBench's is `filtered`
+_FORMATS = f"A data file's name must end in one of {', '.join(SUFFIXES)}, and a text file's may add .gz."
 
 Placed = Iterable[tuple[str, Row]]  # each row with its place, for messages
 
 
 def has_splits(path: str | None) -> bool:
-    return path is not None and path not in BUILT_IN and Path(path).suffix.lower() not in SUFFIXES
-
-
-def was_saved_to_disk(folder: Path) -> bool:
-    return (folder / "dataset_dict.json").exists() or (folder / "state.json").exists()
+    if path is None or path in BUILT_IN:
+        return False
+    local = Path(path).expanduser()
+    return local.is_dir() or not (is_readable(local) or is_glob(local))
 
 
 def read_rows(
@@ -36,20 +50,89 @@ def read_rows(
         return numbered(BUILT_IN[source](), source)
     if source.startswith("builtin:"):
         raise UserError(f"There is no {source}. There are: {', '.join(BUILT_IN)}.")
-    if path.is_file() and has_splits(source):
-        raise UserError(f"{source}: a data file's name must end in one of {', '.join(SUFFIXES)}.")
-    if not has_splits(source) and not path.is_file():
+    if is_glob(path):
+        if not (files := files_matching(path)):
+            raise UserError(f"No data file matches {source} (looked from {Path.cwd()}). {_FORMATS}")
+        return _read_files(files, Path(os.path.commonpath([file.parent for file in files])), header_names)
+    if path.is_file():
+        return _read_file(path, header_names)
+    if not has_splits(source):
         raise UserError(f"There is no file {source} (looked from {Path.cwd()}).")
-    match path.suffix.lower():
-        case ".jsonl" | ".ndjson" | ".json":
-            return read_json(path)
-        case ".csv" | ".tsv":
-            return read_table(path, header_names)
+    if splits := splits_of_folder(path, subset):
+        return _read_split(path, splits, split, header_names)
+    return numbered(_load(source, subset, split, streaming), source)
+
+
+def splits_of_folder(folder: Path, subset: str | None) -> Splits | None:
+    """None for what is left to `datasets`: a Hub id, what it saved itself, and formats that only it reads."""
+    if not folder.is_dir() or was_saved_to_disk(folder):
+        return None
+    files = files_in(folder)
+    if all(file.stem == "metadata" for file in files if is_readable(file)):  # which lists a folder's images
+        return None
+    subsets = declared_subsets(folder)
+    if not subsets and subset not in (None, "default"):
+        raise UserError(
+            f"data.subset: {folder} has no README.md that declares {subset!r}. Give its folder as the path."
+        )
+    splits = declared_splits(folder, subsets, subset) if subsets else splits_by_name(folder, files)
+    return splits if splits and any(is_readable(file) for own in splits.values() for file in own) else None
+
+
+def _read_file(path: Path, header_names: Collection[str]) -> Placed:
+    _check_format(path)
+    if format_of(path) in (".csv", ".tsv"):
+        return read_table(path, header_names)
+    return read_json(path) if format_of(path) in TEXT_SUFFIXES else read_arrow(path)
+
+
+def _check_format(path: Path) -> None:
+    if not is_readable(path):
+        raise UserError(f"Cannot read {path}. {_FORMATS}")
+
+
+def _read_files(files: Sequence[Path], folder: Path, header_names: Collection[str]) -> Placed:
+    for file in files:  # before the first row, since a stream may reach the last file hours later
+        _check_format(file)
+    for file in files:
+        name = os.path.relpath(file, folder)
+        for place, row in _read_file(file, header_names):
+            yield f"{name}, {place}", row
+
+
+def _read_split(folder: Path, splits: Splits, split: str, header_names: Collection[str]) -> Placed:
+    """`split` may slice and join splits as `datasets` does: `train[:10%]+validation`."""
+
+    def rows(name: str) -> Placed:
+        return _read_files(splits[_chosen_split(str(folder), splits, name)], folder, header_names)
+
+    if "[" not in split and "+" not in split:
+        yield from rows(split)
+        return
+    names = [part.partition("[")[0].strip() for part in split.split("+")]
+    sizes = {name: sum(1 for _ in rows(name)) for name in names}
+    try:
+        slices = datasets.ReadInstruction.from_spec(split).to_absolute(sizes)
+    except ValueError as error:
+        raise UserError(f"Cannot take the split {split} of {folder}. {brief(error)}") from None
+    for part in slices:
+        yield from islice(rows(part.splitname), part.from_, part.to)
+
+
+def _chosen_split(source: str, offered: Collection[str], split: str) -> str:
+    wanted = [split] if split != "auto" else offered if len(offered) == 1 else _SPLITS_TO_MEASURE_ON
+    for name in wanted:
+        if name in offered:
+            return name
+    absent = "" if split == "auto" else f"There is no split {split!r}. "
+    raise UserError(f"{absent}Choose one of the splits of {source} in data.split: {', '.join(offered)}.")
+
+
+def _load(source: str, subset: str | None, split: str, streaming: bool) -> Any:
+    path = Path(source).expanduser()
     if "HF_UPDATE_DOWNLOAD_COUNTS" not in os.environ:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # else each load is reported to a counting service
     try:
-        if path.is_file():
-            return numbered(datasets.Dataset.from_parquet(str(path)), source)
         if was_saved_to_disk(path):
             loaded = datasets.load_from_disk(str(path))
         else:
@@ -60,11 +143,8 @@ def read_rows(
         absent = "" if path.exists() else f", which is no file or folder (looked from {Path.cwd()})"
         raise UserError(f"Cannot load the data set {source}{absent}. {brief(error.__cause__ or error)}") from None
     if isinstance(loaded, datasets.DatasetDict | datasets.IterableDatasetDict):
-        wanted = [split] if split != "auto" else list(loaded) if len(loaded) == 1 else _SPLITS_TO_MEASURE_ON
-        if not (offered := [name for name in wanted if name in loaded]):
-            raise UserError(f"Choose one of the splits of {source} in data.split: {', '.join(loaded)}.")
-        loaded = loaded[offered[0]]
-    return numbered(loaded, source)
+        return loaded[_chosen_split(source, list(loaded), split)]
+    return loaded
 
 
 def numbered(rows: Any, name: str) -> Placed:
@@ -79,6 +159,6 @@ def tidied(name: str, placed: Placed, wanted: Collection[str]) -> Iterator[tuple
     for place, row in placed:
         if not isinstance(row, dict):
             raise UserError(f"{name}, {place}: expected a dict of columns, found {row!r:.60}.")
-        if any(value not in (None, "") for value in row.values()):
+        if any(value is not None and not (isinstance(value, str) and not value) for value in row.values()):
             names = {column: spellings.get(column_key(str(column)), column) for column in row}
             yield place, {column if names[column] in row else names[column]: value for column, value in row.items()}

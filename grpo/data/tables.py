@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grpo.data.cells import BadRow, are_messages, check_text, unpacked
+from grpo.data.cells import BadRow, are_messages, check_no_images, check_text
 from grpo.data.config import DataConfig
-from grpo.data.rows import MAX_COLUMNS, Row, column_key, missing_column, too_many_columns
+from grpo.data.messages import is_sharegpt, standardized, unpacked
+from grpo.data.rows import CONVERSATIONS, MAX_COLUMNS, Row, column_key, missing_column, too_many_columns
 from grpo.data.sources import Placed, tidied
 from grpo.data.streams import Stream
 from grpo.data.templates import PromptTemplate
@@ -49,10 +50,19 @@ def sample(rows: int, size: int) -> set[int]:
 
 
 def checked_table(name: str, placed: Placed, config: DataConfig, wanted: Collection[str]) -> Table:
-    """What a template makes is the column `prompt`, so that rewards get the other columns as they were written."""
-    prompt_column = "prompt" if config.prompt_template else config.prompt_column
-    rows, places, columns = list[Row](), list[str](), dict[str, None]()
-    for place, row in tidied(name, placed, (*wanted, prompt_column)):
+    """What is made from a template or from `conversations` is the column `prompt`. The others stay as written."""
+    template = PromptTemplate(config.prompt_template) if config.prompt_template else None
+    is_made = bool(template) or column_key(config.prompt_column) == CONVERSATIONS
+    prompt_column = "prompt" if is_made else config.prompt_column
+    named = [CONVERSATIONS, *wanted, *(template.names if template else [config.prompt_column])]
+    rows: list[Row] = []
+    places: list[str] = []
+    columns: dict[str, None] = {}
+    for place, row in tidied(name, placed, [CONVERSATIONS, *wanted, prompt_column]):
+        try:
+            check_no_images(row, named)  # before the other rows' images are decoded
+        except BadRow as error:
+            raise UserError(f"{name}, {place}: {error}.") from None
         rows.append(row)
         places.append(place)
         if not row.keys() <= columns.keys():
@@ -61,25 +71,49 @@ def checked_table(name: str, placed: Placed, config: DataConfig, wanted: Collect
                 raise too_many_columns(f"{name}, {place}")
     if not rows:
         raise UserError(f"{name} has no rows.")
-    if template := config.prompt_template and PromptTemplate(config.prompt_template):
+    if template:
         template.check(columns, name)
-        columns["prompt"] = None
-    if prompt_column not in columns:
-        raise missing_column(name, prompt_column, columns)
-    is_text = name.lower().endswith((".csv", ".tsv"))
+    elif not any(column in columns for column in _sources_of_prompt(config)):
+        raise missing_column(name, config.prompt_column, columns)
+    columns[prompt_column] = None
     for number, (place, given) in enumerate(zip(places, rows, strict=True)):
-        row = rows[number] = columns | given
         try:
-            if template:
-                row["prompt"] = template.fill(given, f"{name}, {place}")
-            elif is_text:
-                row[prompt_column] = unpacked(row[prompt_column])
-            if problem := _prompt_problem(row[prompt_column]):
-                raise BadRow(f"{prompt_column!r} {problem}")
-            check_text(row[prompt_column])
+            prompt = template.fill(given, f"{name}, {place}") if template else _prompt_of(given, config)
+            if problem := _prompt_problem(prompt):
+                raise BadRow(f"{'prompt' if template else _source_of_prompt(given, config)!r} {problem}")
+            check_text(prompt)
         except BadRow as error:
             raise UserError(f"{name}, {place}: {error}.") from None
+        rows[number] = columns | given | {prompt_column: prompt}
     return Table(name, list(columns), dict(enumerate(rows)), places, prompt_column)
+
+
+def _sources_of_prompt(config: DataConfig) -> list[str]:
+    """The columns that may hold a row's prompt, the best first."""
+    if column_key(config.prompt_column) == CONVERSATIONS:
+        return [config.prompt_column, CONVERSATIONS]
+    return ["prompt", CONVERSATIONS] if config.prompt_column == "prompt" else [config.prompt_column]
+
+
+def _source_of_prompt(row: Row, config: DataConfig) -> str:
+    return next((column for column in _sources_of_prompt(config) if row.get(column) is not None), config.prompt_column)
+
+
+def _prompt_of(row: Row, config: DataConfig) -> Any:
+    column = _source_of_prompt(row, config)
+    cell = unpacked(row.get(column))
+    prompt = standardized(cell)
+    is_whole_conversation = is_sharegpt(cell) or column_key(column) != column_key(config.prompt_column)
+    if not is_whole_conversation or not are_messages(prompt):
+        return prompt
+    while prompt and is_prefilled(prompt):  # the answer, which the model must not see
+        prompt = prompt[:-1]
+    if not any(column_key(str(turn["role"])) == "user" for turn in prompt):
+        raise BadRow(f"{column!r} has no turn from the user")
+    system = row.get("system")
+    if isinstance(system, str) and system.strip() and column_key(str(prompt[0]["role"])) != "system":
+        return [{"role": "system", "content": system}, *prompt]
+    return prompt
 
 
 def is_prefilled(prompt: Any) -> bool:

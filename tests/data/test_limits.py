@@ -82,11 +82,11 @@ def test_a_prompt_far_past_the_context_is_left_out_from_its_start_alone(monkeypa
 
 
 def test_a_row_that_the_template_refuses_is_named_by_its_line(tmp_path):
-    rows = [{"prompt": [{"role": "user", "content": content}]} for content in ("a", "b", 5)]
+    rows = [{"prompt": [{"role": "user", "content": content}]} for content in ("a", "b", "c")]
     (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
     (tmp_path / "b.csv").write_text("prompt\nq")
     tokenizer = make_tokenizer()
-    tokenizer.chat_template = "{{ 'user: ' + messages[0].content }}"
+    tokenizer.chat_template = "{{ raise_exception('No.') if messages[0].content == 'c' else messages[0].content }}"
     mixture = [{"path": tmp_path / "b.csv"}, {"path": tmp_path / "a.jsonl"}]
     for config in (DataConfig(path=tmp_path / "a.jsonl"), DataConfig(mixture=mixture)):
         with pytest.raises(UserError, match=r"refuses .*a\.jsonl, line 5: "):

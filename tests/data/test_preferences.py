@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import datasets
@@ -16,6 +17,14 @@ def assistant(text):
     return {"role": "assistant", "content": text}
 
 
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def gpt(text):
+    return {"from": "gpt", "value": text}
+
+
 def read(path, rows=None, **settings):
     if rows is not None:
         path = path / "rows.jsonl"
@@ -23,6 +32,7 @@ def read(path, rows=None, **settings):
     return list(read_preferences(PreferenceConfig(path=path, **settings)))
 
 
+HUMAN = {"from": "human", "value": "Q"}
 SYSTEM = {"role": "system", "content": "S"}
 PLAIN = "Q", ["good", "bad"], [1, 0]
 CHAT = [user("Q")], [[assistant("good")], [assistant("bad")]], [1, 0]
@@ -42,7 +52,15 @@ SCORED = "Q", ["a", "b", "c"], [2, 5, 0.5]
         ),
         ({"chosen": "Q good", "rejected": "Q bad"}, {}, ("Q", [" good", " bad"], [1, 0])),
         ({"chosen": "It is blue", "rejected": "It is black"}, {}, ("It is", [" blue", " black"], [1, 0])),
-        ({"chosen": "good", "rejected": "glib"}, {}, ("", ["good", "glib"], [1, 0])),
+        ({"prompt": [user(parts("Q"))], "chosen": [assistant(parts("go", "od"))], "rejected": CHAT[1][1]}, {}, CHAT),
+        ({"chosen": [user(parts("Q")), assistant("good")], "rejected": [user("Q"), assistant("bad")]}, {}, CHAT),
+        ({"conversations": [HUMAN], "chosen": gpt("good"), "rejected": gpt("bad")}, {}, CHAT),
+        ({"chosen": [HUMAN, gpt("good")], "rejected": [HUMAN, gpt("bad")]}, {}, CHAT),
+        (
+            {"prompt": "Q", "chosen": [user("R"), assistant("a")], "rejected": [user("T"), assistant("b")]},
+            {},
+            ([user("Q")], [[user("R"), assistant("a")], [user("T"), assistant("b")]], [1, 0]),
+        ),
         ({"chosen": "\n\nHuman: Q\n\nAssistant: good", "rejected": "\n\nHuman: Q\n\nAssistant: bad"}, {}, CHAT),
         ({"prompt": str([user("Q")]), "chosen": json.dumps(CHAT[1][0]), "rejected": str(CHAT[1][1])}, {}, CHAT),
         ({"instruction": "Q", "input": "", "output_1": "good", "output_2": "bad", "preference": 1}, {}, PLAIN),
@@ -118,8 +136,10 @@ def test_files_as_people_save_them_and_folders_of_subsets(tmp_path):
     (tmp_path / "b.json").write_text(json.dumps([row | {"Subset": "own"}, row | {"subset": None}], indent=1))
     datasets.Dataset.from_list([row]).to_parquet(tmp_path / "c.parquet")
     (tmp_path / "LICENSE").write_text("not data")
+    (tmp_path / "more").mkdir()
+    (tmp_path / "more" / "d.jsonl.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
     found = read(tmp_path)
-    assert [one.subset for one in found] == ["a", "own", "b", "c"]
+    assert [one.subset for one in found] == ["a", "own", "b", "c", "more/d"]
     assert all((one.prompt, one.completions, one.truth, one.columns["answer"]) == (*PLAIN, "007") for one in found)
 
 
@@ -147,7 +167,22 @@ def test_a_data_sets_split_is_the_one_to_measure_on(tmp_path, how):
             {"prompt_column": "query"},
             "data.prompt_column: .* has no column 'query'",
         ),
-        ([{"chosen": "a", "rejected": "b"}, {"chosen": "a"}], {}, "line 2: 'rejected' is empty"),
+        ([{"chosen": "Q a", "rejected": "Q b"}, {"chosen": "a"}], {}, "line 2: 'rejected' is empty"),
+        ([{"query": "Q", "chosen": "good", "rejected": "glib"}], {}, "line 1: there is no prompt.*are: query"),
+        ([{"chosen": [assistant("a")], "rejected": [assistant("b")]}], {}, "line 1: there is no prompt"),
+        (
+            [{"chosen": [SYSTEM, user("Q"), assistant("a")], "rejected": [SYSTEM, user("R"), assistant("b")]}],
+            {},
+            "line 1: there is no prompt",
+        ),
+        ([{"prompt": [user("")], "chosen": "a", "rejected": "b"}], {}, "line 1: there is no prompt"),
+        (
+            [{"chosen": "It a", "rejected": "It b"}, {"prompt": "Q", "chosen": "It a", "rejected": "It b"}],
+            {},
+            "line 2: it has a 'prompt', and the first row has none",
+        ),
+        ([{"prompt": "Q", "chosen": "a", "rejected": "b", "images": ["a.png"]}], {}, "line 1: .* not see the column"),
+        ([{"prompt": [user([{"type": "image"}])], "chosen": "a", "rejected": "b"}], {}, "line 1: .* image content"),
         ([{"prompt": " ", "chosen": "a", "rejected": "b"}], {}, "line 1: 'prompt' is empty"),
         ([{"chosen": "a", "rejected": float("nan")}], {}, "expected a string .* not nan"),
         ([{"chosen": "[{'role': 'a'} {'role': 'b'}]", "rejected": "b"}], {}, "looks like messages saved as text"),

@@ -1,3 +1,6 @@
+import csv
+import gzip
+import io
 import json
 
 import pytest
@@ -41,6 +44,11 @@ def read(folder, name, content, **settings):
         ("empty.csv", CSV.replace("NA\n", "NA,,\n\n,\n") + ",\n"),
         ("joined.csv", CSV.replace("NA\n", "NA\nprompt,answer\n")),
         ("joined_exports.csv", CSV.replace("NA\n", 'NA\n\ufeff"Prompt","Answer",\n')),
+        ("clean.csv.gz", gzip.compress(CSV.encode())),
+        ("TABS.TSV.GZ", gzip.compress(("\ufeff" + separated("\t")).encode())),
+        ("clean.jsonl.gz", gzip.compress(JSONL[:20].encode()) + gzip.compress(JSONL[20:].encode())),
+        ("list.json.gz", gzip.compress(json.dumps(ROWS, indent=2).encode())),
+        ("not[a]glob.jsonl", JSONL),
         ("clean.jsonl", JSONL),
         ("joined_exports.jsonl", JSONL.replace("\n{", "\n\ufeff{")),
         ("typed.jsonl", JSONL.replace('", "answer', '",\n "answer')),
@@ -51,9 +59,56 @@ def read(folder, name, content, **settings):
         ("jq.json", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
         ("joined.json", json.dumps(ROWS[:2]) + "\n[]\n" + json.dumps(ROWS[2:])),
     ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
 def test_files_as_people_save_them(tmp_path, name, content):
     assert read(tmp_path, name, content) == ROWS
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_cell_keeps_its_indentation(tmp_path, separator, quoting):
+    cells = ["    return 1", " Paris", '  say("a, b")', "  if x:\n    y", "\tx", "x  ", "y"]
+    rows = [{"prompt": prompt, "answer": answer, "more": prompt} for prompt in cells for answer in cells]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0], delimiter=separator, quoting=quoting)
+    writer.writeheader()
+    writer.writerows(rows)
+    assert read(tmp_path, "a.csv", text.getvalue()) == rows
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'prompt, answer\nq, 1\nr,"  x, y"\n',
+        'prompt,   answer\nq,        1\nr,        "  x, y"\n',
+        'prompt | answer\nq      | 1\nr | "  x, y"\n',
+        'prompt,answer\nq,1\nr, "  x, y"\n',
+    ],
+)
+def test_spaces_that_only_lay_a_table_out_are_dropped(tmp_path, content):
+    assert read(tmp_path, "a.csv", content) == [{"prompt": "q", "answer": "1"}, {"prompt": "r", "answer": "  x, y"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl.gz", "x" * 10**6, "line 1: longer than the limit"),
+        ("a.csv.gz", "x" * 10**6, "line 1: longer than the limit"),
+        ("a.jsonl.gz", " " * 999 + "\n", "200 times its size"),
+    ],
+    ids=["line", "cell", "blank"],
+)
+def test_a_small_file_that_unpacks_to_gigabytes_is_refused(tmp_path, name, content, message):
+    megabyte = gzip.compress(content.encode() * (10**6 // len(content)))
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, name, megabyte * 5000)
+
+
+def test_a_parquet_cell_past_the_limit_is_refused(tmp_path):
+    Dataset.from_dict({"prompt": ["q", "x" * (MAX_ROW_CHARACTERS + 1)]}).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="row 2: longer than the limit"):
+        open_tables(DataConfig(path=tmp_path / "a.parquet"))
 
 
 def test_a_row_that_looks_like_the_header_is_a_row(tmp_path):
@@ -97,6 +152,12 @@ def test_json_values_keep_their_types(tmp_path):
         ("a.csv", "prompt\n\"[{'role': 'user', 'cont\"", "line 2: .* looks like messages saved as text"),
         ("a.parquet", "not parquet", "Cannot load"),
         ("a.xlsx", "", "must end in one of"),
+        ("a.parquet.gz", "", "must end in one of"),
+        ("a.jsonl.gz", JSONL, "not a whole gzip file"),
+        pytest.param("a.csv.gz", gzip.compress(CSV.encode())[:-12], "not a whole gzip file", id="cut"),
+        pytest.param("a.csv.gz", gzip.compress(CSV.encode("utf-16")), "not UTF-8", id="utf-16"),
+        ("a.csv", "prompt,answer\nq, 1\nr, 2\n", "line 2: the rows have a space after each ','"),
+        ("a.csv", "prompt, answer\nq,     return 1\n", "line 2: the 5 spaces .* padding.* or indentation"),
     ],
 )
 def test_a_bad_file_names_its_fault(tmp_path, name, content, message):
