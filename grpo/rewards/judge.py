@@ -6,8 +6,10 @@ import math
 import os
 import random
 import re
+from asyncio import sleep
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 import aiohttp
@@ -15,14 +17,20 @@ import aiohttp
 from grpo.rewards.config import JudgeConfig
 from grpo.rewards.service import Arguments, Outcome, Service
 from grpo.rewards.text import as_messages
+from grpo.runtime.console import say
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.event_loop import BackgroundLoop
+from grpo.runtime.proxies import proxy_for
 from grpo.runtime.records import Prompt
 from grpo.runtime.replies import read_reply
+from grpo.runtime.secrets import redact
 
 MAX_REPLY_BYTES = 4_000_000
 _LONGEST_WAIT = 60.0
+_QUOTA_PATIENCE = 180.0  # seconds in which every request is refused, after which it is no per-minute quota
 _REASON_CHARACTERS = 2000
+# One verdict that cannot be read may be chance. These all have the response "Hello."
+_TRIAL_PROMPTS = ("Say hello.", "Greet me in one word.", "What do you say when you meet somebody?")
 
 _INSTRUCTIONS = """\
 You grade a response by this rubric:
@@ -46,6 +54,18 @@ class _Failed(Exception):
         self.wait = wait
 
 
+class _OverQuota(_Failed):
+    """Too many requests or tokens for now."""
+
+
+class _BadRequest(_Failed):
+    """The server does not take the request as it is."""
+
+    def __init__(self, cause: str, answer: str) -> None:
+        super().__init__(cause)
+        self.answer = answer
+
+
 class Judge(Service):
     """The key is read from the environment for each request, so nothing that is saved or sent to a worker has it."""
 
@@ -55,9 +75,12 @@ class Judge(Service):
             raise UserError("The environment variable that the judge's api_key_env names is not set.")
         if not self._key.isprintable():
             raise UserError("The judge's key has a line break or a control character in it.")
+        self._adjustments: dict[str, Any] = {}  # to our fields of a request, as the trial found them needed
+        self._over_quota_since: float | None = None
+        self._has_told_of_quota = False
         try:
             with BackgroundLoop() as loop:
-                reply = loop.run(self._post(self._request("Say hello.", "Hello.", {}), min(config.retries, 1)))
+                reply = loop.run(self._trial())
         except _Failed as failure:
             raise UserError(f"The judge failed a trial request: {self._without_key(str(failure))}") from None
         with suppress(ValueError, KeyError, TypeError, RecursionError):
@@ -75,7 +98,68 @@ class Judge(Service):
 
     def _without_key(self, text: str) -> str:
         """A server may quote it."""
-        return text.replace(self._key, "[key]") if self._key else text
+        return redact(text.replace(self._key, "[key]") if self._key else text)
+
+    async def _trial(self) -> bytes:
+        """Returns a reply whose verdict can be read."""
+        for prompt in _TRIAL_PROMPTS:
+            reply = await self._post_adjusting(prompt)
+            try:
+                self._verdict(reply)
+            except ValueError as error:
+                cause = self._without_key(str(error))[:_REASON_CHARACTERS]
+            else:
+                return reply
+        raise _Failed(cause)
+
+    async def _post_adjusting(self, prompt: str) -> bytes:
+        """Sends a trial request, and again after each change that the server's answer calls for."""
+        columns = dict.fromkeys(self.columns, "Hello.")
+        while True:
+            request = self._request(prompt, "Hello.", columns)
+            try:
+                reply = await self._post(request, min(self._config.retries, 1))
+            except _BadRequest as refusal:
+                if not self._do_without_refused_field(request, refusal.answer):
+                    raise
+            else:
+                if not (_has_reasoning(reply) and self._lift_limit(request)):
+                    return reply
+
+    def _do_without_refused_field(self, request: Mapping[str, Any], answer: str) -> bool:
+        """Whether there was one that the user did not ask for."""
+        ours = request.keys() - self._config.extra_body.keys()
+        if "temperature" in ours and "temperature" in answer.lower() and self._is_default("temperature"):
+            self._adjustments["temperature"] = None
+            say("The judge refuses a temperature of 0, so it samples at its own.")
+        elif "max_completion_tokens" in ours and "max_completion_tokens" in answer:
+            self._adjustments["max_completion_tokens"] = None
+            self._adjustments["max_tokens"] = self._config.max_tokens
+        elif "response_format" in ours and re.search("response_format|json_schema", answer):
+            self._adjustments["response_format"] = None
+            say("The judge refuses a JSON schema, so its verdict is read from its text.")
+        else:
+            return False
+        return True
+
+    def _lift_limit(self, request: Mapping[str, Any]) -> bool:
+        """Reasoning counts towards the limit, whose default is for a verdict alone. Returns whether it was lifted."""
+        limits = {"max_completion_tokens", "max_tokens"}
+        if not limits & request.keys() or limits & self._config.extra_body.keys() or not self._is_default("max_tokens"):
+            return False
+        self._adjustments |= dict.fromkeys(limits)
+        say("The judge reasons before it answers, so only its server limits its reply. Set its max_tokens for a limit.")
+        return True
+
+    def _is_default(self, setting: str) -> bool:
+        """By value, since a saved config names every setting."""
+        return getattr(self._config, setting) == JudgeConfig.model_fields[setting].default
+
+    def _verdict(self, reply: bytes) -> tuple[float, str]:
+        score, reason = read_verdict(reply)
+        if not self._config.min_score <= score <= self._config.max_score:
+            raise ValueError(f"its score {score:g} is not from {self._config.min_score} to {self._config.max_score}")
+        return score, reason
 
     async def _score_group(self, group: Arguments) -> Outcome:
         columns = {name: group[name][0] for name in self.columns}
@@ -93,9 +177,7 @@ class Judge(Service):
         low, high = self._config.min_score, self._config.max_score
         try:
             async with self._places:
-                score, note = read_verdict(await self._post(request, self._config.retries))
-            if not low <= score <= high:
-                raise ValueError(f"its score {score:g} is not from {low} to {high}")
+                score, note = self._verdict(await self._post(request, self._config.retries))
         except (_Failed, ValueError) as failure:
             score, note = math.nan, str(failure)
         return (score - low) / (high - low), self._without_key(note)[:_REASON_CHARACTERS]
@@ -122,41 +204,80 @@ class Judge(Service):
             "temperature": config.temperature,
             "max_completion_tokens": config.max_tokens,
             "response_format": form if config.structured else None,
+            **self._adjustments,
             **config.extra_body,
         }
         return {field: value for field, value in request.items() if value is not None}
 
     async def _post(self, request: Mapping[str, Any], retries: int) -> bytes:
-        for attempt in range(retries):
+        """Waiting for a quota uses up none of the `retries`."""
+        attempt = 0
+        while True:
             try:
-                return await self._exchange(request)
+                reply = await self._exchange(request)
             except _Failed as failure:
-                if failure.wait is None:
+                if failure.wait is None or not retries:
+                    raise
+                if not isinstance(failure, _OverQuota):
+                    retries -= 1
+                elif not self._may_wait_for_quota():
                     raise
                 backoff = 2 ** min(attempt, 6) * random.SystemRandom().uniform(0.5, 1)
-                await asyncio.sleep(min(max(failure.wait, backoff), _LONGEST_WAIT))
-        return await self._exchange(request)
+                await sleep(min(max(failure.wait, backoff), _LONGEST_WAIT))
+                attempt += 1
+            else:
+                self._over_quota_since = None
+                return reply
+
+    def _may_wait_for_quota(self) -> bool:
+        """The time is shared by all requests: a long queue is served while it moves, and given up once if not."""
+        if not self._has_told_of_quota:
+            self._has_told_of_quota = True
+            say("The judge is over its quota, so requests wait for it.")
+        if self._over_quota_since is None:
+            self._over_quota_since = monotonic()
+        return monotonic() - self._over_quota_since < _QUOTA_PATIENCE
 
     async def _exchange(self, request: Mapping[str, Any]) -> bytes:
         url, timeout = f"{self._config.url}/chat/completions", aiohttp.ClientTimeout(self._config.timeout)
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        proxy = proxy_for(url)
+        route = f"{url}, through the proxy {proxy.rpartition('@')[2]}," if proxy else url
         try:
-            post = aiohttp.request("POST", url, json=request, headers=headers, timeout=timeout, allow_redirects=False)
-            async with post as response:
+            async with aiohttp.request(
+                "POST", url, json=request, headers=headers, timeout=timeout, proxy=proxy, allow_redirects=False
+            ) as response:
                 reply = await read_reply(response, MAX_REPLY_BYTES)
         except TimeoutError:
-            raise _Failed(f"{url} did not answer in {self._config.timeout:g} s", wait=0) from None
+            raise _Failed(f"{route} did not answer in {self._config.timeout:g} s", wait=0) from None
         except aiohttp.ClientError as error:
-            raise _Failed(f"the connection to {url} failed ({brief(error)})", wait=0) from None
+            raise _Failed(f"the connection to {route} failed ({brief(error)})", wait=0) from None
         if reply is None:
             raise _Failed(f"{url} sent more than the limit of {MAX_REPLY_BYTES:,} bytes")
         if response.status == 200:
             return reply
         asked = response.headers.get("Retry-After", "")
-        wait = float(asked) if asked.isdecimal() else 0.0
-        text = " ".join(self._without_key(reply.decode(errors="replace")).split())[:400]
-        is_passing = response.status in (408, 429) or response.status >= 500
-        raise _Failed(f"{url} answered {response.status}: {text}", wait if is_passing else None)
+        wait = float(asked) if re.fullmatch(r"\d+(\.\d+)?", asked) else 0.0
+        answer = " ".join(self._without_key(reply.decode(errors="replace")).split())
+        cause = f"{route} answered {response.status}: {answer[:400]}"
+        if response.status in (400, 422):
+            raise _BadRequest(cause, answer)
+        if response.status == 429:
+            raise _OverQuota(cause, None if "insufficient_quota" in answer else wait)  # OpenAI's word for no credit
+        raise _Failed(cause, wait if response.status == 408 or response.status >= 500 else None)
+
+
+def _has_reasoning(reply: bytes) -> bool:
+    """Whether the model thought before it answered, in any of the ways in which servers show that."""
+    try:
+        completion = json.loads(reply)
+        message = completion["choices"][0]["message"]
+        details = (completion.get("usage") or {}).get("completion_tokens_details") or {}
+        if details.get("reasoning_tokens") or message.get("reasoning") or message.get("reasoning_content"):
+            return True
+        return bool(re.search("</?think>", message["content"]))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return False
 
 
 def read_verdict(reply: bytes) -> tuple[float, str]:

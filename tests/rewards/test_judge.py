@@ -36,7 +36,9 @@ def faulty_judge(answer):
             seen.append({**body, "response": response, "key": self.headers["Authorization"], "time": time.monotonic()})
             is_trial = response == "Hello."
             status, reply = (
-                (200, "") if is_trial else answer(response, sum(one["response"] == response for one in seen))
+                (200, completion('{"score": 1}'))
+                if is_trial
+                else answer(response, sum(one["response"] == response for one in seen))
             )
             if status:
                 self.send_response(status)
@@ -168,7 +170,7 @@ def test_mistakes_are_named_before_the_policy_loads(tmp_path, tiny_model, no_wei
         "api_key_env names is not set": {"api_key_env": "NO_SUCH_VARIABLE"},
         "not a key": {"api_key_env": KEY},
         "give url as": {"url": f"{server}/v1?key={KEY}"},
-        "needs 'solution'": {"columns": ["solution"]},
+        "trial request: its reply was cut off": {},
         "Did you mean judge.concurrency": {"concurency": 2},
     }
     for message, settings in mistakes.items():
@@ -176,6 +178,8 @@ def test_mistakes_are_named_before_the_policy_loads(tmp_path, tiny_model, no_wei
         with pytest.raises(UserError, match=message) as raised:
             make_trainer(tiny_model, tmp_path, [{"judge": judge}])
         assert KEY not in str(raised.value)
+    with faulty_judge(None) as (judge, _), pytest.raises(UserError, match="needs 'solution'"):
+        make_trainer(tiny_model, tmp_path, [{"judge": judge | {"columns": ["solution"]}}])
 
 
 def test_a_real_server_is_held_to_the_schema(server):
@@ -194,7 +198,8 @@ def test_a_real_server_is_held_to_the_schema(server):
     replies = [ask(server, "/v1/chat/completions", {key: requests[text][key] for key in keys}) for text in texts]
     expected = [int(re.search(r"\d+", one["choices"][0]["message"]["content"])[0]) / 10 for one in replies]
     assert rewards_of(texts, judge=judge | {"url": server}) == expected
-    assert rewards_of(texts, judge=judge | {"url": server, "structured": False, "max_tokens": 8}) == [None, None]
+    with pytest.raises(UserError, match="failed a trial request: its"):
+        rewards_of(texts, judge=judge | {"url": server, "structured": False, "max_tokens": 8})
 
 
 @pytest.mark.slow
