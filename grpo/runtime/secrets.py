@@ -4,9 +4,11 @@ A key is told by its setting's name, by its place in a URL or a command line, or
 `masked` hides those in a tree of settings. `redact` hides, in any text, those that this process has met.
 """
 
+import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -67,6 +69,17 @@ def redact(text: str) -> str:
     for key in sorted(_known, key=len, reverse=True):
         text = text.replace(key, MASK)
     return text
+
+
+def redact_log(path: Path) -> None:
+    """Overwrites keys with as many asterisks, so that another program can go on appending to the file."""
+    if not _known:
+        return
+    # An empty or missing file has nothing to hide, and cannot be mapped.
+    with suppress(OSError, ValueError), path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        for key in sorted(_known, key=len, reverse=True):
+            for start, end in [found.span() for found in re.finditer(re.escape(key.encode()), content)]:
+                content[start:end] = b"*" * (end - start)
 
 
 def masks_in(settings: Any, path: str = "") -> Iterator[str]:
