@@ -92,9 +92,10 @@ def find_layout(name: str, row: Row, config: PreferenceConfig) -> Layout:
             raise UserError(f"data.{setting}: {name} has no column {given!r}. It has: {', '.join(row):.1000}.")
         return next((by_key[key] for key in ([column_key(given)] if given else usual) if key in by_key), None)
 
-    first = column("prompt_column", None if config.prompt_column == "prompt" else config.prompt_column, _PROMPTS)
-    is_alpaca = config.prompt_column == "prompt" and first == by_key.get("instruction", "") and "input" in by_key
-    prompt = [by_key["instruction"], by_key["input"]] if is_alpaca else [first] if first else []
+    if config.prompt_column == "prompt":
+        prompt = [by_key[key] for key in prompt_columns_in(by_key)]
+    else:
+        prompt = [str(column("prompt_column", config.prompt_column))]
     chosen = column("chosen_column", config.chosen_column, ["chosen"])
     rejected = column("rejected_column", config.rejected_column, ["rejected"])
     named = [found for given in config.response_columns if (found := column("response_columns", given))]
@@ -121,8 +122,10 @@ def is_conversation(cell: Any) -> bool:
     return are_messages(cell) or is_sharegpt(cell)
 
 
-def prompt_columns_in(row: Row) -> list[str]:
-    return [column for column in _PROMPTS if row.get(column) not in (None, "", [])]
+def prompt_columns_in(columns: Collection[str]) -> list[str]:
+    """Those of the usual names that hold the prompt. Alpaca's rows have it in two parts."""
+    found = [column for column in _PROMPTS if column in columns]
+    return found[:2] if found[:2] == ["instruction", "input"] else found[:1]
 
 
 def _several(cell: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """Reads preference data as examples, one at a time, so that memory does not grow with the rows."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -62,13 +62,16 @@ def _examples(
     source: str, rows: Iterator[tuple[str, Row]], layout: Layout, subset: str | None, wanted: Collection[str]
 ) -> Iterator[Example]:
     config, used = layout.config, {"prompt", layout.truth, *layout.responses}
+    first_guessed = first_given = None
     for number, (place, row) in enumerate(rows):
+        prompt_columns = layout.prompt or prompt_columns_in([name for name in row if not is_blank(row[name])])
         try:
             check_no_images(row, wanted)
             responses, truth = layout.read(row)
             if len(responses) > MAX_CANDIDATES:
                 raise BadRow(f"it has more than the limit of {MAX_CANDIDATES:,} responses")
-            prompt, completions = split_prompt(_prompt(row, layout), list(map(as_prompt_or_response, responses)))
+            given = _prompt(row, prompt_columns, layout)
+            prompt, completions = split_prompt(given, list(map(as_prompt_or_response, responses)))
             if is_blank(prompt if isinstance(prompt, str) else [turn["content"] for turn in prompt]):
                 raise BadRow(
                     "there is no prompt, and the responses do not begin with one that they share. Name its column "
@@ -86,7 +89,13 @@ def _examples(
         form = "lists" if has_lists else "pair" if layout.form in ("chosen", "label") else "scores"
         own_subset = "" if row.get(config.subset_column) is None else str(row[config.subset_column]).strip()
         columns = {name: value for name, value in row.items() if name not in used}
-        is_guessed = not layout.prompt and isinstance(completions[0] if completions else None, str)
+        is_guessed = not prompt_columns and isinstance(completions[0] if completions else None, str)
+        if is_guessed:
+            first_guessed = first_guessed or place
+        elif prompt_columns:
+            first_given = first_given or place
+        if first_guessed and first_given:
+            raise UserError(f"{source}, {first_guessed}: there is no prompt, though {first_given} has one.")
         yield Example(
             row.get("id", number), own_subset or subset, form, prompt, completions, truth, columns, None, is_guessed
         )
@@ -105,15 +114,13 @@ def _gathered(source: str, rows: Iterator[Example]) -> Iterator[Example]:
         yield replace(same[0], completions=[row.completions[0] for row in same], truth=truth)
 
 
-def _prompt(row: Row, layout: Layout) -> Prompt:
+def _prompt(row: Row, columns: Sequence[str], layout: Layout) -> Prompt:
     """Alpaca's rows have it in two parts: an instruction, and an input that may be empty."""
-    parts = [as_prompt_or_response(row[name]) for name in layout.prompt if row.get(name) not in (None, [])]
+    parts = [as_prompt_or_response(row[name]) for name in columns if row.get(name) not in (None, [])]
     parts = [part for part in parts if not isinstance(part, str) or part.strip()]
-    if layout.prompt and not parts:
-        raise BadRow(f"{layout.prompt[0]!r} is empty")
-    if not layout.prompt and (found := prompt_columns_in(row)):
-        raise BadRow(f"it has a {found[0]!r}, and the first row has none")
-    if not layout.prompt and layout.form == "rows":
+    if columns and not parts:
+        raise BadRow(f"{columns[0]!r} is empty")
+    if not columns and layout.form == "rows":
         raise BadRow("there is no prompt to group the responses by. Name its column in data.prompt_column")
     return parts[0] if len(parts) == 1 else "\n\n".join(map(str, parts))
 

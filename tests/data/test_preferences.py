@@ -124,6 +124,12 @@ def test_each_form_of_row(tmp_path, row, settings, expected):
     assert (example.prompt, example.completions, example.truth) == expected
 
 
+def test_a_rows_own_prompt_counts_though_the_first_row_needs_none(tmp_path):
+    whole = {"chosen": [user("Q"), assistant("good")], "rejected": [user("Q"), assistant("bad")]}
+    found = read(tmp_path, [whole, {"Prompt": "Q", "chosen": "good", "rejected": "bad"}])
+    assert [(one.prompt, one.completions, one.truth) for one in found] == [CHAT, PLAIN]
+
+
 def test_a_row_for_each_candidate_in_any_order(tmp_path):
     (path := tmp_path / "rated.csv").write_text("prompt,response,rating\nQ,a,2\nR,x,1\nQ ,b,5\nR,y,0\nQ,c,0.5\n")
     found = [(one.prompt, one.completions, one.truth) for one in read(path)]
@@ -179,7 +185,7 @@ def test_a_data_sets_split_is_the_one_to_measure_on(tmp_path, how):
         (
             [{"chosen": "It a", "rejected": "It b"}, {"prompt": "Q", "chosen": "It a", "rejected": "It b"}],
             {},
-            "line 2: it has a 'prompt', and the first row has none",
+            "line 1: there is no prompt, though line 2 has one",
         ),
         ([{"prompt": "Q", "chosen": "a", "rejected": "b", "images": ["a.png"]}], {}, "line 1: .* not see the column"),
         ([{"prompt": [user([{"type": "image"}])], "chosen": "a", "rejected": "b"}], {}, "line 1: .* image content"),
