@@ -7,6 +7,7 @@ from pathlib import Path
 from grpo.cli.flags import parse_flags
 from grpo.control.config import GymConfig
 from grpo.runtime.config import merge, read_yaml, validate
+from grpo.runtime.console import say_loading
 from grpo.runtime.detach import detach_from_launcher
 from grpo.runtime.errors import UserError
 from grpo.runtime.processes import is_launched
@@ -26,6 +27,7 @@ def sac(argv: Sequence[str]) -> None:
         detach_from_launcher()
     if ":" in config.env:
         sys.path.append(str(Path.cwd()))  # the module that registers it
+    say_loading("PyTorch and the environment")
 
     from grpo.control.gym_run import train
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import Field
 
 from grpo.cli.flags import parse_flags
-from grpo.cli.libraries import hide_progress_bars
+from grpo.cli.libraries import load_libraries
 from grpo.runtime.config import flatten, merge, read_yaml, validate
 from grpo.runtime.detach import detach_from_launcher
 from grpo.runtime.processes import is_launched
@@ -39,7 +39,7 @@ def train(argv: Sequence[str]) -> None:
     config = read_config(argv)
     if is_launched():
         detach_from_launcher()
-    hide_progress_bars()
+    load_libraries()
 
     from grpo.trainer.dry_run import DryRun
     from grpo.trainer.trainer import CommandTrainer

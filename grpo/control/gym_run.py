@@ -18,12 +18,11 @@ from grpo.curriculum import config as curriculum
 from grpo.curriculum.space import Space
 from grpo.runtime.config import check_unchanged
 from grpo.runtime.console import say
-from grpo.runtime.disk import times_due
 from grpo.runtime.errors import UserError
 from grpo.runtime.extras import require
 from grpo.runtime.files import written_aside
 from grpo.runtime.launch import join_plain_ranks
-from grpo.runtime.progress import StepBar
+from grpo.runtime.progress import StepBar, times_due
 from grpo.runtime.ranks import Ranks
 from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.seeds import derive_seed
@@ -107,7 +106,7 @@ class _Run:
         self._settings = config.model_dump(mode="json")
         self._iterations = max(0, -((loop.steps - config.total_steps) // loop.steps_per_iteration))
         self._last_step = loop.steps + self._iterations * loop.steps_per_iteration
-        self._bar = StepBar(loop.steps, self._last_step)
+        self._bar = StepBar(loop.steps, self._last_step, config.eval_steps)
 
     def run(self, facts: dict[str, Any]) -> None:
         config, folder, loop = self._config, self._folder, self._loop
@@ -149,7 +148,9 @@ class _Run:
         if evaluates:
             with self._loop.interrupts.allowed():
                 row |= self._evaluate(self._loop.learner.get_inference_policy("cpu"))
-            self._began += time.perf_counter() - began
+            seconds = time.perf_counter() - began
+            self._began += seconds
+            self._bar.seconds_per_evaluation = seconds
         self._folder.append_metrics(row)
         self._track(row)
         show(self._bar, row)

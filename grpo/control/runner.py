@@ -17,11 +17,10 @@ from grpo.control.metrics import show
 from grpo.control.policy import Policy
 from grpo.runtime.config import validate
 from grpo.runtime.console import warn
-from grpo.runtime.disk import times_due
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.files import clear_leftovers, written_aside
 from grpo.runtime.launch import join_plain_ranks
-from grpo.runtime.progress import StepBar
+from grpo.runtime.progress import StepBar, times_due
 from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.tracking import check_installed, tracking
 

@@ -40,12 +40,5 @@ def checkpoints_added(saves: int, limit: int | None, held: int) -> int:
     return saves if limit is None else min(saves, max(limit + 1 - held, 1))
 
 
-def times_due(interval: int, done: int, last: int) -> int:
-    """Among the steps after `done`: every `interval`, and the last."""
-    if done >= last:
-        return 0
-    return 1 + ((last - 1) // interval - done // interval if interval else 0)
-
-
 def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())

@@ -23,7 +23,7 @@ from grpo.rollout.local.spread import SpreadDecoding
 from grpo.rollout.scheduler import Scheduler
 from grpo.rollout.vllm.inspection import check_attached
 from grpo.rollout.vllm.plan import Plan, plan_servers
-from grpo.runtime.console import say, warn
+from grpo.runtime.console import say, say_loading, warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.extras import require
@@ -148,6 +148,7 @@ class Assembly:
         precision = asked_precision(config)
         self._precision = best_precision(device) if precision == "auto" else precision
         _choose_layout(self.accelerator, config, self._precision).check(config)
+        say_loading("the rewards")
         self._rewards = rewards = resolve_rewards(given.reward_funcs, config.reward_weights, precision)
         self._algorithm = Algorithm(config, rewards)
         self._episodes = episodes = Episodes(config.episodes, given.env_factory, given.tools)
@@ -159,9 +160,11 @@ class Assembly:
 
             check_workers(config.rollout, rewards, device, local_ranks)
         wanted = [*wanted_columns(rewards), *episodes.columns_wanted]
+        say_loading("the data")
         prompts = Prompts(config, wanted, given.train_rows, given.eval_rows)
         for table in prompts.tables:
             self._check_columns(table)
+        say_loading("the tokenizer, and tokenizing the prompts")
         source = self._inspect_model()
         if (stop := max(config.rollout.stop_token_ids, default=0)) >= source.rows:
             raise UserError(f"rollout.stop_token_ids: the model has no token {stop}. Its last is {source.rows - 1}.")
@@ -197,6 +200,7 @@ class Assembly:
         config, ranks = self._config, self.ranks
         kind = _choose_layout(self.accelerator, config, self._precision)
         torch.manual_seed(derive_seed(config.seed, "weights"))
+        say_loading(f"the weights of {self._source.base or 'the model'}, and checking the fast path")
         model = load_model(self._source, self._new_adapter, self._precision, kind is Layout or not ranks.rank)
         may_use_reference = config.loss.beta or ":" in config.loss.type
         trained = (weight for weight in model.parameters() if weight.requires_grad and may_use_reference)

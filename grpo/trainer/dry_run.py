@@ -17,9 +17,11 @@ from rich.filesize import decimal
 from grpo.buffer import GroupBufferEntry
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.console import say, warn
-from grpo.runtime.disk import nearest_existing, times_due
+from grpo.runtime.disk import nearest_existing
 from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.interrupts import Interrupts
+from grpo.runtime.numbers import significant
+from grpo.runtime.progress import times_due
 from grpo.runtime.run_folder import RunFolder
 from grpo.trainer import hub
 from grpo.trainer.logs import batch_metrics
@@ -135,4 +137,4 @@ def _what_was_timed(groups: Sequence[GroupBufferEntry], max_length: int) -> str:
 
 
 def _number(value: float | None) -> str:
-    return "none" if value is None else f"{value:.3g}"
+    return "none" if value is None else significant(value, 3)

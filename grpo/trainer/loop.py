@@ -143,6 +143,7 @@ class Loop:
         history = self._state.log_history
         row = history[-1] if history else {"step": self._state.global_step}
         if self._evaluation_is_due() and "eval/reward" not in row:
+            say(f"Evaluating on {len(self._parts.held_out)} held-out prompts...", "dim")
             history[-1:] = [row | self._evaluate()]
             self._folder.write_metrics(history)
             self._announce(history[-1])
@@ -164,8 +165,9 @@ class Loop:
             self._events.run(worker.engine.update(self._state.global_step))
             self._delivered_early = time.perf_counter() - began if self._state.global_step else 0.0
             measured = measure(parts, self._events, worker, parts.held_out, self._state)
+            seconds = time.perf_counter() - began - self._delivered_early
         self._callbacks.report_evaluation(measured)
-        return {f"eval/{name}": value for name, value in measured.items()}
+        return {f"eval/{name}": value for name, value in measured.items()} | {"time/evaluation": seconds}
 
     def _save_what_is_whole(self) -> None:
         step, layout = self._state.global_step, self._parts.learner.layout

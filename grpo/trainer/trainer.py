@@ -21,9 +21,10 @@ from grpo.models.weights import whole_shape
 from grpo.rewards.config import RewardConfig
 from grpo.runtime.config import validate
 from grpo.runtime.console import say
-from grpo.runtime.disk import DiskUse, checkpoints_added, times_due
+from grpo.runtime.disk import DiskUse, checkpoints_added
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import follow_umask, json_line, write_text, written_aside
+from grpo.runtime.progress import times_due
 from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.tracking import tracking
 from grpo.trainer import hub
