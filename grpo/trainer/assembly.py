@@ -136,7 +136,7 @@ class Assembly:
 
     def _check_columns(self, table: Table) -> None:
         for reward in self._rewards:
-            reward.check([*table.columns, *self._episodes.columns_added], table.name)
+            reward.check([*table.columns, *self._episodes.columns_added], table.name, table.prompt_column)
 
     def _check(self, check_folder: Callable[[], dict[str, Any] | None]) -> tuple[Precision, int, int]:
         """Returns what the other ranks need of it: the precision, the longest sequence, and `max_steps`."""

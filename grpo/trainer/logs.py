@@ -48,6 +48,7 @@ def rollout_rows(groups: Sequence[GroupBufferEntry], step: int, max_tokens: int)
                 "group_id": group.group_id,
                 "prompt_id": group.prompt_id,
                 "prompt": response.prompt,
+                "string_prompt": response.string_prompt,
                 "completion": response.text,
                 "reward": response.reward,
                 "advantage": advantage,

@@ -16,6 +16,7 @@ from grpo.trainer.assembly import Parts
 from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.display import Display
 from grpo.trainer.logs import batch_metrics, rollout_rows
+from grpo.trainer.reward_shape import shape_state
 from grpo.trainer.rollouts import measure, running_rollouts, state_for_rewards
 
 
@@ -186,6 +187,7 @@ class Loop:
                 "model": describe_model(self._parts.learner.policy.model, self._parts.tokenizer),
                 "learner": self._parts.learner.state_dict(),
                 "scheduler": self._scheduler_at_step_end,
+                **shape_state(self._config),
             }
             checkpoints.save(
                 step, state, keep=None if self._parts.learner.is_skipping else self._config.save_total_limit

@@ -33,6 +33,7 @@ from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.config import GRPOConfig
 from grpo.trainer.loop import Loop
 from grpo.trainer.resuming import check_edits, checkpoint_to_resume
+from grpo.trainer.reward_shape import keep_shape
 from grpo.trainer.rollouts import measure, running_rollouts
 from grpo.trainer.trl.translation import quantization_settings
 
@@ -281,6 +282,8 @@ class GRPOTrainer:
             self._parts.scheduler.load_state_dict(saved["scheduler"])
             self._parts.learner.load_state_dict(saved["learner"])
             state.global_step, state.epoch = checkpoint.step, self._parts.source.epoch
+            keep_shape(saved, self.args, self.processing_class)
+            self._built_from["data"]["chat"] = self.args.data.chat
             self._trained_with = saved["config"]
             self._folder.checkpoints.go_on_from(checkpoint.step)
             say(f"Resuming from {checkpoint.path}.")
