@@ -16,7 +16,7 @@ from grpo.control.metrics import show
 from grpo.control.tasks import set_tasks
 from grpo.curriculum import config as curriculum
 from grpo.curriculum.space import Space
-from grpo.runtime.config import check_unchanged
+from grpo.runtime.config import check_keys_given, check_unchanged
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.runtime.extras import require
@@ -38,6 +38,7 @@ def train(config: GymConfig) -> None:
     """Every rank calls it."""
     require("control", "gymnasium", *export.MODULES)
     check_installed(config.report_to)
+    check_keys_given(config)
     from grpo.control.gym_env import GymEnv, evaluate
 
     torch.set_num_threads(config.cpu_threads)
@@ -118,7 +119,7 @@ class _Run:
         run_id = folder.facts()["run_id"] if loop.steps else uuid.uuid4().hex[:12]
         folder.describe(self._settings, {"run_id": run_id, "versions": versions("torch", "gymnasium"), **facts})
         name = config.run_name or folder.path.name
-        with tracking(config.report_to, folder.path, run_id, name, self._settings) as self._track, self._bar:
+        with tracking(config.report_to, folder.path, run_id, name, self._settings, history) as self._track, self._bar:
             # Before training, or where an interrupt cut an evaluation short.
             if (not loop.steps or self._is_due(config.eval_steps)) and not any(
                 row["step"] == loop.steps and "eval/return" in row for row in history

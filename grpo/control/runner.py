@@ -54,6 +54,7 @@ class OffPolicyRunner:
         self.env, self.alg = env, self._loop.learner
         self._run_id, self._written = uuid.uuid4().hex[:12], list[Path]()
         self._is_resuming = False
+        self._history: list[dict[str, Any]] = []  # the rows that the tracker has had
         self._groups = [config.obs_groups.policy, config.obs_groups.critic or config.obs_groups.policy]
 
     @property
@@ -125,7 +126,8 @@ class OffPolicyRunner:
                 show(bar, row := loop.take_metrics() | loop.log_choices(folder))
                 if folder:
                     folder.append_metrics(row)
-                    track(row | {"step": loop.iteration, "Perf/total_steps": loop.steps})
+                    self._history.append(_by_iteration(row))
+                    track(self._history[-1])
             if config.save_interval and loop.iteration % config.save_interval == 0 and loop.iteration != last:
                 self._save_in_log_dir()
 
@@ -137,11 +139,11 @@ class OffPolicyRunner:
                 disk_use = loop.disk_use(iterations, saves, config.save_total_limit, len(self._written))
                 disk_use.check(folder.path, "save_interval")
                 if self._is_resuming:
-                    folder.rewind(loop.steps)
+                    self._history = [_by_iteration(row) for row in folder.rewind(loop.steps)]
                 self._is_resuming = False
                 settings = config.model_dump(mode="json")
                 track = stack.enter_context(
-                    tracking(self._loggers, folder.path, self._run_id, folder.path.name, settings)
+                    tracking(self._loggers, folder.path, self._run_id, folder.path.name, settings, self._history)
                 )
             bar = stack.enter_context(StepBar(loop.steps, loop.steps + iterations * loop.steps_per_iteration))
             loop.run(iterations, after_each, self._save_in_log_dir, at_random_lengths)
@@ -155,6 +157,11 @@ class OffPolicyRunner:
         self._written = [*(earlier for earlier in self._written if earlier != path), path]
         while len(self._written) > (self._config.save_total_limit or len(self._written)):
             self._written.pop(0).unlink(missing_ok=True)
+
+
+def _by_iteration(row: dict[str, Any]) -> dict[str, Any]:
+    """A row of metrics as rsl_rl gives it to a tracker."""
+    return row | {"step": row["iteration"], "Perf/total_steps": row["step"]}
 
 
 def _verify(path: Path) -> None:

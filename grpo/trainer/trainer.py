@@ -19,7 +19,7 @@ from grpo.models.config import LoadingConfig
 from grpo.models.saving import save_pretrained
 from grpo.models.weights import whole_shape
 from grpo.rewards.config import RewardConfig
-from grpo.runtime.config import validate
+from grpo.runtime.config import check_keys_given, validate
 from grpo.runtime.console import say
 from grpo.runtime.disk import DiskUse, checkpoints_added
 from grpo.runtime.errors import UserError
@@ -94,6 +94,8 @@ class GRPOTrainer:
         rewards = config.rewards if reward_funcs is None else _as_rewards(reward_funcs)
         # A config that named only some of the rewards would repeat a different run.
         config.rewards = [] if any(map(callable, rewards)) else rewards
+        for settings in (config, *(reward for reward in rewards if isinstance(reward, RewardConfig))):
+            check_keys_given(settings)
         self._folder = RunFolder(config.output_dir)
         model = config.model if model is None else model
         given = Given(model, rewards, train_dataset, eval_dataset, processing_class, peft_config, tools, env_factory)
@@ -208,7 +210,7 @@ class GRPOTrainer:
             folder.describe(settings, {"run_id": run_id, **self._parts.facts, "changes": changes})
             self._trained_with = settings
             name = config.run_name or folder.path.name
-            with tracking(config.report_to, folder.path, run_id, name, settings) as track:
+            with tracking(config.report_to, folder.path, run_id, name, settings, state.log_history) as track:
                 Loop(self._parts, folder, self._callbacks, track).run(finish=self._finish)
         say(f"The trained model is in {folder.final}.")
         losses = [row["loss"] for row in state.log_history if row["step"] > first_step and row["loss"] is not None]
