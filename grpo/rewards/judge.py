@@ -16,7 +16,7 @@ import aiohttp
 
 from grpo.rewards.config import JudgeConfig
 from grpo.rewards.service import Arguments, Outcome, Service
-from grpo.rewards.text import as_messages
+from grpo.rewards.text import as_logged, as_messages
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.event_loop import BackgroundLoop
@@ -163,9 +163,10 @@ class Judge(Service):
 
     async def _score_group(self, group: Arguments) -> Outcome:
         columns = {name: group[name][0] for name in self.columns}
-        keys = [json.dumps(completion) for completion in group["completions"]]
+        completions = list(map(as_logged, group["completions"]))  # a tool's result can be any object
+        keys = [json.dumps(completion) for completion in completions]
         # Equal responses are graded once, so that the judge's noise cannot part them.
-        distinct = dict(zip(keys, group["completions"], strict=True))
+        distinct = dict(zip(keys, completions, strict=True))
         requests = (self._request(group["prompts"][0], completion, columns) for completion in distinct.values())
         graded = dict(zip(distinct, await asyncio.gather(*map(self._grade, requests)), strict=True))
         scores, notes = zip(*(graded[key] for key in keys), strict=True)
