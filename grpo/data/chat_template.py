@@ -1,5 +1,6 @@
-"""Gives a tokenizer the user's own chat template."""
+"""Gives a tokenizer the user's own chat template, and finds what a template leaves out."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,10 @@ from grpo.data.config import DataConfig
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import open_text
+
+_MARK = "grpo7shown"
+
+Messages = list[dict[str, Any]]
 
 
 def set_chat_template(tokenizer: Any, config: DataConfig) -> None:
@@ -16,6 +21,23 @@ def set_chat_template(tokenizer: Any, config: DataConfig) -> None:
     for name in config.chat_template_kwargs:
         if name not in str(tokenizer.chat_template or ""):
             warn(f"data.chat_template_kwargs: the model has no chat template that mentions {name!r}.")
+
+
+def role_left_out(prompt: Messages, text: str, render: Callable[[Messages], str]) -> str | None:
+    """A role whose last message is not in `text`, the rendered prompt, as when the template does not know the role.
+
+    A template may trim or escape a message, so one that is not there as written is tried again with a plain word.
+    """
+    last_of_role = {turn["role"]: index for index, turn in enumerate(prompt)}
+    for role, index in last_of_role.items():
+        content = prompt[index]["content"]
+        if role == "assistant" or not isinstance(content, str) or content.strip() in text:
+            continue
+        marked = list(prompt)
+        marked[index] = prompt[index] | {"content": _MARK}
+        if _MARK not in render(marked).lower():
+            return str(role)
+    return None
 
 
 def _read(given: str) -> str:

@@ -65,9 +65,14 @@ class DataConfig(Section):
     eval_path: str | None = None
     """The held-out set, in any form that `path` takes."""
     eval_split: str | None = None
-    """The held-out split of the Hub data set at `eval_path`, or else at `path`."""
+    """The held-out split of the Hub data set or folder at `eval_path`, or else at `path`."""
     eval_size: NonNegativeInt | None = None
     """Rows to hold out of the training data; with a separate held-out set, the most of it to use. 0: none."""
+
+    @property
+    def held_out_split(self) -> str:
+        """The split to read of a separate held-out set. One that has a single split needs no name."""
+        return self.eval_split or ("test" if self.eval_path == self.path else "auto")
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -102,7 +107,7 @@ class EvalDataConfig(DataConfig):
         """The path and the split."""
         if not (path := self.eval_path or self.path):
             raise UserError("There is no data to evaluate on. Set data.path to a file or a Hub id.")
-        return path, self.eval_split or ("test" if self.eval_path else self.split)
+        return path, self.held_out_split if self.eval_path or self.eval_split else self.split
 
 
 class PreferenceConfig(EvalDataConfig):

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from grpo.data.config import DataConfig
+from grpo.data.old_folders import check_same_files
 from grpo.data.sources import read_rows
 from grpo.data.splits import open_tables
 from grpo.runtime.errors import UserError
@@ -135,3 +136,27 @@ def test_a_bad_row_is_named_by_its_file_and_line(tmp_path):
     (tmp_path / "b.csv").write_text("prompt,answer\nq,1\n,2\n")
     with pytest.raises(UserError, match=r"b\.csv, line 3: 'prompt' is empty"):
         open_tables(DataConfig(path=tmp_path))
+
+
+def test_a_run_that_read_a_folder_through_datasets_gets_the_same_rows(tmp_path):
+    folder = tmp_path / "data"
+    write(folder, "train-10.jsonl", "train-9.jsonl", "train.jsonl", "more/train.jsonl", "test.jsonl")
+    check_same_files(DataConfig(path=folder, eval_split="test"))
+    before = datasets.load_dataset(str(folder), split="train", cache_dir=str(tmp_path / "cache"))
+    assert prompts(folder) == list(before["prompt"])
+
+
+@pytest.mark.parametrize(
+    ("names", "files", "message"),
+    [
+        (["a.jsonl", "b.jsonl", "c.csv"], "[a.jsonl, b.jsonl]", r"It skipped .*c\.csv"),
+        (["a_train.jsonl", "train.jsonl"], "[train.jsonl, a_train.jsonl]", r"They are now .*a_train\.jsonl"),
+    ],
+)
+def test_a_run_that_would_get_other_rows_is_told_what_to_do(tmp_path, names, files, message):
+    write(tmp_path, *names)
+    for config in (DataConfig(path=tmp_path), DataConfig(mixture=[{"path": tmp_path, "split": "train[:1]"}])):
+        with pytest.raises(UserError, match=message):
+            check_same_files(config)
+    (tmp_path / "README.md").write_text(f"---\nconfigs:\n- {{config_name: default, data_files: {files}}}\n---\n")
+    check_same_files(DataConfig(path=tmp_path))
