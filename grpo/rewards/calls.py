@@ -2,39 +2,56 @@
 
 import asyncio
 import inspect
-import re
 import traceback
 from collections.abc import Awaitable, Coroutine, Mapping
 from functools import partial
 from typing import Any
 
 from grpo.rewards.functions import Reward
+from grpo.rewards.misreading import is_misreading, misreadings
 from grpo.rewards.service import Arguments, Outcome
 
-# What Python says to `text[0]["content"]` and `text[0].get("content")`, also where the text is empty.
-_MISUSED_STRING = re.compile("string indices must be integers|string index out of range|'str' object has no attribute")
+Called = Outcome | Coroutine[Any, Any, Outcome]  # the latter if the function is asynchronous
 
 
-def call_function(reward: Reward, arguments: Arguments) -> Outcome | Coroutine[Any, Any, Outcome]:
-    """Returns a coroutine if the function does. Only an interrupt is raised."""
-    assert callable(reward.function)
-    outcome = Outcome()
-    bound = _bound_names(reward.function) | _built_in_options(reward)
-    offered = {
-        **arguments,
-        "log_metric": lambda name, value: outcome.metrics.append((str(name), float(value))),
-        "log_extra": lambda column, values: outcome.extras.setdefault(str(column), []).extend(values),
-    }
-    keywords = {name: value for name, value in offered.items() if name not in bound and reward.accepts(name)}
-    try:
-        result = reward.function(**{**keywords, **reward.options})
-        if inspect.isawaitable(result):
-            return _awaited(result, outcome, arguments)
-        return _with_scores(result, outcome, arguments)
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # such as SystemExit, or math-verify's timeout
-        return _failure(error, arguments)
+class Caller:
+    """Calls one reward function, a group at a time. Only an interrupt is raised."""
+
+    def __init__(self, reward: Reward) -> None:
+        assert callable(reward.function)
+        self._reward = reward
+        self._function = reward.function
+        self._fixed = _bound_names(reward.function) | _built_in_options(reward)
+        self._is_watched = not reward.is_built_in
+
+    def __call__(self, arguments: Arguments) -> Called:
+        if not (self._is_watched and _has_strings(arguments)):
+            return self._call(arguments)
+        # Once, since a function that reads messages inside `try` would give its fallback score for the whole run.
+        self._is_watched = False
+        with misreadings() as raised:
+            called = self._call(arguments)
+        if raised and isinstance(called, Outcome) and len(set(called.scores)) == 1:
+            called.wants_messages = True
+        return called
+
+    def _call(self, arguments: Arguments) -> Called:
+        outcome = Outcome()
+        offered = {
+            **arguments,
+            "log_metric": lambda name, value: outcome.metrics.append((str(name), float(value))),
+            "log_extra": lambda column, values: outcome.extras.setdefault(str(column), []).extend(values),
+        }
+        keywords = {name: offered[name] for name in offered if name not in self._fixed and self._reward.accepts(name)}
+        try:
+            result = self._function(**{**keywords, **self._reward.options})
+            if inspect.isawaitable(result):
+                return _awaited(result, outcome, arguments)
+            return _with_scores(result, outcome, arguments)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # such as SystemExit, or math-verify's timeout
+            return _failure(error, arguments)
 
 
 async def _awaited(result: Awaitable[Any], outcome: Outcome, arguments: Arguments) -> Outcome:
@@ -72,16 +89,11 @@ def _with_scores(result: Any, outcome: Outcome, arguments: Arguments) -> Outcome
 
 
 def _failure(error: BaseException, arguments: Arguments) -> Outcome:
-    got_strings = any(isinstance(one, str) for one in arguments["completions"])
     return Outcome(
         failure=f"it raised:\n{''.join(traceback.format_exception(error)).rstrip()}",
-        wants_messages=got_strings and _read_string_as_messages(error),
+        wants_messages=_has_strings(arguments) and is_misreading(error),
     )
 
 
-def _read_string_as_messages(error: BaseException) -> bool:
-    """Whether it misused a string in code that names a message's keys. Parsing a response can raise the same errors."""
-    if not _MISUSED_STRING.match(str(error)):
-        return False
-    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
-    return any(key in frame.f_code.co_consts for key in ("content", "role"))
+def _has_strings(arguments: Arguments) -> bool:
+    return any(isinstance(one, str) for one in arguments["completions"])

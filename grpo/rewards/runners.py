@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from grpo.rewards.calls import call_function
+from grpo.rewards.calls import Called, Caller
 from grpo.rewards.functions import Reward
 from grpo.rewards.service import Arguments, Outcome
 from grpo.runtime.console import warn
@@ -37,7 +37,8 @@ class LocalRunner:
     A coroutine is cancelled at its timeout. Nothing can stop a plain function, so its overrun is only reported.
     """
 
-    def __init__(self, on_thread: OnThread) -> None:
+    def __init__(self, rewards: Sequence[Reward], on_thread: OnThread) -> None:
+        self._callers = {reward.name: Caller(reward) for reward in rewards}
         self._on_thread = on_thread
         # Without a bound, calls would spend their time in the queue of the user's own client.
         self._async_places = asyncio.Semaphore(_ASYNC_CALLS_AT_ONCE)
@@ -46,16 +47,16 @@ class LocalRunner:
     async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome:
         if inspect.iscoroutinefunction(reward.function):
             async with self._async_places:
-                return await _finished(call_function(reward, _own_copy(arguments)), timeout)
+                return await _finished(self._callers[reward.name](_own_copy(arguments)), timeout)
         called = await self._on_thread(partial(self._call, reward, arguments, timeout))
         if isinstance(called, Outcome):
             return called
         async with self._async_places:
             return await _finished(called, timeout)
 
-    def _call(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome | Coroutine[Any, Any, Outcome]:
+    def _call(self, reward: Reward, arguments: Arguments, timeout: float) -> Called:
         with reported_if_longer(timeout, partial(self._report_overrun, reward.name, timeout)):
-            return call_function(reward, _own_copy(arguments))
+            return self._callers[reward.name](_own_copy(arguments))
 
     def _report_overrun(self, name: str, timeout: float) -> None:
         if name not in self._overran:
@@ -66,7 +67,7 @@ class LocalRunner:
             )
 
 
-async def _finished(called: Outcome | Coroutine[Any, Any, Outcome], timeout: float) -> Outcome:
+async def _finished(called: Called, timeout: float) -> Outcome:
     if isinstance(called, Outcome):
         return called
     try:
@@ -104,7 +105,7 @@ class ProcessRunner:
         self._idle: list[_Worker] = []
         self._started: set[_Worker] = set()
         self._closed = False
-        self._callers = ThreadPoolExecutor(processes, "grpo-reward")
+        self._threads = ThreadPoolExecutor(processes, "grpo-reward")
         # All at once: one started on demand would keep the first step waiting for its imports.
         with ThreadPoolExecutor(processes) as starters:
             self._idle.extend(starters.map(lambda _: self._start(), range(processes)))
@@ -112,7 +113,7 @@ class ProcessRunner:
             self.refused |= worker.refused
 
     async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome:
-        return await asyncio.wrap_future(self._callers.submit(self.call, reward, arguments, timeout))
+        return await asyncio.wrap_future(self._threads.submit(self.call, reward, arguments, timeout))
 
     def call(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome:
         try:
@@ -140,7 +141,7 @@ class ProcessRunner:
         return outcome
 
     def close(self) -> None:
-        self._callers.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
         with self._lock:
             self._closed = True
             for worker in self._started:

@@ -63,18 +63,20 @@ class Scorer:
     ) -> None:
         """`on_thread` runs the plain functions that stay in this process."""
         self._rewards = rewards
-        self._timeout = config.timeout
+        self.config = config
         # Copies, so that what they load is freed with this scorer.
         self._services = {one.name: copy(one.function) for one in rewards if isinstance(one.function, Service)}
         for name, service in self._services.items():
             service.open(name)
         self._to_close: list[ProcessRunner | Service] = [*self._services.values()]
         functions = [reward for reward in rewards if reward.name not in self._services]
-        self._runners: dict[str, Runner] = dict.fromkeys((one.name for one in functions), LocalRunner(on_thread))
+        local = LocalRunner(functions, on_thread)
+        self._runners: dict[str, Runner] = {reward.name: local for reward in functions}
         if for_workers := [one for one in functions if _runs_in_workers(one, config)]:
             self._start_workers(for_workers, config.processes)
         self._failures_in_a_row: Counter[str] = Counter()
         self._have_scored: set[str] = set()
+        self._told_of_shape: set[str] = set()
         self.names = [reward.name for reward in rewards]
         self.tally = Tally(self.names)
         self._reported: set[str] = set()
@@ -127,8 +129,12 @@ class Scorer:
             elif reward.name in self._services:
                 (outcome,) = await self._services[reward.name].score([conversations[place]])
             else:
-                outcome = await self._runners[reward.name].score(reward, groups[place].for_functions, self._timeout)
+                outcome = await self._runners[reward.name].score(
+                    reward, groups[place].for_functions, self.config.timeout
+                )
             outcome.scores = outcome.scores or [math.nan] * len(conversations[place]["completions"])
+            if outcome.wants_messages:
+                self._explain_shape(reward.name, outcome)
             self._watch_failures(reward.name, outcome)
             return outcome
 
@@ -142,18 +148,22 @@ class Scorer:
         for opened in self._to_close:
             opened.close()
 
+    def _explain_shape(self, name: str, outcome: Outcome) -> None:
+        """The run goes on if the function has worked on other groups, or may have handled the error on purpose."""
+        advice = (
+            f"The reward {name} reads a string as if it were a list of messages. Rewards get strings where a "
+            "row's prompt is a string. Use the string itself, or set data.chat to true to get messages."
+        )
+        if outcome.failure and name not in self._have_scored:
+            raise UserError(f"{advice} On its first group {outcome.failure}")
+        if name not in self._told_of_shape:
+            self._told_of_shape.add(name)
+            warn(advice if outcome.failure else f"{advice} It caught the error, and gave the whole group one score.")
+
     def _watch_failures(self, name: str, outcome: Outcome) -> None:
         failed = list(map(is_failure, outcome.scores))
         in_a_row = self._failures_in_a_row[name] = self._failures_in_a_row[name] + 1 if all(failed) else 0
         cause = outcome.failure or "it gave NaN or an infinite score"
-        if outcome.wants_messages:
-            advice = (
-                f"The reward {name} reads a string as if it were a list of messages. Rewards get strings where a "
-                "row's prompt is a string. Use the string itself, or set data.chat to true to get messages."
-            )
-            if name not in self._have_scored:  # else only some rows or responses are the cause
-                raise UserError(f"{advice} On its first group {cause}")
-            cause = f"{cause}\n{advice}"
         if not all(failed):
             self._have_scored.add(name)
         if in_a_row >= MAX_FAILURES_IN_A_ROW:

@@ -16,7 +16,7 @@ class Outcome:
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
     failure: str | None = None
-    wants_messages: bool = False  # it failed by reading a string as a list of messages
+    wants_messages: bool = False  # it read a string as messages, and either failed or hid the error
 
 
 class Service(ABC):

@@ -7,26 +7,25 @@ import sys
 from multiprocessing.connection import Connection
 from typing import Any
 
-from grpo.rewards.calls import call_function
-from grpo.rewards.functions import Reward
+from grpo.rewards.calls import Caller
 from grpo.rewards.service import Outcome
 from grpo.runtime.errors import brief
 
 
 def serve(connection: Connection) -> None:
     """Takes the rewards and answers with those it could not load; then answers each call with its outcome."""
-    rewards: dict[str, Reward] = {}
+    callers: dict[str, Caller] = {}
     refused: dict[str, str] = {}
     for name, pickled in connection.recv().items():
         try:
-            rewards[name] = pickle.loads(pickled).imported()
+            callers[name] = Caller(pickle.loads(pickled).imported())
         except Exception as error:
             refused[name] = brief(error)
     connection.send(refused)
     loop = asyncio.new_event_loop()  # one for every call: an API client stays bound to the loop it first saw
     while True:
         name, arguments = connection.recv()
-        called = call_function(rewards[name], pickle.loads(arguments))
+        called = callers[name](pickle.loads(arguments))
         outcome = called if isinstance(called, Outcome) else loop.run_until_complete(called)
         outcome.extras = json.loads(json.dumps(outcome.extras, default=_plain, skipkeys=True))
         sys.stdout.flush()

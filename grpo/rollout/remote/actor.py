@@ -26,6 +26,7 @@ from grpo.rollout.vllm.assembly import managed_host
 from grpo.rollout.vllm.plan import Plan, find_program
 from grpo.rollout.vllm.server import Server
 from grpo.rollout.worker import as_response, continuation
+from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.records import Task
 
@@ -69,6 +70,8 @@ class RolloutActor:
         """By default every function runs in a process: Ray keeps the main thread, without which signals fail."""
         rewards = [cloudpickle.loads(reward).imported() for reward in self._setup.rewards]
         scoring = self._setup.scoring.model_copy(update={"workers": self._setup.scoring.processes})
+        if not scoring.workers and any(callable(one.function) and not one.is_built_in for one in rewards):
+            warn("With scoring.workers 0, rewards on a Ray worker have no signals, which math-verify needs.")
         return Scorer(rewards, scoring, self._on_reward_thread)
 
     async def _on_reward_thread(self, call: Callable[[], Any]) -> Any:
