@@ -4,21 +4,19 @@ Learning itself lowers the entropy, flattens groups and saturates rewards. So th
 where a symptom is also a sign of success they ask what the reward is doing.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any
 
-from grpo.runtime.config import flatten
+from grpo.evaluation.history import ROUNDING, SHORTEST_WINDOW, History, Row, mean, values
+from grpo.runtime.numbers import significant, told_apart
 
-Row = Mapping[str, Any]
-
-_GROUPS_IN_A_WINDOW, _SHORTEST_WINDOW = 40, 3
-_NEARLY_ALL, _MOST = 0.9, 0.5
+_NEARLY_ALL = 0.9
+_MOST = 0.5
 _ENTROPY_LEFT = 0.1
 _GAP = 0.1  # five times bf16's rounding
-_ROUNDING = 1e-9
+_FLAT_IN_A_ROW = 16  # the groups after which a run that has had no others is told so
+_FEWEST_GROUPS = 8  # at each end of a fall in the training reward
 
 
 @dataclass(frozen=True)
@@ -33,81 +31,57 @@ class Diagnosis:
 
 def diagnose(rows: Iterable[Row], config: Mapping[str, Any]) -> list[Diagnosis]:
     """What holds at the last row."""
-    history = _History(config)
-    for row in rows:
-        history.add(row)
-    return history.diagnoses()
+    return judge(History(config, rows))
 
 
-def diagnose_whole_run(rows: Iterable[Row], config: Mapping[str, Any]) -> list[Diagnosis]:
+def diagnose_whole_run(rows: Sequence[Row], config: Mapping[str, Any]) -> list[Diagnosis]:
     """What held at any row: once each, with the evidence on which it arose and the last step at which it held."""
-    history, found = _History(config), dict[str, Diagnosis]()
+    run = History(config)
+    found: dict[str, Diagnosis] = {}
     for row in rows:
-        history.add(row)
-        for one in history.diagnoses():
+        run.add(row)
+        for one in judge(run, is_over=row is rows[-1]):
             found[one.name] = replace(found.get(one.name, one), last_step=one.last_step)
     return list(found.values())
 
 
-def window(config: Mapping[str, Any]) -> int:
-    """The number of steps that are judged together. Nothing is diagnosed sooner."""
-    groups_per_step = flatten(config).get("rollout.prompts_per_step") or 1
-    return max(_SHORTEST_WINDOW, math.ceil(_GROUPS_IN_A_WINDOW / groups_per_step))
+def judge(run: History, is_over: bool = False) -> list[Diagnosis]:
+    """What holds now. `is_over` says that no more steps will come, even if the run is short of `max_steps`."""
+    if not run.steps:
+        return []
+    step = run.steps[-1]["step"]
+    checks = [_reward_falls, _held_out_falls]
+    if run.has_a_window:
+        checks = [*_CHECKS_OF_A_WINDOW, *checks]
+    elif is_over or step == run.settings.get("max_steps") or _has_only_flat_groups(run):
+        checks = [_flat_groups, *checks]
+    return [replace(one, first_step=step, last_step=step) for check in checks for one in check(run)]
 
 
-class _History:
-    """A check reads only windows of it, so that judging every step of a run takes linear time."""
-
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.settings = flatten(config)
-        self.groups_per_step, self.window = self.settings.get("rollout.prompts_per_step") or 1, window(config)
-        self.steps: list[Row] = []
-        # The best evaluation and the latest, each with the number of steps before it.
-        self.best: tuple[Row, int] | None = None
-        self.latest: tuple[Row, int] | None = None
-
-    def add(self, row: Row) -> None:
-        if "reward" in row:
-            self.steps.append(row)
-        if row.get("eval/reward") is not None:
-            self.latest = row, len(self.steps)
-            if not self.best or row["eval/reward"] >= self.best[0]["eval/reward"]:
-                self.best = self.latest
-
-    def diagnoses(self) -> list[Diagnosis]:
-        if len(self.steps) < self.window:
-            return []
-        step = self.steps[-1]["step"]
-        return [replace(one, first_step=step, last_step=step) for check in _CHECKS for one in check(self)]
-
-    @property
-    def first(self) -> list[Row]:
-        return self.steps[: self.window]
-
-    @property
-    def recent(self) -> list[Row]:
-        return self.steps[-self.window :]
-
-    @property
-    def reward_names(self) -> list[str]:
-        names = (name for name in self.steps[-1] if name.startswith("rewards/") and name.endswith("/failures"))
-        return [name.removeprefix("rewards/").removesuffix("/failures") for name in names]
-
-    def setting(self, key: str) -> str:
-        return f"{key} (now {self.settings[key]})" if self.settings.get(key) is not None else key
-
-    def has_risen(self, before: Sequence[Row], after: Sequence[Row]) -> bool:
-        """The training reward, by two standard errors. The unit is the group, whose responses are not independent."""
-        error = math.hypot(
-            *(_mean(rows, "reward_std") / math.sqrt(len(rows) * self.groups_per_step) for rows in (before, after))
-        )
-        return _mean(after, "reward") - _mean(before, "reward") > 2 * error + _ROUNDING
+def doubts(run: History) -> Iterator[str]:
+    """Falls too small for a diagnosis, which still keep a run from being called healthy."""
+    if run.evaluations and run.evaluations[-1]["eval/reward"] < run.evaluations[0]["eval/reward"] - ROUNDING:
+        before, after = told_apart([run.evaluations[0]["eval/reward"], run.evaluations[-1]["eval/reward"]])
+        yield f"the held-out reward fell from {before} to {after}, which may be noise"
+    early, late = run.ends(0, len(run.steps))
+    if run.has_fallen(early, late):
+        before, after = _rewards(early, late)
+        cause = "the curriculum's choice of prompts" if _chooses_prompts(run) else "noise"
+        yield f"the mean training reward fell from {before} to {after}, which may be {cause}"
 
 
-def _flat_groups(run: _History) -> Iterator[Diagnosis]:
-    if not (share := _mean(run.recent, "frac_reward_zero_std")) >= _NEARLY_ALL:
+def _has_only_flat_groups(run: History) -> bool:
+    return len(run.steps) * run.groups_per_step >= _FLAT_IN_A_ROW and mean(run.steps, "frac_reward_zero_std") == 1
+
+
+def _flat_groups(run: History) -> Iterator[Diagnosis]:
+    share = mean(run.recent, "frac_reward_zero_std")
+    if not share >= _NEARLY_ALL:
         return
-    if run.has_risen(run.first, run.recent):
+    early, late = run.ends(0, len(run.steps))
+    if run.has_fallen(run.best_window or early, late):
+        remedy = f"The policy has settled on worse answers than it gave before. {_train_more_gently(run)}"
+    elif run.has_risen(early, late):
         remedy = (
             "The policy has settled. If its answers are right, stop, or give data.path harder prompts. If not, "
             f"lower {run.setting('optim.learning_rate')}."
@@ -117,19 +91,23 @@ def _flat_groups(run: _History) -> Iterator[Diagnosis]:
             "The prompts are too hard or too easy, or the reward is too coarse. Give partial credit, or raise "
             f"{run.setting('rollout.group_size')} or {run.setting('rollout.temperature')}."
         )
+    if share < 1:  # or a filter would find no group to put in a flat one's place
+        group_filter = run.settings.get("rollout.group_filter", "none")
+        if group_filter == "none":
+            remedy += " rollout.group_filter: not_flat replaces flat groups."
+        elif sum(values(run.recent, "group_filter/overruled")):
+            remedy += f" The filter would replace more of them with a higher {run.setting('rollout.max_resamples')}."
     yield Diagnosis(
         "flat_groups",
         "Nearly all groups are flat",
         f"In {_span(run.recent)}, {share:.0%} of groups had equal rewards, which give no advantage. "
-        f"The mean reward was {_mean(run.recent, 'reward'):.3g}.",
-        f"{remedy} rollout.group_filter: not_flat replaces flat groups.",
+        f"The mean reward was {significant(mean(run.recent, 'reward'), 3)}.",
+        remedy,
     )
 
 
-def _cut_off(run: _History) -> Iterator[Diagnosis]:
-    share, lately = (
-        _mean(rows, "completions/clipped_ratio") for rows in (run.recent, run.recent[-(run.window // 2) :])
-    )
+def _cut_off(run: History) -> Iterator[Diagnosis]:
+    share, lately = (mean(rows, "completions/clipped_ratio") for rows in (run.recent, run.recent[-(run.window // 2) :]))
     if share > _MOST and lately > _MOST:  # a policy may be learning to finish in time
         yield Diagnosis(
             "cut_off",
@@ -140,36 +118,35 @@ def _cut_off(run: _History) -> Iterator[Diagnosis]:
         )
 
 
-def _entropy_collapse(run: _History) -> Iterator[Diagnosis]:
+def _entropy_collapse(run: History) -> Iterator[Diagnosis]:
     if len(run.steps) < 2 * run.window:
         return
     # At a high rate it is gone within the first window.
-    start, now = _mean(run.steps[:_SHORTEST_WINDOW], "entropy"), _mean(run.recent, "entropy")
-    before = run.steps[-2 * run.window : -run.window]
-    if now < _ENTROPY_LEFT * start and not run.has_risen(before, run.recent):
+    start, now = mean(run.steps[:SHORTEST_WINDOW], "entropy"), mean(run.recent, "entropy")
+    if now < _ENTROPY_LEFT * start and not run.has_risen(run.previous, run.recent):
+        before, after = _rewards(run.previous, run.recent)
         yield Diagnosis(
             "entropy_collapse",
             "The entropy is collapsing",
             f"It fell from {start:.3g} at the start to {now:.3g} in {_span(run.recent)}, and the reward has stopped "
-            f"rising ({_mean(before, 'reward'):.3g}, then {_mean(run.recent, 'reward'):.3g}).",
+            f"rising ({before}, then {after}).",
             f"Unless the task is solved, lower {run.setting('optim.learning_rate')}, or raise "
             f"{run.setting('loss.entropy_coef')} or {run.setting('loss.beta')}.",
         )
 
 
-def _drift(run: _History) -> Iterator[Diagnosis]:
+def _drift(run: History) -> Iterator[Diagnosis]:
     limit = _GAP / min(run.settings.get("rollout.temperature") or 1, 1)  # it divides the logits' rounding too
-    if not (gap := _mean(run.recent, "sampling/logprob_gap")) > limit:
+    gap = mean(run.recent, "sampling/logprob_gap")
+    if not gap > limit:
         return
-    if (staleness := _mean(run.recent, "staleness/mean")) > 0:
+    staleness = mean(run.recent, "staleness/mean")
+    if staleness > 0:
         cause = f"Groups were {staleness:.1f} versions old on average."
         remedy = f"Lower {run.setting('rollout.max_staleness')} or {run.setting('optim.learning_rate')}."
     else:
         cause = "No group was stale, so the two compute the same weights differently."
-        remedy = (
-            f"Set {run.setting('precision')} to fp32. With vLLM, take any quantization out of "
-            "rollout.vllm.extra_args, and use rollout.top_p or rollout.top_k only at a temperature of 1."
-        )
+        remedy = " ".join(_ways_to_compute_alike(run)) or "No setting explains that, so it may be a fault of grpo's."
     yield Diagnosis(
         "drift",
         "The sampler and the learner are drifting apart",
@@ -179,29 +156,48 @@ def _drift(run: _History) -> Iterator[Diagnosis]:
     )
 
 
-def _constant_rewards(run: _History) -> Iterator[Diagnosis]:
+def _ways_to_compute_alike(run: History) -> Iterator[str]:
+    if run.settings.get("rollout.vllm.extra_args"):
+        yield "Take any quantization out of rollout.vllm.extra_args."
+    if run.settings.get("precision") != "fp32":
+        yield f"Set {run.setting('precision')} to fp32."
+    if run.settings.get("rollout.engine") != "local":
+        yield f"If vLLM samples, see whether the gap stays with {run.setting('rollout.engine')} set to local."
+
+
+def _constant_rewards(run: History) -> Iterator[Diagnosis]:
     for name in run.reward_names:
-        if (value := _only_value(run.recent, name)) is None:
+        value = _only_value(run.recent, name)
+        if value is None:
             continue
-        # One that used to vary may have been mastered, as a format is.
-        if _only_value(run.first, name) == value or run.has_risen(run.recent, run.first):
-            yield Diagnosis(
-                f"constant_reward/{name}",
-                f"The reward {name} is constant",
-                f"It gave {value:.3g} to every response that it scored in {_span(run.recent)}, so it teaches nothing.",
-                "Read some responses beside what it expects of them. Mend it, or take it out of rewards.",
-            )
+        if _only_value(run.first, name) == value:
+            remedy = "Read some responses beside what it expects of them. "
+            if len(run.reward_names) > 1:
+                remedy += "Mend it, or take it out of rewards."
+            else:
+                remedy += "Mend it, or if it is right, give data.path prompts that the policy solves some of the time."
+        elif run.has_fallen(run.first, run.recent):
+            remedy = f"It varied before the training reward fell. {_train_more_gently(run)}"
+        else:
+            continue  # it may have been mastered, as a format is
+        yield Diagnosis(
+            f"constant_reward/{name}",
+            f"The reward {name} is constant",
+            f"It gave {significant(value, 3)} to every response that it scored in {_span(run.recent)}, "
+            "so it teaches nothing.",
+            remedy,
+        )
 
 
-def _missing_rewards(run: _History) -> Iterator[Diagnosis]:
+def _missing_rewards(run: History) -> Iterator[Diagnosis]:
     recent, size = run.recent, run.settings.get("rollout.group_size") or 2
     earlier = run.steps[-run.window - 1] if len(run.steps) > run.window else {}
     dropped = (recent[-1].get("groups/dropped/unscored") or 0) - (earlier.get("groups/dropped/unscored") or 0)
     # A dropped group may have had one score.
-    missing = _sum(recent, "rewards/missing") + dropped * (size - 1)
+    missing = sum(values(recent, "rewards/missing")) + dropped * (size - 1)
     share = missing / ((len(recent) * run.groups_per_step + dropped) * size)
     if share > _MOST:
-        failures = {name: _sum(recent, f"rewards/{name}/failures") for name in run.reward_names}
+        failures = {name: sum(values(recent, f"rewards/{name}/failures")) for name in run.reward_names}
         causes = ", ".join(f"{name} failed on {count:.0f}" for name, count in failures.items() if count)
         yield Diagnosis(
             "missing_rewards",
@@ -222,60 +218,88 @@ def _missing_rewards(run: _History) -> Iterator[Diagnosis]:
             )
 
 
-def _held_out_falls(run: _History) -> Iterator[Diagnosis]:
-    if not (run.best and run.latest):
+def _reward_falls(run: History) -> Iterator[Diagnosis]:
+    early, late = run.ends(0, len(run.steps))
+    early = run.best_window or early
+    if _chooses_prompts(run) or len(late) * run.groups_per_step < _FEWEST_GROUPS:
         return
-    (best, start), (latest, end) = run.best, run.latest
-    if not (span := min(run.window, (end - start) // 2)):
+    # Four errors and not two, since every step is judged, and against the luckiest of many windows.
+    if run.has_fallen(early, late, errors=4):
+        before, after = _rewards(early, late)
+        yield Diagnosis(
+            "reward_falls",
+            "The training reward has fallen",
+            f"Its mean was {before} in {_span(early)}, and {after} in {_span(late)}.",
+            "Unless the prompts have become harder or the reward stricter, training is undoing what the policy knew. "
+            f"{_train_more_gently(run)}",
+        )
+
+
+def _held_out_falls(run: History) -> Iterator[Diagnosis]:
+    if not run.evaluations:
         return
-    before, after = run.steps[start : start + span], run.steps[end - span : end]
-    prompts = (latest.get("eval/completions/count") or 1) / (run.settings.get("rollout.num_generations_eval") or 1)
-    error = math.hypot(*(row.get("eval/reward_std") or 0 for row in (best, latest))) / math.sqrt(prompts)
-    # Three errors and not two, since the best of many evaluations is partly luck.
-    if best["eval/reward"] - latest["eval/reward"] > 3 * error and run.has_risen(before, after):
+    latest = run.evaluations[-1]
+    # Three errors under the best and not two, since the best of many evaluations is partly luck.
+    if run.held_out_has_fallen(run.best_evaluation, latest, errors=3):
+        earlier = run.best_evaluation
+    elif run.held_out_has_fallen(run.evaluations[0], latest, errors=2):
+        earlier = run.evaluations[0]
+    else:
+        return
+    high, low = told_apart([earlier["eval/reward"], latest["eval/reward"]])
+    fall = f"From step {earlier['step']} to step {latest['step']} the held-out reward fell from {high} to {low}"
+    if prompts := run.held_out_prompts(latest):
+        fall += f" on {prompts} prompt{'s' * (prompts > 1)}"
+    early, late = run.ends_between(earlier, latest)
+    if run.has_risen(early, late):
+        before, after = _rewards(early, late)
         yield Diagnosis(
             "held_out_falls",
             "Training reward rises while held-out reward falls",
-            f"From step {best['step']} to step {latest['step']} the held-out reward fell from "
-            f"{best['eval/reward']:.3g} to {latest['eval/reward']:.3g}, while the training reward rose from "
-            f"{_mean(before, 'reward'):.3g} to {_mean(after, 'reward'):.3g}.",
+            f"{fall}, while the training reward rose from {before} to {after}.",
             "The policy is fitting these prompts, or a flaw in the reward. Give data.path more prompts, raise "
             f"{run.setting('loss.beta')}, or lower {run.setting('max_steps')}.",
+        )
+    else:
+        yield Diagnosis(
+            "held_out_falls",
+            "The held-out reward has fallen",
+            f"{fall}.",
+            f"Training has made the policy worse. {_train_more_gently(run)}",
         )
 
 
 # Causes come before their symptoms.
-_CHECKS: Sequence[Callable[[_History], Iterator[Diagnosis]]] = (
+_CHECKS_OF_A_WINDOW: Sequence[Callable[[History], Iterator[Diagnosis]]] = (
     _missing_rewards,
     _constant_rewards,
     _cut_off,
     _drift,
     _entropy_collapse,
     _flat_groups,
-    _held_out_falls,
 )
 
 
-def _values(rows: Sequence[Row], name: str) -> list[float]:
-    return [value for row in rows if (value := row.get(name)) is not None and math.isfinite(value)]
+def _train_more_gently(run: History) -> str:
+    return f"Start again with a lower {run.setting('optim.learning_rate')}, or a higher {run.setting('loss.beta')}."
 
 
-def _mean(rows: Sequence[Row], name: str) -> float:
-    """NaN where there is none, with which every comparison is false."""
-    return fmean(_values(rows, name) or [math.nan])
+def _chooses_prompts(run: History) -> bool:
+    """Whether a curriculum seeks prompts that are not yet solved, which lowers the training reward by design."""
+    return run.settings.get("curriculum.sampler", "uniform") != "uniform"
 
 
-def _sum(rows: Sequence[Row], name: str) -> float:
-    return sum(_values(rows, name))
+def _rewards(before: Sequence[Row], after: Sequence[Row]) -> list[str]:
+    return told_apart([mean(before, "reward"), mean(after, "reward")])
 
 
 def _only_value(rows: Sequence[Row], reward: str) -> float | None:
-    means, deviations = (_values(rows, f"rewards/{reward}/{figure}") for figure in ("mean", "std"))
+    means, deviations = (values(rows, f"rewards/{reward}/{figure}") for figure in ("mean", "std"))
     # One that applies to few prompts has shown too little to be judged.
-    if len(means) < len(rows) or max([max(means) - min(means), *deviations]) > _ROUNDING:
+    if len(means) < len(rows) or max([max(means) - min(means), *deviations]) > ROUNDING:
         return None
     return round(means[0], 8)
 
 
 def _span(rows: Sequence[Row]) -> str:
-    return f"steps {rows[0]['step']} to {rows[-1]['step']}"
+    return f"steps {rows[0]['step']} to {rows[-1]['step']}" if len(rows) > 1 else f"step {rows[0]['step']}"

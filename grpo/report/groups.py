@@ -62,6 +62,7 @@ def _groups(rows: Iterable[Row]) -> Iterator[Row]:
         step = f"step {first['step']}, " if "step" in first else ""
         yield {
             "title": f"{step}prompt {first.get('prompt_id')}",
+            "step": number(first.get("step")),
             "prompt": _text(first.get("prompt")),
             **_capped(map(_response, chain([first], members))),  # noqa: B031
         }
@@ -94,8 +95,24 @@ def _example(row: Row) -> Row:
     return {"title": f"example {row.get('id')}{subset}", "prompt": _text(row.get("prompt")), **_capped(responses)}
 
 
-def _capped(responses: Iterator[Row]) -> Row:
-    return {"responses": list(islice(responses, _RESPONSES)), "left_out": sum(1 for _ in responses)}
+def _capped(given: Iterator[Row]) -> Row:
+    """A large group loses responses from the middle of its ranking. The rest keep their order."""
+    responses = list(given)
+    places = range(len(responses))
+    missing = [place for place in places if responses[place]["reward"] is None]
+    cut_off = [place for place in places if responses[place].get("finish") == "length"]
+    ranked = _best_first(responses, "reward")
+    from_both_ends = chain.from_iterable(zip(ranked, reversed(ranked), strict=True))
+    # One of each kind that the page filters by, so that a filter judges the whole group.
+    wanted = chain(missing[:1], cut_off[:1], _best_first(responses, "truth")[:1], from_both_ends, missing)
+    kept = sorted(islice(dict.fromkeys(wanted), _RESPONSES))
+    return {"responses": [responses[place] for place in kept], "left_out": len(responses) - len(kept)}
+
+
+def _best_first(responses: Sequence[Row], score: str) -> list[int]:
+    """The places of those that have this score."""
+    places = (place for place, response in enumerate(responses) if response.get(score) is not None)
+    return sorted(places, key=lambda place: -responses[place][score])
 
 
 def _parts(scores: Row) -> Row:

@@ -1,24 +1,19 @@
 """The head of the page: how far each run has come, and its main figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from grpo.evaluation.diagnoses import Diagnosis, diagnose_whole_run, window
+from grpo.evaluation.diagnoses import Diagnosis, diagnose_whole_run, doubts
+from grpo.evaluation.history import History
 from grpo.report.runs import KINDS, Run
 from grpo.report.timing import duration
 from grpo.report.views import shown
+from grpo.runtime.numbers import told_apart
 
-# For each metric: its label, and the most rows that are averaged at each end.
-_CHANGES = {
-    "eval/reward": ("Held-out reward", 1),
-    "reward": ("Training reward", 5),
-    "completions/mean_length": ("Response length", 5),
-    "eval/return": ("Evaluation return", 1),
-    "Train/mean_reward": ("Training return", 1),
-}
+_STEPS_AVERAGED = 5  # at each end of a run
 _RESULTS = {
-    "reward": "Reward",
+    "reward": "Mean reward",
     "pass@1": "pass@1",
     "prompts": "Prompts",
     "accuracy": "Accuracy",
@@ -27,38 +22,96 @@ _RESULTS = {
 
 
 @dataclass(frozen=True)
+class Figure:
+    """A number in the head of the page, or a change in one. `basis` says what it was measured on, and when."""
+
+    title: str
+    value: str
+    basis: str = ""
+
+
+@dataclass(frozen=True)
 class Overview:
     run: Run
     description: str
-    figures: dict[str, str]
-    diagnoses: list[Diagnosis]
-    is_judged: bool
+    figures: list[Figure]
+    diagnoses: Sequence[Diagnosis] = ()
+    doubts: Sequence[str] = ()
+    is_judged: bool = False
 
 
 def overview(run: Run) -> Overview:
     subject = run.config.get("env" if run.kind == "sac" else "model")
     description = " · ".join(str(part) for part in (KINDS[run.kind], subject, _progress(run)) if part)
-    diagnoses = diagnose_whole_run(run.metrics, run.config) if run.kind == "grpo" else []
-    is_judged = len(run.series("reward")[0]) >= window(run.config)
-    return Overview(run, description, dict(_figures(run)), diagnoses, is_judged)
+    if run.kind == "sac":
+        return Overview(run, description, [*_sac_figures(run), *_training_time(run)])
+    if run.kind != "grpo":
+        return Overview(run, description, list(_results(run)))
+    history = History(run.config, run.metrics)
+    return Overview(
+        run,
+        description,
+        figures=[*_grpo_figures(run, history), *_training_time(run)],
+        diagnoses=diagnose_whole_run(run.metrics, run.config),
+        doubts=list(doubts(history)),
+        is_judged=history.has_a_window,
+    )
 
 
 def _progress(run: Run) -> str:
     if run.kind.startswith("eval"):
         return "finished" if run.results else "not finished"
-    step, last = (
-        run.metrics[-1]["step"] if run.metrics else 0,
-        run.config.get("max_steps", run.config.get("total_steps")),
-    )
-    return f"step {step:,}" + (f" of {shown(last)}" if last else "")
+    step = run.metrics[-1]["step"] if run.metrics else 0
+    last = run.config.get("max_steps", run.config.get("total_steps"))
+    if not last:
+        return f"step {step:,}"
+    # A callback may end a run early, which then has its result.
+    is_finished = step >= last or (run.path / "final").exists()
+    return f"step {step:,} of {shown(last)}" + ("" if is_finished else ", not finished")
 
 
-def _figures(run: Run) -> Iterator[tuple[str, str]]:
-    for name, (title, most) in _CHANGES.items():
-        if values := run.series(name)[1]:
-            span = max(1, min(most, len(values) // 2))
-            ends = [values[:span], values[-span:]][: len(values)]
-            yield title, " → ".join(shown(fmean(end)) for end in ends)
+def _grpo_figures(run: Run, history: History) -> Iterator[Figure]:
+    prompts = history.held_out_prompts(history.evaluations[-1]) if history.evaluations else 0
+    yield from _first_and_latest(run, "eval/reward", "Held-out reward", _mean_of(prompts, "prompt"))
+    for name, title in (("reward", "Training reward"), ("completions/mean_length", "Response length")):
+        steps, values = run.series(name)
+        if len(values) == 1:
+            yield Figure(title, shown(values[0]), f"mean of step {steps[0]:,}")
+        elif values:
+            span = min(_STEPS_AVERAGED, len(values) // 2)
+            change = _change(fmean(values[:span]), fmean(values[-span:]))
+            yield Figure(title, change, f"mean of the first and last {f'{span} steps' if span > 1 else 'step'}")
+
+
+def _sac_figures(run: Run) -> Iterator[Figure]:
+    episodes = _mean_of(run.config.get("eval_episodes"), "episode")
+    yield from _first_and_latest(run, "eval/return", "Evaluation return", episodes)
+    yield from _first_and_latest(run, "Train/mean_reward", "Training return", "mean of recent episodes")
+
+
+def _first_and_latest(run: Run, name: str, title: str, basis: str) -> Iterator[Figure]:
+    """With their steps, since training may have gone on past the latest."""
+    steps, values = run.series(name)
+    if len(steps) > 1:
+        yield Figure(title, _change(values[0], values[-1]), f"{basis}, at steps {steps[0]:,} and {steps[-1]:,}")
+    elif steps == [0]:
+        yield Figure(f"{title} before training", shown(values[0]), f"{basis}, at step 0; not measured since")
+    elif steps:
+        yield Figure(title, shown(values[0]), f"{basis}, at step {steps[0]:,}")
+
+
+def _training_time(run: Run) -> Iterator[Figure]:
     if seconds := sum(run.series("step_time")[1]) or max(run.series("train_time")[1], default=0):
-        yield "Training time", duration(seconds)
-    yield from ((title, shown(run.results[name])) for name, title in _RESULTS.items() if name in run.results)
+        yield Figure("Training time", duration(seconds), "without evaluation")
+
+
+def _results(run: Run) -> Iterator[Figure]:
+    return (Figure(title, shown(run.results[name])) for name, title in _RESULTS.items() if name in run.results)
+
+
+def _mean_of(count: int | None, thing: str) -> str:
+    return f"mean of {count:,} {thing}{'s' * (count > 1)}" if count else "mean"
+
+
+def _change(before: float, after: float) -> str:
+    return " → ".join(told_apart([before, after], digits=4))

@@ -24,6 +24,7 @@ from grpo.runtime.errors import UserError
 from grpo.runtime.files import write_text
 
 _MARK = b'<meta name="generator" content="grpo report">'
+_SCRIPTS = ("charts.js", "groups.js", "tables.js")
 
 
 def write_report(folders: Sequence[Path], output: Path | None = None) -> None:
@@ -62,7 +63,7 @@ def _render(runs: Sequence[Run]) -> str:
         "settings": list(settings(runs)),
     }
     assets = files("grpo.report") / "assets"
-    scripts = [get_plotlyjs(), *((assets / name).read_text("utf-8") for name in ("charts.js", "groups.js"))]
+    scripts = [get_plotlyjs(), *((assets / name).read_text("utf-8") for name in _SCRIPTS)]
     templates = Environment(loader=PackageLoader("grpo.report", "assets"), autoescape=True, undefined=StrictUndefined)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return templates.get_template("page.html").render(

@@ -12,6 +12,10 @@ from grpo.runtime.config import flatten
 
 _OTHER_COLUMNS = ("baseline", "difference", "others")
 _BINS = 30
+_CAPTIONS = {
+    "eval": "Rewards and pass@k are means over the prompts. Brackets hold 95% intervals.",
+    "eval-reward": "Brackets hold 95% intervals.",
+}
 
 
 def results(runs: Sequence[Run]) -> Iterator[Panel]:
@@ -25,7 +29,7 @@ def results(runs: Sequence[Run]) -> Iterator[Panel]:
         spare = cycle(colour for colour in (GREY, *COLOURS) if colour not in taken.values())
         colours = {name: taken.get(name) or next(spare) for name in names}
         charts = [*_bars(columns, colours), *_histogram(scores, colours)]
-        yield Panel(KINDS[kind], charts, [*_figures(columns), *(table for run in own for table in _lists(run))])
+        yield Panel(KINDS[kind], charts, [*_figures(kind, columns), *(table for run in own for table in _lists(run))])
 
 
 def _columns(run: Run) -> Iterator[tuple[str, Row]]:
@@ -35,12 +39,12 @@ def _columns(run: Run) -> Iterator[tuple[str, Row]]:
     yield from ((f"{run.name}: {name}", figures) for name, figures in others.items())
 
 
-def _figures(columns: dict[str, Row]) -> Iterator[Table]:
+def _figures(kind: str, columns: dict[str, Row]) -> Iterator[Table]:
     """Of a subset, only its accuracy and size."""
     keys = {key: None for one in columns.values() for key, value in one.items() if isinstance(value, str | int | float)}
     kept = (key for key in keys if not key.startswith("subsets.") or key.endswith((".accuracy", ".examples")))
     if rows := [[key, *(_cell(one, key) for one in columns.values())] for key in kept]:
-        yield Table("Brackets hold 95% intervals.", ["Measure", *columns], rows)
+        yield Table(_CAPTIONS[kind], ["Measure", *columns], rows)
 
 
 def _cell(figures: Row, key: str) -> str:

@@ -58,8 +58,12 @@ def shown(value: Any) -> str:
 
 
 def rounded(values: Iterable[float], digits: int = 6) -> list[float | None]:
-    """Every digit takes room in the page."""
-    return [number(float(f"{value:.{digits}g}")) for value in values]
+    """Every digit takes room in the page. The leading digits that all the values share do not count."""
+    array = np.fromiter(values, np.float64)
+    finite = array[np.isfinite(array)]
+    if len(finite) and np.ptp(finite):
+        digits += max(0, int(np.log10(np.abs(finite).max() / np.ptp(finite))))
+    return [number(float(f"{value:.{digits}g}")) for value in array]
 
 
 def in_buckets(values: ArrayLike, points: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

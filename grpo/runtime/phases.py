@@ -1,16 +1,20 @@
-"""Where a step's time goes. Code names its phases, which cost nothing unless someone is timing them."""
+"""Where a step's time goes. Code names its phases, which cost next to nothing unless someone is timing them."""
 
+import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from grpo.runtime.console import warn
 from grpo.runtime.errors import brief
 
+# Phases run on other threads than the one that times them, and may begin before a clock does or end after it.
+_lock = threading.RLock()
 _clocks: list["_Clock"] = []
+_under_way: Counter[str] = Counter()
 
 
 class _Clock:
@@ -20,7 +24,7 @@ class _Clock:
         import torch
 
         self.label = torch.profiler.record_function
-        self.spans: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
+        self.marks: dict[str, list[Any]] = defaultdict(list)  # for each phase: a start, its end, the next start...
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._new_event = lambda: torch.cuda.Event(enable_timing=True)
         self._origin = self.mark()
@@ -28,13 +32,13 @@ class _Clock:
     def mark(self) -> Any:
         return self._stream.record_event(self._new_event()) if self._stream else time.perf_counter()
 
+    def toggle(self, name: str) -> None:
+        """Starts timing a phase, or stops."""
+        self.marks[name].append(self.mark())
+
     def seconds(self, name: str) -> float:
-        """Spans that overlap, as concurrent rewards do, count once."""
-        total = reached = 0.0
-        for start, end in sorted((self._read(start), self._read(end)) for start, end in self.spans[name]):
-            total += max(0.0, end - max(start, reached))
-            reached = max(reached, end)
-        return total
+        times = [self._read(mark) for mark in self.marks[name]]
+        return sum(times[1::2]) - sum(times[::2])
 
     def _read(self, mark: Any) -> float:
         if not self._stream:
@@ -45,25 +49,44 @@ class _Clock:
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
-    if not (clocks := _clocks[-1:]):
-        yield
-        return
-    (clock,), start = clocks, clocks[0].mark()
-    with clock.label(name):
-        yield
-    clock.spans[name].append((start, clock.mark()))
+    """Blocks of one name that overlap, as concurrent rewards do, count once."""
+    with _lock:
+        label = _clocks[-1].label(name) if _clocks else nullcontext()
+        if not _under_way[name]:
+            _toggle(name)
+        _under_way[name] += 1
+    try:
+        with label:
+            yield
+    finally:
+        with _lock:
+            _under_way[name] -= 1
+            if not _under_way[name]:
+                _toggle(name)
+
+
+def _toggle(name: str) -> None:
+    for clock in _clocks:
+        clock.toggle(name)
 
 
 @contextmanager
 def timed(prefix: str, device: Any, times: dict[str, float]) -> Iterator[None]:
-    """Writes the block's seconds to `times[prefix]`, and those of each phase that lay within it below that name."""
-    began, clock = time.perf_counter(), _Clock(device)
-    _clocks.append(clock)
+    """Writes the block's seconds to `times[prefix]`, and below that name those that each phase spent within it."""
+    began = time.perf_counter()
+    clock = _Clock(device)
+    with _lock:
+        _clocks.append(clock)
+        for name in +_under_way:
+            clock.toggle(name)
     try:
         yield
     finally:
-        _clocks.remove(clock)
-    phases = {f"{prefix}/{name}": clock.seconds(name) for name in list(clock.spans)}
+        with _lock:
+            _clocks.remove(clock)
+            for name in +_under_way:
+                clock.toggle(name)
+    phases = {f"{prefix}/{name}": clock.seconds(name) for name in clock.marks}
     times |= {prefix: time.perf_counter() - began, **phases}
 
 

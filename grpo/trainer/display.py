@@ -1,45 +1,46 @@
 """What the user sees of a run: a progress bar, a line per step, diagnoses, sample responses and a summary."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any
 
 from rich.table import Table
 
 from grpo.buffer import GroupBufferEntry
-from grpo.evaluation.diagnoses import diagnose
+from grpo.evaluation.diagnoses import Diagnosis, judge
+from grpo.evaluation.history import History, Row, mean, values
 from grpo.runtime.console import console, literal, say, warn
+from grpo.runtime.numbers import decimal_places, told_apart
 from grpo.runtime.progress import StepBar, figures
 from grpo.trainer.config import GRPOConfig
 
 _STEP_LINE = {
-    "reward": "reward {:.3f}",
     "loss": "loss {:.4f}",
     "grad_norm": "grad norm {:.2f}",
     "kl": "kl {:.4f}",
     "completions/mean_length": "length {:.0f}",
     "step_time": "{:.1f} s",
-    "eval/reward": "held-out reward {:.3f}",
 }
 _EXCERPT = 400
 
 
 class Display:
-    def __init__(self, history: Sequence[Mapping[str, Any]], step: int, config: GRPOConfig) -> None:
-        """`history` is the run's metrics, which grow as it goes."""
-        self._history, self.bar = history, StepBar(step, config.max_steps)
-        self._settings, self._diagnosed = config.model_dump(mode="json"), set[str]()
+    def __init__(self, rows: Sequence[Row], step: int, config: GRPOConfig) -> None:
+        """`rows` are the metrics of the steps before a resume."""
+        self._run = History(config.model_dump(mode="json"), rows)
+        self._diagnosed: set[str] = set()
+        self.bar = StepBar(step, config.max_steps, config.eval_steps)
+        for row in rows:
+            self._note_evaluation_time(row)
 
-    def show_step(self, row: Mapping[str, Any]) -> None:
-        parts = figures(row, _STEP_LINE)
+    def show_step(self, row: Row) -> None:
+        self._run.add(row)
+        self._note_evaluation_time(row)
+        parts = [*_rewards(row, "reward", ""), *figures(row, _STEP_LINE), *_rewards(row, "held-out reward", "eval/")]
         if failures := sum(value for name, value in row.items() if name.endswith("/failures")):
             parts.append(f"{failures} reward failures")
-        recent = [earlier["step_time"] for earlier in self._history[-10:] if "step_time" in earlier]
+        recent = values(self._run.steps[-10:], "step_time")
         self.bar.show(row["step"], parts, fmean(recent) if recent else None)
-        for one in diagnose(self._history, self._settings):
-            if one.name not in self._diagnosed:
-                self._diagnosed.add(one.name)
-                warn(f"Diagnosis: {one.title}. {one.evidence}\n  {one.remedy}")
+        self._show_new(judge(self._run))
 
     def show_samples(self, groups: Sequence[GroupBufferEntry], count: int) -> None:
         """From the best to the worst of a group whose rewards differ, where there is one."""
@@ -48,22 +49,54 @@ class Display:
         count = min(count, len(ranked))
         prompt = ranked[0].prompt
         say(f"  prompt: {_excerpt(prompt if isinstance(prompt, str) else str(prompt[-1]['content']))}", "dim")
-        for index in range(count):
-            response = ranked[index * (len(ranked) - 1) // max(count - 1, 1)]
-            say(f"  {response.reward:6.2f}: {_excerpt(response.text)}", "dim")
+        chosen = [ranked[index * (len(ranked) - 1) // max(count - 1, 1)] for index in range(count)]
+        for response, reward in zip(chosen, told_apart([one.reward for one in chosen]), strict=True):
+            say(f"  {reward:>6}: {_excerpt(response.text)}", "dim")
 
     def show_summary(self) -> None:
-        table = Table("", "before", "after", box=None)
-        if not (trained := [row for row in self._history if "reward" in row]):
+        steps = self._run.steps
+        if not steps:
             return
-        span = max(1, min(5, len(trained) // 2))
-        evaluated = [row["eval/reward"] for row in self._history if row.get("eval/reward") is not None]
-        if len(evaluated) > 1:
-            table.add_row("held-out reward", f"{evaluated[0]:.3f}", f"{evaluated[-1]:.3f}")
+        self._show_new(judge(self._run, is_over=True))
+        table = Table("", "before", "after", box=None)
+        evaluations = self._run.evaluations
+        if len(evaluations) > 1:
+            first = evaluations[0]
+            last = evaluations[-1]
+            basis = f"mean of {self._run.held_out_prompts(last)} prompts, steps {first['step']} and {last['step']}"
+            table.add_row(f"held-out reward ({basis})", *(decimal_places(one["eval/reward"]) for one in (first, last)))
+        span = max(1, min(5, len(steps) // 2))
         for name, label in (("reward", "training reward"), ("completions/mean_length", "response length")):
-            ends = (f"{fmean(row[name] for row in rows):.3f}" for rows in (trained[:span], trained[-span:]))
-            table.add_row(literal(f"{label} (first and last {span} of {len(trained)} steps)"), *ends)
+            ends = (decimal_places(mean(rows, name)) for rows in (steps[:span], steps[-span:]))
+            table.add_row(literal(f"{label} (mean of the first and last {span} of {len(steps)} steps)"), *ends)
         console.print(table)
+
+    def _note_evaluation_time(self, row: Row) -> None:
+        if "time/evaluation" in row:
+            self.bar.seconds_per_evaluation = row["time/evaluation"]
+
+    def _show_new(self, diagnoses: Sequence[Diagnosis]) -> None:
+        for one in diagnoses:
+            if one.name not in self._diagnosed:
+                self._diagnosed.add(one.name)
+                warn(f"Diagnosis: {one.title}. {one.evidence}\n  {one.remedy}")
+
+
+def _rewards(row: Row, label: str, prefix: str) -> Iterator[str]:
+    """The mean total reward, if the row has it, and where there are several functions, the mean of each."""
+    if f"{prefix}reward" not in row:
+        return
+    parts = [
+        f"{name.removeprefix(f'{prefix}rewards/').removesuffix('/mean')} {_score(value)}"
+        for name, value in row.items()
+        if name.startswith(f"{prefix}rewards/") and name.endswith("/mean")
+    ]
+    total = f"{label} {_score(row[f'{prefix}reward'])}"
+    yield f"{total} ({', '.join(parts)})" if len(parts) > 1 else total
+
+
+def _score(value: float | None) -> str:
+    return "missing" if value is None else decimal_places(value)
 
 
 def _excerpt(text: str) -> str:

@@ -144,6 +144,10 @@ def names(rows, **rollout):
         ([{}, {"rewards/f/mean": 1.0, "rewards/f/std": 0, "reward": 0.8}], []),
         ([{}, {"rewards/f/mean": 1.0, "rewards/f/std": 0, "reward": 0.45}], []),
         ([{}, {"rewards/f/mean": 0.0, "rewards/f/std": 0, "reward": 0.1}], ["constant_reward/f"]),
+        # Four standard errors of the difference are 4 x 0.5 x sqrt(2 / 40) = 0.447.
+        ([{}, {"reward": 0.06}], []),
+        ([{}, {"reward": 0.05}], ["reward_falls"]),
+        ([{"reward": 0.1}, {"reward": 0.9}, {}, {"reward": 0.1}], ["reward_falls"]),
         ([{"entropy": None}, {"entropy": math.nan, "sampling/logprob_gap": math.inf, "reward": None}], []),
     ],
 )
@@ -165,9 +169,11 @@ def test_the_window_and_the_gap_follow_the_settings():
     assert "precision" in diagnose(rows, CONFIG)[0].remedy  # nothing was stale
 
 
-@pytest.mark.parametrize(("held_out", "reward", "fires"), [(0.4, 0.9, False), (0.38, 0.9, True), (0.38, 0.6, False)])
-def test_a_fall_within_the_noise_or_without_a_rise_is_not_overfitting(held_out, reward, fires):
-    """Three standard errors of the difference are 3 x 0.5 x sqrt(2 / 100) = 0.212."""
+@pytest.mark.parametrize(
+    ("held_out", "reward", "advice"), [(0.4, 0.9, None), (0.38, 0.9, "data.path"), (0.38, 0.6, "optim.learning_rate")]
+)
+def test_a_held_out_fall_past_the_noise_is_overfitting_only_if_the_training_reward_rose(held_out, reward, advice):
+    """Three standard errors of the difference are 3 x 0.5 x sqrt(2 / 99) = 0.213."""
     rows, spread = (
         steps({"reward": 0.1}, {}, {"reward": reward}),
         {"eval/reward_std": 0.5, "eval/completions/count": 400},
@@ -175,7 +181,63 @@ def test_a_fall_within_the_noise_or_without_a_rise_is_not_overfitting(held_out, 
     rows[4] |= {"eval/reward": 0.6, **spread}
     rows[-1] |= {"eval/reward": held_out, **spread}
     rows.insert(0, {"step": 0, "eval/reward": 0.1, **spread})
-    assert names(rows, num_generations_eval=4) == ["held_out_falls"] * fires
+    found = diagnose(rows, {"rollout": CONFIG["rollout"] | {"num_generations_eval": 4}})
+    assert [(one.name, advice in one.remedy) for one in found] == ([("held_out_falls", True)] if advice else [])
+
+
+@pytest.mark.parametrize("length", [1, 4, 10])
+def test_a_held_out_reward_that_fell_to_nothing_is_told_in_a_run_of_any_length(length):
+    """Two standard errors of the difference are 2 x 0.5 / sqrt(7) = 0.38."""
+    rows = [{"step": 0, "eval/reward": 0.5, "eval/reward_std": 0.5, "eval/completions/count": 8}]
+    rows += steps({}, {})[:length]
+    rows[-1] |= {"eval/reward": 0.0, "eval/reward_std": 0.0, "eval/completions/count": 8}
+    (found,) = diagnose(rows, CONFIG | {"optim": {"learning_rate": 5e-3}})
+    assert found.evidence == f"From step 0 to step {length} the held-out reward fell from 0.5 to 0 on 8 prompts."
+    assert "lower optim.learning_rate (now 0.005)" in found.remedy
+
+
+def test_a_collapse_is_blamed_on_the_training_and_not_on_the_prompts_or_the_reward():
+    nothing = {"reward": 0.0, "reward_std": 0.0, "rewards/f/mean": 0.0, "rewards/f/std": 0.0}
+    found = diagnose(steps({}, nothing | {"frac_reward_zero_std": 1.0}), CONFIG)
+    assert [one.name for one in found] == ["constant_reward/f", "flat_groups", "reward_falls"]
+    assert all("lower optim.learning_rate" in one.remedy for one in found)
+    assert found[-1].evidence == "Its mean was 0.5 in steps 1 to 5, and 0 in steps 6 to 10."
+
+
+def test_a_training_reward_may_fall_by_a_curriculum_or_by_the_luck_of_single_prompts():
+    rows = steps({"reward": 0.9}, {"reward": 0.1})
+    assert names(rows) == ["reward_falls"]
+    assert diagnose(rows, CONFIG | {"curriculum": {"sampler": "learnability"}}) == []
+    rewards = [1, 1, 0, 1, 1, 0, 1, 1, 0, 1, 0, 0, 1, 0, 1, 0]
+    rows = [{"step": step, "reward": reward, "reward_std": 0} for step, reward in enumerate(rewards, 1)]
+    assert names(rows, prompts_per_step=1) == []
+
+
+def test_a_run_that_ends_before_its_first_window_is_told_of_its_flat_groups(found_in):
+    found = found_in(lambda answer, **_: list(map(float, answer)), rollout={"prompts_per_step": 2}, max_steps=2)
+    assert list(found) == ["flat_groups"] and "In steps 1 to 2, 100% of groups" in found["flat_groups"].evidence
+
+
+def test_nothing_but_flat_groups_is_told_after_sixteen_or_where_the_logs_end():
+    rows = steps({"frac_reward_zero_std": 1.0})
+    assert (names(rows[:1]), names(rows[:2])) == ([], ["flat_groups"])
+    assert [one.name for one in diagnose_whole_run(rows[:1], CONFIG)] == ["flat_groups"]
+
+
+@pytest.mark.parametrize(
+    ("share", "group_filter", "named"),
+    [(0.95, "none", ["not_flat"]), (0.95, "not_flat", ["max_resamples"]), (1, "none", []), (1, "not_flat", [])],
+)
+def test_a_filter_is_advised_only_where_it_would_find_other_groups(share, group_filter, named):
+    rows = steps({"frac_reward_zero_std": share, "group_filter/overruled": 7})
+    (found,) = diagnose(rows, {"rollout": CONFIG["rollout"] | {"group_filter": group_filter}})
+    assert re.findall("not_flat|max_resamples", found.remedy) == named
+
+
+def test_drift_is_not_met_with_settings_that_are_already_so():
+    config = {"precision": "fp32", "rollout": CONFIG["rollout"] | {"engine": "local"}}
+    (found,) = diagnose(steps({"sampling/logprob_gap": 0.2}), config)
+    assert "fp32" not in found.remedy and "vllm" not in found.remedy.lower()
 
 
 def test_a_fault_that_has_passed_keeps_its_first_evidence_and_its_last_step():

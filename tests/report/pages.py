@@ -41,6 +41,11 @@ class Page:
     def section(self, name):
         return self.text.partition(f'<section id="{name}">')[2].partition("</section>")[0]
 
+    def figures(self):
+        """Those of the page's head: the value and what it was measured on, by the title."""
+        found = re.findall(r"<dt>(.*?)</dt>(.*?)</div>", self.text)
+        return {title: re.findall(r">([^<]+)</dd>", rest) for title, rest in found}
+
     def charts(self, section):
         """The traces, by the chart's title."""
         found = re.findall(r"<figcaption>(.*?)</figcaption>.*?json\">(.*?)</script>", self.section(section), re.S)

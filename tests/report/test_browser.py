@@ -1,10 +1,12 @@
 """The page in real Chromium."""
 
+import json
 import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
 
+from tests.evaluation.commands import write_rows
 from tests.report.pages import Page, response, write_run
 
 pytestmark = pytest.mark.slow
@@ -12,6 +14,7 @@ pytestmark = pytest.mark.slow
 OFF_THE_NETWORK = (
     "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 )
+PHONE = {"viewport": {"width": 390, "height": 800}, "is_mobile": True, "has_touch": True}
 MARKUP = "</script><script>window.ran = 1</script><img src=x onerror=ran=1><b>{{ 1 }} &amp; <!-- $&"
 
 
@@ -24,9 +27,15 @@ def browser():
 
 
 @pytest.fixture
-def visit(browser, tmp_path):
+def device():
+    """A desktop, unless a test asks for another."""
+    return {}
+
+
+@pytest.fixture
+def visit(browser, device, tmp_path):
     """Fails a test whose page logs an error or asks for anything but itself."""
-    tab, faults, path = browser.new_page(offline=True), [], tmp_path / "page.html"
+    tab, faults, path = browser.new_page(offline=True, **device), [], tmp_path / "page.html"
     tab.on("pageerror", faults.append)
     tab.on("console", lambda message: message.type == "error" and faults.append(message.text))
     tab.on("request", lambda request: request.url != path.as_uri() and faults.append(request.url))
@@ -121,3 +130,89 @@ def test_text_stays_text(visit, tmp_path):
     tab.fill("#search", "<img")
     assert texts(tab, "#first pre") == [MARKUP] * 2
     assert tab.evaluate("[window.ran, document.images.length]") == [None, 0]
+
+
+def test_rewards_that_differ_read_differently(visit, tmp_path):
+    groups = {1: [1004, 1000], 2: [0.99996, 1 / 3, 1]}
+    responses = [response(step, "Q", "x", reward) for step, rewards in groups.items() for reward in rewards]
+    tab = visit(write_run(tmp_path / "run", responses=responses))
+    assert texts(tab, "#first .reward") == ["reward 1004", "reward 1000"]
+    assert texts(tab, "#second .reward") == ["reward 1", "reward 0.99996", "reward 0.33333"]
+
+
+@pytest.mark.parametrize("leaves_the_page", [True, False])
+def test_after_back_the_controls_name_what_is_shown(visit, tmp_path, leaves_the_page):
+    rows = [{"step": 1, "reward": 1}]
+    tab = visit(*(write_run(tmp_path / name, rows, [response(1, "Q", name, 1)]) for name in ("one", "two")))
+    tab.select_option("#first select", "two")
+    tab.get_by_label("one").uncheck()
+    if leaves_the_page:
+        tab.goto("about:blank")
+    else:
+        tab.click("nav >> text=Settings")
+        tab.select_option("#first select", "one")
+        tab.get_by_label("one").check()
+    tab.go_back()
+    chart = drawn(tab.locator("#curves .chart"))
+    assert texts(tab, "#first .response pre") == [tab.input_value("#first select")]
+    assert chart.locator(".trace").count() == tab.locator("input.run:checked").count()
+
+
+def test_beside_a_baseline_the_search_and_the_filters_cover_both(visit, tmp_path):
+    (folder := tmp_path / "evaluated").mkdir()
+    (folder / "evaluation.json").write_text(json.dumps({"format_version": 1, "command": "eval"}))
+    logs = {
+        "baseline_responses": [("old", 0), ("dull", 0), ("dull", 0)],
+        "responses": [("a", 1), ("new", 1), ("b", None)],
+    }
+    for log, answers in logs.items():
+        rows = [
+            {"prompt_id": place, "prompt": f"Q{place}", "completion": text, "reward": reward}
+            for place, (text, reward) in enumerate(answers)
+        ]
+        write_rows(folder / f"{log}.jsonl", rows)
+    tab = visit(folder)
+    assert not tab.locator("#first .go").is_visible()
+    for sought, shown in {"new": ["dull", "new"], "old": ["old", "a"], "neither": [], "": ["old", "a"]}.items():
+        tab.fill("#search", sought)
+        assert texts(tab, ".response pre") == shown
+    tab.select_option("#filter", "missing")
+    assert texts(tab, ".response pre") == ["dull", "b"]
+
+
+def test_a_pane_goes_to_a_step_or_says_that_it_has_only_the_nearest(visit, tmp_path):
+    responses = [response(step, prompt, "x", 1) for step in (1, 10, 20, 30) for prompt in "AB"]
+    tab = visit(write_run(tmp_path / "run", responses=responses))
+    tab.locator("#first").get_by_label("Go to step").fill("20")
+    tab.locator("#second").get_by_label("Go to step").fill("12")
+    assert texts(tab, ".pane .title") == ["step 20, prompt 0", "step 10, prompt 0"]
+    assert texts(tab, ".place") == ["5 of 8", "3 of 8 · there is no group of step 12 here, and this is the nearest"]
+    tab.click("#second .on")
+    assert texts(tab, "#second .place") == ["4 of 8"]
+
+
+@pytest.mark.parametrize("device", [PHONE])
+def test_on_a_phone_a_finger_on_a_chart_scrolls_the_page(visit, tmp_path):
+    rows = [{"step": step, "reward": step, "loss": 1, "entropy": 1, "kl": 1, "grad_norm": 1} for step in (1, 2)]
+    tab = visit(write_run(tmp_path / "run", rows))
+    box = drawn(tab.locator("#curves .chart").first).bounding_box()
+    start = tab.evaluate("scrollY")
+    screen = tab.context.new_cdp_session(tab)
+    for kind, rise in [("touchStart", 0), *(("touchMove", rise) for rise in range(20, 220, 20))]:
+        finger = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2 - rise}
+        screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [finger]})
+    screen.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    tab.wait_for_function("start => scrollY > start + 100", arg=start)
+
+
+@pytest.mark.parametrize("device", [PHONE])
+def test_on_a_phone_every_table_fits_and_text_has_room(visit, trained, evaluated, ranked):
+    tab = visit(trained, evaluated, ranked)
+    for summary in tab.locator("#settings details:not([open]) summary").element_handles():
+        summary.click()
+    assert tab.evaluate("document.documentElement.scrollWidth") == 390
+    assert tab.eval_on_selector_all(".table", "all => all.filter(one => one.scrollWidth > one.clientWidth).length") == 0
+    widths = tab.eval_on_selector_all("#results td, #settings td", "all => all.map(one => one.clientWidth)")
+    assert min(filter(None, widths)) > 300
+    worse = tab.locator("td", has_text="7 <b>bad")
+    assert worse.evaluate("cell => getComputedStyle(cell, '::before').content") == '"Worse: "'

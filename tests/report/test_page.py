@@ -86,6 +86,60 @@ def test_time_is_split_into_phases_with_none_counted_twice(report, tmp_path):
     assert page.table("time")["sampler_idle (overlaps the above)"] == ["40 s", "4 s", "40.0%"]
 
 
+@pytest.mark.parametrize(("rewards", "waited", "beside"), [(1, 1, None), (5, 2, "3 s")])
+def test_rewards_that_run_beside_other_work_add_nothing_to_the_step(report, tmp_path, rewards, waited, beside):
+    times = {"rollout": 7, "rollout/prefill": 1, "rollout/decode": 4, "rollout/rewards": rewards}
+    times |= {"learn": 3, "learn/forward": 3, "learn/rewards": 2, "evaluation": 20}
+    row = {"step": 1, "step_time": 10, **{f"time/{name}": seconds for name, seconds in times.items()}}
+    page = report(write_run(tmp_path / "run", [{"step": 0, "time/evaluation": 30}, row]))
+    layers = {one["name"]: one["y"][0] for one in page.charts("time")["Seconds in each step"]}
+    assert (sum(layers.values()), layers["rollout/rewards"]) == (10, waited)
+    table = page.table("time")
+    assert table.get("rollout/rewards (overlaps the above)", [None])[0] == beside
+    assert (table["learn/rewards (overlaps the above)"][0], table["evaluation (between steps)"][0]) == ("2 s", "50 s")
+
+
+def test_the_head_says_what_each_figure_is_of_and_takes_no_starting_score_for_a_result(report, tmp_path):
+    rows = [{"step": 0, "eval/reward": 0.5, "eval/completions/count": 48}]
+    rows += [{"step": step, "reward": 1000 + step / 100} for step in range(1, 13)]
+    config = {"max_steps": 20, "rollout": {"num_generations_eval": 2}}
+    page = report(write_run(tmp_path / "begun", rows, **config))
+    assert "step 12 of 20, not finished" in page.text
+    assert page.figures() == {
+        "Held-out reward before training": ["0.5", "mean of 24 prompts, at step 0; not measured since"],
+        "Training reward": ["1000 → 1000.1", "mean of the first and last 5 steps"],
+    }
+    rows[10] |= {"eval/reward": 0.75, "eval/completions/count": 48}
+    page = report(write_run(tmp_path / "later", rows, **config))
+    assert page.figures()["Held-out reward"] == ["0.5 → 0.75", "mean of 24 prompts, at steps 0 and 10"]
+
+
+@pytest.mark.parametrize(
+    ("after", "said"),
+    [(0.5, "nothing found."), (0.4, "fell from 0.5 to 0.4, which may be noise"), (0, "held-out reward has fallen")],
+)
+def test_only_a_run_whose_reward_did_not_fall_is_green(report, tmp_path, after, said):
+    spread = {"eval/reward_std": 0.5, "eval/completions/count": 20}
+    rows = [{"step": 0, "eval/reward": 0.5, **spread}, *({"step": step, "reward": 0.3} for step in range(1, 6))]
+    rows[-1] |= {"eval/reward": after, **spread}
+    section = report(write_run(tmp_path / "run", rows, rollout={"prompts_per_step": 8})).section("diagnoses")
+    assert said in section and ("healthy" in section) == (after == 0.5)
+
+
+def test_a_curve_keeps_small_changes_of_a_large_value(report, tmp_path):
+    rows = [{"step": 1, "reward": 1_000_000.25}, {"step": 2, "reward": 1_000_004.5}]
+    assert report(write_run(tmp_path / "run", rows)).charts("curves")["reward"][0]["y"] == [1_000_000.25, 1_000_004.5]
+
+
+def test_a_large_group_keeps_its_best_and_worst_and_what_the_filters_seek(report, tmp_path):
+    responses = [response(1, "Q", "x", (index + 32) % 128) for index in range(128)]  # the best is the 96th
+    responses[30]["reward"] = None
+    responses[31]["finish_reason"] = "length"
+    (group,) = report(write_run(tmp_path / "run", responses=responses)).collections()[0]["groups"]
+    assert {one["reward"] for one in group["responses"]} == {*range(31), None, 63, *range(97, 128)}
+    assert group["left_out"] == 64
+
+
 def test_fates_come_from_running_totals(report, tmp_path):
     names = "groups/started", "groups/trained", "groups/dropped/stale", "groups/held", "frac_reward_zero_std"
     rows = [dict(zip(("step", *names), row, strict=True)) for row in [(1, 9, 4, 1, 4, 0.5), (2, 16, 8, 4, 4, 0.25)]]

@@ -4,6 +4,7 @@
   const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
   const boxes = [...document.querySelectorAll("input.run")];
   const drawn = new Set();
+  const touch = matchMedia("(pointer: coarse)");
 
   const draw = (chart) => {
     const { data, layout } = JSON.parse(chart.nextElementSibling.textContent);
@@ -21,6 +22,7 @@
         font: { family: getComputedStyle(chart).fontFamily, size: 11, color: colour("--quiet") },
         paper_bgcolor: colour("--card"),
         plot_bgcolor: colour("--card"),
+        dragmode: touch.matches ? false : "zoom", // a finger that drags is scrolling the page
         hovermode: "x unified",
         hoverlabel: { namelength: -1 },
         showlegend: false,
@@ -39,7 +41,7 @@
     { rootMargin: "300px" },
   );
   document.querySelectorAll(".chart").forEach((chart) => watcher.observe(chart));
-  for (const source of [...boxes, matchMedia("(prefers-color-scheme: dark)")]) {
+  for (const source of [...boxes, touch, matchMedia("(prefers-color-scheme: dark)")]) {
     source.addEventListener("change", () => drawn.forEach(draw));
   }
 }

@@ -17,18 +17,36 @@ if (document.getElementById("collections")) {
     made.append(...children);
     return made;
   };
-  const figure = (value) => (value === null ? "missing" : String(Number(value.toPrecision(3))));
+  const significant = (value, digits) =>
+    String(Math.abs(value) >= 10 ** digits ? Math.round(value) : Number(value.toPrecision(digits)));
+  // Writes one of `values` with three digits, or as many as tell them apart. Past twelve lies the rounding of a sum.
+  const figure = (value, values) => {
+    if (value === null) return "missing";
+    const distinct = (digits) => new Set(values.filter(Number.isFinite).map((one) => significant(one, digits))).size;
+    const all = distinct(12);
+    let digits = 3;
+    while (distinct(digits) < all) digits += 1;
+    return significant(value, digits);
+  };
   const pattern = () => new RegExp(`(${search.value.replace(/[.*+?^${}()|[\]\\]/g, "\\$&")})`, "i");
   const marked = (text) =>
     search.value ? text.split(pattern()).map((part, index) => (index % 2 ? element("mark", "", part) : part)) : [text];
 
-  const card = (one) => {
-    const figures = [element("b", "reward", `reward ${figure(one.reward)}`)];
+  const matches = (group) => {
+    const sought = pattern();
+    const isFound = sought.test(group.prompt) || group.responses.some((one) => sought.test(one.text));
+    return isFound && filters[filter.value](group);
+  };
+
+  const card = (one, group) => {
+    const shown = (score) => figure(score(one), group.map(score));
+    const figures = [element("b", "reward", `reward ${shown((each) => each.reward)}`)];
     if (one.advantage != null) {
-      figures.push(element("span", "advantage", `advantage ${one.advantage > 0 ? "+" : ""}${figure(one.advantage)}`));
+      const sign = one.advantage > 0 ? "+" : "";
+      figures.push(element("span", "advantage", `advantage ${sign}${shown((each) => each.advantage)}`));
     }
-    if (one.truth != null) figures.push(element("span", "truth", `truth ${figure(one.truth)}`));
-    const notes = Object.entries(one.parts).map(([name, score]) => `${name} ${figure(score)}`);
+    if (one.truth != null) figures.push(element("span", "truth", `truth ${shown((each) => each.truth)}`));
+    const notes = Object.keys(one.parts).map((name) => `${name} ${shown((each) => each.parts[name])}`);
     if (one.tokens) notes.push(`${one.tokens} token${one.tokens > 1 ? "s" : ""}`);
     if (one.finish && one.finish !== "stop") notes.push(one.finish === "length" ? "cut off" : one.finish);
     return element(
@@ -43,11 +61,18 @@ if (document.getElementById("collections")) {
   class Pane {
     constructor(id, moved) {
       this.part = (selector) => document.querySelector(`#${id} ${selector}`);
-      [this.choice, this.slider] = [this.part("select"), this.part("input")];
+      this.choice = this.part("select");
+      this.slider = this.part("input[type=range]");
+      this.step = this.part(".go input");
       this.choice.onchange = refresh;
-      this.slider.oninput = moved;
-      this.part(".back").onclick = () => (this.slider.stepDown(), moved());
-      this.part(".on").onclick = () => (this.slider.stepUp(), moved());
+      const slid = () => {
+        this.step.value = "";
+        moved();
+      };
+      this.slider.oninput = slid;
+      this.part(".back").onclick = () => (this.slider.stepDown(), slid());
+      this.part(".on").onclick = () => (this.slider.stepUp(), slid());
+      this.step.oninput = () => (this.goToStep(), moved());
     }
 
     get collection() {
@@ -58,16 +83,21 @@ if (document.getElementById("collections")) {
       return this.groups[this.slider.value];
     }
 
-    matching() {
-      const sought = pattern();
-      const found = (group) => sought.test(group.prompt) || group.responses.some((one) => sought.test(one.text));
-      return this.collection.groups.filter((group) => filters[filter.value](group) && found(group));
+    // To the first group of the step that was asked for, or of the nearest step on offer.
+    goToStep() {
+      if (!this.step.value) return;
+      const distances = this.groups.map((group) => Math.abs(group.step - this.step.valueAsNumber));
+      this.slider.value = distances.reduce((best, distance, place) => (distance < distances[best] ? place : best), 0);
     }
 
     offer(groups, place) {
       this.groups = groups;
       this.slider.max = Math.max(groups.length - 1, 0);
       this.slider.value = place;
+      const hasSteps = this.collection.groups[0].step != null;
+      this.part(".go").hidden = !hasSteps;
+      if (!hasSteps) this.step.value = "";
+      this.goToStep();
       this.show();
     }
 
@@ -75,26 +105,40 @@ if (document.getElementById("collections")) {
       const { group, groups } = this;
       const place = group ? `${Number(this.slider.value) + 1} of ${groups.length}` : "";
       const notes = [place, !this.collection.is_whole && "the page holds a sample of the groups"];
-      if (group?.left_out) notes.push(`${group.left_out} more responses are not shown`);
+      if (group?.left_out) notes.push(`${group.left_out} responses from the middle of the ranking are not shown`);
+      if (group && this.step.value && group.step !== this.step.valueAsNumber) {
+        notes.push(`there is no group of step ${this.step.value} here, and this is the nearest`);
+      }
       this.part(".title").textContent = group ? group.title : "No group matches.";
       this.part(".place").textContent = notes.filter(Boolean).join(" · ");
       this.part(".prompt").replaceChildren(...marked(group?.prompt ?? ""));
       const ranked = [...(group?.responses ?? [])].sort((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity));
-      this.part(".responses").replaceChildren(...ranked.map(card));
+      this.part(".responses").replaceChildren(...ranked.map((one) => card(one, ranked)));
     }
   }
 
+  let secondByPrompt; // the second pane's groups, by their prompt
+  const twins = (group) => (secondByPrompt.get(group?.prompt) ?? []).filter((other) => other !== group);
+
   const follow = () => {
-    const twin = (group) => group.prompt === first.group?.prompt && group !== first.group;
-    const groups = paired.checked ? second.collection.groups.filter(twin) : second.matching();
-    second.offer(groups, groups.length - 1);
+    if (!paired.checked) {
+      const groups = second.collection.groups.filter(matches);
+      second.offer(groups, groups.length - 1);
+      return;
+    }
+    const groups = twins(first.group);
+    const found = groups.findLastIndex(matches);
+    second.offer(groups, found < 0 ? groups.length - 1 : found);
   };
 
+  // A pair is offered if either of its sides matches.
   const refresh = () => {
-    const byPrompt = new Map();
-    second.collection.groups.forEach((group) => byPrompt.set(group.prompt, group));
-    const hasLater = (group) => byPrompt.has(group.prompt) && byPrompt.get(group.prompt) !== group;
-    first.offer(first.matching().filter((group) => !paired.checked || hasLater(group)), 0);
+    secondByPrompt = new Map(second.collection.groups.map((group) => [group.prompt, []]));
+    second.collection.groups.forEach((group) => secondByPrompt.get(group.prompt).push(group));
+    const foundInSecond = new Set(second.collection.groups.filter(matches).map((group) => group.prompt));
+    const hasLater = (group) => (secondByPrompt.get(group.prompt)?.at(-1) ?? group) !== group;
+    const pairMatches = (group) => hasLater(group) && (matches(group) || foundInSecond.has(group.prompt));
+    first.offer(first.collection.groups.filter(paired.checked ? pairMatches : matches), 0);
     follow();
   };
 
