@@ -1,10 +1,12 @@
 """Turns rows into tasks: builds each prompt and tokenizes it, once."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from grpo.data.chat_template import role_left_out
 from grpo.data.config import DataConfig
 from grpo.data.tables import Table, is_prefilled
 from grpo.data.tags import completion_prefix
@@ -143,8 +145,15 @@ def _render(prompt: Prompt, config: DataConfig, tokenizer: Any, place: str, tool
         )
     goes_on = is_prefilled(prompt)
     options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on, **config.chat_template_kwargs}
+    render = partial(tokenizer.apply_chat_template, tools=tools or None, tokenize=False, **options)
     try:
-        text = tokenizer.apply_chat_template(prompt, tools=tools or None, tokenize=False, **options)
+        text = render(prompt)
+        left_out = role_left_out(prompt, text, render)
     except Exception as error:  # a template can raise anything
         raise UserError(f"The chat template refuses {place}: {prompt!r:.200}. {brief(error)}") from None
+    if left_out:
+        raise UserError(
+            f"{place}: the chat template leaves out the message whose role is {left_out!r}, so the model would not "
+            "see it. Use a role that the template knows, or another template in data.chat_template."
+        )
     return text if goes_on else text + config.prefill
