@@ -65,9 +65,9 @@ class JudgeConfig(Section):
     structured: bool = True
     """Whether the server is asked to hold the reply to a JSON schema."""
     max_tokens: PositiveInt = 1024
-    """The longest reply. One that is cut off is missing."""
+    """The longest reply. One that is cut off is missing. The default is lifted for a model that reasons first."""
     temperature: NonNegativeFloat = 0.0
-    """The judge's own temperature."""
+    """The judge's own temperature. The default is left out for a model that refuses it."""
     extra_body: dict[str, Any] = Field(default_factory=dict)
     """More fields for each request, which win over ours; a null removes one."""
     api_key_env: str | None = None
@@ -75,7 +75,7 @@ class JudgeConfig(Section):
     concurrency: PositiveInt = 16
     """The most requests in flight."""
     retries: NonNegativeInt = 4
-    """Further tries after a failed connection, a timeout, or the status 408, 429 or 5xx."""
+    """Further tries after a failed connection, a timeout, or the status 408 or 5xx. Unless 0, a 429 is waited out."""
     timeout: PositiveFloat = Field(default=120.0, le=1e6)
     """Seconds that one try may take."""
 
