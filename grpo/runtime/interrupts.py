@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from grpo.runtime.launcher_pause import launcher_pause
+
 
 class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
@@ -59,7 +61,7 @@ class Interrupts:
     @contextmanager
     def caught(self) -> Iterator[None]:
         self._waiting = None
-        with signals_handled(self._receive):
+        with launcher_pause() as self._pause_launcher, signals_handled(self._receive):
             yield
 
     @contextmanager
@@ -78,6 +80,7 @@ class Interrupts:
 
     def _receive(self, number: int, _frame: Any = None) -> None:
         self._waiting = number
+        self._pause_launcher()
         if self._allowed:
             self.hold()
             raise Interrupted(number)

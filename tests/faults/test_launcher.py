@@ -74,6 +74,31 @@ def test_the_save_after_ctrl_c_outlives_the_launcher_and_holds_the_lock(project,
 
 
 @pytest.mark.slow
+def test_a_users_own_script_saves_for_longer_than_the_launcher_waits(project, tmp_path):
+    (tmp_path / "slow").touch()
+    (tmp_path / "script.py").write_text("""
+import yaml
+from grpo import GRPOConfig, GRPOTrainer
+GRPOTrainer(args=GRPOConfig(**yaml.safe_load(open("c.yaml")))).train()
+""")
+    with subprocess.Popen(
+        [*ONE_PROCESS, "script.py"], cwd=tmp_path, start_new_session=True, preexec_fn=with_default_signals
+    ) as process:
+        try:
+            wait_for(lambda: (tmp_path / "waiting").exists() or process.poll(), 400)
+            os.killpg(process.pid, signal.SIGINT)
+            wait_for((tmp_path / "saving").exists)
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(8)
+            (tmp_path / "slow").unlink()
+            assert process.wait(120) == 130
+        finally:
+            process.kill()
+    wait_for(lambda: not processes_in(tmp_path))
+    assert RunFolder(tmp_path / "run").checkpoints.newest_whole().step == 3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [ONE_PROCESS, [sys.executable]], ids=["launched", "plain"])
 def test_closing_the_terminal_saves_the_last_step(project, tmp_path, command):
     def take_terminal():
