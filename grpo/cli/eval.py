@@ -1,10 +1,11 @@
 """`grpo eval`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from grpo.cli.flags import parse_flags
-from grpo.cli.libraries import hide_progress_bars
+from grpo.cli.libraries import load_libraries
 from grpo.evaluation.config import EvalConfig, SamplingConfig
 from grpo.runtime.config import flatten, merge, read_yaml, settings_of, validate
 from grpo.runtime.console import warn
@@ -14,24 +15,29 @@ from grpo.trainer.config import GRPOConfig
 def read_config(argv: Sequence[str]) -> EvalConfig:
     file, flags = parse_flags(EvalConfig, "grpo eval", argv)
     settings = read_yaml(file) if file else {}
-    if flatten(settings).keys() & (dict(settings_of(GRPOConfig)).keys() - dict(settings_of(EvalConfig)).keys()):
-        settings = _of_training_run(validate(GRPOConfig, settings), flags.get("data", {}))
+    if file and flatten(settings).keys() & (
+        dict(settings_of(GRPOConfig)).keys() - dict(settings_of(EvalConfig)).keys()
+    ):
+        settings = _of_training_run(validate(GRPOConfig, settings), file, flags.get("data", {}))
     return validate(EvalConfig, merge(settings, flags))
 
 
 def eval(argv: Sequence[str]) -> None:
     config = read_config(argv)
-    hide_progress_bars()
+    load_libraries()
 
     from grpo.evaluation.policies import evaluate_policy
 
     evaluate_policy(config)
 
 
-def _of_training_run(run: GRPOConfig, data_flags: dict[str, Any]) -> dict[str, Any]:
+def _of_training_run(run: GRPOConfig, file: Path, data_flags: dict[str, Any]) -> dict[str, Any]:
     """Its trained policy, rewards, sampling and held-out rows. A flag that names other rows gets all of those."""
     kept = run.model_dump(include=EvalConfig.model_fields.keys() - {"output_dir", "resume"})
-    kept["model"] = run.output_dir
+    is_in_the_run = file.name == "config.yaml" and (file.parent / "run.json").exists()  # which may have been moved
+    kept["model"] = folder = str(file.parent) if is_in_the_run else run.output_dir
+    if (Path(folder).expanduser() / "run.json").exists():
+        kept["run"] = folder
     kept["rollout"] = run.rollout.model_dump(include=set(SamplingConfig.model_fields))
     if run.rollout.eval_temperature is not None:
         kept["rollout"]["temperature"] = run.rollout.eval_temperature

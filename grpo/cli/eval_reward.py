@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from grpo.cli.flags import parse_flags
-from grpo.cli.libraries import hide_progress_bars
+from grpo.cli.libraries import load_libraries
 from grpo.evaluation.config import EvalRewardConfig
 from grpo.runtime.config import merge, read_yaml, validate
 
@@ -21,7 +21,7 @@ def read_config(argv: Sequence[str]) -> EvalRewardConfig:
 
 def eval_reward(argv: Sequence[str]) -> None:
     config = read_config(argv)
-    hide_progress_bars()
+    load_libraries()
 
     from grpo.evaluation.rewards import evaluate_reward
 

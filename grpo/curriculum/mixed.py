@@ -1,9 +1,10 @@
 """A source of prompts from several data sets."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
-from grpo.curriculum.sources import ShuffledTasks
+from grpo.curriculum.sources import Moves, ShuffledTasks
 from grpo.data.mixtures import next_set
 from grpo.data.tables import Part
 from grpo.runtime.errors import UserError
@@ -30,7 +31,19 @@ class MixedTasks(ShuffledTasks):
         return self._sets[index].next()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"weights": self._weights, "sets": [one.state_dict() for one in self._sets]}
+        sets = [one.state_dict() for one in self._sets]
+        return super().state_dict() | {"weights": self._weights, "taken": list(self._taken), "sets": sets}
+
+    def carried_over(self, state: dict[str, Any], moves: Moves) -> dict[str, Any]:
+        if state.get("weights") != self._weights or state["size"] != len(moves):
+            return state
+        in_order = iter(moves.items())
+        sets = [
+            one.carried_over(saved, dict(islice(in_order, saved["size"])))
+            for one, saved in zip(self._sets, state["sets"], strict=True)
+        ]
+        drawn = sum(one["drawn"] for one in sets)
+        return state | {"drawn": drawn, "size": len(self._tasks), "taken": _taken(state), "sets": sets}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("weights") != self._weights:
@@ -38,4 +51,9 @@ class MixedTasks(ShuffledTasks):
         super().load_state_dict(state)
         for one, saved in zip(self._sets, state["sets"], strict=True):
             one.load_state_dict(saved)
-        self._taken = [saved["drawn"] for saved in state["sets"]]
+        self._taken = _taken(state)
+
+
+def _taken(state: dict[str, Any]) -> list[int]:
+    """How many turns each set has had."""
+    return list(state.get("taken") or (saved["drawn"] for saved in state["sets"]))

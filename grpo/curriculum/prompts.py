@@ -8,12 +8,14 @@ import numpy as np
 
 from grpo.curriculum.config import CurriculumConfig, ParameterRange
 from grpo.curriculum.learnability import learnability, success_rate, widened
-from grpo.curriculum.sources import ShuffledTasks
+from grpo.curriculum.sources import Moves, ShuffledTasks
 from grpo.curriculum.space import Parameters, Space, as_number
 from grpo.curriculum.stream import Outcome, TaskStream
 from grpo.runtime.errors import UserError
 from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
+
+MAX_HELD_OUT_IN_A_ROW = 1000
 
 
 class LearnableRows(ShuffledTasks):
@@ -46,6 +48,15 @@ class LearnableRows(ShuffledTasks):
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"means": self._means.copy(), "extremes": self._extremes}
+
+    def carried_over(self, state: dict[str, Any], moves: Moves) -> dict[str, Any]:
+        if state.get("size") != len(moves):
+            return state
+        means = np.full(len(self._means), np.nan)
+        for before, now in moves.items():
+            if now is not None:
+                means[now] = state["means"][before]
+        return super().carried_over(state, moves) | {"means": means}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -89,28 +100,47 @@ class RowsByColumns(ShuffledTasks):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"stream": self._stream.state_dict()}
 
+    def carried_over(self, state: dict[str, Any], moves: Moves) -> dict[str, Any]:
+        """A column may have gained or lost values. Each result keeps its place along the range of ranks."""
+        ranges = self._stream.state_dict()["behavior"]["ranges"]
+        stream = state["stream"] | {"behavior": state["stream"]["behavior"] | {"ranges": ranges}}
+        return super().carried_over(state, moves) | {"stream": stream}
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._stream.load_state_dict(state["stream"])
 
 
 class GeneratedTasks:
-    """`make` gives the same task for the same prompt id and parameters, so only those are saved."""
+    """`make` gives the same task for the same prompt id and parameters, so only those are saved.
+
+    It gives None where it can make only held-out prompts. Those parameters count as having nothing to teach.
+    """
 
     epoch = 0.0
 
-    def __init__(self, make: Callable[[int, Parameters], Task], seed: int, config: CurriculumConfig) -> None:
+    def __init__(self, make: Callable[[int, Parameters], Task | None], seed: int, config: CurriculumConfig) -> None:
         self._make, self._stream = make, TaskStream(config, derive_seed(seed, "curriculum"))
         self._drawn = 0
         self._unanswered: dict[int, Parameters] = {}
 
     def next(self) -> Task:
-        (self._unanswered[self._drawn],) = self._stream.take(1)
-        self._drawn += 1
-        return self.get(self._drawn - 1)
+        for _ in range(MAX_HELD_OUT_IN_A_ROW):
+            (parameters,) = self._stream.take(1)
+            self._drawn += 1
+            if task := self._make(self._drawn - 1, parameters):
+                self._unanswered[task.prompt_id] = parameters
+                return task
+            self._stream.observe_group(parameters, [])
+        raise UserError(
+            f"curriculum.generator made only held-out prompts for {MAX_HELD_OUT_IN_A_ROW:,} tasks in a row. "
+            "Lower data.eval_size, or raise curriculum.exploration."
+        )
 
     def get(self, prompt_id: Any) -> Task:
-        return self._make(prompt_id, self._unanswered[prompt_id])
+        if not (task := self._make(prompt_id, self._unanswered[prompt_id])):
+            raise UserError("The checkpoint was generating for a prompt that is now held out. Use the same data.")
+        return task
 
     def observe(self, prompt_id: Any, rewards: Sequence[float]) -> Outcome:
         self._stream.observe_group(parameters := self._unanswered.pop(prompt_id), rewards)

@@ -3,7 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 from grpo.data.rows import Row
@@ -14,6 +14,7 @@ from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 
 MAX_TOO_LONG_IN_A_ROW = 10_000
+MAX_HELD_OUT_IN_A_ROW = 1_000_000
 SHUFFLE_BUFFER = 1000
 _ROWS_REMEMBERED = 4096
 
@@ -27,8 +28,14 @@ class StreamedTasks:
     """
 
     def __init__(
-        self, stream: Stream, make: Callable[[int, tuple[str, Row]], Task | None], seed: int, shuffle: bool
+        self,
+        stream: Stream,
+        make: Callable[[int, tuple[str, Row]], Task | None],
+        is_held_out: Callable[[tuple[str, Row]], bool],
+        seed: int,
+        shuffle: bool,
     ) -> None:
+        self._is_held_out = is_held_out
         self._stream, self._make, self._seed, self._shuffle = stream, make, seed, shuffle
         self._epoch = self._place = self.too_long = 0
         self._rows: Iterator[tuple[int, int, _Numbered]] | None = None  # None until it has been read up to the place
@@ -41,10 +48,7 @@ class StreamedTasks:
 
     def next(self) -> Task:
         for _ in range(MAX_TOO_LONG_IN_A_ROW):
-            rows, self._rows = self._rows or self._seek(), None  # one that raises cannot go on
-            self._epoch, self._place, row = next(rows)
-            self._rows = rows
-            if task := self._make(*row):
+            if task := self._make(*self._next_to_train_on()):
                 return task
             self.too_long += 1
             if str(self.too_long).rstrip("0") == "1":
@@ -76,6 +80,17 @@ class StreamedTasks:
         if (state["epoch"], state["place"]) != (self._epoch, self._place):
             self._rows = None
         self._epoch, self._place, self.too_long = state["epoch"], state["place"], state["too_long"]
+
+    def _next_to_train_on(self) -> _Numbered:
+        rows = self._rows or self._seek()
+        self._rows = None  # one that raises cannot go on
+        for epoch, place, (number, placed) in islice(rows, MAX_HELD_OUT_IN_A_ROW):
+            self._epoch = epoch
+            self._place = place
+            if not self._is_held_out(placed):
+                self._rows = rows
+                return number, placed
+        raise UserError(f"{MAX_HELD_OUT_IN_A_ROW:,} prompts in a row in {self._stream.name} were held out.")
 
     def _seek(self) -> Iterator[tuple[int, int, _Numbered]]:
         """Early in an epoch, rows of the one before may still be in flight."""

@@ -45,6 +45,8 @@ class EvalConfig(Evaluation):
     """A Hub id, a model's or adapter's folder, a checkpoint such as RUN/checkpoints/step-20, or a run folder."""
     baseline: str | None = None
     """A second policy, to compare with on the same prompts."""
+    run: str | None = None
+    """The training run whose held-out rows are measured, where `data` is that run's. Default: the run of `model`."""
     rewards: list[RewardConfig] = Field(
         default_factory=lambda: [RewardConfig(function="grpo.rewards:math_answer")], min_length=1
     )

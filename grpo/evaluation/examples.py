@@ -1,28 +1,42 @@
 """What a reward is measured on: preference data, a run's groups, or groups that a policy has yet to write."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 
 from grpo.data.config import DataConfig, EvalDataConfig, PreferenceConfig
 from grpo.data.preferences import Example, read_preferences
 from grpo.data.rows import Row
+from grpo.data.saved_splits import is_within
 from grpo.data.splits import open_table_to_measure
 from grpo.data.tables import Table, sample
 from grpo.envs.config import EpisodesConfig
 from grpo.evaluation.config import EvalRewardConfig
 from grpo.evaluation.folder import RESPONSES, EvaluationFolder, digest, digest_of_model
+from grpo.evaluation.runs import open_prompts, run_of
 from grpo.evaluation.sampling import Subject, read_groups
 from grpo.models.loading import load_tokenizer
 from grpo.rewards.functions import Reward, wanted_columns
-from grpo.rewards.text import as_text
+from grpo.rewards.text import as_messages, as_text
 from grpo.rollout.episodes.assembly import Episodes
 from grpo.runtime.config import read_yaml, validate
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
+from grpo.runtime.records import Prompt
+from grpo.runtime.run_folder import RunFolder
 
 _KEYS_OF_A_RESPONSE = {"prompt_id", "prompt", "completion", "completion_ids"}
 _ONLY_FOR_PROMPTS = ("mixture", "streaming", "prompt_template", "chat_template", "chat_template_kwargs", "prefill")
+
+
+@dataclass(frozen=True)
+class StoredGroup(Example):
+    """A logged group, with the rest of what its rewards were called with."""
+
+    string_prompt: str | None = None
+    extras: Sequence[Row] = ()
 
 
 class Examples:
@@ -31,6 +45,7 @@ class Examples:
     name: str
     count: int
     columns: Collection[str]
+    prompt_column = "prompt"
     digests: dict[str, str]  # by which a resume tells that they are the same
 
     def prepare(self, folder: EvaluationFolder) -> None:
@@ -40,12 +55,16 @@ class Examples:
         raise NotImplementedError
 
 
-def open_examples(config: EvalRewardConfig, rewards: Sequence[Reward]) -> Examples:
-    kind = _Sampled if config.policy else _Logged if config.rollouts else _Preferences
-    examples = kind(config, wanted_columns(rewards))
+def open_examples(config: EvalRewardConfig, rewards: Sequence[Reward], folder: EvaluationFolder) -> Examples:
+    wanted = wanted_columns(rewards)
+    examples: Examples
+    if config.policy:
+        examples = _Sampled(config, wanted, folder)
+    else:
+        examples = _Logged(config, wanted) if config.rollouts else _Preferences(config, wanted)
     for reward in rewards:
-        reward.check(examples.columns, examples.name)
-        if kind is _Preferences and reward.parameters.get("completion_ids") and not config.tokenizer:
+        reward.check(examples.columns, examples.name, examples.prompt_column)
+        if isinstance(examples, _Preferences) and reward.parameters.get("completion_ids") and not config.tokenizer:
             raise UserError(
                 f"The reward {reward.name} reads completion_ids, and preference data has only text. "
                 "Give the policy's tokenizer with --tokenizer. For a length baseline, use grpo.rewards:length."
@@ -60,6 +79,7 @@ class _Preferences(Examples):
                 f"data.{unused[0]} is for the prompts of a `policy`, and does not apply to preference data."
             )
         self._data, self._wanted, self.name = config.data, wanted, config.data.to_measure[0]
+        self.prompt_column = config.data.prompt_column
         self._blank: Row = {}
         self.count = ordered = guessed = 0
 
@@ -96,45 +116,72 @@ class _Groups(Examples):
     _files: list[Path]
     _table: Table | None
     _data: PreferenceConfig
+    _rows_have_moved = False
 
-    def __iter__(self) -> Iterator[Example]:
+    def __iter__(self) -> Iterator[StoredGroup]:
         for file in self._files:
             for group in read_groups(file):
                 if any(not row.keys() >= _KEYS_OF_A_RESPONSE for row in group):
                     raise UserError(f"{file} is not a log of responses: each has {', '.join(_KEYS_OF_A_RESPONSE)}.")
-                first, columns = group[0], self._columns(group[0])
-                subset = columns.get(self._data.subset_column)
-                yield Example(
-                    id=first.get("group_id", first["prompt_id"]),
-                    subset=None if subset in (None, "") else str(subset),
-                    form="group",
-                    prompt=first["prompt"],
-                    completions=[row["completion"] for row in group],
-                    truth=None,
-                    columns=columns,
-                    completion_ids=[row["completion_ids"] for row in group],
-                )
+                if scored := [row for row in group if _episode(row).get("end") != "crash"]:
+                    yield self._example(scored)
+
+    def _example(self, group: list[Row]) -> StoredGroup:
+        first = group[0]
+        columns = self._columns(first)
+        subset = columns.get(self._data.subset_column)
+        return StoredGroup(
+            id=first.get("group_id", first["prompt_id"]),
+            subset=None if subset in (None, "") else str(subset),
+            form="group",
+            prompt=first["prompt"],
+            completions=[_episode(row).get("messages", row["completion"]) for row in group],
+            truth=None,
+            columns=columns,
+            completion_ids=[row["completion_ids"] for row in group],
+            string_prompt=first.get("string_prompt"),
+            extras=list(map(_extras_of_the_rollout, group)),
+        )
 
     def _columns(self, response: Row) -> Row:
         if not self._table:
             return {}
-        row, prefill = self._table.rows.get(response["prompt_id"]), self._data.prefill
-        end = as_text(row[self._table.prompt_column])[-200:] if row else ""
-        if not row or not as_text(response["prompt"]).endswith((end, end + prefill, f"{end}\n\n{prefill}")):
+        row = self._table.rows.get(response["prompt_id"])
+        if not row or not is_within(row[self._table.prompt_column], response["prompt"]):
+            row = self._row_with(response["prompt"]) if self._rows_have_moved else None
+        if not row:
             raise UserError(
                 f"Row {response['prompt_id'] + 1} of {self._table.name} is not the prompt that the run had there. "
                 "Set data.path to the data as it was."
             )
         return {name: value for name, value in row.items() if name != "prompt"}
 
+    def _row_with(self, logged: Prompt) -> Row | None:
+        """The row whose prompt ends with one of the logged turns, unless different rows do."""
+        for turn in reversed(as_messages(logged, "user")):
+            if rows := self._rows_by_last_turn.get(as_text([turn])):
+                return rows[0] if all(row == rows[0] for row in rows) else None
+        return None
+
+    @cached_property
+    def _rows_by_last_turn(self) -> dict[str, list[Row]]:
+        assert self._table
+        rows = defaultdict(list)
+        for row in self._table.rows.values():
+            rows[as_text(as_messages(row[self._table.prompt_column], "user")[-1:])].append(row)
+        return rows
+
 
 class _Sampled(_Groups):
-    def __init__(self, config: EvalRewardConfig, wanted: Collection[str]) -> None:
+    def __init__(self, config: EvalRewardConfig, wanted: Collection[str], folder: EvaluationFolder) -> None:
         assert config.policy
-        self._data, self._table = config.data, open_table_to_measure(config.data, wanted)
+        self._data = config.data
+        self._table = open_prompts(config.data, wanted, (), run_of(config.policy), folder)
         self._subject = Subject(config.policy, config, config.data, self._table, Episodes(EpisodesConfig()))
         self.name, self.count, self.columns = self._table.name, len(self._subject.tasks), self._table.columns
         self.digests = {"the data": digest(self._table.rows.items()), "the policy": digest_of_model(self._subject.name)}
+        self.digests["the chat template"] = self._subject.digest_of_template()
+        self.prompt_column = self._table.prompt_column
 
     def prepare(self, folder: EvaluationFolder) -> None:
         self._subject.sample([], folder, RESPONSES)
@@ -148,8 +195,8 @@ class _Logged(_Groups):
         self._files = sorted(run.glob("rollouts/step-*.jsonl")) or list(run.glob(RESPONSES))
         if not self._files:
             raise UserError(f"rollouts: {config.rollouts} is not the folder of a run or evaluation with responses.")
-        theirs = read_yaml(run / "config.yaml").get("data", {}) if (run / "config.yaml").exists() else {}
-        theirs = {key: value for key, value in theirs.items() if key in DataConfig.model_fields}
+        settings = read_yaml(run / "config.yaml") if (run / "config.yaml").exists() else {}
+        theirs = {key: value for key, value in settings.get("data", {}).items() if key in DataConfig.model_fields}
         if (run / "rollouts").is_dir():  # these are training prompts, numbered before any were held out
             theirs |= {"eval_path": None, "eval_split": None, "eval_size": None}
         ours = config.data.model_dump(exclude_defaults=True)
@@ -170,9 +217,30 @@ class _Logged(_Groups):
             raise UserError(f"{error} That is the data of {run}; if it is elsewhere, set data.path.") from None
         self.name = self._table.name if self._table else f"{run}, with no data.path,"
         self.columns = self._table.columns if self._table else []
+        self.prompt_column = self._data.prompt_column
+        changes = RunFolder(run).facts().get("changes", [])
+        self._rows_have_moved = any(change["setting"] == "the training data" for change in changes)
         self.count = sum(1 for _ in self)
         if not self.count:
             raise UserError(f"rollouts: {config.rollouts} holds no responses.")
         if config.data.eval_size:
             raise UserError("data.eval_size does not apply to `rollouts`, which are all measured.")
-        self.digests = {"the rollouts": digest(map(vars, self))}
+        if "env_reward" in next(iter(self)).extras[0] and not settings.get("episodes", {}).get("tools"):
+            self.columns = [*self.columns, "env_reward"]
+        self.digests = {"the rollouts": digest(map(_as_example, self))}
+
+
+def _episode(response: Row) -> Row:
+    """An episode's extras. Nothing for a single turn, even if a reward logged a column of such a name."""
+    extras = response.get("extras", {})
+    return extras if extras.keys() >= {"messages", "env_reward", "end"} else {}
+
+
+def _extras_of_the_rollout(response: Row) -> Row:
+    """Without those that rewards logged."""
+    prefix = response.get("extras", {}).get("completion_prefix")
+    return _episode(response) or ({"completion_prefix": prefix} if prefix else {})
+
+
+def _as_example(group: Example) -> Row:
+    return {field.name: getattr(group, field.name) for field in fields(Example)}

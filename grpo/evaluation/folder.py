@@ -11,6 +11,7 @@ from typing import Any
 
 from grpo.data.rows import Row
 from grpo.evaluation.config import Evaluation
+from grpo.rewards.digests import digest_of_code
 from grpo.rewards.functions import Reward
 from grpo.rewards.service import Service
 from grpo.runtime.config import flatten
@@ -28,7 +29,7 @@ RESPONSES, BASELINE_RESPONSES, SCORES = _LOGS = "responses.jsonl", "baseline_res
 _UNITS_TO_RETRY = 64
 # Settings that change how fast the logs are written, or only how they are summed up.
 _FREE_TO_CHANGE = {
-    *("output_dir", "resume", "scoring", "k", "pass_threshold", "pass_reward", "engine", "memory_gb", "vllm"),
+    *("output_dir", "resume", "scoring", "k", "pass_threshold", "pass_reward", "run", "engine", "memory_gb", "vllm"),
     *("device", "tokens_per_batch", "api_key_env", "concurrency", "retries", "timeout"),
 }
 
@@ -70,6 +71,18 @@ class EvaluationFolder:
             except KeyboardInterrupt:
                 say("Stopped. The same command goes on from here.")
                 raise
+
+    def recorded(self, name: str) -> str | None:
+        """The digest of an input, as it was for the rows that the folder holds."""
+        with suppress(OSError, ValueError, KeyError, TypeError):  # `claimed` explains
+            return json.loads(self._record.read_bytes())["identity"][name] if self._has_rows() else None
+        return None
+
+    def lacks(self, key: str) -> bool:
+        """Whether the first response was saved without `key`, by a release that did not know it."""
+        with suppress(OSError, ValueError), (self.path / RESPONSES).open("rb") as file:
+            return key not in json.loads(file.readline())
+        return False
 
     def units_done(self, log: str, has_failed: Callable[[Row], bool], rows_per_unit: int = 1) -> int:
         """Drops what a kill left of a unit; and recent failures, since an outage is the usual reason for a stop."""
@@ -130,16 +143,25 @@ def digest_of_model(name: str) -> str:
     return digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files] or [name])
 
 
-def digests_of_rewards(rewards: Sequence[Reward]) -> dict[str, str]:
-    digests = {}
+def digests_of_rewards(rewards: Sequence[Reward], sources: Iterable[str | None] = ()) -> dict[str, str]:
+    """`digests_of_code`, and each function's own text, which is all that the first releases recorded."""
+    digests = digests_of_code(rewards, sources)
     for reward in rewards:
-        if isinstance(reward.function, Service):
-            if reward.function.model_name:
-                digests[f"the model of {reward.name}"] = digest_of_model(reward.function.model_name)
-        else:
+        if not isinstance(reward.function, Service):
             with suppress(OSError, TypeError):  # Python cannot find the text of every callable
                 code = reward.code or inspect.getsource(reward.function)
                 digests[f"the code of {reward.name}"] = digest([repr(code)])
+    return digests
+
+
+def digests_of_code(rewards: Sequence[Reward], sources: Iterable[str | None] = ()) -> dict[str, str]:
+    """Of each reward, and of the other functions that `sources` name, with the modules that they import."""
+    digests = {f"the code behind {source}": digest_of_code(None, source) for source in sources if source}
+    for reward in rewards:
+        if not isinstance(reward.function, Service):
+            digests[f"the code behind {reward.name}"] = digest_of_code(reward.function, reward.source)
+        elif reward.function.model_name:
+            digests[f"the model of {reward.name}"] = digest_of_model(reward.function.model_name)
     return digests
 
 

@@ -2,11 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from grpo.data.rows import Row
-from grpo.data.splits import open_table_to_measure
+from grpo.data.saved_splits import has_split
 from grpo.evaluation.config import EvalConfig
 from grpo.evaluation.display import show_policies
 from grpo.evaluation.folder import (
@@ -17,36 +18,49 @@ from grpo.evaluation.folder import (
     digest_of_model,
     digests_of_rewards,
 )
+from grpo.evaluation.runs import count_trained_on, open_prompts, prompted_as_trained, run_of
 from grpo.evaluation.sampling import Subject, read_groups
 from grpo.evaluation.statistics import doublings, mean_and_interval, pass_at_k, share_interval
 from grpo.rewards.functions import resolve_rewards, wanted_columns
 from grpo.rollout.episodes.assembly import Episodes
-from grpo.runtime.console import say
+from grpo.runtime.console import say, warn
 from grpo.runtime.errors import RunError, UserError
 
 
 def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
     """Returns what it writes to `results.json`."""
+    config = prompted_as_trained(config)
     folder = EvaluationFolder(config, "eval")
     rewards = resolve_rewards(config.rewards, config.reward_weights, config.precision)
     if config.pass_reward not in (None, *(names := [reward.name for reward in rewards])):
         raise UserError(f"pass_reward = {config.pass_reward!r} is none of the rewards: {', '.join(names)}.")
     episodes = Episodes(config.episodes)
-    table = open_table_to_measure(config.data, [*wanted_columns(rewards), *episodes.columns_wanted])
+    scene = episodes.columns_wanted
+    run = _run_that_held_out(config)
+    table = open_prompts(config.data, [*wanted_columns(rewards), *scene], scene, run, folder)
     for reward in rewards:
-        reward.check([*table.columns, *episodes.columns_added], table.name)
+        reward.check([*table.columns, *episodes.columns_added], table.name, table.prompt_column)
     models = {RESPONSES: config.model} | ({BASELINE_RESPONSES: config.baseline} if config.baseline else {})
     subjects = {log: Subject(name, config, config.data, table, episodes) for log, name in models.items()}
     shared = set.intersection(*({task.prompt_id for task in one.tasks} for one in subjects.values()))
     if not shared:
         raise UserError("No prompt is short enough for both policies.")
     inputs = {f"the files of {models[log]}": digest_of_model(one.name) for log, one in subjects.items()}
-    with folder.claimed({"the data": digest(table.rows.items()), **inputs, **digests_of_rewards(rewards)}):
+    inputs["the data"] = digest(table.rows.items())
+    inputs |= {f"the chat template of {models[log]}": one.digest_of_template() for log, one in subjects.items()}
+    inputs |= digests_of_rewards(rewards, [config.episodes.env, *config.episodes.tools])
+    trained_on = {log: count_trained_on(name, table.subset(shared), scene) for log, name in models.items()}
+    for log, count in trained_on.items():
+        if count:
+            warn(f"{count} of these {len(shared)} prompts are in the data that {models[log]} was trained on.")
+    with folder.claimed(inputs):
         measures = []
         for log, subject in subjects.items():
             subject.tasks = [task for task in subject.tasks if task.prompt_id in shared]
+            if config.run and run and not has_split(run):  # that run's rewards were written for messages
+                subject.give_messages()
             subject.sample(rewards, folder, log)
-            measures.append(_Measures(subject, read_groups(folder.path / log), config))
+            measures.append(_Measures(subject, read_groups(folder.path / log), config, trained_on[log]))
         results = {**measures[0].figures(), "data": table.name, "prompts_too_long": len(table.rows) - len(shared)}
         if config.baseline:
             results |= {"baseline": measures[1].figures(), "difference": measures[0].less(measures[1])}
@@ -56,11 +70,23 @@ def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
     return results
 
 
+def _run_that_held_out(config: EvalConfig) -> Path | None:
+    if not config.run:
+        return run_of(config.model) or run_of(config.baseline or config.model)
+    if not (run := run_of(config.run)):
+        raise UserError(f"run: {config.run} is not the folder of a training run.")
+    return run
+
+
 class _Measures:
     """Each measure's value on each prompt. A missing reward is left out, and so is a prompt with fewer than k left."""
 
-    def __init__(self, subject: Subject, groups: Iterable[list[Row]], config: EvalConfig) -> None:
-        self._subject, self._counts = subject, Counter[str]()
+    def __init__(
+        self, subject: Subject, groups: Iterable[list[Row]], config: EvalConfig, trained_on: int | None
+    ) -> None:
+        self._subject = subject
+        self._trained_on = trained_on
+        self._counts = Counter[str]()
         self._ks = sorted(set(config.k)) or doublings(config.rollout.group_size)
         self._values: dict[str, dict[int, float]] = {name: {} for name in ("reward", *(f"pass@{k}" for k in self._ks))}
         self._parts: dict[str, list[float]] = defaultdict(list)
@@ -80,6 +106,7 @@ class _Measures:
         return figures | {
             "rewards": {name: fmean(means) for name, means in self._parts.items()},
             "prompts": len(subject.tasks),
+            "prompts_trained_on": self._trained_on,
             "responses": responses,
             "failures": self._counts["failures"],
             "mean_length": self._counts["tokens"] / responses,

@@ -11,12 +11,14 @@ from grpo.data.preferences import Example
 from grpo.data.rows import Row
 from grpo.evaluation.config import EvalRewardConfig
 from grpo.evaluation.display import progress, show_rewards
-from grpo.evaluation.examples import open_examples
+from grpo.evaluation.examples import StoredGroup, open_examples
 from grpo.evaluation.folder import SCORES, EvaluationFolder, digests_of_rewards
 from grpo.evaluation.ranking import Ranking
+from grpo.evaluation.runs import policy_prompted_as_trained
 from grpo.evaluation.sampling import STATE
+from grpo.rewards.arguments import GroupArguments, call_arguments
 from grpo.rewards.functions import Reward, resolve_rewards
-from grpo.rewards.scorer import Scorer, call_arguments, extras_of, is_failure, total
+from grpo.rewards.scorer import Scorer, extras_of, is_failure, total
 from grpo.rewards.service import Outcome
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError
@@ -42,11 +44,13 @@ class _Roles:
 
 def evaluate_reward(config: EvalRewardConfig) -> dict[str, Any]:
     """Returns what it writes to `results.json`."""
-    folder, parts = EvaluationFolder(config, "eval-reward"), (config.measured, config.compare, config.trusted)
+    config = policy_prompted_as_trained(config)
+    folder = EvaluationFolder(config, "eval-reward")
+    parts = (config.measured, config.compare, config.trusted)
     rewards = resolve_rewards([one for part in parts for one in part], precision=config.precision)
     in_order = iter(rewards)
     roles = _Roles(*(list(islice(in_order, len(part))) for part in parts))
-    examples = open_examples(config, rewards)
+    examples = open_examples(config, rewards, folder)
     with folder.claimed(examples.digests | digests_of_rewards(rewards)):
         examples.prepare(folder)
         if (done := folder.units_done(SCORES, lambda row: row["failed"])) < examples.count:
@@ -85,14 +89,25 @@ def in_chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
 async def score_chunk(
     scorer: Scorer, chunk: list[Example], save: Callable[[Example, dict[str, Outcome]], None]
 ) -> None:
-    groups = [call_arguments(one.prompt, one.completions, one.completion_ids, one.columns, STATE) for one in chunk]
-    tasks = scorer.start(groups)
+    tasks = scorer.start(list(map(_arguments, chunk)))
     try:
         for example, task in zip(chunk, tasks, strict=True):
             save(example, await task)
     finally:
         for task in tasks:
             task.cancel()
+
+
+def _arguments(example: Example) -> GroupArguments:
+    return call_arguments(
+        prompt=example.prompt,
+        completions=example.completions,
+        ids=example.completion_ids,
+        columns=example.columns,
+        trainer_state=STATE,
+        string_prompt=example.string_prompt if isinstance(example, StoredGroup) else None,
+        extras=example.extras if isinstance(example, StoredGroup) else (),
+    )
 
 
 def _row(example: Example, outcomes: Mapping[str, Outcome], roles: _Roles) -> Row:

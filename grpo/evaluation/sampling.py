@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +20,7 @@ from grpo.data.rows import Row
 from grpo.data.tables import Table
 from grpo.evaluation.config import Evaluation
 from grpo.evaluation.display import progress
-from grpo.evaluation.folder import EvaluationFolder
+from grpo.evaluation.folder import EvaluationFolder, digest
 from grpo.evaluation.held_out import sample_group
 from grpo.models.checkpoints import StoredPolicy
 from grpo.models.hardware import best_precision
@@ -65,8 +66,18 @@ class Subject:
         )
         self.engine = "vllm" if self._plan else "local"
 
+    def digest_of_template(self) -> str:
+        """A setting may only name its file."""
+        return digest([self._stored.source.tokenizer.chat_template])
+
+    def give_messages(self) -> None:
+        """Has reward functions get messages wherever the chat template applies, as they did in the first releases."""
+        self.tasks = [replace(task, string_prompt=None) for task in self.tasks]
+
     def sample(self, rewards: Sequence[Reward], folder: EvaluationFolder, log: str) -> None:
         """Goes on from what `log` holds."""
+        if folder.lacks("string_prompt"):
+            self.give_messages()
         done = folder.units_done(
             log, lambda row: bool(rewards) and row["reward"] is None, size := self._config.rollout.group_size
         )
@@ -134,6 +145,7 @@ def _row(task: Task, response: Response) -> dict[str, Any]:
     return {
         "prompt_id": task.prompt_id,
         "prompt": response.prompt,
+        "string_prompt": response.string_prompt,
         "completion": response.text,
         "reward": response.reward,
         "finish_reason": response.finish_reason,

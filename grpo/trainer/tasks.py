@@ -9,9 +9,11 @@ from grpo.curriculum.prompts import GeneratedTasks, LearnableRows, RowsByColumns
 from grpo.curriculum.sources import ShuffledTasks, TaskSource
 from grpo.curriculum.space import Parameters, Space
 from grpo.curriculum.streamed import StreamedTasks
+from grpo.data.held_out import Split
 from grpo.data.prompts import AllTooLong
 from grpo.data.rows import Row
-from grpo.data.splits import ROWS_TRIED, open_tables
+from grpo.data.sources import numbered
+from grpo.data.splits import ROWS_TRIED, open_held_out, open_tables
 from grpo.data.tables import Table, checked_table
 from grpo.rewards.functions import find_function
 from grpo.runtime.errors import UserError, brief
@@ -19,21 +21,29 @@ from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 from grpo.trainer.config import GRPOConfig
 
+_SEEDS_TRIED = 32  # for a prompt that is not held out, at the same parameters
+_ROWS_SEARCHED = 1000  # for one that is not held out, over all the parameters
+
 
 class Prompts:
     """Where it `is_endless`, the training table is only a sample of the rows, on which the checks at start-up run."""
 
-    def __init__(self, config: GRPOConfig, wanted: Collection[str], train_rows: Any, eval_rows: Any) -> None:
-        self._config, data, curriculum = config, config.data, config.curriculum
+    def __init__(
+        self, config: GRPOConfig, wanted: Collection[str], train_rows: Any, eval_rows: Any, split: Split | None = None
+    ) -> None:
+        self._config = config
+        self.split = split or Split()
+        data = config.data
+        curriculum = config.curriculum
         self._wanted = [*wanted, *curriculum.parameters]
         if curriculum.generator:
             if data.path or data.mixture or train_rows is not None:
                 raise UserError("Give either curriculum.generator or data to train on.")
             self._generator = find_function(curriculum.generator, "curriculum.generator")[0]
-            train_rows = self._rows_over_the_range(ROWS_TRIED)
-            if eval_rows is None and data.eval_size and not data.eval_path:
-                eval_rows = self._rows_over_the_range(data.eval_size)
-        tables = open_tables(data, self._wanted, train_rows, eval_rows, curriculum.generator)
+            tables = self._generated_tables(eval_rows)
+        else:
+            tables = open_tables(data, self._wanted, train_rows, eval_rows, self.split)
+        self._avoided = self.split.avoided
         self.tables = [table for table in tables if table]
         self.is_endless = bool(curriculum.generator or tables[0].stream)
         if (tables[0].stream or tables[0].parts) and (curriculum.parameters or curriculum.sampler != "uniform"):
@@ -54,14 +64,16 @@ class Prompts:
             except AllTooLong:
                 return None
 
-        def generate(prompt_id: int, parameters: Parameters) -> Task:
-            row = self._row(parameters, derive_seed(config.seed, "generator", prompt_id))
+        def generate(prompt_id: int, parameters: Parameters) -> Task | None:
+            if not (row := self._row_to_train_on(prompt_id, parameters)):
+                return None
             if not (task := make_unless_too_long(prompt_id, (f"with {parameters}", row))):
                 raise _too_long(parameters)
             return task
 
         if table.stream:
-            return StreamedTasks(table.stream, make_unless_too_long, config.seed, config.data.shuffle_dataset)
+            shuffle = config.data.shuffle_dataset
+            return StreamedTasks(table.stream, make_unless_too_long, self._is_held_out, config.seed, shuffle)
         if table.parts:
             return MixedTasks(tasks, config.seed, config.data.shuffle_dataset, table.parts)
         if curriculum.generator:
@@ -73,6 +85,47 @@ class Prompts:
         if curriculum.sampler == "learnability":
             return LearnableRows(tasks, config.seed, config.data.shuffle_dataset, curriculum)
         return ShuffledTasks(tasks, config.seed, config.data.shuffle_dataset)
+
+    def _generated_tables(self, eval_rows: Any) -> tuple[Table, Table | None]:
+        data = self._config.data
+        tried = self._generated_table(ROWS_TRIED)
+        self.split.identify(tried)
+        is_generated = eval_rows is None and data.eval_size and not data.eval_path
+        rows = self._rows_over_the_range(data.eval_size or 0) if is_generated else eval_rows
+        held = open_held_out(data, self._wanted, rows, self.split)
+        if self.split.gets_new_seeds(tried.rows.values()):
+            return tried, held
+        if self._is_all_held_out(tried) and self._is_all_held_out(self._generated_table(_ROWS_SEARCHED)):
+            if is_generated:
+                raise UserError(
+                    f"data.eval_size = {data.eval_size} leaves none of the prompts of {tried.name} to train on: "
+                    f"it makes only {len(self.split.avoided)} different ones, and a held-out prompt is not trained on."
+                )
+            self.split.share(tried)
+        return tried, held
+
+    def _generated_table(self, count: int) -> Table:
+        name = str(self._config.curriculum.generator)
+        return checked_table(name, numbered(self._rows_over_the_range(count), name), self._config.data, self._wanted)
+
+    def _is_all_held_out(self, table: Table) -> bool:
+        return self.split.avoided.issuperset(self.split.keys(table).values())
+
+    def _is_held_out(self, placed: tuple[str, Row]) -> bool:
+        if not self._avoided:
+            return False
+        table = checked_table(self.tables[0].name, [placed], self._config.data, self._wanted)
+        return self.split.keys(table)[0] in self._avoided
+
+    def _row_to_train_on(self, prompt_id: int, parameters: Parameters) -> Row | None:
+        """None if the generator makes only held-out prompts with these parameters."""
+        seed = derive_seed(self._config.seed, "generator", prompt_id)
+        for _ in range(_SEEDS_TRIED):
+            row = self._row(parameters, seed)
+            if not self._is_held_out((f"with {parameters}", row)):
+                return row
+            seed = derive_seed(seed, "again")
+        return row if self.split.gets_new_seeds([row]) else None
 
     def _rows_over_the_range(self, count: int) -> list[dict[str, Any]]:
         tasks = Space(self._config.curriculum.parameters).spread(count)

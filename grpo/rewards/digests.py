@@ -1,0 +1,193 @@
+"""Tells when a user's function has changed: its own code, or that of the modules which it imports."""
+
+import ast
+import dis
+import inspect
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from importlib import metadata
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from grpo.data.digests import digest_of
+
+_CONSTANTS = (str, bytes, int, float, re.Pattern)
+_OURS = Path(__file__).parent.parent
+
+
+def digest_of_code(function: Any, source: str | None = None) -> str:
+    """`source` is the `module:name` or `file.py:name` that a config gave, and stands for that whole file.
+
+    Of a function from Python only what it refers to counts, since the script around it also holds the run's settings.
+    """
+    reader = _Reader()
+    location = (source or "").rpartition(":")[0]
+    if location.endswith(".py"):
+        reader.read_file(Path(location).expanduser(), package="")
+    elif location:
+        reader.own_package = "grpo.rewards" if location.startswith("grpo.") else location.partition(".")[0]
+        reader.read_module(location)
+    else:
+        reader.read_object(function, _module_of(function))
+    return digest_of(sorted(reader.digests))
+
+
+class _Reader:
+    """Follows imports through a user's files. A library counts by its version and the one file that is imported."""
+
+    def __init__(self) -> None:
+        self.digests: set[str] = set()
+        self.own_package: str | None = None  # followed even if it is installed
+        self._files: set[Path] = set()
+        self._objects: dict[int, Any] = {}
+
+    def read_file(self, path: Path, package: str) -> None:
+        if path in self._files:
+            return
+        self._files.add(path)
+        with suppress(OSError, SyntaxError, ValueError):
+            text = path.read_bytes()
+            self.digests.add(digest_of([text]))
+            for name in _imports(ast.parse(text), package):
+                self.read_module(name)
+        for module in list(sys.modules.values()):
+            if _file_of(module) == str(path.absolute()):  # for what it has imported by `importlib`
+                for value in list(vars(module).values()):
+                    self.read_module(_module_of(value))
+
+    def read_module(self, name: str) -> None:
+        if not name or name == "__main__":
+            return
+        for module, path in _files_along(name):
+            is_own = f"{module}.".startswith(f"{self.own_package}.")
+            if path.suffix == ".py" and (is_own or not _is_library(path)):
+                self.read_file(path, module if path.stem == "__init__" else module.rpartition(".")[0])
+            elif module == name and name.partition(".")[0] not in (*sys.stdlib_module_names, "grpo"):
+                self._read_library(name, path)
+
+    def read_object(self, value: Any, home: str) -> None:
+        """`home` is the module whose functions are read one by one. Lists and dicts may be state, and are not read."""
+        if id(value) in self._objects:
+            return
+        self._objects[id(value)] = value
+        if isinstance(value, partial):
+            self._read_named({"function": value.func, "arguments": value.args, **value.keywords}, home)
+        elif _module_of(value) != home:
+            self.read_module(_module_of(value))
+        elif inspect.ismethod(value):
+            self._read_named({"function": value.__func__, "self": value.__self__}, home)
+        elif inspect.isfunction(value):
+            self._read_function(value, home)
+        elif inspect.isclass(value):
+            self._read_named({name: item for name, item in vars(value).items() if callable(item)}, home)
+            for base in value.__bases__:
+                self.read_object(base, home)
+        else:
+            self.read_object(type(value), home)
+        if wrapped := inspect.getattr_static(value, "__wrapped__", None):
+            self.read_object(wrapped, home)
+
+    def _read_function(self, function: Any, home: str) -> None:
+        named = {"defaults": function.__defaults__, **(function.__kwdefaults__ or {})}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it is not yet assigned
+                named[name] = cell.cell_contents
+        assigned = set()
+        for code in _with_inner(function.__code__):
+            constants = [_stable(one) for one in code.co_consts if not isinstance(one, CodeType)]
+            self.digests.add(digest_of([code.co_code, code.co_names, constants]))
+            for instruction in dis.get_instructions(code):
+                if instruction.opname == "IMPORT_NAME":
+                    for name in (instruction.argval, *(f"{instruction.argval}.{one}" for one in code.co_names)):
+                        self.read_module(name)
+                elif instruction.opname == "LOAD_GLOBAL" and instruction.argval in function.__globals__:
+                    named[instruction.argval] = function.__globals__[instruction.argval]
+                elif instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):  # such as a count of calls
+                    assigned.add(instruction.argval)
+        self._read_named({name: value for name, value in named.items() if name not in assigned}, home)
+
+    def _read_named(self, named: dict[str, Any], home: str) -> None:
+        for name, value in named.items():
+            if _is_constant(value):
+                self.digests.add(digest_of([name, value]))
+            else:
+                self.read_object(value, home)
+
+    def _read_library(self, name: str, path: Path) -> None:
+        if path in self._files:
+            return
+        self._files.add(path)
+        with suppress(OSError):
+            self.digests.add(digest_of([path.read_bytes()]))
+        with suppress(metadata.PackageNotFoundError):
+            self.digests.add(digest_of([name, metadata.version(name.partition(".")[0])]))
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    """Also those inside functions. Of `from a import b` it gives `a.b` too, which may be no module."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parent = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            module = ".".join(filter(None, (parent, node.module)))
+            yield module
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def _files_along(name: str) -> Iterator[tuple[str, Path]]:
+    """The files that importing `name` runs, each with its module. It runs none of them."""
+    parts = name.split(".")
+    folders: list[str] = []
+    for depth in range(1, len(parts) + 1):
+        try:
+            spec = PathFinder.find_spec(parts[depth - 1], folders) if depth > 1 else find_spec(parts[0])
+            folders = list(spec.submodule_search_locations or []) if spec else []
+        except (ImportError, ValueError, KeyError):
+            return
+        if spec and spec.has_location and spec.origin:
+            yield ".".join(parts[:depth]), Path(spec.origin)
+        if not folders:
+            return
+
+
+def _is_library(path: Path) -> bool:
+    is_installed = "site-packages" in path.parts or "dist-packages" in path.parts
+    return is_installed or path.is_relative_to(_OURS) or path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def _module_of(value: Any) -> str:
+    if isinstance(value, partial):
+        return _module_of(value.func)
+    if isinstance(value, ModuleType):
+        return value.__name__
+    name = getattr(value if callable(value) else type(value), "__module__", "")
+    return name if isinstance(name, str) else ""
+
+
+def _file_of(module: Any) -> str | None:
+    """Not by `getattr`, which makes a lazy module load."""
+    return object.__getattribute__(module, "__dict__").get("__file__") if type(module) is ModuleType else None
+
+
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_inner(constant)
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value, _CONSTANTS) or (isinstance(value, tuple) and all(map(_is_constant, value)))
+
+
+def _stable(constant: Any) -> Any:
+    """The order of a set differs from process to process."""
+    return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant

@@ -1,0 +1,152 @@
+"""A run's prompts and code, and how a checkpoint goes on when they have changed."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from grpo.curriculum.sources import Moves, ShuffledTasks
+from grpo.data.digests import digest_of
+from grpo.data.held_out import Split
+from grpo.data.saved_splits import read_split
+from grpo.data.splits import open_held_out
+from grpo.data.tables import Table
+from grpo.evaluation.folder import digests_of_code
+from grpo.rewards.functions import Reward, wanted_columns
+from grpo.rollout.episodes.assembly import Episodes
+from grpo.runtime.checkpoint import Checkpoint
+from grpo.runtime.records import Task
+from grpo.trainer.config import GRPOConfig
+from grpo.trainer.resuming import groups_to_score_again
+from grpo.trainer.tasks import Prompts
+
+
+class Inputs:
+    """Reads the data when it is made, with the split of the `checkpoint` to resume, and makes tasks in `tokenize`.
+
+    `contents` describes what the settings only name: the data and the user's code. A resume reports changes.
+    """
+
+    def __init__(
+        self,
+        config: GRPOConfig,
+        rewards: Sequence[Reward],
+        episodes: Episodes,
+        train_rows: Any,
+        eval_rows: Any,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self._config = config
+        self._train_rows = train_rows
+        self._eval_rows = eval_rows
+        self._scene = episodes.columns_wanted
+        self._wanted = [*wanted_columns(rewards), *episodes.columns_wanted]
+        self._code = digests_of_code(
+            rewards, [config.episodes.env, *config.episodes.tools, config.curriculum.generator]
+        )
+        self._read(checkpoint)
+
+    def tokenize(self, make_tasks: Callable[[Table], list[Task]]) -> None:
+        self._make_tasks = make_tasks
+        self.tasks, *held_out = map(make_tasks, self.prompts.tables)
+        self.held_out = held_out[0] if held_out else []
+        self.source = self.prompts.source(self.tasks, make_tasks)
+        keys = self.prompts.split.keys(self.prompts.tables[0])
+        self._task_keys = np.array([(task.prompt_id, keys[task.prompt_id]) for task in self.tasks], np.int64)
+        if self._split_from:  # so that a place that does not fit is refused before the weights load
+            self.source.load_state_dict(self.scheduler_state(self._split_from)["source"])
+            self._split_from = None
+
+    def table_of(self, rows: Any) -> Table:
+        """Rows to measure that are given later. `data.eval_size` bounds only a stream."""
+        size = None if hasattr(rows, "__len__") else self._config.data.eval_size or None
+        table = open_held_out(self._config.data.model_copy(update={"eval_size": size}), self._wanted, rows, Split())
+        assert table
+        return table
+
+    def facts(self) -> dict[str, Any]:
+        """For run.json."""
+        rows = sum(len(table.rows) for table in self.prompts.tables)
+        return {
+            "train_prompts": None if self.prompts.is_endless else len(self.tasks),
+            "eval_prompts": len(self.held_out),
+            "prompts_too_long": rows - len(self.tasks) - len(self.held_out),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"contents": self.contents, "split": self.prompts.split.state_dict(), "tasks": self._task_keys}
+
+    def follow(self, checkpoint: Checkpoint) -> bool:
+        """Takes the split of a checkpoint that was not known at first. Says whether it made new tasks and a source."""
+        saved = checkpoint.state.get("inputs", {}).get("split")
+        ours = self.prompts.split.state_dict()
+        if checkpoint.path == self._followed or (saved and all(np.array_equal(saved[key], ours[key]) for key in ours)):
+            return False
+        self._read(checkpoint)
+        self.tokenize(self._make_tasks)
+        return True
+
+    def contents_of(self, checkpoint: Checkpoint) -> dict[str, str]:
+        """An older checkpoint knows only how many prompts there were."""
+        if "inputs" in checkpoint.state:
+            return checkpoint.state["inputs"]["contents"]
+        size = checkpoint.state["scheduler"]["source"].get("size", len(self.tasks))
+        return {} if size == len(self.tasks) else {"the training data": f"{size} rows"}
+
+    def scheduler_state(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """The checkpoint's, with its place in the data and its waiting groups carried over to the present inputs."""
+        state = checkpoint.state["scheduler"]
+        moves = self._moves(checkpoint)
+        has_moved = list(moves.items()) != [(task.prompt_id, task.prompt_id) for task in self.tasks]
+        if moves and has_moved:
+            assert isinstance(self.source, ShuffledTasks)
+            state = state | {"source": self.source.carried_over(state["source"], moves)}
+        if (moves and has_moved) or self.contents_of(checkpoint) not in ({}, self.contents):
+            state = groups_to_score_again(state, moves)
+        return state
+
+    def _read(self, checkpoint: Checkpoint | None) -> None:
+        split = self._split_of(checkpoint) if checkpoint else Split(self._scene)
+        self._split_from = checkpoint
+        self._followed = checkpoint and checkpoint.path
+        self.prompts = Prompts(self._config, self._wanted, self._train_rows, self._eval_rows, split)
+        training, *held_out = self.prompts.tables
+        self.contents = self._code | {"the training data": self._described(training)}
+        self.contents["the held-out set"] = self._described(held_out[0]) if held_out else "no rows"
+
+    def _split_of(self, checkpoint: Checkpoint) -> Split:
+        if "inputs" not in checkpoint.state:
+            return read_split(checkpoint.path.parent.parent, checkpoint.state["config"]["data"], self._scene)
+        split = Split(self._scene)
+        split.load_state_dict(checkpoint.state["inputs"]["split"])
+        return split
+
+    def _described(self, table: Table) -> str:
+        digest = digest_of(table.rows.values())[:8]
+        if not self.prompts.is_endless or table is not self.prompts.tables[0]:
+            return f"{len(table.rows)} rows, {digest}"
+        file = Path(self._config.data.path or "").expanduser()
+        return f"first rows {digest}" + (f", {file.stat().st_size} bytes" if file.is_file() else "")
+
+    def _moves(self, checkpoint: Checkpoint) -> Moves:
+        """Empty where prompt ids are not those of a table's rows, or where it is not known what the rows were."""
+        size = checkpoint.state["scheduler"]["source"].get("size")
+        if self.prompts.is_endless or size is None:
+            return {}
+        if "inputs" in checkpoint.state:
+            return _matched(checkpoint.state["inputs"]["tasks"].tolist(), self._task_keys.tolist())
+        if self.prompts.split.rows_may_be_appended and not self.prompts.tables[0].parts:
+            return {task.prompt_id: task.prompt_id for task in self.tasks[:size]}
+        return {}
+
+
+def _matched(before: list[list[int]], now: list[list[int]]) -> Moves:
+    """Each list has prompt ids with their keys. A prompt that is gone, with a new one in its row, was reworded."""
+    ids_of: dict[int, deque[int]] = defaultdict(deque)
+    for prompt_id, key in now:
+        ids_of[key].append(prompt_id)
+    moves = {prompt_id: ids_of[key].popleft() if ids_of[key] else None for prompt_id, key in before}
+    new = {prompt_id for ids in ids_of.values() for prompt_id in ids}
+    return {old: old if moved is None and old in new else moved for old, moved in moves.items()}

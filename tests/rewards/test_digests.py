@@ -1,0 +1,72 @@
+"""What counts as a change to a reward's code."""
+
+from functools import partial
+
+import pytest
+
+from grpo.rewards.digests import digest_of_code
+from grpo.rewards.functions import find_function
+
+FILES = {
+    "reward.py": "import json\nfrom graders_here import exact\n\ndef score(**_):\n    import late_here\n",
+    "graders_here/__init__.py": "",
+    "graders_here/exact.py": "from . import tidy\n",
+    "graders_here/tidy.py": "SPACE = ' '\n",
+    "graders_here/unused.py": "",
+    "late_here.py": "",
+}
+SCRIPT = """
+LIMIT = 3
+STEPS = 10
+calls = 0
+seen = []
+
+def helper(text):
+    return len(text) > LIMIT
+
+def reward(completions, bonus=1, **_):
+    global calls
+    calls += 1
+    seen.append(completions)
+    return [bonus * helper(text) for text in completions if text not in {"a", "b"}]
+"""
+
+
+def test_every_file_that_a_reward_imports_counts_and_no_other(tmp_path):
+    (tmp_path / "graders_here").mkdir()
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    source = f"{tmp_path}/reward.py:score"
+    function = find_function(source, "rewards")[0]
+    noticed = []
+    for name, text in FILES.items():
+        before = digest_of_code(function, source)
+        (tmp_path / name).write_text(text + "FIXED = True\n")
+        noticed += [name] * (digest_of_code(function, source) != before)
+    assert noticed == [name for name in FILES if "unused" not in name]
+
+
+def reward_of(script):
+    names = {"__name__": "__main__"}
+    exec(script, names)
+    return names["reward"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "counts"),
+    [
+        ("LIMIT = 3", "LIMIT = 4", True),
+        ("> LIMIT", ">= LIMIT", True),
+        ("bonus=1", "bonus=2", True),
+        ("STEPS = 10", "STEPS = 20  # a setting\n", False),
+        ("calls = 0", "calls = 5", False),
+        ("seen = []", "seen = [1]", False),
+    ],
+)
+def test_of_a_script_only_what_the_reward_refers_to_counts(old, new, counts):
+    assert (digest_of_code(reward_of(SCRIPT)) != digest_of_code(reward_of(SCRIPT.replace(old, new)))) == counts
+
+
+def test_a_partials_keywords_count():
+    digests = [digest_of_code(partial(reward_of(SCRIPT), bonus=bonus)) for bonus in (1, 1, 2)]
+    assert digests[0] == digests[1] != digests[2]
