@@ -1,17 +1,21 @@
 """A run's split as its folder and its checkpoints store it, and that of a run which stored none."""
 
 import json
-import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from grpo.data.cells import BadRow
 from grpo.data.config import DataConfig
 from grpo.data.held_out import Keys, Split
 from grpo.data.json_files import read_json
+from grpo.data.messages import unpacked
 from grpo.data.mixtures import sample_by_weight
+from grpo.data.old_folders import check_same_files
 from grpo.data.tables import Table, sample
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
@@ -30,9 +34,11 @@ def has_split(run: Path) -> bool:
     return (run / _FILE).exists()
 
 
-def read_split(run: Path, data: Mapping[str, Any], scene: Collection[str]) -> Split:
-    """`data` is that section of the run's settings."""
+def read_split(run: Path, data: Mapping[str, Any], scene: Collection[str], now: DataConfig | None = None) -> Split:
+    """`data` is that section of the run's settings, and `now` names the data that is about to be read."""
     if not has_split(run):
+        if now:
+            check_same_files(now)
         return PositionalSplit(scene, run, data)
     split = Split(scene)
     try:
@@ -120,7 +126,16 @@ def _positions(table: Table, count: int, size: int) -> list[int]:
 
 def is_within(prompt: Any, logged: Any) -> bool:
     """A logged prompt also has the system prompt, the examples, the prefill and an environment's first words."""
-    text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content") or "")
+    text = (prompt if isinstance(prompt, str) else str(prompt[-1].get("content") or "")).strip()
     contents = [logged] if isinstance(logged, str) else [turn.get("content") for turn in logged]
-    whole = re.compile(rf"(?<!\w){re.escape(text)}(?!\d)")  # "Question 1" is not within "Question 12"
-    return any(not isinstance(content, str) or whole.search(content) for content in contents)
+    return any(_holds(content, text) for content in contents)
+
+
+def _holds(content: Any, text: str) -> bool:
+    """Text parts, and messages saved as a string, were once logged as they stood. Those count as a match."""
+    with suppress(BadRow):
+        if not isinstance(unpacked(content), str):
+            return True
+    pieces = content.split(text) if text else ["", ""]
+    # "1 + 2" is not within "11 + 2", nor within "1 + 23".
+    return any(not before[-1:].isalnum() and not after[:1].isdigit() for before, after in pairwise(pieces))

@@ -68,7 +68,9 @@ def open_held_out(config: DataConfig, wanted: Collection[str], rows: Any, split:
         return None
     paths: list[str | None] = [one.path for one in config.mixture] if config.mixture else [config.path]
     if not config.eval_path and not all(map(has_splits, paths)):
-        raise UserError("data.eval_split needs a Hub data set. Use data.eval_path or data.eval_size instead.")
+        raise UserError(
+            "data.eval_split needs a Hub data set or a folder. Use data.eval_path or data.eval_size instead."
+        )
     return _to_measure(_read(_of_held_out(config), wanted), config, wanted, split)
 
 
@@ -103,7 +105,7 @@ def has_prompts(config: EvalDataConfig) -> bool:
 
 def _of_held_out(config: DataConfig) -> DataConfig:
     mixture = [] if config.eval_path else [one.model_copy(update={"split": None}) for one in config.mixture]
-    changes = {"path": config.eval_path or config.path, "split": config.eval_split or "test", "mixture": mixture}
+    changes = {"path": config.eval_path or config.path, "split": config.held_out_split, "mixture": mixture}
     return config.model_copy(update=changes)
 
 

@@ -14,12 +14,13 @@ from grpo.evaluation.config import Evaluation
 from grpo.rewards.digests import digest_of_code
 from grpo.rewards.functions import Reward
 from grpo.rewards.service import Service
-from grpo.runtime.config import flatten
+from grpo.runtime.config import check_keys_given, flatten
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import check_format, json_line, write_text
 from grpo.runtime.interrupts import Interrupts
 from grpo.runtime.run_folder import RunFolder
+from grpo.runtime.secrets import masked
 from grpo.runtime.versions import versions
 from grpo.runtime.yaml_text import dump_yaml
 
@@ -37,6 +38,7 @@ _FREE_TO_CHANGE = {
 class EvaluationFolder:
     def __init__(self, config: Evaluation, command: str) -> None:
         """Refuses a folder in which this would destroy something. Writes nothing."""
+        check_keys_given(config)
         self._config, self._command, self._run = config, command, RunFolder(config.output_dir)
         self.path, self._record = self._run.path, self._run.path / "evaluation.json"
         self._run.check_not_in_use()
@@ -118,7 +120,7 @@ class EvaluationFolder:
     def _check_same(self, identity: Mapping[str, Any]) -> None:
         try:
             record = json.loads(self._record.read_bytes())
-            found, before = record["format_version"], record["identity"]
+            found, before = record["format_version"], masked(record["identity"])
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"{self._record} is damaged, or another program's. Choose another output_dir.") from None
         check_format(self._record, found, FORMAT_VERSION)

@@ -68,7 +68,7 @@ def open_prompts(
     """The rows to measure. Of the data that `run` took its held-out rows from, they are those rows."""
     theirs = read_yaml(run / "config.yaml").get("data", {}) if run else {}
     is_theirs = run and _held_out_source(data) and _held_out_source(data) == _held_out_source(DataConfig(**theirs))
-    split = read_split(run, theirs, scene) if run and is_theirs else Split(scene)
+    split = read_split(run, theirs, scene, data) if run and is_theirs else Split(scene)
     table = open_table_to_measure(data, wanted, split)
     begun_on = folder.recorded("the data")
     if data.eval_size and begun_on not in (None, digest(table.rows.items())) and not is_theirs:
@@ -123,6 +123,6 @@ def _held_out_source(data: DataConfig) -> list[tuple[Any, ...]]:
     sets = [(one.path, one.subset, one.split) for one in data.mixture if not data.eval_path]
     sources = []
     for path, subset, split in sets or [(data.eval_path or data.path or "", data.subset, None)]:
-        split = data.eval_split or "test" if is_separate else split or data.split
+        split = data.held_out_split if is_separate else split or data.split
         sources.append((Path(path).expanduser().resolve(), *((subset, split) if has_splits(path) else ())))
     return sources

@@ -118,7 +118,8 @@ class Inputs:
 
     def _split_of(self, checkpoint: Checkpoint) -> Split:
         if "inputs" not in checkpoint.state:
-            return read_split(checkpoint.path.parent.parent, checkpoint.state["config"]["data"], self._scene)
+            run = checkpoint.path.parent.parent
+            return read_split(run, checkpoint.state["config"]["data"], self._scene, self._config.data)
         split = Split(self._scene)
         split.load_state_dict(checkpoint.state["inputs"]["split"])
         return split
