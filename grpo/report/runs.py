@@ -15,6 +15,7 @@ from grpo.runtime import run_folder
 from grpo.runtime.config import read_yaml
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import check_format, open_text
+from grpo.runtime.secrets import masked
 
 Row = dict[str, Any]
 
@@ -97,7 +98,8 @@ def _open(path: Path, name: str, colour: str) -> Run:
     results = (
         _read_record(path / "results.json") if kind.startswith("eval") and (path / "results.json").exists() else {}
     )
-    return Run(path, name, colour, kind, facts, config, results)
+    # The first releases saved keys.
+    return Run(path, name, colour, kind, masked(facts), masked(config), results)
 
 
 def _read_record(path: Path) -> Row:

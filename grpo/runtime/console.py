@@ -8,6 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from grpo.runtime.secrets import redact
+
 
 class _Console(Console):
     """Goes quiet if its output is lost. The signal that stops a run also ends `tee`, and the run must still save."""
@@ -30,7 +32,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def literal(text: str) -> Text:
     """Keeps a model's or a user's text from acting as markup or terminal escapes, and from failing to print."""
-    text = text.encode(console.encoding, "backslashreplace").decode(console.encoding)
+    text = redact(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
     return Text(_CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text))
 
 
