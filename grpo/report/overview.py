@@ -13,11 +13,8 @@ from grpo.runtime.numbers import told_apart
 
 _STEPS_AVERAGED = 5  # at each end of a run
 _RESULTS = {
-    "reward": "Mean reward",
-    "pass@1": "pass@1",
-    "prompts": "Prompts",
-    "accuracy": "Accuracy",
-    "examples": "Examples",
+    "eval": {"reward": "Mean reward", "pass@1": "pass@1", "prompts": "Prompts"},
+    "eval-reward": {"reward": "Reward", "accuracy": "Accuracy", "examples": "Examples"},
 }
 
 
@@ -106,7 +103,9 @@ def _training_time(run: Run) -> Iterator[Figure]:
 
 
 def _results(run: Run) -> Iterator[Figure]:
-    return (Figure(title, shown(run.results[name])) for name, title in _RESULTS.items() if name in run.results)
+    for name, title in _RESULTS[run.kind].items():
+        if name in run.results:
+            yield Figure(title, shown(run.results[name]))
 
 
 def _mean_of(count: int | None, thing: str) -> str:

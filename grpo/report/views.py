@@ -54,7 +54,7 @@ def axis(title: str, **options: Any) -> Row:
 def shown(value: Any) -> str:
     if number(value) is None or isinstance(value, bool):
         return "" if value is None else str(value)
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+    return f"{value:,.2f}".removesuffix(".00") if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def rounded(values: Iterable[float], digits: int = 6) -> list[float | None]:

@@ -172,6 +172,7 @@ def test_an_evaluation_beside_its_baseline_finished_and_not(report, evaluated, t
 
 def test_a_rewards_evaluation(report, ranked):
     page = report(ranked)
+    assert page.figures() == {"Reward": ["stated"], "Accuracy": ["0.75"], "Examples": ["4"]}
     (bars,) = page.charts("results")["Results, with 95% intervals"]
     assert dict(zip(bars["x"], bars["y"], strict=True)) == {"accuracy": 0.75, "easy": 1, "&lt;i&gt;hard": 0.5}
     assert page.table("results")["accuracy"] == ["0.75 [0.3006, 0.9544]"]  # Wilson's, for 3 of 4

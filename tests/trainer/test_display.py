@@ -1,7 +1,12 @@
 """What the console says of a run."""
 
+import logging
+import re
+
 from grpo import GRPOConfig
+from grpo.cli.libraries import load_libraries
 from grpo.trainer.display import Display
+from tests.runs import metrics, train
 
 
 def step_line(capsys, earlier, row, **settings):
@@ -24,3 +29,20 @@ def test_the_eta_counts_the_evaluations_that_are_left(capsys):
     assert step_line(capsys, earlier, row, max_steps=10, eval_steps=4).endswith("ETA 0:03:14")
     assert step_line(capsys, earlier, row, max_steps=10).endswith("ETA 0:01:14")
     assert step_line(capsys, [], row, max_steps=10).endswith("ETA 0:00:14")
+
+
+def test_a_run_says_what_it_loads_and_times_its_evaluations(tiny_model, tmp_path, capsys):
+    train(tiny_model, tmp_path, data={"eval_size": 2})
+    start_up, _, rest = capsys.readouterr().out.partition("step 0/2")
+    assert re.findall(r"^Loading the (\w+)", start_up, re.M) == ["rewards", "data", "tokenizer", "weights"]
+    assert "Evaluating on 2 held-out prompts" in start_up and "mean of 2 prompts" in rest
+    assert [row["step"] for row in metrics(tmp_path) if row.get("time/evaluation")] == [0, 2]
+
+
+def test_a_command_drops_only_the_notices_that_tell_nothing(caplog):
+    """Only some CPUs get bitsandbytes' own, so it is given here."""
+    load_libraries()
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    logger.warning("Failed to load CPU gemm_4bit_forward from kernels-community: %s.", "untrusted")
+    logger.warning("Something else is wrong.")
+    assert caplog.messages == ["Something else is wrong."]
