@@ -11,9 +11,9 @@ import torch
 
 from grpo.models.classifier import Classifier, Encoding, inspect_classifier
 from grpo.models.hardware import best_precision
+from grpo.rewards.classifier_inputs import ClassifierInputs
 from grpo.rewards.config import ClassifierConfig
 from grpo.rewards.service import Arguments, Outcome, Service
-from grpo.rewards.text import as_messages, as_text
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.records import Prompt
@@ -46,6 +46,7 @@ class ClassifierReward(Service):
         precision: Any = best_precision(device) if self._precision == "auto" else self._precision
         self._name, self._model = name, Classifier(self._source, device, precision, config.tokens_per_batch)
         self._limit, self._has_cut = config.max_length or self._model.limit, False
+        self._inputs = ClassifierInputs(self._tokenizer, self._input, self._limit)
         if not self._model.is_batched:
             warn(f"Padding changes the scores of {name}, so it reads one text at a time, which is exact and slower.")
         self._thread = ThreadPoolExecutor(1, "grpo-classifier")
@@ -78,33 +79,15 @@ class ClassifierReward(Service):
     def _read(self, prompt: Prompt, completion: Prompt) -> tuple[Encoding | Exception, bool]:
         """The tokens, or why there are none; and whether they were cut."""
         try:
-            texts, has_specials = self._texts(prompt, completion)
-            options = {"add_special_tokens": not has_specials, "verbose": False}
-            encoded = self._tokenizer(*texts, truncation=False, **options)
-            if is_cut := bool(self._limit and len(encoded["input_ids"]) > self._limit):
-                encoded = self._tokenizer(*texts, truncation=True, max_length=self._limit, **options)
+            encoding, is_cut = self._inputs.encode(prompt, completion)
         except Exception as error:  # a template can raise anything
             return error, False
         if is_cut and not self._has_cut:
             self._has_cut = True
             warn(f"The reward {self._name} reads only {self._limit} tokens of a text. Those that it cuts are counted.")
-        if not encoded["input_ids"]:
+        if not encoding.ids:
             return ValueError("the text has no tokens"), False
-        return Encoding(tuple(encoded["input_ids"]), tuple(encoded.get("token_type_ids", ()))), is_cut
-
-    def _texts(self, prompt: Prompt, completion: Prompt) -> tuple[list[str], bool]:
-        """One text or a pair, and whether it has its special tokens already: adding more would double BOS."""
-        if self._input == "chat" and (prompt or not isinstance(completion, str)):
-            messages = _conversation(as_messages(prompt, "user"), as_messages(completion, "assistant"))
-            return [self._tokenizer.apply_chat_template(messages, tokenize=False)], True
-        if self._input == "response" or not prompt:
-            texts = [as_text(completion)]
-        elif self._input == "pair":
-            texts = [as_text(prompt), as_text(completion)]
-        else:  # a completion goes on from a string, and answers messages
-            texts = [("" if isinstance(prompt, str) else "\n\n").join([as_text(prompt), as_text(completion)])]
-        bos = self._tokenizer.bos_token
-        return texts, len(texts) == 1 and self._input != "response" and bool(bos) and texts[0].startswith(bos)
+        return encoding, is_cut
 
     def _value(self, logits: torch.Tensor) -> float:
         if self._config.output == "logit":
@@ -132,10 +115,3 @@ def _parse_device(name: str) -> torch.device:
         return torch.device(name.lower() if name.lower() != "auto" else "cuda" if torch.cuda.is_available() else "cpu")
     except RuntimeError:
         raise UserError(f"classifier.device = {name!r} is not a device, such as cpu or cuda:1.") from None
-
-
-def _conversation(prompt: list[dict[str, Any]], reply: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A prefilled turn and its continuation are one turn."""
-    if prompt and reply and prompt[-1]["role"] == reply[0]["role"] == "assistant":
-        return [*prompt[:-1], reply[0] | {"content": as_text(prompt[-1:]) + as_text(reply[:1])}, *reply[1:]]
-    return [*prompt, *reply]

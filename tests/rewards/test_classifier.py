@@ -1,5 +1,6 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
@@ -21,8 +22,8 @@ TEXTS = [
     "Because it is so",
     "x" * 40,
     "naïve 猫",
-    "ends in a pad<pad>",
-    "a </s> within",
+    "ends in a <b>",
+    "a </b> within",
     "!",
     "No!",
 ]
@@ -95,10 +96,15 @@ def test_a_prefilled_turn_is_scored_as_one_with_its_continuation(tmp_path):
 
 
 def test_a_batch_that_the_model_refuses_is_scored_text_by_text(tmp_path):
+    """BART wants as many EOS tokens in every row, and a prompt may spell one."""
     shape = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
     plain = save_classifier(tmp_path, "bart", tokenizer=make_pair_tokenizer(types=False), **shape)
-    expected = [plain_logits(*plain, "Why?", text).item() for text in TEXTS]
-    assert rewards_of(TEXTS, classifier={"model": tmp_path, **ONE_BATCH}) == close(expected)
+    prompts = ["Why?", "Why</s>so?"]
+    reward = ClassifierReward(ClassifierConfig(model=tmp_path, **ONE_BATCH), "fp32")
+    reward.open("it")
+    with closing(reward):
+        (outcome,) = asyncio.run(reward.score([{"prompts": prompts, "completions": ["So."] * 2}]))
+    assert outcome.scores == close([plain_logits(*plain, prompt, "So.").item() for prompt in prompts])
 
 
 def test_a_real_classifier_with_its_label_named():
