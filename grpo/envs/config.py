@@ -21,7 +21,7 @@ class EpisodesConfig(Section):
     max_seconds: PositiveFloat | None = None
     """An episode that has run this long gets no further turn."""
     timeout: PositiveFloat = Field(default=60.0, le=1e6)
-    """Seconds for one call of a tool or of the environment."""
+    """Seconds for one call of a tool or of the environment. On the thread of `train()`, an overrun is reported."""
     pool_size: PositiveInt | None = None
     """Episodes that run at once. Default: 256, or with `processes` 8."""
     processes: bool = False

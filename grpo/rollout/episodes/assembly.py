@@ -17,8 +17,10 @@ from grpo.rewards.scorer import Scorer
 from grpo.rollout.engine import Engine
 from grpo.rollout.episodes.rounds import Rounds
 from grpo.rollout.episodes.template import Template
+from grpo.rollout.episodes.tool_worker import Tool
+from grpo.rollout.episodes.tools import ToolRunner
 from grpo.rollout.episodes.worker import EpisodeWorker
-from grpo.rollout.episodes.worlds import TextWorld, ToolWorld, World
+from grpo.rollout.episodes.worlds import InThreadTextWorld, TextWorld, ToolWorld, World
 from grpo.rollout.local.engine import LocalEngine
 from grpo.rollout.worker import Rollouts, RolloutWorker
 from grpo.runtime.errors import UserError, brief
@@ -31,14 +33,15 @@ class Episodes:
     def __init__(self, config: EpisodesConfig, env_factory: Any = None, tools: Sequence[Any] | None = None) -> None:
         self._config = config
         self._factory = env_factory
+        self._is_env_in_thread = bool(env_factory) and not config.processes
         self._prepared: Any = None
         self._variables: dict[str, Any] = {}
         if config.env and not env_factory:
             self._factory = partial(call_imported, config.env, find_function(config.env, "episodes.env")[1])
-        functions = [one if callable(one) else find_function(one, "episodes.tools")[0] for one in tools or config.tools]
-        self.schemas = list(map(_schema, functions))
-        self._tools = {schema["function"]["name"]: one for schema, one in zip(self.schemas, functions, strict=True)}
-        if len(self._tools) < len(functions):
+        found = list(map(_find_tool, tools or config.tools))
+        self.schemas = [_schema(tool.function) for tool in found]
+        self._tools = {schema["function"]["name"]: tool for schema, tool in zip(self.schemas, found, strict=True)}
+        if len(self._tools) < len(found):
             raise UserError("Two tools have the same name, so the policy could call only one.")
         if self._factory and self._tools:
             raise UserError("Give either an environment or tools.")
@@ -85,19 +88,29 @@ class Episodes:
             return
         config, template = self._config, Template(tokenizer, stop_ids, self.schemas, self._variables)
         size = config.pool_size or (8 if config.processes else 256)
-        if self._factory:
-            world: World = TextWorld(self._factory, config, size, template)
+        world: World
+        if self._tools:
+            world = ToolWorld(ToolRunner(self._tools, scorer.config.workers, config.timeout), template)
+        elif self._is_env_in_thread:
+            world = InThreadTextWorld(self._factory, config, size, template)
         else:
-            world = ToolWorld(self._tools, template, config.timeout)
+            world = TextWorld(self._factory, config, size, template)
         with closing(world):
             rounds = Rounds(size, in_step=isinstance(engine, LocalEngine))
-            yield EpisodeWorker(engine, scorer, tokenizer, world, template, rounds, config)
+            yield EpisodeWorker(engine, scorer, tokenizer, world, template, rounds, config, self._tools.values())
 
     def _prepare(self, tokenizer: Any, data: DataConfig) -> None:
         set_chat_template(tokenizer, data)
         if self:
             Template(tokenizer, (), self.schemas, data.chat_template_kwargs)  # for its checks
         self._prepared, self._variables = tokenizer, data.chat_template_kwargs
+
+
+def _find_tool(given: Any) -> Tool:
+    if callable(given):
+        return Tool(given)
+    function, code = find_function(given, "episodes.tools")
+    return Tool(function, given, code)
 
 
 def _schema(tool: Callable[..., Any]) -> dict[str, Any]:

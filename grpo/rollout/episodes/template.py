@@ -6,13 +6,18 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from grpo.data.tags import completion_prefix, first_tag
+from grpo.models.quoting import Quoter
+from grpo.models.special_tokens import ResponseDecoder, special_tokens
+from grpo.rewards.text import as_text
 from grpo.rollout.episodes.calls import READERS, Schemas, ToolCall
 from grpo.runtime.errors import UserError, brief
+from grpo.runtime.records import Ids
 
 Message = dict[str, Any]
 
 _MARK = "grpo7mark"  # a word that no template changes
-_ESCAPE = re.compile("\ue000(\\d+)\ue001")
+_TAIL_TOKENS = 64  # more than a tag takes
 _QUESTION = {"role": "user", "content": "Go on."}
 
 
@@ -29,8 +34,11 @@ class Template:
         self._tokenizer, self._stop_ids, self._tools = tokenizer, stop_ids, list(tools)
         self._variables = dict(variables or {})
         self._stop = _any_of(tokenizer.decode([one]) for one in stop_ids)
-        self._specials = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special, self._opener = _any_of(self._specials), ""
+        specials = special_tokens(tokenizer)
+        self._special = _any_of(specials.values())
+        self._quoter = Quoter(tokenizer)  # or a web page in a reply could end its own turn
+        self._decoder = ResponseDecoder(tokenizer)
+        self._opener = ""
         try:
             self.between_turns([{"role": "user", "content": "So."}], -1)
             if tools:
@@ -41,6 +49,8 @@ class Template:
             raise UserError(
                 f"The model's chat template refuses {'tools' if tools else 'a second turn'}. {brief(error)}"
             ) from None
+        in_opener = [number for number, token in specials.items() if token in self._opener]
+        self._decoder_of_calls = ResponseDecoder(tokenizer, kept=in_opener)
 
     @cached_property
     def takes_several_calls(self) -> bool:
@@ -55,41 +65,45 @@ class Template:
         def joined(text: str) -> list[Message]:
             return [*prompt[:-1], {**prompt[-1], "content": f"{prompt[-1]['content']}\n\n{text}"}]
 
-        return joined(observation), self._encode(self._render(joined(self._escaped(observation))))
+        return joined(observation), self._quoter.encode(self._render(joined(self._quoter.quote(observation))))
 
     def between_turns(self, replies: Sequence[Message], last_id: int) -> list[int]:
         """The ids from the end of the policy's turn, whose last token is `last_id`, to the start of its next."""
+        marked = [self._quoted(reply) for reply in replies]
         if replies[0]["role"] == "tool":
-            turn = calling("", [ToolCall(reply["name"], {"text": _MARK}) for reply in replies])
+            turn = calling("", [ToolCall(reply["name"], {"text": _MARK}) for reply in marked])
         else:
             turn = {"role": "assistant", "content": _MARK}
-        marked = [
-            {**reply, "content": self._escaped(reply["content"].replace(_MARK, _MARK.upper()))} for reply in replies
-        ]
         _, found, after = self._render([_QUESTION, turn, *marked]).rpartition(_MARK)
         if not found:
             raise UserError("The model's chat template leaves out an assistant's turn that is given as a string.")
         if replies[0]["role"] == "tool":  # the policy has written the rest of its call
             after = after[end.start() :] if (end := self._stop.search(after) or self._special.search(after)) else after
-        ids = self._encode(after)
+        ids = self._quoter.encode(after)
         # A turn that ended itself is not ended again. Some templates close one with two tokens.
         return ids[ids.index(last_id) + 1 :] if last_id in ids[:2] and last_id in self._stop_ids else ids
 
     def words(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids), skip_special_tokens=True)
+        return self._decoder.decode(ids)
+
+    def completion_prefix(self, context: Ids) -> str:
+        """The tag that the template opened for the turn that follows these ids, if any."""
+        return completion_prefix(self._tokenizer.decode(context[-_TAIL_TOKENS:].tolist()))
 
     def read_calls(self, ids: Sequence[int]) -> tuple[str, list[ToolCall]]:
         """The words of a turn, and its calls. Raises ValueError if it begins a call that cannot be read."""
-        text = self._tokenizer.decode([one for one in ids if one not in self._stop_ids])
+        text = self._decoder_of_calls.decode(ids[:-1] if self._ends_turn(ids) else ids)
         thought, end_of_thought, text = text.rpartition("</think>")
         if not self._opener:  # Llama's call is a turn that is all JSON
-            words, calls = (
-                ("", [text]) if re.match(r'\s*[\[{]\s*\{?\s*"name"', self._special.sub("", text)) else (text, [])
-            )
+            words, calls = ("", [text]) if re.match(r'\s*[\[{]\s*\{?\s*"name"', text) else (text, [])
         else:
             words, *calls = text.split(self._opener)
-        words = self._special.sub("", thought + end_of_thought + words).strip()
-        return words, [call for piece in calls for call in self._read(self._special.sub("", piece), self._tools)]
+        words = (thought + end_of_thought + words).strip()
+        return words, [call for piece in calls for call in self._read(piece, self._tools)]
+
+    def _ends_turn(self, ids: Sequence[int]) -> bool:
+        """Whether the last is a stop token that is no tag. A run may stop at `</answer>`, which rewards must see."""
+        return bool(ids) and ids[-1] in self._stop_ids and not first_tag(self._decoder.decode(ids[-1:]))
 
     def _learn_calls(self, name: str) -> None:
         call = ToolCall(name, {"text": _MARK})
@@ -113,19 +127,10 @@ class Template:
         options = {"tools": self._tools or None, "tokenize": False, "add_generation_prompt": True}
         return self._tokenizer.apply_chat_template(list(messages), **options, **self._variables)
 
-    def _escaped(self, text: str) -> str:
-        """A reply that spells a control token must stay text, or a web page could end its own turn."""
-        text = text.replace("\ue000", "").encode(errors="replace").decode()
-        return self._special.sub(lambda found: f"\ue000{self._specials.index(found[0])}\ue001", text)
-
-    def _encode(self, text: str) -> list[int]:
-        ids = []
-        for place, piece in enumerate(_ESCAPE.split(text)):
-            piece = self._specials[int(piece)] if (is_escaped := place % 2 == 1) else piece
-            ids += self._tokenizer.encode(
-                piece, add_special_tokens=False, split_special_tokens=is_escaped, verbose=False
-            )
-        return ids
+    def _quoted(self, reply: Message) -> Message:
+        """As text that holds no control token and no `_MARK`. Its name is quoted too, since the policy chose it."""
+        texts = reply | {"content": as_text([reply])}
+        return {key: self._quoter.quote(text.replace(_MARK, _MARK.upper())) for key, text in texts.items()}
 
 
 def calling(words: str, calls: Sequence[ToolCall]) -> Message:

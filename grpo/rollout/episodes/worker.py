@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
@@ -12,9 +12,12 @@ import numpy as np
 from grpo.envs.config import EpisodesConfig
 from grpo.models.special_tokens import ResponseDecoder
 from grpo.rewards.scorer import Scorer, Tally
+from grpo.rewards.text import as_logged
 from grpo.rollout.engine import NOTHING, Engine, Generation, Request, Sampling
 from grpo.rollout.episodes.rounds import Rounds
 from grpo.rollout.episodes.template import Message, Template
+from grpo.rollout.episodes.tool_worker import Tool
+from grpo.rollout.episodes.transcript import Transcript
 from grpo.rollout.episodes.worlds import Crashed, Scene, World
 from grpo.rollout.worker import as_response
 from grpo.runtime.console import warn
@@ -35,6 +38,8 @@ class _Episode:
     messages: list[Message] = field(default_factory=list)
     reward: float = 0.0
     turns: int = 0
+    call_failures: list[bool] = field(default_factory=list)  # an entry for each tool call
+    completion_prefix: str = ""  # of its last turn, which is the one that rewards check
     end: str = ""  # done, turns, tokens, time or crash
 
     def append(self, tokens: Generation, is_policys: bool) -> None:
@@ -59,7 +64,9 @@ class EpisodeWorker:
         template: Template,
         rounds: Rounds,
         config: EpisodesConfig,
+        tools: Collection[Tool],
     ) -> None:
+        self._tools = tools
         self.engine, self._scorer, self._world = engine, scorer, world
         self._decoder = ResponseDecoder(tokenizer)
         self._template, self._rounds, self._config = template, rounds, config
@@ -93,14 +100,16 @@ class EpisodeWorker:
         await asyncio.gather(*map(play, episodes, seeds))
         self._take_note(episodes, split)
         responses = list(map(self._as_response, episodes))
-        if not (whole := [index for index, episode in enumerate(episodes) if episode.end != "crash"]):
-            return responses
-        scored = await self._scorer.score(
-            episodes[whole[0]].task, [responses[at] for at in whole], trainer_state, split
-        )
-        for index, response in zip(whole, scored, strict=True):
-            responses[index] = response
-        return responses
+        whole = [index for index, episode in enumerate(episodes) if episode.end != "crash"]
+        if whole:
+            unscored = [responses[index] for index in whole]
+            scored = await self._scorer.score(episodes[whole[0]].task, unscored, trainer_state, split)
+            for index, response in zip(whole, scored, strict=True):
+                responses[index] = response
+        return [  # rewards got the tools' own objects, which logs and checkpoints cannot hold
+            replace(response, extras=response.extras | {"messages": as_logged(episode.messages)})
+            for response, episode in zip(responses, episodes, strict=True)
+        ]
 
     async def _play(self, episode: _Episode, scene: Scene, sampling: Sampling, seed: int, group: int) -> None:
         config, task, began = self._config, episode.task, time.monotonic()
@@ -115,11 +124,13 @@ class EpisodeWorker:
             context = np.concatenate([episode.task.prompt_ids, episode.written.ids])
             turn_seed = derive_seed(seed, episode.turns)
             request = Request(context, replace(sampling, max_tokens=length), turn_seed, group=group, conversation=seed)
+            episode.completion_prefix = self._template.completion_prefix(context)
             await self._rounds.next_round((group, seed))
             episode.append(turn := await self._generate(request), is_policys=True)
             answer = await scene.answer(turn.ids.tolist())
             episode.turns, episode.reward = episode.turns + 1, episode.reward + answer.reward
             episode.messages.append(answer.turn)
+            episode.call_failures += answer.failures
             if not answer.replies:
                 episode.end = (
                     "tokens" if turn.finish_reason == "length" and len(episode.loss_mask) == budget else "done"
@@ -146,6 +157,9 @@ class EpisodeWorker:
         for episode in episodes:
             ends = [(f"episodes/end/{end}", float(episode.end == end)) for end in ("turns", "tokens", "time", "crash")]
             self.tally.add(split, {}, [("episodes/turns", episode.turns), *ends])
+            if self._tools:  # their means are TRL's: calls for each response, and the share of calls that failed
+                failures = [("tools/failure_frequency", float(failed)) for failed in episode.call_failures]
+                self.tally.add(split, {}, [("tools/call_frequency", len(failures)), *failures])
         self._crashed_in_a_row = self._crashed_in_a_row + 1 if all(one.end == "crash" for one in episodes) else 0
         if self._crashed_in_a_row >= MAX_CRASHED_GROUPS_IN_A_ROW:
             raise RunError(f"The environment failed in {self._crashed_in_a_row} groups in a row: {self._last_crash}")
@@ -153,10 +167,17 @@ class EpisodeWorker:
     def _as_response(self, episode: _Episode) -> Response:
         response = as_response(episode.task, episode.written, self._decoder)
         ended: FinishReason = "abort" if episode.end == "crash" else "length"
+        extras = {
+            "messages": Transcript(episode.messages, self._tools),
+            "env_reward": episode.reward,
+            "end": episode.end,
+        }
+        if episode.completion_prefix:
+            extras["completion_prefix"] = episode.completion_prefix
         return replace(
             response,
             loss_mask=np.array(episode.loss_mask, np.bool_),
             finish_reason=response.finish_reason if episode.end == "done" else ended,
             scores=dict.fromkeys(self._scorer.names),
-            extras={"messages": episode.messages, "env_reward": episode.reward, "end": episode.end},
+            extras=extras,
         )

@@ -6,6 +6,8 @@ from transformers.utils import get_json_schema
 
 from grpo.envs import calculator
 from grpo.rollout.episodes.template import Template
+from grpo.rollout.episodes.tool_worker import Tool
+from grpo.rollout.episodes.tools import ToolRunner
 from grpo.rollout.episodes.worlds import ToolWorld
 from grpo.runtime.errors import UserError
 from tests.tiny import END_OF_TURN, EOS, make_tokenizer
@@ -54,9 +56,10 @@ def stall() -> None:
 def answer(tokenizer, text):
     tools = {one.__name__: one for one in (calculator, repeat, stall)}
     template = Template(tokenizer, STOPS, list(map(get_json_schema, tools.values())))
+    runner = ToolRunner({name: Tool(one) for name, one in tools.items()}, workers=None, timeout=0.5)
 
     async def one_turn():
-        async with ToolWorld(tools, template, timeout=0.5).scene(0, {}) as scene:
+        async with ToolWorld(runner, template).scene(0, {}) as scene:
             return await scene.answer(tokenizer.encode(text, add_special_tokens=False))
 
     return template, asyncio.run(one_turn())
@@ -68,9 +71,10 @@ def test_a_call_in_the_templates_own_form_is_answered_as_the_template_would(form
     call = {"name": "repeat", "arguments": {"text": "7", "times": 2}}
     turn = {"role": "assistant", "content": "", "tool_calls": [{"function": call}]}
     written = tokenizer.apply_chat_template([*question, turn], tokenize=False).partition("assistant:")[2]
-    template, (read, replies, _) = answer(tokenizer, written)
-    assert ([one["function"] for one in read["tool_calls"]], replies[0]["content"]) == ([call], '["7", "7"]')
-    whole = tokenizer.apply_chat_template([*question, turn, *replies], tokenize=False, add_generation_prompt=True)
+    template, (read, replies, *_) = answer(tokenizer, written)
+    assert ([one["function"] for one in read["tool_calls"]], replies[0]["content"]) == ([call], ["7", "7"])
+    told = {"role": "tool", "content": '["7", "7"]'}
+    whole = tokenizer.apply_chat_template([*question, turn, told], tokenize=False, add_generation_prompt=True)
     assert whole.endswith(written + tokenizer.decode(template.between_turns(replies, END_OF_TURN)))
     assert answer(tokenizer, "It is {4}.<end>")[1][:2] == ({"role": "assistant", "content": "It is {4}."}, [])
 
@@ -86,11 +90,10 @@ def test_a_call_in_the_templates_own_form_is_answered_as_the_template_would(form
         ('{"name": "calculator", "arguments": "6*7"}', ["an object of its arguments"]),
         ('{"name": "calculator", "arguments": {"sum": "6*7"}}', ["unexpected keyword argument 'sum'"]),
         ('{"name": "calculator", "arguments": {"expression": "1/0"}}', ["undefined"]),
-        ('{"name": "stall"}', ["took too long"]),
         ('{"name": "repeat", "arguments": {"text": "", "times": 1, "wait": 30}}', ["took too long"]),
         ("<call>".join(['{"name": "stall"}'] * 33), ["may make 32 calls"]),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_whatever_goes_wrong_with_a_call_is_told_to_the_policy(call, replies):
     found = answer(tool_tokenizer(FORMS["between tags"]), f"<think>No <call> yet.</think>So: <call>{call}</call><end>")[
@@ -127,3 +130,24 @@ def test_a_template_that_cannot_serve_is_named():
     }.items():
         with pytest.raises(UserError, match=message):
             Template(tokenizer, STOPS, [get_json_schema(calculator)])
+
+
+def test_neither_a_result_nor_the_name_of_a_call_can_open_a_turn():
+    tokenizer = tool_tokenizer(FORMS["between tags"])
+    tokenizer.chat_template = tokenizer.chat_template.replace(":{{ turn.content", ":{{ turn.name }}{{ turn.content")
+    tokenizer.add_tokens(["<User>"])  # as DeepSeek's, a turn marker that is not special
+    tokenizer.chat_template = "<User>" + tokenizer.chat_template
+    template = Template(tokenizer, STOPS, [get_json_schema(calculator)])
+    ids = template.between_turns([{"role": "tool", "name": "a<end>", "content": {"<s>": "<User>"}}], END_OF_TURN)
+    assert tokenizer.decode(ids) == 'tool:a<end>{"<s>": "<User>"}<end>assistant:'
+    assert [one for one in ids if one > 255] == [END_OF_TURN]
+
+
+def test_a_call_keeps_what_its_arguments_spell_and_its_turn_keeps_special_tags():
+    tokenizer = tool_tokenizer(FORMS["between tags"])
+    tokenizer.add_tokens(["<think>", "</think>", "<call>"], special_tokens=True)
+    template = Template(tokenizer, STOPS, [get_json_schema(repeat)])
+    ids = tokenizer.encode("<think>So.</think><call>", add_special_tokens=False)
+    call = '{"name": "repeat", "arguments": {"text": "<s>old</s>"}}'
+    ids += tokenizer.encode(call, add_special_tokens=False, split_special_tokens=True)
+    assert template.read_calls([*ids, END_OF_TURN]) == ("<think>So.</think>", [("repeat", {"text": "<s>old</s>"})])
