@@ -38,23 +38,22 @@ def tag_ids(tokenizer: Any) -> set[int]:
     specials = special_tokens(tokenizer)
     if not specials:
         return set()
-    names = set(specials.values())
+    roles = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+    names = set(specials.values()) - {getattr(tokenizer, f"{role}_token") for role in roles}
     closers = {name for name in names if name.startswith("</") and name.replace("/", "", 1) in names}
     tags = closers | {name.replace("/", "", 1) for name in closers}
     tags |= set(tokenizer.init_kwargs.get(LISTED_TAGS, ()))
     tags -= set(_turn_markers(tokenizer).values())
     tags |= set(filter(_THINK_OR_ANSWER.search, names))
-    tags -= {getattr(tokenizer, f"{role}_token") for role in ("bos", "eos", "pad", "unk", "sep", "cls", "mask")}
-    return {number for number, name in specials.items() if name in tags}
+    return {number for number, name in specials.items() if name in tags and name in names}
 
 
 def control_tokens(tokenizer: Any) -> dict[int, str]:
     """Those that give a model's input its structure. Some turn markers, such as DeepSeek's, are not special."""
-    ordinary = {*tag_ids(tokenizer), tokenizer.unk_token_id}
-    if tokenizer.unk_token_id in (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id):
-        ordinary.remove(tokenizer.unk_token_id)  # GPT-2 has one token for all of them
     found = special_tokens(tokenizer) | _turn_markers(tokenizer)
-    return {number: name for number, name in found.items() if number not in ordinary}
+    if tokenizer.unk_token_id not in (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id):
+        found.pop(tokenizer.unk_token_id, None)  # ordinary text gives it, unless it has other uses too, as in GPT-2
+    return {number: name for number, name in found.items() if not _THINK_OR_ANSWER.search(name)}
 
 
 def _turn_markers(tokenizer: Any) -> dict[int, str]:

@@ -1,9 +1,4 @@
-"""A real model that says what it is told to, and tools that a config can name."""
-
-import os
-import signal
-import time
-from dataclasses import dataclass
+"""A real model that says what it is told to."""
 
 import torch
 
@@ -26,25 +21,3 @@ def save_scripted(folder, tokenizer, turns):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
-
-
-@dataclass
-class Place:
-    process: int
-
-
-def locate() -> Place:
-    """Tells where it runs, under an alarm."""
-    earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.signal(signal.SIGALRM, earlier)
-    return Place(os.getpid())
-
-
-def hang() -> None:
-    """Never returns."""
-    time.sleep(600)
-
-
-def crash() -> None:
-    """Ends its process."""
-    os.kill(os.getpid(), 9)

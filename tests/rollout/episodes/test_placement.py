@@ -11,6 +11,7 @@ from datetime import date
 
 import pytest
 
+from tests.envs import tools as toy_tools
 from tests.envs.toys import Chatter
 from tests.rollout.episodes import scripted
 from tests.rollout.episodes.test_episodes import RETURN, settings, spans
@@ -87,7 +88,7 @@ def test_calls_and_failures_are_counted_and_a_tools_first_exception_is_printed(t
 
 
 def test_without_calls_both_frequencies_are_zero(tmp_path):
-    train_calling(tmp_path, [], tools=[scripted.locate])
+    train_calling(tmp_path, [], tools=[toy_tools.locate])
     step = metrics(tmp_path / "run")[0]
     assert step["tools/call_frequency"] == step["tools/failure_frequency"] == 0
 
@@ -104,10 +105,10 @@ def test_async_tools_run_side_by_side(tmp_path):
 
 @pytest.mark.slow
 def test_tools_in_a_config_have_signals_and_enforced_timeouts(tmp_path):
-    tools = [f"{scripted.__file__}:{name}" for name in ("locate", "hang", "crash")]
+    tools = [f"{toy_tools.__file__}:{name}" for name in ("locate", "hang", "crash")]
     names = ["locate", "locate", "hang", "crash", "locate"]
     rollout = {"max_completion_length": 400, "group_size": 2, "prompts_per_step": 1}
-    results = train_calling(tmp_path, names, episodes={"tools": tools, "timeout": 2}, rollout=rollout)
+    results = train_calling(tmp_path, names, episodes={"tools": tools, "timeout": 5}, rollout=rollout)
     assert len(results) == 2
     for first, second, hung, crashed, last in results:
         assert os.getpid() != first.process == second.process != last.process
@@ -115,7 +116,7 @@ def test_tools_in_a_config_have_signals_and_enforced_timeouts(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tool", [scripted.locate, f"{scripted.__file__}:locate"], ids=["from Python", "named"])
+@pytest.mark.parametrize("tool", [toy_tools.locate, f"{toy_tools.__file__}:locate"], ids=["from Python", "named"])
 def test_workers_that_are_asked_for_run_tools_and_a_reward_in_another_gets_the_object(tmp_path, tool):
     def process(completions, **_):
         return [one[1]["content"].process for one in completions]
