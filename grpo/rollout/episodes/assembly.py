@@ -34,6 +34,7 @@ class Episodes:
         self._config = config
         self._factory = env_factory
         self._is_env_in_thread = bool(env_factory) and not config.processes
+        self._results_as_text = False
         self._prepared: Any = None
         self._variables: dict[str, Any] = {}
         if config.env and not env_factory:
@@ -59,6 +60,13 @@ class Episodes:
     def columns_added(self) -> list[str]:
         """What rewards get beside the data's columns."""
         return ["env_reward"] if self._factory else []
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"results_as_text": self._results_as_text}
+
+    def load_state_dict(self, state: dict[str, bool] | None) -> None:
+        """A checkpoint without one is of a run whose rewards got tools' results as text, and they go on doing so."""
+        self._results_as_text = state["results_as_text"] if state else True
 
     def make_tasks(self, table: Table, data: DataConfig, tokenizer: Any, limit: int | None) -> list[Task]:
         """Also gives the tokenizer `data.chat_template`."""
@@ -90,7 +98,8 @@ class Episodes:
         size = config.pool_size or (8 if config.processes else 256)
         world: World
         if self._tools:
-            world = ToolWorld(ToolRunner(self._tools, scorer.config.workers, config.timeout), template)
+            runner = ToolRunner(self._tools, scorer.config.workers, config.timeout)
+            world = ToolWorld(runner, template, self._results_as_text)
         elif self._is_env_in_thread:
             world = InThreadTextWorld(self._factory, config, size, template)
         else:

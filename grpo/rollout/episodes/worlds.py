@@ -171,7 +171,8 @@ class InThreadTextWorld(TextWorld):
 class ToolWorld:
     """A turn with no call is the last. Whatever goes wrong with a call is told to the policy."""
 
-    def __init__(self, runner: ToolRunner, template: Template) -> None:
+    def __init__(self, runner: ToolRunner, template: Template, results_as_text: bool = False) -> None:
+        self._results_as_text = results_as_text
         self._runner = runner
         self._template = template
 
@@ -191,7 +192,8 @@ class ToolWorld:
             reply = _reply(0, "unknown", f"Error: {error}.")
             return Answer(calling(self._template.words(ids), []), [reply], failures=[True])
         results = [await run(call) for call in calls]
-        replies = [_reply(number, call.name, results[number].value) for number, call in enumerate(calls)]
+        contents = [reply_text(result.value) if self._results_as_text else result.value for result in results]
+        replies = [_reply(number, call.name, contents[number]) for number, call in enumerate(calls)]
         return Answer(calling(words, calls), replies, failures=[result.is_failure for result in results])
 
 
