@@ -4,7 +4,10 @@ import copy
 from typing import Any
 
 import peft
+from peft.tuners.tuners_utils import check_target_module_exists
+from transformers import GenerationConfig
 
+from grpo.models.base_record import find_file
 from grpo.models.config import LoraConfig
 from grpo.models.embeddings import embedding_layers, is_tied, resize
 from grpo.models.quantization import quantized_layers
@@ -27,6 +30,17 @@ def trained_tokens(adapter: Any) -> set[int]:
     """Those whose embeddings the adapter holds."""
     indices = getattr(adapter, "trainable_token_indices", None) or []
     return set().union(*indices.values()) if isinstance(indices, dict) else set(indices)
+
+
+def check_beside_new_tokens(adapter: Any, model: Any) -> None:
+    """PEFT cannot both adapt a layer and train some of its rows. `model` need have no weights."""
+    for path in embedding_layers(model) if adapter.target_modules else ():
+        if check_target_module_exists(adapter, path):
+            name = path.rpartition(".")[2]
+            raise UserError(
+                f"target_modules has {name}, whose rows for the added tokens are trained, and LoRA cannot adapt it as "
+                f"well. Leave {name} out, or move it to modules_to_save to train all of it."
+            )
 
 
 def add_new(model: Any, adapter: Any, new_tokens: tuple[int, ...], revision: str | None) -> Any:
@@ -53,6 +67,8 @@ def add_saved(model: Any, name: str, adapter: Any, revision: str | None) -> Any:
     rows = [len(weight) for key, weight in saved.items() if key.endswith(ends)]
     least = max(trained_tokens(adapter), default=-1) + 1
     resize(model, max(least, *rows or [model.config.get_text_config().vocab_size]))
+    if find_file(name, "generation_config.json", revision):  # it has the tokens that the adapter learned to stop at
+        model.generation_config = GenerationConfig.from_pretrained(name, revision=revision)
     try:
         return peft.PeftModel.from_pretrained(model, name, is_trainable=True, revision=revision)
     except RuntimeError as error:

@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from grpo.models.base_record import BaseRecord, read_base_record
+from grpo.models.hardware import DTYPES
 from grpo.runtime.config import flatten
 from grpo.runtime.files import write_text
 
@@ -55,7 +57,8 @@ def write_model_card(
     summary += f" from {_source(base)}" if base else ""
     summary += f" on {_source(data)}" if isinstance(data, str) else ""
     summary += f", up to step {metrics[-1]['step']}." if metrics else "."
-    library, kind = ("peft", "AutoPeftModelForCausalLM") if adapter else ("transformers", "AutoModelForCausalLM")
+    record = read_base_record(str(folder)) if adapter else None
+    code = _adapter_code(record) if record else _plain_code(is_adapter=bool(adapter))
     # The adapter, or a quantised base, may have come from Python, and a loss may be named by its path.
     settings |= {"lora.rank": adapter.get("r"), "lora.alpha": adapter.get("lora_alpha")} if adapter else {}
     shown = [
@@ -67,11 +70,66 @@ def write_model_card(
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_literal(title)}",
         summary,
-        f'```python\nfrom {library} import {kind}\n\nmodel = {kind}.from_pretrained("FOLDER_OR_HUB_ID")\n```',
+        f"```python\n{code}\n```",
+        _usage(config),
         _table("Training", ("Metric", "First", "Last"), _first_and_last(metrics)),
         _table("Settings", ("Setting", "Value"), shown),
     ]
     write_text(folder / "README.md", ["\n\n".join(filter(None, parts)), "\n"])
+
+
+def _plain_code(is_adapter: bool) -> str:
+    library = "peft" if is_adapter else "transformers"
+    kind = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
+    return f'from {library} import {kind}\n\nmodel = {kind}.from_pretrained("FOLDER_OR_HUB_ID")'
+
+
+def _adapter_code(record: BaseRecord) -> str:
+    """Left to itself, PEFT loads the base as published, with the base's stop tokens."""
+    dtype = DTYPES[record.precision]
+    lines = [
+        "import torch",
+        "from peft import AutoPeftModelForCausalLM",
+        f"from transformers import {'BitsAndBytesConfig, ' if record.quantization else ''}GenerationConfig",
+        "",
+        'name = "FOLDER_OR_HUB_ID"',
+        "model = AutoPeftModelForCausalLM.from_pretrained(",
+        "    name,",
+        f"    dtype={dtype},",
+        "    generation_config=GenerationConfig.from_pretrained(name),",
+    ]
+    if record.quantization:
+        lines.append("    quantization_config=BitsAndBytesConfig(")
+        lines += [f"        {name}={value!r}," for name, value in record.quantization.items()]
+        if record.quantization.get("load_in_8bit"):
+            lines.append("        llm_int8_threshold=1e-7,  # as in training, only the weights are rounded")
+        else:
+            lines.append(f"        bnb_4bit_compute_dtype={dtype},")
+        lines.append("    ),")
+    return "\n".join([*lines, ")"])
+
+
+def _usage(config: Mapping[str, Any]) -> str:
+    """What training did that the saved files cannot do by themselves."""
+    data = config.get("data", {})
+    notes = []
+    if variables := data.get("chat_template_kwargs"):
+        given = ", ".join(f"{name}={_unless_prose(value)}" for name, value in variables.items())
+        notes.append(f"Give `apply_chat_template` what it had in training: {_literal(given)}.")
+    if data.get("chat") is False:
+        notes.append("String prompts did not go through the chat template.")
+    if leads := [f"`data.{name}`" for name in ("system_prompt", "few_shot", "prefill") if data.get(name)]:
+        notes.append(f"Prompts also had the run's {' and '.join(leads)}, which this card leaves out.")
+    if stops := config.get("rollout", {}).get("stop_strings"):
+        notes.append(
+            f"To end responses as in training, give `generate` the tokenizer and {_literal(f'stop_strings={stops}')}."
+        )
+    return "\n".join(f"- {note}" for note in notes)
+
+
+def _unless_prose(value: Any) -> str:
+    """A switch, a number or a word is shown. More may be part of a prompt."""
+    return repr(value) if re.fullmatch(r"[\w.-]{1,16}", str(value)) else "..."
 
 
 def _is_hub_id(name: Any) -> bool:

@@ -18,10 +18,11 @@ from grpo.models.hardware import DTYPES, Precision, precision_of
 from grpo.models.loading import ModelSource, inspect_model, load_model, load_tokenizer
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model, policy_dtypes
-from grpo.models.quantization import check_bitsandbytes, quantization_of, quantized_layers
+from grpo.models.quantization import check_bitsandbytes, choose_quantization, quantization_of, quantized_layers
 from grpo.models.rounding import round_into, rounded
+from grpo.models.stops import generation_config_as_trained
 from grpo.runtime.checkpoint import Checkpoints, read_checkpoint
-from grpo.runtime.console import warn
+from grpo.runtime.config import read_yaml
 from grpo.runtime.errors import UserError
 from grpo.runtime.run_folder import RunFolder
 
@@ -76,14 +77,13 @@ class StoredPolicy:
                 raise UserError(f"The run {name} has no checkpoint yet.")
             path = checkpoints.path(steps[-1]) if steps else path / "final"
             name = str(path)
-        elif path.name == "final" and _was_quantised(Checkpoints(path.parent / "checkpoints")):
-            warn(f"{name} does not record that its base was quantised. For the trained policy, give the run folder.")
         self.name, self.new_adapter = name, None
         self.settings: dict[str, Any] = {}  # of the run that wrote the checkpoint
         self._trained: dict[str, torch.Tensor] = {}
         self._description: dict[str, Any] = {}
         state = read_checkpoint(path) if (path / "state.json").exists() else None
-        self.source = inspect_model(name) if state is None else self._open(state)
+        self._run_settings: dict[str, Any] = {}  # of the run that wrote the checkpoint, or that holds this final/
+        self.source = self._open_folder(path) if state is None else self._open(state)
         self.adapter = self.new_adapter or self.source.adapter
         self._is_whole_model = state is None and not self.adapter
         self.precision = self._own_precision(path, state or {})
@@ -95,7 +95,12 @@ class StoredPolicy:
         return Policy(self.restore(model, self.precision), precision)
 
     def precision_to_read(self, wanted: Precision) -> Precision:
-        """Transformers would round a whole model to nearest, and so lose what it has learned. It is read as it is."""
+        """Transformers would round a whole model to nearest, and so lose what it has learned. It is read as it is.
+
+        A base is quantised from the precision that the run read it in, since another would give other values.
+        """
+        if self.source.quantization and not quantization_of(self.source.config):
+            return self.precision
         return self.precision if self._is_whole_model and wanted != "fp32" else wanted
 
     @torch.no_grad()
@@ -118,15 +123,19 @@ class StoredPolicy:
                     f"{self.name} was trained over other weights than {self.source.base} has: {name} differs. "
                     "If that run was given its model from Python, put its final/ folder on that model."
                 )
+        language_model = model.get_base_model() if self.adapter else model
         if generation := self._description.get("generation_config"):
-            language_model = model.get_base_model() if self.adapter else model
             language_model.generation_config = GenerationConfig.from_dict(generation)
+        tokenizer = self.source.tokenizer
+        language_model.generation_config = generation_config_as_trained(language_model, tokenizer, self._run_settings)
         return model
 
     def _own_precision(self, path: Path, state: dict[str, Any]) -> Precision:
-        """An older checkpoint has only the setting, which may be `auto`. An adapter's folder has nothing."""
+        """An older checkpoint has only the setting, which may be `auto`. An older adapter has nothing."""
         if self._is_whole_model:
             return precision_of(self.source.config.dtype)
+        if self.source.base_record and not state:
+            return self.source.base_record.precision
         for recorded in (state.get("precision"), self.settings.get("precision")):
             if recorded in DTYPES:
                 return recorded
@@ -136,8 +145,22 @@ class StoredPolicy:
         recorded = RunFolder(run).facts().get("precision") if is_in_run else None
         return recorded if recorded in DTYPES else "fp32"
 
+    def _open_folder(self, path: Path) -> ModelSource:
+        """An older `final/` records neither its stop tokens nor its base's quantisation, but the run around it does."""
+        source = inspect_model(self.name)
+        run = path.absolute().parent
+        if path.name != "final" or not (run / "run.json").exists() or not (run / "config.yaml").exists():
+            return source
+        self._run_settings = read_yaml(run / "config.yaml")
+        if not source.adapter or source.base_record:
+            return source
+        loading = LoadingConfig(**self._run_settings.get("loading", {}))
+        trained_over = _newest_quantization(Checkpoints(run / "checkpoints"))
+        return replace(source, quantization=choose_quantization(source.config, loading, False, trained_over))
+
     def _open(self, state: dict[str, Any]) -> ModelSource:
         self.settings, self._description = settings, description = state.get("config", {}), state.get("model", {})
+        self._run_settings = settings
         if "learner" not in state or not (settings.get("model") or description):
             raise UserError(f"{self.name} is not the checkpoint of a language model that has a name or a folder.")
         self._trained, loading = state["learner"]["weights"], LoadingConfig(**settings.get("loading", {}))
@@ -164,9 +187,11 @@ class StoredPolicy:
         raise UserError(f"{self.name} holds part of a model that has no name or folder. Use that run's final/ folder.")
 
 
-def _was_quantised(checkpoints: Checkpoints) -> bool:
-    newest = (checkpoints.load(step, verify=False) for step in checkpoints.steps()[-1:])
-    return any(state.get("model", {}).get("quantization") for state in newest)
+def _newest_quantization(checkpoints: Checkpoints) -> dict[str, Any]:
+    """A model that was given quantised, from Python, is known to be so only from a checkpoint."""
+    steps = checkpoints.steps()
+    state = checkpoints.load(steps[-1], verify=False) if steps else {}
+    return state.get("model", {}).get("quantization", {})
 
 
 def _frozen_samples(model: Any) -> dict[str, torch.Tensor]:

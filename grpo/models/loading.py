@@ -18,12 +18,14 @@ from transformers import (
     AutoTokenizer,
     BitsAndBytesConfig,
 )
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import find_adapter_config_file
 
-from grpo.models.adapters import add_new, add_saved, lora_config, trained_tokens
+from grpo.models.adapters import add_new, add_saved, check_beside_new_tokens, lora_config, trained_tokens
+from grpo.models.base_record import BaseRecord, find_file, read_base_record
 from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.models.embeddings import resize
 from grpo.models.hardware import DTYPES, Precision
+from grpo.models.precision import empty_model
 from grpo.models.quantization import choose_quantization, is_bitsandbytes, kind_of, quantization_of, quantized_layers
 from grpo.runtime.errors import UserError, brief
 
@@ -41,6 +43,7 @@ class ModelSource:
     new_tokens: tuple[int, ...] = ()  # whose embeddings a new adapter must train
     quantization: dict[str, Any] = field(default_factory=dict)  # the model's own settings, or those to load it with
     revision: str | None = None  # of `model`
+    base_record: BaseRecord | None = None  # if `model` is an adapter that we saved
 
     @property
     def base_revision(self) -> str | None:
@@ -84,6 +87,7 @@ def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | No
             base, at = (adapter.base_model_name_or_path, adapter.revision) if adapter else (name, revision)
             config = AutoConfig.from_pretrained(base, revision=at, trust_remote_code=False)
         tokenizer = _own_tokenizer(name, revision, adapter) if tokenizer is None else tokenizer
+        record = read_base_record(name, revision) if adapter and not loaded else None
     except (OSError, ValueError) as error:
         how = "" if loaded or Path(name).is_dir() else ": there is no such folder, so it was taken for a Hub id"
         raise UserError(f"Cannot load the model or tokenizer {name!r}{how}. {brief(error)}") from None
@@ -101,15 +105,15 @@ def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | No
             "embedding for it. Merge that adapter with `grpo export`, and train a new one."
         )
     new_tokens = () if adapter else tuple(sorted(unknown | {*tokenizer.convert_tokens_to_ids(loading.added_tokens)}))
-    rows, quantization = max(rows, max(new_tokens, default=0) + 1), choose_quantization(config, loading, loaded)
+    rows = max(rows, max(new_tokens, default=0) + 1)
+    quantization = choose_quantization(config, loading, loaded, record.quantization if record else {})
     return ModelSource(
-        model if loaded else name, base, config, tokenizer, adapter, rows, new_tokens, quantization, revision
+        model if loaded else name, base, config, tokenizer, adapter, rows, new_tokens, quantization, revision, record
     )
 
 
 def _own_tokenizer(name: str, revision: str | None, adapter: Any) -> Any:
-    lenient = {"revision": revision, "_raise_exceptions_for_missing_entries": False}
-    if adapter and not cached_file(name, "tokenizer_config.json", **lenient):
+    if adapter and not find_file(name, "tokenizer_config.json", revision):
         name, revision = adapter.base_model_name_or_path, adapter.revision
     return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
 
@@ -148,6 +152,8 @@ def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any) -> Any:
         raise UserError(f"Weights in {kind_of(source.quantization)} are frozen, so train an adapter: set lora.rank.")
     if adapter and source.new_tokens and not isinstance(adapter, peft.LoraConfig):
         raise UserError(f"New tokens can be trained beside LoRA, and peft_config is a {type(adapter).__name__}.")
+    if adapter and source.new_tokens:
+        check_beside_new_tokens(adapter, empty_model(source.config) if isinstance(source.model, str) else source.model)
     return adapter
 
 
@@ -204,8 +210,11 @@ def _explained(what: str) -> Iterator[None]:
 
 def stop_token_ids(model: Any, tokenizer: Any) -> set[int]:
     """Chat models often end a turn with one token and a document with another, named in different files."""
-    ids: set[int] = set()
-    for holder in (tokenizer, getattr(model, "generation_config", None), model.config.get_text_config()):
-        found = getattr(holder, "eos_token_id", None)
-        ids.update([found] if isinstance(found, int) else found or [])
-    return ids
+    holders = (tokenizer, getattr(model, "generation_config", None), model.config.get_text_config())
+    return {token for holder in holders for token in eos_ids(holder)}
+
+
+def eos_ids(holder: Any) -> list[int]:
+    """Those of a tokenizer or a config, which may name none, one or several."""
+    found = getattr(holder, "eos_token_id", None)
+    return [found] if isinstance(found, int) else list(found or [])

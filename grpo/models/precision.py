@@ -49,6 +49,14 @@ def policy_dtypes(model: Any, dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
     return dtypes | {layer.weight: layer.weight.dtype for layer in quantized_layers(model)}
 
 
+def empty_model(config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """The architecture's modules, with tensors that have no data."""
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=dtype, attn_implementation="eager", trust_remote_code=False
+        )
+
+
 def _kept_in_fp32(model: Any, dtype: torch.dtype) -> list[Tensor]:
     """The tensors that the architecture lists for fp32, or makes in fp32 whatever the model's dtype."""
     listed = list(model._keep_in_fp32_modules_strict or [])
@@ -68,9 +76,7 @@ def _kept_in_fp32(model: Any, dtype: torch.dtype) -> list[Tensor]:
 
 def _dtypes_when_made(config: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     """By name, from a model without data. An architecture that transformers does not know has none."""
-    with suppress(ValueError), torch.device("meta"), torch.random.fork_rng(devices=[]):
-        empty = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=dtype, attn_implementation="eager", trust_remote_code=False
-        )
+    with suppress(ValueError):
+        empty = empty_model(config, dtype)
         return {name: tensor.dtype for name, tensor in (*empty.named_parameters(), *empty.named_buffers())}
     return {}

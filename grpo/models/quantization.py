@@ -25,6 +25,15 @@ def quantization_of(config: Any) -> dict[str, Any]:
     return found if isinstance(found, dict) else found.to_dict()
 
 
+def bitsandbytes_arguments(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those of a model's settings that decide its quantised values, as a `BitsAndBytesConfig` takes them."""
+    if not is_bitsandbytes(settings):
+        return {}
+    four = ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+    names = ("load_in_8bit",) if kind_of(settings) == "int8" else four
+    return {name: settings[name] for name in (*names, "llm_int8_skip_modules") if settings.get(name) is not None}
+
+
 def kind_of(settings: dict[str, Any]) -> str:
     """As `loading.quantization` names it, or else another library's method."""
     if settings.get("load_in_4bit"):
@@ -37,9 +46,16 @@ def is_bitsandbytes(settings: dict[str, Any]) -> bool:
     return kind_of(settings) in ("nf4", "fp4", "int8")
 
 
-def choose_quantization(config: Any, loading: LoadingConfig, is_loaded: bool) -> dict[str, Any]:
-    """The settings that the model has already, or else the arguments of a `BitsAndBytesConfig`."""
+def choose_quantization(
+    config: Any, loading: LoadingConfig, is_loaded: bool, trained_over: dict[str, Any]
+) -> dict[str, Any]:
+    """The settings that the model has already, or else the arguments of a `BitsAndBytesConfig`.
+
+    `trained_over` are those that a saved adapter records. They hold unless `loading` names another kind.
+    """
     settings, asked = quantization_of(config), loading.quantization
+    if not settings and asked in ("none", kind_of(trained_over)):
+        settings = trained_over
     if asked != "none" and settings and asked != kind_of(settings):
         raise UserError(f"loading.quantization = {asked}, but the model is in {kind_of(settings)} already.")
     if asked != "none" and not settings:

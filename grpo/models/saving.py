@@ -1,12 +1,19 @@
 """Writes a model that plain transformers or PEFT loads."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
 
+from grpo.models.base_record import BaseRecord
+from grpo.models.hardware import precision_of
+from grpo.models.quantization import bitsandbytes_arguments, quantization_of
+from grpo.models.stops import generation_config_as_trained
 
-def save_pretrained(model: Any, tokenizer: Any, folder: Path) -> None:
+
+def save_pretrained(model: Any, tokenizer: Any, folder: Path, settings: Mapping[str, Any] | None = None) -> None:
+    """`settings` are those of the run that trained it, as JSON values."""
     language_model = model.get_base_model() if hasattr(model, "get_base_model") else model
     shipped = language_model.generation_config
     # Transformers loads sampling defaults that it then refuses to save, such as a temperature without do_sample.
@@ -15,10 +22,18 @@ def save_pretrained(model: Any, tokenizer: Any, folder: Path) -> None:
         model.save_pretrained(folder)
     finally:
         language_model.generation_config = shipped
-    if language_model is model:
-        shipped.to_json_file(folder / "generation_config.json")
-    elif model.active_adapter != "default":  # PEFT puts it in a subfolder, where its loaders do not look
-        for file in (own := folder / model.active_adapter).iterdir():
+    generation = generation_config_as_trained(language_model, tokenizer, settings or {})
+    generation.to_json_file(folder / "generation_config.json")
+    if language_model is not model:
+        _finish_adapter(model, folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _finish_adapter(model: Any, folder: Path) -> None:
+    if model.active_adapter != "default":  # PEFT puts it in a subfolder, where its loaders do not look
+        own = folder / model.active_adapter
+        for file in own.iterdir():
             file.replace(folder / file.name)
         own.rmdir()
-    tokenizer.save_pretrained(folder)
+    quantization = bitsandbytes_arguments(quantization_of(model.config))
+    BaseRecord(precision=precision_of(model.config.dtype), quantization=quantization).write(folder)

@@ -32,7 +32,7 @@ def export_checkpoint(config: ExportConfig) -> None:
     settings, metrics = _history(stored)
     model = _load(stored, config)
     with written_aside(target) as draft:
-        save_pretrained(model, stored.source.tokenizer, draft)
+        save_pretrained(model, stored.source.tokenizer, draft, settings)
         write_model_card(draft, settings, metrics, model_name=target.name)
         _check_free(target)  # minutes may have passed
     say(f"Exported {stored.name} to {config.output_dir}.")
@@ -51,10 +51,12 @@ def _load(stored: StoredPolicy, config: ExportConfig) -> Any:
     trained_in = "fp32" if precision == "fp32" else stored.precision  # in fp32, the masters are what is asked for
     merges = config.merge and bool(stored.adapter)
     dtype = DTYPES[trained_in if merges else stored.precision_to_read(precision)]
-    base = load_base(stored.source, dtype, on_cpu=True)
+    is_quantized = is_bitsandbytes(stored.source.quantization)
+    base_dtype = DTYPES[stored.precision] if is_quantized else dtype
+    base = load_base(stored.source, base_dtype, on_cpu=True)
     # The adapter learned on the quantised values, and quantising their sum would round most of it away.
-    if config.merge and is_bitsandbytes(stored.source.quantization):
-        dequantize(base, dtype)
+    if config.merge and is_quantized:
+        dequantize(base, base_dtype)
     model = with_adapter(base, stored.source, stored.new_adapter)
     cast_model(model, dtype)
     stored.restore(model, trained_in)
@@ -62,6 +64,8 @@ def _load(stored: StoredPolicy, config: ExportConfig) -> Any:
         cast_model(model, torch.float32)
         model = _merged(model).requires_grad_()
     cast_model(model, DTYPES[precision])
+    if is_quantized and not merges:  # saved beside the adapter, as the precision to read its base in
+        model.config.dtype = base_dtype
     return model
 
 

@@ -1,0 +1,28 @@
+"""Makes a saved model stop where its responses stopped in training."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import GenerationConfig
+
+from grpo.models.loading import eos_ids, stop_token_ids
+
+
+def generation_config_as_trained(model: Any, tokenizer: Any, settings: Mapping[str, Any]) -> GenerationConfig:
+    """The model's own, with every token that ended responses. `settings` are a run's, as JSON values.
+
+    A stop string counts if it is one token. A longer one is left out, since `generate` would then demand a tokenizer.
+    """
+    rollout = settings.get("rollout", {})
+    stops = stop_token_ids(model, tokenizer) | set(rollout.get("stop_token_ids", []))
+    for text in rollout.get("stop_strings", []):
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        if len(ids) == 1 and text in tokenizer.decode(ids):
+            stops.update(ids)
+    config = copy.deepcopy(model.generation_config)
+    own = eos_ids(config)
+    if stops != set(own):
+        config.eos_token_id = [*own, *sorted(stops - set(own))]
+        config._from_model_config = False  # or it could be made again from config.json
+    return config
