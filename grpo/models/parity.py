@@ -43,9 +43,11 @@ def _known_obstacle(policy: Policy, longest_sequence: int) -> str | None:
     config = policy.text_config
     if others := set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(others))} layers"
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" and longest_sequence > rope.get("original_max_position_embeddings", 0):
-        return "its position encoding changes with the longest sequence in a batch"
+    if policy.rope_switch and longest_sequence > policy.rope_switch:
+        return (
+            f"its position encoding (LongRoPE) changes past {policy.rope_switch} tokens, which a prompt and "
+            "rollout.max_completion_length exceed"
+        )
     return None
 
 
@@ -133,6 +135,7 @@ def _probe(policy: Policy, longest_sequence: int) -> list[Response]:
     length = max(_SHORTEST_PROBE, *reached, 0) + _RESPONSE_LENGTH
     length = min(length, max(longest_sequence, 4)) if reached else length
     length = min(length, max(getattr(config, "max_position_embeddings", None) or length, 4))
+    length = min(length, policy.rope_switch or length)
     answer = min(_RESPONSE_LENGTH, length // 2)
     generator = np.random.default_rng(0)
     prompt, *answers = (

@@ -2,12 +2,14 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -19,9 +21,11 @@ from grpo.models.hardware import DTYPES, Precision
 from grpo.models.kernels import Kernels
 from grpo.models.packing import MicroBatch, model_inputs
 from grpo.models.quantization import keep_trainable_layout, quantized_forwards, quantized_layers
-from grpo.models.scores import Scoring, TokenScores
+from grpo.models.rope import rope_switch
+from grpo.models.scores import Scores, Scoring, joined
 from grpo.models.transfers import upload
-from grpo.runtime.records import Response
+from grpo.models.truncation import Truncation
+from grpo.runtime.records import Ids, Response
 
 
 class Policy(torch.nn.Module):
@@ -35,6 +39,7 @@ class Policy(torch.nn.Module):
         self.model = model.eval()
         self.compute_dtype = DTYPES[precision]
         self.text_config = self.config = model.config.get_text_config()  # Accelerate sizes ZeRO's buffers by `config`
+        self.rope_switch = rope_switch(model.config)
         self.fast = False
         self.kernels = Kernels()
         self.quantized = quantized_layers(model)
@@ -121,19 +126,27 @@ class Policy(torch.nn.Module):
         return capped(logits if scale == 1 else logits * scale, getattr(config, "final_logit_softcapping", None))
 
     def forward(
-        self, batch: MicroBatch, temperature: float = 1.0, entropy_grad: bool = False, head_chunks: int | None = None
-    ) -> TokenScores:
-        """`head_chunks` fixes how many times the head is called, for ranks that must keep in step."""
+        self,
+        batch: MicroBatch,
+        temperature: float = 1.0,
+        entropy_grad: bool = False,
+        head_chunks: int | None = None,
+        truncation: Truncation | None = None,
+    ) -> Scores:
+        """`head_chunks` fixes how many times the head is called, for ranks that must keep in step.
+
+        `truncation` adds `log_kept` to the scores, and changes nothing else.
+        """
+        scoring = partial(Scoring, temperature=temperature, entropy_grad=entropy_grad, truncation=truncation)
         with self.running():
             if self.fast:
-                parts = self._score_tree(batch, temperature, entropy_grad, head_chunks)
-            else:
-                parts = [self._score_alone(response, temperature, entropy_grad) for response in batch.responses]
-        return TokenScores(*map(torch.cat, zip(*parts, strict=True)))
+                return joined(self._score_tree(batch, scoring, head_chunks))
+            in_step = head_chunks is not None
+            return joined([part for one in batch.responses for part in self._score_alone(one, scoring, in_step)])
 
     def _score_tree(
-        self, batch: MicroBatch, temperature: float, entropy_grad: bool, head_chunks: int | None
-    ) -> list[TokenScores]:
+        self, batch: MicroBatch, make_scoring: Callable[..., Scoring], head_chunks: int | None
+    ) -> list[Scores]:
         tree = batch.tree
         attend = self.kernels.tree_attention(tree, np.arange(len(tree.ids)), self.device)
         hidden = self.hidden_states(tree.ids, tree.positions, attend)
@@ -142,27 +155,39 @@ class Policy(torch.nn.Module):
         targets = np.concatenate([response.ids[response.loss_mask] for response in batch.responses])
         chunks = head_chunks or self.head_chunks(batch)
 
-        def score(rows: Tensor, scoring: Scoring) -> TokenScores:
+        def score(rows: Tensor, scoring: Scoring) -> Scores:
             return scoring(self.logits(rows))
 
         # Unlike `index_select`, this sums the gradients of a shared token in a fixed order on a GPU too.
         rows = torch.nn.functional.embedding(self._indices(places), hidden).tensor_split(chunks)
         scorings = [
-            Scoring(ids, temperature, entropy_grad, self.kernels.compiler)
-            for ids in self._indices(targets).tensor_split(chunks)
+            make_scoring(ids, compiler=self.kernels.compiler) for ids in self._indices(targets).tensor_split(chunks)
         ]
         # A chunk's logits are freed at once and made again in the backward pass, which starts with the last chunk.
         *earlier, last = zip(rows, scorings, strict=True)
         return [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier] + [score(*last)]
 
-    def _score_alone(self, response: Response, temperature: float, entropy_grad: bool) -> TokenScores:
-        length = len(response.ids)
+    def _score_alone(self, response: Response, make_scoring: Callable[..., Scoring], in_step: bool) -> list[Scores]:
+        """A pass for each side of LongRoPE's switch that has tokens; for both sides if ranks must keep `in_step`."""
+        inputs = model_inputs(response)
+        targets = response.ids[response.loss_mask]
+        contexts = len(response.prompt_ids) + np.flatnonzero(response.loss_mask)  # each target's, in tokens
+        if self.rope_switch is None:
+            return [self._score_after(inputs, contexts, make_scoring(self._indices(targets)))]
+        is_short = contexts <= self.rope_switch
+        sides = [side for side in (is_short, ~is_short) if in_step or side.any()] or [is_short]
+        return [self._score_after(inputs, contexts[side], make_scoring(self._indices(targets[side]))) for side in sides]
+
+    def _score_after(self, inputs: Ids, contexts: NDArray[np.int64], scoring: Scoring) -> Scores:
+        """Scores what follows the starts of `inputs` that have these lengths. The model sees only the longest."""
+        end = int(contexts.max(initial=1))
+        start = int(contexts.min(initial=end))
+        count = end - start + 1
         can_trim = "logits_to_keep" in inspect.signature(self.language_model.forward).parameters
-        ids = self._indices(model_inputs(response))[None]
-        trim = {"logits_to_keep": length} if can_trim else {}
+        trim = {"logits_to_keep": count} if can_trim else {}
+        ids = self._indices(inputs[:end])[None]
         logits = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **trim).logits
-        kept = logits[0, -length:][self._indices(np.flatnonzero(response.loss_mask))]
-        return Scoring(self._indices(response.ids[response.loss_mask]), temperature, entropy_grad)(kept)
+        return scoring(logits[0, -count:][self._indices(contexts - start)])
 
     def _indices(self, values: Any) -> Tensor:
         return upload(values, self.device, torch.long)

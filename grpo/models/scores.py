@@ -1,13 +1,14 @@
 """From logits to the log-probs of given tokens and the entropy, with no fp32 copy of the logits."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from grpo.models.compiler import Compiler, eager
+from grpo.models.truncation import Truncation
 
 # Uncompiled, rows are taken a block at a time: as many as a core's cache holds, or as keep a GPU busy.
 _LOGITS_PER_CORE = 2**17
@@ -20,23 +21,53 @@ class TokenScores(NamedTuple):
     entropy: Tensor  # [N], fp32
 
 
+class TruncatedScores(NamedTuple):
+    """`TokenScores`, and what top-k and top-p would keep at each token."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    log_kept: Tensor  # [N], fp32, without a gradient
+
+
+Scores = TokenScores | TruncatedScores
+
+
+def joined(parts: Sequence[Scores]) -> Scores:
+    return type(parts[0])(*map(torch.cat, zip(*parts, strict=True)))
+
+
 class Scoring:
     """Scores the N tokens `targets`. Called again, as when a checkpoint recomputes the logits, it reuses its sums."""
 
-    def __init__(self, targets: Tensor, temperature: float, entropy_grad: bool, compiler: Compiler = eager) -> None:
+    def __init__(
+        self,
+        targets: Tensor,
+        temperature: float,
+        entropy_grad: bool,
+        compiler: Compiler = eager,
+        truncation: Truncation | None = None,
+    ) -> None:
         self._targets = targets
         self._temperature = temperature
         self._entropy_grad = entropy_grad
         self._compiler = compiler
+        self._truncation = truncation
         self._sums: tuple[Tensor, Tensor] | None = None
+        self._log_kept: Tensor | None = None
 
-    def __call__(self, logits: Tensor) -> TokenScores:
+    def __call__(self, logits: Tensor) -> Scores:
         """`logits` is [N, vocabulary]. The backward pass may overwrite it."""
-        return TokenScores(*_Scores.apply(logits, self))
+        if self._truncation and self._log_kept is None:
+            self._log_kept = self._truncate(logits.detach(), self._truncation)
+        logprobs, entropy = _Scores.apply(logits, self)
+        if self._log_kept is None:
+            return TokenScores(logprobs, entropy)
+        return TruncatedScores(logprobs, entropy, self._log_kept)
 
     def forward(self, logits: Tensor) -> TokenScores:
         if self._sums is None:
-            blocks = [self._sum(logits[rows]) for rows in self._blocks(logits)]
+            all_rows = _blocks(logits) if self._compiler is eager else [slice(None)]
+            blocks = [self._sum(logits[rows]) for rows in all_rows]
             lse, entropy = (torch.cat(parts) for parts in zip(*blocks, strict=True))
             self._sums = lse, entropy
         lse, entropy = self._sums
@@ -51,7 +82,7 @@ class Scoring:
             columns += [entropy, d_entropy.contiguous()]
         if self._compiler is not eager and len(logits):
             return self._compiler(_fused_gradient)(logits, self._temperature, *columns)
-        for rows in self._blocks(logits):
+        for rows in _blocks(logits):
             logits[rows] = _gradient(logits[rows], self._temperature, *(column[rows] for column in columns))
         return logits
 
@@ -59,11 +90,19 @@ class Scoring:
         compiler = self._compiler if len(logits) else eager
         return compiler(_lse_and_entropy)(logits, self._temperature)
 
-    def _blocks(self, logits: Tensor) -> Iterator[slice]:
-        rows, vocabulary = logits.shape
-        size = _LOGITS_PER_CORE * torch.get_num_threads() if logits.is_cpu else _LOGITS_ON_GPU
-        step = max(1, size // vocabulary if self._compiler is eager else rows)
-        return (slice(start, start + step) for start in range(0, max(rows, 1), step))
+    def _truncate(self, logits: Tensor, truncation: Truncation) -> Tensor:
+        parts = []
+        for rows in _blocks(logits):
+            probabilities = (logits[rows].float() / self._temperature).softmax(1)
+            parts.append(truncation.log_kept(probabilities, self._targets[rows]))
+        return torch.cat(parts)
+
+
+def _blocks(logits: Tensor) -> Iterator[slice]:
+    rows, vocabulary = logits.shape
+    size = _LOGITS_PER_CORE * torch.get_num_threads() if logits.is_cpu else _LOGITS_ON_GPU
+    step = max(1, size // vocabulary)
+    return (slice(start, start + step) for start in range(0, max(rows, 1), step))
 
 
 class _Scores(torch.autograd.Function):

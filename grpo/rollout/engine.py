@@ -54,7 +54,10 @@ class Request:
 
 @dataclass(frozen=True, eq=False)
 class Generation:
-    """The new tokens, a stop token included. Log-probs are after temperature and before top-k and top-p."""
+    """The new tokens, a stop token included.
+
+    Log-probs are after temperature, and before top-k and top-p unless a vLLM plan has a `truncation`.
+    """
 
     ids: Ids
     logprobs: NDArray[np.float32]

@@ -2,10 +2,13 @@
 
 import asyncio
 from concurrent.futures import Executor
+from typing import Any
 
 import numpy as np
 
 from grpo.models.hardware import precision_of
+from grpo.models.loading import context_length
+from grpo.models.rope import rope_switch
 from grpo.models.weights import Weights
 from grpo.rollout.engine import Generation, Request, Sampling
 from grpo.rollout.sampler import Sampler
@@ -17,13 +20,18 @@ PROBE_LENGTH = 264  # long enough to be served from the prefix cache, which a st
 _NEW_TOKENS = 8
 
 
+def probe_length(config: Any) -> int:
+    """Its prompt and new tokens together, for the model that has this config."""
+    return min(PROBE_LENGTH, context_length(config) or PROBE_LENGTH, rope_switch(config) or PROBE_LENGTH)
+
+
 class Probe:
     """The prompt is the same every time, so that a prefix cache left from older weights would serve it."""
 
     def __init__(self, weights: Weights, vocabulary: int, temperature: float, compute: Executor) -> None:
         self._weights, self._temperature, self._compute = weights, temperature, compute
         model = weights.policy.text_config
-        length = min(PROBE_LENGTH, max(getattr(model, "max_position_embeddings", None) or 0, 0) or PROBE_LENGTH)
+        length = probe_length(model)
         new_tokens = min(_NEW_TOKENS, length // 2)
         prompt = np.random.default_rng(0).integers(min(vocabulary, model.vocab_size), size=length - new_tokens)
         self._request = Request(prompt.astype(np.int32), Sampling(new_tokens, temperature), seed=0)

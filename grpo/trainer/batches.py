@@ -9,7 +9,7 @@ from torch import Tensor
 
 from grpo.buffer import GroupBufferEntry
 from grpo.models.packing import PADDING, MicroBatch, model_inputs, pack, split_evenly
-from grpo.models.scores import TokenScores
+from grpo.models.scores import Scores, TruncatedScores
 from grpo.models.transfers import upload
 from grpo.runtime.records import Response
 from grpo.trainer.losses import Tokens, Totals
@@ -23,20 +23,28 @@ class Piece:
     advantages: list[float]
     head_chunks: int | None = None
     old: Tensor | None = None  # if not set before the first pass, that pass's own
+    log_kept: Tensor | None = None  # from the same pass, if the sampler's log-probs are taken after top-k and top-p
     reference: Tensor | None = None
 
-    def tokens(self, scores: TokenScores) -> Tokens:
+    def keep_as_old(self, scores: Scores) -> None:
+        self.old = scores.logprobs.detach()
+        self.log_kept = scores.log_kept if isinstance(scores, TruncatedScores) else None
+
+    def tokens(self, scores: Scores) -> Tokens:
         if self.old is None:
-            self.old = scores.logprobs.detach()
+            self.keep_as_old(scores)
+        assert self.old is not None
         responses, device = self.batch.responses, self.old.device
         lengths = np.array([response.loss_mask.sum() for response in responses])
         owner = np.repeat(np.arange(len(responses)), lengths)
-        sampler = np.concatenate([response.logprobs[response.loss_mask] for response in responses])
+        sampler = upload(np.concatenate([response.logprobs[response.loss_mask] for response in responses]), device)
+        if self.log_kept is not None:  # old / sampler is then a ratio of two truncated distributions
+            sampler = sampler + self.log_kept
         return Tokens(
             logprobs=scores.logprobs,
             entropy=scores.entropy,
             old=self.old,
-            sampler=upload(sampler, device),
+            sampler=sampler,
             reference=self.reference,
             advantages=upload(np.array(self.advantages, np.float32)[owner], device),
             response=upload(owner, device),
@@ -58,6 +66,7 @@ class Piece:
                 part,
                 [self.advantages[index] for index in part.indices],
                 old=own(self.old, part),
+                log_kept=own(self.log_kept, part),
                 reference=own(self.reference, part),
             )
             for part in pack(self.batch.responses, budget)

@@ -17,6 +17,7 @@ from grpo.models.accumulation import accumulating_layers
 from grpo.models.forwards import Forwards, checkpointed_layers, replaced
 from grpo.models.hardware import working_memory
 from grpo.models.stash import Stash
+from grpo.models.truncation import Truncation
 from grpo.models.weights import whole_shape
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, UserError
@@ -48,10 +49,18 @@ def learning_rate(optim: OptimConfig, steps_done: int, max_steps: int) -> float:
 class Learner:
     """Each rank has one. The leader's is given the batch, and hands the others their shares."""
 
-    def __init__(self, layout: Layout, config: GRPOConfig, ranks: Ranks, starting_sums: Sequence[float] = ()) -> None:
-        """`starting_sums` tell one KL reference from another."""
+    def __init__(
+        self,
+        layout: Layout,
+        config: GRPOConfig,
+        ranks: Ranks,
+        starting_sums: Sequence[float] = (),
+        truncation: Truncation | None = None,
+    ) -> None:
+        """`starting_sums` tell one KL reference from another. The sampler's log-probs are taken after `truncation`."""
         self.layout, self.policy, self._config, self._ranks = layout, layout.policy, config, ranks
         self._starting_sums = list(starting_sums)
+        self._truncation = truncation
         self._custom = custom = custom_loss(config.loss)
         self._needs_reference = bool(config.loss.beta or (custom and custom.needs_reference))
         self._needs_entropy = bool(config.loss.entropy_coef or (custom and custom.needs_entropy))
@@ -100,10 +109,15 @@ class Learner:
         with self.policy.running(), replaced({**self._layers, **self._accumulating_layers()}):
             for piece in pieces:
                 with layout.accumulating(is_last=piece is pieces[-1]):
-                    arguments = config.rollout.temperature, self._needs_entropy, piece.head_chunks
                     with phase("forward"):
                         with keeping():
-                            scores = layout.module(piece.batch, *arguments)
+                            scores = layout.module(
+                                piece.batch,
+                                temperature=config.rollout.temperature,
+                                entropy_grad=self._needs_entropy,
+                                head_chunks=piece.head_chunks,
+                                truncation=self._truncation if piece.old is None else None,
+                            )
                         loss, figures = policy_loss(piece.tokens(scores), batch.totals, config.loss, self._custom)
                     # Ranks average their gradients. A loss that is not finite spoils them, so that all ranks skip.
                     with phase("backward"):
@@ -113,7 +127,9 @@ class Learner:
                     sums[name] += values.sum(dtype=torch.float32)
                     counts[name] += len(values)
         # For a response that had no pass, the surprise of its sampled tokens estimates the entropy.
-        for response in batch.skipped:
+        # Under top-k or top-p it would fall short, since the surprising tokens are never sampled.
+        is_truncated = config.rollout.top_k or config.rollout.top_p < 1
+        for response in [] if is_truncated else batch.skipped:
             sums["entropy"] -= float(response.logprobs[response.loss_mask].sum())
             counts["entropy"] += int(response.loss_mask.sum())
         own = [(torch.stack(losses).sum().item(), 0), *((sums[name].item(), counts[name]) for name in sums)]
@@ -231,7 +247,7 @@ class Learner:
                 if self._needs_reference:
                     piece.reference = self.layout.reference_scores(*arguments).logprobs
                 if pieces is not batches[0]:
-                    piece.old = self.policy(*arguments).logprobs
+                    piece.keep_as_old(self.policy(*arguments, truncation=self._truncation))
 
     def _count_skip(self, figures: dict[str, float]) -> None:
         if math.isfinite(norm := figures["grad_norm"]):

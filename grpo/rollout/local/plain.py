@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from grpo.models.policy import Policy
-from grpo.rollout.local.sampling import BYTES_PER_LOGIT, Draft, extend
+from grpo.rollout.local.sampling import BYTES_PER_LOGIT, Draft, extend, requeue
 from grpo.runtime.phases import phase
 
 
@@ -27,7 +27,7 @@ class PlainDecoder:
         self.tokens_computed = 0
 
     def step(self) -> None:
-        """Runs one batch to its end."""
+        """Runs one batch to its end, or to LongRoPE's switch, where it is read again as a prompt."""
         first = self._waiting[0]
         row = (len(first.context) + first.allowance) * self._policy.cache_bytes_per_token
         row += self._policy.text_config.vocab_size * BYTES_PER_LOGIT
@@ -40,7 +40,15 @@ class PlainDecoder:
         with phase("decode"):
             self._generate()
         self.tokens_computed += sum(len(draft.context) + len(draft.ids_past_context) - 1 for draft in self.running)
+        requeue(self.running, self._waiting)
         self.running = []
+
+    def _new_tokens(self) -> int:
+        """The most that the batch may write with one cache."""
+        allowance = max(draft.allowance for draft in self.running)
+        length = len(self.running[0].context)
+        switch = self._policy.rope_switch
+        return min(allowance, switch - length + 1) if switch and length <= switch else allowance
 
     def _generate(self) -> None:
         policy = self._policy
@@ -52,7 +60,7 @@ class PlainDecoder:
                 policy.model.generate(
                     input_ids=ids,
                     attention_mask=torch.ones_like(ids),
-                    max_new_tokens=max(draft.allowance for draft in self.running),
+                    max_new_tokens=self._new_tokens(),
                     logits_processor=LogitsProcessorList([self._choose]),
                     stopping_criteria=StoppingCriteriaList([self._finished]),
                 )

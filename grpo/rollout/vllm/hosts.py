@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from grpo.models.hardware import DTYPES, cpu_cores
-from grpo.rollout.vllm.inspection import NCCL_FLAG, logprobs_mode
+from grpo.rollout.vllm.inspection import NCCL_FLAG
 from grpo.rollout.vllm.plan import Plan
 from grpo.runtime.processes import Child
 
@@ -108,7 +108,7 @@ def serve_command(plan: Plan, gpus: Sequence[str], exported: Path, gpu_share: fl
     model = str(exported) if plan.needs_export else plan.model
     command = [plan.executable, "serve", model, "--tokenizer", str(exported), "--host", "127.0.0.1"]
     command += ["--dtype", str(DTYPES[plan.precision]).removeprefix("torch."), "--max-model-len", str(plan.context)]
-    command += ["--logprobs-mode", logprobs_mode(plan.rollout.temperature), "--generation-config", "vllm"]
+    command += ["--logprobs-mode", plan.logprobs_mode, "--generation-config", "vllm"]
     command += ["--enable-scale-out", "--disable-uvicorn-access-log"]
     if plan.delivery == "lora":
         command += ["--enable-lora", "--max-lora-rank", str(plan.lora_rank)]

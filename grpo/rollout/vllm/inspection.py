@@ -43,6 +43,8 @@ async def inspect_server(server: Client, plan: Plan) -> Facts:
     missing = []
     if base["max_model_len"] < plan.context:
         missing.append(f"--max-model-len {plan.context} or more (it has {base['max_model_len']})")
+    if plan.rope_switch and base["max_model_len"] > plan.rope_switch:
+        missing.append(f"--max-model-len {plan.rope_switch} or less, past which LongRoPE changes the position encoding")
     if await _status(server.post(GENERATE)) in (403, 404):  # where it is on, an empty request is merely invalid
         missing.append("--enable-scale-out")
     if not await _has_route(server, "/metrics") or not await server.token_counters():
@@ -63,15 +65,10 @@ async def inspect_server(server: Client, plan: Plan) -> Facts:
     return Facts(precision_of(settings["model_config"]["dtype"]), is_on_gpu, {"vllm": version})
 
 
-def logprobs_mode(temperature: float) -> str:
-    """Raw log-probs ignore the temperature, and processed ones reflect top-k and top-p as well."""
-    return "raw_logprobs" if temperature == 1 else "processed_logprobs"
-
-
 def _missing_flags(settings: dict[str, Any], plan: Plan) -> list[str]:
     missing, model, rollout = [], settings["model_config"], plan.rollout
     truncates = rollout.top_k or rollout.top_p < 1
-    wanted = logprobs_mode(rollout.temperature)
+    wanted = plan.logprobs_mode
     if model["logprobs_mode"] != wanted and (truncates or model["logprobs_mode"] != "processed_logprobs"):
         missing.append(f"--logprobs-mode {wanted}")
     if rollout.stop_strings and model["skip_tokenizer_init"]:

@@ -13,9 +13,11 @@ import torch
 from grpo.models.hardware import Precision, learner_gpus, visible_gpus
 from grpo.models.loading import ModelSource
 from grpo.models.quantization import is_bitsandbytes
+from grpo.models.rope import rope_switch
+from grpo.models.truncation import Truncation
 from grpo.rollout.config import RolloutConfig, VllmConfig
-from grpo.rollout.probe import PROBE_LENGTH
-from grpo.runtime.console import say, warn
+from grpo.rollout.probe import probe_length
+from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.runtime.extras import install_command
 
@@ -34,11 +36,25 @@ class Plan:
     delivery: Literal["lora", "files", "nccl"]
     lora_rank: int  # the least limit on ranks that vLLM offers and the adapter fits
     context: int  # the longest sequence that will be asked for
+    rope_switch: int | None  # a server with a longer context would use LongRoPE's long frequencies throughout
     precision: Precision
 
     @property
     def config(self) -> VllmConfig:
         return self.rollout.vllm
+
+    @property
+    def logprobs_mode(self) -> str:
+        """Raw log-probs ignore the temperature, and processed ones reflect top-k and top-p as well."""
+        return "raw_logprobs" if self.rollout.temperature == 1 else "processed_logprobs"
+
+    @property
+    def truncation(self) -> Truncation | None:
+        """The one that the servers' log-probs are taken after, which the learner must undo."""
+        rollout = self.rollout
+        if self.logprobs_mode == "processed_logprobs" and (rollout.top_k or rollout.top_p < 1):
+            return Truncation(rollout.top_k, rollout.top_p)
+        return None
 
     @property
     def max_staleness(self) -> int:
@@ -72,6 +88,13 @@ def plan_servers(
         obstacle = "on a GPU it runs adapters in half precision only, and `precision` is fp32"
     if adapter and source.new_tokens:
         obstacle = "it does not load the embeddings of new tokens with an adapter"
+    switch = rope_switch(source.config)
+    if switch and longest > switch:
+        obstacle = (
+            f"this model's position encoding (LongRoPE) changes past {switch} tokens, and vLLM would change it for "
+            f"shorter sequences too. A prompt and its response can take {longest} here: to stay within {switch}, "
+            "lower rollout.max_completion_length or data.max_prompt_length"
+        )
     if config.urls and source.is_resized:
         obstacle = "a server of yours has no room for the new tokens"
     if not executable and not config.urls and not (rollout.ray.address and rollout.engine == "vllm"):
@@ -86,8 +109,6 @@ def plan_servers(
         return None
     if obstacle:
         raise UserError(f"vLLM cannot be used: {obstacle}. The other choice is --rollout.engine local.")
-    if rollout.temperature != 1 and (rollout.top_k or rollout.top_p < 1):
-        warn("At this temperature vLLM's log-probs are taken after top-k and top-p, which will show as a log-prob gap.")
     visible = visible_gpus() if on_gpu else []
     learners = learner_gpus(device, local_ranks) if visible else []
     gpus = [] if config.urls or on_ray else assign_gpus(config, visible, learners)
@@ -102,7 +123,8 @@ def plan_servers(
         shares_gpu=shares_gpu,
         delivery="lora" if adapter else _full_delivery(config, can_broadcast),
         lora_rank=next(limit for limit in _LORA_RANK_LIMITS if limit >= _rank(adapter)) if adapter else 0,
-        context=max(longest, min(PROBE_LENGTH, source.context_length or PROBE_LENGTH)),
+        context=max(longest, probe_length(source.config)),
+        rope_switch=switch,
         precision=precision,
     )
 

@@ -126,7 +126,6 @@ def test_a_server_that_does_not_start_shows_why(tiny_model, tmp_path, status, ki
     assert (tmp_path / "run/logs/vllm-0.log").read_text().count("see above") == 1
 
 
-@pytest.mark.parametrize(("temperature", "top_p", "warns"), [(0.7, 0.9, True), (1, 0.9, False), (0.7, 1, False)])
-def test_log_probs_of_a_cut_distribution_are_announced(tiny_model, capsys, temperature, top_p, warns):
-    make_plan(tiny_model, temperature=temperature, top_p=top_p)
-    assert ("after top-k and top-p" in " ".join(capsys.readouterr().out.split())) == warns
+@pytest.mark.parametrize(("temperature", "top_p", "is_cut"), [(0.7, 0.9, True), (1, 0.9, False), (0.7, 1, False)])
+def test_the_plan_knows_when_log_probs_are_of_a_cut_distribution(tiny_model, temperature, top_p, is_cut):
+    assert bool(make_plan(tiny_model, temperature=temperature, top_p=top_p).truncation) == is_cut
