@@ -1,5 +1,9 @@
 """The errors that end a run on purpose."""
 
+import sys
+import traceback
+from types import TracebackType
+
 from grpo.runtime.secrets import redact
 
 
@@ -29,3 +33,8 @@ class DiskFull(RunError, OSError):
 def brief(error: BaseException) -> str:
     """A library's error as one line, to quote inside ours."""
     return f"{type(error).__name__}: {' '.join(redact(str(error)).split())[:400]}"
+
+
+def print_uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """For `sys.excepthook`. The error of a user's environment or of a library may quote a key."""
+    print(redact("".join(traceback.format_exception(kind, error, trace))), end="", file=sys.stderr)

@@ -15,19 +15,23 @@ from urllib.parse import unquote
 MASK = "<key-not-saved>"
 
 _SHORTEST_REDACTED = 8  # a shorter one is a placeholder such as EMPTY, and would be found inside other words
+_LONGEST_WORD = 12  # that an option named `token` may mean
 
 # These match the end of a name, as lower-case words.
 _KEY_NAME = re.compile(
     r"(\b(api|access|secret|private|auth|subscription|licen[cs]e|account|app|client|master|signing|encryption) ?keys?"
+    r"|\b(openai|anthropic|gemini|azure|openrouter|wandb) ?key"
     r"|\b(api|access|secret|private|auth|bearer|refresh|session|security|bot|hf|hub|github) ?token"
     r"|pass(word|wd|phrase)|\b(secret|auth|authorization|bearer|credentials?|cookies?|pwd))$"
 )
 _DOUBTFUL_NAME = re.compile(r"\b(keys?|token|secrets|pass|sig|signature)$")  # answer_key, eos_token, search_key
-_NAMES_A_FIELD = re.compile(r"\b(answer|column|field|label|target|reference|sort|group|cache) keys?$")
+_ORDINARY_NAME = re.compile(
+    r"\b((answer|column|field|label|target|reference|sort|group|cache) keys?|(bos|eos|pad|stop|start|end) token)$"
+)
 # What a model reads is logged with its responses, and is no place for a key.
 _PROMPT_SETTINGS = ("rubric", "system_prompt", "prompt_template", "chat_template", "prefill", "few_shot")
 
-_WORDS = re.compile(r"[A-Za-z][a-z]{0,15}\d{0,2}([_.][a-z]{0,15}\d{0,2}|[A-Z][a-z]{2,15})*")
+_WORDS = re.compile(r"[A-Za-z][a-z]{0,15}\d{0,2}([_.-][a-z]{0,15}\d{0,2}|[A-Z][a-z]{2,15})*|[A-Z]{1,15}(_[A-Z]{1,15})+")
 _RANDOM = re.compile(r"(?<![A-Za-z\d])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16,}|[\da-f]{8}(-[\da-f]{4}){3}-")
 _ISSUED = re.compile(
     r"(?<![\w/.-])(?:(?:sk|xai|nvapi|pplx|tvly|glpat|xox[abp])-(?=[\w-]{0,80}(?:[A-Z]|\d{3}))[\w-]{12,}"
@@ -35,6 +39,8 @@ _ISSUED = re.compile(
     r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)|(?<=\bBearer )[\w.~+/=-]{8,}"
 )
 _URL = re.compile(r"(?<=://)(?P<login>[^\s/?#\"']*@)?(?P<host>[^\s/?#\"']*)(?P<path>[^\s?#\"',}\]]*)")
+_KEY_SEGMENT = re.compile(r"^(sk|key|token)[-_]|secret(?!s)", re.IGNORECASE)
+_KEY_IN_QUERY = re.compile(r"(?<=[?&])((?:key|token|sig)=)([^\s\"'&#,}\]]+)", re.IGNORECASE)
 # As in a query, a connection string, a flag, a header, or a mapping that is written out.
 _ASSIGNMENT = re.compile(
     r"""(?:(?<![\w.-])(?P<left>[\w.-]+)=|(?:^|[{,]) ?["']?(?P<field>[\w.-]+)["']?:(?!//) ?)"""
@@ -140,11 +146,13 @@ def _is_key(name: str, value: str) -> bool:
     if _is_key_name(name):
         return True
     words = _as_words(name)
-    if not _DOUBTFUL_NAME.search(words) or _NAMES_A_FIELD.search(words):
+    if not _DOUBTFUL_NAME.search(words) or _ORDINARY_NAME.search(words):
         return False
     if not re.fullmatch(r"[\w.~+/=:%-]{8,}", value, re.ASCII):
         return False
-    return words == "token" or not _WORDS.fullmatch(value) or bool(_RANDOM.search(value))
+    if words == "token" and len(value) > _LONGEST_WORD:
+        return True
+    return "secret" in value.lower() or not _WORDS.fullmatch(value) or bool(_RANDOM.search(value))
 
 
 def _within_text(text: str, hide: _Hide) -> str:
@@ -154,6 +162,7 @@ def _within_text(text: str, hide: _Hide) -> str:
         return found[0].removesuffix(value) + (hide(value) if is_key else value)
 
     text = _URL.sub(lambda found: _in_url(found, hide), text)
+    text = _KEY_IN_QUERY.sub(lambda found: found[1] + hide(found[2]), text)
     text = "?".join(_ASSIGNMENT.sub(in_assignment, part) for part in text.split("?"))
     return _ISSUED.sub(lambda found: hide(found[0]), text)
 
@@ -178,4 +187,4 @@ def _is_key_segment(segment: str, before: str) -> bool:
         return False
     if len(segment) < _SHORTEST_REDACTED or segment == MASK:
         return False
-    return bool(_RANDOM.search(segment) or re.match(r"(sk|key|token|secret)[-_]", segment) or _is_key(before, segment))
+    return bool(_RANDOM.search(segment) or _KEY_SEGMENT.search(segment) or _is_key(before, segment))
