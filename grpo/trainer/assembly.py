@@ -10,19 +10,19 @@ from accelerate import Accelerator, DistributedType
 
 from grpo.curriculum.sources import TaskSource
 from grpo.data.prompts import prompt_limit
-from grpo.data.splits import open_tables
 from grpo.data.tables import Table
 from grpo.models.hardware import Precision, best_precision, set_cpu_threads
 from grpo.models.loading import ModelSource, inspect_model, load_model, new_adapter, stop_token_ids
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
-from grpo.rewards.functions import Reward, resolve_rewards, wanted_columns
+from grpo.rewards.functions import Reward, resolve_rewards
 from grpo.rollout.engine import Sampling
 from grpo.rollout.episodes.assembly import Episodes
 from grpo.rollout.local.spread import SpreadDecoding
 from grpo.rollout.scheduler import Scheduler
 from grpo.rollout.vllm.inspection import check_attached
 from grpo.rollout.vllm.plan import Plan, plan_servers
+from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.console import say, say_loading, warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.event_loop import BackgroundLoop
@@ -35,11 +35,11 @@ from grpo.runtime.versions import versions
 from grpo.trainer.algorithm import Algorithm
 from grpo.trainer.announcements import overridden_settings, summary
 from grpo.trainer.config import FULL_LEARNING_RATE, LORA_LEARNING_RATE, GRPOConfig
+from grpo.trainer.inputs import Inputs
 from grpo.trainer.launcher import asked_precision, join_ranks
 from grpo.trainer.layout import Layout
 from grpo.trainer.learner import Learner
 from grpo.trainer.schedule import resolve_schedule
-from grpo.trainer.tasks import Prompts
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "datasets")
 
@@ -67,6 +67,7 @@ class Parts:
     tokenizer: Any
     rewards: list[Reward]
     episodes: Episodes
+    inputs: Inputs
     source: TaskSource
     scheduler: Scheduler
     learner: Learner
@@ -80,10 +81,10 @@ class Parts:
 class Assembly:
     """Every rank makes one. It fills in the learning rate of `config`, which depends on whether an adapter is trained.
 
-    `check_folder` runs on the leader, and returns the place in the data that a resume goes on from.
+    `check_folder` runs on the leader, and returns the checkpoint that a resume goes on from.
     """
 
-    def __init__(self, config: GRPOConfig, given: Given, check_folder: Callable[[], dict[str, Any] | None]) -> None:
+    def __init__(self, config: GRPOConfig, given: Given, check_folder: Callable[[], Checkpoint | None]) -> None:
         self._config, self._given = config, given
         self.accelerator, self.ranks = join_ranks(config)
         self._device, ranks = self.accelerator.device, self.ranks
@@ -115,10 +116,11 @@ class Assembly:
             tokenizer=self.tokenizer,
             rewards=self._rewards,
             episodes=self._episodes,
-            source=self._prompts,
-            scheduler=self._algorithm.scheduler(self._prompts, sampling, staleness),
+            inputs=self.inputs,
+            source=self.inputs.source,
+            scheduler=self._algorithm.scheduler(self.inputs.source, sampling, staleness),
             learner=self.learner,
-            held_out=self._held_out,
+            held_out=self.inputs.held_out,
             eval_sampling=sampling if temperature is None else replace(sampling, temperature=temperature),
             vllm=vllm,
             spread=self._spread,
@@ -126,11 +128,7 @@ class Assembly:
         )
 
     def tasks_of(self, rows: Any) -> list[Task]:
-        """Held-out rows that are given later. `data.eval_size` bounds only a stream."""
-        size = self._config.data.eval_size or None
-        data = self._config.data.model_copy(update={"eval_size": None if hasattr(rows, "__len__") else size})
-        table = open_tables(data, self._wanted, rows, rows, "eval_dataset")[1]
-        assert table
+        table = self.inputs.table_of(rows)
         self._check_columns(table)
         return self._make_tasks(table)
 
@@ -138,10 +136,10 @@ class Assembly:
         for reward in self._rewards:
             reward.check([*table.columns, *self._episodes.columns_added], table.name, table.prompt_column)
 
-    def _check(self, check_folder: Callable[[], dict[str, Any] | None]) -> tuple[Precision, int, int]:
+    def _check(self, check_folder: Callable[[], Checkpoint | None]) -> tuple[Precision, int, int]:
         """Returns what the other ranks need of it: the precision, the longest sequence, and `max_steps`."""
         config, given, device, local_ranks = self._config, self._given, self._device, self.ranks.local_count
-        source_state = check_folder()
+        checkpoint = check_folder()
         if given.model is None:
             raise UserError("There is no model to train. Set `model` to a Hub id or a folder.")
         check_installed(config.report_to)
@@ -159,10 +157,9 @@ class Assembly:
             from grpo.rollout.remote.assembly import check_workers
 
             check_workers(config.rollout, rewards, device, local_ranks)
-        wanted = [*wanted_columns(rewards), *episodes.columns_wanted]
         say_loading("the data")
-        prompts = Prompts(config, wanted, given.train_rows, given.eval_rows)
-        for table in prompts.tables:
+        self.inputs = inputs = Inputs(config, rewards, episodes, given.train_rows, given.eval_rows, checkpoint)
+        for table in inputs.prompts.tables:
             self._check_columns(table)
         say_loading("the tokenizer, and tokenizing the prompts")
         source = self._inspect_model()
@@ -170,15 +167,11 @@ class Assembly:
             raise UserError(f"rollout.stop_token_ids: the model has no token {stop}. Its last is {source.rows - 1}.")
         limit = prompt_limit(config.data, source.context_length, config.rollout.max_completion_length)
         make_tasks = partial(episodes.make_tasks, data=config.data, tokenizer=source.tokenizer, limit=limit)
-        self._tasks, *rest = map(make_tasks, prompts.tables)
-        self._held_out, self._rows = rest[0] if rest else [], sum(len(table.rows) for table in prompts.tables)
-        self._make_tasks, self._wanted, self._is_endless = make_tasks, wanted, prompts.is_endless
-        self._prompts = prompts.source(self._tasks, make_tasks)
-        if source_state:
-            self._prompts.load_state_dict(source_state)
-        longest = max(len(task.prompt_ids) for task in (*self._tasks, *self._held_out))
-        resolve_schedule(config, None if prompts.is_endless else len(self._tasks))
-        if prompts.is_endless and limit:  # its later prompts may be longer than any so far
+        self._make_tasks = make_tasks
+        inputs.tokenize(make_tasks)
+        longest = max(len(task.prompt_ids) for task in (*inputs.tasks, *inputs.held_out))
+        resolve_schedule(config, None if inputs.prompts.is_endless else len(inputs.tasks))
+        if inputs.prompts.is_endless and limit:  # its later prompts may be longer than any so far
             longest = limit
         longest += config.rollout.max_completion_length
         adapter = self._new_adapter or source.adapter
@@ -230,9 +223,7 @@ class Assembly:
             "kernels": self.learner.policy.kernels.names,
             "adapter": self._is_adapter,
             "rewards": {reward.name: reward.weight for reward in self._rewards},
-            "train_prompts": None if self._is_endless else len(self._tasks),
-            "eval_prompts": len(self._held_out),
-            "prompts_too_long": self._rows - len(self._tasks) - len(self._held_out),
+            **self.inputs.facts(),
         }
 
 

@@ -186,6 +186,7 @@ class Loop:
                 "precision": self._parts.facts["precision"],
                 "model": describe_model(self._parts.learner.policy.model, self._parts.tokenizer),
                 "learner": self._parts.learner.state_dict(),
+                "inputs": self._parts.inputs.state_dict(),
                 "scheduler": self._scheduler_at_step_end,
                 **shape_state(self._config),
             }

@@ -13,12 +13,14 @@ import torch
 from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
+from grpo.data.saved_splits import write_split
 from grpo.models.card import write_model_card
 from grpo.models.checkpoints import check_same_model
 from grpo.models.config import LoadingConfig
 from grpo.models.saving import save_pretrained
 from grpo.models.weights import whole_shape
 from grpo.rewards.config import RewardConfig
+from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.config import check_keys_given, validate
 from grpo.runtime.console import say
 from grpo.runtime.disk import DiskUse, checkpoints_added
@@ -206,9 +208,11 @@ class GRPOTrainer:
             self._has_trained, state.max_steps, first_step = True, config.max_steps, state.global_step
             settings = config.model_dump(mode="json")
             run_id = (state.global_step and folder.facts().get("run_id")) or uuid.uuid4().hex[:12]
-            changes = folder.note_changes(first_step, self._trained_with if first_step else {}, settings)
+            train_with = settings | self._parts.inputs.contents
+            changes = folder.note_changes(first_step, self._trained_with if first_step else {}, train_with)
+            write_split(folder.path, self._parts.inputs.prompts.split)
             folder.describe(settings, {"run_id": run_id, **self._parts.facts, "changes": changes})
-            self._trained_with = settings
+            self._trained_with = train_with
             name = config.run_name or folder.path.name
             with tracking(config.report_to, folder.path, run_id, name, settings, state.log_history) as track:
                 Loop(self._parts, folder, self._callbacks, track).run(finish=self._finish)
@@ -268,12 +272,11 @@ class GRPOTrainer:
     def _write_card(self, folder: Path, **card: Any) -> None:
         write_model_card(folder, self.args.model_dump(mode="json"), self.state.log_history, **card)
 
-    def _check_folder(self) -> dict[str, Any] | None:
-        """Returns the saved place in the data, which can be checked once the data is read."""
-        if not (self.args.resume or self._checks_resume_early):
-            self._folder.check(resume=True)
-        elif checkpoint := checkpoint_to_resume(self._folder, self.args):
-            return checkpoint.state["scheduler"]["source"]
+    def _check_folder(self) -> Checkpoint | None:
+        """Returns the checkpoint to resume, if that is known yet. The data is read with its split."""
+        if self.args.resume or self._checks_resume_early:
+            return checkpoint_to_resume(self._folder, self.args)
+        self._folder.check(resume=True)
         return None
 
     def _restore(self, asked: bool | str | Path | None) -> None:
@@ -281,12 +284,15 @@ class GRPOTrainer:
         if checkpoint := checkpoint_to_resume(self._folder, self.args, asked, trained_to):
             saved = checkpoint.state
             check_same_model(saved.get("model", {}), self.model, self.processing_class)
-            self._parts.scheduler.load_state_dict(saved["scheduler"])
+            inputs = self._parts.inputs
+            if inputs.follow(checkpoint):
+                self._parts = self._assembly.parts()
+            self._parts.scheduler.load_state_dict(inputs.scheduler_state(checkpoint))
             self._parts.learner.load_state_dict(saved["learner"])
             state.global_step, state.epoch = checkpoint.step, self._parts.source.epoch
             keep_shape(saved, self.args, self.processing_class)
             self._built_from["data"]["chat"] = self.args.data.chat
-            self._trained_with = saved["config"]
+            self._trained_with = saved["config"] | inputs.contents_of(checkpoint)
             self._folder.checkpoints.go_on_from(checkpoint.step)
             say(f"Resuming from {checkpoint.path}.")
         state.log_history = self._folder.rewind(state.global_step or -1)
