@@ -204,7 +204,9 @@ class Assembly:
         policy.fast = not reason
         if reason and not ranks.rank:
             warn(f"This model takes the plain path, which is exact and slower: {reason}.")
-        return Learner(layout, config, ranks, starting_sums)
+        vllm = None if ranks.rank else self._vllm  # only the leader has planned the servers
+        truncation = ranks.everyones(vllm.truncation if vllm else None)[0]
+        return Learner(layout, config, ranks, starting_sums, truncation)
 
     def _facts(self, staleness: int) -> dict[str, Any]:
         stage, workers = self.learner.layout.zero_stage, self._config.rollout.ray.workers

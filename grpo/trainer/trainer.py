@@ -267,7 +267,7 @@ class GRPOTrainer:
             self._write_card(draft, **card)
 
     def _save_to(self, folder: Path) -> None:
-        save_pretrained(self._layout.model_to_save(), self.processing_class, folder)
+        save_pretrained(self._layout.model_to_save(), self.processing_class, folder, self.args.model_dump(mode="json"))
 
     def _write_card(self, folder: Path, **card: Any) -> None:
         write_model_card(folder, self.args.model_dump(mode="json"), self.state.log_history, **card)
