@@ -188,6 +188,7 @@ class Loop:
                 "learner": self._parts.learner.state_dict(),
                 "inputs": self._parts.inputs.state_dict(),
                 "scheduler": self._scheduler_at_step_end,
+                "episodes": self._parts.episodes.state_dict(),
                 **shape_state(self._config),
             }
             checkpoints.save(

@@ -289,6 +289,7 @@ class GRPOTrainer:
                 self._parts = self._assembly.parts()
             self._parts.scheduler.load_state_dict(inputs.scheduler_state(checkpoint))
             self._parts.learner.load_state_dict(saved["learner"])
+            self._parts.episodes.load_state_dict(saved.get("episodes"))
             state.global_step, state.epoch = checkpoint.step, self._parts.source.epoch
             keep_shape(saved, self.args, self.processing_class)
             self._built_from["data"]["chat"] = self.args.data.chat

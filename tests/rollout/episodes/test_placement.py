@@ -164,3 +164,18 @@ def test_an_environment_from_python_runs_on_the_calling_thread_and_is_closed_aft
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     assert [env.closes for env in made] == [1] * 6
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_resumed_runs_rewards_get_results_as_they_did_before(tmp_path, monkeypatch, is_old):
+    def count() -> list:
+        """Counts."""
+        return [1, 2]
+
+    with monkeypatch.context() as patch:
+        if is_old:  # its checkpoint says nothing of them
+            patch.setattr("grpo.rollout.episodes.assembly.Episodes.state_dict", lambda _: None)
+        train_calling(tmp_path, ["count"], tools=[count])
+    for steps in (2, 3):
+        results = train_calling(tmp_path, ["count"], tools=[count], max_steps=steps, resume=True)
+        assert results == [["[1, 2]" if is_old else [1, 2]]] * EPISODES
