@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from grpo.runtime.errors import RankFailed, RunError, UserError
+from grpo.runtime.errors import RankFailed, RunError, UserError, print_uncaught
 from grpo.runtime.interrupts import Interrupted
 
 # A command is the function of its name in the module of its name, imported only when it runs.
@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command, summary in _COMMANDS.items():
         commands.add_parser(command, help=summary)
     name = parser.parse_args(argv[:1]).command.replace("-", "_")
+    sys.excepthook = print_uncaught
     try:
         getattr(import_module(f"grpo.cli.{name}"), name)(argv[1:])
     except (UserError, RunError) as error:
