@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from grpo.cli.flags import parse_flags
-from grpo.cli.libraries import hide_progress_bars
+from grpo.cli.libraries import load_libraries
 from grpo.models.config import ExportConfig
 from grpo.runtime.config import merge, read_yaml, validate
 
@@ -11,7 +11,7 @@ from grpo.runtime.config import merge, read_yaml, validate
 def export(argv: Sequence[str]) -> None:
     file, flags = parse_flags(ExportConfig, "grpo export", argv)
     config = validate(ExportConfig, merge(read_yaml(file) if file else {}, flags))
-    hide_progress_bars()
+    load_libraries()
 
     from grpo.models.standalone import export_checkpoint
 
