@@ -13,6 +13,7 @@ from grpo.models.hardware import DTYPES, cpu_cores
 from grpo.rollout.vllm.inspection import NCCL_FLAG
 from grpo.rollout.vllm.plan import Plan
 from grpo.runtime.processes import Child
+from grpo.runtime.secrets import masked, redact_log
 
 # With these a server would take itself for one of the trainer's ranks, or wait on the launcher's store.
 _LAUNCHER_VARIABLES = re.compile(r"(TORCHELASTIC|GROUP|ROLE|MASTER|ACCELERATE)_.*|(LOCAL_)?(RANK|WORLD_SIZE)")
@@ -71,7 +72,7 @@ class Managed:
         command = [*self._command, "--port", str(port)]
         self._log.parent.mkdir(parents=True, exist_ok=True)
         with self._log.open("a", encoding="utf-8") as log:
-            print("$", shlex.join(command), file=log, flush=True)
+            print("$", shlex.join(masked(command)), file=log, flush=True)
             self._log_start = log.tell()
             options = {"stdout": log, "stderr": subprocess.STDOUT, "env": self._environment}
             self._child = Child(command, _SECONDS_TO_EXIT, **options)
@@ -84,8 +85,10 @@ class Managed:
         child, self._child = self._child, None
         if child:
             child.kill()
+            redact_log(self._log)
 
     def log(self) -> list[str]:
+        redact_log(self._log)  # vLLM lists its arguments, and hides only some keys
         with self._log.open("rb") as log:
             log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _LOG_BYTES))
             lines = log.read().decode(errors="replace").splitlines()
