@@ -27,6 +27,7 @@ from grpo.models.embeddings import resize
 from grpo.models.hardware import DTYPES, Precision
 from grpo.models.precision import empty_model
 from grpo.models.quantization import choose_quantization, is_bitsandbytes, kind_of, quantization_of, quantized_layers
+from grpo.models.special_tokens import LISTED_TAGS, special_tokens
 from grpo.runtime.errors import UserError, brief
 
 
@@ -119,7 +120,10 @@ def _own_tokenizer(name: str, revision: str | None, adapter: Any) -> Any:
 
 
 def _with_tokens(tokenizer: Any, tokens: Sequence[str]) -> Any:
-    """They are not special tokens, so that rewards see them."""
+    """Rewards see them: new ones are not special, and those that are special already are noted as tags."""
+    if special := set(special_tokens(tokenizer).values()).intersection(tokens):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.init_kwargs[LISTED_TAGS] = sorted(special.union(tokenizer.init_kwargs.get(LISTED_TAGS, ())))
     if missing := [token for token in tokens if token not in tokenizer.get_added_vocab()]:
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.add_tokens([AddedToken(token, normalized=False) for token in missing])
