@@ -47,7 +47,7 @@ class DataConfig(Section):
     prompt_template: str | None = None
     """In place of `prompt_column`: text in which each `{column}` is filled in from the row."""
     chat: Literal["auto"] | bool = "auto"
-    """Whether a string prompt goes through the chat template; `auto`: if the tokenizer has one."""
+    """Whether a string prompt is made a user's turn. `auto`: if there is a template, but rewards still get strings."""
     chat_template: str | None = None
     """A Jinja template, or its file. It replaces the tokenizer's, and is saved with the trained model."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -13,6 +13,7 @@ from grpo.runtime.files import open_text
 
 MAX_EXPANSION = 200  # text shrinks some 3 to 10 times, and under a long shared system prompt up to 100
 FREE_BYTES = 20_000_000  # of which any expansion is allowed
+_BYTES_TRIED = 2 * FREE_BYTES
 
 
 def format_of(path: Path) -> str:
@@ -27,7 +28,9 @@ def open_data(path: Path) -> Iterator[TextIO]:
             yield file
             return
         try:
-            yield io.TextIOWrapper(_BoundedGzip(file.buffer, path), encoding="utf-8-sig", newline="")
+            unpacked = _BoundedGzip(file.buffer, path)
+            unpacked.try_start()
+            yield io.TextIOWrapper(unpacked, encoding="utf-8-sig", newline="")
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise UserError(f"{path} is not a whole gzip file: {error}.") from None
 
@@ -40,10 +43,16 @@ class _BoundedGzip(gzip.GzipFile):
         self._packed = packed
         self._path = path
 
+    def try_start(self) -> None:
+        """Unpacking is far quicker than parsing, so a file that is past the limit early on is refused at once."""
+        while self.tell() < _BYTES_TRIED and self.read1(2**20):
+            pass
+        self.seek(0)
+
     def read1(self, size: int = -1) -> bytes:
         if self.tell() > max(FREE_BYTES, MAX_EXPANSION * self._packed.tell()):
             raise UserError(
-                f"{self._path} unpacks to more than the limit of {MAX_EXPANSION} times its size. "
+                f"{self._path}, unpacked, is longer than the limit of {MAX_EXPANSION} times its size. "
                 "If it is meant to, unpack it first."
             )
         return super().read1(size)

@@ -42,13 +42,14 @@ def test_a_template_and_a_prefill_reach_training_the_saved_tokenizer_and_evaluat
     train(base_model, run, noted, None, max_steps=1, data=data)
     assert {decode(row["prompt_ids"]) for row in rollouts(run)} == {"[user]Say hi<end>[assistant](quick)So"}
     prompt, completion, ids, column = calls[0]
-    assert (prompt, column) == ([{"role": "user", "content": "Say hi"}, {"role": "assistant", "content": "So"}], "hi")
-    assert completion == [{"role": "assistant", "content": decode(ids, skip_special_tokens=True)}]
+    assert (prompt, column) == ("Say hiSo", "hi")
+    assert completion == decode(ids, skip_special_tokens=True)
     assert AutoTokenizer.from_pretrained(run / "final").chat_template == OWN
 
     length, rollout = ["grpo.rewards:length"], {"max_completion_length": 4, "group_size": 1}
     results("eval", tmp_path / "eval", model=base_model, rewards=length, data=data, rollout=rollout)
-    assert read_lines(tmp_path / "eval/responses.jsonl")[0]["prompt"] == prompt
+    messages = [{"role": "user", "content": "Say hi"}, {"role": "assistant", "content": "So"}]
+    assert read_lines(tmp_path / "eval/responses.jsonl")[0]["prompt"] == messages
     results("eval-reward", tmp_path / "ranks", rollouts=str(run), rewards=length, trusted=length)
 
 

@@ -90,19 +90,12 @@ def test_spaces_that_only_lay_a_table_out_are_dropped(tmp_path, content):
     assert read(tmp_path, "a.csv", content) == [{"prompt": "q", "answer": "1"}, {"prompt": "r", "answer": "  x, y"}]
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.jsonl.gz", "x" * 10**6, "line 1: longer than the limit"),
-        ("a.csv.gz", "x" * 10**6, "line 1: longer than the limit"),
-        ("a.jsonl.gz", " " * 999 + "\n", "200 times its size"),
-    ],
-    ids=["line", "cell", "blank"],
-)
-def test_a_small_file_that_unpacks_to_gigabytes_is_refused(tmp_path, name, content, message):
-    megabyte = gzip.compress(content.encode() * (10**6 // len(content)))
-    with pytest.raises(UserError, match=message):
-        read(tmp_path, name, megabyte * 5000)
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv.gz"])
+def test_the_limits_hold_after_unpacking(tmp_path, name):
+    with pytest.raises(UserError, match="line 1: longer than the limit"):
+        read(tmp_path, name, gzip.compress(b"x" * (MAX_ROW_CHARACTERS + 1)))
+    with pytest.raises(UserError, match="limit of 200 times its size"):
+        read(tmp_path, name, gzip.compress(b"\n" * 10**6) * 5000)
 
 
 def test_a_parquet_cell_past_the_limit_is_refused(tmp_path):
