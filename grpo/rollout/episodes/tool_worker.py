@@ -69,6 +69,7 @@ def _failed(error: BaseException) -> Result:
 
 def _snapshot(value: Any) -> Any:
     """A copy, since the tool may change the object before the episode is scored."""
+    as_json(value)  # one that has no text, such as an integer of 5,000 digits, fails this call and not the run
     try:
         return copy.deepcopy(value)
     except Exception:  # it holds a lock or a connection

@@ -1,5 +1,4 @@
 import asyncio
-import time
 
 import pytest
 from transformers.utils import get_json_schema
@@ -48,13 +47,13 @@ async def repeat(text: str, times: int, wait: float = 0) -> list:
     return [text] * times
 
 
-def stall() -> None:
-    """Never returns in time."""
-    time.sleep(30)
+def huge() -> int:
+    """Returns what Python refuses to print."""
+    return 10**5000
 
 
 def answer(tokenizer, text):
-    tools = {one.__name__: one for one in (calculator, repeat, stall)}
+    tools = {one.__name__: one for one in (calculator, repeat, huge)}
     template = Template(tokenizer, STOPS, list(map(get_json_schema, tools.values())))
     runner = ToolRunner({name: Tool(one) for name, one in tools.items()}, workers=None, timeout=0.5)
 
@@ -90,10 +89,11 @@ def test_a_call_in_the_templates_own_form_is_answered_as_the_template_would(form
         ('{"name": "calculator", "arguments": "6*7"}', ["an object of its arguments"]),
         ('{"name": "calculator", "arguments": {"sum": "6*7"}}', ["unexpected keyword argument 'sum'"]),
         ('{"name": "calculator", "arguments": {"expression": "1/0"}}', ["undefined"]),
+        ('{"name": "huge"}', ["Error: ValueError"]),
         ('{"name": "repeat", "arguments": {"text": "", "times": 1, "wait": 30}}', ["took too long"]),
-        ("<call>".join(['{"name": "stall"}'] * 33), ["may make 32 calls"]),
+        ("<call>".join(['{"name": "huge"}'] * 33), ["may make 32 calls"]),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_whatever_goes_wrong_with_a_call_is_told_to_the_policy(call, replies):
     found = answer(tool_tokenizer(FORMS["between tags"]), f"<think>No <call> yet.</think>So: <call>{call}</call><end>")[
@@ -106,7 +106,7 @@ def test_whatever_goes_wrong_with_a_call_is_told_to_the_policy(call, replies):
 
 def test_two_calls_are_an_error_where_the_template_takes_one():
     tokenizer = tool_tokenizer(FORMS["bare"] + "{% if loop.index > 1 %}{{ raise_exception('one') }}{% endif %}")
-    template, found = answer(tokenizer, '[{"name": "stall"}, {"name": "stall"}]')
+    template, found = answer(tokenizer, '[{"name": "huge"}, {"name": "huge"}]')
     assert tokenizer.decode(template.between_turns(found.replies, END_OF_TURN)).startswith(
         "tool:Error: a turn may make 1"
     )
