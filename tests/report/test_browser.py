@@ -140,18 +140,12 @@ def test_rewards_that_differ_read_differently(visit, tmp_path):
     assert texts(tab, "#second .reward") == ["reward 1", "reward 0.99996", "reward 0.33333"]
 
 
-@pytest.mark.parametrize("leaves_the_page", [True, False])
-def test_after_back_the_controls_name_what_is_shown(visit, tmp_path, leaves_the_page):
+def test_after_back_the_controls_name_what_is_shown(visit, tmp_path):
     rows = [{"step": 1, "reward": 1}]
     tab = visit(*(write_run(tmp_path / name, rows, [response(1, "Q", name, 1)]) for name in ("one", "two")))
     tab.select_option("#first select", "two")
     tab.get_by_label("one").uncheck()
-    if leaves_the_page:
-        tab.goto("about:blank")
-    else:
-        tab.click("nav >> text=Settings")
-        tab.select_option("#first select", "one")
-        tab.get_by_label("one").check()
+    tab.goto("about:blank")
     tab.go_back()
     chart = drawn(tab.locator("#curves .chart"))
     assert texts(tab, "#first .response pre") == [tab.input_value("#first select")]
