@@ -59,7 +59,7 @@ def _listed_splits(folder: Path, subset: Subset) -> Splits:
     base = Path(glob.escape(str(_base(folder, subset))))
     splits = {}
     for split, own in patterns.items():
-        files = []
+        files: list[Path] = []
         for pattern in own:
             # A file that is named and absent stays, so that reading it says so.
             named = [] if glob.has_magic(pattern) else [_base(folder, subset) / pattern]
