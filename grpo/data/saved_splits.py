@@ -27,7 +27,10 @@ _STEPS_CHECKED = 64
 
 
 def write_split(run: Path, split: Split) -> None:
-    write_text(run / _FILE, [json.dumps(split.state_dict(), default=np.ndarray.tolist), "\n"])
+    path = run / _FILE
+    if path.exists() and not RunFolder(run).facts() and not path.read_bytes().startswith(b'{"columns": ['):
+        raise UserError(f"{run} is not a run, but holds {_FILE}. Choose another output_dir.")
+    write_text(path, [json.dumps(split.state_dict(), default=np.ndarray.tolist), "\n"])
 
 
 def has_split(run: Path) -> bool:

@@ -147,13 +147,13 @@ def digest_of_model(name: str) -> str:
 
 def digests_of_rewards(rewards: Sequence[Reward], sources: Iterable[str | None] = ()) -> dict[str, str]:
     """`digests_of_code`, and each function's own text, which is all that the first releases recorded."""
-    digests = digests_of_code(rewards, sources)
+    digests = {}
     for reward in rewards:
         if not isinstance(reward.function, Service):
             with suppress(OSError, TypeError):  # Python cannot find the text of every callable
                 code = reward.code or inspect.getsource(reward.function)
                 digests[f"the code of {reward.name}"] = digest([repr(code)])
-    return digests
+    return digests | digests_of_code(rewards, sources)
 
 
 def digests_of_code(rewards: Sequence[Reward], sources: Iterable[str | None] = ()) -> dict[str, str]:

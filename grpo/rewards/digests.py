@@ -36,6 +36,8 @@ def digest_of_code(function: Any, source: str | None = None) -> str:
         reader.read_module(location)
     else:
         reader.read_object(function, _module_of(function))
+    if location:
+        reader.read_loaded(function)
     return digest_of(sorted(reader.digests))
 
 
@@ -57,10 +59,16 @@ class _Reader:
             self.digests.add(digest_of([text]))
             for name in _imports(ast.parse(text), package):
                 self.read_module(name)
-        for module in list(sys.modules.values()):
-            if _file_of(module) == str(path.absolute()):  # for what it has imported by `importlib`
-                for value in list(vars(module).values()):
-                    self.read_module(_module_of(value))
+
+    def read_loaded(self, function: Any) -> None:
+        """The user's modules that a function's file has loaded in ways that its text does not show."""
+        names = getattr(function, "__globals__", {})
+        if "__path__" in names:  # a package's names include whichever submodules anything has imported
+            return
+        for value in list(names.values()):
+            file = vars(value).get("__file__") if type(value) is ModuleType else None
+            if file and not _is_library(Path(file)):
+                self.read_file(Path(file), value.__package__ or "")
 
     def read_module(self, name: str) -> None:
         if not name or name == "__main__":
@@ -140,6 +148,8 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
             module = ".".join(filter(None, (parent, node.module)))
             yield module
             yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) == "import_module":
+            yield from (str(name.value) for name in node.args[:1] if isinstance(name, ast.Constant))
 
 
 def _files_along(name: str) -> Iterator[tuple[str, Path]]:
@@ -170,11 +180,6 @@ def _module_of(value: Any) -> str:
         return value.__name__
     name = getattr(value if callable(value) else type(value), "__module__", "")
     return name if isinstance(name, str) else ""
-
-
-def _file_of(module: Any) -> str | None:
-    """Not by `getattr`, which makes a lazy module load."""
-    return object.__getattribute__(module, "__dict__").get("__file__") if type(module) is ModuleType else None
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:

@@ -1,5 +1,6 @@
 """What counts as a change to a reward's code."""
 
+import importlib
 from functools import partial
 
 import pytest
@@ -8,7 +9,18 @@ from grpo.rewards.digests import digest_of_code
 from grpo.rewards.functions import find_function
 
 FILES = {
-    "reward.py": "import json\nfrom graders_here import exact\n\ndef score(**_):\n    import late_here\n",
+    "reward.py": """
+import importlib
+from graders_here import exact
+
+chosen = importlib.import_module("chosen" + "_here")
+
+def score(**_):
+    import late_here
+    importlib.import_module("named_here")
+""",
+    "chosen_here.py": "",
+    "named_here.py": "",
     "graders_here/__init__.py": "",
     "graders_here/exact.py": "from . import tidy\n",
     "graders_here/tidy.py": "SPACE = ' '\n",
@@ -44,6 +56,9 @@ def test_every_file_that_a_reward_imports_counts_and_no_other(tmp_path):
         (tmp_path / name).write_text(text + "FIXED = True\n")
         noticed += [name] * (digest_of_code(function, source) != before)
     assert noticed == [name for name in FILES if "unused" not in name]
+    before = digest_of_code(function, source)
+    importlib.import_module("graders_here.unused")  # as another part of the program might
+    assert digest_of_code(function, source) == before
 
 
 def reward_of(script):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from grpo.cli import main
+from grpo.runtime.errors import UserError
 from grpo.trainer.resuming import groups_to_score_again
 from tests import tiny
 from tests.evaluation.commands import error, results, write_rows
@@ -42,7 +43,7 @@ def evaluated(run, out, *flags):
     return set(prompts_in(read_lines(out / "responses.jsonl")))
 
 
-@pytest.mark.parametrize("way", ["resume", "resume_from_checkpoint"])
+@pytest.mark.parametrize("way", [pytest.param("resume", marks=pytest.mark.slow), "resume_from_checkpoint"])
 def test_after_rows_are_added_and_moved_the_epoch_goes_on_and_the_held_out_set_stays(tiny_model, tmp_path, way):
     run = tmp_path / "run"
     data = {"path": write_rows(tmp_path / "rows.jsonl", questions(20)), "eval_size": 8}
@@ -149,6 +150,21 @@ def test_groups_that_wait_with_old_rewards_are_scored_again_from_their_own_token
     assert trainer.state.log_history[-1]["groups/dropped/stale"] == 1
 
 
+def test_a_streamed_file_that_has_grown_is_noticed(tiny_model, tmp_path):
+    data = {"path": str(tmp_path / "rows.jsonl"), "streaming": True, "eval_size": 2, "shuffle_dataset": False}
+    for steps, count in ((1, 40), (2, 41)):
+        write_rows(tmp_path / "rows.jsonl", questions(count))
+        train(tiny_model, tmp_path / "run", rows=None, data=data, max_steps=steps, resume=True)
+    assert (1, "the training data") in changes(tmp_path / "run")
+    assert trained_on(tmp_path / "run")[::2] == ["Q2", "Q3", "Q4", "Q5"]
+
+
+def test_a_users_own_split_file_is_not_overwritten(tiny_model, tmp_path):
+    (tmp_path / "split.json").write_text('{"train": [1]}')
+    with pytest.raises(UserError, match=r"holds split\.json"):
+        train(tiny_model, tmp_path)
+
+
 @pytest.fixture
 def old_run(tmp_path, monkeypatch):
     """A run of the first release, whose 30 rows have 15 prompts. Gives the row numbers that it held out."""
@@ -163,7 +179,7 @@ def resume(steps):
     return main(["train", "--config", "run/config.yaml", "--resume", "true", "--max_steps", str(steps)])
 
 
-@pytest.mark.parametrize("appended", [0, 4])
+@pytest.mark.parametrize("appended", [pytest.param(0, marks=pytest.mark.slow), 4])
 def test_a_run_of_the_first_release_keeps_its_split(old_run, appended):
     run = Path("run")
     rows = json.loads(Path("rows.json").read_text())
