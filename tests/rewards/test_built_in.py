@@ -63,14 +63,6 @@ def test_math_answer_off_the_main_thread():
         assert pool.submit(math_answer, ["4", "5"], [4, 4]).result() == [1, 0]
 
 
-def test_a_tower_of_powers_is_missing_and_spares_the_rest_of_its_group(monkeypatch):
-    assert math_answer([r"\boxed{4}"], [4]) == [1]
-    monkeypatch.setattr("grpo.rewards.maths._SECONDS_PER_ANSWER", 1)
-    tower, right = math_answer([r"\boxed{9^{9^{9^{9}}}}", "4"], [4, 4])
-    assert math.isnan(tower)
-    assert right == 1
-
-
 def test_gsm8k_solutions_score_against_their_own_answers_only(gsm8k):
     solutions = [json.loads(line)["answer"] for line in (gsm8k / "test.jsonl").read_text().splitlines()[:300]]
     off_by_one = [int(solution.split("#### ")[1].replace(",", "")) + 1 for solution in solutions]

@@ -1,0 +1,136 @@
+"""Reads plain numbers exactly, and the units after them."""
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+from typing import NamedTuple
+
+from grpo.rewards.answers.notation import compact
+
+SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12, "dozen": 12}
+_SPELLINGS = {
+    "%": "%",
+    "degree": "°(?: ?[CF]\\b)?|degrees?",
+    "radian": "radians?",
+    "dollar": "dollars?|usd",
+    "cent": "cents?",
+    "second": "seconds?|secs?",
+    "minute": "minutes?|mins?",
+    "hour": "hours?|hrs?",
+    "day": "days?",
+    "week": "weeks?",
+    "month": "months?",
+    "year": "years?",
+    "mm": "millimet(?:er|re)s?|mm",
+    "cm": "centimet(?:er|re)s?|cm",
+    "km": "kilomet(?:er|re)s?|km|kph",
+    "m": "met(?:er|re)s?",
+    "inch": "inch(?:es)?|in(?= ?\\^)",
+    "foot": "foot|feet|ft",
+    "yard": "yards?|yd",
+    "mile": "miles?|mph",
+    "g": "grams?",
+    "mg": "milligrams?|mg",
+    "kg": "kilograms?|kgs?",
+    "pound": "pounds?|lbs?",
+    "ounce": "ounces?|oz",
+    "litre": "lit(?:er|re)s?",
+    "ml": "millilit(?:er|re)s?|ml",
+    "am": "a\\.m\\.?|am",
+    "pm": "p\\.m\\.?|pm",
+    "": "units?|[kmgt]b|st|nd|rd|th",
+    **{scale: scale for scale in SCALES},
+}
+_AFTER_A_UNIT = r"(?![a-zA-Z])(?: ?/ ?[a-z]+)?(?: ?\^\{-?\d\})?"
+UNIT = rf"(?<![\\a-zA-Z])(?:(?:square|cubic|sq) )?(?i:{'|'.join(_SPELLINGS.values())}){_AFTER_A_UNIT}"
+_LAST_UNIT = re.compile(rf"(?<=[\w}})\] ])(?:{UNIT}|%|°(?: ?[CF])?|(?<=\d)_(?:\d+|\{{ ?\d+ ?\}}))$")
+_LETTER_UNIT = re.compile(rf"(?:(?<=\d)[mgL]|(?<= )[mgshlLNJVWK]){_AFTER_A_UNIT}$")
+
+_DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
+_SCIENTIFIC = re.compile(rf"({_DECIMAL})(?:[eE]([-+]?\d{{1,3}})|\*10\^\{{([-+]?\d{{1,3}})\}})?")
+_FRACTION = re.compile(rf"(\d+(?=\\| ))? ?(?:\\frac\{{(-?{_DECIMAL})\}}\{{(-?\d+)\}}|({_DECIMAL})/(-?\d+))")
+_REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar)\{?(\d+)\}?")
+_FEWEST_PLACES = 6
+_FEWEST_DIGITS = 5
+
+
+class Number(NamedTuple):
+    value: Fraction
+    notation: str  # decimal, scientific, fraction, mixed, repeating or percent
+    places: int = 0  # of a decimal that is long enough to stand for a value that it rounds
+    is_reduced: bool = True
+
+    def rounds(self, exact: Fraction) -> bool:
+        return self.places > 0 and 2 * abs(exact - self.value) * 10**self.places <= 1
+
+    def scaled(self, unit: str) -> "Number":
+        """The number that it is with a `unit` such as % or million. Other units change nothing."""
+        if unit == "%":
+            return Number(self.value / 100, "percent", self.places + 2 if self.places else 0)
+        return Number(self.value * SCALES[unit], self.notation) if unit in SCALES else self
+
+
+def without_unit(formula: str, letters: bool = False) -> tuple[str, str]:
+    """The formula and its unit, of which a number's base is one. With `letters`, the m of `5 m` is no variable."""
+    unit = ""
+    while found := _LAST_UNIT.search(formula) or (letters and _LETTER_UNIT.search(formula)):
+        if re.search(r"\\(?:sin|cos|tan|cot|sec|csc|log)", formula):  # it belongs to the argument
+            break
+        formula = formula[: found.start()].strip()
+        unit = _unit_name(found[0])
+    return formula, unit
+
+
+def _unit_name(spelling: str) -> str:
+    for name, pattern in _SPELLINGS.items():
+        if re.match(rf"(?:(?:square|cubic|sq) )?(?i:{pattern})(?![a-zA-Z])", spelling):
+            return name
+    if spelling.startswith("_"):
+        return "base " + spelling.strip("_{ }")
+    return spelling[0] if spelling[0] in "mg" else ""
+
+
+def read_number(formula: str) -> Number | None:
+    """An integer, decimal, fraction or mixed number. None for anything else."""
+    text = compact(formula)
+    sign = -1 if text.startswith("-") else 1
+    if not formula.startswith("+ "):  # that is the end of a sum
+        text = re.sub(r"^[-+]", "", text)
+    if re.fullmatch(r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?:\.\d+)?", text):
+        text = re.sub("[, ]", "", text)
+    number = _decimal(text) or _fraction(text) or _repeating(text)
+    return number._replace(value=sign * number.value) if number else None
+
+
+def _decimal(text: str) -> Number | None:
+    found = _SCIENTIFIC.fullmatch(text)
+    if not found:
+        return None
+    decimal = Decimal(f"{found[1]}e{found[2] or found[3] or 0}")
+    places = -int(decimal.as_tuple().exponent)
+    digits = len(found[1].replace(".", "").lstrip("0"))
+    is_long = places >= _FEWEST_PLACES and digits >= _FEWEST_DIGITS and not found[1].endswith("000")
+    return Number(Fraction(decimal), "scientific" if found[2] or found[3] else "decimal", places if is_long else 0)
+
+
+def _fraction(text: str) -> Number | None:
+    found = _FRACTION.fullmatch(text)
+    if not found:
+        return None
+    denominator = int(found[3] or found[5])
+    if denominator == 0:
+        return None
+    value = Fraction(found[2] or found[4]) / denominator
+    if found[1] and not 0 < value < 1:
+        return None
+    is_reduced = value.denominator == abs(denominator) != 1
+    return Number(int(found[1] or 0) + value, "mixed" if found[1] else "fraction", is_reduced=is_reduced)
+
+
+def _repeating(text: str) -> Number | None:
+    found = _REPEATING.fullmatch(text)
+    if not found:
+        return None
+    whole, fixed, period = found.groups()
+    tail = Fraction(int(period), 10 ** len(fixed) * (10 ** len(period) - 1))
+    return Number(Fraction(f"0{whole}.{fixed}0") + tail, "repeating")
