@@ -26,6 +26,3 @@ def load_libraries() -> None:
 
 def _tells_something(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith(_IDLE_NOTICES[record.name])
-
-
-hide_progress_bars = load_libraries

@@ -29,6 +29,9 @@ class Diagnosis:
     last_step: int = 0
 
 
+_Check = Callable[[History], Iterator[Diagnosis]]
+
+
 def diagnose(rows: Iterable[Row], config: Mapping[str, Any]) -> list[Diagnosis]:
     """What holds at the last row."""
     return judge(History(config, rows))
@@ -50,7 +53,7 @@ def judge(run: History, is_over: bool = False) -> list[Diagnosis]:
     if not run.steps:
         return []
     step = run.steps[-1]["step"]
-    checks = [_reward_falls, _held_out_falls]
+    checks: list[_Check] = [_reward_falls, _held_out_falls]
     if run.has_a_window:
         checks = [*_CHECKS_OF_A_WINDOW, *checks]
     elif is_over or step == run.settings.get("max_steps") or _has_only_flat_groups(run):
@@ -270,7 +273,7 @@ def _held_out_falls(run: History) -> Iterator[Diagnosis]:
 
 
 # Causes come before their symptoms.
-_CHECKS_OF_A_WINDOW: Sequence[Callable[[History], Iterator[Diagnosis]]] = (
+_CHECKS_OF_A_WINDOW: Sequence[_Check] = (
     _missing_rewards,
     _constant_rewards,
     _cut_off,

@@ -127,4 +127,9 @@ def _text(given: Any) -> str:
 
 
 def _turn(turn: Row) -> str:
-    return " ".join([f"{turn.get('role')}:", *(str(turn[key]) for key in ("content", "tool_calls") if turn.get(key))])
+    parts = [f"{turn.get('role')}:"]
+    if turn.get("content") not in (None, ""):  # a tool's result may be 0, False or []
+        parts.append(str(turn["content"]))
+    if turn.get("tool_calls"):
+        parts.append(str(turn["tool_calls"]))
+    return " ".join(parts)

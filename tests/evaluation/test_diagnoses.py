@@ -110,6 +110,16 @@ def test_a_reward_whose_gains_are_losses_on_the_held_out_set(found_in):
     assert found["held_out_falls"].evidence.startswith("From step 0 to step 8")
 
 
+@pytest.mark.slow
+def test_rewards_that_both_fall_in_a_short_run(found_in):
+    def fading(completion_ids, trainer_state, **_):
+        return [score / 10 + (trainer_state.global_step < 2) for score in low_ids(completion_ids)]
+
+    found = found_in(fading, max_steps=4, data={"eval_size": 3})
+    assert list(found) == ["reward_falls", "held_out_falls"]
+    assert "optim.learning_rate (now 0.0001)" in found["held_out_falls"].remedy
+
+
 CONFIG = {"rollout": {"prompts_per_step": 8, "group_size": 4, "temperature": 1.0}}
 HEALTHY = {"reward": 0.5, "reward_std": 0.5, "entropy": 1.0, "rewards/f/mean": 0.5, "rewards/f/std": 0.5}
 

@@ -208,6 +208,13 @@ def test_a_rewards_own_column_named_messages_is_not_an_episode(report, tmp_path,
     assert group["responses"][0]["text"] == "said"
 
 
+def test_a_tools_result_of_zero_is_shown(report, tmp_path):
+    messages = [{"role": "assistant", "content": "2 - 2", "tool_calls": []}, {"role": "tool", "content": 0}]
+    responses = [response(1, "Q", "said", 0, extras={"messages": messages})]
+    (group,) = report(write_run(tmp_path / "run", responses=responses)).collections()[0]["groups"]
+    assert group["responses"][0]["text"] == "assistant: 2 - 2\n\ntool: 0"
+
+
 @pytest.mark.slow
 def test_ten_thousand_steps_stay_under_20_mb_and_span_the_run(report, tmp_path):
     write_long_run(tmp_path / "run", groups=2, tokens=1500)
