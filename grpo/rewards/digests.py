@@ -45,7 +45,7 @@ class _Reader:
     """Follows imports through a user's files. A library counts by its version and the one file that is imported."""
 
     def __init__(self) -> None:
-        self.digests: set[str] = set()
+        self.digests: list[str] = []
         self.own_package: str | None = None  # followed even if it is installed
         self._files: set[Path] = set()
         self._objects: dict[int, Any] = {}
@@ -56,7 +56,7 @@ class _Reader:
         self._files.add(path)
         with suppress(OSError, SyntaxError, ValueError):
             text = path.read_bytes()
-            self.digests.add(digest_of([text]))
+            self.digests.append(digest_of([text]))
             for name in _imports(ast.parse(text), package):
                 self.read_module(name)
 
@@ -110,7 +110,7 @@ class _Reader:
         assigned = set()
         for code in _with_inner(function.__code__):
             constants = [_stable(one) for one in code.co_consts if not isinstance(one, CodeType)]
-            self.digests.add(digest_of([code.co_code, code.co_names, constants]))
+            self.digests.append(digest_of([code.co_code, code.co_names, constants]))
             for instruction in dis.get_instructions(code):
                 if instruction.opname == "IMPORT_NAME":
                     for name in (instruction.argval, *(f"{instruction.argval}.{one}" for one in code.co_names)):
@@ -124,7 +124,7 @@ class _Reader:
     def _read_named(self, named: dict[str, Any], home: str) -> None:
         for name, value in named.items():
             if _is_constant(value):
-                self.digests.add(digest_of([name, value]))
+                self.digests.append(digest_of([name, value]))
             else:
                 self.read_object(value, home)
 
@@ -133,9 +133,9 @@ class _Reader:
             return
         self._files.add(path)
         with suppress(OSError):
-            self.digests.add(digest_of([path.read_bytes()]))
+            self.digests.append(digest_of([path.read_bytes()]))
         with suppress(metadata.PackageNotFoundError):
-            self.digests.add(digest_of([name, metadata.version(name.partition(".")[0])]))
+            self.digests.append(digest_of([name, metadata.version(name.partition(".")[0])]))
 
 
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:

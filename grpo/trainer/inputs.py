@@ -17,6 +17,7 @@ from grpo.evaluation.folder import digests_of_code
 from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rollout.episodes.assembly import Episodes
 from grpo.runtime.checkpoint import Checkpoint
+from grpo.runtime.errors import UserError
 from grpo.runtime.records import Task
 from grpo.trainer.config import GRPOConfig
 from grpo.trainer.resuming import groups_to_score_again
@@ -99,6 +100,12 @@ class Inputs:
         """The checkpoint's, with its place in the data and its waiting groups carried over to the present inputs."""
         state = checkpoint.state["scheduler"]
         moves = self._moves(checkpoint)
+        gone = list(moves.values()).count(None)
+        if gone > len(moves) / 2:  # far more likely the wrong file, or one cut short, than an edit
+            raise UserError(
+                f"The checkpoint was made with {len(moves)} training prompts, and {gone} of them are gone. "
+                "Use the run's data. To train on other data, start a new run from its model."
+            )
         has_moved = list(moves.items()) != [(task.prompt_id, task.prompt_id) for task in self.tasks]
         if moves and has_moved:
             assert isinstance(self.source, ShuffledTasks)
