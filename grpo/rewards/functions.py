@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.rewards.config import RewardConfig
+from grpo.rewards.maths import column_of_answers, math_answer
 from grpo.rewards.service import Service
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.seeds import derive_seed
@@ -69,13 +70,21 @@ class Reward:
                     f"{table} has a column {column!r}, which the reward {self.name} cannot get: "
                     "the trainer passes its own value under that name. Rename the column, or remove it."
                 )
-        for name, is_needed in self.parameters.items():
-            if is_needed and name not in (*_GIVEN_TO_ALL, *columns, *self.options):
+        for name in self.needed(columns):
+            if name not in (*_GIVEN_TO_ALL, *columns, *self.options):
                 raise UserError(
                     f"The reward {self.name} needs {name!r}, which {table} does not have. Its columns are: "
                     f"{', '.join(columns) or 'the prompt alone'}. "
                     f"Every reward is also given {', '.join(_GIVEN_TO_ALL)}."
                 )
+
+    def needed(self, columns: Collection[str]) -> list[str]:
+        """The keywords that it cannot do without, in data that has `columns`."""
+        names = [name for name, is_needed in self.parameters.items() if is_needed]
+        if getattr(self.function, "func", self.function) is math_answer:
+            options = {**getattr(self.function, "keywords", {}), **self.options}
+            names.append(column_of_answers(columns, options.get("answer_column")))
+        return names
 
     def _may_read(self, column: str) -> bool:
         if isinstance(self.function, Service):
@@ -173,7 +182,8 @@ def _configured(config: RewardConfig, precision: str) -> Reward:
             raise UserError(f"The reward {reward.name} has no option {option!r}. It has: {', '.join(known) or 'none'}.")
     if built_in and config.options:  # ours are safe to try out; a user's may cost money or keep state
         try:
-            function(**{"completions": [""], "completion_ids": [[0]], "answer": [None], **config.options})
+            empty_row = {name: [None] for name in reward.needed([])}
+            function(**{**empty_row, "completions": [""], "completion_ids": [[0]], **config.options})
         except (TypeError, ValueError, re.error) as error:
             raise UserError(f"The reward {reward.name} cannot use its options. {brief(error)}") from None
     return reward
