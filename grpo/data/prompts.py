@@ -8,6 +8,7 @@ import numpy as np
 
 from grpo.data.chat_template import role_left_out
 from grpo.data.config import DataConfig
+from grpo.data.mistakes import check_escapes, check_not_templated
 from grpo.data.tables import Table, is_prefilled
 from grpo.data.tags import completion_prefix
 from grpo.runtime.console import warn
@@ -38,6 +39,8 @@ def make_tasks(
     table: Table, config: DataConfig, tokenizer: Any, limit: int | None, tools: Sequence[Any] = ()
 ) -> list[Task]:
     """Prompts of more than `limit` tokens are counted and left out. `tools` are JSON schemas, for the template."""
+    check_escapes(config)
+    check_not_templated(table, config, tokenizer)
     rows, tasks = table.rows, []
     for batch in _batches(table, config, tokenizer, limit, tools):
         _, prompts, texts = zip(*batch, strict=True)
