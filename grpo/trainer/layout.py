@@ -12,6 +12,7 @@ from torch import Tensor
 
 from grpo.models.policy import Policy
 from grpo.models.quantization import check_bitsandbytes
+from grpo.models.rounding import rounded
 from grpo.models.scores import TokenScores
 from grpo.models.weights import Named, Weights
 from grpo.runtime.errors import UserError
@@ -78,6 +79,7 @@ class Layout(Weights):
 
     def update(self) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing changes."""
+        self._take_edits()
         masters = self._masters.weights.values()
         self._masters.take_gradients()
         try:
@@ -99,7 +101,7 @@ class Layout(Weights):
         state = self.optimizer.state.get(master, {})
         if self._is_8bit:  # its step is an int, and its code books are shared, which safetensors refuses
             state = {key: torch.as_tensor(value).clone for key, value in state.items()}
-        return master, state
+        return self._with_edits(name), state
 
     def restore(self, name: str, weight: Tensor, moments: Named) -> None:
         if moments and (was_8bit := "state1" in moments) != self._is_8bit:
@@ -118,6 +120,25 @@ class Layout(Weights):
         _copy_from_leader([*self._masters.weights.values(), *self.frozen.values(), *self.policy.buffers()])
         self._masters.write_policy(*self.trained)
         return optimizer, self.policy
+
+    def _with_edits(self, name: str) -> Tensor:
+        """The master itself, or if the user has changed the policy's weight, a copy that has those changes."""
+        master = self._masters.weights[name]
+        weight = self.trained[name]
+        if master is weight:
+            return master
+        written = rounded(master.detach(), weight.dtype, name)
+        return master if written.equal(weight) else torch.where(written == weight, master, weight).detach()
+
+    def _take_edits(self) -> None:
+        """Or the update would round the masters over them. The leader's count, since callbacks run there alone."""
+        masters = self._masters.weights
+        edited = [name for name in self.trained if self._with_edits(name) is not masters[name]]
+        for name in self._ranks.everyones(edited)[0]:
+            masters[name].detach().copy_(self._with_edits(name))
+            if self._ranks.count > 1:
+                _copy_from_leader([masters[name]])
+            self._masters.write_policy(name)
 
     def _finish_gradients(self) -> None:
         """Leaves the masters with the mean over the ranks, without the loss scale."""
