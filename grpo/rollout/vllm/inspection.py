@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from grpo.models.hardware import precision_of
+from grpo.rollout.delivery import LABEL_PREFIX
 from grpo.rollout.sampler import Facts, Lost
 from grpo.rollout.vllm.client import GENERATE, Client, Refused
 from grpo.rollout.vllm.plan import Plan
 from grpo.runtime.errors import UserError
 
 NCCL_FLAG = ("--weight-transfer-config", '{"backend": "nccl"}')
+BASE_UNCHANGED = "+adapter"  # ends a server's label for its weights, if all that it was sent is an adapter
 
 
 async def check_attached(plan: Plan) -> None:
@@ -61,8 +63,20 @@ async def inspect_server(server: Client, plan: Plan) -> Facts:
         missing.append("VLLM_SERVER_DEV_MODE=1")
     if missing:
         raise UserError(f"The vLLM server at {server.url} must be started with: {'; '.join(missing)}.")
+    if plan.delivery == "lora":
+        await check_base_unchanged(server)
     version = json.loads(await server.get("/version"))["version"]
     return Facts(precision_of(settings["model_config"]["dtype"]), is_on_gpu, {"vllm": version})
+
+
+async def check_base_unchanged(server: Client) -> None:
+    """In half precision the probe would take a lightly trained base for rounding."""
+    label = json.loads(await server.get("/weight_info"))["weight_version"]
+    if label.startswith(LABEL_PREFIX) and not label.endswith(BASE_UNCHANGED):
+        raise UserError(
+            f"The vLLM server at {server.url} holds the weights of an earlier run, and an adapter needs its base as "
+            "published. Restart the server."
+        )
 
 
 def _missing_flags(settings: dict[str, Any], plan: Plan) -> list[str]:

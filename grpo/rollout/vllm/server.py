@@ -9,7 +9,7 @@ from grpo.rollout.engine import NOTHING, Generation, Request, cut_at_stop_string
 from grpo.rollout.sampler import Facts, Sampler
 from grpo.rollout.vllm.client import Client
 from grpo.rollout.vllm.hosts import Host
-from grpo.rollout.vllm.inspection import inspect_server
+from grpo.rollout.vllm.inspection import BASE_UNCHANGED, inspect_server
 from grpo.rollout.vllm.plan import Plan
 from grpo.runtime.console import say
 
@@ -55,12 +55,16 @@ class Server(Client, Sampler):
         await self.post("/pause?mode=abort&clear_cache=true")
 
     async def resume(self, label: str, version: int) -> None:
-        await self.post("/update_weight_version", new_version=label)
+        is_adapter = self._plan.delivery == "lora"
+        own_label = label + BASE_UNCHANGED if is_adapter else label
+        await self.post("/update_weight_version", new_version=own_label)
         if self.is_asleep:
             await self.post("/wake_up")
         await self.post("/resume")
-        self.version, self._label, self.is_asleep = version, label, False
-        if self._plan.delivery == "lora":
+        self.version = version
+        self._label = own_label
+        self.is_asleep = False
+        if is_adapter:
             self.model = label
 
     async def sleep(self) -> None:

@@ -15,7 +15,7 @@ import yaml
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from grpo.rollout.vllm.inspection import inspect_server
+from grpo.rollout.vllm.inspection import check_base_unchanged, inspect_server
 from grpo.rollout.vllm.server import Server
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.run_folder import RunFolder
@@ -57,6 +57,8 @@ def assert_updates_arrive(plan, model, folder, tolerance=1e-4, updates=1):
             results = loop.run(generate_all(engine, requests))
             assert gap(model, requests, results) < tolerance
             assert gap(old, requests, results) > 0.5
+        for sampler in engine._samplers if plan.delivery == "lora" else []:
+            loop.run(check_base_unchanged(sampler))  # so the next run on an adapter may have this server
 
 
 def api_processes(parent):
