@@ -71,6 +71,8 @@ def test_a_run_that_stays_within_the_switch_keeps_the_fast_path(tmp_path):
     trainer = train(base, tmp_path / "run", rows=ROWS[:1], data={"chat": False}, max_steps=1)
     assert trainer._layout.policy.fast
     assert metrics(tmp_path / "run")[0]["sampling/logprob_gap"] < 1e-5
+    with pytest.raises(UserError, match=r"LongRoPE.*when the trainer is made"):
+        trainer.evaluate(ROWS)
 
 
 def test_vllm_is_refused_only_for_a_run_that_can_pass_the_switch(tmp_path):

@@ -18,7 +18,7 @@ from grpo.rollout.local.plain import PlainDecoder
 from grpo.rollout.local.sampling import Draft, requeue
 from grpo.rollout.local.shared import SharedPrefixDecoder
 from grpo.runtime.console import warn
-from grpo.runtime.errors import RunError, brief
+from grpo.runtime.errors import RunError, UserError, brief
 
 _CPU_MEMORY = 2**31
 
@@ -63,6 +63,8 @@ class Decoding:
 
     def advance(self, arrived: dict[int, Request], version: int) -> dict[int, Generation]:
         """Takes one step, and returns what it finished."""
+        for request in arrived.values():
+            self._check_length(request)
         drafts = {number: Draft(request, self._tokenizer.decode) for number, request in arrived.items()}
         self._drafts |= drafts
         self._waiting.extend(draft for draft in drafts.values() if not draft.finish_reason)
@@ -81,6 +83,16 @@ class Decoding:
         if self._decoder:
             requeue(self._decoder.running, self._waiting)
         self._decoder = None
+
+    def _check_length(self, request: Request) -> None:
+        """The fast path was chosen for the prompts known at the start. A later one may be longer."""
+        switch = self.policy.rope_switch
+        length = len(request.prompt_ids) + request.sampling.max_tokens
+        if self.policy.fast and switch and length > switch:
+            raise UserError(
+                f"A prompt and its response can take {length} tokens, and this model's position encoding (LongRoPE) "
+                f"changes past {switch}. Give such prompts when the trainer is made, or set data.max_prompt_length."
+            )
 
     def _step_within_memory(self) -> None:
         try:
