@@ -13,8 +13,9 @@ _ESCAPES = {"\a": "a", "\b": "b", "\f": "f", "\v": "v"}  # as in \alpha, \boxed,
 
 def check_escapes(config: DataConfig) -> None:
     r"""Between double quotes, YAML and Python read the start of `\boxed` as a backspace."""
+    templates = [config.prompt_template, *(one.prompt_template for one in config.mixture)]
     texts = {
-        "prompt_template": "".join(one.prompt_template or "" for one in [config, *config.mixture]),
+        "prompt_template": "".join(filter(None, templates)),
         "system_prompt": config.system_prompt or "",
         "few_shot": "".join(shot.prompt + shot.completion for shot in config.few_shot),
         "prefill": config.prefill,
