@@ -19,7 +19,9 @@ from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.files import check_format, clear_leftovers, discard, written_aside
 
-FORMAT_VERSION = 2  # 1 held no unfinished groups and one file of tensors, and is read as it is
+# Earlier formats are read as they are. 2 had no `inputs`, `episodes` or `rewards_get_messages`, and masked no keys.
+# 1 also held no unfinished groups, and one file of tensors.
+FORMAT_VERSION = 3
 
 _BYTES_PER_FILE = 2**30
 _CHECKSUMS = "checksums.json"  # the first releases wrote none

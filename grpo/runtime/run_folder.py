@@ -21,7 +21,7 @@ from grpo.runtime.yaml_text import dump_yaml
 if TYPE_CHECKING:
     from grpo.runtime.checkpoint import Checkpoints
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no split.json and masked no keys, and is read as it is
 
 _OURS = ("config.yaml", "metrics.jsonl", "curriculum.jsonl", "rollouts", "checkpoints", "final")
 _ANOTHER_TRAINERS = ("checkpoint-*", "model*.safetensors", "adapter_model.safetensors")

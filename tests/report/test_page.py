@@ -262,7 +262,7 @@ def test_mistakes_get_one_message_and_destroy_nothing(words, message, tmp_path, 
     monkeypatch.chdir(tmp_path)
     write_run(tmp_path / "run", [{"step": 1}])
     (write_run(tmp_path / "damaged") / "run.json").write_text("{")
-    (write_run(tmp_path / "newer") / "run.json").write_text(json.dumps({"format_version": 2}))
+    (write_run(tmp_path / "newer") / "run.json").write_text(json.dumps({"format_version": 99}))
     assert main(["report", *words.split()]) == 2
     assert message in capsys.readouterr().err
     assert metrics(tmp_path / "run") == [{"step": 1}]
