@@ -135,7 +135,7 @@ class _Groups(Examples):
             subset=None if subset in (None, "") else str(subset),
             form="group",
             prompt=first["prompt"],
-            completions=[_episode(row).get("messages", row["completion"]) for row in group],
+            completions=[row["extras"]["messages"] if _episode(row) else row["completion"] for row in group],
             truth=None,
             columns=columns,
             completion_ids=[row["completion_ids"] for row in group],

@@ -30,6 +30,9 @@ class Inputs:
     `contents` describes what the settings only name: the data and the user's code. A resume reports changes.
     """
 
+    prompts: Prompts
+    _split_from: Checkpoint | None  # until its place in the data has been checked
+
     def __init__(
         self,
         config: GRPOConfig,
