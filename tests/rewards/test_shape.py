@@ -15,9 +15,10 @@ from grpo.rewards.service import Outcome, Service
 from grpo.runtime.errors import UserError
 from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.records import Task
+from tests.evaluation.commands import results, write_rows
 from tests.promises.store import STORED
 from tests.rewards.scoring import score_group
-from tests.runs import make_trainer, rollouts, train
+from tests.runs import make_trainer, read_lines, rollouts, train
 from tests.tiny import make_response
 
 MESSAGES = [{"role": "user", "content": "Why?"}]
@@ -59,6 +60,19 @@ def test_a_string_ends_with_the_prefill_and_stays_a_string_after_a_resume(tiny_m
     for steps in (1, 2):
         train(tiny_model, tmp_path, echo, [{"prompt": "Why?"}], data={"prefill": " So"}, max_steps=steps, resume=True)
     assert {(row["step"], row["extras"]["got"][0]) for row in rollouts(tmp_path)} == {(1, "Why? So"), (2, "Why? So")}
+
+
+def test_evaluations_give_functions_the_same_shape(tiny_model, tmp_path):
+    (tmp_path / "size.py").write_text("def size(completions): return [len(one) for one in completions]")
+    rewards = [f"{tmp_path}/size.py:size"]
+    data = {"path": write_rows(tmp_path / "rows.jsonl", [{"prompt": "Why?"}])}
+    rollout = {"group_size": 4, "max_completion_length": 8}
+    results("eval", tmp_path / "eval", model=tiny_model, rewards=rewards, data=data, rollout=rollout)
+    responses = read_lines(tmp_path / "eval/responses.jsonl")
+    lengths = [len(row["completion"]) for row in responses]
+    assert [row["reward"] for row in responses] == lengths != [1] * 4
+    results("eval-reward", tmp_path / "again", rollouts=str(tmp_path / "eval"), rewards=rewards, trusted=rewards)
+    assert read_lines(tmp_path / "again/scores.jsonl")[0]["scores"] == lengths
 
 
 def test_a_reward_model_or_judge_gets_the_conversation():
