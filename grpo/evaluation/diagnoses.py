@@ -27,6 +27,7 @@ class Diagnosis:
     remedy: str
     first_step: int = 0
     last_step: int = 0
+    later: "Diagnosis | None" = None  # as it was at `last_step`, if by then it called for another remedy
 
 
 _Check = Callable[[History], Iterator[Diagnosis]]
@@ -44,7 +45,9 @@ def diagnose_whole_run(rows: Sequence[Row], config: Mapping[str, Any]) -> list[D
     for row in rows:
         run.add(row)
         for one in judge(run, is_over=row is rows[-1]):
-            found[one.name] = replace(found.get(one.name, one), last_step=one.last_step)
+            first = found.get(one.name, one)
+            later = None if one.remedy == first.remedy else one
+            found[one.name] = replace(first, last_step=one.last_step, later=later)
     return list(found.values())
 
 

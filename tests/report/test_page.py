@@ -126,6 +126,14 @@ def test_only_a_run_whose_reward_did_not_fall_is_green(report, tmp_path, after, 
     assert said in section and ("healthy" in section) == (after == 0.5)
 
 
+def test_the_advice_fits_the_run_as_it_is_now(report, tmp_path):
+    rows = [{"step": step, "reward": 0, "frac_reward_zero_std": 0.75 if step == 1 else 1} for step in range(1, 8)]
+    early = report(write_run(tmp_path / "early", rows[:5], rollout={"prompts_per_step": 8})).section("diagnoses")
+    late = report(write_run(tmp_path / "late", rows, rollout={"prompts_per_step": 8})).section("diagnoses")
+    assert "not_flat" in early and "not_flat" not in late
+    assert "steps 1 to 5, 95%" in late and "steps 3 to 7, 100%" in late
+
+
 def test_a_curve_keeps_small_changes_of_a_large_value(report, tmp_path):
     rows = [{"step": 1, "reward": 1_000_000.25}, {"step": 2, "reward": 1_000_004.5}]
     assert report(write_run(tmp_path / "run", rows)).charts("curves")["reward"][0]["y"] == [1_000_000.25, 1_000_004.5]
