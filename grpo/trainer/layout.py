@@ -31,6 +31,7 @@ class Layout(Weights):
         super().__init__(policy)
         self._accelerator, self._ranks, self._max_grad_norm = accelerator, ranks, config.optim.max_grad_norm
         self._reference: Named = {}
+        self._checksums: dict[str, int] = {}  # of half-precision weights, as the last update left them
         self._is_8bit = config.optim.optimizer == "adamw_8bit"
         # torch's DDP wants a gradient in its weight's dtype, and so would add up the ranks' in half precision.
         self._reduces_gradients = ranks.count > 1 and policy.compute_dtype != torch.float32
@@ -88,6 +89,8 @@ class Layout(Weights):
             if math.isfinite(norm):
                 self.optimizer.step()
                 self._masters.write_policy(*self.trained)
+                if self.policy.compute_dtype != torch.float32:
+                    self._checksums = {name: _checksum(weight) for name, weight in self.trained.items()}
         finally:
             self.optimizer.zero_grad()
         return norm
@@ -125,7 +128,7 @@ class Layout(Weights):
         """The master itself, or if the user has changed the policy's weight, a copy that has those changes."""
         master = self._masters.weights[name]
         weight = self.trained[name]
-        if master is weight:
+        if master is weight or _checksum(weight) == self._checksums.get(name):
             return master
         written = rounded(master.detach(), weight.dtype, name)
         return master if written.equal(weight) else torch.where(written == weight, master, weight).detach()
@@ -183,6 +186,13 @@ class Layout(Weights):
         self.optimizer.state[master] = {key: moment.to(master.device) for key, moment in moments.items()}
         if self._is_8bit and moments:
             self.optimizer.state[master]["step"] = int(moments["step"])
+
+
+def _checksum(weight: Tensor) -> int:
+    """The sum of its bits, which is far quicker than rounding its master again to compare."""
+    bits = weight.detach().reshape(-1).view(torch.uint8)
+    is_aligned = len(bits) % 8 == 0 and bits.storage_offset() % 8 == 0
+    return int((bits.view(torch.int64) if is_aligned else bits).sum())
 
 
 def _copy_from_leader(tensors: Iterable[Tensor]) -> None:
