@@ -25,25 +25,36 @@ _KEY_NAME = re.compile(
     r"|pass(word|wd|phrase)|\b(secret|auth|authorization|bearer|credentials?|cookies?|pwd))$"
 )
 _DOUBTFUL_NAME = re.compile(r"\b(keys?|token|secrets|pass|sig|signature)$")  # answer_key, eos_token, search_key
+# Anywhere in a name, as in API_KEY_PROD, these mark a value that is a random string.
+_KEY_WORD = re.compile(r"\b((api ?)?key|token|secret|password|pat|jwt|app ?id)\b")
 _ORDINARY_NAME = re.compile(
     r"\b((answer|column|field|label|target|reference|sort|group|cache) keys?|(bos|eos|pad|stop|start|end) token)$"
 )
 # What a model reads is logged with its responses, and is no place for a key.
 _PROMPT_SETTINGS = ("rubric", "system_prompt", "prompt_template", "chat_template", "prefill", "few_shot")
 
-_WORDS = re.compile(r"[A-Za-z][a-z]{0,15}\d{0,2}([_.-][a-z]{0,15}\d{0,2}|[A-Z][a-z]{2,15})*|[A-Z]{1,15}(_[A-Z]{1,15})+")
+_REVISIONS = ("resolve", "blob", "raw", "tree", "commit", "revision", "ref")  # in a URL, what precedes a commit's hash
+
+_WORDS = re.compile(
+    r"[A-Za-z][a-z]{0,15}\d{0,2}(([_./-][a-z]{0,15}|[A-Z][a-z]{2,15})\d{0,2})*|[A-Z]{1,15}(_[A-Z]{1,15})+"
+)
 _RANDOM = re.compile(r"(?<![A-Za-z\d])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16,}|[\da-f]{8}(-[\da-f]{4}){3}-")
 _ISSUED = re.compile(
     r"(?<![\w/.-])(?:(?:sk|xai|nvapi|pplx|tvly|glpat|xox[abp])-(?=[\w-]{0,80}(?:[A-Z]|\d{3}))[\w-]{12,}"
     r"|(?:hf|gsk|gh[opsu]|github_pat)_(?=\w{0,80}[A-Z\d])[A-Za-z\d]{20}\w*|AIza[\w-]{30,}|AKIA[A-Z\d]{16}"
     r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)|(?<=\bBearer )[\w.~+/=-]{8,}"
 )
-_URL = re.compile(r"(?<=://)(?P<login>[^\s/?#\"']*@)?(?P<host>[^\s/?#\"']*)(?P<path>[^\s?#\"',}\]]*)")
+_URL = re.compile(
+    r"(?<=://)(?P<login>[^\s/?#\"']*@|[\w.-]*:(?!\d+[/?#])[^\s@\"']{1,200}@)?"  # database clients take any password
+    r"(?P<host>[^\s/?#\"']*)(?P<path>[^\s?#\"',}\]]*)"
+)
 _KEY_SEGMENT = re.compile(r"^(sk|key|token)[-_]|secret(?!s)", re.IGNORECASE)
-_KEY_IN_QUERY = re.compile(r"(?<=[?&])((?:key|token|sig)=)([^\s\"'&#,}\]]+)", re.IGNORECASE)
+_FILE_ENDING = re.compile(r"\.[a-z]{2,11}$")
+_PARAMETER = re.compile(r"(?<=[?&])(?P<name>[\w.-]+)=(?P<value>[^\s\"'&#,}\]]+)")
+_FLAG = re.compile(r"(?<!\S)(?P<name>--[\w.-]+) +[\"']?(?P<value>[^\s\"'-][^\s\"']*)")
 # As in a query, a connection string, a flag, a header, or a mapping that is written out.
 _ASSIGNMENT = re.compile(
-    r"""(?:(?<![\w.-])(?P<left>[\w.-]+)=|(?:^|[{,]) ?["']?(?P<field>[\w.-]+)["']?:(?!//) ?)"""
+    r"""(?:(?<![\w.-])(?P<left>[\w.-]+)=|(?:^|[{,]|-H) ?["']?(?P<field>[\w.-]+)["']?:(?!//) ?)"""
     r"""(?P<quote>["'])?(?:(?:Bearer|Basic|Token) )?(?P<value>(?(quote)[^"']+|[^\s"'&;,{}\[\]]+))"""
 )
 
@@ -146,8 +157,10 @@ def _is_key(name: str, value: str) -> bool:
     if _is_key_name(name):
         return True
     words = _as_words(name)
-    if not _DOUBTFUL_NAME.search(words) or _ORDINARY_NAME.search(words):
+    if _ORDINARY_NAME.search(words):
         return False
+    if not _DOUBTFUL_NAME.search(words):
+        return bool(_KEY_WORD.search(words) and re.fullmatch(r"[\w-]+", value)) and _is_random(value)
     if not re.fullmatch(r"[\w.~+/=:%-]{8,}", value, re.ASCII):
         return False
     if words == "token" and len(value) > _LONGEST_WORD:
@@ -155,15 +168,24 @@ def _is_key(name: str, value: str) -> bool:
     return "secret" in value.lower() or not _WORDS.fullmatch(value) or bool(_RANDOM.search(value))
 
 
+def _is_random(text: str) -> bool:
+    return bool(_RANDOM.search(text)) and not _WORDS.fullmatch(text)
+
+
+def _is_key_parameter(name: str, value: str) -> bool:
+    return name.lower() in ("key", "token", "sig") or (name not in _REVISIONS and _is_random(value))
+
+
 def _within_text(text: str, hide: _Hide) -> str:
-    def in_assignment(found: re.Match[str]) -> str:
+    def judged(found: re.Match[str], name: str, is_key: Callable[[str, str], bool] = _is_key) -> str:
         value = found["value"]
-        is_key = _is_key(found["left"] or found["field"], value)
-        return found[0].removesuffix(value) + (hide(value) if is_key else value)
+        return found[0].removesuffix(value) + (hide(value) if is_key(name, value) else value)
 
     text = _URL.sub(lambda found: _in_url(found, hide), text)
-    text = _KEY_IN_QUERY.sub(lambda found: found[1] + hide(found[2]), text)
-    text = "?".join(_ASSIGNMENT.sub(in_assignment, part) for part in text.split("?"))
+    text = _PARAMETER.sub(lambda found: judged(found, found["name"], _is_key_parameter), text)
+    text = _FLAG.sub(lambda found: judged(found, found["name"]), text)
+    parts = text.split("?")
+    text = "?".join(_ASSIGNMENT.sub(lambda found: judged(found, found["left"] or found["field"]), one) for one in parts)
     return _ISSUED.sub(lambda found: hide(found[0]), text)
 
 
@@ -183,8 +205,8 @@ def _in_url(url: re.Match[str], hide: _Hide) -> str:
 
 def _is_key_segment(segment: str, before: str) -> bool:
     """Gateways and webhooks take their key in the path."""
-    if before in ("resolve", "blob", "raw", "tree", "commit") or "@" in segment:  # a revision
+    if before in _REVISIONS or "@" in segment or _FILE_ENDING.search(segment):
         return False
     if len(segment) < _SHORTEST_REDACTED or segment == MASK:
         return False
-    return bool(_RANDOM.search(segment) or _KEY_SEGMENT.search(segment) or _is_key(before, segment))
+    return bool(_is_random(segment) or _KEY_SEGMENT.search(segment) or _is_key(before, segment))
