@@ -209,7 +209,10 @@ def test_a_reasoning_model_judges_with_the_defaults_and_what_the_user_sets_stand
     ],
 )
 def test_only_a_field_that_is_refused_is_changed(refused, sent):
-    with provider(lambda request: (422, f"Unknown: {refused}") if refused in request else GOOD) as (judge, seen):
+    def answer(request):
+        return (422, f"Unknown: {refused}. The input was {request}") if refused in request else GOOD
+
+    with provider(answer) as (judge, seen):
         assert rewards_of(["a"], judge=judge) == [0.7]
     assert {name: value for name, value in seen[-1].items() if isinstance(value, int | float)} == sent
     assert ("response_format" in seen[-1]) == (refused != "response_format")
