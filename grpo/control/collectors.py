@@ -18,7 +18,7 @@ from grpo.control.sac import SAC
 from grpo.curriculum.stream import Outcome
 from grpo.models.hardware import visible_gpus
 from grpo.runtime import cluster
-from grpo.runtime.console import say
+from grpo.runtime.console import say, warn
 from grpo.runtime.errors import RunError, UserError, brief
 from grpo.runtime.extras import require
 from grpo.runtime.interrupts import signals_deferred
@@ -48,6 +48,7 @@ class Collectors:
         self._under_way: deque[list[Any]] = deque()
         self._arrived: list[deque[Any]] = [deque() for _ in range(settings.count)]
         self._ready: deque[Step] = deque()
+        self._curricula: list[dict[str, Any]] = []  # as last saved or loaded
         with ExitStack() as stack:
             was_connected, gpus = cluster.is_connected(), visible_gpus() if settings.gpus else []
             self._ray = ray = cluster.connect(settings.address, settings.count * settings.cpus, gpus)
@@ -81,11 +82,18 @@ class Collectors:
         return self._ready.popleft()
 
     def curriculum_states(self) -> list[dict[str, Any]]:
-        """Waits for the rounds under way."""
-        return [state for states in self._on_each("curriculum_states") for state in states] if self._varies else []
+        """Waits for the rounds under way. The loss of a collector does not keep the learner from being saved."""
+        if not self._varies:
+            return []
+        try:
+            self._curricula = [state for states in self._on_each("curriculum_states") for state in states]
+        except RunError:
+            warn("A collector is gone, so the curriculum is saved as it was at the last checkpoint.")
+        return self._curricula
 
     def load_curriculum(self, states: Sequence[Mapping[str, Any]], _number: int) -> None:
         self._on_each("load_curriculum", states)
+        self._curricula = [dict(state) for state in states]
 
     def discard(self) -> None:
         """Forgets what was collected ahead, when the learner has become another."""

@@ -1,6 +1,7 @@
 """Against a real Ray, on loopback."""
 
 import math
+import os
 from contextlib import closing
 
 import pytest
@@ -11,7 +12,7 @@ from grpo.cli import main
 from grpo.control import OffPolicyRunner
 from grpo.runtime import cluster
 from grpo.runtime.errors import RunError, UserError
-from tests.control.envs import SMALL, Faulty, Reach, crashing_clock, paid, reach_return, replay_rows, uneven_clock
+from tests.control.envs import SMALL, Faulty, Paid, Reach, crashing_clock, paid, reach_return, replay_rows, uneven_clock
 from tests.control.test_curriculum import chosen
 from tests.control.test_curriculum import runner as curriculum_runner
 from tests.runs import metrics
@@ -93,3 +94,21 @@ def test_each_collector_follows_a_curriculum_that_is_saved_and_loaded(tmp_path):
     assert len(saved) == 2 and saved == again != later
     assert len(set(chosen(tmp_path))) == 20
     assert sorted(total / pay for pay, total in chosen(tmp_path)) == pytest.approx([2] * 12 + [3] * 8)
+
+
+def test_a_collector_that_dies_with_its_curriculum_does_not_take_the_learner_along(tmp_path):
+    def make_env(_number):
+        def step(actions):
+            return os._exit(1) if len(env.actions) == 7 else working(actions)
+
+        env = Paid()
+        working = env.step
+        env.step = step
+        return env
+
+    runner = curriculum_runner(make_env, tmp_path, collectors={"count": 1, "max_staleness": 0}, save_interval=5)
+    with closing(runner), pytest.raises(RunError, match="A collector is gone"):
+        runner.learn(20)
+    earlier, last = (torch.load(tmp_path / f"model_{iteration}.pt") for iteration in (5, 7))
+    assert len(replay_rows(last["algorithm"])) == 7 * 2
+    assert last["curricula"] == earlier["curricula"] != []
