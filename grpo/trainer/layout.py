@@ -12,7 +12,6 @@ from torch import Tensor
 
 from grpo.models.policy import Policy
 from grpo.models.quantization import check_bitsandbytes
-from grpo.models.rounding import rounded
 from grpo.models.scores import TokenScores
 from grpo.models.weights import Named, Weights
 from grpo.runtime.errors import UserError
@@ -31,7 +30,6 @@ class Layout(Weights):
         super().__init__(policy)
         self._accelerator, self._ranks, self._max_grad_norm = accelerator, ranks, config.optim.max_grad_norm
         self._reference: Named = {}
-        self._checksums: dict[str, int] = {}  # of half-precision weights, as the last update left them
         self._is_8bit = config.optim.optimizer == "adamw_8bit"
         # torch's DDP wants a gradient in its weight's dtype, and so would add up the ranks' in half precision.
         self._reduces_gradients = ranks.count > 1 and policy.compute_dtype != torch.float32
@@ -89,8 +87,6 @@ class Layout(Weights):
             if math.isfinite(norm):
                 self.optimizer.step()
                 self._masters.write_policy(*self.trained)
-                if self.policy.compute_dtype != torch.float32:
-                    self._checksums = {name: _checksum(weight) for name, weight in self.trained.items()}
         finally:
             self.optimizer.zero_grad()
         return norm
@@ -104,7 +100,7 @@ class Layout(Weights):
         state = self.optimizer.state.get(master, {})
         if self._is_8bit:  # its step is an int, and its code books are shared, which safetensors refuses
             state = {key: torch.as_tensor(value).clone for key, value in state.items()}
-        return self._with_edits(name), state
+        return self._masters.with_edits(name), state
 
     def restore(self, name: str, weight: Tensor, moments: Named) -> None:
         if moments and (was_8bit := "state1" in moments) != self._is_8bit:
@@ -124,24 +120,14 @@ class Layout(Weights):
         self._masters.write_policy(*self.trained)
         return optimizer, self.policy
 
-    def _with_edits(self, name: str) -> Tensor:
-        """The master itself, or if the user has changed the policy's weight, a copy that has those changes."""
-        master = self._masters.weights[name]
-        weight = self.trained[name]
-        if master is weight or _checksum(weight) == self._checksums.get(name):
-            return master
-        written = rounded(master.detach(), weight.dtype, name)
-        return master if written.equal(weight) else torch.where(written == weight, master, weight).detach()
-
     def _take_edits(self) -> None:
         """Or the update would round the masters over them. The leader's count, since callbacks run there alone."""
-        masters = self._masters.weights
-        edited = [name for name in self.trained if self._with_edits(name) is not masters[name]]
-        for name in self._ranks.everyones(edited)[0]:
-            masters[name].detach().copy_(self._with_edits(name))
+        masters = self._masters
+        for name in self._ranks.everyones(masters.edited(*self.trained))[0]:
+            masters.weights[name].detach().copy_(masters.with_edits(name))
             if self._ranks.count > 1:
-                _copy_from_leader([masters[name]])
-            self._masters.write_policy(name)
+                _copy_from_leader([masters.weights[name]])
+            masters.write_policy(name)
 
     def _finish_gradients(self) -> None:
         """Leaves the masters with the mean over the ranks, without the loss scale."""
@@ -186,13 +172,6 @@ class Layout(Weights):
         self.optimizer.state[master] = {key: moment.to(master.device) for key, moment in moments.items()}
         if self._is_8bit and moments:
             self.optimizer.state[master]["step"] = int(moments["step"])
-
-
-def _checksum(weight: Tensor) -> int:
-    """The sum of its bits, which is far quicker than rounding its master again to compare."""
-    bits = weight.detach().reshape(-1).view(torch.uint8)
-    is_aligned = len(bits) % 8 == 0 and bits.storage_offset() % 8 == 0
-    return int((bits.view(torch.int64) if is_aligned else bits).sum())
 
 
 def _copy_from_leader(tensors: Iterable[Tensor]) -> None:

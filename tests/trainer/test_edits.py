@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.profiler import profile
 from transformers import TrainerCallback
 
 from grpo.models.checkpoints import StoredPolicy
@@ -37,6 +38,17 @@ def test_an_edit_is_kept(tiny_model, step, tmp_path):
     weight = trainer.model.model.norm.weight
     assert weight[0].item() == pytest.approx(3, abs=0.05)
     assert StoredPolicy(str(tmp_path)).load("bf16").model.model.norm.weight.equal(weight.cpu())
+
+
+def test_looking_for_edits_reads_no_weights_checksum_on_its_own(tiny_model, tmp_path):
+    """On a GPU, each scalar that the host reads makes it wait."""
+    reads = {}
+    for precision in ("fp32", "bf16"):
+        layout = make_trainer(tiny_model, tmp_path / precision, precision=precision)._layout
+        with profile() as trace:
+            layout.update()
+        reads[precision] = sum(event.name in ("aten::item", "aten::equal") for event in trace.events())
+    assert reads["bf16"] == reads["fp32"] > 0
 
 
 @pytest.mark.slow
