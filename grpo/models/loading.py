@@ -174,6 +174,8 @@ def load_model(source: ModelSource, adapter: Any, precision: Precision, needs_ma
     for weight in set(model.parameters()) - packed:
         if weight.is_floating_point() and ((weight.requires_grad and needs_masters) or precision == "fp32"):
             weight.data = weight.data.float()
+    if precision == "fp32":  # it may have come loaded in another, and a saved adapter records this one
+        model.config.dtype = torch.float32
     return model
 
 

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from grpo.models.card import write_model_card
 from grpo.models.checkpoints import StoredPolicy
@@ -64,6 +65,16 @@ def test_a_saved_model_stops_where_training_did(given_as, rank, tmp_path):
         stored = StoredPolicy(str(folder))
         assert stop_token_ids(stored.load("fp32").model, stored.source.tokenizer) == {tiny.EOS, stop}
     assert trainer.model.generation_config.eos_token_id == tiny.EOS  # a later run may stop elsewhere
+
+
+def test_an_adapter_records_the_runs_precision_and_not_that_of_the_model_given(tmp_path):
+    tiny.make_model().bfloat16().save_pretrained(tmp_path / "base")
+    tiny.make_tokenizer().save_pretrained(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.bfloat16)
+    trainer = train(model, tmp_path / "run", precision="fp32", lora={"rank": 2}, max_steps=1)
+    assert export(tmp_path / "run/final", tmp_path / "merged") == 0
+    for folder in (tmp_path / "run/final", tmp_path / "merged"):
+        torch.testing.assert_close(plain(as_its_card_says(folder)), plain(trainer.model).cpu(), atol=1e-4, rtol=0)
 
 
 @pytest.fixture(scope="module")
