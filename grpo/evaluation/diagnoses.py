@@ -4,12 +4,12 @@ Learning itself lowers the entropy, flattens groups and saturates rewards. So th
 where a symptom is also a sign of success they ask what the reward is doing.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo.evaluation.history import ROUNDING, SHORTEST_WINDOW, History, Row, mean, values
-from grpo.runtime.numbers import significant, told_apart
+from grpo.runtime.numbers import counted, significant, told_apart
 
 _NEARLY_ALL = 0.9
 _MOST = 0.5
@@ -31,11 +31,6 @@ class Diagnosis:
 
 
 _Check = Callable[[History], Iterator[Diagnosis]]
-
-
-def diagnose(rows: Iterable[Row], config: Mapping[str, Any]) -> list[Diagnosis]:
-    """What holds at the last row."""
-    return judge(History(config, rows))
 
 
 def diagnose_whole_run(rows: Sequence[Row], config: Mapping[str, Any]) -> list[Diagnosis]:
@@ -255,7 +250,7 @@ def _held_out_falls(run: History) -> Iterator[Diagnosis]:
     high, low = told_apart([earlier["eval/reward"], latest["eval/reward"]])
     fall = f"From step {earlier['step']} to step {latest['step']} the held-out reward fell from {high} to {low}"
     if prompts := run.held_out_prompts(latest):
-        fall += f" on {prompts} prompt{'s' * (prompts > 1)}"
+        fall += f" on {counted(prompts, 'prompt')}"
     early, late = run.ends_between(earlier, latest)
     if run.has_risen(early, late):
         before, after = _rewards(early, late)

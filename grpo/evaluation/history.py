@@ -102,6 +102,8 @@ class History:
         return deviation / math.sqrt(len(rows) * self.groups_per_step)
 
     def _held_out_error(self, evaluation: Row) -> float:
+        if evaluation.get("eval/completions/count") == 1:  # its deviation of 0 says nothing of the noise
+            return math.inf
         return (evaluation.get("eval/reward_std") or 0) / math.sqrt(max(self.held_out_prompts(evaluation) - 1, 1))
 
     @staticmethod

@@ -9,7 +9,7 @@ from grpo.evaluation.history import History
 from grpo.report.runs import KINDS, Run
 from grpo.report.timing import duration
 from grpo.report.views import shown
-from grpo.runtime.numbers import told_apart
+from grpo.runtime.numbers import counted, told_apart
 
 _STEPS_AVERAGED = 5  # at each end of a run
 _RESULTS = {
@@ -109,7 +109,7 @@ def _results(run: Run) -> Iterator[Figure]:
 
 
 def _mean_of(count: int | None, thing: str) -> str:
-    return f"mean of {count:,} {thing}{'s' * (count > 1)}" if count else "mean"
+    return f"mean of {counted(count, thing)}" if count else "mean"
 
 
 def _change(before: float, after: float) -> str:

@@ -25,3 +25,7 @@ def decimal_places(value: float, places: int = 3) -> str:
     if 0 < abs(value) < 10 ** (1 - places):
         return f"{value:.2g}"
     return f"{value:.{places}f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

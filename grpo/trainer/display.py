@@ -8,8 +8,8 @@ from rich.table import Table
 from grpo.buffer import GroupBufferEntry
 from grpo.evaluation.diagnoses import Diagnosis, judge
 from grpo.evaluation.history import History, Row, mean, values
-from grpo.runtime.console import console, literal, say, warn
-from grpo.runtime.numbers import decimal_places, told_apart
+from grpo.runtime.console import console, say, warn
+from grpo.runtime.numbers import counted, decimal_places, told_apart
 from grpo.runtime.progress import StepBar, figures
 from grpo.trainer.config import GRPOConfig
 
@@ -63,12 +63,14 @@ class Display:
         if len(evaluations) > 1:
             first = evaluations[0]
             last = evaluations[-1]
-            basis = f"mean of {self._run.held_out_prompts(last)} prompts, steps {first['step']} and {last['step']}"
+            prompts = counted(self._run.held_out_prompts(last), "prompt")
+            basis = f"mean of {prompts}, steps {first['step']} and {last['step']}"
             table.add_row(f"held-out reward ({basis})", *(decimal_places(one["eval/reward"]) for one in (first, last)))
         span = max(1, min(5, len(steps) // 2))
+        basis = f"mean of the first and last {span} of {len(steps)} steps" if len(steps) > 1 else "mean of the one step"
         for name, label in (("reward", "training reward"), ("completions/mean_length", "response length")):
             ends = (decimal_places(mean(rows, name)) for rows in (steps[:span], steps[-span:]))
-            table.add_row(literal(f"{label} (mean of the first and last {span} of {len(steps)} steps)"), *ends)
+            table.add_row(f"{label} ({basis})", *ends)
         console.print(table)
 
     def _note_evaluation_time(self, row: Row) -> None:

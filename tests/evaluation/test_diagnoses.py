@@ -9,7 +9,8 @@ import yaml
 
 from grpo import GRPOConfig
 from grpo.cli import main
-from grpo.evaluation.diagnoses import diagnose, diagnose_whole_run
+from grpo.evaluation.diagnoses import diagnose_whole_run, judge
+from grpo.evaluation.history import History
 from grpo.runtime.config import flatten
 from tests.runs import ROWS, low_ids, metrics, rollouts, train
 from tests.servers import TEMPERATURE
@@ -130,6 +131,11 @@ def steps(*stretches):
     return [row | {"step": step} for step, row in enumerate(rows, 1)]
 
 
+def diagnose(rows, config):
+    """What holds at the last row."""
+    return judge(History(config, rows))
+
+
 def names(rows, **rollout):
     return [one.name for one in diagnose(rows, {"rollout": CONFIG["rollout"] | rollout})]
 
@@ -204,6 +210,13 @@ def test_a_held_out_reward_that_fell_to_nothing_is_told_in_a_run_of_any_length(l
     (found,) = diagnose(rows, CONFIG | {"optim": {"learning_rate": 5e-3}})
     assert found.evidence == f"From step 0 to step {length} the held-out reward fell from 0.5 to 0 on 8 prompts."
     assert "lower optim.learning_rate (now 0.005)" in found.remedy
+
+
+def test_one_held_out_response_shows_no_fall():
+    alone = {"eval/reward_std": 0.0, "eval/completions/count": 1}
+    rows = [{"step": 0, "eval/reward": 0.51, **alone}, *steps({})]
+    rows[-1] |= {"eval/reward": 0.5, **alone}
+    assert names(rows) == []
 
 
 def test_a_collapse_is_blamed_on_the_training_and_not_on_the_prompts_or_the_reward():

@@ -31,6 +31,13 @@ def test_the_eta_counts_the_evaluations_that_are_left(capsys):
     assert step_line(capsys, [], row, max_steps=10).endswith("ETA 0:00:14")
 
 
+def test_the_summary_of_one_step_and_one_prompt(capsys):
+    held_out = {"eval/reward": 0.5, "eval/completions/count": 1}
+    Display([{"step": 0, **held_out}, {"step": 1, "reward": 0.5, **held_out}], 1, GRPOConfig()).show_summary()
+    summary = capsys.readouterr().out
+    assert "(mean of 1 prompt, steps 0 and 1)" in summary and "training reward (mean of the one step)" in summary
+
+
 def test_a_run_says_what_it_loads_and_times_its_evaluations(tiny_model, tmp_path, capsys):
     train(tiny_model, tmp_path, data={"eval_size": 2})
     start_up, _, rest = capsys.readouterr().out.partition("step 0/2")
