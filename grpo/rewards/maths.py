@@ -127,7 +127,7 @@ def _gives(given: Passage, expected: Passage, question: Question) -> bool:
     if lacks_label(given, expected.text):
         return False
     wanted = final_formula(expected, like=expected.text) or expected.text
-    return is_right(wanted, final_formula(given, like=wanted), question)
+    return is_right(wanted, final_formula(given, like=wanted, question=question.text), question)
 
 
 def _question(prompt: Prompt) -> str:

@@ -104,6 +104,27 @@ EQUAL = [
     ("C", "(C)"),
     (r"\text{(A)}", "A"),
     ("D", r"\textbf{(D) } 12"),
+    ("D", "[D]"),
+    ("12", r"\textbf{(D) } 12"),
+    ("12", r"\textcolor{red}{12}"),
+    ("12", r"\underline{12}"),
+    ("12", "<b>12</b>"),
+    ("12", "12 yrs"),
+    ("12", r"12 \text{ sq. units}"),
+    ("12", r"12\,\Omega"),
+    ("12", r"12^{\text{th}}"),
+    ("12", r"\angle ABC = 12^\circ"),
+    ("5", r"x \equiv 5 \pmod{7}"),
+    ("1/2", r"P(\text{red}) = \frac12"),
+    ("1/2", r"{1 \over 2}"),
+    ("-3/4", "-(3/4)"),
+    (r"36\pi", r"36\pi \text{ m}^2"),
+    (r"2\theta", "2θ"),
+    (r"\mathbb{R}", r"(-\infty, \infty)"),
+    ("[1, 3]", r"\{x \mid 1 \le x \le 3\}"),
+    (r"(-\infty, 1) \cup (4, \infty)", "(-inf, 1) U (4, inf)"),
+    ("(4, 7)", r"\begin{cases} x = 4 \\ y = 7 \end{cases}"),
+    (r"\begin{pmatrix} 1 \\ 3 \end{pmatrix}", r"\begin{pmatrix} 1 \\[4pt] 3 \end{pmatrix}"),
 ]
 
 UNEQUAL = [
@@ -113,6 +134,11 @@ UNEQUAL = [
     ("5", "5x"),
     ("5", "5 squared"),
     ("2", "x^2"),
+    ("5", "half of 5"),
+    ("5", "twice 5"),
+    ("5", "the square root of 5"),
+    ("5", "5 to the power of 2"),
+    (r"5 \pmod{7}", r"5 \pmod{8}"),
     ("5", "2/5"),
     ("5", "5:30"),
     ("8", "\N{MINUS SIGN}8"),
@@ -234,6 +260,26 @@ def test_a_wrong_hedged_or_unworked_answer_is_never_paid(answer, given):
         ("In all:\n- 35 apples", 35, 1),
         ("<result>35</result><|im_end|>", 35, 1),
         ("Total => 35", 35, 1),
+        ("Answer - 35", 35, 1),
+        ("Answer: 35</s>", 35, 1),
+        (r"\framebox{35}", 35, 1),
+        ("The answer is 35 - she has 5 boxes.", 35, 1),
+        ("The answer is indeed 35, from 5 boxes.", 35, 1),
+        ("The answer is 35.\nTo check the answer: 35 / 5 = 7.", 35, 1),
+        ("Answer: Step 1. A box holds 7.\nStep 2. There are 35.", 35, 1),
+        ("#### 35\n\nQuestion: Tom has 5 apples.", 35, 1),
+        ("| Boxes | 5 |\n| Total | 35 |", 35, 1),
+        ("She has 35, not 34.", 35, 1),
+        ("She has 35 (5 boxes of 7 each).", 35, 1),
+        ("(So 5 * 7 gives 35.)", 35, 1),
+        ("She pays 5 * 7 = 35 for the 5 boxes.", 35, 1),
+        ("She pays 5 * 7 = 35 for the 5 boxes.", 5, 0),
+        ("Answer: 1/2 (50%)", "1/2", 1),
+        ("Answer: √2/2 (≈ 0.707)", r"\frac{\sqrt2}{2}", 1),
+        ("Yes, definitely.", "yes", 1),
+        ('{"answer": "C"}', "C", 1),
+        ("Option C is the correct one.", "C", 1),
+        ("The answer is B, since (A) is too small.", "B", 1),
         ("[THINK]It is 35", 35, 0),
         ("33\n34\n35", 35, 0),
         (r"\boxed{34} or \boxed{35}", 35, 0),
@@ -306,6 +352,21 @@ def test_the_question_is_not_its_own_answer(question, answer, right, restated):
 )
 def test_a_repeated_question_is_known_without_prompts(question, answer):
     assert grade(question, answer) == 0
+
+
+@pytest.mark.parametrize(
+    ("response", "paid"),
+    [
+        ("Answer: He runs 90 miles in 3 weeks.", 90),
+        ("So he runs **90 miles** over the 3 weeks with his 2 friends.", 90),
+        ("In 3 weeks he runs 90 miles.", 90),
+        ("The group of 90 goes down to 2.", 2),
+        ("He runs 90 miles, and rests after 3 weeks.", 3),
+    ],
+)
+def test_a_closing_phrase_from_the_question_is_not_the_answer(response, paid):
+    question = "Jo and 2 friends run 30 miles a week. How far does he run in 3 weeks?"
+    assert [answer for answer in (90, 3, 2) if grade(response, answer, question)] == [paid]
 
 
 def test_a_response_may_end_as_a_few_shot_example_did():

@@ -4,12 +4,18 @@ import re
 from typing import Literal, NamedTuple
 
 from grpo.rewards.answers.notation import compact, plain
-from grpo.rewards.answers.prose import ALTERNATIVE, as_read_in_a_sentence, formulas, is_denied, is_working
+from grpo.rewards.answers.prose import ALTERNATIVE, as_read_in_a_sentence, conclusion, formulas, is_denied, is_working
 
 _LONGEST_PASSAGE = 8_000
-_BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]")
+_BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{|\\.|[{}]")
 _BETWEEN_BOXES = re.compile(rf"(?i)(?:{ALTERNATIVE}|[\s,;/]*(?:and|to)?\s*)(?:\w{{1,3}} ?= ?)?")
-_STATEMENT = re.compile(r"(?i)\banswers?(?: (?:is|are|(?:would|should|will|must) be)\b ?:?| ?[:=])\s*")
+_STATEMENT = re.compile(
+    r"(?i)(?<!check the )(?<!verify the )\banswers?"
+    r"(?: (?:is|are|(?:would|should|will|must) be)\b(?: (?:indeed|therefore|thus|still|simply))? ?:?| ?[:=]| - )\s*"
+    r"|(?m:^#### ?(?=-?[\d.,]*\d ?$))"
+)
+# Before a value: the option that has it, as in `(B) 12`, or its name in words, as in `P(red) = 1/2`.
+_LABEL = re.compile(r"^\( ?[A-E] ?\) +(?=[-\d\\])|^[^=\d\n.+]{0,40}(?<![\\a-zA-Z])[a-zA-Z]{3,20}[ )}]*= (?!.*=)")
 _SENTENCE = re.compile(r".*?(?:[.?!](?=\s|$)|\n|$)")
 _TASK = re.compile(
     r"\s*(?:Factor(?:i[sz]e)?|Simplify|Expand|Evaluate|Compute|Calculate|Solve|Reduce|Rationali[sz]e|Find|What is)"
@@ -70,9 +76,9 @@ def is_verbatim(passage: Passage, expected: str) -> bool:
     return compact(expected) in (compact(passage.text).removesuffix("."), is_stated and compact(sentence))
 
 
-def final_formula(passage: Passage, like: str) -> str:
+def final_formula(passage: Passage, like: str, question: str = "") -> str:
     """Empty if there is none. In prose, a stray letter or a `!` counts only if it is `like` the expected answer."""
-    text = passage.text
+    text = _LABEL.sub("", passage.text)
     has_digits = re.search(r"\d", like)
     found = formulas(text)
     if passage.kind == "box":
@@ -81,11 +87,11 @@ def final_formula(passage: Passage, like: str) -> str:
     if not found:
         return ""
     # "Answer:" may also head a whole solution.
-    is_solution = is_working(found[0].text) or re.match(r"1[.)] .*\n+2[.)] ", text)
+    is_solution = is_working(found[0].text) or re.match(r"1[.)] .*\n+2[.)] |Step 1", text)
     ends_sentence = re.match(r"(?: \w+)? ?(?:[.\n]|$)", text[found[0].end :])
     is_after_a_word = ends_sentence and len(text[: found[0].start].split()) == 1  # "about 42."
     is_stated = passage.kind == "statement" and (found[0].start == 0 or is_after_a_word) and not is_solution
-    formula = found[0] if is_stated else found[-1]
+    formula = found[0] if is_stated else conclusion(text, found, question)
     if is_denied(text, formula):
         return ""
     read = as_read_in_a_sentence(text, formula)

@@ -21,7 +21,7 @@ _SYMBOLS = str.maketrans(
         "\N{UNION}": r"\cup ",
         "±": r"\pm ",
         "√": r"\sqrt ",
-        "π": r"\pi ",
+        **{letter: rf"\{unicodedata.name(letter).split()[-1].lower()} " for letter in "αβγδθμπρστφω"},
         "∞": r"\infty ",
         "≤": r"\le ",
         "≥": r"\ge ",
@@ -33,14 +33,17 @@ _SYMBOLS = str.maketrans(
     }
 )
 _ARGUMENT = r"\s?(\{(?:[^{}]|\{[^{}]{0,99}\}){0,200}\}|\\[a-zA-Z]+|\w)"
-_TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|mbox|math(?:rm|bf|it)|operatorname|boldsymbol)\s?\{([^{}]*)\}")
+_STYLE = r"text(?:bf|it|rm|normal|sf|tt)?|mbox|math(?:rm|bf|it|sf)|operatorname|boldsymbol|bm|underline"
+_TEXT = re.compile(rf"\\(?:{_STYLE}|(?:text)?color\{{\w+\}})\s?\{{([^{{}}]*)\}}")
+_TABLE_ROW = re.compile(r"(?m)^\|(?=.*(?<![\\a-zA-Z])[a-zA-Z]{4}).*\|$")
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator notes
-        (r"</?[a-zA-Z_]{3,30}>|<\|\w{1,30}\|>|\[/?[A-Z_]{3,30}\]", "\n"),
+        (r"</?[a-zA-Z_]{3,30}>|</[a-z]{1,2}>|<[biu]>|<\|\w{1,30}\|>|\[/?[A-Z_]{3,30}\]", "\n"),
         (r"[-=]>", r" \\implies "),
-        (r"\\boxed (?=\w)", " "),
+        (r"\\boxed (?=\w)|\\color\{\w+\}", " "),
+        (r"(?<=\\\\)\[\d+(?:pt|mm|ex|em)\]", ""),
         (r"(?<=\d)(?:,\\!\s?|\{,\}|\\,|\\ )(?=\d{3}(?!\d))", ""),
         (r"(?<!\\)\\[\[\]]|\$\$", "\n"),
         (r"\\?\$|(?<!\\)\\[()!]|\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![a-zA-Z])\.?", ""),
@@ -53,6 +56,8 @@ _REWRITES = [
         (r"\*{2,}|__", ""),
         (r"(?<![^\s:])[*_](\w[\w.,/ ]{0,40}?)(?<! )[*_](?![\w(])", r"\1"),
         (r"\\[dtc](frac|binom)", r"\\\1"),
+        (r"\{([^{}]{1,40}?) ?\\over(?![a-z]) ?([^{}]{1,40})\}", r"{\\frac{\1}{\2}}"),
+        (r"(?<=\d)\^\{ ?(st|nd|rd|th) ?\}", r"\1"),
         (r" ?\\(?:times|cdot|ast)(?![a-zA-Z]) ?", " * "),
         (r"\\div(?![a-zA-Z])", "/"),
         (r"(?<=\d) (?:x|times|multiplied by) (?=\d)", " * "),
@@ -60,14 +65,20 @@ _REWRITES = [
         (r"(?<=\d) plus (?=\d)", " + "),
         (r"(?<=\d) minus (?=\d)", " - "),
         (r"(?i)\b(?:negative|minus) (?=\d)", "-"),
+        (r"\bsquare root of (?=\d)", r"\\sqrt "),
+        (r"(?<=\d) to the power(?: of)? (?=\d)", "^"),
         (r"(?<=\d) squared\b", "^2"),
         (r"(?<=\d) cubed\b", "^3"),
         (r"\\leq(?:slant)?|<=", r"\\le "),
         (r"\\geq(?:slant)?|>=", r"\\ge "),
         (r"\\neq|(?<= )!=", r"\\ne "),
+        (r"\\equiv", "="),
         (r"\\lt\b", "<"),
         (r"\\gt\b", ">"),
         (r"\\varnothing|\\\{ ?\\\}", r"\\emptyset"),
+        (r"\\\{ ?[a-z] ?(?:\\in \\mathbb\{R\} ?)?(?:\\mid|[|:])([^\n]{1,200}?)\\\}", r"\1"),
+        (r"\\mathbb(?:\{R\}| R)(?! ?\^)", r"(-\\infty, \\infty)"),
+        (r"(?<=[)\]]) ?U ?(?=[(\[])", r" \\cup "),
         (r"\\langle", "("),
         (r"\\rangle", ")"),
         (r"\\%| ?\bper ?cent\b", "%"),
@@ -86,6 +97,7 @@ def plain(text: str) -> str:
     text = re.sub("⁻?[⁰¹²³⁴-⁹]+", r"^{\g<0>}", text)
     text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
     text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
+    text = _TABLE_ROW.sub(lambda row: row[0].replace("|", ". "), text)
     for _ in range(2):  # \textbf{\text{...}}
         text = _TEXT.sub(r" \1 ", text)
     for pattern, replacement in _REWRITES:

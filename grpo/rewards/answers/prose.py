@@ -1,10 +1,11 @@
 """Finds the formulas among the words of a text in `plain` notation."""
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 from grpo.rewards.answers.notation import split
-from grpo.rewards.answers.quantities import UNIT
+from grpo.rewards.answers.quantities import UNIT, without_unit
 
 _OPERATOR = r"[-+*/^_=<>|]"
 _CONSONANTS = r"[b-df-hj-np-tv-z]{2,3}(?<!by|my)(?<!why|try|dry|fly)"
@@ -28,8 +29,13 @@ _OTHERWISE = r"(?:or|maybe|perhaps|possibly|alternatively|but(?: it)? (?:could|m
 ALTERNATIVE = rf"[\s,;.(]*{_OTHERWISE}\b(?:[\s,]+{_DOUBT}\b)*[\s,:]*"
 _OR = re.compile(rf"(?i)\s*(?:[a-z]+\b)?{ALTERNATIVE}")
 _AND = re.compile(r"(?i)[\s,;]*(?:and|&|to|through|and/or|,|;|\.\.\.)[\s,]*")
-_DENIAL = re.compile(r"(?i)(?:(?:\bnot|n't|\bnever|cannot)(?: be| equal| to| exactly)*|\bthan) $")
+_DENIAL = re.compile(r"(?i)(?:(?:\bnot|n't|\bnever|cannot)(?: be| equal| to| exactly)*|\bthan|\btwice|\bhalf of) $")
+_CIRCUMSTANCE = re.compile(
+    r"\b(?:in|within|after|for|over|from|with|on|at|of|across|during|every|all|the|[a-z]{2,}ing) (?:[a-z]+ )?$"
+    r"|\bto [a-z]+ $"
+)
 _NUMBER = r"-?[\d.,/]+"
+_NUMERAL = r"\d+(?:[.,]\d+)*"
 
 
 class Formula(NamedTuple):
@@ -58,6 +64,27 @@ def is_denied(text: str, formula: Formula) -> bool:
     return bool(is_bound or _DENIAL.search(text[max(0, formula.start - 40) : formula.start]))
 
 
+def conclusion(text: str, found: list[Formula], question: str) -> Formula:
+    """The last formula that is more than an afterthought to its sentence: 90 in `He runs 90 miles in 3 weeks`.
+
+    An afterthought is denied, or in brackets, or a number in a closing phrase that is the question's or follows a sum.
+    """
+    given = set(re.findall(_NUMERAL, question))
+    last = found[-1]
+    for earlier, formula in reversed(list(pairwise(found))):
+        between = text[earlier.end : formula.start]
+        if re.search(r"[.!?:]\s|\n", between):
+            break
+        before = text[max(found[0].end, formula.start - 80) : formula.start].rpartition("\n")[2]
+        quantity = without_unit(formula.text)[0]
+        is_known = quantity in given or (is_working(earlier.text) and re.fullmatch(_NUMERAL, quantity))
+        is_circumstance = is_known and not re.search(r",|\b(?:and|so)\b", between) and _CIRCUMSTANCE.search(between)
+        if not (is_circumstance or before.endswith(", not ") or before.rfind("(") > before.rfind(")")):
+            break
+        last = earlier
+    return last
+
+
 def is_working(formula: str) -> bool:
     """Whether it is a sum with its result, such as `6 * 7 = 42`."""
     return bool(re.search(r"\d ?[-+*/] ?\d", formula.rpartition("=")[0])) and not re.match(r"[a-z] ?=", formula)
@@ -68,7 +95,8 @@ def as_read_in_a_sentence(text: str, formula: Formula) -> str:
     items = split(formula.text, ",")
     if is_working(items[-1]) and "=" not in "".join(item for item in items if not is_working(item)):
         return items[-1]  # "Out of 7, 7 - 3 = 4"
-    has_aside = re.fullmatch(r"(.*[\d%°]|.*\d [a-z]+) \([\d.,]+ ?[-+*/%a-z][^()]*\d[^()]*\)", formula.text)
+    aside = r"[\d.,]+ ?[-+*/%a-z][^()]*\d[^()]*|[\d.]+%|\\approx [\d.]+%?"
+    has_aside = re.fullmatch(rf"(.*[\d%°}}]|.*\d [a-z]+) \((?:{aside})\)", formula.text)
     if has_aside:
         return has_aside[1]  # "42 (6 * 7)"
     is_in_a_clause = re.search(r"(?i)\b(?:in|on|at|by|after|day|week|year) $", text[: formula.start][-10:])
@@ -100,6 +128,8 @@ def _trimmed(match: re.Match[str]) -> Formula:
     text = match[0][start:end].lstrip(" ,;!")
     start = match.start() + end - len(text)
     text = text.rstrip(" ,;")
+    if re.match(r" [a-zA-Z]{2}", match.string[match.end() : match.end() + 3]):
+        text = text.removesuffix(" -")  # a dash
     if match.string[match.end() : match.end() + 1].isalpha():
         text = text.removesuffix("/")  # 70/quiz
     return Formula(text, start, start + len(text))

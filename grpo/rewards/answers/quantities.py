@@ -18,16 +18,16 @@ _SPELLINGS = {
     "minute": "minutes?|mins?",
     "hour": "hours?|hrs?",
     "day": "days?",
-    "week": "weeks?",
+    "week": "weeks?|wks?",
     "month": "months?",
-    "year": "years?",
+    "year": "years?|yrs?",
     "mm": "millimet(?:er|re)s?|mm",
     "cm": "centimet(?:er|re)s?|cm",
     "km": "kilomet(?:er|re)s?|km|kph",
     "m": "met(?:er|re)s?",
     "inch": "inch(?:es)?|in(?= ?\\^)",
     "foot": "foot|feet|ft",
-    "yard": "yards?|yd",
+    "yard": "yards?|yds?",
     "mile": "miles?|mph",
     "g": "grams?",
     "mg": "milligrams?|mg",
@@ -38,13 +38,14 @@ _SPELLINGS = {
     "ml": "millilit(?:er|re)s?|ml",
     "am": "a\\.m\\.?|am",
     "pm": "p\\.m\\.?|pm",
-    "": "units?|[kmgt]b|st|nd|rd|th",
+    "": "units?|[kmgt]b|st|nd|rd|th|tsp|pcs|pts|qt|mpg|rpm|bpm|ppm",
     **{scale: scale for scale in SCALES},
 }
 _AFTER_A_UNIT = r"(?![a-zA-Z])(?: ?/ ?[a-z]+)?(?: ?\^\{-?\d\})?"
-UNIT = rf"(?<![\\a-zA-Z])(?:(?:square|cubic|sq) )?(?i:{'|'.join(_SPELLINGS.values())}){_AFTER_A_UNIT}"
-_LAST_UNIT = re.compile(rf"(?<=[\w}})\] ])(?:{UNIT}|%|°(?: ?[CF])?|(?<=\d)_(?:\d+|\{{ ?\d+ ?\}}))$")
-_LETTER_UNIT = re.compile(rf"(?:(?<=\d)[mgL]|(?<= )[mgshlLNJVWK]){_AFTER_A_UNIT}$")
+_DIMENSION = r"(?:(?:square|cubic|sq\.?) )?"
+UNIT = rf"(?<![\\a-zA-Z]){_DIMENSION}(?i:{'|'.join(_SPELLINGS.values())}){_AFTER_A_UNIT}"
+_LAST_UNIT = re.compile(rf"(?<=[\w}})\] ])(?:{UNIT}|%|°(?: ?[CF])?|(?:(?<=\d)_|\\pmod ?)(?:\d+|\{{ ?\d+ ?\}}))$")
+_LETTER_UNIT = re.compile(rf"(?:(?<=\d)[mgL]|(?<= )[mgshlLNJVWKA]|\\Omega){_AFTER_A_UNIT}$")
 
 _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
 _SCIENTIFIC = re.compile(rf"({_DECIMAL})(?:[eE]([-+]?\d{{1,3}})|\*10\^\{{([-+]?\d{{1,3}})\}})?")
@@ -71,7 +72,7 @@ class Number(NamedTuple):
 
 
 def without_unit(formula: str, letters: bool = False) -> tuple[str, str]:
-    """The formula and its unit, of which a number's base is one. With `letters`, the m of `5 m` is no variable."""
+    """The formula and its unit, which may be a base or a modulus. With `letters`, the m of `5 m` is no variable."""
     unit = ""
     while found := _LAST_UNIT.search(formula) or (letters and _LETTER_UNIT.search(formula)):
         if re.search(r"\\(?:sin|cos|tan|cot|sec|csc|log)", formula):  # it belongs to the argument
@@ -83,10 +84,10 @@ def without_unit(formula: str, letters: bool = False) -> tuple[str, str]:
 
 def _unit_name(spelling: str) -> str:
     for name, pattern in _SPELLINGS.items():
-        if re.match(rf"(?:(?:square|cubic|sq) )?(?i:{pattern})(?![a-zA-Z])", spelling):
+        if re.match(rf"{_DIMENSION}(?i:{pattern})(?![a-zA-Z])", spelling):
             return name
-    if spelling.startswith("_"):
-        return "base " + spelling.strip("_{ }")
+    if spelling.startswith(("_", r"\pmod")):
+        return re.sub("[{ }]", "", spelling)
     return spelling[0] if spelling[0] in "mg" else ""
 
 
@@ -95,7 +96,7 @@ def read_number(formula: str) -> Number | None:
     text = compact(formula)
     sign = -1 if text.startswith("-") else 1
     if not formula.startswith("+ "):  # that is the end of a sum
-        text = re.sub(r"^[-+]", "", text)
+        text = re.sub(r"^[-+](?:\((\d+/\d+)\)$)?", r"\1", text)
     if re.fullmatch(r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?:\.\d+)?", text):
         text = re.sub("[, ]", "", text)
     number = _decimal(text) or _fraction(text) or _repeating(text)

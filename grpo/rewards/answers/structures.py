@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from grpo.rewards.answers.algebra import ask
 from grpo.rewards.answers.notation import compact, split, unwrapped
 from grpo.rewards.answers.quantities import read_number, without_unit
-from grpo.rewards.answers.values import Question, is_right_value, symbols
+from grpo.rewards.answers.values import Question, has_unknowns, is_right_value, symbols
 
 _LONGEST_FORMULA = 1000
 _DEEPEST_BRACKETS = 20
@@ -43,6 +43,8 @@ def is_right(expected: str, given: str, question: Question) -> bool:
 
 def _items(formula: str) -> list[str]:
     r"""The members of a list, a set or a union. `1 \pm 2` is two."""
+    if system := re.fullmatch(r"\\begin\{cases\}([^&]*)\\end\{cases\}", formula):
+        formula = system[1].replace("\\\\", ", ")
     items = []
     for item in split(formula, r"[,;]|\\cup(?![a-z])"):
         name, value = _named(item)
@@ -109,9 +111,9 @@ def _is_right_item(expected: str, given: str, question: Question) -> bool:
     given = approximations[-1 if is_decimal or is_only_approximate else 0]
     expected_name, expected_value = _named(split(expected, r"\\approx")[0])
     given_name, given_value = _named(given)
-    has_unknowns = re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", without_unit(expected_value)[0])
+    is_algebraic = has_unknowns(without_unit(expected_value)[0])
     is_relation = len(split(expected_value, rf"=|{_INEQUALITY}")) > 1
-    if has_unknowns and (is_relation or (expected_name and given_name != expected_name and "=" in given)):
+    if is_algebraic and (is_relation or (expected_name and given_name != expected_name and "=" in given)):
         return _is_right_relation(expected, given, question)
     sides = split(given, "=")
     is_unsolved = expected_name and not given_name and len(sides) > 1 and re.search("[a-z]", sides[0])

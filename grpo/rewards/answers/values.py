@@ -62,7 +62,7 @@ class Question:
 def is_right_value(expected: str, given: str, question: Question) -> bool:
     expected, expected_unit = without_unit(expected, letters=bool(re.fullmatch(r"[-\d.]+ [mg]", expected)))
     wanted = read_number(expected)
-    given, given_unit = without_unit(given, letters=wanted is not None)
+    given, given_unit = without_unit(given, letters=bool(wanted) or not has_unknowns(expected))
     units = {expected_unit, given_unit} - {""}
     if len(units - SCALES.keys()) > 1:
         return False
@@ -92,10 +92,14 @@ def is_right_value(expected: str, given: str, question: Question) -> bool:
         return not question.has_words("prime factori[sz]ation|product of prime|as a power|exponential form")
     if (ask("steps_left", given) or 0) > (ask("steps_left", expected) or 0):
         return False
-    return has_form_of(expected, given) or not _is_restated(expected, given, question)
+    return _has_form_of(expected, given) or not _is_restated(expected, given, question)
 
 
-def has_form_of(expected: str, given: str) -> bool:
+def has_unknowns(formula: str) -> bool:
+    return bool(re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", formula))
+
+
+def _has_form_of(expected: str, given: str) -> bool:
     """Whether two equal formulas differ only in order and notation."""
     return symbols(expected) == symbols(given) and ask("outline", expected) == ask("outline", given)
 

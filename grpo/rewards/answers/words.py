@@ -6,8 +6,11 @@ from grpo.rewards.answers.extraction import Passage
 from grpo.rewards.answers.notation import compact
 from grpo.rewards.answers.prose import ALTERNATIVE
 
-_OPTION = r"(?:(?i:option|choice) )?\(? ?([A-Ja-j]) ?\)?"
+_OPTION = r"(?:(?i:option|choice) )?[(\[']? ?([A-Ja-j]) ?[)\]']?"
+_IS_RIGHT = r"is (?:the )?(?:correct|right|best)"
+_EMPHASIS = "indeed|definitely|certainly|absolutely"
 _VERDICTS = ("yes", "no", "true", "false")
+_LEAD_IN = re.compile(r"\b(?:is|are|was|it's|It's|choose|pick|think)\b:? |^(?:So|Thus|Hence|Therefore),? |: ")
 _END_OF_CLAUSE = re.compile(r"[.!,;:\n(]| -| (?:because|since|as|which)\b")
 
 
@@ -29,14 +32,15 @@ def gives_option(passage: Passage, expected: str) -> bool:
         passage = Passage(re.sub(r"(?m)^\(?[A-J][.):].*", "", passage.text).strip(), "prose")  # the options, copied
     text = _last_claim(passage.text) if passage.kind == "prose" else passage.text
     chosen = re.match(
-        rf"{_OPTION}(?:(?<=\))|(?= ?(?:[.,:!(\n]|- |$)| (?:because|since|is correct|is right)\b)|(?<=[B-H])(?= \d))",
+        rf"{_OPTION}(?:(?<=\))|(?= ?(?:[.,:!(}}\n]|- |$)| (?:because|since|{_IS_RIGHT})\b)|(?<=[B-H])(?= \d))",
         text,
     )
     if not chosen:
         return False
     rest = text[chosen.end() :]
     listed = rf"(?:(?i:{ALTERNATIVE})|[\s,;./]*(?:and )?)(?:(?i:option) )?\(?[A-J](?: ?[).,\n]|$| or )"
-    others = re.findall(r"\([A-J]\)|\b[A-J]\)|\bor [A-J]\b", rest.partition("\n")[0].partition(". ")[0])
+    claim = re.split(r"\n|\. |\b(?:because|since)\b", rest)[0]
+    others = re.findall(r"\([A-J]\)|\b[A-J]\)|\bor [A-J]\b", claim)
     is_hedged = re.match(listed, rest) or any(chosen[1] not in other for other in others)
     return not is_hedged and chosen[1].upper() == expected.strip("() ").upper()
 
@@ -55,7 +59,7 @@ def gives_words(passage: Passage, expected: str) -> bool:
         return True
     clause = _END_OF_CLAUSE.split(text)[0]
     rest = text[len(clause) :]
-    is_hedged = re.match(rf"(?i){ALTERNATIVE}|[,;] ?(?:and )?\w+ ?(?:[.,;\n]|$)", rest)
+    is_hedged = re.match(rf"(?i){ALTERNATIVE}|[,;] ?(?:and )?(?!{_EMPHASIS})\w+ ?(?:[.,;\n]|$)", rest)
     return not is_hedged and _folded(clause) == wanted
 
 
@@ -68,14 +72,12 @@ def lacks_label(passage: Passage, expected: str) -> bool:
 def _last_claim(text: str) -> str:
     """The last sentence from where it names something: `odd` in `So the function is odd.`"""
     sentence = re.split(r"(?<=\w\w[.!])\s+(?!(?i:or)\b)|\n+", text.strip())[-1]
-    if re.match(rf"{_OPTION}(?:[.):]| is (?:correct|right))|(?i:{'|'.join(_VERDICTS)})\b", sentence):
+    if re.match(rf"{_OPTION}(?:[.):]| {_IS_RIGHT})|(?i:{'|'.join(_VERDICTS)})\b", sentence):
         return sentence
     sentence = re.split(r",? (?:because|since)\b", sentence)[0]
     if re.search(r"\bor\b", sentence):
         return ""
-    return re.split(r"\b(?:is|are|was|it's|It's|choose|pick|think)\b:? |^(?:So|Thus|Hence|Therefore),? |: ", sentence)[
-        -1
-    ]
+    return _LEAD_IN.split(sentence)[-1]
 
 
 def _folded(words: str) -> str:
