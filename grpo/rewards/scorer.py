@@ -1,6 +1,7 @@
 """Scores a group with every reward, beside generation. A failure is never a score."""
 
 import asyncio
+import inspect
 import json
 import math
 from collections import Counter, defaultdict
@@ -58,10 +59,8 @@ class Scorer:
     function out would score the failure as zero.
     """
 
-    def __init__(
-        self, rewards: Sequence[Reward], config: ScoringConfig, on_thread: OnThread = on_calling_thread
-    ) -> None:
-        """`on_thread` runs the plain functions that stay in this process."""
+    def __init__(self, rewards: Sequence[Reward], config: ScoringConfig, side_thread: OnThread | None = None) -> None:
+        """`side_thread` stands in for the calling thread where that is not ours, as in Ray. It has no signals."""
         self._rewards = rewards
         self.config = config
         # Copies, so that what they load is freed with this scorer.
@@ -70,10 +69,10 @@ class Scorer:
             service.open(name)
         self._to_close: list[ProcessRunner | Service] = [*self._services.values()]
         functions = [reward for reward in rewards if reward.name not in self._services]
-        local = LocalRunner(functions, on_thread)
+        local = LocalRunner(functions, side_thread or on_calling_thread)
         self._runners: dict[str, Runner] = {reward.name: local for reward in functions}
-        if for_workers := [one for one in functions if _runs_in_workers(one, config)]:
-            self._start_workers(for_workers, config.processes)
+        if for_workers := [one for one in functions if _runs_in_workers(one, config, has_signals=not side_thread)]:
+            self._start_workers(for_workers, config.processes or 1)
         self._failures_in_a_row: Counter[str] = Counter()
         self._have_scored: set[str] = set()
         self._told_of_shape: set[str] = set()
@@ -181,9 +180,12 @@ class Scorer:
         )
 
 
-def _runs_in_workers(reward: Reward, config: ScoringConfig) -> bool:
+def _runs_in_workers(reward: Reward, config: ScoringConfig, has_signals: bool) -> bool:
     """Unless the user says otherwise, a function that is named does, and one that is given from Python does not."""
-    return bool(reward.source) if config.workers is None else config.workers > 0
+    if config.workers is None:
+        return bool(reward.source) or not has_signals
+    may_use_signals = not reward.is_built_in and not inspect.iscoroutinefunction(reward.function)
+    return config.workers > 0 or (may_use_signals and not has_signals)
 
 
 def total(rewards: Sequence[Reward], outcomes: Mapping[str, Outcome], index: int) -> float | None:

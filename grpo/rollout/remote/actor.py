@@ -26,7 +26,6 @@ from grpo.rollout.vllm.assembly import managed_host
 from grpo.rollout.vllm.plan import Plan, find_program
 from grpo.rollout.vllm.server import Server
 from grpo.rollout.worker import as_response, continuation
-from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.records import Task
 
@@ -67,12 +66,8 @@ class RolloutActor:
         return ray.util.get_node_ip_address(), os.getpid()
 
     def _make_scorer(self) -> Scorer:
-        """By default every function runs in a process: Ray keeps the main thread, without which signals fail."""
         rewards = [cloudpickle.loads(reward).imported() for reward in self._setup.rewards]
-        scoring = self._setup.scoring.model_copy(update={"workers": self._setup.scoring.processes})
-        if not scoring.workers and any(callable(one.function) and not one.is_built_in for one in rewards):
-            warn("With scoring.workers 0, rewards on a Ray worker have no signals, which math-verify needs.")
-        return Scorer(rewards, scoring, self._on_reward_thread)
+        return Scorer(rewards, self._setup.scoring, self._on_reward_thread)
 
     async def _on_reward_thread(self, call: Callable[[], Any]) -> Any:
         """The thread that imported the rewards, to which a connection that their file opened may be bound."""

@@ -26,10 +26,10 @@ from tests.versions import (
 slow = pytest.mark.slow
 ROLLOUT = {"engine": "local", "temperature": TEMPERATURE, **LONG_TAILED}
 GENTLE = {"learning_rate": 1e-3}
-# The first worker to score a group for step 3 dies there, with that group in its hands.
+# The first worker to score a group for step 3 dies there, with that group in its hands. An async reward runs in it.
 DYING = """
 import os, pathlib, time, ray
-def low_ids(completion_ids, trainer_state, log_extra, **_):
+async def low_ids(completion_ids, trainer_state, log_extra, **_):
     if trainer_state.global_step == 2:
         try:
             os.mkdir({marker!r})
@@ -102,7 +102,7 @@ def test_on_policy_workers_give_the_run_of_one_process(tiny_model, tmp_path):
 
 @slow
 def test_workers_that_keep_dying_stop_the_run_saved(tiny_model, tmp_path):
-    def fatal(completion_ids, trainer_state, **_):
+    async def fatal(completion_ids, trainer_state, **_):
         if trainer_state.global_step == 1:
             os._exit(1)
         return [sum(ids) for ids in completion_ids]
