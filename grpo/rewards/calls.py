@@ -39,6 +39,7 @@ class Caller:
         outcome = Outcome()
         offered = {
             **arguments,
+            "completions": list(arguments["completions"]),  # they are counted afterwards
             "log_metric": lambda name, value: outcome.metrics.append((str(name), float(value))),
             "log_extra": lambda column, values: outcome.extras.setdefault(str(column), []).extend(values),
         }

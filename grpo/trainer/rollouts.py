@@ -68,6 +68,16 @@ def measure(
     return worker.tally.take_metrics("eval") | response_metrics(responses)
 
 
+class _State(SimpleNamespace):
+    """Its history grows, so calls in this process share it, and another process is sent only the last row."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_State":
+        return _State(**vars(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SimpleNamespace, (), {**vars(self), "log_history": self.log_history[-1:]}
+
+
 def state_for_rewards(state: Any) -> SimpleNamespace:
-    """Without the history, which grows, and not transformers' class, which would make each worker import torch."""
-    return SimpleNamespace(**{**vars(state), "log_history": state.log_history[-1:]})
+    """Not transformers' class, which would make each worker import torch."""
+    return _State(**{**vars(state), "log_history": list(state.log_history)})

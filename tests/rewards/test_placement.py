@@ -77,6 +77,17 @@ def test_only_named_functions_go_to_workers_unless_the_user_asks(tmp_path):
         assert [process == os.getpid() for process in response.scores.values()] == expected
 
 
+def test_a_function_sees_the_whole_history_and_a_worker_its_last_row(tiny_model, tmp_path):
+    (tmp_path / "named.py").write_text("def there(prompts, trainer_state): return [len(trainer_state.log_history)] * 4")
+
+    def here(trainer_state):
+        return [len(trainer_state.log_history)] * 4
+
+    rewards = [here, RewardConfig(function=f"{tmp_path}/named.py:there")]
+    make_trainer(tiny_model, tmp_path / "run", rewards, scoring=DEFAULT, max_steps=3).train()
+    assert rollouts(tmp_path / "run")[-1]["rewards"] == {"here": 2, "there": 1}
+
+
 def test_math_verify_has_its_signals_without_workers(tmp_path):
     (tmp_path / "verified.py").write_text(VERIFY)
     assert scores([RewardConfig(function=f"{tmp_path}/verified.py:right")], ["4", "5"], workers=0) == [1, 0]
@@ -141,6 +152,10 @@ def test_a_function_changes_only_its_own_arguments_and_gets_what_cannot_be_copie
 
     functions = [empties, lambda choices: [10 * len(choices[0])]]
     assert scores(functions, ["a"], {"choices": [1, 2], "handle": lock}) == [21]
+
+
+def test_a_function_may_use_up_its_completions():
+    assert scores([lambda completions: [len(completions.pop(0)) for _ in range(2)]], ["a", "bc"]) == [1, 2]
 
 
 def test_ctrl_c_stops_the_run_though_the_function_swallows_it(tiny_model, tmp_path):
