@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -18,6 +17,7 @@ from grpo.rewards.config import ScoringConfig
 from grpo.rewards.functions import Reward
 from grpo.rewards.runners import LocalRunner, OnThread, ProcessRunner, Runner
 from grpo.rewards.service import Outcome, Service
+from grpo.rewards.text import as_json
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.event_loop import on_calling_thread
@@ -201,7 +201,7 @@ def extras_of(outcomes: Mapping[str, Outcome], index: int, taken: Collection[str
         for column, values in outcome.extras.items():
             key = f"{name}/{column}" if column in taken or column in extras else column
             if index < len(values):
-                extras[key] = _as_json(values[index])
+                extras[key] = as_json(values[index])  # for the logs and checkpoints
     return extras
 
 
@@ -211,8 +211,3 @@ def is_failure(score: float | None) -> bool:
 
 def _finite(score: float | None) -> float | None:
     return score if score is not None and math.isfinite(score) else None
-
-
-def _as_json(value: Any) -> Any:
-    """It goes into the logs, and into a checkpoint while its group waits to be trained on."""
-    return json.loads(json.dumps(value, default=str))

@@ -29,11 +29,15 @@ def as_messages(text: Prompt, role: str) -> list[dict[str, Any]]:
 
 
 def as_json(value: Any) -> Any:
-    """What a tool or an environment returned, in JSON's types. Whatever JSON cannot hold becomes its `str`."""
+    """A value from a user's code, in JSON's types. An array becomes a list, and any other object its `str`."""
     try:
-        return json.loads(json.dumps(value, default=str))
+        return json.loads(json.dumps(value, default=_plain))
     except (TypeError, ValueError, RecursionError):  # a tuple as a key, or a cycle
         return str(value)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def as_logged(completion: Prompt) -> Prompt:

@@ -1,14 +1,13 @@
 """The program of a reward process. Rewards run on its main thread, where signal-based timeouts work."""
 
 import asyncio
-import json
 import pickle
 import sys
 from multiprocessing.connection import Connection
-from typing import Any
 
 from grpo.rewards.calls import Caller
 from grpo.rewards.service import Outcome
+from grpo.rewards.text import as_json
 from grpo.runtime.errors import brief
 
 
@@ -27,10 +26,6 @@ def serve(connection: Connection) -> None:
         name, arguments = connection.recv()
         called = callers[name](pickle.loads(arguments))
         outcome = called if isinstance(called, Outcome) else loop.run_until_complete(called)
-        outcome.extras = json.loads(json.dumps(outcome.extras, default=_plain, skipkeys=True))
+        outcome.extras = {column: list(map(as_json, values)) for column, values in outcome.extras.items()}
         sys.stdout.flush()
         connection.send(outcome)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from grpo.rewards import runners
@@ -156,6 +157,17 @@ def test_a_function_changes_only_its_own_arguments_and_gets_what_cannot_be_copie
 
 def test_a_function_may_use_up_its_completions():
     assert scores([lambda completions: [len(completions.pop(0)) for _ in range(2)]], ["a", "bc"]) == [1, 2]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_logged_column_is_the_same_wherever_the_function_runs(workers):
+    def logs(log_extra):
+        log_extra("count", np.array([3]))
+        log_extra("pairs", [{(1, 2): 3}])
+        return [0]
+
+    (response,) = score_group([logs], ["a"], workers=workers)
+    assert response.extras == {"count": 3, "pairs": "{(1, 2): 3}"}
 
 
 def test_ctrl_c_stops_the_run_though_the_function_swallows_it(tiny_model, tmp_path):

@@ -9,8 +9,10 @@ import threading
 import time
 from datetime import date
 
+import numpy as np
 import pytest
 
+from grpo.rewards.text import reply_text
 from tests.envs import tools as toy_tools
 from tests.envs.toys import Chatter
 from tests.rollout.episodes import scripted
@@ -85,6 +87,10 @@ def test_calls_and_failures_are_counted_and_a_tools_first_exception_is_printed(t
     assert (step["tools/call_frequency"], step["tools/failure_frequency"]) == (5, pytest.approx(2 / 5))
     printed = capsys.readouterr().out
     assert printed.count("return 1 / 0") == printed.count("The tool dawdle has run for longer") == 1
+
+
+def test_the_policy_reads_numpys_numbers_as_numbers():
+    assert reply_text({"count": np.int64(3), "rows": np.arange(2)}) == '{"count": 3, "rows": [0, 1]}'
 
 
 def test_without_calls_both_frequencies_are_zero(tmp_path):
