@@ -62,8 +62,12 @@ class StreamedTasks:
         if not self._recent:
             self._rows = self._seek()
         found = (row for rows in (self._recent, self._stream) for number, row in rows if number == prompt_id)
-        if not (row := next(found, None)) or not (task := self._make(prompt_id, row)):
-            raise UserError(f"The checkpoint was generating for row {prompt_id + 1}, which is gone. Use the same data.")
+        row = next(found, None)
+        task = self._make(prompt_id, row) if row and not self._is_held_out(row) else None
+        if not task:
+            raise UserError(
+                f"The checkpoint was generating for row {prompt_id + 1}, which is gone or held out. Use the same data."
+            )
         return task
 
     def observe(self, prompt_id: Any, rewards: Sequence[float]) -> None:

@@ -1,5 +1,6 @@
 """Which prompts a run holds out. They are known by their content, so they stay the same when rows move."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
 
 Keys = dict[int, int]  # each row's prompt key, by the row's number
+_NOWHERE = -1
 
 
 class HeldOut(NamedTuple):
@@ -34,6 +36,7 @@ class Split:
         self.held_out: list[HeldOut] = []
         self.trained: set[int] = set()  # the keys of all rows that training could draw; of a stream, none
         self.shared: set[int] = set()  # held-out keys whose copies are trained on all the same
+        self.row_count = 0  # of the table in which the held-out rows were last seen
         self.is_of_a_run = False  # whether a run has already trained with it
         self.rows_may_be_appended = True  # whether a checkpoint that lists no prompts was about the first of them
 
@@ -43,6 +46,7 @@ class Split:
             "held_out": np.array(self.held_out, np.int64).reshape(-1, len(HeldOut._fields)),
             "trained": np.array(sorted(self.trained), np.int64),
             "shared": np.array(sorted(self.shared), np.int64),
+            "row_count": self.row_count,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -51,6 +55,7 @@ class Split:
         self.held_out = [HeldOut(*entry) for entry in np.asarray(state["held_out"]).tolist()]
         self.trained = set(np.asarray(state["trained"]).tolist())
         self.shared = set(np.asarray(state["shared"]).tolist())
+        self.row_count = state.get("row_count", 0)
         self.is_of_a_run = True
 
     @property
@@ -142,7 +147,8 @@ class Split:
         if not found:
             raise UserError(
                 f"{table.name} has none of the {len(self.held_out)} prompts that the run held out, and others may have "
-                "been trained on. Use data that has them, or name a held-out set in data.eval_path."
+                "been trained on. Use data that has them, or name a held-out set in data.eval_path. "
+                "To reword the prompts, resume once with no row added or moved."
             )
         if len(found) < size:
             say(f"{table.name} has {len(found)} of the prompts that the run held out, so only those are measured.")
@@ -151,26 +157,43 @@ class Split:
     def _find(self, table: Table, keys: Keys) -> list[int]:
         """Where the held-out rows now are."""
         first_with = {key: number for number, key in reversed(keys.items())}
-        known = {entry.key for entry in self.held_out}
+        for place in self._reworded(table, keys):
+            entry = self.held_out[place]
+            self.held_out[place] = entry._replace(key=keys[entry.number])
+            self.held_out.append(entry._replace(number=_NOWHERE))  # its old words stay held out too
         found = []
-        for place, entry in enumerate(list(self.held_out)):
-            there = keys.get(entry.number)
+        for place, entry in enumerate(self.held_out):
             if entry.key in first_with:
-                number = entry.number if there == entry.key else first_with[entry.key]
+                number = entry.number if keys.get(entry.number) == entry.key else first_with[entry.key]
                 self.held_out[place] = entry._replace(number=number)
                 found.append(number)
-            elif there is not None and there not in known and self._is_reworded(entry, table, there):
-                self.held_out.append(entry._replace(key=there))
-                found.append(entry.number)
+        self.row_count = len(table.rows)
         return list(dict.fromkeys(found))
 
-    def _is_reworded(self, entry: HeldOut, table: Table, key: int) -> bool:
-        """Whether the row in its place is the same one, as after an edit of the template. It now has `key`."""
-        can_tell = self.trained or len(table.columns) > 1
-        is_same = cells_key(table.rows[entry.number], table.prompt_column) == entry.cells
-        return bool(can_tell) and is_same and key not in self.trained
+    def _reworded(self, table: Table, keys: Keys) -> list[int]:
+        """The places in `held_out` of the rows that have a new prompt where they stood, as after an edit of a template.
+
+        The other columns must be as they were. Where other rows have the same ones, as with answers from A to D, a
+        trained row may have moved into that place. So then nothing may show that rows have moved.
+        """
+        present = set(keys.values())
+        new = present - self.trained - {entry.key for entry in self.held_out}
+        replaced = {
+            place: entry
+            for place, entry in enumerate(self.held_out)
+            if entry.key not in present and keys.get(entry.number) in new
+        }
+        if not replaced:
+            return []
+        cells = {number: cells_key(table.rows[number], table.prompt_column) for number in keys}
+        alike = [place for place, entry in replaced.items() if cells[entry.number] == entry.cells]
+        if len(table.rows) == self.row_count and len(alike) == len(replaced):
+            return alike
+        prompts_with = Counter(cell for cell, _ in {(cells[number], key) for number, key in keys.items()})
+        return [place for place in alike if prompts_with[replaced[place].cells] == 1]
 
     def _hold(self, table: Table, keys: Keys, numbers: Sequence[int]) -> None:
+        self.row_count = len(table.rows)
         known = {entry.key for entry in self.held_out}
         for number in numbers:
             if keys[number] not in known:

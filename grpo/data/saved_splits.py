@@ -64,13 +64,13 @@ class PositionalSplit(Split):
         self._data = DataConfig.model_validate(data) if data is not None else None
         facts = RunFolder(run).facts() if run else {}
         counts = [facts.get(name) for name in ("train_prompts", "eval_prompts", "prompts_too_long")]
-        self._row_count = None if None in counts else sum(filter(None, counts))
+        self._rows_of_the_run = None if None in counts else sum(filter(None, counts))
 
     def identify(self, table: Table) -> Keys:
         return self._identify_anew(table)
 
     def take_out(self, table: Table, keys: Keys, size: int, is_stream: bool) -> list[int]:
-        count = len(keys) if is_stream else self._row_count or len(keys)
+        count = len(keys) if is_stream else self._rows_of_the_run or len(keys)
         has_grown = count < len(keys)
         can_fit = count == len(keys) or (has_grown and not table.parts)
         if not can_fit or not self._is_in_place(table, is_stream, needs_proof=has_grown):

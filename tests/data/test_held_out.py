@@ -122,6 +122,35 @@ def test_a_reworded_template_keeps_the_split_unless_the_rows_moved_too():
         divided(rows[::-1], split=resumed(split), **reworded)
 
 
+@pytest.mark.parametrize("answers", ["A", "AB"])
+def test_rows_that_their_columns_do_not_tell_apart_are_reworded_only_in_place(answers):
+    rows = [{"prompt": f"Q{number}", "answer": answers[number % 3 % len(answers)]} for number in range(21)]
+    _, before = divided(rows, split=(split := Split()), eval_size=8)
+    rows = [row | {"prompt": row["prompt"] + "?"} for row in rows]
+    later = resumed(split)
+    assert divided(rows, split=later, eval_size=8)[1] == [f"{prompt}?" for prompt in before]
+    assert before[0] not in divided([{"prompt": before[0]}, *rows], split=resumed(later), eval_size=8)[0]
+    shifted = [{"prompt": "New", "answer": "A"}, *rows]
+    for moved in [shifted] if answers == "A" else [shifted, shifted[:-1]]:
+        with pytest.raises(UserError, match="none of the 8 prompts that the run held out"):
+            divided(moved, split=resumed(split), eval_size=8)
+
+
+def test_a_streams_trained_row_does_not_replace_a_deleted_held_out_one(tmp_path):
+    rows = [row | {"answer": "yes"} for row in questions(20)]
+    data = {"path": write_rows(tmp_path / "rows.jsonl", rows), "streaming": True, "eval_size": 3}
+    divided(None, split=(split := Split()), **data)
+    write_rows(tmp_path / "rows.jsonl", rows[:2] + rows[3:])
+    assert divided(None, split=resumed(split), **data)[1] == ["Q0", "Q1"]
+
+
+def test_a_streams_waiting_group_does_not_go_on_with_a_held_out_row():
+    _, source = open_source(IterableDataset.from_generator(lambda: iter(questions(5))), questions(1, start=2))
+    assert source.get(1).prompt == "Q1"
+    with pytest.raises(UserError, match="row 3, which is gone or held out"):
+        source.get(2)
+
+
 def test_a_trained_prompt_never_becomes_a_held_out_one():
     divided(questions(4), split=(split := Split()))
     assert divided(questions(4), questions(3, start=3), resumed(split)) == (["Q0", "Q1", "Q2", "Q3"], ["Q4", "Q5"])
