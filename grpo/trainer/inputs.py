@@ -25,10 +25,7 @@ from grpo.trainer.tasks import Prompts
 
 
 class Inputs:
-    """Reads the data when it is made, with the split of the `checkpoint` to resume, and makes tasks in `tokenize`.
-
-    `contents` describes what the settings only name: the data and the user's code. A resume reports changes.
-    """
+    """Reads the data when it is made, with the split of the `checkpoint` to resume, and makes tasks in `tokenize`."""
 
     prompts: Prompts
     _split_from: Checkpoint | None  # until its place in the data has been checked
@@ -47,10 +44,16 @@ class Inputs:
         self._eval_rows = eval_rows
         self._scene = episodes.columns_wanted
         self._wanted = [*wanted_columns(rewards), *episodes.columns_wanted]
+        self._read(checkpoint)
+        # After `_read`, which imports the generator and so makes its neighbours importable.
         self._code = digests_of_code(
             rewards, [config.episodes.env, *config.episodes.tools, config.curriculum.generator]
         )
-        self._read(checkpoint)
+
+    @property
+    def contents(self) -> dict[str, str]:
+        """Describes what the settings only name: the data and the user's code. A resume reports changes."""
+        return self._code | self._data
 
     def tokenize(self, make_tasks: Callable[[Table], list[Task]]) -> None:
         self._make_tasks = make_tasks
@@ -86,7 +89,7 @@ class Inputs:
         """Takes the split of a checkpoint that was not known at first. Says whether it made new tasks and a source."""
         saved = checkpoint.state.get("inputs", {}).get("split")
         ours = self.prompts.split.state_dict()
-        if checkpoint.path == self._followed or (saved and all(np.array_equal(saved[key], ours[key]) for key in ours)):
+        if checkpoint.path == self._followed or (saved and all(np.array_equal(saved[key], ours[key]) for key in saved)):
             return False
         self._read(checkpoint)
         self.tokenize(self._make_tasks)
@@ -109,13 +112,18 @@ class Inputs:
                 f"The checkpoint was made with {len(moves)} training prompts, and {gone} of them are gone. "
                 "Use the run's data. To train on other data, start a new run from its model."
             )
-        has_moved = list(moves.items()) != [(task.prompt_id, task.prompt_id) for task in self.tasks]
-        if moves and has_moved:
+        has_moved = bool(moves) and list(moves.items()) != [(task.prompt_id, task.prompt_id) for task in self.tasks]
+        if has_moved:
             assert isinstance(self.source, ShuffledTasks)
             state = state | {"source": self.source.carried_over(state["source"], moves)}
-        if (moves and has_moved) or self.contents_of(checkpoint) not in ({}, self.contents):
+        if has_moved or self._scores_differently(checkpoint):
             state = groups_to_score_again(state, moves)
         return state
+
+    def _scores_differently(self, checkpoint: Checkpoint) -> bool:
+        settings = self._config.model_dump(mode="json", include={"rewards", "reward_weights"})
+        has_other_settings = any(checkpoint.state["config"][name] != value for name, value in settings.items())
+        return has_other_settings or self.contents_of(checkpoint) not in ({}, self.contents)
 
     def _read(self, checkpoint: Checkpoint | None) -> None:
         split = self._split_of(checkpoint) if checkpoint else Split(self._scene)
@@ -123,8 +131,10 @@ class Inputs:
         self._followed = checkpoint and checkpoint.path
         self.prompts = Prompts(self._config, self._wanted, self._train_rows, self._eval_rows, split)
         training, *held_out = self.prompts.tables
-        self.contents = self._code | {"the training data": self._described(training)}
-        self.contents["the held-out set"] = self._described(held_out[0]) if held_out else "no rows"
+        self._data = {
+            "the training data": self._described(training),
+            "the held-out set": self._described(held_out[0]) if held_out else "no rows",
+        }
 
     def _split_of(self, checkpoint: Checkpoint) -> Split:
         if "inputs" not in checkpoint.state:

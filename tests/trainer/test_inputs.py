@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from grpo.cli import main
 from grpo.runtime.errors import UserError
+from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.resuming import groups_to_score_again
 from tests import tiny
 from tests.evaluation.commands import error, results, write_rows
@@ -148,6 +150,55 @@ def test_groups_that_wait_with_old_rewards_are_scored_again_from_their_own_token
     assert calls == [[[65], [66], [67], [68]]]
     assert [(row["prompt_id"], row["reward"]) for row in rollouts(tmp_path)] == [(1, 1.0)] * 4
     assert trainer.state.log_history[-1]["groups/dropped/stale"] == 1
+
+
+@pytest.mark.slow
+def test_an_asynchronous_run_trains_on_no_reward_from_before_a_change(tiny_model, tmp_path):
+    code = "def level(level, bonus=0, **_):\n    return [{} + bonus + one for one in level]\n"
+    (tmp_path / "reward.py").write_text(code.format(0))
+    reward = {"function": f"{tmp_path}/reward.py:level"}
+    data = {"path": write_rows(tmp_path / "rows.jsonl", questions(40))}
+    rollout = ROLLOUT | {"engine": "local", "ray": {"workers": 1, "gpus": 0}}
+    settings = {"rows": None, "data": data, "rollout": rollout, "resume": True}
+    checkpoints = RunFolder(tmp_path / "options").checkpoints
+    waiting = []
+
+    class StopWhenGroupsWait(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            groups = checkpoints.load(state.global_step)["scheduler"]["buffer"]["groups"]
+            waiting[:] = [group["prompt_id"] for group in groups if group["responses"]]
+            if len(waiting) > 1:
+                raise KeyboardInterrupt
+
+    arguments = {"callbacks": [StopWhenGroupsWait()]}
+    with pytest.raises(KeyboardInterrupt):
+        train(tiny_model, tmp_path / "options", [reward], arguments=arguments, max_steps=60, save_steps=1, **settings)
+    step = checkpoints.steps()[-1]
+    shutil.copytree(tmp_path / "options", tmp_path / "code")
+
+    def levels_after_a_resume(name, rewards, bonus):
+        train(tiny_model, tmp_path / name, rewards, max_steps=step + 2, **settings)
+        rows = [row for row in rollouts(tmp_path / name) if row["step"] > step]
+        levels = [int(prompt[1:]) for prompt in prompts_in(rows)]
+        assert [row["reward"] for row in rows] == [bonus + level for level in levels]
+        return set(levels)
+
+    assert levels_after_a_resume("options", [reward | {"options": {"bonus": 100}}], 100) >= set(waiting)
+    (tmp_path / "reward.py").write_text(code.format(200))
+    write_rows(tmp_path / "rows.jsonl", [row for row in questions(43)[::-1] if row["level"] != waiting[0]])
+    assert levels_after_a_resume("code", [reward], 200) >= set(waiting[1:])
+
+
+def test_a_fix_to_a_module_that_the_generator_imports(tiny_model, tmp_path):
+    (tmp_path / "words_to_fix.py").write_text("WORD = 'a'\n")
+    (tmp_path / "tasks.py").write_text("import words_to_fix\ndef task(seed, level):\n    return {'prompt': 'Q'}\n")
+    parameters = {"level": {"min_value": 0, "max_value": 1}}
+    curriculum = {"generator": f"{tmp_path}/tasks.py:task", "parameters": parameters}
+    for steps in (1, 2, 3):
+        if steps == 3:
+            (tmp_path / "words_to_fix.py").write_text("WORD = 'b'\n")
+        train(tiny_model, tmp_path / "run", rows=None, curriculum=curriculum, max_steps=steps, resume=True)
+    assert [step for step, setting in changes(tmp_path / "run") if setting.startswith("the code")] == [2]
 
 
 def test_a_streamed_file_that_has_grown_is_noticed(tiny_model, tmp_path):
