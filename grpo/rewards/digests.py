@@ -81,24 +81,32 @@ class _Reader:
                 self._read_library(name, path)
 
     def read_object(self, value: Any, home: str) -> None:
-        """`home` is the module whose functions are read one by one. Lists and dicts may be state, and are not read."""
+        """`home` is a module whose objects are read one by one, as the script's are.
+
+        Lists and dicts may be state, and are not read.
+        """
         if id(value) in self._objects:
             return
         self._objects[id(value)] = value
         if isinstance(value, partial):
             self._read_named({"function": value.func, "arguments": value.args, **value.keywords}, home)
-        elif _module_of(value) != home:
+        elif isinstance(value, property):
+            self.read_object(value.fget, home)
+        elif isinstance(value, staticmethod | classmethod):
+            self.read_object(value.__func__, home)
+        elif _module_of(value) not in (home, "__main__"):
             self.read_module(_module_of(value))
         elif inspect.ismethod(value):
             self._read_named({"function": value.__func__, "self": value.__self__}, home)
         elif inspect.isfunction(value):
             self._read_function(value, home)
         elif inspect.isclass(value):
-            self._read_named({name: item for name, item in vars(value).items() if callable(item)}, home)
+            own = {name: item for name, item in vars(value).items() if callable(item) or not name.startswith("__")}
+            self._read_named(own, home)
             for base in value.__bases__:
                 self.read_object(base, home)
         else:
-            self.read_object(type(value), home)
+            self._read_named({"class": type(value), **getattr(value, "__dict__", {})}, home)
         if wrapped := inspect.getattr_static(value, "__wrapped__", None):
             self.read_object(wrapped, home)
 
@@ -124,7 +132,7 @@ class _Reader:
     def _read_named(self, named: dict[str, Any], home: str) -> None:
         for name, value in named.items():
             if _is_constant(value):
-                self.digests.append(digest_of([name, value]))
+                self.digests.append(digest_of([name, _stable(value)]))
             else:
                 self.read_object(value, home)
 
@@ -194,5 +202,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def _stable(constant: Any) -> Any:
-    """The order of a set differs from process to process."""
+    """As it prints whole, and alike in every process: a pattern's text is cut, and a set's order differs."""
+    if isinstance(constant, re.Pattern):
+        return constant.pattern, constant.flags
     return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant

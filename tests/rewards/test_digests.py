@@ -82,6 +82,51 @@ def test_of_a_script_only_what_the_reward_refers_to_counts(old, new, counts):
     assert (digest_of_code(reward_of(SCRIPT)) != digest_of_code(reward_of(SCRIPT.replace(old, new)))) == counts
 
 
+GRADER = f"""
+import re
+
+class Grader:
+    LIMIT = 1
+    PATTERN = re.compile("{"a" * 300}2")
+
+    def __init__(self, bonus):
+        self.bonus = bonus
+
+    @staticmethod
+    def static():
+        return 3
+
+    @classmethod
+    def of_the_class(cls):
+        return 4
+
+    @property
+    def computed(self):
+        return 5
+
+    def __call__(self, **_):
+        return self.LIMIT, self.PATTERN, self.static(), self.of_the_class(), self.computed, self.bonus
+
+reward = Grader(6)
+"""
+
+
+@pytest.mark.parametrize("number", "123456")
+def test_every_part_of_an_object_counts(number):
+    digests = [digest_of_code(reward_of(script)) for script in (GRADER, GRADER, GRADER.replace(number, "7"))]
+    assert digests[0] == digests[1] != digests[2]
+
+
+def wrapped(function):
+    return lambda **arguments: function(**arguments)
+
+
+def test_a_scripts_function_counts_inside_a_modules_wrapper():
+    scripts = (SCRIPT, SCRIPT, SCRIPT.replace("LIMIT = 3", "LIMIT = 4"))
+    digests = [digest_of_code(wrapped(reward_of(script))) for script in scripts]
+    assert digests[0] == digests[1] != digests[2]
+
+
 def test_a_partials_keywords_count():
     digests = [digest_of_code(partial(reward_of(SCRIPT), bonus=bonus)) for bonus in (1, 1, 2)]
     assert digests[0] == digests[1] != digests[2]
