@@ -6,6 +6,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from grpo.data.cells import BadRow, are_messages, is_blank
 from grpo.data.rows import column_key
 
@@ -25,7 +27,9 @@ _MAX_PYTHON_CHARACTERS = 1_000_000  # its parser takes hundreds of bytes for eac
 
 
 def unpacked(cell: Any) -> Any:
-    """The messages that a string holds, as JSON or as Python prints them. Any other cell is given back as it is."""
+    """The messages in an array, or in a string as JSON or as Python prints them. Any other cell stays as it is."""
+    if isinstance(cell, np.ndarray):  # as pandas gives Parquet's lists
+        return cell.tolist()
     if not isinstance(cell, str) or not _OBJECTS.match(cell) or not ("role" in cell or "from" in cell):
         return cell
     value = _parsed(cell.strip())
@@ -79,7 +83,7 @@ def _with_text(turn: dict[str, Any]) -> dict[str, Any]:
     content = turn["content"]
     if content is None or isinstance(content, str):
         return turn
-    parts = list(content) if isinstance(content, list | tuple) else [content]
+    parts = list(content) if isinstance(content, list | tuple | np.ndarray) else [content]
     if column_key(str(turn["role"])) == "tool" and not any(map(_is_part, parts)):
         return turn  # a tool's result, which the template writes as JSON
     if isinstance(content, int | float) and content == content:  # NaN is pandas' empty

@@ -4,6 +4,7 @@ import csv
 import json
 
 import datasets
+import pandas
 import pytest
 from PIL import Image
 
@@ -136,3 +137,9 @@ def test_an_image_column_that_is_empty_or_asked_for_is_no_fault():
 def test_images_in_a_parquet_file_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"row 1: .*not see the column 'image'"):
         table_of([{"prompt": "q", "image": Image.new("L", (1, 1))}], "parquet", tmp_path)
+
+
+def test_rows_that_pandas_read_from_parquet(tmp_path):
+    datasets.Dataset.from_list([{"prompt": [user(PARTS), user(PARTS[:1])]}]).to_parquet(tmp_path / "rows.parquet")
+    rows = pandas.read_parquet(tmp_path / "rows.parquet").to_dict("records")
+    assert seen(table_of(rows)) == ["user: is ice cold;user: is ice;"]
