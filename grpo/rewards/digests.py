@@ -27,6 +27,15 @@ def digest_of_code(function: Any, source: str | None = None) -> str:
 
     Of a function from Python only what it refers to counts, since the script around it also holds the run's settings.
     """
+    return digest_of(sorted(_read(function, source).digests))
+
+
+def packages_imported(function: Any, source: str) -> set[str]:
+    """The top-level packages that the user's code behind `source` imports."""
+    return _read(function, source).packages
+
+
+def _read(function: Any, source: str | None) -> "_Reader":
     reader = _Reader()
     location = (source or "").rpartition(":")[0]
     if location.endswith(".py"):
@@ -38,7 +47,7 @@ def digest_of_code(function: Any, source: str | None = None) -> str:
         reader.read_object(function, _module_of(function))
     if location:
         reader.read_loaded(function)
-    return digest_of(sorted(reader.digests))
+    return reader
 
 
 class _Reader:
@@ -46,6 +55,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self.digests: list[str] = []
+        self.packages: set[str] = set()
         self.own_package: str | None = None  # followed even if it is installed
         self._files: set[Path] = set()
         self._objects: dict[int, Any] = {}
@@ -73,6 +83,7 @@ class _Reader:
     def read_module(self, name: str) -> None:
         if not name or name == "__main__":
             return
+        self.packages.add(name.partition(".")[0])
         for module, path in _files_along(name):
             is_own = f"{module}.".startswith(f"{self.own_package}.")
             if path.suffix == ".py" and (is_own or not _is_library(path)):

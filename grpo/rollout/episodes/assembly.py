@@ -12,6 +12,7 @@ from grpo.data.config import DataConfig
 from grpo.data.prompts import make_tasks
 from grpo.data.tables import Table, is_prefilled
 from grpo.envs.config import EpisodesConfig
+from grpo.rewards.digests import packages_imported
 from grpo.rewards.functions import call_imported, find_function
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.engine import Engine
@@ -26,6 +27,9 @@ from grpo.rollout.worker import Rollouts, RolloutWorker
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.records import Task
 
+# Their timeouts raise on any thread but the main one, which inside a `try` would pass for a wrong answer.
+_USERS_OF_SIGNALS = {"signal", "math_verify", "timeout_decorator"}
+
 
 class Episodes:
     """False where a response is one turn. `env_factory` and `tools` are given from Python, in place of the settings."""
@@ -33,12 +37,15 @@ class Episodes:
     def __init__(self, config: EpisodesConfig, env_factory: Any = None, tools: Sequence[Any] | None = None) -> None:
         self._config = config
         self._factory = env_factory
-        self._is_env_in_thread = bool(env_factory) and not config.processes
         self._results_as_text = False
         self._prepared: Any = None
         self._variables: dict[str, Any] = {}
+        needs_calling_thread = bool(env_factory)
         if config.env and not env_factory:
-            self._factory = partial(call_imported, config.env, find_function(config.env, "episodes.env")[1])
+            factory, code = find_function(config.env, "episodes.env")
+            self._factory = partial(call_imported, config.env, code)
+            needs_calling_thread = not _USERS_OF_SIGNALS.isdisjoint(packages_imported(factory, config.env))
+        self._is_env_in_thread = needs_calling_thread and not config.processes
         found = list(map(_find_tool, tools or config.tools))
         self.schemas = [_schema(tool.function) for tool in found]
         self._tools = {schema["function"]["name"]: tool for schema, tool in zip(self.schemas, found, strict=True)}

@@ -151,6 +151,25 @@ class Ledger(Chatter):
         self.closes += 1
 
 
+def test_an_environment_in_a_config_can_grade_with_math_verify(tiny_model, tmp_path):
+    (tmp_path / "quiz.py").write_text("""
+from math_verify import parse, verify
+
+class Quiz:
+    def __init__(self, scenario, seed): ...
+    def reset(self, seed=None): ...
+    def close(self): ...
+
+    def step(self, reply):
+        try:
+            return "", float(verify(parse("1/2"), parse("0.5"))), True, {}
+        except Exception:
+            return "", 0.0, True, {}
+""")
+    train(tiny_model, tmp_path / "run", RETURN, **BY_DEFAULT | settings(env=f"{tmp_path}/quiz.py:Quiz", pool_size=3))
+    assert [row["reward"] for row in rollouts(tmp_path / "run")] == [1] * EPISODES
+
+
 def test_an_environment_from_python_runs_on_the_calling_thread_and_is_closed_after_an_interrupt(tiny_model, tmp_path):
     made = []
 
