@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from grpo.rollout.config import VllmConfig
+from grpo.runtime.numbers import counted
 from grpo.trainer.config import GRPOConfig
 from grpo.trainer.launcher import launcher_precision
 
@@ -11,7 +12,7 @@ from grpo.trainer.launcher import launcher_precision
 def summary(facts: Mapping[str, Any], model: str) -> str:
     device = facts["device"]
     if device == "cpu":
-        device += f" with {_counted(facts['cpu_threads'], 'thread')}"
+        device += f" with {counted(facts['cpu_threads'], 'thread')}"
     path = "fast path" if facts["fast_path"] else "plain path"
     return (
         f"Training {'an adapter on' if facts['adapter'] else 'all weights of'} {model or 'the model'} "
@@ -39,7 +40,7 @@ def overridden_settings(config: GRPOConfig, facts: Mapping[str, Any]) -> Iterato
 
 
 def _ranks(facts: Mapping[str, Any]) -> str:
-    ranks = _counted(facts["world_size"], "rank")
+    ranks = counted(facts["world_size"], "rank")
     if facts["zero_stage"]:
         return f"{ranks} under ZeRO-{facts['zero_stage']}"
     return f"{ranks} under DDP" if facts["world_size"] > 1 else ranks
@@ -52,7 +53,3 @@ def _engine(facts: Mapping[str, Any]) -> str:
     if facts["delivery"]:
         engine += f", {facts['delivery']} delivery, staleness up to {facts['max_staleness']}"
     return engine
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
