@@ -5,7 +5,7 @@ from typing import Any
 
 from grpo.data.rows import Row, column_key
 
-_IMAGE_COLUMNS = ("image", "images")
+_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 
 
 class BadRow(ValueError):
@@ -27,15 +27,15 @@ def is_blank(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and cell != cell)
 
 
-def check_no_images(row: Row, wanted: Collection[str]) -> None:
-    """Refuses an image that nothing would look at. `wanted` are the columns that are asked for by name."""
+def check_no_media(row: Row, wanted: Collection[str]) -> None:
+    """Refuses an image, video or sound that nothing would look at. `wanted` are the columns that are asked for by name."""
     for column, cell in row.items():
         key = column_key(str(column))
-        if key not in _IMAGE_COLUMNS or key in map(column_key, wanted):
+        if key not in _MEDIA_COLUMNS or key in map(column_key, wanted):
             continue
         if not is_blank(cell) and str(cell) != "[]":  # as a table writes an empty list
             raise BadRow(
-                f"the model would not see the column {column!r}, since images are not supported. Remove the column; "
+                f"the model would not see the column {column!r}, since only text is supported. Remove the column; "
                 "or, if it is only for a reward or an environment, name it as a parameter there"
             )
 

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from grpo.data.cells import BadRow, check_no_images, is_blank
+from grpo.data.cells import BadRow, check_no_media, is_blank
 from grpo.data.config import PreferenceConfig
 from grpo.data.conversations import as_prompt_or_response, split_prompt
 from grpo.data.folders import files_in, is_readable, splits_named, was_saved_to_disk, without_suffixes
@@ -66,7 +66,7 @@ def _examples(
     for number, (place, row) in enumerate(rows):
         prompt_columns = layout.prompt or prompt_columns_in([name for name in row if not is_blank(row[name])])
         try:
-            check_no_images(row, wanted)
+            check_no_media(row, wanted)
             responses, truth = layout.read(row)
             if len(responses) > MAX_CANDIDATES:
                 raise BadRow(f"it has more than the limit of {MAX_CANDIDATES:,} responses")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grpo.data.cells import BadRow, are_messages, check_no_images, check_text
+from grpo.data.cells import BadRow, are_messages, check_no_media, check_text
 from grpo.data.config import DataConfig
 from grpo.data.messages import is_sharegpt, standardized, unpacked
 from grpo.data.rows import CONVERSATIONS, MAX_COLUMNS, Row, column_key, missing_column, too_many_columns
@@ -60,7 +60,7 @@ def checked_table(name: str, placed: Placed, config: DataConfig, wanted: Collect
     columns: dict[str, None] = {}
     for place, row in tidied(name, placed, [CONVERSATIONS, *wanted, prompt_column]):
         try:
-            check_no_images(row, named)  # before the other rows' images are decoded
+            check_no_media(row, named)  # before the other rows' images are decoded
         except BadRow as error:
             raise UserError(f"{name}, {place}: {error}.") from None
         rows.append(row)

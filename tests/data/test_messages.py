@@ -134,6 +134,12 @@ def test_an_image_column_that_is_empty_or_asked_for_is_no_fault():
     assert table_of([{"prompt": "q", "image": "python:3"}], wanted=["image"]).rows[0]["image"] == "python:3"
 
 
+@pytest.mark.parametrize("column", ["videos", "audio"])
+def test_a_column_of_other_media_is_refused(column):
+    with pytest.raises(UserError, match=f"not see the column '{column}'"):
+        table_of([{"prompt": "q", column: ["clip.mp4"]}])
+
+
 def test_images_in_a_parquet_file_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"row 1: .*not see the column 'image'"):
         table_of([{"prompt": "q", "image": Image.new("L", (1, 1))}], "parquet", tmp_path)
