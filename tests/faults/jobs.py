@@ -54,8 +54,11 @@ class Job:
 
 
 class GRPO(Job):
+    start_up = "Loading PyTorch and transformers..."
+
     def __init__(self, folder, model, steps, ranks=1, **settings):
-        own = {"max_steps": steps, "eval_steps": 3, "data": {"eval_path": "rows.json", "eval_size": 1}}
+        (folder / "held_out.json").write_text(json.dumps([{"prompt": "A held-out question"}]))
+        own = {"max_steps": steps, "eval_steps": 3, "data": {"eval_path": "held_out.json"}}
         _, *words = make_project(folder, model, cpu_threads=1, **merge(own, settings))
         super().__init__(folder, ["train", *words], steps, ranks)
 
@@ -70,6 +73,8 @@ class GRPO(Job):
 
 class SAC(Job):
     """Its episodes begin anew at a resume, so it is checked by its counts."""
+
+    start_up = "Loading PyTorch and the environment..."
 
     def __init__(self, folder, steps):
         algorithm = {"learning_starts": 1, "batch_size": 8, "actor_hidden_dims": [16], "critic_hidden_dims": [16]}

@@ -63,7 +63,8 @@ def test_a_second_process_is_refused_before_it_loads_and_the_first_goes_on(job):
     before = contents(job.run)
     for resume in ("true", "false"):
         status, printed = job.attempt("--resume", resume)
-        assert (status, printed) == (2, "error: Another process is using run. Wait, or choose another output_dir.")
+        assert status == 2
+        assert printed == f"{job.start_up} error: Another process is using run. Wait, or choose another output_dir."
     assert contents(job.run) == before
     (job.folder / "paused").unlink()
     assert first.end()[0] == 0
@@ -75,7 +76,8 @@ def test_a_changed_setting_is_refused_or_else_said_and_recorded(job):
     job.attempt(f"--{rate}", 0.01, fault=Kill(SAVING_6, file_operations=0))
     before = contents(job.run)
     status, printed = job.attempt("--seed", 1)
-    assert (status, printed) == (2, "error: seed = 1, but the run being resumed has 0. It cannot change.")
+    assert status == 2
+    assert printed == f"{job.start_up} error: seed = 1, but the run being resumed has 0. It cannot change."
     assert contents(job.run) == before
 
     job.attempt(f"--{rate}", 0.03, fault=Kill(SAVING_6, file_operations=0))  # none of its steps is kept
