@@ -28,7 +28,7 @@ def is_blank(cell: Any) -> bool:
 
 
 def check_no_media(row: Row, wanted: Collection[str]) -> None:
-    """Refuses an image, video or sound that nothing would look at. `wanted` are the columns that are asked for by name."""
+    """Refuses media that nothing would look at. `wanted` are the columns that are asked for by name."""
     for column, cell in row.items():
         key = column_key(str(column))
         if key not in _MEDIA_COLUMNS or key in map(column_key, wanted):
