@@ -102,12 +102,13 @@ def _stop(run: int, answers: int) -> None:
     _send_signal(run, signal.SIGTERM)
     if os.environ.get("RANK", "0") == "0":
         say(f"The launcher is not waiting. Process {run} goes on until it has saved and stopped.")
-    while True:
+    last_answer = time.monotonic()
+    while time.monotonic() - last_answer < _SECONDS_OF_SILENCE:
         _send_signal(run, _PING)
-        if not select.select([answers], [], [], _SECONDS_OF_SILENCE)[0]:
-            break
-        os.read(answers, 1024)
         time.sleep(_SECONDS_BETWEEN_CHECKS)
+        if select.select([answers], [], [], 0)[0]:
+            os.read(answers, 1024)
+            last_answer = time.monotonic()
     _send_signal(run, signal.SIGKILL)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
 from functools import cache, partial
 from itertools import count
-from queue import PriorityQueue
+from queue import Empty, PriorityQueue
 from typing import Any, TypeVar
 
 from grpo.runtime.user_code import call_guarded
@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 _FIRST = 0
 _LAST = 1
+# Of two signals that come together, another thread may take both. Python's handlers then wait for this one to wake.
+_SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
 _this_thread = threading.local()  # on a BackgroundLoop's own thread, `owner` is that BackgroundLoop
 
 
@@ -53,7 +55,10 @@ class BackgroundLoop(Executor):
         result = self.start(coroutine)
         result.add_done_callback(lambda _: self.submit(lambda: None))  # to end the wait for a job
         while not result.done():
-            *_, future, work = self._jobs.get()
+            try:
+                *_, future, work = self._jobs.get(timeout=_SECONDS_BETWEEN_SIGNAL_CHECKS)
+            except Empty:
+                continue
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(work())
