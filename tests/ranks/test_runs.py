@@ -127,10 +127,10 @@ import itertools, os, sys
 from grpo.cli import main
 from grpo.models.policy import Policy
 forward, passes = Policy.forward, itertools.count()
-def faulty(*arguments):
+def faulty(*arguments, **keywords):
     if os.environ["RANK"] == "{rank}" and os.path.exists("run/rollouts/step-000002.jsonl"):
         raise MemoryError("this card is full")
-    return forward(*arguments)
+    return forward(*arguments, **keywords)
 Policy.forward = faulty
 sys.exit(main(["train", *sys.argv[1:]]))
 """)
