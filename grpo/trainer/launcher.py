@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType, InitProcessGroupKwargs
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from grpo.models.hardware import Precision
 from grpo.runtime.errors import UserError
@@ -51,6 +52,7 @@ def join_ranks(config: GRPOConfig) -> tuple[Accelerator, Ranks]:
         DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True),
     ]
     accelerator = Accelerator(mixed_precision="no", cpu=on_cpu and not wants_zero, kwargs_handlers=handlers)
+    unset_hf_deepspeed_config()  # or under ZeRO-3, building any model would shard it, and wait for the other ranks
     if accelerator.num_processes != world_size:
         raise UserError(f"WORLD_SIZE is {world_size}, and Accelerate counts {accelerator.num_processes} processes.")
     if wants_zero != (accelerator.distributed_type == DistributedType.DEEPSPEED):

@@ -17,7 +17,6 @@ from accelerate import Accelerator
 from deepspeed import utils as fragments
 from torch import Tensor
 from torch.distributed import distributed_c10d
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model
@@ -43,7 +42,6 @@ def before_joining() -> None:
 
 def configure(accelerator: Accelerator, config: GRPOConfig, precision: str) -> int:
     """Completes the launcher's DeepSpeed settings with the run's, and returns the stage."""
-    unset_hf_deepspeed_config()  # or every model loaded from now on would be sharded
     plugin = accelerator.state.deepspeed_plugin
     settings, stage = plugin.deepspeed_config, plugin.zero_stage
     as_launched = vars(plugin).setdefault("as_launched", copy.deepcopy(settings))  # a second trainer starts afresh
