@@ -8,6 +8,8 @@ from grpo.runtime.console import say_loading
 _IDLE_NOTICES = {
     # PEFT imports bitsandbytes for any adapter, and training never uses this kernel.
     "bitsandbytes.backends.cpu.ops": ("Failed to load CPU gemm_4bit_forward",),
+    # Accelerate imports DeepSpeed to save any model, and a run names its own device.
+    "DeepSpeed": ("Setting accelerator to CPU",),
 }
 
 

@@ -1,7 +1,10 @@
 """What the console says of a run."""
 
 import logging
+import os
 import re
+import subprocess
+import sys
 
 from grpo import GRPOConfig
 from grpo.cli.libraries import load_libraries
@@ -53,3 +56,10 @@ def test_a_command_drops_only_the_notices_that_tell_nothing(caplog):
     logger.warning("Failed to load CPU gemm_4bit_forward from kernels-community: %s.", "untrusted")
     logger.warning("Something else is wrong.")
     assert caplog.messages == ["Something else is wrong."]
+
+
+def test_a_command_drops_the_notice_that_deepspeed_gives_on_import():
+    script = "from grpo.cli.libraries import load_libraries; load_libraries(); import deepspeed"
+    without_gpus = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=without_gpus, text=True)
+    assert "Setting accelerator" not in printed
