@@ -30,7 +30,7 @@ STAGES: dict[str, tuple[list[str], int, list[str]]] = {
     "trl": (["trl"], 480, []),
     "grpo-vllm": (["gpu", "vllm"], 150, []),
     "trl-vllm": (["gpu", "vllm", "trl"], 150, []),
-    "vllm-tests": (["gpu", "vllm", "pytest"], 150, ["tests/rollout/vllm/test_managed.py", "-k", "gpu"]),
+    "vllm-tests": (["gpu", "vllm", "pytest"], 150, ["tests/rollout/engines/vllm/test_managed.py", "-k", "gpu"]),
     "deepspeed-tests": (["gpu", "deepspeed", "pytest"], 150, ["tests/ranks/test_gradients.py", "-k", "zero"]),
 }
 

@@ -17,8 +17,8 @@ from grpo.models.hardware import DTYPES, best_precision
 from grpo.models.packing import pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
-from grpo.rollout.engine import Request, Sampling
-from grpo.rollout.local.decoding import Decoding
+from grpo.rollout.engines.interface import Request, Sampling
+from grpo.rollout.engines.local.decoding import Decoding
 
 ROWS = 32
 PROMPT_TOKENS = 64

@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 
 from grpo.buffer import DetachedReplayBuffer, GroupAwareReplayBuffer, GroupBufferEntry
+from grpo.records import Response
 from grpo.runtime import cluster
-from grpo.runtime.records import Response
 
 PRODUCERS, GROUPS_EACH, GROUPS_PER_BATCH = 4, 1000, 8
 PROMPTS, GROUP_SIZE, PROMPT_LENGTH, LONGEST = 512, 16, 500, 16_000

@@ -13,10 +13,10 @@ import numpy as np
 
 from grpo.buffer import GroupAwareReplayBuffer
 from grpo.curriculum.sources import ShuffledTasks
-from grpo.rollout.engine import Generation, Request, Sampling
+from grpo.records import Task
+from grpo.rollout.engines.interface import Generation, Request, Sampling
 from grpo.rollout.scheduler import Scheduler
 from grpo.rollout.worker import RolloutWorker
-from grpo.runtime.records import Task
 
 PROMPTS_PER_STEP, GROUP_SIZE, PROMPT_LENGTH = 32, 8, 256
 MEDIAN_LENGTH, LONGEST = 600, 8192

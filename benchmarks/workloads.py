@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset, load_dataset
 
-from grpo.runtime.records import Response
+from grpo.records import Response
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS_PER_STEP = 4

@@ -14,11 +14,11 @@ import torch
 from grpo.models.loading import inspect_model
 from grpo.models.weights import Weights
 from grpo.rollout.config import RolloutConfig
-from grpo.rollout.delivery import scratch_folder
-from grpo.rollout.engine import Request, Sampling
-from grpo.rollout.vllm.assembly import make_engine
-from grpo.rollout.vllm.hosts import Managed, serve_command, serve_environment
-from grpo.rollout.vllm.plan import plan_servers
+from grpo.rollout.engines.delivery import scratch_folder
+from grpo.rollout.engines.interface import Request, Sampling
+from grpo.rollout.engines.vllm.hosts import Managed, serve_command, serve_environment
+from grpo.rollout.engines.vllm.opening import make_engine
+from grpo.rollout.engines.vllm.plan import plan_servers
 from grpo.runtime.config import merge
 from grpo.runtime.event_loop import BackgroundLoop
 from tests import tiny

@@ -15,7 +15,7 @@ from grpo.models.hardware import DTYPES
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model
-from grpo.runtime.records import Response
+from grpo.records import Response
 
 VOCABULARY = 260
 BOS, EOS, PAD, END_OF_TURN = 256, 257, 258, 259

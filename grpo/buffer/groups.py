@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from grpo.buffer.advantages import group_advantages
-from grpo.runtime.records import Response
+from grpo.records import Response
 
 _DROP_REASONS = ("overflow", "stale", "expired", "unscored", "filtered")
 

@@ -40,7 +40,7 @@ class Loop:
         seed = derive_seed(torch.initial_seed(), "curriculum", ranks.rank)
         self.source = Collectors(env, config, seed) if config.collectors.count else Envs(env, config, device, seed)
         layout, self._ranks = self.source.layout, ranks
-        if len(set(counts := ranks.everyones(layout.num_envs))) > 1:
+        if len(set(counts := ranks.all_gather(layout.num_envs))) > 1:
             raise UserError(f"Every rank needs as many environments, to update in step. They have {counts}.")
         place = {"global_rank": ranks.rank, "local_rank": ranks.rank % ranks.local_count, "world_size": ranks.count}
         options = config.algorithm.model_dump() | layout.options
@@ -144,7 +144,7 @@ class Loop:
             failure = error
             report = f"Rank {self._ranks.rank} failed.\n{traceback.format_exc().rstrip()}"
         self._collection_time = time.perf_counter() - began
-        reports = [RunError(report) for report in self._ranks.everyones(report) if report]
+        reports = [RunError(report) for report in self._ranks.all_gather(report) if report]
         return failure or next(iter(reports), None)
 
     def _learn(self) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 from grpo.curriculum.sources import Moves, ShuffledTasks
 from grpo.data.mixtures import next_set
 from grpo.data.tables import Part
+from grpo.records import Task
 from grpo.runtime.errors import UserError
-from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 
 

@@ -11,8 +11,8 @@ from grpo.curriculum.learnability import learnability, success_rate, widened
 from grpo.curriculum.sources import Moves, ShuffledTasks
 from grpo.curriculum.space import Parameters, Space, as_number
 from grpo.curriculum.stream import Outcome, TaskStream
+from grpo.records import Task
 from grpo.runtime.errors import UserError
-from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 
 MAX_HELD_OUT_IN_A_ROW = 1000

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from grpo.curriculum.stream import Outcome
+from grpo.records import Task
 from grpo.runtime.errors import UserError
-from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 
 # For each task that a checkpoint had, in order: its prompt id then, and now. None if its row is gone.

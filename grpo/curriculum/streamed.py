@@ -8,9 +8,9 @@ from typing import Any
 
 from grpo.data.rows import Row
 from grpo.data.streams import Stream
+from grpo.records import Task
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
-from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 
 MAX_TOO_LONG_IN_A_ROW = 10_000

@@ -8,7 +8,7 @@ from typing import Any
 from grpo.data.cells import BadRow, are_messages, check_text
 from grpo.data.messages import standardized, unpacked
 from grpo.data.rows import column_key
-from grpo.runtime.records import Prompt
+from grpo.records import Prompt
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 

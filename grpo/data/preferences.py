@@ -15,8 +15,8 @@ from grpo.data.layouts import Layout, find_layout, is_conversation, known_column
 from grpo.data.prompts import with_lead
 from grpo.data.rows import Row
 from grpo.data.sources import read_rows, tidied
+from grpo.records import Prompt
 from grpo.runtime.errors import UserError
-from grpo.runtime.records import Prompt
 
 MAX_CANDIDATES = 1024
 

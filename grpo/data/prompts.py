@@ -11,9 +11,9 @@ from grpo.data.config import DataConfig
 from grpo.data.mistakes import check_escapes, check_not_templated
 from grpo.data.tables import Table, is_prefilled
 from grpo.data.tags import completion_prefix
+from grpo.records import Prompt, Task
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
-from grpo.runtime.records import Prompt, Task
 
 _ROWS_PER_BATCH = 1024
 _CHARACTERS_PER_BATCH = 1_000_000

@@ -18,13 +18,13 @@ from grpo.evaluation.folder import RESPONSES, EvaluationFolder, digest, digest_o
 from grpo.evaluation.runs import open_prompts, run_of
 from grpo.evaluation.sampling import Subject, read_groups
 from grpo.models.loading import load_tokenizer
+from grpo.records import Prompt
 from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rewards.text import as_messages, as_text
-from grpo.rollout.episodes.assembly import Episodes
+from grpo.rollout.agents.plan import Episodes
 from grpo.runtime.config import read_yaml, validate
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
-from grpo.runtime.records import Prompt
 from grpo.runtime.run_folder import RunFolder
 
 _KEYS_OF_A_RESPONSE = {"prompt_id", "prompt", "completion", "completion_ids"}

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from grpo.rollout.engine import Sampling
+from grpo.records import Response, Task
+from grpo.rollout.engines.interface import Sampling
 from grpo.rollout.worker import Rollouts
-from grpo.runtime.records import Response, Task
 from grpo.runtime.seeds import derive_seed
 
 

@@ -22,7 +22,7 @@ from grpo.evaluation.runs import count_trained_on, open_prompts, prompted_as_tra
 from grpo.evaluation.sampling import Subject, read_groups
 from grpo.evaluation.statistics import doublings, mean_and_interval, pass_at_k, share_interval
 from grpo.rewards.functions import resolve_rewards, wanted_columns
-from grpo.rollout.episodes.assembly import Episodes
+from grpo.rollout.agents.plan import Episodes
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import RunError, UserError
 

@@ -27,20 +27,20 @@ from grpo.models.hardware import best_precision
 from grpo.models.loading import stop_token_ids
 from grpo.models.parity import choose_path
 from grpo.models.weights import Weights
+from grpo.records import Response, Task
 from grpo.rewards.functions import Reward
 from grpo.rewards.scorer import Scorer
-from grpo.rollout.delivery import scratch_folder
-from grpo.rollout.engine import Engine, Sampling
-from grpo.rollout.episodes.assembly import Episodes
-from grpo.rollout.local.decoding import Decoding
-from grpo.rollout.local.engine import LocalEngine
-from grpo.rollout.vllm.assembly import make_engine
-from grpo.rollout.vllm.inspection import check_attached
-from grpo.rollout.vllm.plan import plan_servers
+from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.engines.delivery import scratch_folder
+from grpo.rollout.engines.interface import Engine, Sampling
+from grpo.rollout.engines.local.decoding import Decoding
+from grpo.rollout.engines.local.engine import LocalEngine
+from grpo.rollout.engines.vllm.inspection import check_attached
+from grpo.rollout.engines.vllm.opening import make_engine
+from grpo.rollout.engines.vllm.plan import plan_servers
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.console import say
 from grpo.runtime.event_loop import BackgroundLoop
-from grpo.runtime.records import Response, Task
 
 # What rewards get as `trainer_state`: the end of a run, for those that follow a schedule.
 STATE = SimpleNamespace(**vars(TrainerState(global_step=1, max_steps=1)))

@@ -8,7 +8,7 @@ from heapq import heappop, heappush
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo.runtime.records import Ids, Response
+from grpo.records import Ids, Response
 
 
 @dataclass(frozen=True, eq=False)

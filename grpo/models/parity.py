@@ -15,8 +15,8 @@ from grpo.models.kernels import Kernels
 from grpo.models.memory import is_out_of_memory
 from grpo.models.packing import MicroBatch, pack
 from grpo.models.policy import Policy
+from grpo.records import Response
 from grpo.runtime.errors import RunError, brief
-from grpo.runtime.records import Response
 
 _TOLERANCE = 2e-4  # the mean error allowed in fp32 log-probs, as a share of their spread
 _SHORTEST_PROBE = 48

@@ -25,7 +25,7 @@ from grpo.models.rope import rope_switch
 from grpo.models.scores import Scores, Scoring, joined
 from grpo.models.transfers import upload
 from grpo.models.truncation import Truncation
-from grpo.runtime.records import Ids, Response
+from grpo.records import Ids, Response
 
 
 class Policy(torch.nn.Module):

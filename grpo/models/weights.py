@@ -14,8 +14,8 @@ from torch import Tensor
 
 from grpo.models.packing import pack
 from grpo.models.policy import Policy
+from grpo.records import Response
 from grpo.runtime.errors import RunError
-from grpo.runtime.records import Response
 
 Named = dict[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
@@ -30,6 +30,11 @@ class Weights:
         self.policy = policy
         self.trained: Named = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
         self.frozen: Named = {name: weight for name, weight in policy.named_parameters() if not weight.requires_grad}
+
+    @property
+    def optimizer_bytes_to_come(self) -> int:
+        """Device memory that training has yet to take, and will then keep."""
+        return 0
 
     def gather(self, weights: Mapping[str, Tensor]) -> Named:
         """The values of some of the policy's parameters and buffers, under any names."""
@@ -55,12 +60,12 @@ class Weights:
         """Gives back what torch has cached, for a server on the same GPU."""
         torch.cuda.empty_cache()
 
-    def hollow_policy(self) -> Policy:
+    def empty_policy(self) -> Policy:
         """A copy on the host whose parameters are empty. It is small, and can be pickled."""
-        return hollow_copy(self.policy)
+        return empty_copy(self.policy)
 
 
-def hollow_copy(policy: Policy) -> Policy:
+def empty_copy(policy: Policy) -> Policy:
     stand_ins: dict[int, Any] = {id(buffer): buffer.to("cpu", copy=True) for buffer in policy.buffers()}
     for weight in policy.parameters():
         stand_ins[id(weight)] = torch.nn.Parameter(torch.empty(0, dtype=weight.dtype), weight.requires_grad)

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from grpo.records import Prompt
 from grpo.rewards.service import Arguments
 from grpo.rewards.text import as_messages
-from grpo.runtime.records import Prompt
 
 
 @dataclass(frozen=True)

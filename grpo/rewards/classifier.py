@@ -11,12 +11,12 @@ import torch
 
 from grpo.models.classifier import Classifier, Encoding, inspect_classifier
 from grpo.models.hardware import best_precision
+from grpo.records import Prompt
 from grpo.rewards.classifier_inputs import ClassifierInputs
 from grpo.rewards.config import ClassifierConfig
 from grpo.rewards.service import Arguments, Outcome, Service
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
-from grpo.runtime.records import Prompt
 
 
 class ClassifierReward(Service):

@@ -4,8 +4,8 @@ from typing import Any
 
 from grpo.models.classifier import Encoding
 from grpo.models.quoting import BREAK, Quoter
+from grpo.records import Prompt
 from grpo.rewards.text import as_messages, as_text
-from grpo.runtime.records import Prompt
 
 
 class ClassifierInputs:

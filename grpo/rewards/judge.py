@@ -14,6 +14,7 @@ from typing import Any
 
 import aiohttp
 
+from grpo.records import Prompt
 from grpo.rewards.config import JudgeConfig
 from grpo.rewards.service import Arguments, Outcome, Service
 from grpo.rewards.text import as_logged, as_messages
@@ -21,7 +22,6 @@ from grpo.runtime.console import say
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.proxies import proxy_for
-from grpo.runtime.records import Prompt
 from grpo.runtime.replies import read_reply
 from grpo.runtime.secrets import redact
 

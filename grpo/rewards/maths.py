@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from grpo.records import Prompt
 from grpo.rewards.answers.extraction import Passage, expected_passage, final_formula, final_passage, is_verbatim
 from grpo.rewards.answers.structures import is_right
 from grpo.rewards.answers.values import Question
 from grpo.rewards.answers.words import gives_option, gives_words, is_option, is_words, lacks_label
 from grpo.rewards.text import as_messages, as_text
-from grpo.runtime.records import Prompt
 
 _VERL_COLUMN = "reward_model"
 _VERL_KEY = "ground_truth"

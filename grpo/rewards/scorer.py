@@ -12,6 +12,7 @@ from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
+from grpo.records import Response, Task
 from grpo.rewards.arguments import GroupArguments, call_arguments
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.functions import Reward
@@ -22,7 +23,6 @@ from grpo.runtime.console import say, warn
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.event_loop import on_calling_thread
 from grpo.runtime.phases import phase
-from grpo.runtime.records import Response, Task
 
 MAX_FAILURES_IN_A_ROW = 16
 

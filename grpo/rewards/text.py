@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from grpo.data.tags import first_tag
-from grpo.runtime.records import Prompt
+from grpo.records import Prompt
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _UNTAGGED = r"(?:(?!</?(?:think|answer)>).)*"

@@ -6,8 +6,8 @@ from typing import Any
 from grpo.buffer import GroupAwareReplayBuffer
 from grpo.curriculum.sources import TaskSource
 from grpo.curriculum.stream import Outcome
+from grpo.records import Response
 from grpo.runtime.console import warn
-from grpo.runtime.records import Response
 
 
 class GroupFilter:

@@ -11,11 +11,12 @@ import numpy as np
 from grpo.buffer import GroupAwareReplayBuffer, GroupBufferEntry
 from grpo.curriculum.sources import TaskSource
 from grpo.curriculum.stream import Outcome
-from grpo.rollout.engine import NOTHING, Generation, Sampling
+from grpo.records import Task
+from grpo.rollout.config import RolloutConfig
+from grpo.rollout.engines.interface import NOTHING, Generation, Sampling
 from grpo.rollout.filtering import GroupFilter
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.errors import RunError
-from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 
 MAX_DROPS_IN_A_ROW = 64
@@ -184,3 +185,25 @@ class Scheduler:
         if not self._running:
             self._idle_seconds += now - self._counted_until
         self._counted_until = now
+
+
+def make_scheduler(
+    source: TaskSource,
+    config: RolloutConfig,
+    sampling: Sampling,
+    seed: int,
+    max_staleness: int,
+    keeps: Callable[[Sequence[Any]], bool] | None = None,
+    set_advantages: Callable[[Sequence[GroupBufferEntry]], None] = lambda batch: None,
+) -> Scheduler:
+    """`keeps` is the group filter, if there is one: it gets a finished group's trajectories."""
+    buffer = GroupAwareReplayBuffer(
+        config.group_size,
+        max_groups=sys.maxsize,  # the scheduler's slots bound it, and a checkpoint may come from a run with more
+        max_staleness=max_staleness,
+        expire_after=None,  # an engine finishes every group or ends the run, however long that takes
+    )
+    size = config.prompts_per_step
+    bound = 4 * size if config.max_resamples is None else config.max_resamples
+    group_filter = GroupFilter(keeps, bound) if keeps else None
+    return Scheduler(source, buffer, sampling, size, seed, max_staleness, set_advantages, group_filter)

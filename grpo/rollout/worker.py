@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from grpo.models.special_tokens import ResponseDecoder
+from grpo.records import Response, Task
 from grpo.rewards.scorer import Scorer, Tally
-from grpo.rollout.engine import NOTHING, Engine, Generation, Request, Sampling
-from grpo.runtime.records import Response, Task
+from grpo.rollout.engines.interface import NOTHING, Engine, Generation, Request, Sampling
 
 
 class Rollouts(Protocol):

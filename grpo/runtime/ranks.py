@@ -78,7 +78,7 @@ class Ranks:
             self._tell("each", _name(method))
             return self._run_share(method, shares)
 
-    def everyones(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """For code that every rank is running."""
         values = [value] * self.count
         if self._channel:

@@ -1,23 +1,21 @@
 """The parts of the algorithm that act on whole groups."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from grpo.buffer import GroupAwareReplayBuffer, GroupBufferEntry
+from grpo.algorithms.custom_loss import custom_loss
+from grpo.algorithms.user_functions import UserFunction
+from grpo.buffer import GroupBufferEntry
 from grpo.buffer.advantages import Table, batch_advantages, is_flat, normalized_sum
 from grpo.curriculum.sources import TaskSource
+from grpo.records import Response
 from grpo.rewards.functions import Reward
-from grpo.rollout.engine import Sampling
-from grpo.rollout.filtering import GroupFilter
-from grpo.rollout.scheduler import Scheduler
+from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.scheduler import Scheduler, make_scheduler
 from grpo.runtime.errors import UserError
-from grpo.runtime.records import Response
 from grpo.trainer.config import GRPOConfig
-from grpo.trainer.custom_loss import custom_loss
-from grpo.trainer.user_functions import UserFunction
 
 _ARGUMENTS = ("rewards", "scores", "lengths", "truncated")
 
@@ -37,17 +35,9 @@ class Algorithm:
             )
 
     def scheduler(self, source: TaskSource, sampling: Sampling, max_staleness: int) -> Scheduler:
-        rollout = self._config.rollout
-        buffer = GroupAwareReplayBuffer(
-            rollout.group_size,
-            max_groups=sys.maxsize,  # the scheduler's slots bound it, and a checkpoint may come from a run with more
-            max_staleness=max_staleness,
-            expire_after=None,  # an engine finishes every group or ends the run, however long that takes
-        )
-        size, seed = rollout.prompts_per_step, self._config.seed
-        bound = 4 * size if rollout.max_resamples is None else rollout.max_resamples
-        group_filter = None if rollout.group_filter == "none" else GroupFilter(self._keeps, bound)
-        return Scheduler(source, buffer, sampling, size, seed, max_staleness, self.set_advantages, group_filter)
+        config = self._config
+        keeps = None if config.rollout.group_filter == "none" else self._keeps
+        return make_scheduler(source, config.rollout, sampling, config.seed, max_staleness, keeps, self.set_advantages)
 
     def set_advantages(self, batch: Sequence[GroupBufferEntry]) -> None:
         """Replaces those that the buffer gave each group alone."""

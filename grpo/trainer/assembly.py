@@ -11,30 +11,28 @@ from accelerate import Accelerator, DistributedType
 from grpo.curriculum.sources import TaskSource
 from grpo.data.prompts import prompt_limit
 from grpo.data.tables import Table
+from grpo.learner.config import FULL_LEARNING_RATE, LORA_LEARNING_RATE
 from grpo.models.hardware import Precision, best_precision, set_cpu_threads
 from grpo.models.loading import ModelSource, inspect_model, load_model, new_adapter, stop_token_ids
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
+from grpo.records import Task
 from grpo.rewards.functions import Reward, resolve_rewards
-from grpo.rollout.engine import Sampling
-from grpo.rollout.episodes.assembly import Episodes
-from grpo.rollout.local.spread import SpreadDecoding
+from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.engines.local.distributed import DistributedDecoding
+from grpo.rollout.plan import EnginePlan, check_workers, plan_engine
 from grpo.rollout.scheduler import Scheduler
-from grpo.rollout.vllm.inspection import check_attached
-from grpo.rollout.vllm.plan import Plan, plan_servers
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.console import say, say_loading, warn
 from grpo.runtime.errors import UserError
-from grpo.runtime.event_loop import BackgroundLoop
-from grpo.runtime.extras import require
 from grpo.runtime.ranks import Ranks
-from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 from grpo.runtime.tracking import check_installed
 from grpo.runtime.versions import versions
 from grpo.trainer.algorithm import Algorithm
 from grpo.trainer.announcements import overridden_settings, summary
-from grpo.trainer.config import FULL_LEARNING_RATE, LORA_LEARNING_RATE, GRPOConfig
+from grpo.trainer.config import GRPOConfig
 from grpo.trainer.inputs import Inputs
 from grpo.trainer.launcher import asked_precision, join_ranks
 from grpo.trainer.layout import Layout
@@ -73,8 +71,8 @@ class Parts:
     learner: Learner
     held_out: list[Task]
     eval_sampling: Sampling
-    vllm: Plan | None
-    spread: SpreadDecoding | None
+    engine: EnginePlan
+    spread: DistributedDecoding | None
     facts: dict[str, Any]  # for run.json
 
 
@@ -97,13 +95,13 @@ class Assembly:
             self.learner = self._make_learner(longest)
         self.tokenizer, layout = self._source.tokenizer, self.learner.layout
         is_spread = ranks.count > 1 or layout.is_sharded
-        self._spread = SpreadDecoding(layout, self.tokenizer, config.rollout.memory_bytes, ranks) if is_spread else None
+        self._spread = (
+            DistributedDecoding(layout, self.tokenizer, config.rollout.memory_bytes, ranks) if is_spread else None
+        )
 
     def parts(self) -> Parts:
-        config, policy, rollout, vllm = self._config, self.learner.policy, self._config.rollout, self._vllm
-        # In the learner's process the local engine cannot run beside it, so lag buys nothing.
-        asked = 2 if rollout.max_staleness == "auto" else rollout.max_staleness
-        staleness = vllm.max_staleness if vllm else asked if rollout.ray.workers else 0
+        config, policy, rollout = self._config, self.learner.policy, self._config.rollout
+        staleness = self._engine.max_staleness
         sampling = Sampling.configured(rollout, stop_token_ids(policy.model, self.tokenizer))
         temperature = rollout.eval_temperature
         facts = self._facts(staleness)
@@ -122,7 +120,7 @@ class Assembly:
             learner=self.learner,
             held_out=self.inputs.held_out,
             eval_sampling=sampling if temperature is None else replace(sampling, temperature=temperature),
-            vllm=vllm,
+            engine=self._engine,
             spread=self._spread,
             facts=facts,
         )
@@ -150,21 +148,13 @@ class Assembly:
         self._rewards = rewards = resolve_rewards(given.reward_funcs, config.reward_weights, precision)
         self._algorithm = Algorithm(config, rewards)
         self._episodes = episodes = Episodes(config.episodes, given.env_factory, given.tools)
-        if config.rollout.ray.workers:
-            if episodes:
-                raise UserError("Episodes of several turns do not run on Ray workers. Set rollout.ray.workers to 0.")
-            require("ray", user="rollout.ray")
-            from grpo.rollout.remote.assembly import check_workers
-
-            check_workers(config.rollout, rewards, device, local_ranks)
+        check_workers(config.rollout, rewards, episodes, device, local_ranks)
         say_loading("the data")
         self.inputs = inputs = Inputs(config, rewards, episodes, given.train_rows, given.eval_rows, checkpoint)
         for table in inputs.prompts.tables:
             self._check_columns(table)
         say_loading("the tokenizer, and tokenizing the prompts")
         source = self._inspect_model()
-        if (stop := max(config.rollout.stop_token_ids, default=0)) >= source.rows:
-            raise UserError(f"rollout.stop_token_ids: the model has no token {stop}. Its last is {source.rows - 1}.")
         limit = prompt_limit(config.data, source.context_length, config.rollout.max_completion_length)
         make_tasks = partial(episodes.make_tasks, data=config.data, tokenizer=source.tokenizer, limit=limit)
         self._make_tasks = make_tasks
@@ -175,10 +165,8 @@ class Assembly:
             longest = limit
         longest += config.rollout.max_completion_length
         adapter = self._new_adapter or source.adapter
-        self._vllm = plan_servers(config.rollout, source, adapter, device, self._precision, longest, local_ranks)
-        if self._vllm:
-            with BackgroundLoop() as loop:
-                loop.run(check_attached(self._vllm))
+        self._engine = plan_engine(config.rollout, source, adapter, device, self._precision, longest, local_ranks)
+        self._vllm = self._engine.vllm
         return self._precision, longest, config.max_steps
 
     def _inspect_model(self) -> ModelSource:
@@ -198,14 +186,14 @@ class Assembly:
         may_use_reference = config.loss.beta or ":" in config.loss.type
         trained = (weight for weight in model.parameters() if weight.requires_grad and may_use_reference)
         starting_sums = [weight.sum(dtype=torch.float64).item() for weight in trained]
-        ranks.everyones(None)  # however long the others take to load
+        ranks.all_gather(None)  # however long the others take to load
         layout = kind(policy := Policy(model, self._precision), config, self.accelerator, ranks)
-        reason = next(filter(None, ranks.everyones(choose_path(policy, longest))), None)
+        reason = next(filter(None, ranks.all_gather(choose_path(policy, longest))), None)
         policy.fast = not reason
         if reason and not ranks.rank:
             warn(f"This model takes the plain path, which is exact and slower: {reason}.")
         vllm = None if ranks.rank else self._vllm  # only the leader has planned the servers
-        truncation = ranks.everyones(vllm.truncation if vllm else None)[0]
+        truncation = ranks.all_gather(vllm.truncation if vllm else None)[0]
         return Learner(layout, config, ranks, starting_sums, truncation)
 
     def _facts(self, staleness: int) -> dict[str, Any]:

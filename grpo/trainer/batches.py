@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from grpo.algorithms.losses import Tokens, Totals
 from grpo.buffer import GroupBufferEntry
 from grpo.models.packing import PADDING, MicroBatch, model_inputs, pack, split_evenly
 from grpo.models.scores import Scores, TruncatedScores
 from grpo.models.transfers import upload
-from grpo.runtime.records import Response
-from grpo.trainer.losses import Tokens, Totals
+from grpo.records import Response
 
 
 @dataclass(eq=False)

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import (
     Field,
     ModelWrapValidatorHandler,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -17,20 +16,19 @@ from pydantic import (
     model_validator,
 )
 
+from grpo.algorithms.config import LossConfig
 from grpo.curriculum.config import PromptCurriculumConfig
 from grpo.data.config import DataConfig
 from grpo.envs.config import EpisodesConfig
+from grpo.learner.config import OptimConfig
 from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rollout.config import RolloutConfig
 from grpo.runtime.config import Section, Trackers, explained, read_yaml, validate
 from grpo.runtime.console import warn
-from grpo.trainer.loss_config import LossConfig
 from grpo.trainer.trl.table import POINTERS, RENAMED
 from grpo.trainer.trl.translation import Translation
 
-FULL_LEARNING_RATE = 1e-6
-LORA_LEARNING_RATE = 1e-5
 _MAX_RESPONSES_PER_STEP = 1_000_000
 # For a setting in steps: the one that can stand in its place, and the value at which it does not.
 IN_PLACE_OF_STEPS = {
@@ -38,42 +36,6 @@ IN_PLACE_OF_STEPS = {
     "save_steps": ("save_strategy", "steps"),
     "eval_steps": ("eval_strategy", "steps"),
 }
-
-
-class OptimConfig(Section):
-    optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
-    """`adamw_8bit` keeps the moments in 8 bits, through bitsandbytes."""
-    learning_rate: NonNegativeFloat | None = None
-    """AdamW's peak learning rate. Default: 1e-6 for all weights, 1e-5 for an adapter."""
-    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up, reaching 0 at `max_steps`."""
-    warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises from 0."""
-    warmup_ratio: float | None = Field(default=None, ge=0, le=1)
-    """In place of `warmup_steps`: their share of `max_steps`."""
-    weight_decay: NonNegativeFloat = 0.0
-    """AdamW's decay, applied to matrices only."""
-    adam_beta1: float = Field(default=0.9, ge=0, lt=1)
-    """AdamW's decay of the mean gradient."""
-    adam_beta2: float = Field(default=0.999, ge=0, lt=1)
-    """AdamW's decay of the mean squared gradient."""
-    adam_epsilon: PositiveFloat = 1e-8
-    """AdamW's guard against division by zero."""
-    max_grad_norm: NonNegativeFloat = 1.0
-    """The gradient is scaled down to this norm; 0: never."""
-    num_iterations: PositiveInt = 1
-    """Passes over each step's batch."""
-    num_mini_batches: PositiveInt = 1
-    """Updates in each pass, each on its share of the groups."""
-    tokens_per_micro_batch: Literal["auto"] | PositiveInt = "auto"
-    """Tokens in one forward pass, a shared prefix counted once. It changes memory and speed, not the gradient."""
-    activation_checkpointing: bool = False
-    """Recomputes each layer in the backward pass, to save memory."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "warmup_steps":  # the last word wins
-            self.warmup_ratio = None
-        super().__setattr__(name, value)
 
 
 class GRPOConfig(Section):

@@ -14,11 +14,11 @@ from grpo.data.saved_splits import read_split
 from grpo.data.splits import open_held_out
 from grpo.data.tables import Table
 from grpo.evaluation.folder import digests_of_code
+from grpo.records import Task
 from grpo.rewards.functions import Reward, wanted_columns
-from grpo.rollout.episodes.assembly import Episodes
+from grpo.rollout.agents.plan import Episodes
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.errors import UserError
-from grpo.runtime.records import Task
 from grpo.trainer.config import GRPOConfig
 from grpo.trainer.resuming import groups_to_score_again
 from grpo.trainer.tasks import Prompts

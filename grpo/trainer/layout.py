@@ -10,13 +10,14 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor
 
+from grpo.learner.config import OptimConfig
 from grpo.models.policy import Policy
 from grpo.models.quantization import check_bitsandbytes
 from grpo.models.scores import TokenScores
 from grpo.models.weights import Named, Weights
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks
-from grpo.trainer.config import GRPOConfig, OptimConfig
+from grpo.trainer.config import GRPOConfig
 from grpo.trainer.masters import Masters
 
 
@@ -123,7 +124,7 @@ class Layout(Weights):
     def _take_edits(self) -> None:
         """Or the update would round the masters over them. The leader's count, since callbacks run there alone."""
         masters = self._masters
-        for name in self._ranks.everyones(masters.edited(*self.trained))[0]:
+        for name in self._ranks.all_gather(masters.edited(*self.trained))[0]:
             masters.weights[name].detach().copy_(masters.with_edits(name))
             if self._ranks.count > 1:
                 _copy_from_leader([masters.weights[name]])

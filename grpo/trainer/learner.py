@@ -12,7 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from grpo.algorithms.custom_loss import custom_loss
+from grpo.algorithms.losses import policy_loss
 from grpo.buffer import GroupBufferEntry
+from grpo.learner.config import OptimConfig
 from grpo.models.accumulation import accumulating_layers
 from grpo.models.forwards import Forwards, checkpointed_layers, replaced
 from grpo.models.hardware import working_memory
@@ -24,11 +27,9 @@ from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.phases import phase
 from grpo.runtime.ranks import Ranks
 from grpo.trainer.batches import MiniBatch, Piece, mini_batch, padded
-from grpo.trainer.config import GRPOConfig, OptimConfig
-from grpo.trainer.custom_loss import custom_loss
+from grpo.trainer.config import GRPOConfig
 from grpo.trainer.layout import Layout
 from grpo.trainer.loss_scale import LossScale
-from grpo.trainer.losses import policy_loss
 from grpo.trainer.memory import MemoryGuard
 
 MAX_SKIPS_IN_A_ROW = 3
@@ -133,7 +134,7 @@ class Learner:
             sums["entropy"] -= float(response.logprobs[response.loss_mask].sum())
             counts["entropy"] += int(response.loss_mask.sum())
         own = [(torch.stack(losses).sum().item(), 0), *((sums[name].item(), counts[name]) for name in sums)]
-        (total_loss, _), *totals = np.sum(self._ranks.everyones(own), axis=0).tolist()
+        (total_loss, _), *totals = np.sum(self._ranks.all_gather(own), axis=0).tolist()
         means = {name: total / max(count, 1) for name, (total, count) in zip(sums, totals, strict=True)}
         return {"loss": total_loss, **means}
 
@@ -205,7 +206,7 @@ class Learner:
     def _pieces(self, batch: MiniBatch) -> list[Piece]:
         """ZeRO needs as many on every rank, and stage 3 as many calls of the head in each."""
         pieces = batch.pieces(min(self._token_budget(batch), self._memory.budget))
-        chunks = self._ranks.everyones([self.policy.head_chunks(piece.batch) for piece in pieces])
+        chunks = self._ranks.all_gather([self.policy.head_chunks(piece.batch) for piece in pieces])
         pieces = padded(pieces, max(1, *map(len, chunks)))  # with all masked, Adam is still owed its zero gradient
         if self.layout.is_sharded:
             for piece, counts in zip(pieces, zip_longest([1], *chunks, fillvalue=1), strict=True):

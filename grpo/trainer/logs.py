@@ -8,7 +8,7 @@ import numpy as np
 
 from grpo.buffer import GroupBufferEntry
 from grpo.buffer.advantages import is_flat
-from grpo.runtime.records import Response
+from grpo.records import Response
 
 
 def response_metrics(responses: Sequence[Response]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from grpo.curriculum import config as curriculum
 from grpo.curriculum.sources import Moves
-from grpo.rollout.engine import NOTHING
+from grpo.rollout.engines.interface import NOTHING
 from grpo.runtime.checkpoint import Checkpoint, read_checkpoint
 from grpo.runtime.config import check_unchanged, flatten
 from grpo.runtime.errors import UserError

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from grpo.records import Response, Task
 from grpo.rewards.scorer import Tally
-from grpo.rollout.engine import Engine, Generation, Sampling
+from grpo.rollout.engines.interface import Engine, Generation, Sampling
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.console import say
-from grpo.runtime.records import Response, Task
 from grpo.trainer.config import GRPOConfig
 
 

@@ -15,9 +15,9 @@ from grpo.data.rows import Row
 from grpo.data.sources import numbered
 from grpo.data.splits import ROWS_TRIED, open_held_out, open_tables
 from grpo.data.tables import Table, checked_table
+from grpo.records import Task
 from grpo.rewards.functions import find_function
 from grpo.runtime.errors import UserError, brief
-from grpo.runtime.records import Task
 from grpo.runtime.seeds import derive_seed
 from grpo.trainer.config import GRPOConfig
 

@@ -22,10 +22,10 @@ from grpo.models.policy import Policy
 from grpo.models.precision import cast_model
 from grpo.models.rounding import round_into
 from grpo.models.scores import TokenScores
-from grpo.models.weights import Named, fill, hollow_copy
+from grpo.models.weights import Named, empty_copy, fill
+from grpo.records import Response
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks
-from grpo.runtime.records import Response
 from grpo.trainer.config import GRPOConfig
 from grpo.trainer.layout import Layout
 
@@ -105,7 +105,7 @@ class Zero(Layout):
         exact = {name: weight.detach() for name, weight in policy.named_parameters() if weight.requires_grad}
         if self._is_half:
             _cast_for_deepspeed(policy)
-        self._hollow = hollow_copy(policy)
+        self._hollow = empty_copy(policy)
         super().__init__(policy, config, accelerator, ranks)
         # DeepSpeed makes a group of its own, with torch's default timeout.
         distributed_c10d._set_pg_timeout(timedelta(seconds=config.ddp_timeout), self.module.data_parallel_group)
@@ -115,7 +115,7 @@ class Zero(Layout):
             self.optimizer.state[master] = {"step": master.new_zeros(()), **moments}
         if not self.is_sharded:
             self.module.optimizer._lazy_init_hp_params_optimizer_state()
-            self._shards = ranks.everyones(self._own_shard())
+            self._shards = ranks.all_gather(self._own_shard())
         if self._is_half:  # DeepSpeed took its masters from the rounded weights
             for name in self.trained:
                 value = exact.pop(name).to(accelerator.device, torch.float32)
@@ -154,7 +154,7 @@ class Zero(Layout):
             self._write_policy()
         return float(self.module.get_global_grad_norm())
 
-    def hollow_policy(self) -> Policy:
+    def empty_policy(self) -> Policy:
         """From before DeepSpeed put its hooks on the model."""
         self._hollow.fast = self.policy.fast
         self._hollow.kernels = self.policy.kernels
@@ -169,7 +169,7 @@ class Zero(Layout):
 
     def model_to_save(self) -> Any:
         """On the host. An adapter's frozen base stays hollow, but for the embeddings, which PEFT may save with it."""
-        host, whole, model = torch.device("cpu"), self.hollow_policy(), self.policy.language_model
+        host, whole, model = torch.device("cpu"), self.empty_policy(), self.policy.language_model
         saved = [model] if model is self.policy.model else [model.get_input_embeddings(), model.get_output_embeddings()]
         needed = {id(weight) for module in saved for weight in module.parameters()}
         frozen = {name: weight for name, weight in self.frozen.items() if id(weight) in needed}
@@ -287,7 +287,7 @@ class Zero3(Zero):
         return super().logprobs(response, temperature)
 
     def _are_finite(self) -> bool:
-        return all(self._ranks.everyones(all(master.sum().isfinite() for master in self._flat_masters())))
+        return all(self._ranks.all_gather(all(master.sum().isfinite() for master in self._flat_masters())))
 
     def _write(self, name: str, value: Tensor, moments: Named) -> None:
         """By slice, since DeepSpeed's own setter fails on a size that the ranks do not divide."""

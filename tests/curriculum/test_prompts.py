@@ -7,9 +7,9 @@ import pytest
 
 from grpo.curriculum.config import PromptCurriculumConfig
 from grpo.curriculum.prompts import LearnableRows, RowsByColumns
+from grpo.records import Task
 from grpo.runtime.checkpoint import Checkpoints
 from grpo.runtime.errors import UserError
-from grpo.runtime.records import Task
 from tests.runs import assert_same_run, make_trainer, metrics, read_lines, rollouts, train
 
 LEVEL = {"level": {"min_value": 1, "max_value": 5, "integer": True}}

@@ -5,7 +5,7 @@ from collections import Counter
 
 import yaml
 
-from grpo.rollout.vllm.hosts import free_port
+from grpo.rollout.engines.vllm.hosts import free_port
 from grpo.runtime.config import merge
 from grpo.runtime.run_folder import RunFolder
 from tests.faults.processes import Process

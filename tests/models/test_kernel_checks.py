@@ -12,11 +12,11 @@ from grpo.models.kernels import Kernels
 from grpo.models.packing import pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
-from grpo.rollout.local import projections, steps
-from grpo.rollout.local.checks import check_replay, decoding_kernels
+from grpo.rollout.engines.local import projections, steps
+from grpo.rollout.engines.local.checks import check_replay, decoding_kernels
 from grpo.runtime.errors import RunError
 from tests.models.test_policy import assert_matches_plain, uneven_responses
-from tests.rollout.test_local_engine import Launched
+from tests.rollout.engines.test_local_engine import Launched
 from tests.tiny import make_model, make_policy
 
 

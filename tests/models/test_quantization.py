@@ -13,7 +13,7 @@ from grpo.models.config import LoadingConfig
 from grpo.models.loading import inspect_model, load_model
 from grpo.models.packing import pack
 from grpo.rollout.config import RolloutConfig
-from grpo.rollout.vllm.plan import plan_servers
+from grpo.rollout.engines.vllm.plan import plan_servers
 from grpo.runtime.checkpoint import Checkpoints
 from grpo.runtime.errors import UserError
 from tests import tiny

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from grpo.cli import main
-from grpo.rollout.vllm.hosts import free_port
+from grpo.rollout.engines.vllm.hosts import free_port
 from grpo.runtime.run_folder import RunFolder
 from tests import tiny
 from tests.ranks.launching import ACCELERATE, launcher, make_project, run

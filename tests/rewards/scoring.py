@@ -4,12 +4,12 @@ import asyncio
 from contextlib import closing
 from dataclasses import replace
 
+from grpo.records import Task
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rewards.functions import resolve_rewards
 from grpo.rewards.scorer import Scorer
 from grpo.runtime.config import validate
 from grpo.runtime.event_loop import BackgroundLoop
-from grpo.runtime.records import Task
 from tests.tiny import make_response
 
 

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from grpo.rewards.judge import MAX_REPLY_BYTES, read_verdict
-from grpo.rollout.vllm.hosts import free_port
+from grpo.rollout.engines.vllm.hosts import free_port
 from grpo.runtime.errors import UserError
 from tests.rewards.scoring import rewards_of, score_texts
 from tests.runs import make_trainer, rollouts, train

@@ -12,12 +12,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from grpo.records import Task
 from grpo.rewards import runners
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rewards.functions import resolve_rewards
 from grpo.rewards.scorer import Scorer
 from grpo.runtime.event_loop import BackgroundLoop, on_calling_thread
-from grpo.runtime.records import Task
 from grpo.runtime.run_folder import RunFolder
 from tests.rewards.scoring import score_group
 from tests.runs import low_ids, make_trainer, rollouts

@@ -13,11 +13,11 @@ import numpy as np
 import psutil
 import pytest
 
+from grpo.records import Task
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rewards.functions import resolve_rewards
 from grpo.rewards.runners import ProcessRunner
 from grpo.rewards.scorer import Scorer
-from grpo.runtime.records import Task
 from tests.tiny import make_response
 
 CHAT = [{"role": "user", "content": "hi"}]

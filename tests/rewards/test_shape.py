@@ -8,13 +8,13 @@ import torch
 import yaml
 
 from grpo.cli import main
+from grpo.records import Task
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rewards.functions import Reward, resolve_rewards
 from grpo.rewards.scorer import Scorer
 from grpo.rewards.service import Outcome, Service
 from grpo.runtime.errors import UserError
 from grpo.runtime.event_loop import BackgroundLoop
-from grpo.runtime.records import Task
 from tests.evaluation.commands import results, write_rows
 from tests.promises.store import STORED
 from tests.rewards.scoring import score_group

@@ -11,10 +11,10 @@ import pytest
 
 from grpo import GRPOConfig
 from grpo.curriculum.sources import ShuffledTasks
+from grpo.records import Task
 from grpo.rewards.functions import Reward
-from grpo.rollout.engine import Sampling
+from grpo.rollout.engines.interface import Sampling
 from grpo.runtime.errors import RunError
-from grpo.runtime.records import Task
 from grpo.trainer.algorithm import Algorithm
 from tests.runs import assert_same_run, low_ids, metrics, read_lines, rollouts, train
 from tests.tiny import make_response

@@ -6,7 +6,7 @@ from grpo.data.tags import completion_prefix
 from grpo.models.special_tokens import ResponseDecoder
 from grpo.rewards import format_check, tag_count
 from tests.envs.toys import Chatter
-from tests.rollout.episodes.scripted import save_scripted
+from tests.rollout.agents.scripted import save_scripted
 from tests.runs import rollouts, train
 from tests.tiny import make_tokenizer
 

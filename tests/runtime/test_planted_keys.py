@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from grpo.cli import main
-from grpo.rollout.vllm.hosts import Managed
+from grpo.rollout.engines.vllm.hosts import Managed
 from grpo.runtime import secrets
 from grpo.runtime.config import merge
 from grpo.runtime.secrets import MASK

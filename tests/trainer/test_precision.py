@@ -19,8 +19,8 @@ from grpo.models.hardware import DTYPES, best_precision
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model
 from grpo.models.rounding import rounded
+from grpo.rollout.engines.vllm.delivery import AdapterDelivery, FileDelivery
 from grpo.rollout.remote.local import TrainedDelivery
-from grpo.rollout.vllm.delivery import AdapterDelivery, FileDelivery
 from grpo.runtime.ranks import Ranks
 from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.batches import mini_batch

@@ -16,18 +16,18 @@ import cloudpickle
 from grpo.buffer import DetachedReplayBuffer
 from grpo.models.hardware import visible_gpus
 from grpo.models.special_tokens import ResponseDecoder
+from grpo.records import Task
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.scorer import Scorer
-from grpo.rollout.delivery import new_version_folder
-from grpo.rollout.engine import Generation, Sampling
+from grpo.rollout.engines.delivery import new_version_folder
+from grpo.rollout.engines.interface import Generation, Sampling
+from grpo.rollout.engines.replica import Facts
+from grpo.rollout.engines.vllm.opening import managed_host
+from grpo.rollout.engines.vllm.plan import VllmPlan, find_program
+from grpo.rollout.engines.vllm.server import Server
 from grpo.rollout.remote.local import LocalCopy
-from grpo.rollout.sampler import Facts
-from grpo.rollout.vllm.assembly import managed_host
-from grpo.rollout.vllm.plan import Plan, find_program
-from grpo.rollout.vllm.server import Server
 from grpo.rollout.worker import as_response, continuation
 from grpo.runtime.errors import UserError
-from grpo.runtime.records import Task
 
 Listing = dict[str, tuple[int, int]]
 
@@ -77,7 +77,7 @@ class RolloutActor:
         self._sampler = LocalCopy(cloudpickle.loads(policy), self._setup.tokenizer, memory, threads, gpus)
         return await self._sampler.start(frozen)
 
-    async def start_server(self, plan: Plan, exported: str, gpus: int) -> Facts:
+    async def start_server(self, plan: VllmPlan, exported: str, gpus: int) -> Facts:
         if not (program := find_program(plan.config.executable)):
             raise UserError(f"A Ray worker has no program {plan.config.executable!r}. Set rollout.vllm.executable.")
         plan = replace(plan, executable=program, gpus=[visible_gpus()[:gpus]])

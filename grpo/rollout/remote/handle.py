@@ -9,9 +9,9 @@ import numpy as np
 import ray
 
 from grpo.rollout.config import RayConfig
-from grpo.rollout.engine import Generation, Request
+from grpo.rollout.engines.interface import Generation, Request
+from grpo.rollout.engines.replica import Facts, Lost, Replica
 from grpo.rollout.remote.actor import RolloutActor, Setup, list_files
-from grpo.rollout.sampler import Facts, Lost, Sampler
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError, UserError, brief
 
@@ -25,7 +25,7 @@ _VARIABLES = {
 }
 
 
-class RemoteWorker(Sampler):
+class RemoteWorker(Replica):
     """`get` and `post` reach its vLLM server, so the deliveries treat it as they do one of the trainer's own."""
 
     def __init__(

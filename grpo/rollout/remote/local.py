@@ -12,11 +12,11 @@ from grpo.models.hardware import precision_of
 from grpo.models.kernel_checks import choose_kernels
 from grpo.models.policy import Policy
 from grpo.models.weights import Weights, check_complete, fill, write_pieces, written_shapes
-from grpo.rollout.delivery import Delivery, new_version_folder
-from grpo.rollout.engine import Generation, Request
-from grpo.rollout.local.decoding import Decoding
-from grpo.rollout.local.engine import LocalEngine
-from grpo.rollout.sampler import Facts
+from grpo.rollout.engines.delivery import Delivery, new_version_folder
+from grpo.rollout.engines.interface import Generation, Request
+from grpo.rollout.engines.local.decoding import Decoding
+from grpo.rollout.engines.local.engine import LocalEngine
+from grpo.rollout.engines.replica import Facts
 
 
 class TrainedDelivery(Delivery):
@@ -35,7 +35,7 @@ class TrainedDelivery(Delivery):
 
 
 class LocalCopy:
-    """Answers as a `Sampler` does."""
+    """Answers as a `Replica` does."""
 
     def __init__(self, hollow: Policy, tokenizer: Any, memory: int | None, threads: int, gpus: int) -> None:
         self._policy, self._device = hollow, torch.device("cuda" if gpus else "cpu")  # Ray hides none if it gives none

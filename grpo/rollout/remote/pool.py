@@ -7,13 +7,13 @@ from itertools import count
 from typing import Any, cast
 
 from grpo.buffer import DetachedReplayBuffer
+from grpo.records import Response, Task
 from grpo.rewards.scorer import Tally
-from grpo.rollout.engine import NOTHING, Generation, Sampling
-from grpo.rollout.fleet import Fleet
+from grpo.rollout.engines.fleet import Fleet
+from grpo.rollout.engines.interface import NOTHING, Generation, Sampling
+from grpo.rollout.engines.replica import Lost
 from grpo.rollout.remote.handle import RemoteWorker
-from grpo.rollout.sampler import Lost
 from grpo.runtime.errors import RunError
-from grpo.runtime.records import Response, Task
 
 
 class WorkerPool:

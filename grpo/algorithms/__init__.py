@@ -1,0 +1,1 @@
+"""Training algorithms, each a client of the learner."""

@@ -1,0 +1,62 @@
+"""A user's loss. It sees one response at a time, so it cannot depend on how the batch was split."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from grpo.algorithms.config import LossConfig
+from grpo.algorithms.losses import LOSSES, Tokens, Totals
+from grpo.algorithms.user_functions import UserFunction
+from grpo.runtime.errors import RunError, UserError
+
+_PER_TOKEN = ("ratio", "logprobs", "old_logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "advantages")
+
+
+class CustomLoss:
+    def __init__(self, source: str) -> None:
+        self._function = UserFunction("loss.type", source, (*_PER_TOKEN, "mean_length"))
+        self.needs_reference = "ref_logprobs" in self._function.wanted
+        self.needs_entropy = "entropy" in self._function.wanted
+
+    def __call__(self, tokens: Tokens, ratio: Tensor, totals: Totals) -> Tensor:
+        """Each token's loss."""
+        if not len(ratio):  # padding, which still needs a backward pass
+            return ratio
+        given = ratio, tokens.logprobs, tokens.old, tokens.sampler, tokens.reference, tokens.entropy, tokens.advantages
+        lengths = tokens.response.unique_consecutive(return_counts=True)[1].tolist()
+        # Copies, since a change in place would reach later updates.
+        columns = {
+            name: [part.clone() for part in values.split(lengths)]
+            for name, values in zip(_PER_TOKEN, given, strict=True)
+            if values is not None and name in self._function.wanted
+        }
+        losses = []
+        for index, length in enumerate(lengths):
+            arguments = {name: parts[index] for name, parts in columns.items()}
+            loss = self._function(arguments | {"mean_length": totals.tokens / totals.responses})
+            if not isinstance(loss, Tensor) or loss.shape != (length,):
+                raise self._function.wrong_result(f"a tensor with a loss for each of the {length} tokens", loss)
+            losses.append(loss)
+        # It may give constants for some responses, and those may fill a micro-batch.
+        return torch.cat(losses) + 0 * tokens.logprobs
+
+    def try_out(self) -> None:
+        """On two made-up responses, so that a mistake shows before the model loads."""
+        logprobs, owner = torch.linspace(-2, -1, 16), torch.arange(16) // 8
+        lengths, advantages = torch.full((16,), 8), 1.0 - 2 * owner
+        fixed = Tokens(logprobs, -logprobs, logprobs, logprobs, logprobs - 0.1, advantages, owner, lengths)
+        moving = logprobs.clone().requires_grad_()
+        try:
+            with torch.enable_grad():
+                tokens = replace(fixed, logprobs=moving, entropy=-moving)
+                losses = self(tokens, (moving - logprobs).exp(), Totals(16, 2, 8))
+                (gradient,) = torch.autograd.grad(losses, moving, torch.ones(16))
+            if not gradient.any():
+                raise self._function.wrong_result("losses that have a gradient", losses.detach())
+        except RunError as error:
+            raise UserError(str(error)) from None
+
+
+def custom_loss(config: LossConfig) -> CustomLoss | None:
+    return None if config.type in LOSSES else CustomLoss(config.type)

@@ -1,0 +1,118 @@
+"""The losses, as pure functions of packed tokens.
+
+Each gives one micro-batch's share of the loss: its sums, over counts taken from the whole update. The shares
+add up to the same loss however the batch was split.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from grpo.algorithms.config import LossConfig
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """N tokens of whole responses; every tensor is [N]. Only `logprobs` and `entropy` carry gradients."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    old: Tensor  # the learner's log-probs at the start of the step
+    sampler: Tensor
+    reference: Tensor | None
+    advantages: Tensor
+    response: Tensor  # which response each token is of, from 0
+    length: Tensor  # the number of tokens in that response
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Counts over the whole update, responses that need no pass included."""
+
+    tokens: int
+    responses: int
+    max_completion_length: int
+
+
+class Surrogate(NamedTuple):
+    objective: Tensor  # [N], to maximise
+    clipped: Tensor  # [N], bool
+
+
+def ratios(tokens: Tokens, per_sequence: bool) -> Tensor:
+    """current / old for each token: its own, or the geometric mean over its response."""
+    log_ratios = tokens.logprobs - tokens.old
+    if not per_sequence:
+        return log_ratios.exp()
+    means = torch.zeros_like(log_ratios).index_add(0, tokens.response, log_ratios / tokens.length)
+    return means.index_select(0, tokens.response).exp()
+
+
+def clipped_ratios(tokens: Tokens, ratio: Tensor, low: float, high: float) -> Surrogate:
+    """PPO's min(r A, clip(r) A)."""
+    clipped = ((ratio < low) & (tokens.advantages < 0)) | ((ratio > high) & (tokens.advantages > 0))
+    return Surrogate(torch.where(clipped, ratio.clamp(low, high), ratio) * tokens.advantages, clipped)
+
+
+def clipped_weights(tokens: Tokens, ratio: Tensor, low: float, high: float) -> Surrogate:
+    """stop_gradient(clip(r)) A log p, so that a clipped token still has a gradient."""
+    weights = ratio.detach().clamp(low, high)
+    return Surrogate(weights * tokens.advantages * tokens.logprobs, (ratio < low) | (ratio > high))
+
+
+def mean_of_response_means(values: Tensor, tokens: Tokens, totals: Totals) -> Tensor:
+    return (values / tokens.length).sum() / totals.responses
+
+
+def mean_of_tokens(values: Tensor, tokens: Tokens, totals: Totals) -> Tensor:
+    return values.sum() / max(totals.tokens, 1)
+
+
+def over_token_budget(values: Tensor, tokens: Tokens, totals: Totals) -> Tensor:
+    return values.sum() / (totals.responses * totals.max_completion_length)
+
+
+LOSSES: dict[str, tuple[Callable[..., Surrogate], Callable[[Tensor, Tokens, Totals], Tensor]]] = {
+    "grpo": (clipped_ratios, mean_of_response_means),
+    "dapo": (clipped_ratios, mean_of_tokens),
+    "dr_grpo": (clipped_ratios, over_token_budget),
+    "gspo": (clipped_ratios, mean_of_response_means),
+    "cispo": (clipped_weights, mean_of_tokens),
+}
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """ref / p - log(ref / p) - 1: never negative, and KL(p, ref) on average over p's samples."""
+    return torch.expm1(reference - logprobs) - (reference - logprobs)
+
+
+def policy_loss(
+    tokens: Tokens, totals: Totals, config: LossConfig, custom: Callable[[Tokens, Tensor, Totals], Tensor] | None = None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Returns the loss, and per-token figures for the metrics. `custom` stands in for dapo's clipped term."""
+    surrogate, aggregate = LOSSES["dapo" if custom else config.type]
+    ratio = ratios(tokens, per_sequence=config.type == "gspo" or config.importance_sampling_level == "sequence")
+    objective, clipped = surrogate(tokens, ratio, 1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon))
+    losses = custom(tokens, ratio, totals) if custom else -objective
+    drift = tokens.old - tokens.sampler
+    importance = drift.exp()
+    if config.importance_cap:
+        losses = losses * importance.clamp(max=config.importance_cap)
+    figures = {
+        "clip_ratio/region_mean": clipped,
+        "sampling/logprob_gap": drift.abs(),
+        "sampling/importance_truncated": importance > (config.importance_cap or torch.inf),
+    }
+    if tokens.reference is not None:
+        figures["kl"] = kl_estimate(tokens.logprobs, tokens.reference)
+        if config.use_bias_correction_kl:
+            figures["kl"] = figures["kl"] * ratios(tokens, per_sequence=False)
+        if config.beta:
+            losses = losses + config.beta * figures["kl"]
+    loss = aggregate(losses, tokens, totals)
+    if config.entropy_coef:
+        loss = loss - config.entropy_coef * mean_of_tokens(tokens.entropy, tokens, totals)
+    return loss, {name: values.detach() for name, values in figures.items()}

@@ -1,0 +1,1 @@
+"""The learner: takes samples and a loss, and updates a model. It knows no algorithm."""

@@ -1,0 +1,136 @@
+"""The system's vocabulary: the records that pass between packages.
+
+A `Task` goes to a rollout worker, which answers it several times. Each answer is a `Trajectory`, and together they
+are a `Group`. An algorithm turns groups into `Sample`s, which are all that the learner knows.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ids = NDArray[np.int32]
+Message = dict[str, Any]
+Prompt = str | list[Message]
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A prompt, tokenized once, and the columns that its rewards read."""
+
+    prompt_id: int
+    prompt: Prompt
+    prompt_ids: Ids
+    columns: Mapping[str, Any]
+    completion_prefix: str = ""  # a tag that the template or a prefill opened, and the rest of the prompt after it
+    string_prompt: str | None = None  # what reward functions get, where `data.chat: auto` made messages of a string
+
+
+@dataclass(frozen=True, eq=False)
+class TokenSequence:
+    """One context as the model saw it: a prompt and the tokens that followed.
+
+    `logprobs`, `versions` and `loss_mask` have an entry for each of `ids`. Whatever else the model reads in a context,
+    such as images, belongs here and on `Sample`.
+    """
+
+    prompt_ids: Ids
+    ids: Ids
+    logprobs: NDArray[np.float32]  # the sampler's
+    versions: NDArray[np.int32]  # of the weights that wrote each token
+    loss_mask: NDArray[np.bool_]  # off for what the policy did not write, such as a tool's reply
+
+    def to_sample(self, **arrays: ArrayLike) -> "Sample":
+        """The sample that trains on what the policy wrote. An array is a number, or has an entry for each of `ids`."""
+
+        def after_prompt(values: ArrayLike) -> NDArray[Any]:
+            array = np.asarray(values)
+            if array.ndim == 0:
+                return array
+            return np.concatenate([np.zeros(len(self.prompt_ids), array.dtype), array])
+
+        return Sample(
+            ids=np.concatenate([self.prompt_ids, self.ids]),
+            loss_mask=after_prompt(self.loss_mask),
+            arrays={name: after_prompt(values) for name, values in arrays.items()},
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """One attempt at a task: a single response, or a whole episode. It has one reward, however many sequences."""
+
+    prompt: Prompt
+    sequences: tuple[TokenSequence, ...]
+    finish_reason: FinishReason
+    text: str = ""  # all that followed the prompt, decoded
+    messages: list[Message] | None = None  # an episode's turns and the replies to them; None for a single response
+    reward: float | None = None  # None if it is missing, which is never the same as 0
+    scores: dict[str, float | None] = field(default_factory=dict)  # each reward function's, unweighted
+    advantage: float | None = None  # set by the algorithm, once the group is in a batch
+    extras: dict[str, Any] = field(default_factory=dict)  # what the agent noted, and what rewards gave `log_extra`
+    string_prompt: str | None = None  # its task's, unless it is an episode
+
+    @property
+    def completion_ids(self) -> Ids:
+        """The tokens after the prompt, of one sequence after another."""
+        return np.concatenate([sequence.ids for sequence in self.sequences])
+
+    @property
+    def sampled_tokens(self) -> int:
+        """How many tokens the policy wrote."""
+        return sum(int(sequence.loss_mask.sum()) for sequence in self.sequences)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The trajectories of one task, whose rewards are compared with each other."""
+
+    group_id: int
+    prompt_id: Hashable
+    policy_version: int  # the oldest version that wrote any of its tokens
+    trajectories: tuple[Trajectory, ...]
+
+    @property
+    def rewards(self) -> list[float | None]:
+        return [trajectory.reward for trajectory in self.trajectories]
+
+    @property
+    def advantages(self) -> list[float | None]:
+        return [trajectory.advantage for trajectory in self.trajectories]
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A sequence of token ids to train on.
+
+    Args:
+        ids: The whole sequence, its prompt included.
+        loss_mask: For each id, whether it has a loss. The first id has none, since nothing predicts it.
+        arrays: What a loss may ask for by name. Each has an entry for each id, or is one number for all of them.
+    """
+
+    ids: Any
+    loss_mask: Any
+    arrays: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """One sampled completion. `logprobs`, `versions` and `loss_mask` have an entry for each of `ids`."""
+
+    prompt: Prompt
+    prompt_ids: Ids
+    ids: Ids
+    logprobs: NDArray[np.float32]
+    versions: NDArray[np.int32]
+    loss_mask: NDArray[np.bool_]
+    finish_reason: FinishReason
+    text: str = ""
+    reward: float | None = None
+    scores: dict[str, float | None] = field(default_factory=dict)  # each function's, unweighted
+    extras: dict[str, Any] = field(default_factory=dict)  # what rewards gave `log_extra`; an episode's messages
+    string_prompt: str | None = None  # its task's, unless it is an episode

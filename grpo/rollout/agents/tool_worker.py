@@ -1,0 +1,151 @@
+"""A tool, what a call of it gives, and a process that runs tools on its main thread, where signals work."""
+
+import asyncio
+import copy
+import inspect
+import pickle
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from grpo.rewards.functions import import_function
+from grpo.rewards.text import as_json
+from grpo.rollout.agents.calls import ToolCall
+from grpo.runtime.errors import RunError, brief
+from grpo.runtime.user_code import call_guarded
+from grpo.runtime.workers import Worker
+
+_SECONDS_TO_START = 600
+
+
+class Tool(NamedTuple):
+    function: Callable[..., Any]
+    source: str | None = None  # how a config names it
+    code: bytes | None = None  # its file's text when the run began
+
+    def portable(self) -> "Tool":
+        """To pickle. One with a source is imported again in the other process, since its globals may not pickle."""
+        return self._replace(function=id) if self.source else self
+
+    def imported(self) -> Callable[..., Any]:
+        return import_function(self.source, self.code, "episodes.tools") if self.source else self.function
+
+
+class Result(NamedTuple):
+    value: Any  # what the tool returned, or the words in which the policy is told of a failure
+    is_failure: bool = False
+    cause: str = ""  # for the user, if the tool itself failed
+
+
+def called(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Result:
+    """The value of an `async` tool is yet to be `awaited`."""
+    try:
+        value = function(**copy.deepcopy(arguments))  # the episode's messages hold them too
+        return Result(value if inspect.isawaitable(value) else _snapshot(value))
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # libraries raise their own kinds from an alarm's handler
+        return _failed(error)
+
+
+async def awaited(value: Awaitable[Any]) -> Result:
+    try:
+        return Result(_snapshot(await value))
+    except (Exception, SystemExit) as error:
+        return _failed(error)
+
+
+def _failed(error: BaseException) -> Result:
+    return Result(f"Error: {brief(error)}", is_failure=True, cause=f"it raised:\n{traceback.format_exc().rstrip()}")
+
+
+def _snapshot(value: Any) -> Any:
+    """A copy, since the tool may change the object before the episode is scored."""
+    as_json(value)  # one that has no text, such as an integer of 5,000 digits, fails this call and not the run
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # it holds a lock or a connection
+        return value
+
+
+class ToolWorker:
+    """Takes calls one at a time. Its process starts with the first, and again after a crash or a timeout."""
+
+    def __init__(self, pickled_tools: Mapping[str, bytes]) -> None:
+        self._pickled_tools = pickled_tools
+        self._caller = ThreadPoolExecutor(1, "grpo-tool")
+        self._lock = threading.Lock()
+        self._process: Worker | None = None
+        self._is_closed = False
+
+    async def call(self, call: ToolCall, timeout: float) -> Result:
+        """Raises `TimeoutError`, having killed the process."""
+        return await asyncio.wrap_future(self._caller.submit(self._ask, call, timeout))
+
+    def close(self) -> None:
+        self._caller.shutdown(wait=False, cancel_futures=True)
+        with self._lock:
+            self._is_closed = True
+            if self._process:
+                self._process.child.kill()
+
+    def _ask(self, call: ToolCall, timeout: float) -> Result:
+        process = self._process or self._start()
+        try:
+            result, pickled = process.ask(call, timeout)
+        except TimeoutError:
+            self._process = None
+            raise
+        except ChildProcessError as error:
+            self._process = None
+            return Result("Error: the tool crashed.", is_failure=True, cause=str(error))
+        with suppress(Exception):  # an object that cannot travel stays in JSON's types
+            result = result._replace(value=pickle.loads(pickled))
+        return result
+
+    def _start(self) -> Worker:
+        with self._lock:
+            if self._is_closed:
+                raise RunError("The run is ending.")
+            process = self._process = Worker(__name__, "serve")
+        try:
+            failure = process.ask(self._pickled_tools, _SECONDS_TO_START)
+        except (TimeoutError, ChildProcessError) as error:
+            failure = str(error)
+        if failure:
+            self._process = None
+            process.child.kill()
+            raise RunError(
+                f"A worker process could not load the tools. {failure}\nTo run them here, set scoring.workers to 0."
+            )
+        return process
+
+
+def serve(connection: Connection) -> None:
+    """Answers the tools with why they do not load, if so. Then answers each call with its result, and that pickled."""
+    pickled_tools = connection.recv()
+    try:
+        functions = {name: pickle.loads(pickled).imported() for name, pickled in pickled_tools.items()}
+    except Exception as error:
+        connection.send(brief(error))
+        return
+    connection.send(None)
+    loop = asyncio.new_event_loop()
+    while True:
+        call = connection.recv()
+        result = call_guarded(partial(called, functions[call.name], call.arguments))
+        if inspect.isawaitable(result.value):
+            result = loop.run_until_complete(awaited(result.value))
+        pickled = b""
+        with suppress(Exception):
+            pickled = cloudpickle.dumps(result.value)
+        sys.stdout.flush()
+        connection.send((result._replace(value=as_json(result.value)), pickled))

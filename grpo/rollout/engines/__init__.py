@@ -1,0 +1,1 @@
+"""The engines that generate tokens: the built-in one, and vLLM servers."""

@@ -1,0 +1,213 @@
+"""Attention for one new token in each row of a batch, over the three tiers of its cache. Nothing waits for the host."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from itertools import accumulate, count
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from grpo.models.attention.blocks import block_kernel
+from grpo.models.attention.interface import MASKED, AttentionOptions
+from grpo.models.kernel_checks import AttentionLayer
+from grpo.models.kernels import Kernels
+from grpo.rollout.engines.local.cache import LEAD, OWN, PROMPTS, BatchCache, Buffer
+
+# Flash attention gives each span one multiprocessor. With few rows, long spans are cut so that all have work.
+_SPANS_TO_FILL_A_GPU = 256
+_SHORTEST_SPAN = 256
+_CUTS = (1, 2, 8)  # few, since the merge is compiled for each
+# More rows would gain little, and a launch takes at most 65,535 spans: rows x tiers x key heads.
+MOST_ROWS = 512
+_MOST_KV_HEADS = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Where a batch's rows stand. The tensors are on the device, and [rows] but for `readers`."""
+
+    prompts: Tensor  # which sequence of the prompts' tier each reads
+    prompt_lengths: Tensor  # without the lead
+    own_lengths: Tensor  # before the new token
+    readers: Tensor  # [prompts, most rows of one prompt], the rows that read each prompt; padded with any row
+    reader_places: Tensor  # each row's column in `readers`
+    longest_prompt: int  # bounds that the host knows, the second with the new token
+    longest_own: int
+
+
+class Spans(NamedTuple):
+    """The keys of one tier that each row sees, as [rows]."""
+
+    sequences: Tensor
+    starts: Tensor
+    stops: Tensor
+
+
+class DecodeAttention(ABC):
+    """An `Attend` that also writes each row's new key and value."""
+
+    def __init__(self, cache: BatchCache, rows: Rows, kernels: Kernels) -> None:
+        self._cache = cache
+        self._rows = rows
+        self._kernels = kernels
+        self._layer = count()
+        self._numbers = torch.arange(len(rows.prompts), device=rows.prompts.device)
+        self.positions = cache.tiers[LEAD].length + rows.prompt_lengths + rows.own_lengths
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        keys, values = self._cache.layers[next(self._layer)]
+        for buffer, new in ((keys, key), (values, value)):
+            buffer.tiers[OWN][self._numbers, :, self._rows.own_lengths] = new.to(buffer.flat.dtype)
+        grouped = query.unflatten(1, (key.shape[1], -1)).to(keys.flat.dtype)
+        return self._attend(grouped, keys, values, options).flatten(1, 2).to(query.dtype)
+
+    @abstractmethod
+    def _attend(self, query: Tensor, keys: Buffer, values: Buffer, options: AttentionOptions) -> Tensor:
+        """`query` and the result are [rows, kv_heads, heads that share keys, D]."""
+
+    def _spans(self, window: int | None) -> dict[int, Spans]:
+        """For each tier that has tokens."""
+        rows = self._rows
+        zeros = torch.zeros_like(self._numbers)
+        lead = zeros + self._cache.tiers[LEAD].length
+        first_seen = self.positions + 1 - window if window else zeros
+
+        def spans(sequences: Tensor, first_position: Tensor, lengths: Tensor) -> Spans:
+            return Spans(sequences, (first_seen - first_position).clamp_(zeros, lengths), lengths)
+
+        tiers = {
+            LEAD: spans(zeros, zeros, lead),
+            PROMPTS: spans(rows.prompts, lead, rows.prompt_lengths),
+            OWN: spans(self._numbers, lead + rows.prompt_lengths, rows.own_lengths + 1),
+        }
+        return {tier: own for tier, own in tiers.items() if self._cache.tiers[tier].length}
+
+
+class SharedDecodeAttention(DecodeAttention):
+    """For any device. Rows that share a lead or a prompt put their queries together, and read its keys once."""
+
+    def __init__(self, cache: BatchCache, rows: Rows, kernels: Kernels) -> None:
+        super().__init__(cache, rows, kernels)
+        self._biases: dict[tuple[int | None, int], dict[int, Tensor]] = {}
+
+    def _attend(self, query: Tensor, keys: Buffer, values: Buffer, options: AttentionOptions) -> Tensor:
+        group = query.shape[2]
+        if (options.window, group) not in self._biases:
+            self._biases[options.window, group] = self._make_biases(options.window, group)
+        kernel = block_kernel(options, keys.flat, values.flat, self._kernels.cpu_flash_attention)
+        outputs = []
+        lses = []
+        for tier, bias in self._biases[options.window, group].items():
+            key, value = (buffer.tiers[tier][: len(bias), :, : bias.shape[3]] for buffer in (keys, values))
+            output, lse = kernel.forward(self._by_sequence(tier, query), key, value, bias)
+            outputs.append(self._by_row(tier, output, group))
+            lses.append(self._by_row(tier, lse, group))
+        return _merged(torch.stack(outputs), torch.stack(lses))
+
+    def _make_biases(self, window: int | None, group: int) -> dict[int, Tensor]:
+        longest = self._cache.tiers[LEAD].length, self._rows.longest_prompt, self._rows.longest_own
+        biases = {}
+        for tier, spans in self._spans(window).items():
+            offsets = torch.arange(longest[tier], device=spans.starts.device)
+            hidden = (offsets < spans.starts[:, None]) | (offsets >= spans.stops[:, None])
+            biases[tier] = self._by_sequence(tier, (hidden * MASKED)[:, None, None].expand(-1, 1, group, -1))
+        return biases
+
+    def _by_sequence(self, tier: int, by_row: Tensor) -> Tensor:
+        """[rows, kv_heads, group, X] to [the tier's sequences, kv_heads, readers * group, X]."""
+        if tier == OWN:
+            return by_row
+        readers = by_row[None] if tier == LEAD else by_row[self._rows.readers]
+        return readers.transpose(1, 2).flatten(2, 3)
+
+    def _by_row(self, tier: int, by_sequence: Tensor, group: int) -> Tensor:
+        if tier == OWN:
+            return by_sequence
+        readers = by_sequence.unflatten(2, (-1, group)).transpose(1, 2)
+        return readers[0] if tier == LEAD else readers[self._rows.prompts, self._rows.reader_places]
+
+
+class _FlashPlan(NamedTuple):
+    query_starts: Tensor  # [spans + 1]
+    key_starts: Tensor  # [spans + 1]
+    key_counts: Tensor  # [spans of a row, rows, kv_heads]
+    longest: int
+
+
+class FlashDecodeAttention(DecodeAttention):
+    """For CUDA: one call of flash attention, which takes each row's span of each tier as a sequence of its own.
+
+    It reads the lengths on the device, so one graph serves every length and no key is read in vain.
+    """
+
+    def __init__(self, cache: BatchCache, rows: Rows, kernels: Kernels) -> None:
+        super().__init__(cache, rows, kernels)
+        self._plans: dict[tuple[int | None, int, int], _FlashPlan] = {}
+
+    @staticmethod
+    def suits(layer: AttentionLayer, device: torch.device, dtype: torch.dtype) -> bool:
+        if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
+            return False
+        has_its_width = layer.key_width == layer.value_width <= 256 and layer.key_width % 8 == 0
+        return has_its_width and layer.kv_heads <= _MOST_KV_HEADS and layer.options.softcap is None
+
+    def _attend(self, query: Tensor, keys: Buffer, values: Buffer, options: AttentionOptions) -> Tensor:
+        _, kv_heads, group, width = query.shape
+        kind = options.window, kv_heads, group
+        if kind not in self._plans:
+            self._plans[kind] = self._plan(*kind)
+        plan = self._plans[kind]
+        queries = query.expand(len(plan.key_counts), *query.shape)
+        outputs, lses, *_ = torch.ops.aten._flash_attention_forward(
+            queries.reshape(-1, 1, width),
+            keys.flat[:, None],
+            values.flat[:, None],
+            plan.query_starts,
+            plan.key_starts,
+            max_q=group,
+            max_k=plan.longest,
+            dropout_p=0.0,
+            is_causal=False,
+            return_debug_mask=False,
+            scale=options.scale,
+            seqused_k=plan.key_counts.flatten(),
+        )
+        by_row = (one.transpose(0, 1) for one in (outputs.view(queries.shape), lses.view(queries.shape[:-1])))
+        return self._kernels.compiler(_merged_spans)(*by_row, plan.key_counts.transpose(0, 1))
+
+    def _plan(self, window: int | None, kv_heads: int, group: int) -> _FlashPlan:
+        tiers = self._cache.tiers
+        device = self._numbers.device
+        heads = torch.arange(kv_heads, device=device)
+        tier_starts = [0, *accumulate(tier.tokens * kv_heads for tier in tiers)]
+        longest = max(tier.length for tier in tiers)
+        most_cuts = min(_SPANS_TO_FILL_A_GPU // (len(self._numbers) * kv_heads), longest // _SHORTEST_SPAN)
+        cuts = max(count for count in _CUTS if count <= max(most_cuts, 1))
+        starts = []
+        counts = []
+        for tier, spans in self._spans(window).items():
+            length = tiers[tier].length
+            edges = spans.starts + (spans.stops - spans.starts) * torch.arange(cuts + 1, device=device)[:, None] // cuts
+            sequence_starts = tier_starts[tier] + (spans.sequences[:, None] * kv_heads + heads) * length
+            starts.append(sequence_starts + edges[:-1, :, None])
+            counts.append(edges.diff(dim=0)[:, :, None].expand(-1, -1, kv_heads))
+        key_counts = torch.cat(counts).int()
+        key_starts = torch.nn.functional.pad(torch.cat(starts).flatten().int(), (0, 1))  # the counts give the ends
+        query_starts = torch.arange(len(key_starts), device=device, dtype=torch.int32) * group
+        return _FlashPlan(query_starts, key_starts, key_counts, longest)
+
+
+def decode_attention(cache: BatchCache, rows: Rows, kernels: Kernels) -> DecodeAttention:
+    return (FlashDecodeAttention if kernels.flash_decoding else SharedDecodeAttention)(cache, rows, kernels)
+
+
+def _merged(outputs: Tensor, lses: Tensor) -> Tensor:
+    """Over the first dimension."""
+    return outputs.mul_(lses.softmax(0)[..., None]).sum(0)
+
+
+def _merged_spans(outputs: Tensor, lses: Tensor, key_counts: Tensor) -> Tensor:
+    """Over the second dimension. Flash attention gives a span of no keys an infinite lse."""
+    weights = lses.masked_fill(key_counts[..., None] == 0, MASKED).softmax(1)
+    return (outputs * weights[..., None]).sum(1).to(outputs.dtype)

@@ -1,0 +1,92 @@
+"""Tries each of decoding's kernels against the slower form that it stands for, before the first request."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from grpo.models.kernel_checks import (
+    AttentionLayer,
+    Mismatch,
+    attention_layers,
+    check_close,
+    random_tensors,
+    try_kernel,
+)
+from grpo.models.kernels import Kernels
+from grpo.models.policy import Policy
+from grpo.models.transfers import upload
+from grpo.rollout.engines.interface import Request, Sampling
+from grpo.rollout.engines.local.attention import FlashDecodeAttention, Rows, decode_attention
+from grpo.rollout.engines.local.cache import BatchCache, Tier
+from grpo.rollout.engines.local.graphs import on_trial
+from grpo.rollout.engines.local.projections import decoding_projections
+from grpo.rollout.engines.local.sampling import Draft
+from grpo.rollout.engines.local.shared import SharedPrefixDecoder
+
+
+@torch.no_grad()
+def decoding_kernels(policy: Policy, memory: int) -> Kernels:
+    """The policy's kernels, with those for decoding that suit the device and are right on it."""
+    layers = attention_layers(policy)
+    with policy.using(policy.kernels):
+        try_kernel(policy, "joined_projections", partial(_check_projections, memory=memory))
+        if all(FlashDecodeAttention.suits(layer, policy.device, policy.compute_dtype) for layer in layers):
+            try_kernel(policy, "flash_decoding", partial(check_decode_attention, layers=layers))
+        if policy.device.type == "cuda":
+            with on_trial():
+                try_kernel(policy, "cuda_graphs", partial(check_replay, memory=memory))
+        return policy.kernels
+
+
+def _check_projections(policy: Policy, memory: int) -> None:
+    inputs = {}  # one for each width, since siblings are joined only over the same tensor
+    with policy.running():
+        for layer, forward in decoding_projections(policy.model, memory // 2).items():
+            width: Any = layer.nx if isinstance(layer, Conv1D) else layer.in_features
+            if width not in inputs:
+                (inputs[width],) = random_tensors(policy, (1, 2, width))
+            check_close("result", forward(inputs[width]), layer(inputs[width]), policy.compute_dtype)
+
+
+def check_decode_attention(policy: Policy, layers: Sequence[AttentionLayer]) -> None:
+    """With spans that are long enough to be cut, and a window that leaves some of them empty."""
+    indices = [1, 0, 1], [7, 40, 7], [0, 550, 200], [[1, 0], [0, 2]], [0, 0, 1]
+    prompts, prompt_lengths, own_lengths, readers, places = (upload(index, policy.device) for index in indices)
+    rows = Rows(prompts, prompt_lengths, own_lengths, readers, places, longest_prompt=40, longest_own=560)
+    cache = BatchCache([Tier(1, 520), Tier(2, 40), Tier(3, 560)], policy.device)
+    for layer in layers:
+        options = replace(layer.options, window=layer.options.window and 300)
+        shapes = (layer.heads, layer.key_width), (layer.kv_heads, layer.key_width), (layer.kv_heads, layer.value_width)
+        query, key, value = random_tensors(policy, *((3, *shape) for shape in shapes))
+        cache.allocate(like=[(key, value)])
+        buffers = [buffer.flat for buffer in cache.layers[0]]
+        for buffer, noise in zip(buffers, random_tensors(policy, *(one.shape for one in buffers)), strict=True):
+            buffer.copy_(noise)
+        found = decode_attention(cache, rows, policy.kernels)(query, key, value, options)
+        expected = decode_attention(cache, rows, Kernels())(query, key, value, options)
+        check_close("attention", found, expected, policy.compute_dtype)
+
+
+def check_replay(policy: Policy, memory: int) -> None:
+    """Graphs must give what their steps give when they are launched one kernel at a time."""
+    launched = _probe(policy, replace(policy.kernels, cuda_graphs=False), memory)
+    replayed = _probe(policy, policy.kernels, memory)
+    for found, expected in zip(replayed, launched, strict=True):
+        if found.ids != expected.ids or not np.allclose(found.logprobs, expected.logprobs, atol=1e-3, equal_nan=True):
+            raise Mismatch("A replayed step samples other tokens or log-probs than the step itself.")
+
+
+def _probe(policy: Policy, kernels: Kernels, memory: int) -> list[Draft]:
+    """Two groups of equal lengths, whose shapes, and so whose rounding, are the same with graphs and without."""
+    prompts = [np.array([1, 2, last], np.int32) for last in (3, 4)]
+    drafts = [Draft(Request(prompts[seed // 2], Sampling(5), seed), str) for seed in range(4)]
+    decoder = SharedPrefixDecoder(policy, kernels, deque(drafts), memory)
+    while not all(draft.finish_reason for draft in drafts):
+        decoder.step()
+    return drafts

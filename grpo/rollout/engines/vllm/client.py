@@ -1,0 +1,132 @@
+"""One server over HTTP."""
+
+import asyncio
+import json
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from grpo.rollout.config import VllmConfig
+from grpo.rollout.engines.interface import Generation, Request
+from grpo.rollout.engines.replica import Link, Lost
+from grpo.runtime.errors import RunError, brief
+from grpo.runtime.replies import read_reply
+from grpo.runtime.seeds import derive_seed
+
+GENERATE = "/inference/v1/generate"
+MAX_REPLY_BYTES = 16_000_000
+# Many responses are read at once, so each has a limit of its own: this much for each token, and for 100 more.
+MAX_BYTES_PER_TOKEN = 1000
+
+_NOT_A_LOGPROB = -9999.0  # what vLLM sends for NaN and minus infinity
+_TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\S* .*$", re.MULTILINE)
+
+
+class Refused(RunError):
+    """A healthy server said no, and would again."""
+
+    status = 0
+
+
+class Client(Link):
+    def __init__(self, config: VllmConfig, url: str = "") -> None:
+        super().__init__(config)
+        self.url = url
+        self.model = ""  # the name to sample from: the base's, or an adapter's
+        self.takes_seeds = True
+        key = os.environ.get("VLLM_API_KEY")
+        self._session = aiohttp.ClientSession(
+            # The server drops idle connections, and one dropped just as it is reused would look like a crash.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+        )
+
+    async def aclose(self) -> None:
+        self.lose("it was closed")
+        await self._session.close()
+
+    async def is_healthy(self) -> bool:
+        with suppress(aiohttp.ClientError, TimeoutError, Lost):
+            return (await asyncio.wait_for(self._exchange("GET", "/health"), min(self.config.timeout, 10)))[0] == 200
+        return False
+
+    async def get(self, route: str) -> str:
+        return await self._call("GET", route)
+
+    async def post(self, route: str, **body: Any) -> str:
+        return await self._call("POST", route, body)
+
+    async def sample(self, request: Request, label: str, version: int) -> Generation:
+        """`label` is what the server calls the weights of `version`."""
+        sampling = request.sampling
+        allowance = sampling.max_tokens - len(request.generated)
+        parameters = {
+            "max_tokens": allowance,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k,
+            "min_p": 0,
+            "repetition_penalty": 1,
+            # The same seed would give the rest of a response the random numbers that its start had.
+            "seed": derive_seed(request.seed, len(request.generated)) if self.takes_seeds else None,
+            "logprobs": 0,
+            "ignore_eos": True,  # so that only our stop tokens count
+            "stop_token_ids": sorted(sampling.stop_token_ids),
+            "stop": sampling.stop_strings,
+            "detokenize": bool(sampling.stop_strings),
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+        }
+        ids = [*request.prompt_ids.tolist(), *request.generated]
+        body = {"model": self.model, "token_ids": ids, "sampling_params": parameters}
+        limit = MAX_BYTES_PER_TOKEN * (len(ids) + allowance + 100)
+        try:
+            (choice,) = json.loads(await self._call("POST", GENERATE, body, False, limit))["choices"]
+            ids, reason = choice["token_ids"] or [], choice["finish_reason"]
+            logprobs = np.array([one["logprob"] for one in choice["logprobs"]["content"]] if ids else [], np.float32)
+            labels = {span["version"] for span in choice.get("weight_versions") or []}
+        except Refused as refusal:
+            if refusal.status == 404:  # our adapter is gone
+                raise self.lose(str(refusal)) from None
+            raise
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise self.lose(f"its reply to {GENERATE} cannot be read ({brief(error)})") from None
+        if ids and labels != {label}:
+            raise self.lose(f"it sampled from the weights {sorted(labels)}, not {label!r}; it restarted, or is shared")
+        if len(logprobs) != len(ids) or not (logprobs > _NOT_A_LOGPROB).all():
+            raise self.lose("it gave log-probs that are missing or not finite")
+        if reason == "length" and len(ids) < allowance:
+            raise RunError(f"The vLLM server at {self.url} cut a response short. Raise its --max-model-len.")
+        return Generation(np.array(ids, np.int32), logprobs, np.full(len(ids), version, np.int32), reason)
+
+    async def token_counters(self) -> list[str]:
+        return _TOKEN_COUNTERS.findall(await self.get("/metrics"))
+
+    async def _call(
+        self, method: str, route: str, body: Any = None, is_timed: bool = True, limit: int = MAX_REPLY_BYTES
+    ) -> str:
+        try:
+            status, reply = await self._unless_lost(self._exchange(method, route, body, limit), route, is_timed)
+        except aiohttp.ClientError as error:
+            raise self.lose(f"its connection failed ({brief(error)})") from None
+        if status == 200:
+            return reply
+        answer = f"answered {route} with {status}: {' '.join(reply.split())[:600]}"
+        if status >= 500:  # `/health` can stay 200 after a worker has run out of memory
+            raise self.lose(f"it {answer}")
+        refusal = Refused(f"The vLLM server at {self.url} {answer}")
+        refusal.status = status
+        raise refusal
+
+    async def _exchange(
+        self, method: str, route: str, body: Any = None, limit: int = MAX_REPLY_BYTES
+    ) -> tuple[int, str]:
+        async with self._session.request(method, self.url + route, json=body, allow_redirects=False) as response:
+            if (reply := await read_reply(response, limit)) is None:
+                raise self.lose(f"it answered {route} with more than the limit of {limit:,} bytes")
+            return response.status, reply.decode(errors="replace")

@@ -1,0 +1,154 @@
+"""Where a server comes from: a process of ours, or an address of the user's."""
+
+import os
+import re
+import shlex
+import socket
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from grpo.models.hardware import DTYPES, cpu_cores
+from grpo.rollout.engines.vllm.inspection import NCCL_FLAG
+from grpo.rollout.engines.vllm.plan import VllmPlan
+from grpo.runtime.processes import Child
+from grpo.runtime.secrets import masked, redact_log
+
+# With these a server would take itself for one of the trainer's ranks, or wait on the launcher's store.
+_LAUNCHER_VARIABLES = re.compile(r"(TORCHELASTIC|GROUP|ROLE|MASTER|ACCELERATE)_.*|(LOCAL_)?(RANK|WORLD_SIZE)")
+_EXCEPTION = re.compile(r"(^|[\])] )[\w.]+Error: ")
+_EXIT_NOISE = re.compile(r"nanobind|^ - (leaked|\.\.\.)")  # Triton's, longer than the whole tail that we show
+_SECONDS_TO_EXIT = 8
+_LOG_BYTES, _LOG_LINES = 200_000, 25
+
+
+class Host(Protocol):
+    name: str
+
+    def start(self) -> str:
+        """Returns the URL, which may not answer yet."""
+
+    def exit_status(self) -> int | None: ...
+
+    def stop(self) -> None: ...
+
+    def log(self) -> list[str]:
+        """The latest lines since `start`."""
+
+    def post_mortem(self) -> str: ...
+
+
+class Attached:
+    """Only the user can start it again; we wait for that."""
+
+    def __init__(self, url: str) -> None:
+        self.name, self._url = f"The vLLM server at {url}", url
+
+    def start(self) -> str:
+        return self._url
+
+    def exit_status(self) -> None:
+        return None
+
+    def stop(self) -> None:
+        """It outlives the run."""
+
+    def log(self) -> list[str]:
+        return []
+
+    def post_mortem(self) -> str:
+        return "Its log is wherever you started it."
+
+
+class Managed:
+    def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+        self.name, self._command, self._environment, self._log = name, command, environment, log
+        self._child: Child | None = None
+        self._log_start = 0
+
+    def start(self) -> str:
+        port = free_port("127.0.0.1")
+        command = [*self._command, "--port", str(port)]
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        with self._log.open("a", encoding="utf-8") as log:
+            print("$", shlex.join(masked(command)), file=log, flush=True)
+            self._log_start = log.tell()
+            options = {"stdout": log, "stderr": subprocess.STDOUT, "env": self._environment}
+            self._child = Child(command, _SECONDS_TO_EXIT, **options)
+        return f"http://127.0.0.1:{port}"
+
+    def exit_status(self) -> int | None:
+        return self._child.exit_status() if self._child else None
+
+    def stop(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.kill()
+            redact_log(self._log)
+
+    def log(self) -> list[str]:
+        redact_log(self._log)  # vLLM lists its arguments, and hides only some keys
+        with self._log.open("rb") as log:
+            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _LOG_BYTES))
+            lines = log.read().decode(errors="replace").splitlines()
+        return [line[:400] for line in lines if line.strip() and not _EXIT_NOISE.search(line)]
+
+    def post_mortem(self) -> str:
+        """vLLM's last traceback often says only that the cause is further up."""
+        lines = self.log()
+        first_error = [f"{line}\n[...]" for line in lines[:-_LOG_LINES] if _EXCEPTION.search(line)][:1]
+        return "\n".join([f"The end of {self._log}:", *first_error, *lines[-_LOG_LINES:]])
+
+
+def free_port(address: str) -> int:
+    with socket.create_server((address, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def serve_command(plan: VllmPlan, gpus: Sequence[str], exported: Path, gpu_share: float) -> list[str]:
+    """`exported` has the learner's tokenizer, and the model if that is nowhere else. The user's arguments win."""
+    model = str(exported) if plan.needs_export else plan.model
+    command = [plan.executable, "serve", model, "--tokenizer", str(exported), "--host", "127.0.0.1"]
+    command += ["--dtype", str(DTYPES[plan.precision]).removeprefix("torch."), "--max-model-len", str(plan.context)]
+    command += ["--logprobs-mode", plan.logprobs_mode, "--generation-config", "vllm"]
+    command += ["--enable-scale-out", "--disable-uvicorn-access-log"]
+    if plan.delivery == "lora":
+        command += ["--enable-lora", "--max-lora-rank", str(plan.lora_rank)]
+    if plan.delivery == "nccl":
+        command += NCCL_FLAG
+    if plan.shares_gpu:
+        command += ["--enable-sleep-mode"]
+    if gpus:
+        command += ["--tensor-parallel-size", str(len(gpus)), "--gpu-memory-utilization", f"{gpu_share:.2f}"]
+    else:
+        command += ["--enforce-eager", "--no-enable-chunked-prefill"]  # which would cost us the seeds
+    return [*command, *plan.config.extra_args]
+
+
+def serve_environment(plan: VllmPlan, gpus: Sequence[str]) -> dict[str, str]:
+    """The user's variables win over the defaults."""
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1"}
+    if not plan.rollout.ray.workers:  # a worker's server may have to reach a learner on another machine
+        defaults["NCCL_SOCKET_IFNAME"] = "lo"
+    fixed = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(plan.delivery == "lora")),
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "PATH": os.pathsep.join([str(Path(plan.executable).parent), *os.get_exec_path()]),  # for its compilers
+    }
+    if not gpus:
+        defaults |= {
+            "VLLM_CPU_KVCACHE_SPACE": str(max(1, round(plan.rollout.memory_gb or 1))),
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a process fewer, which only thread binding needs
+            "TORCH_COMPILE_DISABLE": "1",  # the first log-probs would compile for a minute, even when eager
+            # With AVX-512, MKL's first call can spoil the rotary table: see models/hardware.py. Products use oneDNN.
+            "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        }
+        # A learner that runs at the same time needs cores too.
+        fixed["OMP_NUM_THREADS"] = str(max(1, cpu_cores() // (len(plan.gpus) + bool(plan.max_staleness))))
+    inherited = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLES.fullmatch(name)}
+    return defaults | inherited | fixed

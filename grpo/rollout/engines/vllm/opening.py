@@ -1,0 +1,86 @@
+"""Builds the vLLM engine from a plan."""
+
+import copy
+import os
+import resource
+from concurrent.futures import Executor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from grpo.models.export import Export
+from grpo.models.weights import Weights, write_pieces
+from grpo.rollout.engines.delivery import Delivery
+from grpo.rollout.engines.fleet import Fleet
+from grpo.rollout.engines.probe import Probe
+from grpo.rollout.engines.vllm.delivery import AdapterDelivery, FileDelivery
+from grpo.rollout.engines.vllm.hosts import Attached, Host, Managed, serve_command, serve_environment
+from grpo.rollout.engines.vllm.nccl import NcclDelivery
+from grpo.rollout.engines.vllm.plan import VllmPlan
+from grpo.rollout.engines.vllm.server import Server
+
+_HEADLESS_IN_VLLM = ("gemma2", "gemma3n_text")  # it refuses a tensor for their output head
+_OWN_GPU_SHARE = 0.9
+_SHARED_GPU_MARGIN = 0.15  # for what stays on the GPU beside the learner's tensors, and for the probe
+
+
+def make_engine(
+    plan: VllmPlan, weights: Weights, tokenizer: Any, compute: Executor, scratch: Path, logs: Path, spoken_for: int = 0
+) -> Fleet:
+    """`spoken_for` is GPU memory that the learner has yet to take and will then keep."""
+    _allow_more_sockets()
+    hosts: list[Host] = [Attached(url) for url in plan.config.urls]
+    if plan.gpus:
+        export_model(plan, weights, tokenizer, scratch / "model")
+        share = _free_share(weights, spoken_for) if plan.shares_gpu else _OWN_GPU_SHARE
+        hosts += [managed_host(plan, number, scratch / "model", logs, share) for number in range(len(plan.gpus))]
+    makers = [partial(Server, host, plan, tokenizer.decode) for host in hosts]
+    delivery = make_delivery(plan, weights, compute, scratch, on_cpu=weights.policy.device.type == "cpu")
+    probe = Probe(weights, len(tokenizer), plan.rollout.temperature, compute)
+    return Fleet(makers, plan.config, weights, delivery, probe, compute, plan.shares_gpu)
+
+
+def managed_host(plan: VllmPlan, number: int, exported: Path, logs: Path, gpu_share: float = _OWN_GPU_SHARE) -> Managed:
+    _allow_more_sockets()
+    gpus = plan.gpus[number]
+    name = f"vLLM server {number}" + (f" (GPU {', '.join(gpus)})" if gpus else "")
+    command = serve_command(plan, gpus, exported, plan.config.gpu_memory_utilization or gpu_share)
+    return Managed(name, command, serve_environment(plan, gpus), logs / f"vllm-{number}.log")
+
+
+def make_delivery(plan: VllmPlan, weights: Weights, compute: Executor, scratch: Path, on_cpu: bool) -> Delivery:
+    if plan.delivery == "lora":
+        return AdapterDelivery(weights, scratch)
+    # On a CPU vLLM keeps a packed copy of a tied head, which goes stale unless it is sent under its own name.
+    export = Export(weights, on_cpu and weights.policy.text_config.model_type not in _HEADLESS_IN_VLLM)
+    if plan.delivery == "files":
+        return FileDelivery(export, scratch)
+    if plan.gpus and "WORLD_SIZE" not in os.environ:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # as for our servers; NCCL would listen on the network
+    return NcclDelivery(export, weights.policy.device, compute, plan.config.timeout)
+
+
+def export_model(plan: VllmPlan, weights: Weights, tokenizer: Any, folder: Path) -> None:
+    model = weights.policy.language_model
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    if plan.needs_export:
+        write_pieces(Export(weights).pieces(), folder)
+
+
+def _free_share(weights: Weights, spoken_for: int) -> float:
+    weights.free_memory()
+    free, total = torch.cuda.mem_get_info(weights.policy.device)
+    return max(0.05, (free - spoken_for) / total - _SHARED_GPU_MARGIN)
+
+
+def _allow_more_sockets() -> None:
+    """Each request in flight has one, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports a hard limit that it will not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,187 @@
+"""Decides, before any weights load, whether vLLM runs, on which GPUs, and how weights reach it."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from grpo.models.hardware import Precision, learner_gpus, visible_gpus
+from grpo.models.loading import ModelSource
+from grpo.models.quantization import is_bitsandbytes
+from grpo.models.rope import rope_switch
+from grpo.models.truncation import Truncation
+from grpo.rollout.config import RolloutConfig, VllmConfig
+from grpo.rollout.engines.probe import probe_length
+from grpo.runtime.console import say
+from grpo.runtime.errors import UserError
+from grpo.runtime.extras import install_command
+
+_LORA_RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
+_BEYOND_PLAIN_LORA = ("use_dora", "modules_to_save", "trainable_token_indices", "lora_bias", "alora_invocation_tokens")
+
+
+@dataclass(frozen=True)
+class VllmPlan:
+    rollout: RolloutConfig
+    model: str  # the base's Hub id or folder
+    needs_export: bool  # the learner's model is not the one that vLLM would make of `model`
+    executable: str
+    gpus: list[list[str]]  # each managed server's, as CUDA_VISIBLE_DEVICES names them; none on a CPU or on Ray
+    shares_gpu: bool  # with the learner
+    delivery: Literal["lora", "files", "nccl"]
+    lora_rank: int  # the least limit on ranks that vLLM offers and the adapter fits
+    context: int  # the longest sequence that will be asked for
+    rope_switch: int | None  # a server with a longer context would use LongRoPE's long frequencies throughout
+    precision: Precision
+
+    @property
+    def config(self) -> VllmConfig:
+        return self.rollout.vllm
+
+    @property
+    def logprobs_mode(self) -> str:
+        """Raw log-probs ignore the temperature, and processed ones reflect top-k and top-p as well."""
+        return "raw_logprobs" if self.rollout.temperature == 1 else "processed_logprobs"
+
+    @property
+    def truncation(self) -> Truncation | None:
+        """The one that the servers' log-probs are taken after, which the learner must undo."""
+        rollout = self.rollout
+        if self.logprobs_mode == "processed_logprobs" and (rollout.top_k or rollout.top_p < 1):
+            return Truncation(rollout.top_k, rollout.top_p)
+        return None
+
+    @property
+    def max_staleness(self) -> int:
+        if self.rollout.max_staleness != "auto":
+            return self.rollout.max_staleness
+        return 2 if self.config.urls or self.rollout.ray.workers or (any(self.gpus) and not self.shares_gpu) else 0
+
+
+def plan_servers(
+    rollout: RolloutConfig,
+    source: ModelSource,
+    adapter: Any,
+    device: torch.device,
+    precision: Precision,
+    longest: int,
+    local_ranks: int = 1,
+) -> VllmPlan | None:
+    """None if the local engine is to run. `adapter` is the PEFT config of what is trained, if that is an adapter."""
+    config, on_ray = rollout.vllm, rollout.ray.workers > 0
+    if (is_quantized := is_bitsandbytes(source.quantization)) and on_ray:
+        raise UserError("Ray workers cannot sample from a quantised model. Set rollout.ray.workers to 0.")
+    on_gpu = worker_gpus(rollout, device) > 0 if on_ray else device.type == "cuda"
+    if rollout.engine == "local" or (rollout.engine == "auto" and not on_gpu and not config.urls):
+        return None
+    executable = find_program(config.executable)
+    is_part = source.is_part_of_checkpoint
+    obstacle = _adapter_obstacle(adapter)
+    if adapter and config.urls and is_part:
+        obstacle = "a server of yours runs all of this checkpoint, and would ignore an adapter for its text model"
+    if adapter and on_gpu and precision == "fp32" and not config.urls:
+        obstacle = "on a GPU it runs adapters in half precision only, and `precision` is fp32"
+    if adapter and source.new_tokens:
+        obstacle = "it does not load the embeddings of new tokens with an adapter"
+    switch = rope_switch(source.config)
+    if switch and longest > switch:
+        obstacle = (
+            f"this model's position encoding (LongRoPE) changes past {switch} tokens, and vLLM would change it for "
+            f"shorter sequences too. A prompt and its response can take {longest} here: to stay within {switch}, "
+            "lower rollout.max_completion_length or data.max_prompt_length"
+        )
+    if config.urls and source.is_resized:
+        obstacle = "a server of yours has no room for the new tokens"
+    if not executable and not config.urls and not (rollout.ray.address and rollout.engine == "vllm"):
+        obstacle = (
+            f"there is no program {config.executable!r}. "
+            f"Install it with {install_command('vllm')}, or set rollout.vllm.executable"
+        )
+    if is_quantized:
+        obstacle = "it would not sample from the quantised weights that the learner has"
+    if obstacle and rollout.engine == "auto" and not config.urls:
+        say(f"Using the local engine, not vLLM: {obstacle}.")
+        return None
+    if obstacle:
+        raise UserError(f"vLLM cannot be used: {obstacle}. The other choice is --rollout.engine local.")
+    visible = visible_gpus() if on_gpu else []
+    learners = learner_gpus(device, local_ranks) if visible else []
+    gpus = [] if config.urls or on_ray else assign_gpus(config, visible, learners)
+    shares_gpu = any(visible[index] in own for own in gpus for index in learners)
+    can_broadcast = on_gpu and device.type == "cuda" and not shares_gpu and rollout.ray.delivery == "auto"
+    return VllmPlan(
+        rollout=rollout,
+        model=source.base,
+        needs_export=not isinstance(source.model, str) or is_part or source.is_resized or bool(source.base_revision),
+        executable=executable or "",
+        gpus=gpus,
+        shares_gpu=shares_gpu,
+        delivery="lora" if adapter else _full_delivery(config, can_broadcast),
+        lora_rank=next(limit for limit in _LORA_RANK_LIMITS if limit >= _rank(adapter)) if adapter else 0,
+        context=max(longest, probe_length(source.config)),
+        rope_switch=switch,
+        precision=precision,
+    )
+
+
+def find_program(name: str) -> str | None:
+    """An environment that is not activated has its programs beside its Python, and not on the path."""
+    search_path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    found = shutil.which(Path(name).expanduser(), path=search_path)
+    return found and str(Path(found).absolute())
+
+
+def worker_gpus(rollout: RolloutConfig, learner: torch.device) -> int:
+    default = rollout.vllm.tensor_parallel_size if learner.type == "cuda" else 0
+    return default if rollout.ray.gpus is None else rollout.ray.gpus
+
+
+def assign_gpus(config: VllmConfig, visible: list[str], learners: list[int]) -> list[list[str]]:
+    """By default the servers take the GPUs that the learner leaves, or if those are too few, share its own."""
+    size = config.tensor_parallel_size
+    if not visible:
+        if config.gpus or size > 1:
+            raise UserError("rollout.vllm.gpus and tensor_parallel_size need GPUs, and this machine shows none.")
+        return [[] for _ in range(config.servers or 1)]
+    if len(set(config.gpus)) < len(config.gpus) or any(index >= len(visible) for index in config.gpus):
+        raise UserError(f"rollout.vllm.gpus = {config.gpus}: name each once, from 0 to {len(visible) - 1}.")
+    others = [index for index in range(len(visible)) if index not in learners]
+    least = size * (config.servers or 1)
+    offered = config.gpus or (others if len(others) >= least else [*others, *learners])
+    servers = config.servers or max(1, len(offered) // size)
+    if len(offered) < least or (config.gpus and len(offered) != servers * size):
+        raise UserError(
+            f"rollout.vllm: {servers} servers x tensor_parallel_size {size} take {servers * size} GPUs, "
+            f"and there are {len(offered)}{' in rollout.vllm.gpus' if config.gpus else ''}."
+        )
+    return [[visible[index] for index in offered[first : first + size]] for first in range(0, servers * size, size)]
+
+
+def _full_delivery(config: VllmConfig, can_broadcast: bool) -> Literal["files", "nccl"]:
+    possible = can_broadcast and find_spec("vllm") is not None
+    if config.delivery == "nccl" and not possible:
+        raise UserError(
+            "rollout.vllm.delivery = nccl needs the learner and the servers on different GPUs, "
+            "and vLLM installed in the trainer's own environment. Use `files`."
+        )
+    return "nccl" if possible and config.delivery != "files" else "files"
+
+
+def _adapter_obstacle(adapter: Any) -> str | None:
+    if adapter is None:
+        return None
+    if adapter.peft_type != "LORA":
+        return f"it loads LoRA adapters only, and this is a {type(adapter).__name__}"
+    used = [name for name in _BEYOND_PLAIN_LORA if getattr(adapter, name, None)] + ["bias"] * (adapter.bias != "none")
+    if used:
+        return f"it does not load an adapter with {', '.join(used)}"
+    return f"it loads adapters up to rank {_LORA_RANK_LIMITS[-1]}" if _rank(adapter) > _LORA_RANK_LIMITS[-1] else None
+
+
+def _rank(adapter: Any) -> int:
+    return max([adapter.r, *adapter.rank_pattern.values()])

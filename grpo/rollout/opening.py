@@ -1,0 +1,71 @@
+"""Starts the threads and processes that generate and score, and ends them afterwards."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpo.models.weights import Weights
+from grpo.rewards.config import ScoringConfig
+from grpo.rewards.functions import Reward
+from grpo.rewards.scorer import Scorer
+from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.engines.delivery import scratch_folder
+from grpo.rollout.engines.interface import Engine
+from grpo.rollout.engines.local.decoding import Decoding
+from grpo.rollout.engines.local.distributed import DistributedDecoding
+from grpo.rollout.engines.local.engine import LocalEngine
+from grpo.rollout.engines.vllm.opening import make_engine
+from grpo.rollout.plan import EnginePlan
+from grpo.rollout.worker import Rollouts
+from grpo.runtime.event_loop import BackgroundLoop
+
+
+@dataclass(frozen=True)
+class SampledPolicy:
+    """What an engine samples from."""
+
+    weights: Weights
+    tokenizer: Any
+    stop_ids: Collection[int]
+    decoding: DistributedDecoding | None = None  # if the local engine is to share its work out among ranks
+
+
+@contextmanager
+def open_rollouts(
+    plan: EnginePlan,
+    policy: SampledPolicy,
+    episodes: Episodes,
+    rewards: Sequence[Reward],
+    scoring: ScoringConfig,
+    folder: Path,
+) -> Iterator[tuple[BackgroundLoop, Rollouts]]:
+    """`folder` takes logs and weights in transit. The loop stops first, so nothing reaches the buffer afterwards."""
+    rollout = plan.config
+    weights = policy.weights
+    tokenizer = policy.tokenizer
+    logs = folder / "logs"
+    with ExitStack() as stack:
+        if plan.delivery:
+            scratch = stack.enter_context(scratch_folder(rollout.vllm.weights_dir, folder))
+        if rollout.ray.workers:
+            from grpo.rollout.remote.opening import detached_buffer, make_pool
+
+            buffer = stack.enter_context(detached_buffer(rollout, weights.policy.device, plan.local_ranks))
+            loop = stack.enter_context(BackgroundLoop())
+            yield loop, make_pool(rollout, plan.vllm, weights, tokenizer, rewards, scoring, buffer, loop, scratch, logs)
+            return
+        worlds = stack.enter_context(ExitStack())
+        scorer = stack.enter_context(closing(Scorer(rewards, scoring)))
+        loop = stack.enter_context(BackgroundLoop())
+        engine: Engine
+        if plan.vllm:
+            engine = make_engine(plan.vllm, weights, tokenizer, loop, scratch, logs, weights.optimizer_bytes_to_come)
+        elif policy.decoding:
+            engine = LocalEngine(policy.decoding.emptied(), loop)
+        else:
+            engine = LocalEngine(Decoding(weights.policy, tokenizer, rollout.memory_bytes), loop)
+        yield loop, worlds.enter_context(episodes.worker(engine, scorer, tokenizer, policy.stop_ids))
+        if policy.decoding:  # it outlives this engine, and would keep its caches
+            policy.decoding.forget()

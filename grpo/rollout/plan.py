@@ -1,0 +1,86 @@
+"""Decides, before any weights load, which engine generates, where it runs, and how far ahead of the learner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from grpo.models.hardware import Precision
+from grpo.models.loading import ModelSource
+from grpo.rewards.functions import Reward
+from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.config import RolloutConfig
+from grpo.rollout.engines.vllm.inspection import check_attached
+from grpo.rollout.engines.vllm.plan import VllmPlan, plan_servers
+from grpo.runtime.errors import UserError
+from grpo.runtime.event_loop import BackgroundLoop
+from grpo.runtime.extras import require
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    """Which engine generates: vLLM as `vllm` describes it, or else the local one."""
+
+    config: RolloutConfig
+    vllm: VllmPlan | None
+    max_staleness: int
+    local_ranks: int  # the learner's on this machine, whose GPUs are taken
+
+    @property
+    def name(self) -> str:
+        return "vllm" if self.vllm else "local"
+
+    @property
+    def delivery(self) -> str | None:
+        """How new weights reach the engine; None if it shares the learner's."""
+        if self.vllm:
+            return self.vllm.delivery
+        return "files" if self.config.ray.workers else None
+
+    @property
+    def truncates_logprobs(self) -> bool:
+        """Whether the engine's log-probs are taken after top-k and top-p."""
+        return bool(self.vllm and self.vllm.truncation)
+
+
+def plan_engine(
+    config: RolloutConfig,
+    source: ModelSource,
+    adapter: Any,
+    device: torch.device,
+    precision: Precision,
+    longest: int,
+    local_ranks: int = 1,
+) -> EnginePlan:
+    """`adapter` is the PEFT config of what is trained, if any, and `longest` the most tokens in a sequence."""
+    stop = max(config.stop_token_ids, default=0)
+    if stop >= source.rows:
+        raise UserError(f"rollout.stop_token_ids: the model has no token {stop}. Its last is {source.rows - 1}.")
+    vllm = plan_servers(config, source, adapter, device, precision, longest, local_ranks)
+    if vllm:
+        with BackgroundLoop() as loop:
+            loop.run(check_attached(vllm))
+    return EnginePlan(config, vllm, _max_staleness(config, vllm), local_ranks)
+
+
+def check_workers(
+    config: RolloutConfig, rewards: Sequence[Reward], episodes: Episodes, device: torch.device, local_ranks: int
+) -> None:
+    """Refuses what Ray workers could not run, if there are to be any."""
+    if not config.ray.workers:
+        return
+    if episodes:
+        raise UserError("Episodes of several turns do not run on Ray workers. Set rollout.ray.workers to 0.")
+    require("ray", user="rollout.ray")
+    from grpo.rollout.remote import opening
+
+    opening.check_workers(config, rewards, device, local_ranks)
+
+
+def _max_staleness(config: RolloutConfig, vllm: VllmPlan | None) -> int:
+    if vllm:
+        return vllm.max_staleness
+    if not config.ray.workers:
+        return 0  # the local engine takes turns with the learner, so lag buys nothing
+    return 2 if config.max_staleness == "auto" else config.max_staleness

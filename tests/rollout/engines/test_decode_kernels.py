@@ -1,0 +1,72 @@
+"""What only a GPU runs, as far as a CPU can take it."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from grpo.models.attention.interface import AttentionOptions
+from grpo.models.forwards import replaced
+from grpo.models.kernel_checks import AttentionLayer
+from grpo.models.kernels import Kernels
+from grpo.models.policy import Policy
+from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.engines.local.cache import BatchCache, Tier
+from grpo.rollout.engines.local.checks import check_decode_attention
+from grpo.rollout.engines.local.projections import decoding_projections
+from grpo.rollout.engines.local.steps import RowState, Steps
+from tests.tiny import make_model
+
+
+def flash_by_its_definition(query, key, value, query_starts, key_starts, *, scale, seqused_k, max_q, max_k, **_):
+    """Stands for CUDA's kernel, which gives a sequence of no keys zeros and an infinite lse."""
+    output = torch.zeros_like(query)
+    lse = torch.full((1, len(query)), torch.inf)
+    assert query_starts.dtype == key_starts.dtype == seqused_k.dtype == torch.int32
+    for (start, stop), first, count in zip(pairwise(query_starts), key_starts[:-1], seqused_k, strict=True):
+        assert stop - start <= max_q and count <= max_k
+        if count:
+            scores = query[start:stop, 0] @ key[first : first + count, 0].T * scale
+            output[start:stop, 0] = scores.softmax(-1) @ value[first : first + count, 0]
+            lse[0, start:stop] = scores.logsumexp(-1)
+    return output, lse
+
+
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (3, 3)])
+def test_the_spans_given_to_flash_attention_are_each_rows_keys(heads, kv_heads, window, monkeypatch):
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_by_its_definition)
+    policy = Policy(make_model())
+    policy.kernels = Kernels(flash_decoding=True)
+    check_decode_attention(policy, [AttentionLayer(heads, kv_heads, 16, 16, AttentionOptions(0.25, window))])
+
+
+class OnOneDevice(TorchDispatchMode):
+    """A graph can hold no copy from the host."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert all(one.is_meta or not one.ndim for one in args if torch.is_tensor(one)), func
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "phi"])
+@pytest.mark.parametrize("sampling", [Sampling(9, 0.0), Sampling(9, 0.7, top_p=0.9, top_k=5)])
+def test_a_step_reads_no_value_on_the_host(kind, sampling):
+    """Meta tensors have no values, so any wait for one would raise."""
+    adapter = LoraConfig(r=4, target_modules="all-linear")
+    model = get_peft_model(make_model(kind), adapter).to("meta", torch.bfloat16)
+    policy = Policy(model, "bf16")
+    policy.fast = True
+    policy.kernels = Kernels(fused_layers=True)
+    cache = BatchCache([Tier(1, 5), Tier(2, 4), Tier(20, 9)], policy.device)
+    like = torch.empty(0, 2, 8, dtype=torch.bfloat16, device="meta")
+    cache.allocate([(like, like)] * 2)
+    steps = Steps(policy, cache, sampling, most_readers=3)
+    steps._upload([RowState(1, 0, 4, 2)] * 3, np.zeros((3, 1)))
+    rows = steps._padded_rows(3)
+    with torch.no_grad(), policy.running(), replaced(decoding_projections(model, 2**30)), OnOneDevice():
+        steps._step(rows)
+    assert len(rows.prompts) == 16

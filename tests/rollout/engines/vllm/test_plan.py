@@ -1,0 +1,131 @@
+"""What is decided, and refused, before any weights load."""
+
+import sys
+
+import pytest
+import torch
+from peft import IA3Config, LoraConfig
+from transformers import AutoConfig
+
+from grpo.cli.train import read_config
+from grpo.rollout.config import VllmConfig
+from grpo.rollout.engines.vllm.hosts import free_port, serve_command, serve_environment
+from grpo.rollout.engines.vllm.plan import assign_gpus
+from grpo.runtime.errors import UserError
+from tests.runs import make_trainer, train
+from tests.servers import CPU_VLLM, make_plan
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "expected"),
+    [
+        ("a", {}, ["a"]),
+        ("ab", {}, ["b"]),
+        ("abcd", {}, ["b", "c", "d"]),
+        ("abcd", {"servers": 1}, ["b"]),
+        ("abcde", {"tensor_parallel_size": 2}, ["bc", "de"]),
+        ("ab", {"tensor_parallel_size": 2}, ["ba"]),
+        ("abcd", {"gpus": [3, 2]}, ["d", "c"]),
+        ("", {"servers": 2}, ["", ""]),
+        ("ab", {"gpus": [2]}, "from 0 to 1"),
+        ("ab", {"gpus": [1, 1]}, "name each once"),
+        ("ab", {"servers": 3}, "take 3 GPUs, and there are 2"),
+        ("abcd", {"gpus": [1, 2, 3], "tensor_parallel_size": 2}, "take 2 GPUs, and there are 3"),
+        ("", {"tensor_parallel_size": 2}, "need GPUs"),
+    ],
+)
+def test_gpus(gpus, settings, expected):
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            assign_gpus(VllmConfig(**settings), list(gpus), learners=[0])
+    else:
+        assert assign_gpus(VllmConfig(**settings), list(gpus), learners=[0]) == list(map(list, expected))
+
+
+@pytest.mark.parametrize(("visible", "theirs", "staleness"), [("5", "5", 0), ("5, GPU-7", "GPU-7", 2)])
+def test_auto_takes_vllm_beside_a_gpu(tiny_model, monkeypatch, visible, theirs, staleness):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible.count(",") + 1)
+    for name, value in {"CUDA_VISIBLE_DEVICES": visible, "RANK": "0", "TORCHELASTIC_USE_AGENT_STORE": "True"}.items():
+        monkeypatch.setenv(name, value)
+    plan = make_plan(tiny_model, LoraConfig(r=4, rank_pattern={"q_proj": 20}), "cuda:0", "bf16", engine="auto")
+    command, environment = " ".join(serve_command(plan, plan.gpus[0], "m", 0.5)), serve_environment(plan, plan.gpus[0])
+    assert (plan.max_staleness, "--enable-sleep-mode" in command) == (staleness, not staleness)
+    assert "--max-lora-rank 32" in command
+    assert environment["CUDA_VISIBLE_DEVICES"] == theirs
+    assert not {"RANK", "TORCHELASTIC_USE_AGENT_STORE"} & environment.keys()
+    assert make_plan(tiny_model, engine="auto") is None
+
+
+@pytest.mark.parametrize(
+    ("adapter", "executable", "cause"),
+    [
+        (None, "no-such-vllm", "no program 'no-such-vllm'"),
+        (LoraConfig(use_dora=True), CPU_VLLM, "with use_dora"),
+        (LoraConfig(modules_to_save=["lm_head"], bias="all"), CPU_VLLM, "with modules_to_save, bias"),
+        (LoraConfig(r=600), CPU_VLLM, "up to rank 512"),
+        (IA3Config(), CPU_VLLM, "LoRA adapters only"),
+    ],
+)
+def test_what_vllm_cannot_do_is_refused_or_goes_to_the_local_engine(tiny_model, capsys, adapter, executable, cause):
+    with pytest.raises(UserError, match=cause):
+        make_plan(tiny_model, adapter, vllm={"executable": executable})
+    assert make_plan(tiny_model, adapter, "cuda:0", "bf16", engine="auto", vllm={"executable": executable}) is None
+    assert cause in capsys.readouterr().out
+
+
+def test_an_adapter_in_fp32_on_a_gpu_is_refused(tiny_model):
+    with pytest.raises(UserError, match="half precision only"):
+        make_plan(tiny_model, LoraConfig(), "cuda:0", "fp32")
+
+
+def test_the_text_part_of_a_checkpoint_is_served_alone(tiny_model, tmp_path):
+    AutoConfig.for_model("qwen3_5", architectures=["Qwen3_5ForConditionalGeneration"]).save_pretrained(tmp_path)
+    assert (make_plan(str(tmp_path)).needs_export, make_plan(tiny_model).needs_export) == (True, False)
+    with pytest.raises(UserError, match="would ignore an adapter"):
+        make_plan(str(tmp_path), LoraConfig(), vllm={"urls": ["127.0.0.1:1"]})
+
+
+def test_settings_as_people_type_them():
+    def read(key, *words):
+        return getattr(read_config([f"--rollout.vllm.{key}", *words]).rollout.vllm, key)
+
+    assert read("urls", "localhost:8000", "http://b:1/v1/") == ["http://localhost:8000", "http://b:1"]
+    for typed in ('["--max-num-seqs", 64]', '["--max-num-seqs 64"]', "--max-num-seqs 64"):
+        assert read("extra_args", typed) == ["--max-num-seqs", "64"]
+    assert VllmConfig(extra_args="--a 1 --b").extra_args == ["--a", "1", "--b"]
+    assert VllmConfig(extra_args=["--a", {"b": 1}, '--c {"d": 2}']).extra_args == ["--a", '{"b": 1}', "--c", '{"d": 2}']
+    for words, message in ((["a:1", "a:1/"], "named twice"), (["http://me:key@a:1"], "VLLM_API_KEY")):
+        with pytest.raises(UserError, match=message):
+            read("urls", *words)
+
+
+def test_an_attached_server_is_checked_first(server, served_model, tiny_model, tmp_path, no_weights):
+    attached = {"vllm": {"urls": [server]}, "temperature": 0.7}
+    for model, settings, message in (
+        (served_model, {"rollout": {"vllm": {"urls": [f"127.0.0.1:{free_port('127.0.0.1')}"]}}}, "no working vLLM"),
+        (tiny_model, {"rollout": attached}, f"serves {served_model}, and this run trains {tiny_model}"),
+        (served_model, {"rollout": {**attached, "temperature": 1, "top_k": 5}}, "--logprobs-mode raw_logprobs"),
+        (
+            served_model,
+            {"rollout": attached, "lora": {"rank": 16}},
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1; --enable-lora --max-lora-rank 16",
+        ),
+    ):
+        with pytest.raises(UserError, match=message):
+            make_trainer(model, tmp_path, **settings)
+
+
+@pytest.mark.parametrize(("status", "kind"), [(2, ValueError), (1, RuntimeError)])
+def test_a_server_that_does_not_start_shows_why(tiny_model, tmp_path, status, kind):
+    program = tmp_path / "broken"
+    lines = ["print('(Core pid=1) ValueError: the cause')", "print('a frame\\n' * 50 + 'see above')", f"exit({status})"]
+    program.write_text("\n".join([f"#!{sys.executable}", *lines]))
+    program.chmod(0o755)
+    with pytest.raises(kind, match=rf"(?s)did not start: it exited with status {status}.*the cause.*see above"):
+        train(tiny_model, tmp_path / "run", rollout={"engine": "vllm", "vllm": {"executable": program}})
+    assert (tmp_path / "run/logs/vllm-0.log").read_text().count("see above") == 1
+
+
+@pytest.mark.parametrize(("temperature", "top_p", "is_cut"), [(0.7, 0.9, True), (1, 0.9, False), (0.7, 1, False)])
+def test_the_plan_knows_when_log_probs_are_of_a_cut_distribution(tiny_model, temperature, top_p, is_cut):
+    assert bool(make_plan(tiny_model, temperature=temperature, top_p=top_p).truncation) == is_cut
