@@ -5,15 +5,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from grpo.trainer.config import GRPOConfig
-    from grpo.trainer.trainer import GRPOTrainer
+    from grpo.compat.config import GRPOConfig
+    from grpo.compat.trainer import GRPOTrainer
 
 __all__ = ["GRPOConfig", "GRPOTrainer"]
 
 # Torch reads this at its first allocation. Huge pages save a CPU run a tenth of its time in page faults.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
-_HOMES = {"GRPOConfig": "grpo.trainer.config", "GRPOTrainer": "grpo.trainer.trainer"}
+_HOMES = {"GRPOConfig": "grpo.compat.config", "GRPOTrainer": "grpo.compat.trainer"}
 
 
 def __getattr__(name: str) -> Any:

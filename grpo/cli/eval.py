@@ -6,10 +6,10 @@ from typing import Any
 
 from grpo.cli.flags import parse_flags
 from grpo.cli.libraries import load_libraries
+from grpo.compat.config import GRPOConfig
 from grpo.evaluation.config import EvalConfig, SamplingConfig
 from grpo.runtime.config import flatten, merge, read_yaml, settings_of, validate
 from grpo.runtime.console import warn
-from grpo.trainer.config import GRPOConfig
 
 
 def read_config(argv: Sequence[str]) -> EvalConfig:

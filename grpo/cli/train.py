@@ -7,10 +7,11 @@ from pydantic import Field
 
 from grpo.cli.flags import parse_flags
 from grpo.cli.libraries import load_libraries
+from grpo.compat.config import GRPOConfig
 from grpo.runtime.config import flatten, merge, read_yaml, validate
 from grpo.runtime.detach import detach_from_launcher
 from grpo.runtime.processes import is_launched
-from grpo.trainer.config import IN_PLACE_OF_STEPS, GRPOConfig
+from grpo.trainer.config import IN_PLACE_OF_STEPS
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 
@@ -45,6 +46,6 @@ def train(argv: Sequence[str]) -> None:
     from grpo.trainer.trainer import CommandTrainer
 
     if config.dry_run:
-        DryRun(args=config).rehearse()
+        DryRun(config).rehearse()
     else:
-        CommandTrainer(args=config).train()
+        CommandTrainer(config).train()

@@ -15,7 +15,7 @@ from grpo.rewards.functions import Reward
 from grpo.rollout.engines.interface import Sampling
 from grpo.rollout.scheduler import Scheduler, make_scheduler
 from grpo.runtime.errors import UserError
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 
 _ARGUMENTS = ("rewards", "scores", "lengths", "truncated")
 
@@ -23,7 +23,7 @@ _ARGUMENTS = ("rewards", "scores", "lengths", "truncated")
 class Algorithm:
     """The leader makes it before any weights load, which finds and checks the user's functions."""
 
-    def __init__(self, config: GRPOConfig, rewards: Sequence[Reward]) -> None:
+    def __init__(self, config: RunConfig, rewards: Sequence[Reward]) -> None:
         self._config, self._weights = config, {reward.name: reward.weight for reward in rewards}
         if loss := custom_loss(config.loss):
             loss.try_out()

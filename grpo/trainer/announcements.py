@@ -5,7 +5,7 @@ from typing import Any
 
 from grpo.rollout.config import VllmConfig
 from grpo.runtime.numbers import counted
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 from grpo.trainer.launcher import launcher_precision
 
 
@@ -22,7 +22,7 @@ def summary(facts: Mapping[str, Any], model: str) -> str:
     )
 
 
-def overridden_settings(config: GRPOConfig, facts: Mapping[str, Any]) -> Iterator[str]:
+def overridden_settings(config: RunConfig, facts: Mapping[str, Any]) -> Iterator[str]:
     launched_with = launcher_precision()
     if launched_with not in ("no", facts["precision"]):
         yield f"The launcher's mixed_precision = {launched_with} has no effect: precision is {facts['precision']}."

@@ -32,7 +32,7 @@ from grpo.runtime.tracking import check_installed
 from grpo.runtime.versions import versions
 from grpo.trainer.algorithm import Algorithm
 from grpo.trainer.announcements import overridden_settings, summary
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 from grpo.trainer.inputs import Inputs
 from grpo.trainer.launcher import asked_precision, join_ranks
 from grpo.trainer.layout import Layout
@@ -46,12 +46,12 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "datasets")
 class Given:
     """What the trainer was called with."""
 
-    model: Any
-    reward_funcs: list[Any]
-    train_rows: Any
-    eval_rows: Any
-    tokenizer: Any
-    peft_config: Any
+    model: Any = None
+    rewards: Any = None
+    train_rows: Any = None
+    eval_rows: Any = None
+    tokenizer: Any = None
+    peft_config: Any = None
     tools: Any = None
     env_factory: Any = None
 
@@ -60,7 +60,7 @@ class Given:
 class Parts:
     """The leader's. The other ranks have only a learner, and never read the data or the run folder."""
 
-    config: GRPOConfig
+    config: RunConfig
     ranks: Ranks
     tokenizer: Any
     rewards: list[Reward]
@@ -82,7 +82,7 @@ class Assembly:
     `check_folder` runs on the leader, and returns the checkpoint that a resume goes on from.
     """
 
-    def __init__(self, config: GRPOConfig, given: Given, check_folder: Callable[[], Checkpoint | None]) -> None:
+    def __init__(self, config: RunConfig, given: Given, check_folder: Callable[[], Checkpoint | None]) -> None:
         self._config, self._given = config, given
         self.accelerator, self.ranks = join_ranks(config)
         self._device, ranks = self.accelerator.device, self.ranks
@@ -145,7 +145,7 @@ class Assembly:
         self._precision = best_precision(device) if precision == "auto" else precision
         _choose_layout(self.accelerator, config, self._precision).check(config)
         say_loading("the rewards")
-        self._rewards = rewards = resolve_rewards(given.reward_funcs, config.reward_weights, precision)
+        self._rewards = rewards = resolve_rewards(given.rewards, config.reward_weights, precision)
         self._algorithm = Algorithm(config, rewards)
         self._episodes = episodes = Episodes(config.episodes, given.env_factory, given.tools)
         check_workers(config.rollout, rewards, episodes, device, local_ranks)
@@ -217,7 +217,7 @@ class Assembly:
         }
 
 
-def _choose_layout(accelerator: Accelerator, config: GRPOConfig, precision: Precision) -> type[Layout]:
+def _choose_layout(accelerator: Accelerator, config: RunConfig, precision: Precision) -> type[Layout]:
     if accelerator.distributed_type != DistributedType.DEEPSPEED:
         return Layout
     from grpo.trainer.zero import Zero, Zero3, configure

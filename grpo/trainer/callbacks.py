@@ -5,13 +5,13 @@ from typing import Any
 
 from transformers import TrainerControl, TrainerState
 
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 
 
 class Callbacks:
     """`context` holds the keywords that every event gets, such as `model`."""
 
-    def __init__(self, callbacks: Sequence[Any], config: GRPOConfig, state: TrainerState, **context: Any) -> None:
+    def __init__(self, callbacks: Sequence[Any], config: RunConfig, state: TrainerState, **context: Any) -> None:
         self._callbacks: list[Any] = []
         for callback in callbacks:
             self.add(callback)

@@ -1,10 +1,6 @@
 """The settings of a GRPO run. Imports nothing heavy, so that `--help` is instant."""
 
-import os
-from collections.abc import Mapping
-from operator import attrgetter
-from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -24,10 +20,7 @@ from grpo.learner.config import OptimConfig
 from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rollout.config import RolloutConfig
-from grpo.runtime.config import Section, Trackers, explained, read_yaml, validate
-from grpo.runtime.console import warn
-from grpo.trainer.trl.table import POINTERS, RENAMED
-from grpo.trainer.trl.translation import Translation
+from grpo.runtime.config import Section, Trackers, explained
 
 _MAX_RESPONSES_PER_STEP = 1_000_000
 # For a setting in steps: the one that can stand in its place, and the value at which it does not.
@@ -38,10 +31,8 @@ IN_PLACE_OF_STEPS = {
 }
 
 
-class GRPOConfig(Section):
+class RunConfig(Section):
     """Trains a language model with GRPO. A section can be given as a dict."""
-
-    foreign_names: ClassVar[Mapping[str, str]] = POINTERS
 
     model: str | None = None
     """A Hub id, a folder, or a PEFT adapter's folder."""
@@ -110,28 +101,10 @@ class GRPOConfig(Section):
     lora: LoraConfig = Field(default_factory=LoraConfig)
     """Training an adapter instead of all weights."""
 
-    def __getattr__(self, name: str) -> Any:
-        """TRL's scripts and callbacks read their settings back, under its names."""
-        if "." not in (key := RENAMED.get(name, ("", None))[0]):
-            return super().__getattr__(name)  # type: ignore[misc]
-        return attrgetter(key)(self)
-
     def __setattr__(self, name: str, value: Any) -> None:
-        section, _, key = RENAMED.get(name, ("", None))[0].rpartition(".")
-        if section:
-            return setattr(getattr(self, section), key, value)
         if name in IN_PLACE_OF_STEPS:  # the last word wins
             super().__setattr__(*IN_PLACE_OF_STEPS[name])
         super().__setattr__(name, value)
-
-    @classmethod
-    def from_trl(cls, file: str | Path | None = None, /, **settings: Any) -> Self:
-        """From the keywords of TRL's `GRPOConfig`, over a YAML file of its scripts. See docs/trl.md."""
-        translation = Translation({**(read_yaml(Path(file).expanduser()) if file else {}), **settings})
-        config = validate(cls, translation.settings)
-        for note in translation.notes if os.environ.get("RANK", "0") == "0" else []:
-            warn(f"from_trl: {note}")
-        return config
 
     @model_validator(mode="after")
     def _check_batch(self) -> Self:

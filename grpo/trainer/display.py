@@ -11,7 +11,7 @@ from grpo.evaluation.history import History, Row, mean, values
 from grpo.runtime.console import console, say, warn
 from grpo.runtime.numbers import counted, decimal_places, told_apart
 from grpo.runtime.progress import StepBar, figures
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 
 _STEP_LINE = {
     "loss": "loss {:.4f}",
@@ -24,7 +24,7 @@ _EXCERPT = 400
 
 
 class Display:
-    def __init__(self, rows: Sequence[Row], step: int, config: GRPOConfig) -> None:
+    def __init__(self, rows: Sequence[Row], step: int, config: RunConfig) -> None:
         """`rows` are the metrics of the steps before a resume."""
         self._run = History(config.model_dump(mode="json"), rows)
         self._diagnosed: set[str] = set()

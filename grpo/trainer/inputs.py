@@ -19,7 +19,7 @@ from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rollout.agents.plan import Episodes
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.errors import UserError
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 from grpo.trainer.resuming import groups_to_score_again
 from grpo.trainer.tasks import Prompts
 
@@ -32,7 +32,7 @@ class Inputs:
 
     def __init__(
         self,
-        config: GRPOConfig,
+        config: RunConfig,
         rewards: Sequence[Reward],
         episodes: Episodes,
         train_rows: Any,

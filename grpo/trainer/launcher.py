@@ -13,7 +13,7 @@ from grpo.runtime.errors import UserError
 from grpo.runtime.extras import require
 from grpo.runtime.launch import check_gpu_count, check_that_one_process_was_meant, is_on, keep_on_loopback
 from grpo.runtime.ranks import Ranks
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 
 
 def launcher_precision() -> str:
@@ -21,7 +21,7 @@ def launcher_precision() -> str:
     return os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
 
 
-def asked_precision(config: GRPOConfig) -> Precision | Literal["auto"]:
+def asked_precision(config: RunConfig) -> Precision | Literal["auto"]:
     """`precision`, or the launcher's where that is `auto`."""
     match config.precision, launcher_precision():
         case "auto", "bf16":
@@ -31,7 +31,7 @@ def asked_precision(config: GRPOConfig) -> Precision | Literal["auto"]:
     return config.precision
 
 
-def join_ranks(config: GRPOConfig) -> tuple[Accelerator, Ranks]:
+def join_ranks(config: RunConfig) -> tuple[Accelerator, Ranks]:
     world_size, on_cpu = int(os.environ.get("WORLD_SIZE", 1)), not torch.cuda.is_available()
     is_a_rank, wants_zero = "LOCAL_RANK" in os.environ, is_on("ACCELERATE_USE_DEEPSPEED")
     if is_on("ACCELERATE_USE_FSDP") or is_on("ACCELERATE_USE_MEGATRON_LM"):

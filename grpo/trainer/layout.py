@@ -17,7 +17,7 @@ from grpo.models.scores import TokenScores
 from grpo.models.weights import Named, Weights
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 from grpo.trainer.masters import Masters
 
 
@@ -27,7 +27,7 @@ class Layout(Weights):
     zero_stage = 0
     loss_scale = 1.0  # `backward` multiplies by it, and `update` divides
 
-    def __init__(self, policy: Policy, config: GRPOConfig, accelerator: Accelerator, ranks: Ranks) -> None:
+    def __init__(self, policy: Policy, config: RunConfig, accelerator: Accelerator, ranks: Ranks) -> None:
         super().__init__(policy)
         self._accelerator, self._ranks, self._max_grad_norm = accelerator, ranks, config.optim.max_grad_norm
         self._reference: Named = {}
@@ -38,7 +38,7 @@ class Layout(Weights):
         self.optimizer, self.module = self._prepare(config)
 
     @classmethod
-    def check(cls, config: GRPOConfig) -> None:
+    def check(cls, config: RunConfig) -> None:
         """Refuses, before any weights load, what this layout cannot train."""
         if config.optim.optimizer == "adamw_8bit":
             check_bitsandbytes("optim.optimizer = adamw_8bit")
@@ -112,7 +112,7 @@ class Layout(Weights):
     def model_to_save(self) -> Any:
         return self.policy.model
 
-    def _prepare(self, config: GRPOConfig) -> tuple[torch.optim.Optimizer, Any]:
+    def _prepare(self, config: RunConfig) -> tuple[torch.optim.Optimizer, Any]:
         self._masters = Masters(self.policy, self._accelerator.device)
         optimizer = self._adamw(self._masters.weights, config.optim)
         if not self._reduces_gradients:

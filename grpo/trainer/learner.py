@@ -27,7 +27,7 @@ from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.phases import phase
 from grpo.runtime.ranks import Ranks
 from grpo.trainer.batches import MiniBatch, Piece, mini_batch, padded
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 from grpo.trainer.layout import Layout
 from grpo.trainer.loss_scale import LossScale
 from grpo.trainer.memory import MemoryGuard
@@ -53,7 +53,7 @@ class Learner:
     def __init__(
         self,
         layout: Layout,
-        config: GRPOConfig,
+        config: RunConfig,
         ranks: Ranks,
         starting_sums: Sequence[float] = (),
         truncation: Truncation | None = None,

@@ -11,7 +11,7 @@ from grpo.runtime.checkpoint import Checkpoint, read_checkpoint
 from grpo.runtime.config import check_unchanged, flatten
 from grpo.runtime.errors import UserError
 from grpo.runtime.run_folder import RunFolder
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 
 # With one of these changed, a checkpoint's weights or its place in the data would mean something else.
 _FIXED = ("model", "seed", "loading.", "lora.", "optim.optimizer", "data.shuffle_dataset", "rollout.group_size")
@@ -22,7 +22,7 @@ _EDITABLE = (
 
 
 def checkpoint_to_resume(
-    folder: RunFolder, config: GRPOConfig, asked: bool | str | Path | None = None, trained_to: int | None = None
+    folder: RunFolder, config: RunConfig, asked: bool | str | Path | None = None, trained_to: int | None = None
 ) -> Checkpoint | None:
     """`asked` is `resume_from_checkpoint`, and `trained_to` the step of a trainer that has run before.
 
@@ -44,7 +44,7 @@ def checkpoint_to_resume(
     return found
 
 
-def check_edits(before: dict[str, Any], config: GRPOConfig) -> None:
+def check_edits(before: dict[str, Any], config: RunConfig) -> None:
     """The parts were built from `before`, and would follow another change only in part."""
     old, new = flatten(before), flatten(config.model_dump(mode="json"))
     if edited := [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(_EDITABLE)]:

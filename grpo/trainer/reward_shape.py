@@ -9,15 +9,15 @@ from grpo.rewards.scorer import Tally
 from grpo.rollout.engines.interface import Engine, Generation, Sampling
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.console import say
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 
 
-def shape_state(config: GRPOConfig) -> dict[str, bool]:
+def shape_state(config: RunConfig) -> dict[str, bool]:
     """For a checkpoint."""
     return {"rewards_get_messages": config.data.chat is True}
 
 
-def keep_shape(saved: dict[str, Any], config: GRPOConfig, tokenizer: Any) -> None:
+def keep_shape(saved: dict[str, Any], config: RunConfig, tokenizer: Any) -> None:
     """Makes `data.chat: auto` true if the saved run's rewards got messages, as under `auto` they once did."""
     saved_data = saved["config"]["data"]
     got_messages = saved.get("rewards_get_messages", saved_data["chat"] is not False)

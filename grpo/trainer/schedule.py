@@ -3,10 +3,10 @@
 import math
 
 from grpo.runtime.errors import UserError
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 
 
-def resolve_schedule(config: GRPOConfig, prompts: int | None) -> None:
+def resolve_schedule(config: RunConfig, prompts: int | None) -> None:
     """Assigning the steps clears what stood in their place. `prompts` is None for data with no end."""
 
     def steps_in(epochs: float, setting: str) -> int:

@@ -19,7 +19,7 @@ from grpo.records import Task
 from grpo.rewards.functions import find_function
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.seeds import derive_seed
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 
 _SEEDS_TRIED = 32  # for a prompt that is not held out, at the same parameters
 _ROWS_SEARCHED = 1000  # for one that is not held out, over all the parameters
@@ -29,7 +29,7 @@ class Prompts:
     """Where it `is_endless`, the training table is only a sample of the rows, on which the checks at start-up run."""
 
     def __init__(
-        self, config: GRPOConfig, wanted: Collection[str], train_rows: Any, eval_rows: Any, split: Split | None = None
+        self, config: RunConfig, wanted: Collection[str], train_rows: Any, eval_rows: Any, split: Split | None = None
     ) -> None:
         self._config = config
         self.split = split or Split()

@@ -1,10 +1,10 @@
-"""`GRPOTrainer`: a run from Python, which is also what the commands call."""
+"""`Trainer`: a run from Python, which is also what the commands call."""
 
-import json
 import math
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,7 +16,6 @@ from transformers.trainer_utils import TrainOutput
 from grpo.data.saved_splits import write_split
 from grpo.models.card import write_model_card
 from grpo.models.checkpoints import check_same_model
-from grpo.models.config import LoadingConfig
 from grpo.models.saving import save_pretrained
 from grpo.models.weights import whole_shape
 from grpo.rewards.config import RewardConfig
@@ -25,89 +24,49 @@ from grpo.runtime.config import check_keys_given, validate
 from grpo.runtime.console import say
 from grpo.runtime.disk import DiskUse, checkpoints_added
 from grpo.runtime.errors import UserError
-from grpo.runtime.files import follow_umask, json_line, write_text, written_aside
+from grpo.runtime.files import follow_umask, written_aside
 from grpo.runtime.progress import times_due
 from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.tracking import tracking
 from grpo.trainer import hub
 from grpo.trainer.assembly import Assembly, Given
 from grpo.trainer.callbacks import Callbacks
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 from grpo.trainer.loop import Loop
 from grpo.trainer.resuming import check_edits, checkpoint_to_resume
 from grpo.trainer.reward_shape import keep_shape
 from grpo.trainer.rollouts import measure, running_rollouts
-from grpo.trainer.trl.translation import quantization_settings
-
-_ONLY_IN_TRL = ("reward_processing_classes", "optimizers", "rollout_func", "environment_factory")
-_UNSET = (None, (None, None))
 
 
-class GRPOTrainer:
-    """Checks the settings, data and rewards, then loads the model. An argument replaces its setting in `args`.
+class Trainer:
+    """A GRPO run. It checks the settings, data and rewards, and then loads the model.
 
     Under a launcher every rank makes one and calls its methods. Rewards and callbacks run on rank 0 alone.
-
-    Args:
-        model: A Hub id, a folder, a PEFT adapter's folder, or a loaded model, with or without an adapter.
-        reward_funcs: One reward or a list: functions, or what the `rewards` setting takes.
-        args: The settings. The trainer keeps its own copy, as `args`.
-        train_dataset: A `datasets.Dataset` or `IterableDataset`, or a list of dicts.
-        eval_dataset: The same, held out.
-        processing_class: A tokenizer to use instead of the model's.
-        callbacks: Transformers' `TrainerCallback`s.
-        peft_config: An adapter to add and train, for more control than `args.lora` gives.
-        tools: Functions that the policy may call.
-        env_factory: Makes a text environment from a scenario and a seed.
-        quantization_config: A `BitsAndBytesConfig`, for a model that is not yet loaded.
     """
 
     _checks_resume_early = False  # a script may yet pass `resume_from_checkpoint`
 
-    def __init__(
-        self,
-        model: Any = None,
-        reward_funcs: Any = None,
-        args: GRPOConfig | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        callbacks: Sequence[Any] | None = None,
-        peft_config: Any = None,
-        *,
-        tools: Sequence[Any] | None = None,
-        env_factory: Any = None,
-        quantization_config: Any = None,
-        **lacking: Any,
-    ) -> None:
-        if names := [name for name, value in lacking.items() if name not in _ONLY_IN_TRL or value not in _UNSET]:
-            raise UserError(f"GRPOTrainer has no argument {names[0]}. See docs/trl.md.")
-        if not isinstance(args, GRPOConfig | None):
-            raise UserError(
-                f"args must be a grpo.GRPOConfig, not {type(args).__module__}.{type(args).__name__}. "
-                "GRPOConfig.from_trl takes TRL's settings."
-            )
-        self.args = config = validate(GRPOConfig, args.model_dump(warnings=False) if args else {})
+    def __init__(self, config: RunConfig, given: Given | None = None, callbacks: Sequence[Any] = ()) -> None:
+        given = given or Given()
+        model = given.model
+        self.args = config = validate(type(config), config.model_dump(warnings=False))
         if model is not None:
             config.model = str(model) if isinstance(model, str | Path) else model.config.name_or_path
-        if quantization_config is not None:
-            loading = config.loading.model_dump() | quantization_settings(quantization_config)
-            config.loading = validate(LoadingConfig, loading)
-        rewards = config.rewards if reward_funcs is None else _as_rewards(reward_funcs)
+        rewards = config.rewards if given.rewards is None else _as_rewards(given.rewards)
         # A config that named only some of the rewards would repeat a different run.
         config.rewards = [] if any(map(callable, rewards)) else rewards
         for settings in (config, *(reward for reward in rewards if isinstance(reward, RewardConfig))):
             check_keys_given(settings)
         self._folder = RunFolder(config.output_dir)
         model = config.model if model is None else model
-        given = Given(model, rewards, train_dataset, eval_dataset, processing_class, peft_config, tools, env_factory)
+        given = replace(given, model=model, rewards=rewards)
         self._assembly = assembly = Assembly(config, given, self._check_folder)
         self._ranks, self._layout, self.accelerator = assembly.ranks, assembly.learner.layout, assembly.accelerator
         self.model, self.processing_class = self._layout.policy.model, assembly.tokenizer
         self.hub_model_id = config.hub_model_id or self._folder.path.resolve().name
         self.state = TrainerState(max_steps=config.max_steps, is_world_process_zero=not self._ranks.rank)
         context = {"model": self.model, "processing_class": self.processing_class, "optimizer": self._layout.optimizer}
-        self._callbacks = Callbacks(callbacks or [], config, self.state, **context)
+        self._callbacks = Callbacks(callbacks, config, self.state, **context)
         self._built_from, self._has_trained, self._is_training = config.model_dump(mode="json"), False, False
         self._trained_with: dict[str, Any] = {}  # the settings of the last step
         if not self._ranks.rank:
@@ -173,29 +132,8 @@ class GRPOTrainer:
         self.hub_model_id, url = hub.upload(self._folder.final, self.hub_model_id, private, token, **commit)
         return url
 
-    def create_model_card(
-        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | Sequence[str] | None = None
-    ) -> None:
-        """Writes README.md into the run folder."""
-        if not self._ranks.rank:
-            self._write_card(self._folder.path, model_name=model_name, dataset_name=dataset_name, tags=tags)
-
     def add_callback(self, callback: Any) -> None:
         self._callbacks.add(callback)
-
-    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        if not self._ranks.rank:
-            say("\n".join([f"{split} metrics:", *(f"  {name} = {value}" for name, value in metrics.items())]))
-
-    def save_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        """As `SPLIT_results.json` in the run folder."""
-        if not self._ranks.rank:
-            write_text(self._folder.path / f"{split}_results.json", [json_line(metrics)])
-
-    def save_state(self) -> None:
-        """As `trainer_state.json` in the run folder."""
-        if not self._ranks.rank:
-            write_text(self._folder.path / "trainer_state.json", [json.dumps(vars(self.state), indent=2)])
 
     def _train(self, asked: bool | str | Path | None) -> TrainOutput:
         config, folder, state, began = self.args, self._folder, self.state, time.perf_counter()
@@ -299,7 +237,7 @@ class GRPOTrainer:
         state.log_history = self._folder.rewind(state.global_step or -1)
 
 
-class CommandTrainer(GRPOTrainer):
+class CommandTrainer(Trainer):
     """A command has only its settings, so a folder that holds a run is refused before the weights load."""
 
     _checks_resume_early = True

@@ -26,7 +26,7 @@ from grpo.models.weights import Named, empty_copy, fill
 from grpo.records import Response
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks
-from grpo.trainer.config import GRPOConfig
+from grpo.trainer.config import RunConfig
 from grpo.trainer.layout import Layout
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -40,7 +40,7 @@ def before_joining() -> None:
     warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* deprecated", FutureWarning)
 
 
-def configure(accelerator: Accelerator, config: GRPOConfig, precision: str) -> int:
+def configure(accelerator: Accelerator, config: RunConfig, precision: str) -> int:
     """Completes the launcher's DeepSpeed settings with the run's, and returns the stage."""
     plugin = accelerator.state.deepspeed_plugin
     settings, stage = plugin.deepspeed_config, plugin.zero_stage
@@ -97,7 +97,7 @@ class Zero(Layout):
     DeepSpeed rounds them to nearest after an update, so each rank then rounds its shard again, without bias.
     """
 
-    def __init__(self, policy: Policy, config: GRPOConfig, accelerator: Accelerator, ranks: Ranks) -> None:
+    def __init__(self, policy: Policy, config: RunConfig, accelerator: Accelerator, ranks: Ranks) -> None:
         if policy.quantized:  # by whoever loaded or saved it, which `check` cannot see
             raise UserError(_NOT_QUANTIZED)
         self.zero_stage = accelerator.state.deepspeed_plugin.zero_stage
@@ -123,7 +123,7 @@ class Zero(Layout):
                 self._restore(name, value, {})
 
     @classmethod
-    def check(cls, config: GRPOConfig) -> None:
+    def check(cls, config: RunConfig) -> None:
         if config.loading.quantization != "none":
             raise UserError(_NOT_QUANTIZED)
         if config.optim.optimizer == "adamw_8bit":
@@ -175,7 +175,7 @@ class Zero(Layout):
         frozen = {name: weight for name, weight in self.frozen.items() if id(weight) in needed}
         return fill(whole, self.pieces(frozen | self.trained), host).model
 
-    def _prepare(self, config: GRPOConfig) -> tuple[torch.optim.Optimizer, Any]:
+    def _prepare(self, config: RunConfig) -> tuple[torch.optim.Optimizer, Any]:
         optimizer = self._adamw(self.trained, config.optim)
         self._place()
         return optimizer, self._accelerator.prepare(self.policy, optimizer)[0]

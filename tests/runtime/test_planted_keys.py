@@ -11,11 +11,11 @@ import pytest
 import yaml
 
 from grpo.cli import main
+from grpo.compat.config import GRPOConfig
 from grpo.rollout.engines.vllm.hosts import Managed
 from grpo.runtime import secrets
 from grpo.runtime.config import merge
 from grpo.runtime.secrets import MASK
-from grpo.trainer.config import GRPOConfig
 from tests.control.envs import Toy
 from tests.control.test_command import sac
 from tests.evaluation.commands import results, write_rows

@@ -4,6 +4,7 @@ import pickle
 import pytest
 
 from grpo.cli.flags import parse_flags
+from grpo.compat.config import GRPOConfig
 from grpo.control.config import GymConfig
 from grpo.evaluation.config import EvalConfig
 from grpo.rewards.config import RewardConfig
@@ -12,7 +13,6 @@ from grpo.runtime.config import check_keys_given, check_unchanged, validate
 from grpo.runtime.errors import DiskFull, UserError, brief
 from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.secrets import MASK, masked, redact, remember_keys
-from grpo.trainer.config import GRPOConfig
 
 KEY = "Zq7made8up9Key0x1y2z"
 

@@ -9,8 +9,8 @@ import math
 import pytest
 import torch
 
+from grpo.algorithms.config import LossConfig
 from grpo.algorithms.losses import Tokens, Totals, policy_loss
-from grpo.trainer.config import LossConfig
 
 RATIOS = [1.5, 1.0, 0.5, 1.1, 2.0]
 LOGPROBS = [-1.0, -2.0, -3.0, -4.0, -5.0]

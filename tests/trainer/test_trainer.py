@@ -17,6 +17,7 @@ from grpo import GRPOConfig, GRPOTrainer
 from grpo.runtime.config import read_yaml
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.run_folder import RunFolder
+from grpo.trainer.assembly import Given
 from grpo.trainer.trainer import CommandTrainer
 from tests import tiny
 from tests.runs import ROWS, assert_same_run, low_ids, make_trainer, metrics, read_lines, rollouts, train
@@ -167,7 +168,10 @@ def test_a_run_is_never_overwritten_by_accident(tiny_model, tmp_path):
     train(tiny_model, tmp_path)
     before = metrics(tmp_path)
     for attempt, message in (
-        (lambda: CommandTrainer(tiny_model, low_ids, GRPOConfig(output_dir=tmp_path), ROWS), "already holds a run"),
+        (
+            lambda: CommandTrainer(GRPOConfig(output_dir=tmp_path), Given(tiny_model, low_ids, ROWS)),
+            "already holds a run",
+        ),
         (waiting.train, "already holds a run"),
         (lambda: make_trainer(tiny_model, tmp_path, resume=True, max_steps=1), "already at step 2"),
         (lambda: make_trainer(tiny_model, tmp_path, resume=True, seed=5), "seed = 5"),

@@ -5,9 +5,9 @@ import transformers
 import trl
 
 from grpo import GRPOConfig
+from grpo.compat import table
 from grpo.runtime.config import flatten
 from grpo.runtime.errors import UserError
-from grpo.trainer.trl import table
 from tests.runs import ROOT
 
 from_trl = GRPOConfig.from_trl
@@ -25,7 +25,7 @@ def test_every_setting_of_trls_has_one_place_in_the_table_with_its_own_default()
 
 
 def test_the_manual_has_the_table():
-    assert table.as_markdown() in (ROOT / "docs/trl.md").read_text(), "python -m grpo.trainer.trl.table prints it"
+    assert table.as_markdown() in (ROOT / "docs/trl.md").read_text(), "python -m grpo.compat.table prints it"
 
 
 @pytest.mark.parametrize(

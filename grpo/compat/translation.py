@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
+from grpo.compat.table import ADVICE, DEFAULTS, LACKING, REASONS, RENAMED
 from grpo.runtime.config import merge
 from grpo.runtime.errors import UserError
 from grpo.runtime.yaml_text import parse_yaml
-from grpo.trainer.trl.table import ADVICE, DEFAULTS, LACKING, REASONS, RENAMED
 
 _OPTIMIZERS = {
     **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "paged_adamw_32bit"), "adamw"),

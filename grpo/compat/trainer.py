@@ -1,0 +1,91 @@
+"""`GRPOTrainer`: a run from Python, with the arguments and methods of TRL's trainer."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from grpo.compat.config import GRPOConfig
+from grpo.compat.translation import quantization_settings
+from grpo.models.config import LoadingConfig
+from grpo.runtime.config import validate
+from grpo.runtime.console import say
+from grpo.runtime.errors import UserError
+from grpo.runtime.files import json_line, write_text
+from grpo.trainer.assembly import Given
+from grpo.trainer.trainer import Trainer
+
+_ONLY_IN_TRL = ("reward_processing_classes", "optimizers", "rollout_func", "environment_factory")
+_UNSET = (None, (None, None))
+
+
+class GRPOTrainer(Trainer):
+    """Checks the settings, data and rewards, then loads the model. An argument replaces its setting in `args`.
+
+    Under a launcher every rank makes one and calls its methods. Rewards and callbacks run on rank 0 alone.
+
+    Args:
+        model: A Hub id, a folder, a PEFT adapter's folder, or a loaded model, with or without an adapter.
+        reward_funcs: One reward or a list: functions, or what the `rewards` setting takes.
+        args: The settings. The trainer keeps its own copy, as `args`.
+        train_dataset: A `datasets.Dataset` or `IterableDataset`, or a list of dicts.
+        eval_dataset: The same, held out.
+        processing_class: A tokenizer to use instead of the model's.
+        callbacks: Transformers' `TrainerCallback`s.
+        peft_config: An adapter to add and train, for more control than `args.lora` gives.
+        tools: Functions that the policy may call.
+        env_factory: Makes a text environment from a scenario and a seed.
+        quantization_config: A `BitsAndBytesConfig`, for a model that is not yet loaded.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        reward_funcs: Any = None,
+        args: GRPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        peft_config: Any = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        env_factory: Any = None,
+        quantization_config: Any = None,
+        **lacking: Any,
+    ) -> None:
+        if names := [name for name, value in lacking.items() if name not in _ONLY_IN_TRL or value not in _UNSET]:
+            raise UserError(f"GRPOTrainer has no argument {names[0]}. See docs/trl.md.")
+        if not isinstance(args, GRPOConfig | None):
+            raise UserError(
+                f"args must be a grpo.GRPOConfig, not {type(args).__module__}.{type(args).__name__}. "
+                "GRPOConfig.from_trl takes TRL's settings."
+            )
+        config = validate(GRPOConfig, args.model_dump(warnings=False) if args else {})
+        if quantization_config is not None:
+            loading = config.loading.model_dump() | quantization_settings(quantization_config)
+            config.loading = validate(LoadingConfig, loading)
+        given = Given(
+            model, reward_funcs, train_dataset, eval_dataset, processing_class, peft_config, tools, env_factory
+        )
+        super().__init__(config, given, callbacks or [])
+
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | Sequence[str] | None = None
+    ) -> None:
+        """Writes README.md into the run folder."""
+        if not self._ranks.rank:
+            self._write_card(self._folder.path, model_name=model_name, dataset_name=dataset_name, tags=tags)
+
+    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        if not self._ranks.rank:
+            say("\n".join([f"{split} metrics:", *(f"  {name} = {value}" for name, value in metrics.items())]))
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        """As `SPLIT_results.json` in the run folder."""
+        if not self._ranks.rank:
+            write_text(self._folder.path / f"{split}_results.json", [json_line(metrics)])
+
+    def save_state(self) -> None:
+        """As `trainer_state.json` in the run folder."""
+        if not self._ranks.rank:
+            write_text(self._folder.path / "trainer_state.json", [json.dumps(vars(self.state), indent=2)])
