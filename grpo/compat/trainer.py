@@ -11,8 +11,7 @@ from grpo.runtime.config import validate
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import json_line, write_text
-from grpo.trainer.assembly import Given
-from grpo.trainer.trainer import Trainer
+from grpo.trainer.trainer import Given, Trainer
 
 _ONLY_IN_TRL = ("reward_processing_classes", "optimizers", "rollout_func", "environment_factory")
 _UNSET = (None, (None, None))
