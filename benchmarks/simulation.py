@@ -16,7 +16,7 @@ from grpo.curriculum.sources import ShuffledTasks
 from grpo.records import Task
 from grpo.rollout.engines.interface import Generation, Request, Sampling
 from grpo.rollout.scheduler import Scheduler
-from grpo.rollout.worker import RolloutWorker
+from grpo.rollout.worker import ResponseWorker
 
 PROMPTS_PER_STEP, GROUP_SIZE, PROMPT_LENGTH = 32, 8, 256
 MEDIAN_LENGTH, LONGEST = 600, 8192
@@ -124,7 +124,7 @@ async def run(device: Device, staleness: int, steps: int, seconds_per_trained_to
     buffer = GroupAwareReplayBuffer(GROUP_SIZE, len(tasks), max_staleness=staleness, expire_after=None)
     scheduler = Scheduler(ShuffledTasks(tasks, 0), buffer, Sampling(LONGEST), PROMPTS_PER_STEP, 0, staleness)
     no_text = SimpleNamespace(decode=lambda *_, **__: "")
-    worker = RolloutWorker(SimulatedEngine(device), SimpleNamespace(score=score), no_text)
+    worker = ResponseWorker(SimulatedEngine(device), SimpleNamespace(score=score), no_text)
     tokens, lags = 0, []
     for version in range(steps):
         groups = await scheduler.next_batch(worker, version, None, steps - version)

@@ -33,6 +33,29 @@ class SampledPolicy:
 
 
 @contextmanager
+def open_engine(plan: EnginePlan, policy: SampledPolicy, folder: Path) -> Iterator[tuple[BackgroundLoop, Engine]]:
+    """The local or the vLLM engine, and the event loop that it must be used on.
+
+    It generates only after its first `update`. `folder` takes vLLM's logs and the weights in transit.
+    """
+    if plan.config.ray.workers:
+        raise ValueError("Each Ray worker has an engine of its own. Plan this one with rollout.ray.workers = 0.")
+    weights = policy.weights
+    if plan.vllm:
+        with scratch_folder(plan.vllm.config.weights_dir, folder) as scratch, BackgroundLoop() as loop:
+            logs = folder / "logs"
+            reserved = weights.optimizer_bytes_to_come
+            yield loop, make_engine(plan.vllm, weights, policy.tokenizer, loop, scratch, logs, reserved)
+    elif policy.decoding:
+        with BackgroundLoop() as loop:
+            yield loop, LocalEngine(policy.decoding.emptied(), loop)
+            policy.decoding.forget()  # it outlives this engine, and would keep its caches
+    else:
+        with BackgroundLoop() as loop:
+            yield loop, LocalEngine(Decoding(weights.policy, policy.tokenizer, plan.config.memory_bytes), loop)
+
+
+@contextmanager
 def open_rollouts(
     plan: EnginePlan,
     policy: SampledPolicy,
@@ -47,25 +70,15 @@ def open_rollouts(
     tokenizer = policy.tokenizer
     logs = folder / "logs"
     with ExitStack() as stack:
-        if plan.delivery:
-            scratch = stack.enter_context(scratch_folder(rollout.vllm.weights_dir, folder))
         if rollout.ray.workers:
             from grpo.rollout.remote.opening import detached_buffer, make_pool
 
+            scratch = stack.enter_context(scratch_folder(rollout.vllm.weights_dir, folder))
             buffer = stack.enter_context(detached_buffer(rollout, weights.policy.device, plan.local_ranks))
             loop = stack.enter_context(BackgroundLoop())
             yield loop, make_pool(rollout, plan.vllm, weights, tokenizer, rewards, scoring, buffer, loop, scratch, logs)
             return
         worlds = stack.enter_context(ExitStack())
         scorer = stack.enter_context(closing(Scorer(rewards, scoring)))
-        loop = stack.enter_context(BackgroundLoop())
-        engine: Engine
-        if plan.vllm:
-            engine = make_engine(plan.vllm, weights, tokenizer, loop, scratch, logs, weights.optimizer_bytes_to_come)
-        elif policy.decoding:
-            engine = LocalEngine(policy.decoding.emptied(), loop)
-        else:
-            engine = LocalEngine(Decoding(weights.policy, tokenizer, rollout.memory_bytes), loop)
+        loop, engine = stack.enter_context(open_engine(plan, policy, folder))
         yield loop, worlds.enter_context(episodes.worker(engine, scorer, tokenizer, policy.stop_ids))
-        if policy.decoding:  # it outlives this engine, and would keep its caches
-            policy.decoding.forget()

@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
 
 from grpo.models.special_tokens import ResponseDecoder
-from grpo.records import Response, Task
+from grpo.records import Response, Task, Trajectory
 from grpo.rewards.scorer import Scorer, Tally
+from grpo.rollout.agents.interface import Agent, Attempt
 from grpo.rollout.engines.interface import NOTHING, Engine, Generation, Request, Sampling
 
 
@@ -35,6 +37,25 @@ class Rollouts(Protocol):
 
 
 class RolloutWorker:
+    """Has an agent make a group's trajectories with an engine."""
+
+    def __init__(self, engine: Engine, agent: Agent) -> None:
+        self.engine = engine
+        self._agent = agent
+        self._group_numbers = count()
+
+    async def run(self, task: Task, sampling: Sampling, seeds: Sequence[int]) -> list[Trajectory]:
+        group = next(self._group_numbers)
+        drafts = [NOTHING] * len(seeds)
+        attempts = [
+            Attempt(self.engine, task, sampling, seed, group, seeds[0], NOTHING, partial(drafts.__setitem__, index))
+            for index, seed in enumerate(seeds)
+        ]
+        results = await asyncio.gather(*map(self._agent.run, attempts))
+        return [result.trajectory for result in results]
+
+
+class ResponseWorker:
     def __init__(self, engine: Engine, scorer: Scorer, tokenizer: Any) -> None:
         self.engine = engine
         self._scorer = scorer

@@ -24,7 +24,7 @@ from grpo.rollout.agents.worker import EpisodeWorker
 from grpo.rollout.agents.worlds import InThreadTextWorld, TextWorld, ToolWorld, World
 from grpo.rollout.engines.interface import Engine
 from grpo.rollout.engines.local.engine import LocalEngine
-from grpo.rollout.worker import Rollouts, RolloutWorker
+from grpo.rollout.worker import ResponseWorker, Rollouts
 from grpo.runtime.errors import UserError, brief
 
 # Their timeouts raise on any thread but the main one, which inside a `try` would pass for a wrong answer.
@@ -99,7 +99,7 @@ class Episodes:
     @contextmanager
     def worker(self, engine: Engine, scorer: Scorer, tokenizer: Any, stop_ids: Collection[int]) -> Iterator[Rollouts]:
         if not self:
-            yield RolloutWorker(engine, scorer, tokenizer)
+            yield ResponseWorker(engine, scorer, tokenizer)
             return
         config, template = self._config, Template(tokenizer, stop_ids, self.schemas, self._variables)
         size = config.pool_size or (8 if config.processes else 256)
