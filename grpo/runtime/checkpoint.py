@@ -55,6 +55,10 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.root.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
+    def covers(self, step: int) -> bool:
+        """Whether a run could already go on from `step`. Step 0 needs no checkpoint."""
+        return step == 0 or step in self.steps()
+
     def save(self, step: int, state: dict[str, Any], keep: int | None = None) -> None:
         """Older checkpoints past the newest `keep` go only once this one is whole."""
         self._before_save()

@@ -60,9 +60,12 @@ class Interrupts:
 
     @contextmanager
     def caught(self) -> Iterator[None]:
+        """A signal that is still waiting when the block ends is raised then, so that the caller stops too."""
         self._waiting = None
         with launcher_pause() as self._pause_launcher, signals_handled(self._receive):
             yield
+        if self._waiting:
+            raise Interrupted(self._waiting)
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
