@@ -13,7 +13,7 @@ from grpo.evaluation.config import EvalConfig, EvalRewardConfig
 from grpo.models.config import ExportConfig
 from grpo.runtime.config import Section, section_of
 
-_COMMANDS: dict[str, type[Section]] = {
+COMMANDS: dict[str, type[Section]] = {
     "train": TrainCommand,
     "eval": EvalConfig,
     "eval-reward": EvalRewardConfig,
@@ -34,7 +34,7 @@ with no default shown can be unset with `null`. [Data](data.md#limits) has the l
 
 def as_markdown() -> str:
     titles: dict[type[Section], str] = {}
-    tables = [table for name, config in _COMMANDS.items() for table in _tables(config, name, "", titles)]
+    tables = [table for name, config in COMMANDS.items() for table in _tables(config, name, "", titles)]
     return "\n\n".join([_INTRODUCTION, *tables])
 
 

@@ -1,4 +1,7 @@
-"""The public surface as data. `python -m tests.promises.surface` records what has been added to it."""
+"""The public surface as data: the commands, settings and Python names that the manual shows.
+
+`python -m tests.promises.surface` records what has been added to it.
+"""
 
 import contextlib
 import inspect
@@ -7,35 +10,62 @@ import json
 import pkgutil
 import re
 import sys
-from importlib import import_module
 from pathlib import Path
 
-import grpo
 from grpo.cli import main
+from grpo.cli.reference import COMMANDS
 from grpo.runtime.config import Section
 
 SNAPSHOT = Path(__file__).with_name("surface.json")
-# Those of the commands' files and of the runner's `train_cfg`. An exported one, as `GRPOConfig` is, is found anyway.
-CONFIGS = {
-    "grpo eval --config": "grpo.evaluation.config:EvalConfig",
-    "grpo eval-reward --config": "grpo.evaluation.config:EvalRewardConfig",
-    "grpo export --config": "grpo.models.config:ExportConfig",
-    "grpo sac --config": "grpo.control.config:GymConfig",
-    "OffPolicyRunner train_cfg": "grpo.control.config:RunnerConfig",
+# Each Python name of the manual, by the path that users import, with the members that the manual shows.
+PYTHON_NAMES = {
+    "grpo:GRPOConfig": "from_trl",
+    "grpo:GRPOTrainer": """
+        train evaluate save_model push_to_hub add_callback create_model_card log_metrics save_metrics save_state""",
+    "grpo.buffer:DetachedReplayBuffer": "append extend sample get_length clear state_dict load_state_dict close",
+    "grpo.buffer:GroupAwareReplayBuffer": """
+        start_group add_response sample_ready sample_batch reject counts state_dict load_state_dict""",
+    "grpo.cli:main": "",  # users copy recipes/grpo.py, which calls it
+    "grpo.control:OffPolicyRunner": """
+        learn current_learning_iteration save load get_inference_policy export_policy_to_onnx close""",
+    "grpo.control:SAC": "act store_transition update get_inference_policy state_dict load_state_dict",
+    "grpo.curriculum:TaskManager": "get_tasks update state_dict load_state_dict",
+    "grpo.curriculum:TaskSettings": "",
+    "grpo.envs:Doors": "",
+    "grpo.envs:EnvPool": "__enter__ acquire release lease update_scenario shutdown size available scenario_path",
+    "grpo.envs:RustEnvHandle": "reset step close",
+    "grpo.envs:calculator": "",
+    "grpo.rewards:episode_return": "",
+    "grpo.rewards:format_check": "",
+    "grpo.rewards:length": "",
+    "grpo.rewards:length_penalty": "",
+    "grpo.rewards:math_answer": "",
+    "grpo.rewards:math_solution": "",
+    "grpo.rewards:tag_count": "",
 }
-SPECIAL = ("__call__", "__len__", "__iter__", "__getitem__", "__enter__")
-LOWER, UPPER = ("minimum", "exclusiveMinimum", "minLength", "minItems"), ("maximum", "exclusiveMaximum")
+# Users give these settings as a dict, so their keys are promised and the place of their class is not.
+RUNNER_CONFIG = "grpo.control.config:RunnerConfig"
+LOWER_LIMITS = ("minimum", "exclusiveMinimum", "minLength", "minItems")
+UPPER_LIMITS = ("maximum", "exclusiveMaximum")
 
 
 def present():
     """Maps each name to what a program may rely on in it."""
     surface = dict(_commands())
-    for package in ["grpo", *(one.name for one in pkgutil.iter_modules(grpo.__path__, "grpo.") if one.ispkg)]:
-        for name in getattr(module := import_module(package), "__all__", ()):
-            surface |= _described(f"{package}.{name}", getattr(module, name))
-    for name, home in CONFIGS.items():
-        with contextlib.suppress(ImportError, AttributeError):  # then its keys are reported as gone
-            surface |= _keys(name, pkgutil.resolve_name(home))
+    for command, config in COMMANDS.items():
+        if command != "train":  # its keys are GRPOConfig's
+            surface.update(described(f"grpo {command} --config", config))
+    surface.update(described("OffPolicyRunner train_cfg", pkgutil.resolve_name(RUNNER_CONFIG)))
+    for path, members in PYTHON_NAMES.items():
+        name = path.replace(":", ".")
+        try:
+            thing = pkgutil.resolve_name(path)
+        except (ImportError, AttributeError):
+            continue  # `breaks` reports it as gone
+        surface.update(described(name, thing))
+        for member in members.split():
+            if hasattr(thing, member):
+                surface.update(described(f"{name}.{member}", getattr(thing, member)))
     return surface
 
 
@@ -44,7 +74,7 @@ def recorded():
 
 
 def breaks(old, new):
-    """How a program written against `old` could fail on `new`."""
+    """Yields each way in which a program written against the surface `old` could fail on `new`."""
     for name, before in old.items():
         if name not in new:
             yield f"{name} is gone"
@@ -54,8 +84,20 @@ def breaks(old, new):
             if not _is_kept(aspect, before.get(aspect), now.get(aspect)):
                 yield f"{name}: {aspect} was {before.get(aspect)}, and is {now.get(aspect)}"
     for name in sorted(new.keys() - old.keys()):
-        if new[name].get("required") and re.sub(r"[ .][^ .]+$", "", name) in old:
+        parent = re.sub(r"[ .][^ .]+$", "", name)
+        if new[name].get("required") and parent in old:
             yield f"{name} is new, and required"
+
+
+def described(name, thing):
+    """Yields the surface's entries for one Python object."""
+    if inspect.isclass(thing) and issubclass(thing, Section):
+        yield name, {}
+        yield from _settings(f"{name} ", thing)
+    elif isinstance(thing, property):
+        yield name, {"accepts": ["get", "set"] if thing.fset else ["get"]}
+    else:
+        yield name, _signature(thing)
 
 
 def _is_kept(aspect, before, now):
@@ -70,8 +112,10 @@ def _is_kept(aspect, before, now):
             return (before or {}).items() <= (now or {}).items()
         case "required":
             return bool(before or not now)
-        case _ if aspect in LOWER + UPPER:
-            return now is None or (before is not None and (now <= before if aspect in LOWER else now >= before))
+        case _ if aspect in LOWER_LIMITS:
+            return now is None or (before is not None and now <= before)
+        case _ if aspect in UPPER_LIMITS:
+            return now is None or (before is not None and now >= before)
     return before is None or before == now
 
 
@@ -82,28 +126,12 @@ def _help(*words):
 
 
 def _commands():
+    """Yields an entry for each command and flag that `--help` lists."""
     for command in re.search(r"\{(.+?)\}", _help())[1].split(","):
         yield f"grpo {command}", {}
-        for flags in re.findall(r"^  (-\S.*?)(?:  |$)", _help(command), re.MULTILINE):
-            yield from ((f"grpo {command} {flag.split()[0]}", {}) for flag in flags.split(", "))
-
-
-def _described(name, thing):
-    if inspect.isclass(thing) and issubclass(thing, Section):
-        yield from _keys(name, thing)
-    else:
-        yield name, _signature(thing) if callable(thing) else {}
-    ours = [kind for kind in getattr(thing, "__mro__", ()) if kind.__module__.startswith("grpo.")]
-    for member in sorted({member for kind in ours for member in vars(kind)}):
-        if member in SPECIAL or not member.startswith(("_", "model_config", "model_post_init")):
-            yield f"{name}.{member}", _member(thing, member)
-
-
-def _member(kind, name):
-    member = getattr(kind, name)
-    if isinstance(member, property):
-        return {"accepts": ["get", *["set"] * bool(member.fset)]}
-    return _signature(member) if inspect.isroutine(member) else {}
+        for spellings in re.findall(r"^  (-\S.*?)(?:  |$)", _help(command), re.MULTILINE):
+            for flag in spellings.split(", "):
+                yield f"grpo {command} {flag.split()[0]}", {}
 
 
 def _signature(function):
@@ -123,29 +151,31 @@ def _shown(value):
     return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
 
 
-def _keys(name, section, separator=" "):
+def _settings(prefix, section):
+    """Yields an entry for each setting: the values it accepts, its limits and its default."""
     schema = section.model_json_schema()
-    properties = (schema if "properties" in schema else schema["$defs"][section.__name__])["properties"]
-    if separator == " ":
-        yield name, {}
+    if "properties" not in schema:
+        schema = schema["$defs"][section.__name__]
     for key, field in section.model_fields.items():
-        forms = list(_forms(properties[key]))
+        forms = list(_forms(schema["properties"][key]))
         aspects = {"accepts": sorted({str(one) for form in forms for one in _values(form)})}
-        aspects |= {limit: form[limit] for form in forms for limit in LOWER + UPPER if limit in form}
-        inner = list(_sections(field.annotation))
+        aspects |= {limit: form[limit] for form in forms for limit in LOWER_LIMITS + UPPER_LIMITS if limit in form}
+        inner_sections = list(_sections(field.annotation))
         if field.is_required():
             aspects["required"] = True
-        elif not inner:
+        elif not inner_sections:
             aspects["default"] = repr(field.get_default(call_default_factory=True))
-        yield f"{name}{separator}{key}", aspects
-        for kind in inner:
-            yield from _keys(f"{name}{separator}{key}", kind, ".")
+        yield prefix + key, aspects
+        for inner in inner_sections:
+            yield from _settings(f"{prefix}{key}.", inner)
 
 
 def _forms(schema):
+    """Yields the schema of each alternative of a union, and of the items of each list."""
     for form in schema.get("anyOf", [schema]):
         yield form
-        yield from _forms(form["items"]) if form.get("items") else ()
+        if form.get("items"):
+            yield from _forms(form["items"])
 
 
 def _values(form):
@@ -160,9 +190,14 @@ def _sections(kind):
         yield from _sections(part)
 
 
-if __name__ == "__main__":
+def record():
     surface = present()
-    if broken := list(breaks(recorded(), surface)):
+    broken = list(breaks(recorded(), surface))
+    if broken:
         sys.exit("\n".join(["Not recorded, since this would break users' programs:", *broken]))
     lines = (f"{json.dumps(name)}: {json.dumps(surface[name])}" for name in sorted(surface))
     SNAPSHOT.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    record()

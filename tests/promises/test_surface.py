@@ -23,7 +23,7 @@ def test_a_trainer_has_its_documented_attributes(tiny_model, tmp_path):
 
 
 def is_compatible(old, new):
-    return not list(surface.breaks(*(dict(surface._described("name", one)) for one in (old, new))))
+    return not list(surface.breaks(*(dict(surface.described("name", one)) for one in (old, new))))
 
 
 @pytest.mark.parametrize(
