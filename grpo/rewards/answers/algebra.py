@@ -1,7 +1,7 @@
-"""Asks `symbolic` under a time limit, from any thread.
+"""Calls the SymPy functions of `symbolic` under a time limit, from any thread.
 
-It runs in a process of its own, because a signal reaches only the main thread and a thread cannot be stopped. The
-process starts with the first answer that is more than a plain number, and ends with this one.
+They run in a child process, because a signal reaches only the main thread and a thread cannot be stopped. The child
+starts with the first answer that is more than a plain number, and ends with its parent.
 """
 
 import os
@@ -15,12 +15,14 @@ SECONDS_PER_COMPARISON = 5.0
 _SECONDS_TO_START = 600
 
 
-class _Algebra:
-    def __init__(self) -> None:
-        self.forget()
-        os.register_at_fork(after_in_child=self.forget)
+class _SymPyProcess:
+    """The child process, which is started when it is needed, and again after a timeout or a fork."""
 
-    def forget(self) -> None:
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
         self._lock = threading.Lock()
         self._worker: Worker | None = None
 
@@ -36,10 +38,10 @@ class _Algebra:
             return result
 
 
-_ALGEBRA = _Algebra()
+_PROCESS = _SymPyProcess()
 
 
 @lru_cache(maxsize=4096)
 def ask(function: str, *formulas: str) -> Any:
     """The result of a function of `symbolic`, or None if it cannot read a formula. Raises `TimeoutError`."""
-    return _ALGEBRA.ask(function, formulas)
+    return _PROCESS.ask(function, formulas)

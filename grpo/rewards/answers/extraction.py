@@ -7,7 +7,7 @@ from grpo.rewards.answers.notation import compact, plain
 from grpo.rewards.answers.prose import ALTERNATIVE, as_read_in_a_sentence, conclusion, formulas, is_denied, is_working
 
 _LONGEST_PASSAGE = 8_000
-_BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{|\\.|[{}]")
+_BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox|framebox)\s*\{)|\\.|[{}]")
 _BETWEEN_BOXES = re.compile(rf"(?i)(?:{ALTERNATIVE}|[\s,;/]*(?:and|to)?\s*)(?:\w{{1,3}} ?= ?)?")
 _STATEMENT = re.compile(
     r"(?i)(?<!check the )(?<!verify the )\banswers?"
@@ -33,8 +33,19 @@ class Passage(NamedTuple):
     kind: Literal["box", "statement", "prose"]
 
 
+class _Box(NamedTuple):
+    r"""A `\boxed{...}`: where it is in a text, and what its braces hold."""
+
+    start: int
+    end: int
+    content: str
+
+
 def final_passage(response: str, question: str = "") -> Passage:
-    """Empty for a response that ends while it is still thinking."""
+    """The part of a response that holds its final answer: a closing `####` line, a box, a statement, or else its prose.
+
+    It is empty for a response that ends while it is still thinking.
+    """
     text = re.split(r"</think>|\[/THINK]", response)[-1]
     if "<think>" in text or "[THINK]" in text:
         return Passage("", "prose")
@@ -47,7 +58,8 @@ def final_passage(response: str, question: str = "") -> Passage:
         closing = plain(last_line.rpartition("####")[2][-_LONGEST_PASSAGE:])
         if closing and not re.match(r"[A-Za-z]{4,}\W+\w", closing):  # or it is a Markdown heading
             return Passage(closing, "statement")
-    if boxed := _last_boxes(text):
+    boxed = _last_boxes(text)
+    if boxed:
         return Passage(boxed, "box")
     text = plain(text[-_LONGEST_PASSAGE:])
     statements = [found for found in _STATEMENT.finditer(text) if text[found.end() :].strip(". ")]
@@ -70,14 +82,18 @@ def expected_passage(answer: str) -> Passage:
 
 
 def is_verbatim(passage: Passage, expected: str) -> bool:
-    """Whether it gives `expected` in the same characters, which is right even where no formula can be read."""
+    """Whether a passage has the very characters of `expected`, which is right even if no formula can be read."""
     sentence, _, rest = passage.text.partition(". ")
     is_stated = passage.kind == "statement" and not re.match(rf"(?i){ALTERNATIVE}", rest)
-    return compact(expected) in (compact(passage.text).removesuffix("."), is_stated and compact(sentence))
+    wanted = compact(expected)
+    return wanted == compact(passage.text).removesuffix(".") or (is_stated and wanted == compact(sentence))
 
 
 def final_formula(passage: Passage, like: str, question: str = "") -> str:
-    """Empty if there is none. In prose, a stray letter or a `!` counts only if it is `like` the expected answer."""
+    """The formula that a passage gives as its answer, or an empty string.
+
+    `like` is the expected answer. In prose, a stray letter or a `!` counts only if that could have one too.
+    """
     text = _LABEL.sub("", passage.text)
     has_digits = re.search(r"\d", like)
     found = formulas(text)
@@ -109,38 +125,47 @@ def _last_boxes(text: str) -> str:
     boxes = _boxes(text)
     if not boxes:
         return ""
-    start, end, content = boxes.pop()
-    items = [content]
-    after = plain(text[end : end + 200])
-    if alternative := re.match(rf"(?i){ALTERNATIVE}(-?\d[\d./]*%?)(?![\d./]* ?[a-z\\^(])", after):
+    box = boxes.pop()
+    items = [box.content]
+    after = plain(text[box.end : box.end + 200])
+    alternative = re.match(rf"(?i){ALTERNATIVE}(-?\d[\d./]*%?)(?![\d./]* ?[a-z\\^(])", after)
+    if alternative:
         items.append(alternative[1])
-    while boxes and start - boxes[-1][1] < 60 and _BETWEEN_BOXES.fullmatch(plain(text[boxes[-1][1] : start])):
-        start, _, content = boxes.pop()
-        items.insert(0, content)
-    return plain(", ".join(dict.fromkeys(items))[:_LONGEST_PASSAGE]).replace("\n", " ")
+    for earlier in reversed(boxes):
+        between = text[earlier.end : box.start]
+        if len(between) >= 60 or not _BETWEEN_BOXES.fullmatch(plain(between)):
+            break
+        items.insert(0, earlier.content)
+        box = earlier
+    listed = ", ".join(dict.fromkeys(items))
+    return plain(listed[:_LONGEST_PASSAGE]).replace("\n", " ")
 
 
-def _boxes(text: str) -> list[tuple[int, int, str]]:
-    """The start, end and content of the last innermost boxes. One that was cut off holds no answer."""
+def _boxes(text: str) -> list[_Box]:
+    """The last innermost boxes, in order. One that was cut off holds no answer."""
     boxes = []
     opening = None
     depth = 0
     for token in _BOX_OR_BRACE.finditer(text):
-        if len(token[0]) > 2:
+        if token.lastgroup == "box":
             opening = token
             depth = 0
-        depth += (token[0] == "{") - (token[0] == "}")
+        elif token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            depth -= 1
         if opening and depth < 0:
-            if content := text[opening.end() : token.start()].strip():
-                boxes.append((opening.start(), token.end(), content))
+            content = text[opening.end() : token.start()].strip()
+            if content:
+                boxes.append(_Box(opening.start(), token.end(), content))
             opening = None
     if opening:
-        boxes.append((opening.start(), len(text), "?"))
+        boxes.append(_Box(opening.start(), len(text), "?"))
     return boxes[-100:]
 
 
 def _without_questions(text: str, question: str) -> str:
-    """Without the sentences that ask something, set a task, or come from `question`."""
+    """`text` without the sentences that ask something, set a task, or come from `question`."""
     asked = compact(plain(question)).casefold()
     kept = []
     for sentence in _SENTENCE.findall(text):

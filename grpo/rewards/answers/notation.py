@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
+from itertools import accumulate
 
 FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|csc)h?|sec(?=\s?[(\\])|log|ln|exp|sqrt|gcd|lcm|pi"
 GROUPED_DIGITS = r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)"
 
+_CHANGE_OF_DEPTH = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 _SYMBOLS = str.maketrans(
     {
         "\N{MINUS SIGN}": "-",
@@ -36,10 +38,12 @@ _ARGUMENT = r"\s?(\{(?:[^{}]|\{[^{}]{0,99}\}){0,200}\}|\\[a-zA-Z]+|\w)"
 _STYLE = r"text(?:bf|it|rm|normal|sf|tt)?|mbox|math(?:rm|bf|it|sf)|operatorname|boldsymbol|bm|underline"
 _TEXT = re.compile(rf"\\(?:{_STYLE}|(?:text)?color\{{\w+\}})\s?\{{([^{{}}]*)\}}")
 _TABLE_ROW = re.compile(r"(?m)^\|(?=.*(?<![\\a-zA-Z])[a-zA-Z]{4}).*\|$")
+# Applied in order, each to what those before it left.
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator notes
+        # Markup, delimiters and spacing.
         (r"</?[a-zA-Z_]{3,30}>|</[a-z]{1,2}>|<[biu]>|<\|\w{1,30}\|>|\[/?[A-Z_]{3,30}\]", "\n"),
         (r"[-=]>", r" \\implies "),
         (r"\\boxed (?=\w)|\\color\{\w+\}", " "),
@@ -51,10 +55,12 @@ _REWRITES = [
         (r"\\(?:begin|end)\{(?:align|equation|gather)(?:ed)?\*?\}", "\n"),
         (r"&(?= ?=)", ""),
         (r" {2,}", " "),
+        # Markdown.
         (r"(?m)^ ?(?:[*•] |- (?=[a-zA-Z*]{2}))|(?<=\n) ?- (?=[\d.,]+ [a-z]{3})", ""),  # bullets, and no minus signs
         (r"(?<=[\w)])\*\*(?=[\d(])|(?<=[\d)]) \*\* (?=[\d(])", "^"),
         (r"\*{2,}|__", ""),
         (r"(?<![^\s:])[*_](\w[\w.,/ ]{0,40}?)(?<! )[*_](?![\w(])", r"\1"),
+        # Arithmetic, in LaTeX and in words.
         (r"\\[dtc](frac|binom)", r"\\\1"),
         (r"\{([^{}]{1,40}?) ?\\over(?![a-z]) ?([^{}]{1,40})\}", r"{\\frac{\1}{\2}}"),
         (r"(?<=\d)\^\{ ?(st|nd|rd|th) ?\}", r"\1"),
@@ -69,6 +75,7 @@ _REWRITES = [
         (r"(?<=\d) to the power(?: of)? (?=\d)", "^"),
         (r"(?<=\d) squared\b", "^2"),
         (r"(?<=\d) cubed\b", "^3"),
+        # Relations and sets.
         (r"\\leq(?:slant)?|<=", r"\\le "),
         (r"\\geq(?:slant)?|>=", r"\\ge "),
         (r"\\neq|(?<= )!=", r"\\ne "),
@@ -81,6 +88,7 @@ _REWRITES = [
         (r"(?<=[)\]]) ?U ?(?=[(\[])", r" \\cup "),
         (r"\\langle", "("),
         (r"\\rangle", ")"),
+        # Units, constants, functions and their arguments.
         (r"\\%| ?\bper ?cent\b", "%"),
         (r"\^ ?\\circ|\^ ?\{\\circ\}|\\degree", "°"),
         (r"(?<![\\a-zA-Z])(?:infinity|inf)\b", r"\\infty"),
@@ -110,7 +118,7 @@ def _braced_fraction(fraction: re.Match[str]) -> str:
 
 
 def compact(formula: str) -> str:
-    """Without the spaces that mean nothing. One between digits stays, since `12 34` is not 1234."""
+    """`formula` without the spaces that mean nothing. One between digits stays, since `12 34` is not 1234."""
     return re.sub(r"(?<!\d)\s|\s(?!\d)", "", formula)
 
 
@@ -121,8 +129,11 @@ def split(formula: str, separator: str) -> list[str]:
     depth = 0
     tokens = rf"{GROUPED_DIGITS}|(?P<opening>[(\[{{]|\\begin)|(?P<closing>[)\]}}]|\\end)|(?P<separator>{separator})"
     for token in re.finditer(tokens, formula):
-        depth += (token.lastgroup == "opening") - (token.lastgroup == "closing")
-        if token.lastgroup == "separator" and depth == 0:
+        if token.lastgroup == "opening":
+            depth += 1
+        elif token.lastgroup == "closing":
+            depth -= 1
+        elif token.lastgroup == "separator" and depth == 0:
             parts.append(formula[start : token.start()].strip())
             start = token.end()
     return [*parts, formula[start:].strip()]
@@ -133,9 +144,13 @@ def unwrapped(formula: str) -> tuple[str, str]:
     wrapped = re.fullmatch(r"\\?([(\[{])(.*?)\\?([)\]}])", formula, re.DOTALL)
     if not wrapped:
         return "", formula
-    depth = 0
-    for character in wrapped[2]:
-        depth += (character in "([{") - (character in ")]}")
-        if depth < 0:
-            return "", formula
-    return wrapped[1] + wrapped[3], wrapped[2].strip()
+    opening, inner, closing = wrapped.groups()
+    if min(bracket_depths(inner)) < 0:  # as in (a + b)(c + d)
+        return "", formula
+    return opening + closing, inner.strip()
+
+
+def bracket_depths(formula: str) -> list[int]:
+    """How many brackets are open at the start, and after each character."""
+    steps = (_CHANGE_OF_DEPTH.get(character, 0) for character in formula)
+    return list(accumulate(steps, initial=0))

@@ -39,13 +39,15 @@ _NUMERAL = r"\d+(?:[.,]\d+)*"
 
 
 class Formula(NamedTuple):
+    """A formula, and where it is in the text."""
+
     text: str
     start: int
     end: int
 
 
 def formulas(text: str) -> list[Formula]:
-    """In order. Alternatives, ranges and lists (`41 or 42`) are one formula, with commas between its items."""
+    """A text's formulas, in order. Alternatives, ranges and lists (`41 or 42`) are one, with commas between items."""
     found: list[Formula] = []
     for match in _FORMULA.finditer(text):
         formula = _trimmed(match)
@@ -91,7 +93,7 @@ def is_working(formula: str) -> bool:
 
 
 def as_read_in_a_sentence(text: str, formula: Formula) -> str:
-    """Without the working, the aside or the sentence's own punctuation that came with it."""
+    """A formula without the working, the aside or the sentence's own punctuation that came with it."""
     items = split(formula.text, ",")
     if is_working(items[-1]) and "=" not in "".join(item for item in items if not is_working(item)):
         return items[-1]  # "Out of 7, 7 - 3 = 4"
@@ -106,7 +108,7 @@ def as_read_in_a_sentence(text: str, formula: Formula) -> str:
 
 
 def _trimmed(match: re.Match[str]) -> Formula:
-    """Without the commas and unmatched brackets of the sentence around it."""
+    """The matched formula without the commas and unmatched brackets of the sentence around it."""
     start = 0
     end = len(match[0])
     opened = []
@@ -136,6 +138,7 @@ def _trimmed(match: re.Match[str]) -> Formula:
 
 
 def _belong_together(text: str, first: Formula, second: Formula) -> bool:
+    """Whether two formulas that follow each other are alternatives, the ends of a range, or items of a list."""
     between = text[first.end : second.start]
     if len(between) > 60:
         return False

@@ -46,6 +46,7 @@ _DIMENSION = r"(?:(?:square|cubic|sq\.?) )?"
 UNIT = rf"(?<![\\a-zA-Z]){_DIMENSION}(?i:{'|'.join(_SPELLINGS.values())}){_AFTER_A_UNIT}"
 _LAST_UNIT = re.compile(rf"(?<=[\w}})\] ])(?:{UNIT}|%|°(?: ?[CF])?|(?:(?<=\d)_|\\pmod ?)(?:\d+|\{{ ?\d+ ?\}}))$")
 _LETTER_UNIT = re.compile(rf"(?:(?<=\d)[mgL]|(?<= )[mgshlLNJVWKA]|\\Omega){_AFTER_A_UNIT}$")
+_HAS_ARGUMENT = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc|log)")  # a unit after one of these is its argument's
 
 _DECIMAL = r"(?:\d+\.?\d*|\.\d+)"
 _SCIENTIFIC = re.compile(rf"({_DECIMAL})(?:[eE]([-+]?\d{{1,3}})|\*10\^\{{([-+]?\d{{1,3}})\}})?")
@@ -56,12 +57,15 @@ _FEWEST_DIGITS = 5
 
 
 class Number(NamedTuple):
+    """A number's exact value, and how it was written."""
+
     value: Fraction
     notation: str  # decimal, scientific, fraction, mixed, repeating or percent
     places: int = 0  # of a decimal that is long enough to stand for a value that it rounds
     is_reduced: bool = True
 
     def rounds(self, exact: Fraction) -> bool:
+        """Whether this is a long decimal that equals `exact` to all of its places."""
         return self.places > 0 and 2 * abs(exact - self.value) * 10**self.places <= 1
 
     def scaled(self, unit: str) -> "Number":
@@ -74,15 +78,18 @@ class Number(NamedTuple):
 def without_unit(formula: str, letters: bool = False) -> tuple[str, str]:
     """The formula and its unit, which may be a base or a modulus. With `letters`, the m of `5 m` is no variable."""
     unit = ""
-    while found := _LAST_UNIT.search(formula) or (letters and _LETTER_UNIT.search(formula)):
-        if re.search(r"\\(?:sin|cos|tan|cot|sec|csc|log)", formula):  # it belongs to the argument
-            break
+    while True:
+        found = _LAST_UNIT.search(formula)
+        if not found and letters:
+            found = _LETTER_UNIT.search(formula)
+        if not found or _HAS_ARGUMENT.search(formula):
+            return formula, unit
         formula = formula[: found.start()].strip()
         unit = _unit_name(found[0])
-    return formula, unit
 
 
 def _unit_name(spelling: str) -> str:
+    """The one name of a unit that has many spellings. It is empty for a unit that need not agree with another."""
     for name, pattern in _SPELLINGS.items():
         if re.match(rf"{_DIMENSION}(?i:{pattern})(?![a-zA-Z])", spelling):
             return name
@@ -107,25 +114,29 @@ def _decimal(text: str) -> Number | None:
     found = _SCIENTIFIC.fullmatch(text)
     if not found:
         return None
-    decimal = Decimal(f"{found[1]}e{found[2] or found[3] or 0}")
+    mantissa = found[1]
+    exponent = found[2] or found[3]  # of 1e5, or of 1*10^{5}
+    decimal = Decimal(f"{mantissa}e{exponent or 0}")
     places = -int(decimal.as_tuple().exponent)
-    digits = len(found[1].replace(".", "").lstrip("0"))
-    is_long = places >= _FEWEST_PLACES and digits >= _FEWEST_DIGITS and not found[1].endswith("000")
-    return Number(Fraction(decimal), "scientific" if found[2] or found[3] else "decimal", places if is_long else 0)
+    digits = len(mantissa.replace(".", "").lstrip("0"))
+    is_long = places >= _FEWEST_PLACES and digits >= _FEWEST_DIGITS and not mantissa.endswith("000")
+    return Number(Fraction(decimal), "scientific" if exponent else "decimal", places if is_long else 0)
 
 
 def _fraction(text: str) -> Number | None:
     found = _FRACTION.fullmatch(text)
     if not found:
         return None
+    whole = found[1]  # of a mixed number
+    numerator = found[2] or found[4]  # of \frac{1}{2}, or of 1/2
     denominator = int(found[3] or found[5])
     if denominator == 0:
         return None
-    value = Fraction(found[2] or found[4]) / denominator
-    if found[1] and not 0 < value < 1:
+    value = Fraction(numerator) / denominator
+    if whole and not 0 < value < 1:
         return None
     is_reduced = value.denominator == abs(denominator) != 1
-    return Number(int(found[1] or 0) + value, "mixed" if found[1] else "fraction", is_reduced=is_reduced)
+    return Number(int(whole or 0) + value, "mixed" if whole else "fraction", is_reduced=is_reduced)
 
 
 def _repeating(text: str) -> Number | None:

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from grpo.rewards.answers.algebra import ask
-from grpo.rewards.answers.notation import compact, split, unwrapped
+from grpo.rewards.answers.notation import bracket_depths, compact, split, unwrapped
 from grpo.rewards.answers.quantities import read_number, without_unit
 from grpo.rewards.answers.values import Question, has_unknowns, is_right_value, symbols
 
@@ -17,10 +18,19 @@ _CLOCK = re.compile(r"(\d{1,2}):([0-5]\d)(?!\d)")
 _ORDERING = r"sort|arrange|ascending|descending|(?:in|de)creasing order|order (?:from|the)|(?:least|smallest) to"
 
 
+class _Relation(NamedTuple):
+    r"""`formula = 0`, `formula < 0` or `formula \le 0`."""
+
+    formula: str
+    sign: str
+
+
 def is_right(expected: str, given: str, question: Question) -> bool:
-    """Both are formulas in `plain` notation."""
-    if not given or max(len(expected), len(given)) > _LONGEST_FORMULA or _depth(given) > _DEEPEST_BRACKETS:
-        return bool(given) and compact(expected) == compact(given)
+    """Whether the formula `given` is a right answer where `expected` is. Both are in `plain` notation."""
+    if not given:
+        return False
+    if max(len(expected), len(given)) > _LONGEST_FORMULA or max(bracket_depths(given)) > _DEEPEST_BRACKETS:
+        return compact(expected) == compact(given)
     wanted = _items(expected)
     offered = _items(given)
     if len(wanted) == 1 and len(offered) == 1:
@@ -34,8 +44,8 @@ def is_right(expected: str, given: str, question: Question) -> bool:
     if len(offered) == 1:
         brackets, parts = _parts(split(offered[0], "=")[-1])
         return brackets in ("()", "[]") and _in_order(wanted, parts, question)
-    has_many_unknowns = len({_named(item)[0] for item in wanted}) > 1
-    is_unlabelled = has_many_unknowns and not all(_named(item)[0] for item in offered)
+    has_many_unknowns = len({_name_and_value(item)[0] for item in wanted}) > 1
+    is_unlabelled = has_many_unknowns and not all(_name_and_value(item)[0] for item in offered)
     if is_unlabelled or question.has_words(_ORDERING):
         return _in_order(wanted, offered, question)
     return _in_any_order(wanted, offered, question)
@@ -43,23 +53,29 @@ def is_right(expected: str, given: str, question: Question) -> bool:
 
 def _items(formula: str) -> list[str]:
     r"""The members of a list, a set or a union. `1 \pm 2` is two."""
-    if system := re.fullmatch(r"\\begin\{cases\}([^&]*)\\end\{cases\}", formula):
+    system = re.fullmatch(r"\\begin\{cases\}([^&]*)\\end\{cases\}", formula)
+    if system:
         formula = system[1].replace("\\\\", ", ")
     items = []
     for item in split(formula, r"[,;]|\\cup(?![a-z])"):
-        name, value = _named(item)
+        name, value = _name_and_value(item)
         brackets, members = _parts(value)
         for member in members if brackets == "{}" else [value]:
-            signed = [member]
-            if re.search(r"\\pm(?![a-z])", member):
-                plus = member.replace(r"\pm", "+").replace(r"\mp", "-").removeprefix("+").strip()
-                signed = [plus, member.replace(r"\pm", "-").replace(r"\mp", "+")]
-            items += [f"{name} = {one}" if name else one for one in signed]
+            items += [f"{name} = {one}" if name else one for one in _with_each_sign(member)]
     return items
 
 
-def _named(item: str) -> tuple[str, str]:
-    """The unknown that it is solved for, if any, and the rest. A solved inequality becomes an interval."""
+def _with_each_sign(formula: str) -> list[str]:
+    r"""The two formulas that one with `\pm` stands for, or else the formula alone."""
+    if not re.search(r"\\pm(?![a-z])", formula):
+        return [formula]
+    plus = formula.replace(r"\pm", "+").replace(r"\mp", "-").removeprefix("+").strip()
+    minus = formula.replace(r"\pm", "-").replace(r"\mp", "+")
+    return [plus, minus]
+
+
+def _name_and_value(item: str) -> tuple[str, str]:
+    """The unknown that an item is solved for, if any, and its value. A solved inequality becomes an interval."""
     sides = split(item, r"=|\\in(?![a-z])")
     if len(sides) > 1:
         return (compact(sides[0]), sides[-1]) if _is_name(sides[0]) else ("", item)
@@ -90,9 +106,10 @@ def _is_name(formula: str) -> bool:
 
 
 def _parts(formula: str) -> tuple[str, list[str]]:
-    """Its brackets and what they hold. A matrix is a tuple of rows, and a vector a tuple."""
+    """A formula's brackets and the parts that they hold. A matrix is a tuple of rows, and a vector a tuple."""
     brackets, inner = unwrapped(formula)
-    if matrix := _MATRIX.fullmatch(inner):
+    matrix = _MATRIX.fullmatch(inner)
+    if matrix:
         rows = [row.split("&") for row in matrix[1].split("\\\\") if row.strip()]
         return "()", [row[0].strip() if len(row) == 1 else f"({', '.join(row)})" for row in rows]
     if not brackets:
@@ -102,15 +119,16 @@ def _parts(formula: str) -> tuple[str, list[str]]:
 
 
 def _is_right_item(expected: str, given: str, question: Question) -> bool:
+    """Compares one item of a list, which may be an equation, an inequality, or a value with its name or working."""
     if compact(expected) == compact(given):
         return True
     # Of "1/3 \approx 0.33", the side that is written as the expected answer is.
-    is_decimal = re.fullmatch(r"[-\d.,]+", without_unit(_named(expected)[1])[0])
+    is_decimal = re.fullmatch(r"[-\d.,]+", without_unit(_name_and_value(expected)[1])[0])
     approximations = [side for side in split(given, r"\\approx") if side] or [""]
     is_only_approximate = len(approximations) > 1 and _is_name(approximations[0])
     given = approximations[-1 if is_decimal or is_only_approximate else 0]
-    expected_name, expected_value = _named(split(expected, r"\\approx")[0])
-    given_name, given_value = _named(given)
+    expected_name, expected_value = _name_and_value(split(expected, r"\\approx")[0])
+    given_name, given_value = _name_and_value(given)
     is_algebraic = has_unknowns(without_unit(expected_value)[0])
     is_relation = len(split(expected_value, rf"=|{_INEQUALITY}")) > 1
     if is_algebraic and (is_relation or (expected_name and given_name != expected_name and "=" in given)):
@@ -121,10 +139,11 @@ def _is_right_item(expected: str, given: str, question: Question) -> bool:
         return False
     is_result_first = is_decimal and read_number(sides[0]) and re.search(r"\d ?[-+*/] ?\d", sides[-1])  # 5 = 2 + 3
     result = sides[0] if is_result_first else split(given_value, "=")[-1]
-    return _is_right_part(split(expected_value, "=")[-1], result, question)
+    return _is_right_bare_value(split(expected_value, "=")[-1], result, question)
 
 
-def _is_right_part(expected: str, given: str, question: Question) -> bool:
+def _is_right_bare_value(expected: str, given: str, question: Question) -> bool:
+    """Compares bare values: tuples, intervals, ratios and times part by part, and anything else as a whole."""
     expected_brackets, wanted = _parts(expected)
     given_brackets, offered = _parts(given)
     if given_brackets and len(offered) == 1:
@@ -156,21 +175,21 @@ def _is_right_relation(expected: str, given: str, question: Question) -> bool:
     """Equations and inequalities are the same if one is a multiple of the other, and is not the question's own."""
     if not _are_same_relation(expected, given):
         return False
-    has_same_form = symbols(expected) == symbols(given) and not _named(expected)[0]
+    has_same_form = symbols(expected) == symbols(given) and not _name_and_value(expected)[0]
     return has_same_form or not any(_are_same_relation(expected, formula) for formula in question.formulas)
 
 
 def _are_same_relation(first: str, second: str) -> bool:
     one = _against_zero(first)
     other = _against_zero(second)
-    if not one or not other or one[0] != other[0]:
+    if not one or not other or one.sign != other.sign:
         return False
-    sign = ask("are_proportional", one[1], other[1])
-    return sign == 1 or (sign == -1 and one[0] == "=")
+    sign_of_factor = ask("are_proportional", one.formula, other.formula)
+    return sign_of_factor == 1 or (sign_of_factor == -1 and one.sign == "=")
 
 
-def _against_zero(relation: str) -> tuple[str, str] | None:
-    r"""`=`, `<` or `\le`, and the formula that stands in that relation to zero."""
+def _against_zero(relation: str) -> _Relation | None:
+    """An equation or inequality with everything moved to its left side. None unless it has exactly two sides."""
     signs = re.findall(rf"=|{_INEQUALITY}", relation)
     sides = split(relation, rf"=|{_INEQUALITY}")
     if len(signs) != 1 or len(sides) != 2:
@@ -178,7 +197,7 @@ def _against_zero(relation: str) -> tuple[str, str] | None:
     flipped = {">": "<", r"\ge": r"\le"}
     if signs[0] in flipped:
         sides.reverse()
-    return flipped.get(signs[0], signs[0]), f"({sides[0]}) - ({sides[1]})"
+    return _Relation(formula=f"({sides[0]}) - ({sides[1]})", sign=flipped.get(signs[0], signs[0]))
 
 
 def _in_order(wanted: Sequence[str], offered: Sequence[str], question: Question) -> bool:
@@ -197,12 +216,3 @@ def _in_any_order(wanted: Sequence[str], offered: Sequence[str], question: Quest
             return False
         left.remove(match)
     return True
-
-
-def _depth(formula: str) -> int:
-    depth = 0
-    deepest = 0
-    for character in formula:
-        depth += (character in "([{") - (character in ")]}")
-        deepest = max(deepest, depth)
-    return deepest

@@ -31,35 +31,35 @@ def serve(connection: Connection) -> None:
 
 
 def are_equal(first: str, second: str) -> bool:
-    """By relative difference at a few points, since math-verify takes any two tiny numbers for equal."""
+    """Whether two formulas agree at a few points, by relative difference: to math-verify all tiny numbers agree."""
     one = _evaluated(first)
     other = _evaluated(second)
     if one == other:
         return not one.has(sympy.nan, sympy.zoo)
     if one.is_Rational and other.is_Rational:
         return False
-    samples = _samples(one, other)
-    if samples is None:
+    pairs = _values_at_points(one, other)
+    if pairs is None:
         return bool(verify(one, other, timeout_seconds=None))
-    return all(_are_close(*pair) for pair in samples)
+    return all(_are_close(*pair) for pair in pairs)
 
 
 def are_proportional(first: str, second: str) -> int:
     """The sign of the constant by which one is a multiple of the other, or 0 if there is none."""
-    samples = _samples(_evaluated(first), _evaluated(second))
-    if not samples or not all(one != 0 and other != 0 for one, other in samples):
+    pairs = _values_at_points(_evaluated(first), _evaluated(second))
+    if not pairs or not all(one != 0 and other != 0 for one, other in pairs):
         return 0
-    ratios = [(one / other).evalf(_DIGITS) for one, other in samples]
+    ratios = [(one / other).evalf(_DIGITS) for one, other in pairs]
     return int(sympy.sign(sympy.re(ratios[0]))) if all(_are_close(ratio, ratios[0]) for ratio in ratios) else 0
 
 
 def value(formula: str) -> Fraction:
-    """Of a real constant, to 100 digits."""
+    """The value of a real constant, to 100 digits."""
     return Fraction(f"{sympy.Float(_evaluated(formula).evalf(_DIGITS), _DIGITS)}")
 
 
 def steps_left(formula: str) -> int:
-    """The sums and products in it that have yet to be worked out: `1 + 2`, `2x + 3x`, `(1 + i)(2 - i)`."""
+    """How many sums and products in a formula have yet to be worked out: `1 + 2`, `2x + 3x`, `(1 + i)(2 - i)`."""
     steps = 0
     for node in sympy.preorder_traversal(_parsed(formula)):
         if node.is_Add:
@@ -71,19 +71,21 @@ def steps_left(formula: str) -> int:
             sums = [one for one in factors if one.is_Add and one.is_number]
             steps += max(0, len(numbers) - 1) + max(0, len(sums) - 1)
         elif node.is_Pow and node.exp.is_Integer and node.exp > 1:
-            steps += bool(node.base.is_number and (node.base.is_Add or node.base == sympy.I))
+            is_of_a_sum_or_i = node.base.is_Add or node.base == sympy.I
+            if node.base.is_number and is_of_a_sum_or_i:
+                steps += 1
     return steps
 
 
 def outline(formula: str) -> tuple[str, int]:
-    """Its outermost operation and the number of operands, which tell a factored form from an expanded one."""
+    """A formula's outermost operation and its number of operands, which tell a factored form from an expanded one."""
     expression = _evaluated(formula).as_coeff_Mul()[1]
     return type(expression).__name__, len(expression.args)
 
 
 @lru_cache(maxsize=256)
 def _parsed(formula: str) -> Any:
-    """As written, with exact decimals. `R` and `r` are two variables, and no letter is dropped as a unit."""
+    """The expression as written, with exact decimals. `R` and `r` are two variables, and no letter is a unit."""
     expression = latex2sympy(
         formula,
         normalization_config=LatexNormalizationConfig(malformed_operators=True, boxed="none"),
@@ -100,22 +102,29 @@ def _evaluated(formula: str) -> Any:
 
 
 def _operands(node: Any) -> list[Any]:
-    return [leaf for one in node.args for leaf in (_operands(one) if one.func is node.func else [one])]
+    """The terms of a sum or the factors of a product, however it is nested."""
+    operands = []
+    for argument in node.args:
+        if argument.func is node.func:
+            operands.extend(_operands(argument))
+        else:
+            operands.append(argument)
+    return operands
 
 
-def _samples(one: Any, other: Any) -> list[tuple[Any, Any]] | None:
-    """Their values at the same points. None if either has no finite value, as a set or an unknown function has not."""
+def _values_at_points(one: Any, other: Any) -> list[tuple[Any, Any]] | None:
+    """The values of two expressions at the same points. None if either has no finite value, as a set has not."""
     if not isinstance(one, sympy.Expr) or not isinstance(other, sympy.Expr):
         return None
     symbols = sorted(one.free_symbols | other.free_symbols, key=str)
-    samples = []
+    pairs = []
     for point in _POINTS if symbols else _POINTS[:1]:
         values = {symbol: (point + sympy.sqrt(sympy.prime(index + 1)) / 7) for index, symbol in enumerate(symbols)}
         pair = (one.evalf(_DIGITS, subs=values), other.evalf(_DIGITS, subs=values))
         if not all(number.is_number and number.is_finite for number in pair):
             return None
-        samples.append(pair)
-    return samples
+        pairs.append(pair)
+    return pairs
 
 
 def _are_close(one: Any, other: Any) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from functools import cached_property
+from typing import NamedTuple
 
 from grpo.rewards.answers.algebra import ask
 from grpo.rewards.answers.notation import GROUPED_DIGITS, compact, plain, split
@@ -42,8 +43,8 @@ class Question:
 
     @cached_property
     def numbers(self) -> list[Number]:
-        quantities = [(read_number(formula), unit) for formula, unit in map(without_unit, self._pieces)]
-        return [number.scaled(unit) for number, unit in quantities if number]
+        values = map(_Value.read, self._pieces)
+        return [value.number.scaled(value.unit) for value in values if value.number]
 
     @cached_property
     def _pieces(self) -> list[str]:
@@ -59,40 +60,71 @@ class Question:
         return bool(re.search(rf"\b(?:{pattern})", self.text, re.IGNORECASE))
 
 
+class _Value(NamedTuple):
+    """A formula with its unit taken off, and the plain number that it is, if it is one."""
+
+    formula: str
+    unit: str
+    number: Number | None
+
+    @classmethod
+    def read(cls, text: str, letters: bool = False) -> "_Value":
+        """With `letters`, the m of `5 m` is a unit and no variable."""
+        formula, unit = without_unit(text, letters)
+        return cls(formula, unit, read_number(formula))
+
+    def for_the_parser(self) -> str:
+        """The formula as SymPy's parser needs it: that reads the e of 1e-7 as Euler's number, and 1,000 as a list."""
+        return str(self.number.value) if self.number else _without_grouping(self.formula)
+
+
 def is_right_value(expected: str, given: str, question: Question) -> bool:
-    expected, expected_unit = without_unit(expected, letters=bool(re.fullmatch(r"[-\d.]+ [mg]", expected)))
-    wanted = read_number(expected)
-    given, given_unit = without_unit(given, letters=bool(wanted) or not has_unknowns(expected))
-    units = {expected_unit, given_unit} - {""}
-    if len(units - SCALES.keys()) > 1:
+    """Whether `given` equals `expected` and is worked out. Each is one number or expression, perhaps with a unit."""
+    ends_in_a_letter_unit = bool(re.fullmatch(r"[-\d.]+ [mg]", expected))
+    wanted = _Value.read(expected, letters=ends_in_a_letter_unit)
+    offered = _Value.read(given, letters=bool(wanted.number) or not has_unknowns(wanted.formula))
+    units = {wanted.unit, offered.unit} - {""} - SCALES.keys()
+    if len(units) > 1:
         return False
-    number = read_number(given)
-    if wanted and number:
-        if _is_unconverted(wanted.scaled(expected_unit), number.scaled(given_unit), question):
-            return False
-        is_equal = _are_equal_numbers(wanted, expected_unit, number, given_unit, question)
-        is_worked_out = number.is_reduced or compact(expected) == compact(given)
-        return is_equal and (is_worked_out or _may_stay_unreduced(expected, given, number, question))
-    if compact(expected) == compact(given):
-        return bool(given)
-    if not _is_well_formed(given) or (wanted and not wanted.places and not _is_own_power(given, question)):
+    if wanted.number and offered.number:
+        return _is_right_number(wanted, offered, question)
+    return _is_right_expression(wanted, offered, question)
+
+
+def _is_right_number(expected: _Value, given: _Value, question: Question) -> bool:
+    """Compares two plain numbers, which takes no algebra."""
+    assert expected.number and given.number
+    if _is_unconverted(expected.number.scaled(expected.unit), given.number.scaled(given.unit), question):
         return False
-    if _has_other_operations(given, expected):
+    if not _are_equal_numbers(expected.number, expected.unit, given.number, given.unit, question):
         return False
-    expected = _for_the_parser(expected, wanted)
-    given = _for_the_parser(given, number)
-    if number and not number.is_reduced:
+    if given.number.is_reduced or compact(expected.formula) == compact(given.formula):
+        return True
+    return _may_stay_unreduced(expected.formula, given.formula, given.number, question)
+
+
+def _is_right_expression(expected: _Value, given: _Value, question: Question) -> bool:
+    """Compares two values of which at least one is more than a plain number."""
+    if compact(expected.formula) == compact(given.formula):
+        return bool(given.formula)
+    if not _is_well_formed(given.formula) or _has_other_operations(given.formula, expected.formula):
         return False
-    if number and number.places:
-        return _rounds(number, expected)
-    is_equal = (wanted and wanted.places and _rounds(wanted, given)) or ask("are_equal", expected, given)
-    if not is_equal:
+    if expected.number and not expected.number.places and not _is_own_power(given.formula, question):
         return False
-    if number:
+    wanted = expected.for_the_parser()
+    offered = given.for_the_parser()
+    if given.number and not given.number.is_reduced:
+        return False
+    if given.number and given.number.places:
+        return _rounds(given.number, wanted)
+    is_rounded = expected.number and expected.number.places and _rounds(expected.number, offered)
+    if not is_rounded and not ask("are_equal", wanted, offered):
+        return False
+    if given.number:
         return not question.has_words("prime factori[sz]ation|product of prime|as a power|exponential form")
-    if (ask("steps_left", given) or 0) > (ask("steps_left", expected) or 0):
+    if (ask("steps_left", offered) or 0) > (ask("steps_left", wanted) or 0):
         return False
-    return _has_form_of(expected, given) or not _is_restated(expected, given, question)
+    return _has_form_of(wanted, offered) or not _is_restated(wanted, offered, question)
 
 
 def has_unknowns(formula: str) -> bool:
@@ -105,13 +137,13 @@ def _has_form_of(expected: str, given: str) -> bool:
 
 
 def symbols(formula: str) -> Counter[str]:
-    """Its numbers, letters and functions, less those that come and go with the way a fraction is written."""
+    """A formula's numbers, letters and functions, less those that depend on the way a fraction is written."""
     found = re.findall(r"\d+(?:\.\d+)?|\\[a-zA-Z]+|[a-zA-Z]", formula)
     return Counter(symbol for symbol in found if symbol not in ("1", r"\frac"))
 
 
 def _are_equal_numbers(wanted: Number, expected_unit: str, number: Number, given_unit: str, question: Question) -> bool:
-    """`50%` is 50 and 0.5. `2 million` is 2 only if the question speaks of millions."""
+    """Whether numbers with units agree. `50%` is 50 and 0.5; `2 million` is 2 only if the question has millions."""
     pairs = [(wanted, number)]
     if expected_unit != given_unit:
         scaled = (wanted.scaled(expected_unit), number.scaled(given_unit))
@@ -160,18 +192,14 @@ def _is_restated(expected: str, given: str, question: Question) -> bool:
 
 
 def _has_other_operations(formula: str, expected: str) -> bool:
+    """Whether `formula` uses a kind of operation that `expected` does not, such as a logarithm or a factorial."""
     return any(operation.search(formula) and not operation.search(expected) for operation in _OPERATIONS)
 
 
 def _is_well_formed(formula: str) -> bool:
-    """The parser would read `12 34` as a sum, and the last side of `1 < 2` or `1 = 2` as all of it."""
+    """Whether the parser can be trusted with a formula. It reads `12 34` as a sum, and `1 = 2` as its last side."""
     is_dangling = re.search(r"^[*/^]|^\+ |[-+*/^]$", formula)
     return bool(formula) and not is_dangling and not re.search(r"\d \d|[=<>:]|\\(?:[lgn]e|pm|mp)\b", formula)
-
-
-def _for_the_parser(formula: str, number: Number | None) -> str:
-    """It would read the e of 1e-7 as Euler's number, and the comma of 1,000 as a list's."""
-    return str(number.value) if number else _without_grouping(formula)
 
 
 def _rounds(decimal: Number, formula: str) -> bool:

@@ -15,11 +15,12 @@ _END_OF_CLAUSE = re.compile(r"[.!,;:\n(]| -| (?:because|since|as|which)\b")
 
 
 def is_option(expected: str) -> bool:
+    """Whether the expected answer is the letter of a multiple-choice option."""
     return bool(re.fullmatch(r"[A-J]|\( ?[A-Ja-j] ?\)|[A-J]\)", expected))
 
 
 def is_words(expected: str) -> bool:
-    """`xy` and `abc` are products."""
+    """Whether the expected answer is words. `xy` and `abc` are products."""
     if not re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ ',.]|(?<=\w\w)-(?=\w\w))*", expected):
         return False
     words = re.findall(r"\w{2,}", expected)
@@ -27,8 +28,8 @@ def is_words(expected: str) -> bool:
 
 
 def gives_option(passage: Passage, expected: str) -> bool:
-    """The letter may have its option's text after it, and no other letter."""
-    if passage.kind == "prose" and len(re.findall(r"(?m)^\(?[A-J][.):]", passage.text)[:2]) > 1:
+    """Whether a passage chooses the expected option. Its text may follow the letter, and another letter may not."""
+    if passage.kind == "prose" and len(re.findall(r"(?m)^\(?[A-J][.):]", passage.text)) > 1:
         passage = Passage(re.sub(r"(?m)^\(?[A-J][.):].*", "", passage.text).strip(), "prose")  # the options, copied
     text = _last_claim(passage.text) if passage.kind == "prose" else passage.text
     chosen = re.match(
@@ -46,7 +47,7 @@ def gives_option(passage: Passage, expected: str) -> bool:
 
 
 def gives_words(passage: Passage, expected: str) -> bool:
-    """Whatever the case. A reason may follow the words, and an alternative may not."""
+    """Whether a passage gives the expected words, in any case. A reason may follow them, and an alternative may not."""
     wanted = _folded(expected)
     text = passage.text
     if passage.kind == "box" or _folded(text) == wanted:
@@ -81,5 +82,6 @@ def _last_claim(text: str) -> str:
 
 
 def _folded(words: str) -> str:
+    """Words as they are compared: in lower case, without spaces, a leading article or closing punctuation."""
     words = re.sub(r"^(?:an?|the) (?=\w\w)", "", words.strip(" .!'\n").casefold())
     return compact(words)
