@@ -1,7 +1,9 @@
-"""Scores responses. The built-in functions follow TRL's calling convention, as yours do."""
+"""Rewards: functions, reward models and judges that score responses.
 
-from grpo.rewards.episodes import episode_return
+The names here are the built-in functions, which are called as TRL calls a reward function, and as yours are.
+"""
+
+from grpo.rewards.basic import episode_return, format_check, length, length_penalty, tag_count
 from grpo.rewards.maths import math_answer, math_solution
-from grpo.rewards.text import format_check, length, length_penalty, tag_count
 
 __all__ = ["episode_return", "format_check", "length", "length_penalty", "math_answer", "math_solution", "tag_count"]

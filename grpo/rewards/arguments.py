@@ -26,7 +26,11 @@ def call_arguments(
     string_prompt: str | None = None,
     extras: Sequence[Mapping[str, Any]] = (),
 ) -> GroupArguments:
-    """`extras` are each response's, from the rollout."""
+    """The keywords with which rewards are called for one group.
+
+    `ids` are the completions' token ids, and `columns` the row's other cells. `string_prompt` is the row's own string,
+    if `prompt` is messages that were made of it. `extras` are each response's, from the rollout.
+    """
     count = len(completions)
     shared = {column: [value] * count for column, value in columns.items()}
     shared |= {"completion_ids": ids, "trainer_state": trainer_state}

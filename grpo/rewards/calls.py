@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Coroutine, Mapping
 from functools import partial
 from typing import Any
 
-from grpo.rewards.functions import Reward
+from grpo.rewards.functions import Reward, without_partial
 from grpo.rewards.misreading import is_misreading, misreadings
 from grpo.rewards.service import Arguments, Outcome
 
@@ -21,14 +21,15 @@ class Caller:
         assert callable(reward.function)
         self._reward = reward
         self._function = reward.function
-        self._fixed = _bound_names(reward.function) | _built_in_options(reward)
-        self._is_watched = not reward.is_built_in
+        self._fixed_keywords = _bound_names(reward.function) | _built_in_options(reward)
+        self._watches_for_misreading = not reward.is_built_in
 
     def __call__(self, arguments: Arguments) -> Called:
-        if not (self._is_watched and _has_strings(arguments)):
+        if not (self._watches_for_misreading and _has_strings(arguments)):
             return self._call(arguments)
-        # Once, since a function that reads messages inside `try` would give its fallback score for the whole run.
-        self._is_watched = False
+        # A function that reads messages inside `try` would give its fallback score for the whole run, unnoticed.
+        # Watching is slow, so only the first call with strings is watched.
+        self._watches_for_misreading = False
         with misreadings() as raised:
             called = self._call(arguments)
         if raised and isinstance(called, Outcome) and len(set(called.scores)) == 1:
@@ -43,9 +44,13 @@ class Caller:
             "log_metric": lambda name, value: outcome.metrics.append((str(name), float(value))),
             "log_extra": lambda column, values: outcome.extras.setdefault(str(column), []).extend(values),
         }
-        keywords = {name: offered[name] for name in offered if name not in self._fixed and self._reward.accepts(name)}
+        keywords = {
+            name: value
+            for name, value in offered.items()
+            if name not in self._fixed_keywords and self._reward.accepts(name)
+        }
         try:
-            result = self._function(**{**keywords, **self._reward.options})
+            result = self._function(**(keywords | dict(self._reward.options)))
             if inspect.isawaitable(result):
                 return _awaited(result, outcome, arguments)
             return _with_scores(result, outcome, arguments)
@@ -76,12 +81,15 @@ def _bound_names(function: Any) -> set[str]:
 
 
 def _built_in_options(reward: Reward) -> set[str]:
-    """Such as `tag_count`'s `tags`, which is also a common name for a column."""
-    defaults = getattr(getattr(reward.function, "func", reward.function), "__kwdefaults__", None) or {}
-    return {name for name, default in defaults.items() if default is not None} if reward.is_built_in else set()
+    """The options of a built-in reward, which a column must not replace: `tags` is also a common name for a column."""
+    if not reward.is_built_in:
+        return set()
+    defaults = getattr(without_partial(reward.function), "__kwdefaults__", None) or {}
+    return {name for name, default in defaults.items() if default is not None}
 
 
 def _with_scores(result: Any, outcome: Outcome, arguments: Arguments) -> Outcome:
+    """`outcome` with the scores that the function returned, or a failure if there is not one for each completion."""
     count = len(arguments["completions"])
     if isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != count:
         return Outcome(failure=f"it must return a list of {count} scores, and returned {result!r:.200}")

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -19,34 +20,47 @@ from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
 
 
+@dataclass(frozen=True)
+class _Input:
+    """What the model reads for one response: its tokens, or else why there are none."""
+
+    encoding: Encoding | None = None
+    is_truncated: bool = False
+    failure: str | None = None
+
+
 class ClassifierReward(Service):
+    """Scores responses with a reward model, on a thread of its own."""
+
     is_batched = True
 
     def __init__(self, config: ClassifierConfig, precision: str) -> None:
-        """`precision` is the command's."""
+        """Checks the settings, and loads no weights. `precision` applies unless `config` has its own."""
         assert config.model
-        self._config, self._precision = config, config.precision or precision
+        self._config = config
+        self._precision = config.precision or precision
         self._source = inspect_classifier(config.model)
         self.model_name = self._source.name
-        self._tokenizer = tokenizer = self._source.tokenizer
-        tokenizer.truncation_side = config.truncation_side or tokenizer.truncation_side
+        self._tokenizer = self._source.tokenizer
+        if config.truncation_side:
+            self._tokenizer.truncation_side = config.truncation_side
         self._label = _label_index(config, self._source.config.id2label)
-        if config.input == "chat" and not tokenizer.chat_template:
-            raise UserError(f"{config.model} has no chat template. Set its `input` to pair, joined or response.")
-        natural = "chat" if tokenizer.chat_template else "pair" if tokenizer.sep_token else "joined"
-        self._input = natural if config.input == "auto" else config.input
+        self._input_mode = _input_mode(config, self._tokenizer)
         _parse_device(config.device)
 
     def open(self, name: str) -> None:
-        config, device = self._config, _parse_device(self._config.device)
+        config = self._config
+        device = _parse_device(config.device)
         try:
             torch.empty(1, device=device)
         except (RuntimeError, AssertionError, ImportError) as error:
             raise UserError(f"The reward {name} cannot run on {config.device}. {brief(error)}") from None
         precision: Any = best_precision(device) if self._precision == "auto" else self._precision
-        self._name, self._model = name, Classifier(self._source, device, precision, config.tokens_per_batch)
-        self._limit, self._has_cut = config.max_length or self._model.limit, False
-        self._inputs = ClassifierInputs(self._tokenizer, self._input, self._limit)
+        self._name = name
+        self._model = Classifier(self._source, device, precision, config.tokens_per_batch)
+        self._limit = config.max_length or self._model.limit
+        self._has_warned_of_truncation = False
+        self._inputs = ClassifierInputs(self._tokenizer, self._input_mode, self._limit)
         if not self._model.is_batched:
             warn(f"Padding changes the scores of {name}, so it reads one text at a time, which is exact and slower.")
         self._thread = ThreadPoolExecutor(1, "grpo-classifier")
@@ -59,59 +73,84 @@ class ClassifierReward(Service):
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _score(self, groups: Sequence[Arguments]) -> list[Outcome]:
-        read = [list(map(self._read, group["prompts"], group["completions"])) for group in groups]
-        encodings = [found for group in read for found, _ in group if isinstance(found, Encoding)]
-        logits = iter(self._model.logits(encodings))
+        inputs_by_group = [list(map(self._encode, group["prompts"], group["completions"])) for group in groups]
+        encodings = [one.encoding for inputs in inputs_by_group for one in inputs if one.encoding]
+        all_logits = iter(self._model.logits(encodings))
         outcomes = []
-        for group in read:
-            results = [next(logits) if isinstance(found, Encoding) else found for found, _ in group]
-            cut = [was_cut for _, was_cut in group]
+        for inputs in inputs_by_group:
+            scores: list[float | None] = []
+            failures = []
+            for one in inputs:
+                logits = next(all_logits) if one.encoding else None
+                if isinstance(logits, torch.Tensor):
+                    scores.append(self._score_of(logits))
+                else:
+                    scores.append(math.nan)
+                    failures.append(one.failure if logits is None else brief(logits))
+            truncated = [one.is_truncated for one in inputs]
             outcomes.append(
                 Outcome(
-                    scores=[math.nan if isinstance(one, Exception) else self._value(one) for one in results],
-                    metrics=[(f"rewards/{self._name}/truncated", fmean(cut))],
-                    extras={f"{self._name}/truncated": cut},
-                    failure=next((brief(one) for one in results if isinstance(one, Exception)), None),
+                    scores=scores,
+                    metrics=[(f"rewards/{self._name}/truncated", fmean(truncated))],
+                    extras={f"{self._name}/truncated": truncated},
+                    failure=failures[0] if failures else None,
                 )
             )
         return outcomes
 
-    def _read(self, prompt: Prompt, completion: Prompt) -> tuple[Encoding | Exception, bool]:
-        """The tokens, or why there are none; and whether they were cut."""
+    def _encode(self, prompt: Prompt, completion: Prompt) -> _Input:
         try:
-            encoding, is_cut = self._inputs.encode(prompt, completion)
+            encoding, is_truncated = self._inputs.encode(prompt, completion)
         except Exception as error:  # a template can raise anything
-            return error, False
-        if is_cut and not self._has_cut:
-            self._has_cut = True
+            return _Input(failure=brief(error))
+        if is_truncated and not self._has_warned_of_truncation:
+            self._has_warned_of_truncation = True
             warn(f"The reward {self._name} reads only {self._limit} tokens of a text. Those that it cuts are counted.")
         if not encoding.ids:
-            return ValueError("the text has no tokens"), False
-        return encoding, is_cut
+            return _Input(failure=brief(ValueError("the text has no tokens")))
+        return _Input(encoding, is_truncated)
 
-    def _value(self, logits: torch.Tensor) -> float:
+    def _score_of(self, logits: torch.Tensor) -> float:
+        """The chosen label's logit or probability, from the logits of every label."""
         if self._config.output == "logit":
             return logits[self._label].item()
-        are_apart = len(logits) == 1 or self._source.config.problem_type == "multi_label_classification"
-        return (logits.double().sigmoid() if are_apart else logits.double().softmax(0))[self._label].item()
+        are_independent = len(logits) == 1 or self._source.config.problem_type == "multi_label_classification"
+        probabilities = logits.double().sigmoid() if are_independent else logits.double().softmax(0)
+        return probabilities[self._label].item()
+
+
+def _input_mode(config: ClassifierConfig, tokenizer: Any) -> str:
+    """The setting `classifier.input`, with `auto` decided by what the tokenizer has."""
+    if config.input == "chat" and not tokenizer.chat_template:
+        raise UserError(f"{config.model} has no chat template. Set its `input` to pair, joined or response.")
+    if config.input != "auto":
+        return config.input
+    if tokenizer.chat_template:
+        return "chat"
+    return "pair" if tokenizer.sep_token else "joined"
 
 
 def _label_index(config: ClassifierConfig, labels: dict[int, str]) -> int:
-    if config.label is None and len(labels) == 1:
-        return 0
-    wanted = str(config.label).strip().casefold()
-    named = [index for index, name in labels.items() if str(name).casefold() == wanted]
-    if config.label is not None and (found := named or [index for index in labels if str(index) == wanted]):
-        return found[0]
-    problem = "several labels" if config.label is None else f"no label {config.label!r}"
-    raise UserError(
-        f"{config.model} has {problem}. Name the one to score in classifier.label: "
-        f"{', '.join(map(str, labels.values())):.500}."
-    )
+    """Which of the model's outputs is the score. `config.label` is a name, or else a number."""
+    if config.label is None:
+        if len(labels) == 1:
+            return 0
+        problem = "several labels"
+    else:
+        wanted = str(config.label).strip().casefold()
+        by_name = [index for index, name in labels.items() if str(name).casefold() == wanted]
+        by_number = [index for index in labels if str(index) == wanted]
+        if by_name or by_number:
+            return (by_name or by_number)[0]
+        problem = f"no label {config.label!r}"
+    names = ", ".join(map(str, labels.values()))
+    raise UserError(f"{config.model} has {problem}. Name the one to score in classifier.label: {names:.500}.")
 
 
 def _parse_device(name: str) -> torch.device:
+    if name.lower() == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.device(name.lower() if name.lower() != "auto" else "cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device(name.lower())
     except RuntimeError:
         raise UserError(f"classifier.device = {name!r} is not a device, such as cpu or cuda:1.") from None

@@ -1,3 +1,5 @@
+"""The settings of rewards, and of where they run."""
+
 import os
 import re
 from pathlib import Path
@@ -26,7 +28,20 @@ def _as_function_name(given: str) -> str:
 FunctionName = Annotated[str, AfterValidator(_as_function_name)]
 
 
+def _as_base_url(given: str) -> str:
+    """A server's address with its scheme and its path, such as http://HOST:PORT/v1."""
+    url = given.strip().rstrip("/").removesuffix("/chat/completions")
+    if "://" not in url:
+        url = f"http://{url}"
+    address = re.fullmatch(r"https?://[^\s/@?#]+(?P<path>/[^\s?#]*)?", url, re.IGNORECASE)
+    if not address:
+        raise ValueError("give url as http://HOST:PORT/v1, and a key in the variable that api_key_env names")
+    return url if address["path"] else f"{url}/v1"
+
+
 class ClassifierConfig(Section):
+    """A reward model: a Hugging Face sequence classifier."""
+
     model: str | None = None
     """A sequence classifier's Hub id or folder."""
     label: str | int | None = None
@@ -48,6 +63,8 @@ class ClassifierConfig(Section):
 
 
 class JudgeConfig(Section):
+    """A chat model that grades responses by a rubric."""
+
     url: str
     """An OpenAI-compatible server, such as http://127.0.0.1:8000/v1."""
     model: str | None = None
@@ -81,12 +98,8 @@ class JudgeConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        """Not for each field, whose errors quote the value: it may be a key."""
-        self.url = self.url.strip().rstrip("/").removesuffix("/chat/completions")
-        self.url = self.url if "://" in self.url else f"http://{self.url}"
-        if not (address := re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", self.url, re.IGNORECASE)):
-            raise ValueError("give url as http://HOST:PORT/v1, and a key in the variable that api_key_env names")
-        self.url += "" if address[1] else "/v1"
+        """Checks the section as a whole, since an error about one field would quote its value, which may be a key."""
+        self.url = _as_base_url(self.url)
         if self.api_key_env is not None and not re.fullmatch(r"[A-Z_][A-Z\d_]*|[a-z_]+", self.api_key_env):
             raise ValueError("api_key_env is the name of an environment variable, such as OPENAI_API_KEY, not a key")
         if not 0 < self.max_score - self.min_score <= 100:
@@ -95,6 +108,8 @@ class JudgeConfig(Section):
 
 
 class RewardConfig(Section):
+    """One reward: a function, a reward model or a judge."""
+
     function: str | None = None
     """`module:function` or `file.py:function`. A reward with no other setting can be just this string."""
     classifier: ClassifierConfig | None = None
@@ -133,6 +148,8 @@ class RewardConfig(Section):
 
 
 class ScoringConfig(Section):
+    """Where reward functions run, and for how long."""
+
     timeout: PositiveFloat = Field(default=60.0, le=1e6)
     """Seconds that one function may take over one group. A worker is then killed; else an overrun is reported."""
     workers: NonNegativeInt | None = None

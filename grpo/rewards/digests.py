@@ -20,13 +20,19 @@ from grpo.data.digests import digest_of
 
 _CONSTANTS = (str, bytes, int, float, re.Pattern)
 _OURS = Path(__file__).parent.parent
+# Stands for the code of the built-in rewards, so that stored runs and evaluations outlive an edit that changes no
+# score. Give it a new value when a built-in reward comes to score a response differently.
+_BUILT_IN_DIGEST = "2c90b0b1c2d97f34"
 
 
 def digest_of_code(function: Any, source: str | None = None) -> str:
-    """`source` is the `module:name` or `file.py:name` that a config gave, and stands for that whole file.
+    """A digest that changes when the code behind `function` does.
 
-    Of a function from Python only what it refers to counts, since the script around it also holds the run's settings.
+    `source` is the `module:name` or `file.py:name` that a config gave, and stands for that whole file. Of a function
+    from Python only what it refers to counts, since the script around it also holds the run's settings.
     """
+    if source and source.startswith(("grpo.rewards:", "grpo.rewards.")):
+        return _BUILT_IN_DIGEST
     return digest_of(sorted(_read(function, source).digests))
 
 
@@ -35,13 +41,14 @@ def packages_imported(function: Any, source: str) -> set[str]:
     return _read(function, source).packages
 
 
-def _read(function: Any, source: str | None) -> "_Reader":
-    reader = _Reader()
+def _read(function: Any, source: str | None) -> "_CodeReader":
+    reader = _CodeReader()
     location = (source or "").rpartition(":")[0]
     if location.endswith(".py"):
         reader.read_file(Path(location).expanduser(), package="")
     elif location:
-        reader.own_package = "grpo.rewards" if location.startswith("grpo.") else location.partition(".")[0]
+        if not location.startswith("grpo."):
+            reader.own_package = location.partition(".")[0]
         reader.read_module(location)
     else:
         reader.read_object(function, _module_of(function))
@@ -50,15 +57,18 @@ def _read(function: Any, source: str | None) -> "_Reader":
     return reader
 
 
-class _Reader:
-    """Follows imports through a user's files. A library counts by its version and the one file that is imported."""
+class _CodeReader:
+    """Collects a digest of each piece of a user's code, following its imports and references.
+
+    A library counts by its version and the one file that is imported.
+    """
 
     def __init__(self) -> None:
         self.digests: list[str] = []
         self.packages: set[str] = set()
         self.own_package: str | None = None  # followed even if it is installed
         self._files: set[Path] = set()
-        self._objects: dict[int, Any] = {}
+        self._objects: dict[int, Any] = {}  # by id, and kept so that no id is used again
 
     def read_file(self, path: Path, package: str) -> None:
         if path in self._files:
@@ -71,7 +81,7 @@ class _Reader:
                 self.read_module(name)
 
     def read_loaded(self, function: Any) -> None:
-        """The user's modules that a function's file has loaded in ways that its text does not show."""
+        """Reads the user's modules that a function's file has loaded in ways that its text does not show."""
         names = getattr(function, "__globals__", {})
         if "__path__" in names:  # a package's names include whichever submodules anything has imported
             return
@@ -87,13 +97,15 @@ class _Reader:
         for module, path in _files_along(name):
             is_own = f"{module}.".startswith(f"{self.own_package}.")
             if path.suffix == ".py" and (is_own or not _is_library(path)):
-                self.read_file(path, module if path.stem == "__init__" else module.rpartition(".")[0])
+                package = module if path.stem == "__init__" else module.rpartition(".")[0]
+                self.read_file(path, package)
             elif module == name and name.partition(".")[0] not in (*sys.stdlib_module_names, "grpo"):
                 self._read_library(name, path)
 
     def read_object(self, value: Any, home: str) -> None:
-        """`home` is a module whose objects are read one by one, as the script's are.
+        """Reads a function, a class or an instance, and what it refers to.
 
+        Objects of the module `home` and of the script are read one by one; any other stands for its whole module.
         Lists and dicts may be state, and are not read.
         """
         if id(value) in self._objects:
@@ -118,17 +130,22 @@ class _Reader:
                 self.read_object(base, home)
         else:
             self._read_named({"class": type(value), **getattr(value, "__dict__", {})}, home)
-        if wrapped := inspect.getattr_static(value, "__wrapped__", None):
+        wrapped = inspect.getattr_static(value, "__wrapped__", None)
+        if wrapped:
             self.read_object(wrapped, home)
 
     def _read_function(self, function: Any, home: str) -> None:
+        """Reads a function's bytecode, and the defaults, closure, globals and imports that it uses."""
+        if Path(function.__code__.co_filename).is_relative_to(_OURS):
+            self.digests.append(_BUILT_IN_DIGEST)
+            return
         named = {"defaults": function.__defaults__, **(function.__kwdefaults__ or {})}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it is not yet assigned
                 named[name] = cell.cell_contents
         assigned = set()
-        for code in _with_inner(function.__code__):
-            constants = [_stable(one) for one in code.co_consts if not isinstance(one, CodeType)]
+        for code in _with_nested_code(function.__code__):
+            constants = [_printable(one) for one in code.co_consts if not isinstance(one, CodeType)]
             self.digests.append(digest_of([code.co_code, code.co_names, constants]))
             for instruction in dis.get_instructions(code):
                 if instruction.opname == "IMPORT_NAME":
@@ -143,7 +160,7 @@ class _Reader:
     def _read_named(self, named: dict[str, Any], home: str) -> None:
         for name, value in named.items():
             if _is_constant(value):
-                self.digests.append(digest_of([name, _stable(value)]))
+                self.digests.append(digest_of([name, _printable(value)]))
             else:
                 self.read_object(value, home)
 
@@ -158,7 +175,10 @@ class _Reader:
 
 
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:
-    """Also those inside functions. Of `from a import b` it gives `a.b` too, which may be no module."""
+    """The modules that a file imports anywhere, inside functions too. `package` is the file's own.
+
+    Of `from a import b` it gives `a.b` too, which may be no module.
+    """
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -167,8 +187,15 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
             module = ".".join(filter(None, (parent, node.module)))
             yield module
             yield from (f"{module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) == "import_module":
+        elif isinstance(node, ast.Call) and _name_called(node) == "import_module":
             yield from (str(name.value) for name in node.args[:1] if isinstance(name, ast.Constant))
+
+
+def _name_called(call: ast.Call) -> str:
+    """`f`, of both `f()` and `module.f()`."""
+    if isinstance(call.func, ast.Attribute):
+        return call.func.attr
+    return call.func.id if isinstance(call.func, ast.Name) else ""
 
 
 def _files_along(name: str) -> Iterator[tuple[str, Path]]:
@@ -201,19 +228,19 @@ def _module_of(value: Any) -> str:
     return name if isinstance(name, str) else ""
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
+def _with_nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+            yield from _with_nested_code(constant)
 
 
 def _is_constant(value: Any) -> bool:
     return isinstance(value, _CONSTANTS) or (isinstance(value, tuple) and all(map(_is_constant, value)))
 
 
-def _stable(constant: Any) -> Any:
-    """As it prints whole, and alike in every process: a pattern's text is cut, and a set's order differs."""
+def _printable(constant: Any) -> Any:
+    """A constant in a form whose `repr` is whole and alike in every process, as a pattern's and a set's are not."""
     if isinstance(constant, re.Pattern):
         return constant.pattern, constant.flags
     return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant

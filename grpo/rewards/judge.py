@@ -47,7 +47,7 @@ _REFUSABLE_FIELD = re.compile("temperature|max_completion_tokens|response_format
 _LAST_LINE = re.compile(r"[*\s]*(?:(?:final )?(?:score|rating)[*\s]*:[*\s]*)?(-?\d+(?:\.\d+)?)[*.\s]*", re.IGNORECASE)
 
 
-class _Failed(Exception):
+class _RequestFailed(Exception):
     """The server gave no reply. With a `wait`, in seconds, another try may do better."""
 
     def __init__(self, cause: str, wait: float | None = None) -> None:
@@ -55,11 +55,11 @@ class _Failed(Exception):
         self.wait = wait
 
 
-class _OverQuota(_Failed):
+class _OverQuota(_RequestFailed):
     """Too many requests or tokens for now."""
 
 
-class _BadRequest(_Failed):
+class _BadRequest(_RequestFailed):
     """The server does not take the request as it is."""
 
     def __init__(self, cause: str, answer: str) -> None:
@@ -68,10 +68,15 @@ class _BadRequest(_Failed):
 
 
 class Judge(Service):
-    """The key is read from the environment for each request, so nothing that is saved or sent to a worker has it."""
+    """Scores each response by asking a chat model for a verdict.
+
+    Making one sends a trial request, which shows the fields that the server refuses. The key is read from the
+    environment for each request, so nothing that is saved or sent to a worker has it.
+    """
 
     def __init__(self, config: JudgeConfig) -> None:
-        self._config, self.columns = config, config.columns
+        self._config = config
+        self.columns = config.columns
         if config.api_key_env and not self._key:
             raise UserError("The environment variable that the judge's api_key_env names is not set.")
         if not self._key.isprintable():
@@ -82,13 +87,14 @@ class Judge(Service):
         try:
             with BackgroundLoop() as loop:
                 reply = loop.run(self._trial())
-        except _Failed as failure:
+        except _RequestFailed as failure:
             raise UserError(f"The judge failed a trial request: {self._without_key(str(failure))}") from None
         with suppress(ValueError, KeyError, TypeError, RecursionError):
             self.model_name = self._without_key(str(json.loads(reply)["model"]))[:200]
 
     def open(self, name: str) -> None:
-        self._name, self._places = name, asyncio.Semaphore(self._config.concurrency)
+        self._name = name
+        self._slots = asyncio.Semaphore(self._config.concurrency)
 
     async def score(self, groups: Sequence[Arguments]) -> list[Outcome]:
         return await asyncio.gather(*map(self._score_group, groups))
@@ -98,11 +104,11 @@ class Judge(Service):
         return os.environ.get(self._config.api_key_env or "JUDGE_API_KEY", "").strip()
 
     def _without_key(self, text: str) -> str:
-        """A server may quote it."""
+        """`text` with the key mretry_after, since a server may quote it."""
         return redact(text.replace(self._key, "[key]") if self._key else text)
 
     async def _trial(self) -> bytes:
-        """Returns a reply whose verdict can be read."""
+        """Tries the judge out, and returns the first reply whose verdict can be read."""
         for prompt in _TRIAL_PROMPTS:
             reply = await self._post_adjusting(prompt)
             try:
@@ -111,7 +117,7 @@ class Judge(Service):
                 cause = self._without_key(str(error))[:_REASON_CHARACTERS]
             else:
                 return reply
-        raise _Failed(cause)
+        raise _RequestFailed(cause)
 
     async def _post_adjusting(self, prompt: str) -> bytes:
         """Sends a trial request, and again after each change that the server's answer calls for."""
@@ -119,16 +125,16 @@ class Judge(Service):
         while True:
             request = self._request(prompt, "Hello.", columns)
             try:
-                reply = await self._post(request, min(self._config.retries, 1))
+                reply = await self._post(request, retries=min(self._config.retries, 1))
             except _BadRequest as refusal:
-                if not self._do_without_refused_field(request, refusal.answer):
+                if not self._drop_refused_field(request, refusal.answer):
                     raise
             else:
-                if not (_has_reasoning(reply) and self._lift_limit(request)):
+                if not (_has_reasoning(reply) and self._lift_length_limit(request)):
                     return reply
 
-    def _do_without_refused_field(self, request: Mapping[str, Any], answer: str) -> bool:
-        """Whether there was one that the user did not ask for."""
+    def _drop_refused_field(self, request: Mapping[str, Any], answer: str) -> bool:
+        """Leaves out of later requests the field that `answer` objects to, unless the user set it. Says if it did."""
         named = _REFUSABLE_FIELD.search(answer.lower().replace("json_schema", "response_format"))
         field = named[0] if named else None  # the first, since a server may go on to quote the whole request
         if field not in request or field in self._config.extra_body:
@@ -146,20 +152,26 @@ class Judge(Service):
             return False
         return True
 
-    def _lift_limit(self, request: Mapping[str, Any]) -> bool:
-        """Reasoning counts towards the limit, whose default is for a verdict alone. Returns whether it was lifted."""
+    def _lift_length_limit(self, request: Mapping[str, Any]) -> bool:
+        """Leaves the default length limit out of later requests, and says if it did.
+
+        That limit is for a verdict alone, and a model's reasoning would count towards it.
+        """
         limits = {"max_completion_tokens", "max_tokens"}
-        if not limits & request.keys() or limits & self._config.extra_body.keys() or not self._is_default("max_tokens"):
+        is_limited = bool(limits & request.keys())
+        is_users_limit = bool(limits & self._config.extra_body.keys()) or not self._is_default("max_tokens")
+        if not is_limited or is_users_limit:
             return False
         self._adjustments |= dict.fromkeys(limits)
         say("The judge reasons before it answers, so only its server limits its reply. Set its max_tokens for a limit.")
         return True
 
     def _is_default(self, setting: str) -> bool:
-        """By value, since a saved config names every setting."""
+        """Whether a setting has its default value. Whether it was given says nothing: a saved config gives them all."""
         return getattr(self._config, setting) == JudgeConfig.model_fields[setting].default
 
     def _verdict(self, reply: bytes) -> tuple[float, str]:
+        """The score, which is checked against the scale, and the reason."""
         score, reason = read_verdict(reply)
         if not self._config.min_score <= score <= self._config.max_score:
             raise ValueError(f"its score {score:g} is not from {self._config.min_score} to {self._config.max_score}")
@@ -173,54 +185,47 @@ class Judge(Service):
         distinct = dict(zip(keys, completions, strict=True))
         requests = (self._request(group["prompts"][0], completion, columns) for completion in distinct.values())
         graded = dict(zip(distinct, await asyncio.gather(*map(self._grade, requests)), strict=True))
-        scores, notes = zip(*(graded[key] for key in keys), strict=True)
+        scores: list[float | None] = [graded[key][0] for key in keys]
+        notes = [graded[key][1] for key in keys]
         failure = next((note for score, note in graded.values() if math.isnan(score)), None)
-        return Outcome(list(scores), extras={f"{self._name}/reason": list(notes)}, failure=failure)
+        return Outcome(scores, extras={f"{self._name}/reason": notes}, failure=failure)
 
     async def _grade(self, request: Mapping[str, Any]) -> tuple[float, str]:
         """The reward and the judge's reason, or NaN and the cause."""
-        low, high = self._config.min_score, self._config.max_score
         try:
-            async with self._places:
-                score, note = self._verdict(await self._post(request, self._config.retries))
-        except (_Failed, ValueError) as failure:
-            score, note = math.nan, str(failure)
-        return (score - low) / (high - low), self._without_key(note)[:_REASON_CHARACTERS]
+            async with self._slots:
+                reply = await self._post(request, self._config.retries)
+            score, note = self._verdict(reply)
+        except (_RequestFailed, ValueError) as failure:
+            score = math.nan
+            note = str(failure)
+        reward = (score - self._config.min_score) / (self._config.max_score - self._config.min_score)
+        return reward, self._without_key(note)[:_REASON_CHARACTERS]
 
     def _request(self, prompt: Prompt, completion: Prompt, columns: Mapping[str, Any]) -> dict[str, Any]:
-        config, turns = self._config, as_messages(completion, "assistant")
-        response = turns[0]["content"] if len(turns) == 1 else turns
-        material = {"conversation": as_messages(prompt, "user"), "response": response}
-        text = json.dumps(material | ({"reference": columns} if columns else {}), ensure_ascii=False, default=str)
-        reason = '"reason": "a sentence or two", ' * config.explain
-        instructions = _INSTRUCTIONS.format(
-            rubric=config.rubric, reason=reason, low=config.min_score, high=config.max_score
-        )
-        fields: dict[str, Any] = {"reason": {"type": "string"}} if config.explain else {}
-        fields["score"] = {"type": "integer", "enum": list(range(config.min_score, config.max_score + 1))}
-        schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
-        form = {"type": "json_schema", "json_schema": {"name": "verdict", "strict": True, "schema": schema}}
+        """The body of the request that grades one response."""
+        config = self._config
         request = {
             "model": config.model,
             "messages": [
-                {"role": "system", "content": instructions},
-                {"role": "user", "content": _CONTROL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", text)},
+                {"role": "system", "content": _system_message(config)},
+                {"role": "user", "content": _user_message(prompt, completion, columns)},
             ],
             "temperature": config.temperature,
             "max_completion_tokens": config.max_tokens,
-            "response_format": form if config.structured else None,
+            "response_format": _response_format(config) if config.structured else None,
             **self._adjustments,
             **config.extra_body,
         }
         return {field: value for field, value in request.items() if value is not None}
 
     async def _post(self, request: Mapping[str, Any], retries: int) -> bytes:
-        """Waiting for a quota uses up none of the `retries`."""
+        """Sends a request, and again after a failure that may pass. Waiting for a quota uses none of the `retries`."""
         attempt = 0
         while True:
             try:
-                reply = await self._exchange(request)
-            except _Failed as failure:
+                reply = await self._post_once(request)
+            except _RequestFailed as failure:
                 if failure.wait is None or not retries:
                     raise
                 if not isinstance(failure, _OverQuota):
@@ -235,7 +240,11 @@ class Judge(Service):
                 return reply
 
     def _may_wait_for_quota(self) -> bool:
-        """The time is shared by all requests: a long queue is served while it moves, and given up once if not."""
+        """Whether a request that is over the quota should wait and try again.
+
+        All requests share one clock, which any success resets. So a long queue is served while it moves, and is given
+        up all at once if it does not.
+        """
         if not self._has_told_of_quota:
             self._has_told_of_quota = True
             say("The judge is over its quota, so requests wait for it.")
@@ -243,8 +252,9 @@ class Judge(Service):
             self._over_quota_since = monotonic()
         return monotonic() - self._over_quota_since < _QUOTA_PATIENCE
 
-    async def _exchange(self, request: Mapping[str, Any]) -> bytes:
-        url, timeout = f"{self._config.url}/chat/completions", aiohttp.ClientTimeout(self._config.timeout)
+    async def _post_once(self, request: Mapping[str, Any]) -> bytes:
+        url = f"{self._config.url}/chat/completions"
+        timeout = aiohttp.ClientTimeout(self._config.timeout)
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         proxy = proxy_for(url)
         route = f"{url}, through the proxy {proxy.rpartition('@')[2]}," if proxy else url
@@ -254,22 +264,48 @@ class Judge(Service):
             ) as response:
                 reply = await read_reply(response, MAX_REPLY_BYTES)
         except TimeoutError:
-            raise _Failed(f"{route} did not answer in {self._config.timeout:g} s", wait=0) from None
+            raise _RequestFailed(f"{route} did not answer in {self._config.timeout:g} s", wait=0) from None
         except aiohttp.ClientError as error:
-            raise _Failed(f"the connection to {route} failed ({brief(error)})", wait=0) from None
+            raise _RequestFailed(f"the connection to {route} failed ({brief(error)})", wait=0) from None
         if reply is None:
-            raise _Failed(f"{url} sent more than the limit of {MAX_REPLY_BYTES:,} bytes")
+            raise _RequestFailed(f"{url} sent more than the limit of {MAX_REPLY_BYTES:,} bytes")
         if response.status == 200:
             return reply
-        asked = response.headers.get("Retry-After", "")
-        wait = float(asked) if re.fullmatch(r"\d+(\.\d+)?", asked) else 0.0
+        retry_after = response.headers.get("Retry-After", "")
+        wait = float(retry_after) if re.fullmatch(r"\d+(\.\d+)?", retry_after) else 0.0
         answer = " ".join(self._without_key(reply.decode(errors="replace")).split())
         cause = f"{route} answered {response.status}: {answer[:400]}"
         if response.status in (400, 422):
             raise _BadRequest(cause, answer)
         if response.status == 429:
             raise _OverQuota(cause, None if "insufficient_quota" in answer else wait)  # OpenAI's word for no credit
-        raise _Failed(cause, wait if response.status == 408 or response.status >= 500 else None)
+        raise _RequestFailed(cause, wait if response.status == 408 or response.status >= 500 else None)
+
+
+def _system_message(config: JudgeConfig) -> str:
+    reason = '"reason": "a sentence or two", ' if config.explain else ""
+    return _INSTRUCTIONS.format(rubric=config.rubric, reason=reason, low=config.min_score, high=config.max_score)
+
+
+def _user_message(prompt: Prompt, completion: Prompt, columns: Mapping[str, Any]) -> str:
+    """What is to be graded, as a JSON object in which anything like a control token is escaped."""
+    turns = as_messages(completion, "assistant")
+    material = {
+        "conversation": as_messages(prompt, "user"),
+        "response": turns[0]["content"] if len(turns) == 1 else turns,
+    }
+    if columns:
+        material["reference"] = columns
+    text = json.dumps(material, ensure_ascii=False, default=str)
+    return _CONTROL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _response_format(config: JudgeConfig) -> dict[str, Any]:
+    """The field of a request that holds the reply to the JSON schema of a verdict."""
+    fields: dict[str, Any] = {"reason": {"type": "string"}} if config.explain else {}
+    fields["score"] = {"type": "integer", "enum": list(range(config.min_score, config.max_score + 1))}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    return {"type": "json_schema", "json_schema": {"name": "verdict", "strict": True, "schema": schema}}
 
 
 def _has_reasoning(reply: bytes) -> bool:
@@ -294,14 +330,18 @@ def read_verdict(reply: bytes) -> tuple[float, str]:
         raise ValueError("the server's reply is not a chat completion") from None
     if choice.get("finish_reason") == "length":
         raise ValueError("its reply was cut off. Raise the judge's max_tokens")
-    text = re.sub(r"\A\s*<think>.*?</think>", "", text if isinstance(text, str) else "", flags=re.DOTALL).strip()
+    if not isinstance(text, str):
+        text = ""
+    text = re.sub(r"\A\s*<think>.*?</think>", "", text, flags=re.DOTALL).strip()
     text = text.removesuffix("```").rstrip()
     before, _, last = text.rpartition("\n")
-    for candidate in (text, text.rpartition("```")[2].removeprefix("json"), last):
+    last_code_block = text.rpartition("```")[2].removeprefix("json")
+    for candidate in (text, last_code_block, last):
         with suppress(ValueError, KeyError, TypeError, RecursionError, OverflowError):
             verdict = json.loads(candidate, strict=False)
             if not isinstance(verdict["score"], bool):
                 return float(verdict["score"]), str(verdict.get("reason", ""))
-    if len(last) < 100 and (found := _LAST_LINE.fullmatch(last)):
+    found = _LAST_LINE.fullmatch(last) if len(last) < 100 else None
+    if found:
         return float(found[1]), before.strip()
     raise ValueError(f"its verdict cannot be read: {text}")

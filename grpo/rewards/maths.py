@@ -67,6 +67,7 @@ def column_of_answers(columns: Collection[str], answer_column: str | None = None
 
 
 def _answers(columns: Mapping[str, Any], answer_column: str | None) -> list[Any]:
+    """The expected answer of each row, from wherever the data keeps it."""
     columns = {name: cells for name, cells in columns.items() if cells is not None}
     name = column_of_answers(columns, answer_column)
     if name not in columns:
@@ -82,6 +83,7 @@ def _answers(columns: Mapping[str, Any], answer_column: str | None) -> list[Any]
 
 
 def _nested(cell: Any, keys: Sequence[str], path: str) -> Any:
+    """The value under `keys` in a cell. `path` names it in an error."""
     for key in keys:
         if cell is None:
             return None
@@ -95,6 +97,7 @@ def _nested(cell: Any, keys: Sequence[str], path: str) -> Any:
 
 
 def _answer_text(answer: Any) -> str:
+    """An expected answer as a string, which is empty if the row has none."""
     if isinstance(answer, Mapping) and _VERL_KEY in answer:
         answer = answer[_VERL_KEY]
     if hasattr(answer, "tolist"):
@@ -112,12 +115,14 @@ def _score(response: str, answer: str, question: str) -> float | None:
     if not answer:
         return None
     try:
-        return float(_gives(final_passage(response, question), expected_passage(answer), Question(question)))
+        given = final_passage(response, question)
+        return float(_gives(given, expected_passage(answer), Question(question)))
     except TimeoutError:
         return math.nan
 
 
 def _gives(given: Passage, expected: Passage, question: Question) -> bool:
+    """Whether a response's final passage gives the expected answer, be that an option, words or a formula."""
     if is_option(expected.text):
         return gives_option(given, expected.text)
     if is_words(expected.text):
@@ -133,7 +138,8 @@ def _gives(given: Passage, expected: Passage, question: Question) -> bool:
 def _question(prompt: Prompt) -> str:
     """The prompt without its system message and few-shot lead, whose answers a response may well repeat."""
     if not isinstance(prompt, str):
-        return as_text([turn for turn in prompt if turn["role"] == "user"][-1:])[-_LONGEST_QUESTION:]
+        user_turns = [turn for turn in prompt if turn["role"] == "user"]
+        return as_text(user_turns[-1:])[-_LONGEST_QUESTION:]
     paragraphs = prompt[-_LONGEST_QUESTION:].strip().split("\n\n")
     question = paragraphs.pop()
     while paragraphs and not (_SOLVED.search(paragraphs[-1]) and re.search(r"[\d?]", question)):

@@ -15,14 +15,17 @@ _CALLS_WATCHED = 5_000  # tracing slows a function, which reads its arguments ea
 
 
 def is_misreading(error: BaseException) -> bool:
-    """Whether it is a string's misuse by code that names a message's keys. Parsing a response can raise the same."""
+    """Whether an error comes from reading a string as a list of messages.
+
+    Parsing a response can raise the same errors, so the code that raised it must also name a message's keys.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return _is_misuse_of_a_string(error) and any(map(_names_message_keys, frames[-1:]))
 
 
 @contextmanager
 def misreadings() -> Iterator[list[BaseException]]:
-    """Collects those that are raised in the block, even if it catches them. Under a debugger it finds none."""
+    """Collects the misreadings raised in the block, even if they are caught. Under a debugger it finds none."""
     found: list[BaseException] = []
     calls = count()
 

@@ -28,6 +28,8 @@ _ASYNC_CALLS_AT_ONCE = 32
 
 
 class Runner(Protocol):
+    """A place where reward functions run."""
+
     async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome: ...
 
 
@@ -41,17 +43,17 @@ class LocalRunner:
         self._callers = {reward.name: Caller(reward) for reward in rewards}
         self._on_thread = on_thread
         # Without a bound, calls would spend their time in the queue of the user's own client.
-        self._async_places = asyncio.Semaphore(_ASYNC_CALLS_AT_ONCE)
+        self._async_slots = asyncio.Semaphore(_ASYNC_CALLS_AT_ONCE)
         self._overran: set[str] = set()
 
     async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome:
         if inspect.iscoroutinefunction(reward.function):
-            async with self._async_places:
+            async with self._async_slots:
                 return await _finished(self._callers[reward.name](_own_copy(arguments)), timeout)
         called = await self._on_thread(partial(self._call, reward, arguments, timeout))
         if isinstance(called, Outcome):
             return called
-        async with self._async_places:
+        async with self._async_slots:
             return await _finished(called, timeout)
 
     def _call(self, reward: Reward, arguments: Arguments, timeout: float) -> Called:
@@ -68,6 +70,7 @@ class LocalRunner:
 
 
 async def _finished(called: Called, timeout: float) -> Outcome:
+    """The outcome of a call, awaited for up to `timeout` seconds if the function is asynchronous."""
     if isinstance(called, Outcome):
         return called
     try:
@@ -77,20 +80,21 @@ async def _finished(called: Called, timeout: float) -> Outcome:
 
 
 def _own_copy(arguments: Arguments) -> Arguments:
-    """A function may change what it is given. A tool's result, and whatever cannot be copied, is the object itself."""
+    """A copy that a function is free to change. A tool's result, and whatever cannot be copied, is shared."""
     episodes = (one for one in arguments["completions"] if isinstance(one, list))
     results = [turn.get("content") for episode in episodes for turn in episode if turn.get("role") == "tool"]
     own = dict(arguments)
     for name, value in arguments.items():
         with suppress(Exception):
-            own[name] = deepcopy(value, {id(result): result for result in results})
+            own[name] = deepcopy(value, memo={id(result): result for result in results})
     return own
 
 
 class ProcessRunner:
-    """A process for each concurrent call, kept for the next. One that times out is killed, which frees its CPU.
+    """Runs functions in other processes: one for each concurrent call, kept for the next.
 
-    `refused` names the rewards that cannot be sent to another process, each with the reason.
+    A process that times out is killed, which frees its CPU. `refused` names the rewards that cannot be sent to another
+    process, each with the reason.
     """
 
     def __init__(self, rewards: Sequence[Reward], processes: int = 1) -> None:
@@ -102,15 +106,15 @@ class ProcessRunner:
             except Exception as error:
                 self.refused[reward.name] = brief(error)
         self._lock = threading.Lock()
-        self._idle: list[_Worker] = []
-        self._started: set[_Worker] = set()
+        self._idle: list[_RewardProcess] = []
+        self._started: set[_RewardProcess] = set()
         self._closed = False
         self._threads = ThreadPoolExecutor(processes, "grpo-reward")
         # All at once: one started on demand would keep the first step waiting for its imports.
         with ThreadPoolExecutor(processes) as starters:
             self._idle.extend(starters.map(lambda _: self._start(), range(processes)))
-        for worker in self._idle:
-            self.refused |= worker.refused
+        for process in self._idle:
+            self.refused |= process.refused
 
     async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome:
         return await asyncio.wrap_future(self._threads.submit(self.call, reward, arguments, timeout))
@@ -123,42 +127,45 @@ class ProcessRunner:
                 failure=f"its arguments cannot be sent to a worker (set scoring.workers to 0). {brief(error)}"
             )
         with self._lock:
-            worker = self._idle.pop() if self._idle else None
+            process = self._idle.pop() if self._idle else None
         try:
-            worker = worker or self._start()
-            if reward.name in worker.refused:
-                worker.child.kill()
+            process = process or self._start()
+            if reward.name in process.refused:
+                process.child.kill()
                 raise ChildProcessError(
-                    f"one more process could not load it (lower scoring.workers?). {worker.refused[reward.name]}"
+                    f"one more process could not load it (lower scoring.workers?). {process.refused[reward.name]}"
                 )
-            outcome = worker.ask((reward.name, pickled), timeout)
+            outcome = process.ask((reward.name, pickled), timeout)
         except (TimeoutError, ChildProcessError) as error:
             with self._lock:
-                self._started.discard(worker)
+                self._started.discard(process)
             return _timed_out(timeout) if isinstance(error, TimeoutError) else Outcome(failure=str(error))
         with self._lock:
-            self._idle.append(worker)
+            self._idle.append(process)
         return outcome
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         with self._lock:
             self._closed = True
-            for worker in self._started:
-                worker.child.kill()
+            for process in self._started:
+                process.child.kill()
 
-    def _start(self) -> "_Worker":
+    def _start(self) -> "_RewardProcess":
         with self._lock:
             if self._closed:
                 raise ChildProcessError("the run is ending")
-            self._started.add(worker := _Worker())
-        worker.refused = worker.ask(self._rewards, _SECONDS_TO_START)
-        return worker
+            process = _RewardProcess()
+            self._started.add(process)
+        process.refused = process.ask(self._rewards, _SECONDS_TO_START)
+        return process
 
 
-class _Worker(Worker):
+class _RewardProcess(Worker):
+    """A process that runs `grpo.rewards.process`. `refused` names the rewards that it could not load, and why."""
+
     def __init__(self) -> None:
-        super().__init__("grpo.rewards.worker", "serve")
+        super().__init__("grpo.rewards.process", "serve")
         self.refused: dict[str, str] = {}
 
 

@@ -1,4 +1,4 @@
-"""A reward of ours that holds a model or connections, and so runs in the scorer's process, under limits of its own."""
+"""What a call of a reward takes and gives, and the interface of the rewards that are not functions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,17 +10,21 @@ Arguments = Mapping[str, Any]  # the keywords of a call over one group
 
 @dataclass
 class Outcome:
-    """What one call over one group gave. A `failure` is the cause of its NaN scores, or of there being none."""
+    """What one reward gave for one group. A `failure` is the cause of its NaN scores, or of there being none."""
 
     scores: list[float | None] = field(default_factory=list)
-    metrics: list[tuple[str, float]] = field(default_factory=list)
-    extras: dict[str, list[Any]] = field(default_factory=dict)
+    metrics: list[tuple[str, float]] = field(default_factory=list)  # from `log_metric`
+    extras: dict[str, list[Any]] = field(default_factory=dict)  # from `log_extra`
     failure: str | None = None
     wants_messages: bool = False  # it read a string as messages, and either failed or hid the error
 
 
 class Service(ABC):
-    """Made and checked early. Until it is opened it is small, and can be sent to a Ray worker."""
+    """A reward that holds a model or connections: a classifier or a judge.
+
+    It runs in the scorer's process, under limits of its own. Making one checks its settings. Until it is opened it is
+    small, and can be sent to a Ray worker.
+    """
 
     columns: Sequence[str] = ()  # those of the data that it reads
     model_name: str | None = None  # its Hub id or folder, or what its server calls it
@@ -28,10 +32,11 @@ class Service(ABC):
 
     @abstractmethod
     def open(self, name: str) -> None:
-        """`name` is the reward's."""
+        """Loads what scoring needs. `name` is the reward's name in the logs."""
 
     @abstractmethod
-    async def score(self, groups: Sequence[Arguments]) -> list[Outcome]: ...
+    async def score(self, groups: Sequence[Arguments]) -> list[Outcome]:
+        """An outcome for each group, in order."""
 
     def close(self) -> None:  # noqa: B027
         """Frees what `open` took."""

@@ -5,8 +5,9 @@ from functools import partial
 
 import pytest
 
+from grpo.rewards import format_check, tag_count
 from grpo.rewards.digests import digest_of_code
-from grpo.rewards.functions import find_function
+from grpo.rewards.importing import find_function
 
 FILES = {
     "reward.py": """
@@ -54,7 +55,8 @@ def test_every_file_that_a_reward_imports_counts_and_no_other(tmp_path):
     for name, text in FILES.items():
         before = digest_of_code(function, source)
         (tmp_path / name).write_text(text + "FIXED = True\n")
-        noticed += [name] * (digest_of_code(function, source) != before)
+        if digest_of_code(function, source) != before:
+            noticed.append(name)
     assert noticed == [name for name in FILES if "unused" not in name]
     before = digest_of_code(function, source)
     importlib.import_module("graders_here.unused")  # as another part of the program might
@@ -130,3 +132,10 @@ def test_a_scripts_function_counts_inside_a_modules_wrapper():
 def test_a_partials_keywords_count():
     digests = [digest_of_code(partial(reward_of(SCRIPT), bonus=bonus)) for bonus in (1, 1, 2)]
     assert digests[0] == digests[1] != digests[2]
+
+
+def test_a_built_in_reward_counts_by_its_arguments_and_not_by_our_code(monkeypatch):
+    before = digest_of_code(format_check)
+    monkeypatch.setitem(format_check.__globals__, "_with_prefixes", reward_of(SCRIPT))
+    assert digest_of_code(format_check) == before
+    assert digest_of_code(partial(tag_count, tags=("<a>",))) != digest_of_code(partial(tag_count, tags=("<b>",)))

@@ -12,7 +12,7 @@ from grpo.runtime.errors import brief
 
 
 def serve(connection: Connection) -> None:
-    """Takes the rewards and answers with those it could not load; then answers each call with its outcome."""
+    """Receives the pickled rewards and replies with those that it could not load; then replies to each call."""
     callers: dict[str, Caller] = {}
     refused: dict[str, str] = {}
     for name, pickled in connection.recv().items():
