@@ -1,1 +1,1 @@
-"""Measures policies and rewards."""
+"""Measures policies (`grpo eval`) and rewards (`grpo eval-reward`), and diagnoses a training run from its metrics."""

@@ -12,18 +12,22 @@ from grpo.runtime.config import Section
 
 
 class SamplingConfig(GenerationConfig):
+    """How the policy that is measured writes its responses."""
+
     temperature: NonNegativeFloat = 1.0
     """Divides the logits; 0 is greedy."""
     group_size: PositiveInt = 8
     """Responses per prompt."""
 
     def as_in_training(self) -> RolloutConfig:
-        """What vLLM is set up from. Its check of the weights needs a temperature."""
+        """These settings as training's, from which vLLM is set up. Its check of the weights needs a temperature."""
         shared = {name: getattr(self, name) for name in GenerationConfig.model_fields}
         return RolloutConfig.model_validate(shared | {"temperature": self.temperature or 1.0})
 
 
 class Evaluation(Section):
+    """The settings that `grpo eval` and `grpo eval-reward` share."""
+
     output_dir: str = Field(default="runs/eval", min_length=1)
     """Where the results go. A folder that holds another evaluation, or a run, is refused."""
     resume: bool = True
@@ -97,12 +101,14 @@ class EvalRewardConfig(Evaluation):
 
     @property
     def measured(self) -> list[RewardConfig]:
+        """The rewards whose weighted sum is measured: `rewards`, or else the one reward model."""
         model = self.model or self.classifier.model
         return self.rewards or [RewardConfig(classifier=self.classifier.model_copy(update={"model": model}))]
 
     @model_validator(mode="after")
     def _check_what_is_measured(self) -> Self:
-        if sum(map(bool, (self.model, self.classifier.model, self.rewards))) != 1:
+        given = [one for one in (self.model, self.classifier.model, self.rewards) if one]
+        if len(given) != 1:
             raise ValueError("give the reward to measure in either `model` or `rewards`, and any others in `compare`")
         if self.rewards and self.classifier != ClassifierConfig():
             raise ValueError("`classifier` is for `model`. In `rewards`, each reward has its own")

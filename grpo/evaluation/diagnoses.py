@@ -14,13 +14,15 @@ from grpo.runtime.numbers import counted, significant, told_apart
 _NEARLY_ALL = 0.9
 _MOST = 0.5
 _ENTROPY_LEFT = 0.1
-_GAP = 0.1  # five times bf16's rounding
+_LOGPROB_GAP = 0.1  # five times bf16's rounding
 _FLAT_IN_A_ROW = 16  # the groups after which a run that has had no others is told so
 _FEWEST_GROUPS = 8  # at each end of a fall in the training reward
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """One thing that is wrong with a run, how that shows, and what to do. `name` identifies it from step to step."""
+
     name: str
     title: str
     evidence: str
@@ -34,7 +36,7 @@ _Check = Callable[[History], Iterator[Diagnosis]]
 
 
 def diagnose_whole_run(rows: Sequence[Row], config: Mapping[str, Any]) -> list[Diagnosis]:
-    """What held at any row: once each, with the evidence on which it arose and the last step at which it held."""
+    """The diagnoses that held at any row: each once, with its first evidence and the last step at which it held."""
     run = History(config)
     found: dict[str, Diagnosis] = {}
     for row in rows:
@@ -47,7 +49,7 @@ def diagnose_whole_run(rows: Sequence[Row], config: Mapping[str, Any]) -> list[D
 
 
 def judge(run: History, is_over: bool = False) -> list[Diagnosis]:
-    """What holds now. `is_over` says that no more steps will come, even if the run is short of `max_steps`."""
+    """The diagnoses that hold now. `is_over` says that no more steps will come, even short of `max_steps`."""
     if not run.steps:
         return []
     step = run.steps[-1]["step"]
@@ -66,7 +68,7 @@ def doubts(run: History) -> Iterator[str]:
         yield f"the held-out reward fell from {before} to {after}, which may be noise"
     early, late = run.ends(0, len(run.steps))
     if run.has_fallen(early, late):
-        before, after = _rewards(early, late)
+        before, after = _written_rewards(early, late)
         cause = "the curriculum's choice of prompts" if _chooses_prompts(run) else "noise"
         yield f"the mean training reward fell from {before} to {after}, which may be {cause}"
 
@@ -99,22 +101,24 @@ def _flat_groups(run: History) -> Iterator[Diagnosis]:
         elif sum(values(run.recent, "group_filter/overruled")):
             remedy += f" The filter would replace more of them with a higher {run.setting('rollout.max_resamples')}."
     yield Diagnosis(
-        "flat_groups",
-        "Nearly all groups are flat",
-        f"In {_span(run.recent)}, {share:.0%} of groups had equal rewards, which give no advantage. "
+        name="flat_groups",
+        title="Nearly all groups are flat",
+        evidence=f"In {_span(run.recent)}, {share:.0%} of groups had equal rewards, which give no advantage. "
         f"The mean reward was {significant(mean(run.recent, 'reward'), 3)}.",
-        remedy,
+        remedy=remedy,
     )
 
 
 def _cut_off(run: History) -> Iterator[Diagnosis]:
-    share, lately = (mean(rows, "completions/clipped_ratio") for rows in (run.recent, run.recent[-(run.window // 2) :]))
+    share = mean(run.recent, "completions/clipped_ratio")
+    lately = mean(run.recent[-(run.window // 2) :], "completions/clipped_ratio")
     if share > _MOST and lately > _MOST:  # a policy may be learning to finish in time
         yield Diagnosis(
-            "cut_off",
-            "Most responses are cut off",
-            f"In {_span(run.recent)}, {share:.0%} of responses reached the length limit, and were scored unfinished.",
-            f"Raise {run.setting('rollout.max_completion_length')}. If the model runs on past its answer, "
+            name="cut_off",
+            title="Most responses are cut off",
+            evidence=f"In {_span(run.recent)}, {share:.0%} of responses reached the length limit, "
+            "and were scored unfinished.",
+            remedy=f"Raise {run.setting('rollout.max_completion_length')}. If the model runs on past its answer, "
             "set rollout.stop_strings or check data.chat.",
         )
 
@@ -122,22 +126,24 @@ def _cut_off(run: History) -> Iterator[Diagnosis]:
 def _entropy_collapse(run: History) -> Iterator[Diagnosis]:
     if len(run.steps) < 2 * run.window:
         return
-    # At a high rate it is gone within the first window.
-    start, now = mean(run.steps[:SHORTEST_WINDOW], "entropy"), mean(run.recent, "entropy")
+    # The first few steps alone, since at a high learning rate the entropy is gone within the first window.
+    start = mean(run.steps[:SHORTEST_WINDOW], "entropy")
+    now = mean(run.recent, "entropy")
     if now < _ENTROPY_LEFT * start and not run.has_risen(run.previous, run.recent):
-        before, after = _rewards(run.previous, run.recent)
+        before, after = _written_rewards(run.previous, run.recent)
         yield Diagnosis(
-            "entropy_collapse",
-            "The entropy is collapsing",
-            f"It fell from {start:.3g} at the start to {now:.3g} in {_span(run.recent)}, and the reward has stopped "
-            f"rising ({before}, then {after}).",
-            f"Unless the task is solved, lower {run.setting('optim.learning_rate')}, or raise "
+            name="entropy_collapse",
+            title="The entropy is collapsing",
+            evidence=f"It fell from {start:.3g} at the start to {now:.3g} in {_span(run.recent)}, "
+            f"and the reward has stopped rising ({before}, then {after}).",
+            remedy=f"Unless the task is solved, lower {run.setting('optim.learning_rate')}, or raise "
             f"{run.setting('loss.entropy_coef')} or {run.setting('loss.beta')}.",
         )
 
 
 def _drift(run: History) -> Iterator[Diagnosis]:
-    limit = _GAP / min(run.settings.get("rollout.temperature") or 1, 1)  # it divides the logits' rounding too
+    temperature = run.settings.get("rollout.temperature") or 1
+    limit = _LOGPROB_GAP / min(temperature, 1)  # a low temperature magnifies the logits' rounding
     gap = mean(run.recent, "sampling/logprob_gap")
     if not gap > limit:
         return
@@ -149,11 +155,11 @@ def _drift(run: History) -> Iterator[Diagnosis]:
         cause = "No group was stale, so the two compute the same weights differently."
         remedy = " ".join(_ways_to_compute_alike(run)) or "No setting explains that, so it may be a fault of grpo's."
     yield Diagnosis(
-        "drift",
-        "The sampler and the learner are drifting apart",
-        f"In {_span(run.recent)} their log-probs differed by {gap:.2g} a token, past the {limit:.2g} "
+        name="drift",
+        title="The sampler and the learner are drifting apart",
+        evidence=f"In {_span(run.recent)} their log-probs differed by {gap:.2g} a token, past the {limit:.2g} "
         f"that rounding could explain. {cause}",
-        remedy,
+        remedy=remedy,
     )
 
 
@@ -182,16 +188,17 @@ def _constant_rewards(run: History) -> Iterator[Diagnosis]:
         else:
             continue  # it may have been mastered, as a format is
         yield Diagnosis(
-            f"constant_reward/{name}",
-            f"The reward {name} is constant",
-            f"It gave {significant(value, 3)} to every response that it scored in {_span(run.recent)}, "
+            name=f"constant_reward/{name}",
+            title=f"The reward {name} is constant",
+            evidence=f"It gave {significant(value, 3)} to every response that it scored in {_span(run.recent)}, "
             "so it teaches nothing.",
-            remedy,
+            remedy=remedy,
         )
 
 
 def _missing_rewards(run: History) -> Iterator[Diagnosis]:
-    recent, size = run.recent, run.settings.get("rollout.group_size") or 2
+    recent = run.recent
+    size = run.settings.get("rollout.group_size") or 2
     earlier = run.steps[-run.window - 1] if len(run.steps) > run.window else {}
     dropped = (recent[-1].get("groups/dropped/unscored") or 0) - (earlier.get("groups/dropped/unscored") or 0)
     # A dropped group may have had one score.
@@ -200,22 +207,26 @@ def _missing_rewards(run: History) -> Iterator[Diagnosis]:
     if share > _MOST:
         failures = {name: sum(values(recent, f"rewards/{name}/failures")) for name in run.reward_names}
         causes = ", ".join(f"{name} failed on {count:.0f}" for name, count in failures.items() if count)
+        if causes:
+            timeout = run.setting("scoring.timeout")
+            remedy = f"The console gave the cause of the first failure. If it timed out, raise {timeout}."
+        else:
+            remedy = "None means that a function does not apply. "
+            remedy += "Have those in rewards score a wrong answer low instead."
         yield Diagnosis(
-            "missing_rewards",
-            "Most rewards are missing",
-            f"In {_span(recent)}, at least {share:.0%} of responses had no reward, and {dropped} groups were dropped "
-            f"for it: {causes or 'every function returned None for them'}.",
-            f"The console gave the cause of the first failure. If it timed out, raise {run.setting('scoring.timeout')}."
-            if causes
-            else "None means that a function does not apply. Have those in rewards score a wrong answer low instead.",
+            name="missing_rewards",
+            title="Most rewards are missing",
+            evidence=f"In {_span(recent)}, at least {share:.0%} of responses had no reward, "
+            f"and {dropped} groups were dropped for it: {causes or 'every function returned None for them'}.",
+            remedy=remedy,
         )
     for name in run.reward_names:
         if all(row.get(f"rewards/{name}/mean") is None for row in (*run.first, *recent)):
             yield Diagnosis(
-                f"missing_rewards/{name}",
-                f"The reward {name} is missing",
-                f"It scored no response in {_span(recent)}.",
-                "Check that the data has rows that it applies to, or take it out of rewards.",
+                name=f"missing_rewards/{name}",
+                title=f"The reward {name} is missing",
+                evidence=f"It scored no response in {_span(recent)}.",
+                remedy="Check that the data has rows that it applies to, or take it out of rewards.",
             )
 
 
@@ -224,15 +235,15 @@ def _reward_falls(run: History) -> Iterator[Diagnosis]:
     early = run.best_window or early
     if _chooses_prompts(run) or len(late) * run.groups_per_step < _FEWEST_GROUPS:
         return
-    # Four errors and not two, since every step is judged, and against the luckiest of many windows.
+    # Four standard errors and not two, since every step is judged, and against the luckiest of many windows.
     if run.has_fallen(early, late, errors=4):
-        before, after = _rewards(early, late)
+        before, after = _written_rewards(early, late)
         yield Diagnosis(
-            "reward_falls",
-            "The training reward has fallen",
-            f"Its mean was {before} in {_span(early)}, and {after} in {_span(late)}.",
-            "Unless the prompts have become harder or the reward stricter, training is undoing what the policy knew. "
-            f"{_train_more_gently(run)}",
+            name="reward_falls",
+            title="The training reward has fallen",
+            evidence=f"Its mean was {before} in {_span(early)}, and {after} in {_span(late)}.",
+            remedy="Unless the prompts have become harder or the reward stricter, "
+            f"training is undoing what the policy knew. {_train_more_gently(run)}",
         )
 
 
@@ -240,7 +251,7 @@ def _held_out_falls(run: History) -> Iterator[Diagnosis]:
     if not run.evaluations:
         return
     latest = run.evaluations[-1]
-    # Three errors under the best and not two, since the best of many evaluations is partly luck.
+    # Three standard errors under the best and not two, since the best of many evaluations is partly luck.
     if run.held_out_has_fallen(run.best_evaluation, latest, errors=3):
         earlier = run.best_evaluation
     elif run.held_out_has_fallen(run.evaluations[0], latest, errors=2):
@@ -249,24 +260,25 @@ def _held_out_falls(run: History) -> Iterator[Diagnosis]:
         return
     high, low = told_apart([earlier["eval/reward"], latest["eval/reward"]])
     fall = f"From step {earlier['step']} to step {latest['step']} the held-out reward fell from {high} to {low}"
-    if prompts := run.held_out_prompts(latest):
+    prompts = run.held_out_prompts(latest)
+    if prompts:
         fall += f" on {counted(prompts, 'prompt')}"
     early, late = run.ends_between(earlier, latest)
     if run.has_risen(early, late):
-        before, after = _rewards(early, late)
+        before, after = _written_rewards(early, late)
         yield Diagnosis(
-            "held_out_falls",
-            "Training reward rises while held-out reward falls",
-            f"{fall}, while the training reward rose from {before} to {after}.",
-            "The policy is fitting these prompts, or a flaw in the reward. Give data.path more prompts, raise "
+            name="held_out_falls",
+            title="Training reward rises while held-out reward falls",
+            evidence=f"{fall}, while the training reward rose from {before} to {after}.",
+            remedy="The policy is fitting these prompts, or a flaw in the reward. Give data.path more prompts, raise "
             f"{run.setting('loss.beta')}, or lower {run.setting('max_steps')}.",
         )
     else:
         yield Diagnosis(
-            "held_out_falls",
-            "The held-out reward has fallen",
-            f"{fall}.",
-            f"Training has made the policy worse. {_train_more_gently(run)}",
+            name="held_out_falls",
+            title="The held-out reward has fallen",
+            evidence=f"{fall}.",
+            remedy=f"Training has made the policy worse. {_train_more_gently(run)}",
         )
 
 
@@ -290,12 +302,15 @@ def _chooses_prompts(run: History) -> bool:
     return run.settings.get("curriculum.sampler", "uniform") != "uniform"
 
 
-def _rewards(before: Sequence[Row], after: Sequence[Row]) -> list[str]:
+def _written_rewards(before: Sequence[Row], after: Sequence[Row]) -> list[str]:
+    """The mean rewards of two windows, with enough digits to tell them apart."""
     return told_apart([mean(before, "reward"), mean(after, "reward")])
 
 
 def _only_value(rows: Sequence[Row], reward: str) -> float | None:
-    means, deviations = (values(rows, f"rewards/{reward}/{figure}") for figure in ("mean", "std"))
+    """The score that a reward gave to every response in `rows`, or None if it varied."""
+    means = values(rows, f"rewards/{reward}/mean")
+    deviations = values(rows, f"rewards/{reward}/std")
     # One that applies to few prompts has shown too little to be judged.
     if len(means) < len(rows) or max([max(means) - min(means), *deviations]) > ROUNDING:
         return None

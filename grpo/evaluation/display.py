@@ -29,58 +29,75 @@ _MISTAKES_SHOWN = 3
 
 @contextmanager
 def progress(done: int, total: int) -> Iterator[Callable[[], None]]:
-    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(
-        *columns, console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal
-    ) as bar:
+    """Shows a progress bar on a terminal, and gives a function that advances it by one."""
+    bar = Progress(
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=1,
+        disable=not console.is_terminal,
+    )
+    with bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda: bar.advance(task)
 
 
 def show_policies(results: Figures) -> None:
+    """Prints the results of `grpo eval`: a row for each measure, and a column for each policy."""
     columns = {"model": results} | {name: results[name] for name in ("baseline", "difference") if name in results}
     measures = ["reward", *(name for name in results if name.startswith("pass@") and not name.endswith("_interval"))]
     measures += ["mean_length", "clipped_ratio", "failures"]
-    _print(["", *columns], [[name, *(_cell(one, name) for one in columns.values())] for name in measures])
+    rows = [[name, *(_cell(figures, name) for figures in columns.values())] for name in measures]
+    _print_table(["", *columns], rows)
     say(f"{results['prompts']} prompts, {results['responses']} responses. Brackets hold 95% intervals.", "dim")
     if any(one.get("failures") for one in columns.values()):
         warn("Responses with no reward are left out of the means.")
 
 
 def show_rewards(results: Figures) -> None:
+    """Prints the results of `grpo eval-reward`: a column for each reward, then comparisons and the worst mistakes."""
     rewards = {results["reward"]: results, **results["others"]}
-    rows: list[list[str]] = []
-
-    def add(label: str, name: str, *path: Any) -> None:
-        rows.append([label, *(_cell(_at(figures, path), name) for figures in rewards.values())])
-
-    add(f"accuracy ({results['examples']} examples)", "accuracy")
-    for subset, figures in results["subsets"].items():
-        add(f"  {subset} ({figures['examples']})", "accuracy", "subsets", subset)
-    for name in ("ties", "failures", "truncations"):
-        add(name, name)
-    for key, title in (("rewardbench", "RewardBench"), ("rewardbench2", "RewardBench 2")):
-        for section in results[key]:
-            add(f"{title}: {section}", section, key)
-    for name, label in _LENGTH_BIAS.items():
-        add(label, name, "length_bias")
-    add("calibration error", "error", "calibration")
-    if results["groups"]:
-        for name, label in _GROUPS.items():
-            add(label, name, "groups")
-        for place, best in enumerate(results["groups"]["best_of_n"]):
-            add(f"true score, best of {best['n']} (ideal {best['ideal']:.3f})", "truth", "groups", "best_of_n", place)
-    _print(["", *rewards], rows)
+    rows = [
+        [label, *(_cell(_at(figures, path), name) for figures in rewards.values())]
+        for label, path, name in _measures_of_rewards(results)
+    ]
+    _print_table(["", *rewards], rows)
     say("Brackets hold 95% intervals. A tie or a failure is not a win.", "dim")
-    if unranked := results["no_preference"]:
+    unranked = results["no_preference"]
+    if unranked:
         say(f"In {unranked} more examples no response is truly better, so they have no part in the accuracy.", "dim")
     for one in results["comparisons"]:
         say(f"Accuracy of {one['first']} less that of {one['second']}: {_cell(one, 'difference')}")
     for mistake in results["worst_mistakes"][:_MISTAKES_SHOWN]:
         where = " of ".join(str(part) for part in (mistake["id"], mistake["subset"]) if part is not None)
-        say(f"Example {where}: {results['reward']} puts the worse response ahead by {-(mistake['margin'] or 0):.3g}.")
+        lead = -(mistake["margin"] or 0)
+        say(f"Example {where}: {results['reward']} puts the worse response ahead by {lead:.3g}.")
         for name in ("prompt", "better", "worse"):
-            say(f"  {name}: {' '.join(mistake[name].split()):.110}", "dim")
+            on_one_line = " ".join(mistake[name].split())
+            say(f"  {name}: {on_one_line:.110}", "dim")
+
+
+def _measures_of_rewards(results: Figures) -> Iterator[tuple[str, list[Any], str]]:
+    """The rows of the table: each one's label, the path to its section of a reward's figures, and its name there."""
+    yield f"accuracy ({results['examples']} examples)", [], "accuracy"
+    for subset, figures in results["subsets"].items():
+        yield f"  {subset} ({figures['examples']})", ["subsets", subset], "accuracy"
+    for name in ("ties", "failures", "truncations"):
+        yield name, [], name
+    for key, title in (("rewardbench", "RewardBench"), ("rewardbench2", "RewardBench 2")):
+        for section in results[key]:
+            yield f"{title}: {section}", [key], section
+    for name, label in _LENGTH_BIAS.items():
+        yield label, ["length_bias"], name
+    yield "calibration error", ["calibration"], "error"
+    if results["groups"]:
+        for name, label in _GROUPS.items():
+            yield label, ["groups"], name
+        for index, best in enumerate(results["groups"]["best_of_n"]):
+            label = f"true score, best of {best['n']} (ideal {best['ideal']:.3f})"
+            yield label, ["groups", "best_of_n", index], "truth"
 
 
 def _at(figures: Any, path: Sequence[Any]) -> Figures:
@@ -93,12 +110,21 @@ def _at(figures: Any, path: Sequence[Any]) -> Figures:
 
 
 def _cell(figures: Figures, name: str) -> str:
-    value, interval = figures.get(name), figures.get(f"{name}_interval")
-    text = "" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
-    return f"{text} [{interval[0]:.3f}, {interval[1]:.3f}]" if interval and None not in interval else text
+    """A figure as the table shows it, with its interval if it has one."""
+    value = figures.get(name)
+    if value is None:
+        text = ""
+    elif isinstance(value, float):
+        text = f"{value:.3f}"
+    else:
+        text = str(value)
+    interval = figures.get(f"{name}_interval")
+    if interval and None not in interval:
+        text += f" [{interval[0]:.3f}, {interval[1]:.3f}]"
+    return text
 
 
-def _print(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     table = Table(*(Column(literal(title), overflow="fold") for title in header), box=None)
     for row in rows:
         table.add_row(*map(literal, row))

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpo.runtime.config import flatten
 
-Row = Mapping[str, Any]
+Row = Mapping[str, Any]  # one line of metrics.jsonl
 
 ROUNDING = 1e-9
 _GROUPS_IN_A_WINDOW = 40
@@ -15,7 +15,11 @@ SHORTEST_WINDOW = 3
 
 
 class History:
-    """Adding a row reads one window, and so does a check. So judging every step of a run takes linear time."""
+    """The rows of a run's `metrics.jsonl` so far, with its settings.
+
+    A window is enough consecutive steps to hold about 40 groups. Adding a row reads one window, and so does a
+    diagnosis, so diagnosing every step of a run takes linear time.
+    """
 
     def __init__(self, config: Mapping[str, Any], rows: Iterable[Row] = ()) -> None:
         self.settings = flatten(config)
@@ -30,10 +34,10 @@ class History:
             self.add(row)
 
     def add(self, row: Row) -> None:
-        """A step's row may come again, with the evaluation that an interrupt had cut short."""
+        """Takes the next row. A step's row may come again, with the evaluation that an interrupt had cut short."""
         if "reward" in row and not (self.steps and self.steps[-1]["step"] == row["step"]):
             self.steps.append(row)
-            if len(self.steps) >= 2 * self.window and self._reward(self.previous) >= self._reward(self.best_window):
+            if len(self.steps) >= 2 * self.window and _mean_reward(self.previous) >= _mean_reward(self.best_window):
                 self.best_window = self.previous
         if row.get("eval/reward") is not None:
             self.evaluations.append(row)
@@ -64,6 +68,7 @@ class History:
         return [name.removeprefix("rewards/").removesuffix("/failures") for name in names]
 
     def setting(self, key: str) -> str:
+        """A setting's name as a remedy quotes it, with its value if it has one."""
         return f"{key} (now {self.settings[key]})" if self.settings.get(key) is not None else key
 
     def ends(self, start: int, end: int) -> tuple[list[Row], list[Row]]:
@@ -90,12 +95,12 @@ class History:
         return earlier["eval/reward"] - later["eval/reward"] > errors * error + ROUNDING
 
     def held_out_prompts(self, evaluation: Row) -> int:
-        """0 if the row does not say."""
+        """The number of prompts that an evaluation measured, or 0 if its row does not say."""
         responses = evaluation.get("eval/completions/count") or 0
         return round(responses / (self.settings.get("rollout.num_generations_eval") or 1))
 
     def _training_error(self, rows: Sequence[Row]) -> float:
-        """The unit is the group, whose responses are not independent."""
+        """The standard error of the mean reward. The unit is the group, whose responses are not independent."""
         deviation = mean(rows, "reward_std")
         if self.groups_per_step == 1:  # no step shows how the prompts differ
             deviation = math.hypot(deviation, pstdev(values(rows, "reward") or [0.0]))
@@ -104,18 +109,21 @@ class History:
     def _held_out_error(self, evaluation: Row) -> float:
         if evaluation.get("eval/completions/count") == 1:  # its deviation of 0 says nothing of the noise
             return math.inf
-        return (evaluation.get("eval/reward_std") or 0) / math.sqrt(max(self.held_out_prompts(evaluation) - 1, 1))
+        deviation = evaluation.get("eval/reward_std") or 0
+        return deviation / math.sqrt(max(self.held_out_prompts(evaluation) - 1, 1))
 
-    @staticmethod
-    def _reward(rows: Sequence[Row]) -> float:
-        return fmean(values(rows, "reward") or [-math.inf])
+
+def _mean_reward(rows: Sequence[Row]) -> float:
+    """The mean training reward, which is lower than any other where there is none."""
+    return fmean(values(rows, "reward") or [-math.inf])
 
 
 def values(rows: Sequence[Row], name: str) -> list[float]:
     """A metric's finite values."""
-    return [value for row in rows if (value := row.get(name)) is not None and math.isfinite(value)]
+    logged = (row.get(name) for row in rows)
+    return [value for value in logged if value is not None and math.isfinite(value)]
 
 
 def mean(rows: Sequence[Row], name: str) -> float:
-    """NaN where there is none, with which every comparison is false."""
+    """The mean of a metric's finite values. If it has none this is NaN, with which every comparison is false."""
     return fmean(values(rows, name) or [math.nan])

@@ -10,9 +10,10 @@ from grpo.data.json_files import read_json
 from grpo.data.preferences import Example
 from grpo.data.rows import Row
 from grpo.evaluation.config import EvalRewardConfig
+from grpo.evaluation.digests import digests_of_rewards
 from grpo.evaluation.display import progress, show_rewards
-from grpo.evaluation.examples import StoredGroup, open_examples
-from grpo.evaluation.folder import SCORES, EvaluationFolder, digests_of_rewards
+from grpo.evaluation.examples import Examples, StoredGroup, open_examples
+from grpo.evaluation.folder import SCORES, EvaluationFolder
 from grpo.evaluation.ranking import Ranking
 from grpo.evaluation.runs import policy_prompted_as_trained
 from grpo.evaluation.sampling import STATE
@@ -29,59 +30,90 @@ _TEXTS_AT_A_TIME = 128  # enough for a classifier to find texts of like length, 
 
 @dataclass(frozen=True)
 class _Roles:
-    measured: Sequence[Reward]
-    compared: Sequence[Reward]
-    trusted: Sequence[Reward]
+    """An evaluation's rewards, by the part that each plays."""
+
+    measured: Sequence[Reward]  # their weighted sum is what is measured
+    compared: Sequence[Reward]  # each is measured beside it
+    trusted: Sequence[Reward]  # their weighted sum is the truth, where the examples have none
+
+    @classmethod
+    def resolve(cls, config: EvalRewardConfig) -> "_Roles":
+        # In one call, so that no two rewards have the same name.
+        rewards = resolve_rewards([*config.measured, *config.compare, *config.trusted], precision=config.precision)
+        first_compared = len(config.measured)
+        first_trusted = first_compared + len(config.compare)
+        return cls(
+            measured=rewards[:first_compared],
+            compared=rewards[first_compared:first_trusted],
+            trusted=rewards[first_trusted:],
+        )
+
+    @property
+    def rewards(self) -> list[Reward]:
+        return [*self.measured, *self.compared, *self.trusted]
 
     @property
     def name(self) -> str:
-        return self.measured[0].name if len(self.measured) == 1 else " + ".join(one.name for one in self.measured)
+        """The name of what is measured."""
+        return " + ".join(reward.name for reward in self.measured)
 
     @property
     def others(self) -> list[Reward]:
-        return [*(self.measured if len(self.measured) > 1 else []), *self.compared]
+        """The rewards that also get figures of their own: the terms of a measured sum, and those compared."""
+        if len(self.measured) > 1:
+            return [*self.measured, *self.compared]
+        return list(self.compared)
 
 
 def evaluate_reward(config: EvalRewardConfig) -> dict[str, Any]:
-    """Returns what it writes to `results.json`."""
+    """Runs `grpo eval-reward`, and returns what it writes to `results.json`."""
     config = policy_prompted_as_trained(config)
     folder = EvaluationFolder(config, "eval-reward")
-    parts = (config.measured, config.compare, config.trusted)
-    rewards = resolve_rewards([one for part in parts for one in part], precision=config.precision)
-    in_order = iter(rewards)
-    roles = _Roles(*(list(islice(in_order, len(part))) for part in parts))
-    examples = open_examples(config, rewards, folder)
-    with folder.claimed(examples.digests | digests_of_rewards(rewards)):
+    roles = _Roles.resolve(config)
+    examples = open_examples(config, roles.rewards, folder)
+    with folder.claimed(examples.digests | digests_of_rewards(roles.rewards)):
         examples.prepare(folder)
-        if (done := folder.units_done(SCORES, lambda row: row["failed"])) < examples.count:
-            names = ", ".join(one.name for one in rewards)
-            say(f"Scoring {examples.count - done} examples of {examples.name} with {names}.")
-            with (
-                folder.appending(SCORES) as append,
-                closing(Scorer(rewards, config.scoring)) as scorer,
-                progress(done, examples.count) as advance,
-                BackgroundLoop() as loop,
-            ):
-
-                def save(example: Example, outcomes: dict[str, Outcome]) -> None:
-                    append([_row(example, outcomes, roles)])
-                    advance()
-
-                for chunk in in_chunks(islice(examples, done, None)):
-                    loop.run(score_chunk(scorer, chunk, save))
-        results = folder.write_results(_results((row for _, row in read_json(folder.path / SCORES)), roles))
+        _score_remaining(examples, roles, config, folder)
+        rows = (row for _, row in read_json(folder.path / SCORES))
+        results = folder.write_results(_results(rows, roles))
     show_rewards(results)
     say(f"The results and every score are in {folder.path}.")
     return results
 
 
+def _score_remaining(examples: Examples, roles: _Roles, config: EvalRewardConfig, folder: EvaluationFolder) -> None:
+    """Adds a row to `scores.jsonl` for each example that it does not yet hold."""
+    done = folder.units_done(SCORES, has_failed=lambda row: row["failed"])
+    if done >= examples.count:
+        return
+    names = ", ".join(reward.name for reward in roles.rewards)
+    say(f"Scoring {examples.count - done} examples of {examples.name} with {names}.")
+    with (
+        folder.appending(SCORES) as append,
+        closing(Scorer(roles.rewards, config.scoring)) as scorer,
+        progress(done, examples.count) as advance,
+        BackgroundLoop() as loop,
+    ):
+
+        def save(example: Example, outcomes: dict[str, Outcome]) -> None:
+            append([_row(example, outcomes, roles)])
+            advance()
+
+        for chunk in in_chunks(islice(examples, done, None)):
+            loop.run(score_chunk(scorer, chunk, save))
+
+
 def in_chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    chunk, texts = [], 0
+    """The examples in lists that are each scored at once."""
+    chunk = []
+    texts = 0
     for example in examples:
         chunk.append(example)
-        if (texts := texts + len(example.completions)) >= _TEXTS_AT_A_TIME:
+        texts += len(example.completions)
+        if texts >= _TEXTS_AT_A_TIME:
             yield chunk
-            chunk, texts = [], 0
+            chunk = []
+            texts = 0
     if chunk:
         yield chunk
 
@@ -89,6 +121,7 @@ def in_chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
 async def score_chunk(
     scorer: Scorer, chunk: list[Example], save: Callable[[Example, dict[str, Outcome]], None]
 ) -> None:
+    """Scores the examples side by side, and saves them in order."""
     tasks = scorer.start(list(map(_arguments, chunk)))
     try:
         for example, task in zip(chunk, tasks, strict=True):
@@ -111,22 +144,24 @@ def _arguments(example: Example) -> GroupArguments:
 
 
 def _row(example: Example, outcomes: Mapping[str, Outcome], roles: _Roles) -> Row:
-    places = range(len(example.completions))
+    """An example's row of `scores.jsonl`."""
+    indices = range(len(example.completions))
     return {
         "id": example.id,
         "subset": example.subset,
         "form": example.form,
-        "scores": [total(roles.measured, outcomes, place) for place in places],
-        "truth": [total(roles.trusted, outcomes, place) for place in places] if roles.trusted else example.truth,
+        "scores": [total(roles.measured, outcomes, index) for index in indices],
+        "truth": [total(roles.trusted, outcomes, index) for index in indices] if roles.trusted else example.truth,
         "rewards": {name: outcome.scores for name, outcome in outcomes.items()},
         "failed": any(is_failure(score) for outcome in outcomes.values() for score in outcome.scores),
-        "extras": [extras_of(outcomes, place) for place in places],
+        "extras": [extras_of(outcomes, index) for index in indices],
         "prompt": example.prompt,
         "completions": example.completions,
     }
 
 
 def _results(rows: Iterator[Row], roles: _Roles) -> dict[str, Any]:
+    """What `results.json` holds, from the rows of `scores.jsonl`."""
     rankings = {roles.name: Ranking([one.name for one in roles.measured])}
     rankings |= {one.name: Ranking([one.name]) for one in roles.others}
     for row in rows:
@@ -137,9 +172,10 @@ def _results(rows: Iterator[Row], roles: _Roles) -> dict[str, Any]:
     figures = {name: ranking.figures() for name, ranking in rankings.items()}
     main = figures.pop(roles.name)
     if not rankings[roles.name].has_scores:
-        raise RunError(f"No example has scores from {roles.name}{' and the trusted reward' * bool(roles.trusted)}.")
+        needed = f"{roles.name} and the trusted reward" if roles.trusted else roles.name
+        raise RunError(f"No example has scores from {needed}.")
     comparisons = [
-        {"first": first, "second": second, **rankings[first].less(rankings[second])}
+        {"first": first, "second": second, **rankings[first].difference_from(rankings[second])}
         for first, second in combinations(rankings, 2)
     ]
     return {"reward": roles.name, **main, "others": figures, "comparisons": comparisons}

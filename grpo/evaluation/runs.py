@@ -10,8 +10,10 @@ from grpo.data.saved_splits import PositionalSplit, has_split, read_split
 from grpo.data.sources import has_splits
 from grpo.data.splits import has_prompts, open_table_to_measure
 from grpo.data.tables import Table
+from grpo.envs.config import EpisodesConfig
 from grpo.evaluation.config import EvalConfig, EvalRewardConfig
-from grpo.evaluation.folder import EvaluationFolder, digest
+from grpo.evaluation.digests import digest
+from grpo.evaluation.folder import EvaluationFolder
 from grpo.runtime.checkpoint import read_checkpoint
 from grpo.runtime.config import read_yaml, validate
 from grpo.runtime.console import say, warn
@@ -33,46 +35,55 @@ def run_of(model: str) -> Path | None:
 
 
 def prompted_as_trained(config: EvalConfig) -> EvalConfig:
-    """With what shaped the prompts in its model's run, or else its baseline's, unless the user has set that."""
+    """`config` with the settings that made the prompts in its model's run, or else in its baseline's.
+
+    A setting that the user gave stays.
+    """
     trained = {name: _settings_of(name) for name in (config.model, config.baseline) if name}
     trained = {name: settings for name, settings in trained.items() if settings}
     if not trained:
         return config
-    (name, settings), *others = trained.items()
+    name, *other_names = trained
+    settings = trained[name]
     # A trained policy's tokenizer has its run's chat template, and another policy's may not.
-    shaping = (*_AROUND_THE_PROMPT, "chat_template") if config.baseline else _AROUND_THE_PROMPT
-    data = _inherited(config.data, settings["data"], shaping, name)
-    for other, theirs in others:
-        compared = (key for key in shaping if key not in config.data.model_fields_set)
-        if differing := [key for key in compared if theirs["data"].get(key) != settings["data"].get(key)]:
+    keys = (*_AROUND_THE_PROMPT, "chat_template") if config.baseline else _AROUND_THE_PROMPT
+    data = _inherited_data(config.data, settings["data"], keys, name)
+    inherited = [key for key in keys if key not in config.data.model_fields_set]
+    for other in other_names:
+        differing = [key for key in inherited if trained[other]["data"].get(key) != settings["data"].get(key)]
+        if differing:
             warn(f"Both policies get the same prompts, though {other} was trained with another data.{differing[0]}.")
-    episodes = settings.get("episodes", {})
-    ours = config.episodes.model_dump(exclude_unset=True)
-    if (episodes.get("env") or episodes.get("tools")) and not ours.keys() & {"env", "tools"}:
-        say(f"As in the run of {name}: episodes.")
-        config = config.model_copy(update={"episodes": validate(type(config.episodes), episodes | ours)})
-    return config.model_copy(update={"data": data})
+    episodes = _inherited_episodes(config.episodes, settings.get("episodes", {}), name)
+    return config.model_copy(update={"data": data, "episodes": episodes})
 
 
 def policy_prompted_as_trained(config: EvalRewardConfig) -> EvalRewardConfig:
     """As `prompted_as_trained`, for the `policy` whose responses a reward ranks."""
-    if not config.policy or not (settings := _settings_of(config.policy)):
+    if not config.policy:
         return config
-    data = _inherited(config.data, settings["data"], _AROUND_THE_PROMPT, config.policy)
+    settings = _settings_of(config.policy)
+    if not settings:
+        return config
+    data = _inherited_data(config.data, settings["data"], _AROUND_THE_PROMPT, config.policy)
     return config.model_copy(update={"data": data})
 
 
 def open_prompts(
     data: EvalDataConfig, wanted: Collection[str], scene: Collection[str], run: Path | None, folder: EvaluationFolder
 ) -> Table:
-    """The rows to measure. Of the data that `run` took its held-out rows from, they are those rows."""
+    """The rows to measure. If `data` is what `run` took its held-out rows from, they are those very rows.
+
+    `wanted` are the columns that rewards and episodes read, and `scene` those that set an episode up.
+    """
     theirs = read_yaml(run / "config.yaml").get("data", {}) if run else {}
-    is_theirs = run and _held_out_source(data) and _held_out_source(data) == _held_out_source(DataConfig(**theirs))
-    split = read_split(run, theirs, scene, data) if run and is_theirs else Split(scene)
-    table = open_table_to_measure(data, wanted, split)
+    source = _held_out_source(data) if run else []
+    if run and source and source == _held_out_source(DataConfig(**theirs)):
+        return open_table_to_measure(data, wanted, read_split(run, theirs, scene, data))
+    table = open_table_to_measure(data, wanted, Split(scene))
     begun_on = folder.recorded("the data")
-    if data.eval_size and begun_on not in (None, digest(table.rows.items())) and not is_theirs:
-        by_position = open_table_to_measure(data, wanted, PositionalSplit(scene))  # as the first releases chose
+    if data.eval_size and begun_on not in (None, digest(table.rows.items())):
+        # An evaluation that 0.1.0 began chose its rows by position.
+        by_position = open_table_to_measure(data, wanted, PositionalSplit(scene))
         if begun_on == digest(by_position.rows.items()):
             return by_position
     return table
@@ -80,7 +91,8 @@ def open_prompts(
 
 def count_trained_on(model: str, table: Table, scene: Collection[str]) -> int | None:
     """How many rows have a prompt from the training data of `model`'s run. None where that is not recorded."""
-    if not (run := run_of(model)) or not has_split(run):
+    run = run_of(model)
+    if not run or not has_split(run):
         return None
     split = read_split(run, {}, scene)
     if not split.trained or split.gets_new_seeds(table.rows.values()):
@@ -89,21 +101,25 @@ def count_trained_on(model: str, table: Table, scene: Collection[str]) -> int | 
 
 
 def _settings_of(model: str) -> dict[str, Any]:
-    """Those of the run that trained it, or nothing. A checkpoint has its own, wherever it is."""
+    """The settings of the run that trained `model`, or nothing. A checkpoint has its own, wherever it is."""
     path = Path(model).expanduser()
     if (path / "state.json").exists():
         settings = read_checkpoint(path, verify=False).get("config", {})
     else:
-        settings = read_yaml(run / "config.yaml") if (run := run_of(model)) else {}
+        run = run_of(model)
+        settings = read_yaml(run / "config.yaml") if run else {}
     return settings if "data" in settings else {}
 
 
-def _inherited(ours: Data, theirs: Mapping[str, Any], shaping: Collection[str], name: str) -> Data:
-    """The run's prompt column or template applies only to rows that have its columns."""
+def _inherited_data(ours: Data, theirs: Mapping[str, Any], keys: Collection[str], name: str) -> Data:
+    """`ours`, with each of `keys` that the user left unset taken from `theirs`, the settings of the run of `name`.
+
+    That run's prompt column or template is taken too, if our rows have the columns that it needs.
+    """
     defaults = DataConfig().model_dump(mode="json")
     given = ours.model_dump(exclude_unset=True)
     offered = {key: value for key, value in theirs.items() if value != defaults.get(key) and key not in given}
-    taken = {key: offered[key] for key in shaping if key in offered}
+    taken = {key: offered[key] for key in keys if key in offered}
     from_the_row = {key: offered[key] for key in _FROM_THE_ROW if key in offered}
     if from_the_row and not given.keys() & set(_FROM_THE_ROW):
         if has_prompts(validate(type(ours), given | from_the_row)):
@@ -115,14 +131,28 @@ def _inherited(ours: Data, theirs: Mapping[str, Any], shaping: Collection[str], 
     return validate(type(ours), given | taken)
 
 
+def _inherited_episodes(ours: EpisodesConfig, theirs: Mapping[str, Any], name: str) -> EpisodesConfig:
+    """`ours`, with the environment or tools of the run of `name` unless the user has set either."""
+    given = ours.model_dump(exclude_unset=True)
+    had_episodes = theirs.get("env") or theirs.get("tools")
+    if not had_episodes or "env" in given or "tools" in given:
+        return ours
+    say(f"As in the run of {name}: episodes.")
+    return validate(EpisodesConfig, {**theirs, **given})
+
+
 def _held_out_source(data: DataConfig) -> list[tuple[Any, ...]]:
     """Where the settings take held-out rows from. Empty if they hold none out."""
     is_separate = data.eval_path or data.eval_split
     if not is_separate and not data.eval_size:
         return []
-    sets = [(one.path, one.subset, one.split) for one in data.mixture if not data.eval_path]
-    sources = []
-    for path, subset, split in sets or [(data.eval_path or data.path or "", data.subset, None)]:
-        split = data.held_out_split if is_separate else split or data.split
-        sources.append((Path(path).expanduser().resolve(), *((subset, split) if has_splits(path) else ())))
+    if data.mixture and not data.eval_path:
+        datasets = [(one.path, one.subset, one.split) for one in data.mixture]
+    else:
+        datasets = [(data.eval_path or data.path or "", data.subset, None)]
+    sources: list[tuple[Any, ...]] = []
+    for path, subset, own_split in datasets:
+        location = Path(path).expanduser().resolve()
+        split = data.held_out_split if is_separate else own_split or data.split
+        sources.append((location, subset, split) if has_splits(path) else (location,))
     return sources

@@ -13,16 +13,22 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def share_interval(share: float, count: int) -> Interval:
-    """Wilson's, which stays honest at 0 and 1. For a mean of values between 0 and 1 it errs on the wide side."""
+    """Wilson's interval, which stays honest at 0 and 1. For a mean of values from 0 to 1 it errs on the wide side."""
     if not count:
         return None
     spread = _Z * math.sqrt(share * (1 - share) / count + (_Z / count / 2) ** 2)
-    low, high = ((share + _Z**2 / count / 2 + sign * spread) / (1 + _Z**2 / count) for sign in (-1, 1))
+    centre = share + _Z**2 / count / 2
+    scale = 1 + _Z**2 / count
+    low = (centre - spread) / scale
+    high = (centre + spread) / scale
     return [max(0.0, min(low, share)), min(1.0, max(high, share))]
 
 
 def mean_and_interval(values: ArrayLike, counts: ArrayLike | None = None) -> tuple[float | None, Interval]:
-    """By the normal approximation. With `counts`, each value is a sum over that many things, and the mean is theirs."""
+    """A mean and its interval, by the normal approximation.
+
+    With `counts`, each value is a sum over that many things, and the mean is over the things.
+    """
     sums = np.asarray(values, np.float64)
     sizes = np.ones_like(sums) if counts is None else np.asarray(counts, np.float64)
     if not sizes.sum():
@@ -30,7 +36,8 @@ def mean_and_interval(values: ArrayLike, counts: ArrayLike | None = None) -> tup
     mean = float(sums.sum() / sizes.sum())
     if len(sums) < 2:
         return mean, None
-    spread = float(_Z * (sums - mean * sizes).std(ddof=1) / sizes.mean() / math.sqrt(len(sums)))
+    residuals = sums - mean * sizes
+    spread = float(_Z * residuals.std(ddof=1) / sizes.mean() / math.sqrt(len(sums)))
     return mean, [mean - spread, mean + spread]
 
 
@@ -41,10 +48,13 @@ def pass_at_k(samples: int, passes: int, k: int) -> float:
 
 def best_of_n(scores: Sequence[float], truth: Sequence[float], n: int) -> float:
     """The mean `truth` of the highest-scored response, over every subset of n. Ties are broken evenly."""
+    # A level is one distinct score, counted from the lowest.
     _, levels, counts = np.unique(scores, return_inverse=True, return_counts=True)
     subsets = math.comb(len(scores), n)
-    none_higher = [math.comb(up_to, n) / subsets for up_to in counts.cumsum().tolist()]
-    return float(np.diff([0, *none_higher]) @ (np.bincount(levels, truth) / counts))
+    chance_of_none_higher = [math.comb(up_to, n) / subsets for up_to in counts.cumsum().tolist()]
+    chance_of_being_highest = np.diff([0, *chance_of_none_higher])
+    mean_truth = np.bincount(levels, weights=truth) / counts
+    return float(chance_of_being_highest @ mean_truth)
 
 
 def doublings(most: int) -> list[int]:
