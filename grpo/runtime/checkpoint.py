@@ -19,12 +19,13 @@ from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.files import check_format, clear_leftovers, discard, written_aside
 
-# Earlier formats are read as they are. 2 had no `inputs`, `episodes` or `rewards_get_messages`, and masked no keys.
-# 1 also held no unfinished groups, and one file of tensors.
-FORMAT_VERSION = 3
+# The owner of each part of a state reads its earlier layouts. Format 3 had another layout for the scheduler's groups.
+# Format 2 also had no `inputs`, `episodes` or `rewards_get_messages`, and masked no keys.
+FORMAT_VERSION = 4
+_OLDEST_FORMAT = 2
 
 _BYTES_PER_FILE = 2**30
-_CHECKSUMS = "checksums.json"  # the first releases wrote none
+_CHECKSUMS = "checksums.json"  # a user who edits a checkpoint deletes it
 
 
 class Damaged(UserError):
@@ -33,6 +34,8 @@ class Damaged(UserError):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint that has been read."""
+
     step: int
     path: Path
     state: dict[str, Any]
@@ -45,13 +48,16 @@ class Checkpoints:
     """
 
     def __init__(self, root: Path, before_save: Callable[[], None] = lambda: None) -> None:
-        self.root, self._before_save = root, before_save
-        self._newest: tuple[dict[int, int], Checkpoint] | None = None
+        self.root = root
+        self._before_save = before_save
+        self._newest: Checkpoint | None = None
+        self._times_when_read: dict[int, int] = {}  # each step's time of modification, when `_newest` was found
 
     def path(self, step: int) -> Path:
         return self.root / f"step-{step}"
 
     def steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.root.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
@@ -60,7 +66,7 @@ class Checkpoints:
         return step == 0 or step in self.steps()
 
     def save(self, step: int, state: dict[str, Any], keep: int | None = None) -> None:
-        """Older checkpoints past the newest `keep` go only once this one is whole."""
+        """Writes a checkpoint. Those past the newest `keep` are deleted only once it is whole."""
         self._before_save()
         clear_leftovers(self.root, "step-*")
         with written_aside(self.path(step)) as draft:
@@ -71,29 +77,37 @@ class Checkpoints:
             (draft / "state.json").write_text(json.dumps(document), encoding="utf-8")
             checksums = {path.name: _checksum(path) for path in sorted(draft.iterdir())}
             (draft / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
-        for old in self.steps()[:-keep] if keep else []:
-            discard(self.path(old))
+        if keep:
+            for old in self.steps()[:-keep]:
+                discard(self.path(old))
 
     def load(self, step: int, verify: bool = True) -> dict[str, Any]:
         return read_checkpoint(self.path(step), verify)
 
     def newest_whole(self) -> Checkpoint:
-        """There must be a checkpoint. A resume asks before the weights load and again after, and it is read once."""
-        listing = {step: self.path(step).stat().st_mtime_ns for step in self.steps()}
-        if not self._newest or self._newest[0] != listing:
-            self._newest = listing, self._find_newest_whole()
-        return self._newest[1]
+        """The newest checkpoint that is not damaged. There must be a checkpoint.
+
+        A resume asks before the weights load and again after, and it is read only once.
+        """
+        times = {step: self.path(step).stat().st_mtime_ns for step in self.steps()}
+        if not self._newest or times != self._times_when_read:
+            self._newest = self._find_newest_whole()
+            self._times_when_read = times
+        return self._newest
 
     def go_on_from(self, step: int) -> None:
-        """Later ones are damaged. Left in place, they would stand for the next saves and get whole ones pruned."""
+        """Renames the checkpoints after `step`, which are damaged.
+
+        Left in place, they would stand for the next saves and get whole ones pruned.
+        """
         self._newest = None
         clear_leftovers(self.root, "step-*")
-        for path in [self.path(later) for later in self.steps() if later > step]:
-            names = (path.with_name(f"damaged-{path.name}{f'-{number}' if number else ''}") for number in count())
-            warn(f"Moved {path} to {path.rename(next(name for name in names if not name.exists())).name}.")
+        for later in self.steps():
+            if later > step:
+                _set_aside(self.path(later))
 
     def _find_newest_whole(self) -> Checkpoint:
-        faults = list[str]()
+        faults = []
         for step in reversed(self.steps()):
             try:
                 found = Checkpoint(step, self.path(step), self.load(step))
@@ -107,7 +121,7 @@ class Checkpoints:
 
 
 def read_checkpoint(folder: Path, verify: bool = True) -> dict[str, Any]:
-    """Only to `verify` them are the tensors read; else they are mapped."""
+    """The state in a checkpoint's folder. Its tensors are mapped, and read here only to `verify` their checksums."""
     try:
         if verify and (folder / _CHECKSUMS).exists():
             for name, checksum in json.loads((folder / _CHECKSUMS).read_bytes()).items():
@@ -115,8 +129,12 @@ def read_checkpoint(folder: Path, verify: bool = True) -> dict[str, Any]:
                     raise ValueError(f"{name} has changed since it was written")
         document = json.loads((folder / "state.json").read_bytes())
         check_format(folder, document["format_version"], FORMAT_VERSION)
-        files = map(load_file, folder.glob("tensors*.safetensors"))
-        return _join(document["state"], {name: tensor for file in files for name, tensor in file.items()})
+        if document["format_version"] < _OLDEST_FORMAT:
+            raise UserError(f"{folder} has format {document['format_version']}, which no release of grpo wrote.")
+        tensors: dict[str, torch.Tensor] = {}
+        for path in folder.glob("tensors*.safetensors"):
+            tensors |= load_file(path)
+        return _join(document["state"], tensors)
     except UserError:
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
@@ -125,16 +143,29 @@ def read_checkpoint(folder: Path, verify: bool = True) -> dict[str, Any]:
         raise UserError(f"Cannot read {folder}. {brief(error)}") from None
 
 
+def _set_aside(damaged: Path) -> None:
+    target = damaged.with_name(f"damaged-{damaged.name}")
+    numbers = count(1)
+    while target.exists():
+        target = damaged.with_name(f"damaged-{damaged.name}-{next(numbers)}")
+    damaged.rename(target)
+    warn(f"Moved {damaged} to {target.name}.")
+
+
 def _checksum(path: Path) -> str:
-    """Not a cryptographic hash, which is slower than a disk."""
+    """A file's xxHash. A cryptographic hash would be slower than a disk."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 class _TensorFiles:
+    """Writes tensors in files of about a gigabyte, so that the host never holds a copy of them all."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder, self._files, self._bytes = folder, 0, 0
+        self._folder = folder
+        self._files_written = 0
         self._held: dict[str, torch.Tensor] = {}
+        self._bytes = 0
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
         if self._bytes > _BYTES_PER_FILE:
@@ -143,11 +174,15 @@ class _TensorFiles:
         self._bytes += tensor.nbytes
 
     def flush(self) -> None:
-        save_file(self._held, self._folder / f"tensors{f'-{self._files}' if self._files else ''}.safetensors")
-        self._held, self._bytes, self._files = {}, 0, self._files + 1
+        suffix = f"-{self._files_written}" if self._files_written else ""
+        save_file(self._held, self._folder / f"tensors{suffix}.safetensors")
+        self._files_written += 1
+        self._held = {}
+        self._bytes = 0
 
 
 def _split(value: Any, name: str, tensors: _TensorFiles) -> Any:
+    """The JSON form of a state. Each tensor or array goes to `tensors`, and leaves its name in its place."""
     if isinstance(value, torch.Tensor) or callable(value):
         tensors.add(name, value() if callable(value) else value)
         return {"$tensor": name}
@@ -162,6 +197,7 @@ def _split(value: Any, name: str, tensors: _TensorFiles) -> Any:
 
 
 def _join(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """The inverse of `_split`."""
     match value:
         case {"$tensor": name}:
             return tensors[name]

@@ -179,3 +179,11 @@ def test_an_evaluation_goes_on_after_a_full_disk_and_has_one_writer(tmp_path, ca
     assert main(words) == 0
     assert "Keeping the" in capsys.readouterr().out
     assert [row["scores"][0] for row in read_lines(folder / "scores.jsonl")] == list(range(1, 21))
+
+
+def test_a_checkpoint_from_before_the_first_release_is_refused(checkpoints, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(checkpoint, "FORMAT_VERSION", 1)
+        checkpoints.save(3, {})
+    with pytest.raises(UserError, match="step-3 has format 1"):
+        checkpoints.newest_whole()

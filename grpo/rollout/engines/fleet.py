@@ -1,4 +1,4 @@
-"""Keeps samplers alive and on the learner's version, and sends requests to them."""
+"""An engine made of replicas, which it keeps alive and on the learner's version of the weights."""
 
 import asyncio
 import time
@@ -14,23 +14,33 @@ from grpo.rollout.engines.interface import NOTHING, Generation, Request
 from grpo.rollout.engines.probe import Probe
 from grpo.rollout.engines.replica import Lost, Replica
 from grpo.rollout.engines.router import Router
-from grpo.runtime.console import say, warn
+from grpo.runtime.console import say
 from grpo.runtime.errors import RunError, UserError
+from grpo.runtime.supervisor import Supervisor
 
-Maker = Callable[[], Replica]
+_SECONDS_TO_LEAVE = 6  # for a replica that is ending to let go of what the delivery gave it
 
 
 class Fleet:
-    """An `Engine`. A sampler gets requests only while it holds checked weights, and is drained before they change.
+    """An `Engine`. A replica gets requests only while it holds checked weights, and is drained before they change.
 
-    So each reply is of one version, and the caller goes on with it under the next. A lost sampler's requests
+    So each reply is of one version, and the caller goes on with it under the next. A lost replica's requests
     return empty, and are sent again the same way. Weights are read only between `update` and `release`.
-    The samplers end when the event loop cancels its tasks.
+    The replicas end when the event loop cancels its tasks.
+
+    Args:
+        makers: For each replica, a function that makes it, and later its replacements.
+        config: Limits on requests, time and restarts.
+        weights: The learner's.
+        delivery: Takes the weights to a replica.
+        probe: Checks that they have arrived.
+        compute: Runs whatever touches the learner's tensors.
+        shares_gpu: Whether the replicas and the learner take turns on a GPU.
     """
 
     def __init__(
         self,
-        makers: Sequence[Maker],
+        makers: Sequence[Callable[[], Replica]],
         config: FleetConfig,
         weights: Weights,
         delivery: Delivery,
@@ -39,170 +49,196 @@ class Fleet:
         shares_gpu: bool = False,
     ) -> None:
         self.library_versions: dict[str, str] = {}
-        self._makers, self._config, self._weights, self._delivery = makers, config, weights, delivery
-        self._probe, self._compute, self._shares_gpu = probe, compute, shares_gpu
-        self._samplers: list[Replica] = []
-        self.router = Router(self._samplers, config.max_requests)
-        self._supervisors: list[asyncio.Task[None]] = []
-        self._yet_to_serve = set(makers)
-        self._version, self._staged, self._run = -1, "", uuid.uuid4().hex[:8]
+        self.replicas: list[Replica] = []  # those that have started and not yet ended
+        self._samplers = self.replicas
+        self.router = Router(self.replicas, config.max_requests)
+        self._makers = makers
+        self._config = config
+        self._weights = weights
+        self._delivery = delivery
+        self._probe = probe
+        self._compute = compute
+        self._shares_gpu = shares_gpu
+        self._supervisor = Supervisor(len(makers), config.max_restarts)
+        self._keepers: list[asyncio.Task[None]] = []  # a `_keep_alive` for each maker
+        self._version = -1
+        self._id = uuid.uuid4().hex[:8]  # tells our weights from those that another run left on a server
+        self._staged_label = ""
         self._may_read_weights = False
-        self._turn, self._changed = asyncio.Lock(), asyncio.Event()
+        self._lock = asyncio.Lock()  # held while replicas are drained, sent weights or put to sleep
+        self._changed = asyncio.Event()  # wakes `_until`
         self._failure: Exception | None = None
-        self._restarts = 0
         self._metrics: dict[str, float] = {}
 
     async def generate(self, request: Request) -> Generation:
         with suppress(Lost):
-            async with self.router.place(request.group) as sampler:
-                return await sampler.generate(request)
+            async with self.router.place(request.group) as replica:
+                return await replica.generate(request)
         return NOTHING
 
     async def interrupt(self) -> None:
-        async with self._turn:
-            await self._close_for(Replica.drain, [sampler for sampler in self._samplers if sampler.is_open])
+        """Has every request return what it has written so far."""
+        async with self._lock:
+            serving = [replica for replica in self.replicas if replica.is_open]
+            await _on_each(serving, lambda replica: replica.drain())
+            await self._open(serving)
 
     async def update(self, version: int) -> None:
-        self._supervisors = self._supervisors or [asyncio.create_task(self._supervise(make)) for make in self._makers]
-        async with self._turn:
-            self._version, self._may_read_weights = version, True
+        """Delivers the learner's weights as `version`, and returns once a replica serves them.
+
+        The first call starts the replicas, and waits for all of them.
+        """
+        if not self._keepers:
+            self._keepers = [asyncio.create_task(self._keep_alive(number)) for number in range(len(self._makers))]
+        async with self._lock:
+            self._version = version
+            self._may_read_weights = True
             self._changed.set()
             await self._deliver()
-        await self._until(lambda: not self._yet_to_serve and any(sampler.is_open for sampler in self._samplers))
+        await self._until(
+            lambda: self._supervisor.all_have_started and any(replica.is_open for replica in self.replicas)
+        )
 
     async def release(self) -> None:
-        async with self._turn:
+        """Gives the weights back to the learner, and a shared GPU too."""
+        async with self._lock:
             self._may_read_weights = False
             if self._shares_gpu:
-                await _on_each(self._samplers, lambda sampler: sampler.sleep())
+                await _on_each(self.replicas, lambda replica: replica.sleep())
         if self._shares_gpu:
-            await self._until(lambda: all(sampler.is_asleep for sampler in self._samplers))  # or has been ended
+            await self._until(lambda: all(replica.is_asleep for replica in self.replicas))  # or has been ended
 
     def add_metrics(self, counts: dict[str, float]) -> None:
         for name, count in counts.items():
             self._metrics[name] = self._metrics.get(name, 0) + count
 
     def take_metrics(self) -> dict[str, float]:
-        metrics, self._metrics = self._metrics, {}
-        return {**metrics, f"{self._config.key.removeprefix('rollout.')}/restarts": self._restarts}
+        """The metrics since the last call, and the restarts so far."""
+        metrics = self._metrics
+        self._metrics = {}
+        section = self._config.key.removeprefix("rollout.")
+        return metrics | {f"{section}/restarts": self._supervisor.restarts}
 
     async def _deliver(self) -> None:
-        alive = [sampler for sampler in self._samplers if not sampler.lost.done()]
-        if not (behind := [one for one in alive if not one.is_open or one.version != self._version]):
+        """Brings every living replica to the present version. The caller holds the lock."""
+        alive = [replica for replica in self.replicas if not replica.lost.done()]
+        behind = [replica for replica in alive if not replica.is_open or replica.version != self._version]
+        if not behind:
             return
-        began, label = time.perf_counter(), f"{LABEL_PREFIX}{self._run}-{self._version}"
+        began = time.perf_counter()
+        label = f"{LABEL_PREFIX}{self._id}-{self._version}"
         await asyncio.wrap_future(self._compute.submit(self._stage, label))
         self.router.forget_homes()
-        await self._close_for(lambda sampler: self._deliver_to(sampler, label), behind)
+        await _on_each(behind, lambda replica: self._deliver_to(replica, label))
+        await self._open(behind)
         self.add_metrics({"time/delivery": time.perf_counter() - began})
 
     def _stage(self, label: str) -> None:
-        if label != self._staged:
-            if not self._weights.are_finite():  # otherwise the samplers would be blamed, and restarted
+        """Readies the weights for sending, once for each version."""
+        if label != self._staged_label:
+            if not self._weights.are_finite():  # otherwise the replicas would be blamed, and restarted
                 raise RunError(
                     "The learner's weights are not finite, so they were not sent. The checkpoints are intact."
                 )
             self._delivery.stage(label)
-            self._staged = label
+            self._staged_label = label
         if self._shares_gpu:
             self._weights.free_memory()
 
-    async def _deliver_to(self, sampler: Replica, label: str) -> None:
-        """If sending fails it stays paused: generating from half-loaded weights would kill a vLLM server."""
-        await sampler.drain()
-        await sampler.pause()
-        await self._delivery.send(sampler, label)
-        await sampler.resume(label, self._version)
-        sampler.version = self._version
-        gap = await self._probe.check(sampler, self._delivery.likely_fault)
+    async def _deliver_to(self, replica: Replica, label: str) -> None:
+        """Sends and checks the weights. If sending fails it stays paused: half-loaded weights kill a vLLM server."""
+        await replica.drain()
+        await replica.pause()
+        await self._delivery.send(replica, label)
+        await replica.resume(label, self._version)
+        replica.version = self._version
+        gap = await self._probe.check(replica, self._delivery.likely_fault)
         self._metrics["sampling/probe_gap"] = max(gap, self._metrics.get("sampling/probe_gap", 0))
-        sampler.deliveries += 1
+        replica.deliveries += 1
 
-    async def _close_for(self, action: Callable[[Replica], Awaitable[None]], samplers: Sequence[Replica]) -> None:
-        """They open again all at once, or the first would take every request."""
-        await _on_each(samplers, action)
-        for sampler in samplers:
-            sampler.is_open = not sampler.lost.done()
+    async def _open(self, replicas: Sequence[Replica]) -> None:
+        """Opens them to requests all at once, or the first would take every one."""
+        await _on_each(replicas, lambda replica: replica.open())
+        for replica in replicas:
+            replica.is_open = not replica.lost.done()
         self.router.dispatch()
         self._changed.set()
 
-    async def _supervise(self, make: Maker) -> None:
-        failures, limit = 0, self._config.max_restarts
+    async def _keep_alive(self, number: int) -> None:
+        """Runs one replica after another in this place. An error here fails the whole fleet."""
         try:
             while True:
-                sampler = make()
-                sampler.lost.add_done_callback(lambda _: self._changed.set())
+                replica = self._makers[number]()
+                replica.lost.add_done_callback(lambda _: self._changed.set())
                 try:
-                    cause = await self._serve(sampler, make)
+                    cause = await self._serve(replica, number)
                 finally:
-                    post_mortem = await self._end(sampler)
-                failures = 1 if sampler.deliveries > 1 else failures + 1  # one that served a version starts afresh
-                if make in self._yet_to_serve:
-                    kind = UserError if cause.endswith("status 2") else RunError  # how vLLM rejects its arguments
-                    raise kind(f"{sampler.name} did not start: {cause}. {post_mortem}")
-                if failures > limit:
-                    raise RunError(f"{sampler.name} is lost, after {limit} restarts in a row: {cause}. {post_mortem}")
-                self._restarts += 1
-                warn(f"{sampler.name} is lost: {cause}. Its work will be sent again. Restart {failures} of {limit}.")
+                    post_mortem = await self._end(replica)
+                if replica.deliveries > 1:  # it served one version to its end
+                    self._supervisor.note_useful_work(number)
+                start_error = UserError if cause.endswith("status 2") else RunError  # how vLLM rejects its arguments
+                self._supervisor.note_loss(number, replica.name, cause, post_mortem, start_error)
         except Exception as error:
             self._failure = self._failure or error
             self.router.fail(self._failure)
             self._changed.set()
 
-    async def _serve(self, sampler: Replica, make: Maker) -> str:
-        """One life. Returns why it ended."""
+    async def _serve(self, replica: Replica, number: int) -> str:
+        """Starts a replica, gives it the weights and watches it until it is lost. Returns the cause."""
         watch = None
         try:
             if self._shares_gpu:
-                async with self._learner_waiting(sampler):
+                async with self._learner_waiting(replica):
                     await asyncio.wrap_future(self._compute.submit(self._weights.free_memory))
-                    await self._start(sampler)
+                    await self._start(replica)
             else:
-                await self._start(sampler)
-            watch = asyncio.create_task(sampler.watch())
-            async with self._learner_waiting(sampler):
+                await self._start(replica)
+            watch = asyncio.create_task(replica.watch())
+            async with self._learner_waiting(replica):
                 await self._deliver()
-            if sampler.deliveries:
-                say(f"{sampler.name} is ready, with version {sampler.version} of the weights.")
-                self._yet_to_serve.discard(make)
+            if replica.deliveries:
+                say(f"{replica.name} is ready, with version {replica.version} of the weights.")
+                self._supervisor.note_ready(number)
                 self._changed.set()
-            return await asyncio.shield(sampler.lost)
+            return await asyncio.shield(replica.lost)
         except Lost as error:
             return str(error)
         finally:
             if watch:
                 watch.cancel()
 
-    async def _start(self, sampler: Replica) -> None:
-        sampler.facts = await sampler.start()
-        self.library_versions |= sampler.facts.library_versions
-        self._samplers.append(sampler)
+    async def _start(self, replica: Replica) -> None:
+        replica.facts = await replica.start()
+        self.library_versions |= replica.facts.library_versions
+        self.replicas.append(replica)
 
-    async def _end(self, sampler: Replica) -> str:
+    async def _end(self, replica: Replica) -> str:
+        """Ends a replica's process. Returns its post-mortem."""
         try:
             with suppress(Lost, RunError, TimeoutError):
-                if sampler in self._samplers:
-                    await asyncio.wait_for(self._delivery.leave(sampler), 6)
+                if replica in self.replicas:
+                    await asyncio.wait_for(self._delivery.leave(replica), _SECONDS_TO_LEAVE)
         finally:
-            post_mortem = await sampler.end()
-        with suppress(ValueError):
-            self._samplers.remove(sampler)
+            post_mortem = await replica.end()
+        if replica in self.replicas:
+            self.replicas.remove(replica)
         self._changed.set()
         return post_mortem
 
     @asynccontextmanager
-    async def _learner_waiting(self, sampler: Replica) -> AsyncIterator[None]:
-        """Inside, the learner's weights are those of `_version`, and it does not use its GPU."""
+    async def _learner_waiting(self, replica: Replica) -> AsyncIterator[None]:
+        """A block in which the learner's weights are those of `_version`, and it does not use its GPU."""
         while True:
-            await self._until(lambda: self._may_read_weights or sampler.lost.done())
-            if sampler.lost.done():
-                raise Lost(sampler.lost.result())
-            async with self._turn:
+            await self._until(lambda: self._may_read_weights or replica.lost.done())
+            if replica.lost.done():
+                raise Lost(replica.lost.result())
+            async with self._lock:
                 if self._may_read_weights:
                     yield
                     return
 
     async def _until(self, condition: Callable[[], bool]) -> None:
+        """Waits for the condition, or raises the fleet's failure."""
         while not self._failure and not condition():
             self._changed.clear()
             await self._changed.wait()
@@ -210,8 +246,8 @@ class Fleet:
             raise self._failure
 
 
-async def _on_each(samplers: Sequence[Replica], action: Callable[[Replica], Awaitable[None]]) -> None:
-    """One that is lost on the way is its supervisor's concern."""
-    for outcome in await asyncio.gather(*map(action, samplers), return_exceptions=True):
+async def _on_each(replicas: Sequence[Replica], action: Callable[[Replica], Awaitable[None]]) -> None:
+    """Runs an action on all of them at once. One that is lost on the way is left to `_keep_alive`."""
+    for outcome in await asyncio.gather(*map(action, replicas), return_exceptions=True):
         if isinstance(outcome, BaseException) and not isinstance(outcome, Lost):
             raise outcome

@@ -16,29 +16,34 @@ T = TypeVar("T")
 
 
 class Lost(Exception):
-    """It died, hung or stopped serving our weights. A replacement may do better."""
+    """A replica died, hung or stopped serving our weights. A replacement may do better."""
 
 
 class Facts(NamedTuple):
+    """What is known of a replica once it has started."""
+
     precision: Precision
     is_on_gpu: bool
     library_versions: dict[str, str]
 
 
 class Link:
-    """Once it is lost, every call raises `Lost`, those under way too."""
+    """A connection to another process. Once it is lost, every call raises `Lost`, those under way too."""
 
     def __init__(self, config: FleetConfig) -> None:
         self.config = config
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # gives the cause
 
     def lose(self, cause: str) -> Lost:
+        """Marks it as lost. Returns the error to raise, which names the first cause."""
         if not self.lost.done():
             self.lost.set_result(cause)
         return Lost(self.lost.result())
 
     async def _unless_lost(self, reply: Awaitable[T], what: str, is_timed: bool = True) -> T:
-        call, limit = asyncio.ensure_future(reply), self.config.timeout if is_timed else None
+        """Awaits a reply, until the link is lost or, if it `is_timed`, the timeout passes. `what` names the call."""
+        call = asyncio.ensure_future(reply)
+        limit = self.config.timeout if is_timed else None
         try:
             if not self.lost.done():
                 outcomes: list[asyncio.Future[Any]] = [call, self.lost]
@@ -57,31 +62,32 @@ class Replica(Link, ABC):
 
     def __init__(self, config: FleetConfig) -> None:
         super().__init__(config)
-        self.facts = Facts("bf16", False, {})  # known once it has started
+        self.facts = Facts(precision="bf16", is_on_gpu=False, library_versions={})  # known once it has started
         self.version = -1  # of the weights it holds
         self.is_open = False  # to rollouts, which it is only with checked weights
         self.is_asleep = False
-        self.load = 0  # what it was given and has not given back
-        self.deliveries = 0
+        self.load = 0  # the requests that it was given and has not given back
+        self.deliveries = 0  # of weights that passed the check
 
     @abstractmethod
     async def start(self) -> Facts:
-        """Returns once it can take weights."""
+        """Starts the process or connects to it, and returns once it can take weights."""
 
     @abstractmethod
-    async def generate(self, request: Request) -> Generation: ...
+    async def generate(self, request: Request) -> Generation:
+        """Samples one response, or as much of it as is written before an `abort`."""
 
     @abstractmethod
     async def abort(self) -> None:
-        """The requests that have reached it return what they have."""
+        """Has the requests that have reached it return what they have."""
 
     @abstractmethod
     async def pause(self) -> None:
-        """Before new weights."""
+        """Stops generating, so that new weights can be loaded."""
 
     @abstractmethod
     async def resume(self, label: str, version: int) -> None:
-        """After them."""
+        """Goes on generating, from the weights that were delivered under `label`."""
 
     @abstractmethod
     async def progress(self) -> object:
@@ -89,14 +95,17 @@ class Replica(Link, ABC):
 
     @abstractmethod
     async def end(self) -> str:
-        """Returns what helps to tell why it was lost, such as the end of its log."""
+        """Ends the process, and returns what helps to tell why it was lost, such as the end of its log."""
+
+    async def open(self) -> None:
+        """Called when it may serve rollouts again, after a delivery's check or an interrupt."""
 
     async def sleep(self) -> None:
         """Leaves its GPU to the learner, until the next delivery."""
         self.is_asleep = True
 
     async def mirror(self, folder: Path) -> str:
-        """Where it can read a folder of ours."""
+        """The path at which it can read a folder of ours."""
         return str(folder)
 
     def lose(self, cause: str) -> Lost:
@@ -114,16 +123,19 @@ class Replica(Link, ABC):
             await asyncio.sleep(0.02)
 
     async def watch(self) -> None:
-        """Loses one that dies or hangs. A stuck engine still answers, so progress is what counts."""
-        seen, moved, timeout = None, time.monotonic(), self.config.timeout
+        """Marks it as lost once it dies or hangs. A stuck engine still answers, so progress is what counts."""
+        timeout = self.config.timeout
+        last_progress = None
+        last_moved = time.monotonic()
         while not self.lost.done():
             await asyncio.sleep(min(5, timeout / 4))
             try:
-                latest = await self.progress()
+                progress = await self.progress()
             except (Lost, RunError) as error:
                 self.lose(str(error))
                 return
-            if latest != seen or not self.load:
-                seen, moved = latest, time.monotonic()
-            elif time.monotonic() - moved > timeout:
+            if progress != last_progress or not self.load:
+                last_progress = progress
+                last_moved = time.monotonic()
+            elif time.monotonic() - last_moved > timeout:
                 self.lose(f"it had requests and wrote no token for {timeout:g} s ({self.config.key}.timeout)")
