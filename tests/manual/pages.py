@@ -5,13 +5,18 @@ import shlex
 
 from tests.runs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+
+
+def blocks_of(page, language):
+    """The text of each code block in that language."""
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def blocks(language):
-    """Each as (page, text)."""
-    fence = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
-    return [(page.name, text) for page in PAGES for text in fence.findall(page.read_text())]
+    """Each code block as (page, text), but for the tutorial's, which build on each other and have their own test."""
+    return [(page.name, text) for page in PAGES if page != TUTORIAL for text in blocks_of(page, language)]
 
 
 def commands():

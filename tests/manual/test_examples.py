@@ -82,6 +82,7 @@ def test_the_commands_run(project, tiny_model):
     stand_ins = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny_model, "$LLMBAR": "pairs.jsonl"}
     stand_ins |= dict.fromkeys(["MY/REWARD-MODEL", "cross-encoder/ms-marco-MiniLM-L6-v2"], "./classifier")
     runnable = [words for words in commands() if not ELSEWHERE.search(" ".join(words))]
+    runnable = [words for index, words in enumerate(runnable) if words not in runnable[:index]]
     # The others read what training wrote.
     for typed in sorted(runnable, key=lambda words: grpo_arguments(words)[0] not in ("train", "sac")):
         name = grpo_arguments(typed)[0]
@@ -91,11 +92,16 @@ def test_the_commands_run(project, tiny_model):
             words += [] if {"--config", "--model"} & {*words} else ["--config", "recipes/quickstart.yaml"]
             words += ["--model", tiny_model]
         words += SHRUNK.get("eval" if "--policy" in words else name, "").split()
+        if "--dry_run" in words:
+            words += ["--output_dir", "runs/dry"]  # its config names a folder that another command has trained in
         output = Path(read_config(words).output_dir) if name in SHRUNK else None
         if output:
             shutil.rmtree(output, ignore_errors=True)
-        run([Path(sys.executable).with_name(words[0]), *words[1:]], project)
-        assert not output or (output / "final").exists() or (output / "results.json").exists(), typed
+        printed = run([Path(sys.executable).with_name(words[0]), *words[1:]], project)
+        if "--dry_run" in words:
+            assert "Estimates" in printed
+        elif output:
+            assert (output / "final").exists() or (output / "results.json").exists(), typed
     for written in ("merged/model.safetensors", "adapter/adapter_config.json", "both.html"):
         assert (project / written).exists()
 
