@@ -107,7 +107,7 @@ def time_long_response(path: Path, size: str) -> dict[str, Any]:
     policy = Policy(model, precision)
     choose_path(policy, LONG_RESPONSE[size])
     ids = torch.as_tensor(model_inputs(response), device=DEVICE).long()
-    targets = torch.as_tensor(response.ids, device=DEVICE).long()
+    targets = torch.as_tensor(response.ids[1:], device=DEVICE).long()
 
     def ours() -> None:
         with policy.running():

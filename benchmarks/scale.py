@@ -93,9 +93,9 @@ def step(prompts: int, shortest: int, ranks: int) -> dict[str, float]:
     import torch
 
     from grpo import GRPOConfig
+    from grpo.algorithms.grpo import mini_batch
     from grpo.models.policy import TokenScores
     from grpo.runtime.run_folder import RunFolder
-    from grpo.trainer.batches import mini_batch
     from grpo.trainer.logs import batch_metrics, rollout_rows
 
     idle = peak_gb()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset, load_dataset
 
-from grpo.records import Response
+from grpo.records import Sample
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS_PER_STEP = 4
@@ -42,13 +42,13 @@ def checksum(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [zlib.crc32(repr(ids).encode()) / 2**32 for ids in completion_ids]
 
 
-def random_group(vocabulary: int, prompt_tokens: int, new_tokens: int, size: int) -> list[Response]:
+def random_group(vocabulary: int, prompt_tokens: int, new_tokens: int, size: int) -> list[Sample]:
     """Responses to one prompt, for a training pass alone."""
     generator = np.random.default_rng(0)
     prompt = generator.integers(vocabulary, size=prompt_tokens, dtype=np.int32)
     answers = generator.integers(vocabulary, size=(size, new_tokens), dtype=np.int32)
-    zeros = np.zeros(new_tokens, np.int32)
-    return [Response("", prompt, ids, zeros.astype(np.float32), zeros, zeros == 0, "length") for ids in answers]
+    is_response = np.arange(prompt_tokens + new_tokens) >= prompt_tokens
+    return [Sample(np.concatenate([prompt, ids]), is_response) for ids in answers]
 
 
 def gsm8k_problems() -> Dataset:

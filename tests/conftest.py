@@ -25,7 +25,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture
 def no_weights(monkeypatch):
     """Fails a test that gets as far as loading a model's weights."""
-    monkeypatch.setattr("grpo.trainer.assembly.load_model", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr("grpo.learner.loading.load_model", lambda *_, **__: pytest.fail("the model was loaded"))
 
 
 @pytest.fixture

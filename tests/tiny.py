@@ -15,7 +15,7 @@ from grpo.models.hardware import DTYPES
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model
-from grpo.records import Response
+from grpo.records import Response, TokenSequence, Trajectory
 
 VOCABULARY = 260
 BOS, EOS, PAD, END_OF_TURN = 256, 257, 258, 259
@@ -101,6 +101,30 @@ def make_policy(model, precision="fp32"):
 
 def random_ids(generator, length):
     return generator.integers(VOCABULARY, size=length, dtype=np.int32)
+
+
+def make_sequence(prompt_ids, ids, loss_mask=None, logprobs=None):
+    ids = np.asarray(ids, np.int32)
+    return TokenSequence(
+        prompt_ids=np.asarray(prompt_ids, np.int32),
+        ids=ids,
+        logprobs=np.zeros(len(ids), np.float32) if logprobs is None else np.asarray(logprobs, np.float32),
+        versions=np.zeros(len(ids), np.int32),
+        loss_mask=np.ones(len(ids), bool) if loss_mask is None else np.asarray(loss_mask, bool),
+    )
+
+
+def make_sample(prompt_ids, ids, loss_mask=None):
+    return make_sequence(prompt_ids, ids, loss_mask).to_sample()
+
+
+def make_trajectory(prompt_ids, ids, loss_mask=None, logprobs=None, **fields):
+    sequence = make_sequence(prompt_ids, ids, loss_mask, logprobs)
+    return Trajectory(**{"prompt": "", "sequences": (sequence,), "finish_reason": "length", **fields})
+
+
+def as_samples(sequences):
+    return [sequence.to_sample() for sequence in sequences]
 
 
 def make_response(prompt_ids, ids, loss_mask=None, logprobs=None):

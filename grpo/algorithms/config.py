@@ -1,3 +1,5 @@
+"""The settings of GRPO's objective. Imports nothing heavy, so that `--help` is instant."""
+
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator

@@ -1,31 +1,40 @@
 """A user's loss. It sees one response at a time, so it cannot depend on how the batch was split."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from grpo.algorithms.config import LossConfig
 from grpo.algorithms.losses import LOSSES, Tokens, Totals
-from grpo.algorithms.user_functions import UserFunction
+from grpo.learner.user_function import UserFunction
+from grpo.rewards.importing import find_function, import_function
 from grpo.runtime.errors import RunError, UserError
 
 _PER_TOKEN = ("ratio", "logprobs", "old_logprobs", "sampler_logprobs", "ref_logprobs", "entropy", "advantages")
 
 
 class CustomLoss:
-    def __init__(self, source: str) -> None:
-        self._function = UserFunction("loss.type", source, (*_PER_TOKEN, "mean_length"))
+    """The function that `loss.type` names, as a term of `policy_loss`."""
+
+    def __init__(self, source: str, code: bytes | None) -> None:
+        """`code` is the text of its file when the run began."""
+        self._source = source
+        self._code = code
+        function = import_function(source, code, "loss.type")
+        self._function = UserFunction(f"loss.type: {source}", function, (*_PER_TOKEN, "mean_length"))
         self.needs_reference = "ref_logprobs" in self._function.wanted
-        self.needs_entropy = "entropy" in self._function.wanted
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another rank imports the file for itself, since what it defines may not pickle."""
+        return CustomLoss, (self._source, self._code)
 
     def __call__(self, tokens: Tokens, ratio: Tensor, totals: Totals) -> Tensor:
         """Each token's loss."""
-        if not len(ratio):  # padding, which still needs a backward pass
-            return ratio
         given = ratio, tokens.logprobs, tokens.old, tokens.sampler, tokens.reference, tokens.entropy, tokens.advantages
         lengths = tokens.response.unique_consecutive(return_counts=True)[1].tolist()
-        # Copies, since a change in place would reach later updates.
+        # Copies, since a change in place would reach the other terms of the loss.
         columns = {
             name: [part.clone() for part in values.split(lengths)]
             for name, values in zip(_PER_TOKEN, given, strict=True)
@@ -43,9 +52,18 @@ class CustomLoss:
 
     def try_out(self) -> None:
         """On two made-up responses, so that a mistake shows before the model loads."""
-        logprobs, owner = torch.linspace(-2, -1, 16), torch.arange(16) // 8
-        lengths, advantages = torch.full((16,), 8), 1.0 - 2 * owner
-        fixed = Tokens(logprobs, -logprobs, logprobs, logprobs, logprobs - 0.1, advantages, owner, lengths)
+        logprobs = torch.linspace(-2, -1, 16)
+        response = torch.arange(16) // 8
+        fixed = Tokens(
+            logprobs=logprobs,
+            entropy=-logprobs,
+            old=logprobs,
+            sampler=logprobs,
+            reference=logprobs - 0.1,
+            advantages=1.0 - 2 * response,
+            response=response,
+            length=torch.full((16,), 8),
+        )
         moving = logprobs.clone().requires_grad_()
         try:
             with torch.enable_grad():
@@ -59,4 +77,10 @@ class CustomLoss:
 
 
 def custom_loss(config: LossConfig) -> CustomLoss | None:
-    return None if config.type in LOSSES else CustomLoss(config.type)
+    """The user's loss, found and tried out, if `loss.type` names one."""
+    if config.type in LOSSES:
+        return None
+    _, code = find_function(config.type, "loss.type")
+    loss = CustomLoss(config.type, code)
+    loss.try_out()
+    return loss

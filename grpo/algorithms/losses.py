@@ -1,7 +1,7 @@
-"""The losses, as pure functions of packed tokens.
+"""GRPO's family of losses, as pure functions of tokens.
 
-Each gives one micro-batch's share of the loss: its sums, over counts taken from the whole update. The shares
-add up to the same loss however the batch was split.
+Each gives every token its share of the update's loss, over counts that are taken from the whole update. So the shares
+add up to the same loss however the batch is split.
 """
 
 from collections.abc import Callable
@@ -38,6 +38,8 @@ class Totals:
 
 
 class Surrogate(NamedTuple):
+    """What a policy-gradient method makes of the ratios and advantages."""
+
     objective: Tensor  # [N], to maximise
     clipped: Tensor  # [N], bool
 
@@ -64,17 +66,18 @@ def clipped_weights(tokens: Tokens, ratio: Tensor, low: float, high: float) -> S
 
 
 def mean_of_response_means(values: Tensor, tokens: Tokens, totals: Totals) -> Tensor:
-    return (values / tokens.length).sum() / totals.responses
+    return values / tokens.length / totals.responses
 
 
 def mean_of_tokens(values: Tensor, tokens: Tokens, totals: Totals) -> Tensor:
-    return values.sum() / max(totals.tokens, 1)
+    return values / max(totals.tokens, 1)
 
 
 def over_token_budget(values: Tensor, tokens: Tokens, totals: Totals) -> Tensor:
-    return values.sum() / (totals.responses * totals.max_completion_length)
+    return values / (totals.responses * totals.max_completion_length)
 
 
+# For each `loss.type`: its surrogate, and how that is averaged.
 LOSSES: dict[str, tuple[Callable[..., Surrogate], Callable[[Tensor, Tokens, Totals], Tensor]]] = {
     "grpo": (clipped_ratios, mean_of_response_means),
     "dapo": (clipped_ratios, mean_of_tokens),
@@ -92,8 +95,8 @@ def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
 def policy_loss(
     tokens: Tokens, totals: Totals, config: LossConfig, custom: Callable[[Tokens, Tensor, Totals], Tensor] | None = None
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Returns the loss, and per-token figures for the metrics. `custom` stands in for dapo's clipped term."""
-    surrogate, aggregate = LOSSES["dapo" if custom else config.type]
+    """Each token's share of the loss, and its figures for the metrics. `custom` stands in for dapo's clipped term."""
+    surrogate, average = LOSSES["dapo" if custom else config.type]
     ratio = ratios(tokens, per_sequence=config.type == "gspo" or config.importance_sampling_level == "sequence")
     objective, clipped = surrogate(tokens, ratio, 1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon))
     losses = custom(tokens, ratio, totals) if custom else -objective
@@ -112,7 +115,61 @@ def policy_loss(
             figures["kl"] = figures["kl"] * ratios(tokens, per_sequence=False)
         if config.beta:
             losses = losses + config.beta * figures["kl"]
-    loss = aggregate(losses, tokens, totals)
+    loss = average(losses, tokens, totals)
     if config.entropy_coef:
         loss = loss - config.entropy_coef * mean_of_tokens(tokens.entropy, tokens, totals)
     return loss, {name: values.detach() for name, values in figures.items()}
+
+
+@dataclass(frozen=True)
+class PolicyLoss:
+    """`policy_loss` as the learner takes a loss: with an argument for each of the samples' arrays."""
+
+    METRICS = ("clip_ratio/region_mean", "sampling/logprob_gap", "sampling/importance_truncated")
+
+    config: LossConfig
+    totals: Totals
+    custom: Callable[[Tokens, Tensor, Totals], Tensor] | None = None
+
+    def __call__(
+        self,
+        logprobs: Tensor,
+        entropy: Tensor,
+        sample_index: Tensor,
+        advantages: Tensor,
+        length: Tensor,
+        sampler_logprobs: Tensor,
+        ref_logprobs: Tensor | None = None,
+        old_logprobs: Tensor | None = None,
+        old_log_kept: Tensor | None = None,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Without `old_logprobs`, no update has been made yet, and the present log-probs are the old ones."""
+        if old_log_kept is not None:  # old / sampler is then a ratio of two truncated distributions
+            sampler_logprobs = sampler_logprobs + old_log_kept
+        tokens = Tokens(
+            logprobs=logprobs,
+            entropy=entropy,
+            old=logprobs.detach() if old_logprobs is None else old_logprobs,
+            sampler=sampler_logprobs,
+            reference=ref_logprobs,
+            advantages=advantages,
+            response=sample_index,
+            length=length,
+        )
+        return policy_loss(tokens, self.totals, self.config, self.custom)
+
+    def after_truncation(
+        self,
+        logprobs: Tensor,
+        entropy: Tensor,
+        sample_index: Tensor,
+        advantages: Tensor,
+        length: Tensor,
+        sampler_logprobs: Tensor,
+        log_kept: Tensor,
+        ref_logprobs: Tensor | None = None,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The first pass, for a sampler whose log-probs follow top-k and top-p. Only this asks for `log_kept`."""
+        return self(
+            logprobs, entropy, sample_index, advantages, length, sampler_logprobs, ref_logprobs, old_log_kept=log_kept
+        )

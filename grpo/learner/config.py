@@ -1,13 +1,18 @@
-"""The settings of the optimizer. Imports nothing heavy, so that `--help` is instant."""
+"""The settings that a learner reads. Imports nothing heavy, so that `--help` is instant."""
 
-from typing import Any, Literal
+import math
+from typing import Any, Literal, Protocol
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from grpo.data.config import DataConfig
+from grpo.models.config import LoadingConfig, LoraConfig
+from grpo.rollout.config import RolloutConfig
 from grpo.runtime.config import Section
+from grpo.runtime.errors import UserError
 
-FULL_LEARNING_RATE = 1e-6
-LORA_LEARNING_RATE = 1e-5
+_FULL_LEARNING_RATE = 1e-6
+_ADAPTER_LEARNING_RATE = 1e-5
 
 
 class OptimConfig(Section):
@@ -44,3 +49,48 @@ class OptimConfig(Section):
         if name == "warmup_steps":  # the last word wins
             self.warmup_ratio = None
         super().__setattr__(name, value)
+
+    def peak_rate(self, is_adapter: bool) -> float:
+        """`learning_rate`, or its default."""
+        if self.learning_rate is not None:
+            return self.learning_rate
+        return _ADAPTER_LEARNING_RATE if is_adapter else _FULL_LEARNING_RATE
+
+    def warmup_length(self, max_steps: int) -> int:
+        """In steps, however it was given."""
+        if self.warmup_ratio is None:
+            return self.warmup_steps
+        return math.ceil(self.warmup_ratio * max_steps)
+
+    def rate_factor(self, steps_done: int, max_steps: int) -> float:
+        """The share of the peak rate that the schedule gives the next step."""
+        warmup = self.warmup_length(max_steps)
+        if steps_done < warmup:
+            return steps_done / warmup
+        if self.lr_scheduler_type == "constant":
+            return 1.0
+        if steps_done >= max_steps:
+            raise UserError(
+                f"The {self.lr_scheduler_type} schedule has reached a rate of 0. Raise max_steps = {max_steps}."
+            )
+        progress = (steps_done - warmup) / (max_steps - warmup)
+        if self.lr_scheduler_type == "linear":
+            return 1 - progress
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+class LearnerSettings(Protocol):
+    """The part of a run's settings that a learner reads. A `GRPOConfig` has it."""
+
+    seed: int
+    max_steps: int
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    cpu_threads: int | None
+    ddp_timeout: float
+    optim: OptimConfig
+    loading: LoadingConfig
+    lora: LoraConfig
+    rollout: RolloutConfig  # the temperature of its log-probs, and how it samples
+    data: DataConfig  # how a prompt to sample from becomes ids
+
+    def model_dump(self, *, mode: str) -> dict[str, Any]: ...

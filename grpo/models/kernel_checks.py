@@ -163,7 +163,7 @@ def _check_compiled(policy: Policy, layer: AttentionLayer, trains: bool) -> None
     targets = torch.arange(_TOKENS, device=policy.device) % vocabulary
 
     def logprobs(logits: Tensor) -> Tensor:
-        return Scoring(targets, 1.0, False, policy.kernels.compiler)(logits).logprobs
+        return Scoring(targets, 1.0, policy.kernels.compiler)(logits).logprobs
 
     def plain_logprobs(logits: Tensor) -> Tensor:
         return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")

@@ -1,14 +1,15 @@
-"""Packs responses into micro-batches in which each shared prefix appears once."""
+"""Packs samples into micro-batches in which each shared prefix appears once."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo.records import Ids, Response
+from grpo.records import Ids, Sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,37 +27,52 @@ class TokenTree:
 
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
-    """Log-probs come back for the tokens that `loss_mask` keeps, response after response."""
+    """The samples of one forward pass. Their ids and masks are arrays.
 
-    indices: list[int]  # which of the packed responses it holds; none if it is padding
-    responses: list[Response]
+    Log-probs come back for the tokens that `loss_mask` keeps, sample after sample.
+    """
+
+    indices: list[int]  # which of the packed samples it holds; none if it is padding
+    samples: list[Sample]
 
     @property
     def tree(self) -> TokenTree:
-        """Built at each use: a whole step's trees would be several times the size of its responses."""
-        return build_tree([model_inputs(response) for response in self.responses])
+        """Built at each use: a whole step's trees would be several times the size of its samples."""
+        return build_tree([model_inputs(sample) for sample in self.samples])
 
     @property
     def scored_tokens(self) -> int:
-        return sum(int(np.count_nonzero(response.loss_mask)) for response in self.responses)
+        return sum(map(scored_tokens, self.samples))
 
 
-_TOKEN = np.zeros(1, np.int32)
 # For a rank that must keep in step with the others. It scores no token.
-PADDING = MicroBatch([], [Response("", _TOKEN, _TOKEN, np.zeros(1, np.float32), _TOKEN, _TOKEN != 0, "length")])
+PADDING = MicroBatch([], [Sample(np.zeros(2, np.int32), np.zeros(2, np.bool_))])
+
+
+class _Cost(NamedTuple):
+    """What a sequence costs, in tokens."""
+
+    sequence: int  # its index
+    alone: int
+    added: int  # to a tree that holds the sequence before it
 
 
 def shared_length(first: Ids, second: Ids) -> int:
+    """The length of their common prefix."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
 
 
 def build_tree(sequences: Sequence[Ids]) -> TokenTree:
-    pieces, positions = [], []
+    """Merges the sequences, so that each prefix which some of them share is there once."""
+    pieces = []
+    positions = []
     paths = [np.empty(0, np.int64)] * len(sequences)
     ends = np.empty(sum(map(len, sequences)), np.int64)
-    previous, path, size = sequences[0][:0], paths[0], 0
+    previous = sequences[0][:0]
+    path = paths[0]
+    size = 0
     for index in _neighbours_first(sequences):
         sequence = sequences[index]
         shared = shared_length(previous, sequence)
@@ -65,7 +81,8 @@ def build_tree(sequences: Sequence[Ids]) -> TokenTree:
         path = np.concatenate([path[:shared], np.arange(size, size + len(sequence) - shared)])
         size += len(sequence) - shared
         ends[path] = size
-        paths[index], previous = path, sequence
+        paths[index] = path
+        previous = sequence
     return TokenTree(np.concatenate(pieces), np.concatenate(positions), ends[:size], paths)
 
 
@@ -74,21 +91,26 @@ def split_by_budget(sequences: Sequence[Ids], budget: int) -> list[list[int]]:
 
     A cut has what its two sides share computed twice, so the cuts fall where that costs least in all.
     """
-    costs, overhead = _costs(sequences), 1 + budget // 32  # what one more pass is worth, in tokens
+    costs = _costs(sequences)
+    overhead = 1 + budget // 32  # what one more pass is worth, in tokens
     # For each place where the last part may start: the waste so far, the place, and the tokens before its tree.
     candidates: list[tuple[int, int, int]] = []
-    starts, waste, total = [], 0, 0
-    for place, (_, length, added) in enumerate(costs):
-        total += added
+    starts = []  # for each place, the best start of a part that ends there
+    waste = 0
+    total = 0
+    for place, cost in enumerate(costs):
+        total += cost.added
         while candidates and total - candidates[0][2] > budget:
             heappop(candidates)
-        heappush(candidates, (waste + length - added + overhead, place, total - length))
+        heappush(candidates, (waste + cost.alone - cost.added + overhead, place, total - cost.alone))
         waste, start, _ = candidates[0]
         starts.append(start)
-    parts, stop = [], len(costs)
+    parts = []
+    stop = len(costs)
     while stop:
-        parts.append([index for index, _, _ in costs[starts[stop - 1] : stop]])
-        stop = starts[stop - 1]
+        start = starts[stop - 1]
+        parts.append([cost.sequence for cost in costs[start:stop]])
+        stop = start
     return parts[::-1]
 
 
@@ -96,39 +118,46 @@ def split_evenly(sequences: Sequence[Ids], count: int) -> list[list[int]]:
     """Indices, in `count` parts of neighbours, the largest of whose trees is as small as can be. Some may be empty."""
     costs = _costs(sequences)
     budgets = range(sum(map(len, sequences)) + 1)
-    parts = _cut(costs, bisect_left(budgets, True, key=lambda budget: len(_cut(costs, budget)) <= count))
+    smallest = bisect_left(budgets, True, key=lambda budget: len(_cut(costs, budget)) <= count)
+    parts = _cut(costs, smallest)
     return parts + [[] for _ in range(count - len(parts))]
 
 
-def model_inputs(response: Response) -> Ids:
-    """The last token is only predicted, never read."""
-    return np.concatenate([response.prompt_ids, response.ids[:-1]])
+def model_inputs(sample: Sample) -> Ids:
+    """The ids that the model reads. The last one is only predicted."""
+    return sample.ids[:-1]
 
 
-def pack(responses: Sequence[Response], budget: int) -> list[MicroBatch]:
-    parts = split_by_budget([model_inputs(response) for response in responses], budget)
-    return [MicroBatch(part, [responses[index] for index in part]) for part in parts]
+def scored_tokens(sample: Sample) -> int:
+    return int(np.count_nonzero(sample.loss_mask))
 
 
-def _costs(sequences: Sequence[Ids]) -> list[tuple[int, int, int]]:
-    """In order: each one's index, its length, and what it adds to a tree that holds the one before."""
-    costs, previous = [], _TOKEN[:0]
+def pack(samples: Sequence[Sample], budget: int) -> list[MicroBatch]:
+    """Micro-batches of at most `budget` tokens each, a shared prefix counted once."""
+    parts = split_by_budget([model_inputs(sample) for sample in samples], budget)
+    return [MicroBatch(part, [samples[index] for index in part]) for part in parts]
+
+
+def _costs(sequences: Sequence[Ids]) -> list[_Cost]:
+    costs = []
+    previous = np.empty(0, np.int32)
     for index in _neighbours_first(sequences):
         sequence = sequences[index]
-        costs.append((index, len(sequence), len(sequence) - shared_length(previous, sequence)))
+        costs.append(_Cost(index, alone=len(sequence), added=len(sequence) - shared_length(previous, sequence)))
         previous = sequence
     return costs
 
 
-def _cut(costs: list[tuple[int, int, int]], budget: int) -> list[list[int]]:
+def _cut(costs: list[_Cost], budget: int) -> list[list[int]]:
+    """Fills each part up to `budget` before it starts the next."""
     parts: list[list[int]] = []
     size = 0
-    for index, length, added in costs:
-        size += added
+    for cost in costs:
+        size += cost.added
         if not parts or size > budget:
             parts.append([])
-            size = length
-        parts[-1].append(index)
+            size = cost.alone
+        parts[-1].append(cost.sequence)
     return parts
 
 

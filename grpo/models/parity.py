@@ -15,7 +15,7 @@ from grpo.models.kernels import Kernels
 from grpo.models.memory import is_out_of_memory
 from grpo.models.packing import MicroBatch, pack
 from grpo.models.policy import Policy
-from grpo.records import Response
+from grpo.records import Sample
 from grpo.runtime.errors import RunError, brief
 
 _TOLERANCE = 2e-4  # the mean error allowed in fp32 log-probs, as a share of their spread
@@ -41,7 +41,8 @@ def choose_path(policy: Policy, longest_sequence: int, trains: bool = True) -> s
 def _known_obstacle(policy: Policy, longest_sequence: int) -> str | None:
     """What a short probe could miss."""
     config = policy.text_config
-    if others := set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
+    others = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
+    if others:
         return f"it has {', '.join(sorted(others))} layers"
     if policy.rope_switch and longest_sequence > policy.rope_switch:
         return (
@@ -54,9 +55,11 @@ def _known_obstacle(policy: Policy, longest_sequence: int) -> str | None:
 def _difference(policy: Policy, longest_sequence: int) -> str | None:
     """Also turns the fused layers on, if they give what the model's own do."""
     policy.fast = True
-    if cause := _failure(lambda: attention_layers(policy)):
+    cause = _failure(lambda: attention_layers(policy))
+    if cause:
         return f"its layers do not take shared-prefix attention ({cause})"
-    if not (layers := attention_layers(policy)):
+    layers = attention_layers(policy)
+    if not layers:
         return "its layers do not take shared-prefix attention"
     (probe,) = pack(_probe(policy, longest_sequence), budget=2**62)
     policy.fast = False
@@ -73,8 +76,10 @@ def _difference(policy: Policy, longest_sequence: int) -> str | None:
         if not error <= _TOLERANCE * plain.std().item():
             raise Mismatch(f"shared-prefix log-probs differ from its own by {error:.2g}")
 
-    if cause := _failure(lambda: check(policy)):
-        if fault := _failure(lambda: check_attention(policy, layers, trains=False)):
+    cause = _failure(lambda: check(policy))
+    if cause:
+        fault = _failure(lambda: check_attention(policy, layers, trains=False))
+        if fault:
             return f"our attention kernel fails on {policy.device} ({fault})"
         return cause
     if policy.has_fused_layers:
@@ -83,6 +88,7 @@ def _difference(policy: Policy, longest_sequence: int) -> str | None:
 
 
 def _failure(work: Callable[[], Any]) -> str | None:
+    """Runs it, and returns why it failed, if it did."""
     try:
         work()
     except Mismatch as mismatch:
@@ -127,7 +133,7 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
 
 
-def _probe(policy: Policy, longest_sequence: int) -> list[Response]:
+def _probe(policy: Policy, longest_sequence: int) -> list[Sample]:
     """Two responses to a prompt that outruns any window which the run can reach, and one to a part of it."""
     config = policy.text_config
     windows = [getattr(config, name, None) for name in ("sliding_window", "window_size", "attention_window_size")]
@@ -138,11 +144,9 @@ def _probe(policy: Policy, longest_sequence: int) -> list[Response]:
     length = min(length, policy.rope_switch or length)
     answer = min(_RESPONSE_LENGTH, length // 2)
     generator = np.random.default_rng(0)
-    prompt, *answers = (
-        generator.integers(config.vocab_size, size=size, dtype=np.int32) for size in (length - answer, *[answer] * 3)
-    )
-    zeros = np.zeros(answer, np.int32)
-    return [
-        Response("", lead, ids, zeros.astype(np.float32), zeros, zeros == 0, "length")
-        for lead, ids in zip((prompt, prompt, prompt[:answer]), answers, strict=True)
-    ]
+    prompt = generator.integers(config.vocab_size, size=length - answer, dtype=np.int32)
+    samples = []
+    for lead in (prompt, prompt, prompt[:answer]):
+        ids = np.concatenate([lead, generator.integers(config.vocab_size, size=answer, dtype=np.int32)])
+        samples.append(Sample(ids, loss_mask=np.arange(len(ids)) >= len(lead)))
+    return samples

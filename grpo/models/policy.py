@@ -25,7 +25,7 @@ from grpo.models.rope import rope_switch
 from grpo.models.scores import Scores, Scoring, joined
 from grpo.models.transfers import upload
 from grpo.models.truncation import Truncation
-from grpo.records import Ids, Response
+from grpo.records import Ids, Sample
 
 
 class Policy(torch.nn.Module):
@@ -79,7 +79,8 @@ class Policy(torch.nn.Module):
 
     def activation_bytes_per_token(self, checkpointing: bool, stashed: bool) -> int:
         """An estimate of what the backward pass keeps. A `Stash` leaves out what the fused layers can remake."""
-        hidden, layers = self.text_config.hidden_size, self.text_config.num_hidden_layers
+        hidden = self.text_config.hidden_size
+        layers = self.text_config.num_hidden_layers
         inner = getattr(self.text_config, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * hidden
         itemsize = self.compute_dtype.itemsize
@@ -114,7 +115,8 @@ class Policy(torch.nn.Module):
 
     def hidden_states(self, ids: Any, positions: Any, attend: Attend) -> Tensor:
         """[T] ids and positions to [T, hidden]."""
-        ids, positions = self._indices(ids)[None], self._indices(positions)[None]
+        ids = self._indices(ids)[None]
+        positions = self._indices(positions)[None]
         backbone = self.language_model.base_model
         return backbone(input_ids=ids, position_ids=positions, use_cache=False, attend=attend)[0][0]
 
@@ -129,20 +131,20 @@ class Policy(torch.nn.Module):
         self,
         batch: MicroBatch,
         temperature: float = 1.0,
-        entropy_grad: bool = False,
         head_chunks: int | None = None,
         truncation: Truncation | None = None,
     ) -> Scores:
-        """`head_chunks` fixes how many times the head is called, for ranks that must keep in step.
+        """The log-prob and entropy at each token whose mask is on.
 
+        `head_chunks` fixes how many times the head is called, for ranks that must keep in step.
         `truncation` adds `log_kept` to the scores, and changes nothing else.
         """
-        scoring = partial(Scoring, temperature=temperature, entropy_grad=entropy_grad, truncation=truncation)
+        scoring = partial(Scoring, temperature=temperature, truncation=truncation)
         with self.running():
             if self.fast:
                 return joined(self._score_tree(batch, scoring, head_chunks))
             in_step = head_chunks is not None
-            return joined([part for one in batch.responses for part in self._score_alone(one, scoring, in_step)])
+            return joined([part for sample in batch.samples for part in self._score_alone(sample, scoring, in_step)])
 
     def _score_tree(
         self, batch: MicroBatch, make_scoring: Callable[..., Scoring], head_chunks: int | None
@@ -150,9 +152,11 @@ class Policy(torch.nn.Module):
         tree = batch.tree
         attend = self.kernels.tree_attention(tree, np.arange(len(tree.ids)), self.device)
         hidden = self.hidden_states(tree.ids, tree.positions, attend)
-        pairs = list(zip(tree.paths, batch.responses, strict=True))
-        places = np.concatenate([path[-len(response.ids) :][response.loss_mask] for path, response in pairs])
-        targets = np.concatenate([response.ids[response.loss_mask] for response in batch.responses])
+        # A token is predicted at the place of the one before it.
+        places = np.concatenate(
+            [path[sample.loss_mask[1:]] for path, sample in zip(tree.paths, batch.samples, strict=True)]
+        )
+        targets = np.concatenate([sample.ids[sample.loss_mask] for sample in batch.samples])
         chunks = head_chunks or self.head_chunks(batch)
 
         def score(rows: Tensor, scoring: Scoring) -> Scores:
@@ -167,11 +171,11 @@ class Policy(torch.nn.Module):
         *earlier, last = zip(rows, scorings, strict=True)
         return [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier] + [score(*last)]
 
-    def _score_alone(self, response: Response, make_scoring: Callable[..., Scoring], in_step: bool) -> list[Scores]:
+    def _score_alone(self, sample: Sample, make_scoring: Callable[..., Scoring], in_step: bool) -> list[Scores]:
         """A pass for each side of LongRoPE's switch that has tokens; for both sides if ranks must keep `in_step`."""
-        inputs = model_inputs(response)
-        targets = response.ids[response.loss_mask]
-        contexts = len(response.prompt_ids) + np.flatnonzero(response.loss_mask)  # each target's, in tokens
+        inputs = model_inputs(sample)
+        targets = sample.ids[sample.loss_mask]
+        contexts = np.flatnonzero(sample.loss_mask)  # each target's, in tokens
         if self.rope_switch is None:
             return [self._score_after(inputs, contexts, make_scoring(self._indices(targets)))]
         is_short = contexts <= self.rope_switch

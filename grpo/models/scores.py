@@ -43,13 +43,11 @@ class Scoring:
         self,
         targets: Tensor,
         temperature: float,
-        entropy_grad: bool,
         compiler: Compiler = eager,
         truncation: Truncation | None = None,
     ) -> None:
         self._targets = targets
         self._temperature = temperature
-        self._entropy_grad = entropy_grad
         self._compiler = compiler
         self._truncation = truncation
         self._sums: tuple[Tensor, Tensor] | None = None
@@ -74,11 +72,12 @@ class Scoring:
         chosen = logits.gather(1, self._targets[:, None])[:, 0].float()
         return TokenScores(chosen / self._temperature - lse, entropy.clone())
 
-    def backward(self, logits: Tensor, d_logprobs: Tensor, d_entropy: Tensor) -> Tensor:
+    def backward(self, logits: Tensor, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> Tensor:
+        """A gradient is None if the loss does not depend on that result."""
         assert self._sums is not None
         lse, entropy = self._sums
-        columns = [self._targets, lse, d_logprobs.contiguous()]
-        if self._entropy_grad:
+        columns = [self._targets, lse, torch.zeros_like(lse) if d_logprobs is None else d_logprobs.contiguous()]
+        if d_entropy is not None:
             columns += [entropy, d_entropy.contiguous()]
         if self._compiler is not eager and len(logits):
             return self._compiler(_fused_gradient)(logits, self._temperature, *columns)
@@ -109,12 +108,13 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(logits)
+        ctx.set_materialize_grads(False)  # so that an unused entropy costs nothing
         ctx.scoring = scoring
         logprobs, entropy = scoring.forward(logits)
         return logprobs, entropy
 
     @staticmethod
-    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor, None]:
         (logits,) = ctx.saved_tensors
         return ctx.scoring.backward(logits.detach(), d_logprobs, d_entropy), None
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from grpo.models.packing import pack
 from grpo.models.policy import Policy
-from grpo.records import Response
+from grpo.records import Sample
 from grpo.runtime.errors import RunError
 
 Named = dict[str, Tensor]
@@ -22,7 +22,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class Weights:
-    """Here they are whole in this process. Under ZeRO-3 a subclass gathers them, with the other ranks' help."""
+    """A policy's weights, all of which are in this process. A subclass may have to gather them from other ranks."""
 
     is_sharded = False
 
@@ -49,8 +49,9 @@ class Weights:
         return map(self.gather, layers.values())
 
     @torch.no_grad()
-    def logprobs(self, response: Response, temperature: float) -> Tensor:
-        return self.policy(pack([response], budget=0)[0], temperature).logprobs.cpu()
+    def logprobs(self, sample: Sample, temperature: float) -> Tensor:
+        """Of the sample's ids whose mask is on, to check a copy of the weights against."""
+        return self.policy(pack([sample], budget=0)[0], temperature).logprobs.cpu()
 
     def are_finite(self) -> bool:
         sums = [weight.sum(dtype=torch.float32) for weight in self.trained.values()]
@@ -66,6 +67,7 @@ class Weights:
 
 
 def empty_copy(policy: Policy) -> Policy:
+    """A copy on the host that has the buffers, and parameters of no elements."""
     stand_ins: dict[int, Any] = {id(buffer): buffer.to("cpu", copy=True) for buffer in policy.buffers()}
     for weight in policy.parameters():
         stand_ins[id(weight)] = torch.nn.Parameter(torch.empty(0, dtype=weight.dtype), weight.requires_grad)
@@ -73,7 +75,7 @@ def empty_copy(policy: Policy) -> Policy:
 
 
 def fill(policy: Policy, pieces: Iterable[Named], device: torch.device) -> Policy:
-    """Gives a hollow policy the parameters that `pieces` name."""
+    """Gives an empty policy the parameters that `pieces` name."""
     parameters = dict(policy.to(device).named_parameters())
     for piece in pieces:
         for name, weight in piece.items():

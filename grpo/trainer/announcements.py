@@ -1,15 +1,53 @@
-"""What a run says as it starts: what it trains and how, and which of the user's settings cannot take effect."""
+"""What a run says of itself as it starts, on the console and in `run.json`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
+from grpo.learner.launch import launcher_precision
+from grpo.learner.learner import Learner
 from grpo.rollout.config import VllmConfig
+from grpo.runtime.console import say, warn
 from grpo.runtime.numbers import counted
+from grpo.runtime.ranks import Ranks
+from grpo.runtime.versions import versions
 from grpo.trainer.config import RunConfig
-from grpo.trainer.launcher import launcher_precision
+from grpo.trainer.plan import RunPlan
+
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "datasets")
 
 
-def summary(facts: Mapping[str, Any], model: str) -> str:
+def run_facts(plan: RunPlan, learner: Learner, ranks: Ranks) -> dict[str, Any]:
+    """What really runs, whatever was asked for."""
+    sharding = learner.sharding
+    return {
+        "versions": versions(*_LIBRARIES, *sharding.libraries),
+        "engine": plan.engine.name,
+        "delivery": plan.engine.delivery,
+        "ray_workers": plan.config.rollout.ray.workers,
+        "max_staleness": plan.engine.max_staleness,
+        "precision": plan.precision,
+        "world_size": ranks.count,
+        "zero_stage": sharding.zero_stage,
+        "device": sharding.policy.device.type,
+        "cpu_threads": torch.get_num_threads(),
+        "fast_path": sharding.policy.fast,
+        "kernels": sharding.policy.kernels.names,
+        "adapter": plan.is_adapter,
+        "rewards": {reward.name: reward.weight for reward in plan.rewards},
+        **plan.inputs.facts(),
+    }
+
+
+def announce_start(plan: RunPlan, facts: Mapping[str, Any]) -> None:
+    """Says what is trained and how, and which of the user's settings cannot take effect."""
+    say(_summary(facts, plan.model.base))
+    for notice in _overridden_settings(plan.config, facts):
+        warn(notice)
+
+
+def _summary(facts: Mapping[str, Any], model: str) -> str:
     device = facts["device"]
     if device == "cpu":
         device += f" with {counted(facts['cpu_threads'], 'thread')}"
@@ -22,7 +60,7 @@ def summary(facts: Mapping[str, Any], model: str) -> str:
     )
 
 
-def overridden_settings(config: RunConfig, facts: Mapping[str, Any]) -> Iterator[str]:
+def _overridden_settings(config: RunConfig, facts: Mapping[str, Any]) -> Iterator[str]:
     launched_with = launcher_precision()
     if launched_with not in ("no", facts["precision"]):
         yield f"The launcher's mixed_precision = {launched_with} has no effect: precision is {facts['precision']}."

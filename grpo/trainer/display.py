@@ -5,9 +5,9 @@ from statistics import fmean
 
 from rich.table import Table
 
-from grpo.buffer import GroupBufferEntry
 from grpo.evaluation.diagnoses import Diagnosis, judge
 from grpo.evaluation.history import History, Row, mean, values
+from grpo.records import Group
 from grpo.runtime.console import console, say, warn
 from grpo.runtime.numbers import counted, decimal_places, told_apart
 from grpo.runtime.progress import StepBar, figures
@@ -24,6 +24,8 @@ _EXCERPT = 400
 
 
 class Display:
+    """The console during one call of `train()`."""
+
     def __init__(self, rows: Sequence[Row], step: int, config: RunConfig) -> None:
         """`rows` are the metrics of the steps before a resume."""
         self._run = History(config.model_dump(mode="json"), rows)
@@ -36,21 +38,23 @@ class Display:
         self._run.add(row)
         self._note_evaluation_time(row)
         parts = [*_rewards(row, "reward", ""), *figures(row, _STEP_LINE), *_rewards(row, "held-out reward", "eval/")]
-        if failures := sum(value for name, value in row.items() if name.endswith("/failures")):
+        failures = sum(value for name, value in row.items() if name.endswith("/failures"))
+        if failures:
             parts.append(f"{failures} reward failures")
         recent = values(self._run.steps[-10:], "step_time")
         self.bar.show(row["step"], parts, fmean(recent) if recent else None)
         self._show_new(judge(self._run))
 
-    def show_samples(self, groups: Sequence[GroupBufferEntry], count: int) -> None:
+    def show_samples(self, groups: Sequence[Group], count: int) -> None:
         """From the best to the worst of a group whose rewards differ, where there is one."""
         group = max(groups, key=lambda group: any(group.advantages))
-        ranked = sorted((one for one in group.responses if one.reward is not None), key=lambda one: -one.reward)
+        scored = [trajectory for trajectory in group.trajectories if trajectory.reward is not None]
+        ranked = sorted(scored, key=lambda trajectory: trajectory.reward or 0, reverse=True)
         count = min(count, len(ranked))
         prompt = ranked[0].prompt
         say(f"  prompt: {_excerpt(prompt if isinstance(prompt, str) else str(prompt[-1]['content']))}", "dim")
         chosen = [ranked[index * (len(ranked) - 1) // max(count - 1, 1)] for index in range(count)]
-        for response, reward in zip(chosen, told_apart([one.reward for one in chosen]), strict=True):
+        for response, reward in zip(chosen, told_apart([one.reward or 0 for one in chosen]), strict=True):
             say(f"  {reward:>6}: {_excerpt(response.text)}", "dim")
 
     def show_summary(self) -> None:

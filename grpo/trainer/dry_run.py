@@ -5,8 +5,10 @@ import resource
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -14,31 +16,27 @@ import psutil
 import torch
 from rich.filesize import decimal
 
-from grpo.buffer import GroupBufferEntry
-from grpo.rollout.worker import Rollouts
+from grpo.records import Group
 from grpo.runtime.console import say, warn
 from grpo.runtime.disk import nearest_existing
-from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.interrupts import Interrupts
 from grpo.runtime.numbers import significant
 from grpo.runtime.progress import times_due
-from grpo.runtime.run_folder import RunFolder
 from grpo.trainer import hub
 from grpo.trainer.logs import batch_metrics
-from grpo.trainer.rollouts import measure, running_rollouts, state_for_rewards
+from grpo.trainer.rollouts import Collector, collecting
 from grpo.trainer.trainer import CommandTrainer
 
 _STEPS = 2  # the first also starts the reward workers, and does not yet hold Adam's state
 
 
 class DryRun(CommandTrainer):
-    """Made as the command's trainer is, and so checked in the same way."""
+    """`grpo train --dry_run`. It is made as the command's trainer is, and so checked in the same way."""
 
     def rehearse(self) -> None:
         self._ranks.lead(self._rehearse)
 
     def _rehearse(self) -> None:
-        parts = self._parts
         interrupts = Interrupts()
         if self.args.push_to_hub:
             hub.check_login(self.hub_model_id)
@@ -46,42 +44,48 @@ class DryRun(CommandTrainer):
         with (
             interrupts.caught(),
             tempfile.TemporaryDirectory(prefix=".dry-run-", dir=disk) as scratch,
-            running_rollouts(parts, RunFolder(scratch)) as (events, worker),
+            collecting(self._grpo, Path(scratch)) as collector,
             interrupts.allowed(),
         ):
-            events.run(worker.engine.update(0))
+            collector.deliver_weights()
+            failures = Counter[str]()
             for _ in range(min(_STEPS, self.args.max_steps)):
-                groups, seconds = self._timed_step(events, worker)
-            for name, count in events.call(lambda: worker.tally.pop("train"))[0].items():
+                groups, seconds = self._timed_step(collector)
+                _, of_rewards = collector.end_step()
+                for reward in self._plan.rewards:
+                    failures[reward.name] += int(of_rewards.get(f"rewards/{reward.name}/failures", 0))
+            for name, count in failures.items():
                 if count:
                     warn(f"The reward {name} failed on {count} responses.")
-            lines = [self._time(seconds, self._timed_evaluation(events, worker)), self._memory()]
-        disk_use = self._disk_use(max(self._folder.checkpoints.steps(), default=0))
+            lines = [self._time(seconds, self._timed_evaluation(collector)), self._memory()]
+        saved_steps = self._folder.checkpoints.steps()
+        disk_use = self._grpo.disk_use(max(saved_steps, default=0), len(saved_steps))
         lines.append(f"Disk: {disk_use}, without the logs; {decimal(shutil.disk_usage(disk).free)} are free.")
         say("\nEstimates", "bold")
         say("\n".join([*lines, _what_was_timed(groups, self.args.rollout.max_completion_length)]))
         disk_use.check(self._folder.path)
         say(f"\nThe dry run is over. Nothing was saved in {self._folder.path}.")
 
-    def _timed_step(self, events: BackgroundLoop, worker: Rollouts) -> tuple[list[GroupBufferEntry], float]:
-        parts, version, began = self._parts, self.state.global_step, perf_counter()
-        state, steps_left = state_for_rewards(self.state), self.args.max_steps - version
-        groups = events.run(parts.scheduler.next_batch(worker, version, state, steps_left))
-        if not version:
-            _show(max(groups, key=lambda group: any(group.advantages)), parts.tokenizer)
-        parts.learner.step(groups, version)
-        self.state.global_step += 1
+    def _timed_step(self, collector: Collector) -> tuple[list[Group], float]:
+        state = self._grpo
+        began = perf_counter()
+        groups = self._plan.advantages(collector.next_batch())
+        if state.step == 0:
+            _show(max(groups, key=lambda group: any(group.advantages)), self.processing_class)
+        state.algorithm.learn(groups, state.step)
+        state.progress.global_step += 1
         return groups, perf_counter() - began
 
-    def _timed_evaluation(self, events: BackgroundLoop, worker: Rollouts) -> float:
+    def _timed_evaluation(self, collector: Collector) -> float:
         """Seconds for all the held-out set, from as many responses as a step has."""
-        rollout, tasks = self.args.rollout, self._parts.held_out
-        count = math.ceil(rollout.prompts_per_step * rollout.group_size / rollout.num_generations_eval)
-        if not (tried := tasks[:count]):
+        rollout = self.args.rollout
+        tasks = self._plan.inputs.held_out
+        tried = tasks[: math.ceil(rollout.prompts_per_step * rollout.group_size / rollout.num_generations_eval)]
+        if not tried:
             return 0.0
-        events.run(worker.engine.update(self.state.global_step))
+        collector.deliver_weights()
         began = perf_counter()
-        measure(self._parts, events, worker, tried, self.state)
+        collector.evaluate(tried)
         return (perf_counter() - began) * len(tasks) / len(tried)
 
     def _time(self, step: float, evaluation: float) -> str:
@@ -95,38 +99,42 @@ class DryRun(CommandTrainer):
 
     def _memory(self) -> str:
         own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        children, device = 0, self._layout.policy.device
+        device = self._learner.sharding.policy.device
+        children = 0
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 children += child.memory_info().rss
-        line = f"Memory{' of rank 0' * (self._ranks.count > 1)}: {decimal(own)} at its peak"
-        line += f", and {decimal(children)} in child processes" * bool(children)
+        line = "Memory of rank 0" if self._ranks.count > 1 else "Memory"
+        line += f": {decimal(own)} at its peak"
+        if children:
+            line += f", and {decimal(children)} in child processes"
         line += f"; the machine has {decimal(psutil.virtual_memory().total)}."
         if device.type == "cuda":
-            peak, total = torch.cuda.max_memory_reserved(device), torch.cuda.mem_get_info(device)[1]
+            peak = torch.cuda.max_memory_reserved(device)
+            _, total = torch.cuda.mem_get_info(device)
             line += f" On the learner's GPU, {decimal(peak)} of {decimal(total)}."
         return line
 
 
-def _show(group: GroupBufferEntry, tokenizer: Any) -> None:
-    """From the ids, which are what the model reads and writes."""
+def _show(group: Group, tokenizer: Any) -> None:
+    """Prints a group from its ids, which are what the model reads and writes."""
 
     def text(ids: Any) -> str:
         return tokenizer.decode(ids.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    ids = group.responses[0].prompt_ids
+    ids = group.trajectories[0].sequences[0].prompt_ids
     say(f"\nPrompt {group.prompt_id} as the model sees it, in {len(ids)} tokens", "bold")
     say(f"{text(ids)}[the response starts here]")
     say("\nIts group", "bold")
-    for response, advantage in zip(group.responses, group.advantages, strict=True):
-        scores = ", ".join(f"{name} {_number(score)}" for name, score in response.scores.items())
-        ending = ", cut off" * (response.finish_reason == "length")
-        figures = f"reward {_number(response.reward)} ({scores}), advantage {_number(advantage)}"
-        say(f"{figures}, {len(response.ids)} tokens{ending}", "dim")
-        say(f"  {text(response.ids)!r}")
+    for trajectory in group.trajectories:
+        scores = ", ".join(f"{name} {_number(score)}" for name, score in trajectory.scores.items())
+        ending = ", cut off" if trajectory.finish_reason == "length" else ""
+        figures = f"reward {_number(trajectory.reward)} ({scores}), advantage {_number(trajectory.advantage)}"
+        say(f"{figures}, {len(trajectory.completion_ids)} tokens{ending}", "dim")
+        say(f"  {text(trajectory.completion_ids)!r}")
 
 
-def _what_was_timed(groups: Sequence[GroupBufferEntry], max_length: int) -> str:
+def _what_was_timed(groups: Sequence[Group], max_length: int) -> str:
     metrics = batch_metrics(groups, 0)
     return (
         f"In the step that was timed, responses had {metrics['completions/mean_length']:.0f} tokens of a possible "

@@ -13,7 +13,7 @@ from grpo.data.held_out import Split
 from grpo.data.saved_splits import read_split
 from grpo.data.splits import open_held_out
 from grpo.data.tables import Table
-from grpo.evaluation.folder import digests_of_code
+from grpo.evaluation.digests import digests_of_code
 from grpo.records import Task
 from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rollout.agents.plan import Episodes
@@ -25,7 +25,10 @@ from grpo.trainer.tasks import Prompts
 
 
 class Inputs:
-    """Reads the data when it is made, with the split of the `checkpoint` to resume, and makes tasks in `tokenize`."""
+    """A run's training and held-out tasks, and digests of its data and of the user's code.
+
+    Making it reads and checks the data, with the split of the `checkpoint` to resume. `tokenize` then makes the tasks.
+    """
 
     prompts: Prompts
     _split_from: Checkpoint | None  # until its place in the data has been checked
@@ -42,7 +45,8 @@ class Inputs:
         self._config = config
         self._train_rows = train_rows
         self._eval_rows = eval_rows
-        self._scene = episodes.columns_wanted
+        self._rewards = rewards
+        self._episodes = episodes
         self._wanted = [*wanted_columns(rewards), *episodes.columns_wanted]
         self._read(checkpoint)
         # After `_read`, which imports the generator and so makes its neighbours importable.
@@ -57,6 +61,11 @@ class Inputs:
 
     def tokenize(self, make_tasks: Callable[[Table], list[Task]]) -> None:
         self._make_tasks = make_tasks
+        self.remake_tasks()
+
+    def remake_tasks(self) -> None:
+        """Makes the tasks and their source, from the rows and settings as they now are."""
+        make_tasks = self._make_tasks
         self.tasks, *held_out = map(make_tasks, self.prompts.tables)
         self.held_out = held_out[0] if held_out else []
         self.source = self.prompts.source(self.tasks, make_tasks)
@@ -66,12 +75,19 @@ class Inputs:
             self.source.load_state_dict(self.scheduler_state(self._split_from)["source"])
             self._split_from = None
 
-    def table_of(self, rows: Any) -> Table:
-        """Rows to measure that are given later. `data.eval_size` bounds only a stream."""
+    def longest_prompt(self, limit: int | None) -> int:
+        """In tokens. Where the data has no end, later prompts may be as long as `limit`."""
+        if self.prompts.is_endless and limit:
+            return limit
+        return max(len(task.prompt_ids) for task in (*self.tasks, *self.held_out))
+
+    def tasks_of(self, rows: Any) -> list[Task]:
+        """Of rows to measure that are given later. `data.eval_size` bounds only a stream."""
         size = None if hasattr(rows, "__len__") else self._config.data.eval_size or None
         table = open_held_out(self._config.data.model_copy(update={"eval_size": size}), self._wanted, rows, Split())
         assert table
-        return table
+        self._check_columns(table)
+        return self._make_tasks(table)
 
     def facts(self) -> dict[str, Any]:
         """For run.json."""
@@ -85,18 +101,17 @@ class Inputs:
     def state_dict(self) -> dict[str, Any]:
         return {"contents": self.contents, "split": self.prompts.split.state_dict(), "tasks": self._task_keys}
 
-    def follow(self, checkpoint: Checkpoint) -> bool:
-        """Takes the split of a checkpoint that was not known at first. Says whether it made new tasks and a source."""
+    def follow(self, checkpoint: Checkpoint) -> None:
+        """Takes the split of a checkpoint that was not known at first. That may make new tasks and a new source."""
         saved = checkpoint.state.get("inputs", {}).get("split")
         ours = self.prompts.split.state_dict()
-        if checkpoint.path == self._followed or (saved and all(np.array_equal(saved[key], ours[key]) for key in saved)):
-            return False
-        self._read(checkpoint)
-        self.tokenize(self._make_tasks)
-        return True
+        has_its_split = saved and all(np.array_equal(saved[key], ours[key]) for key in saved)
+        if checkpoint.path != self._followed and not has_its_split:
+            self._read(checkpoint)
+            self.remake_tasks()
 
     def contents_of(self, checkpoint: Checkpoint) -> dict[str, str]:
-        """An older checkpoint knows only how many prompts there were."""
+        """Its `contents`. A checkpoint of format 2 knows only how many prompts there were."""
         if "inputs" in checkpoint.state:
             return checkpoint.state["inputs"]["contents"]
         size = checkpoint.state["scheduler"]["source"].get("size", len(self.tasks))
@@ -126,21 +141,27 @@ class Inputs:
         return has_other_settings or self.contents_of(checkpoint) not in ({}, self.contents)
 
     def _read(self, checkpoint: Checkpoint | None) -> None:
-        split = self._split_of(checkpoint) if checkpoint else Split(self._scene)
+        split = self._split_of(checkpoint) if checkpoint else Split(self._episodes.columns_wanted)
         self._split_from = checkpoint
         self._followed = checkpoint and checkpoint.path
         self.prompts = Prompts(self._config, self._wanted, self._train_rows, self._eval_rows, split)
+        for table in self.prompts.tables:
+            self._check_columns(table)
         training, *held_out = self.prompts.tables
         self._data = {
             "the training data": self._described(training),
             "the held-out set": self._described(held_out[0]) if held_out else "no rows",
         }
 
+    def _check_columns(self, table: Table) -> None:
+        for reward in self._rewards:
+            reward.check([*table.columns, *self._episodes.columns_added], table.name, table.prompt_column)
+
     def _split_of(self, checkpoint: Checkpoint) -> Split:
         if "inputs" not in checkpoint.state:
             run = checkpoint.path.parent.parent
-            return read_split(run, checkpoint.state["config"]["data"], self._scene, self._config.data)
-        split = Split(self._scene)
+            return read_split(run, checkpoint.state["config"]["data"], self._episodes.columns_wanted, self._config.data)
+        split = Split(self._episodes.columns_wanted)
         split.load_state_dict(checkpoint.state["inputs"]["split"])
         return split
 

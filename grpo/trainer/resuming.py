@@ -1,15 +1,16 @@
 """Which checkpoint a run goes on from, and whether it may."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from grpo.curriculum import config as curriculum
 from grpo.curriculum.sources import Moves
+from grpo.rollout import scheduler
 from grpo.rollout.engines.interface import NOTHING
-from grpo.runtime.checkpoint import Checkpoint, read_checkpoint
+from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.config import check_unchanged, flatten
 from grpo.runtime.errors import UserError
+from grpo.runtime.run import checkpoint_to_resume
 from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.config import RunConfig
 
@@ -21,33 +22,26 @@ _EDITABLE = (
 )
 
 
-def checkpoint_to_resume(
+def find_checkpoint(
     folder: RunFolder, config: RunConfig, asked: bool | str | Path | None = None, trained_to: int | None = None
 ) -> Checkpoint | None:
-    """`asked` is `resume_from_checkpoint`, and `trained_to` the step of a trainer that has run before.
-
-    Refuses whatever would overwrite a trained step.
-    """
-    folder.check(config.resume or bool(asked) or trained_to is not None)
-    named = _named(folder, asked) if asked and asked is not True else None
-    step = int(named.name.removeprefix("step-")) if named else max(folder.checkpoints.steps(), default=0)
-    if asked is True and not step:
-        raise UserError(
-            f"resume_from_checkpoint: {folder.path} has no checkpoint. Set `resume` to start if it has none."
-        )
-    if step <= (trained_to or 0):
+    """As `checkpoint_to_resume`, and refuses one that these settings cannot go on from."""
+    checkpoint = checkpoint_to_resume(folder, config.resume, asked, trained_to)
+    if not checkpoint:
         return None
-    if not config.num_train_epochs and step > config.max_steps:
-        raise UserError(f"max_steps = {config.max_steps}, but {named or folder.path} is already at step {step}.")
-    found = Checkpoint(step, named, read_checkpoint(named)) if named else folder.checkpoints.newest_whole()
-    check_unchanged(found.state["config"], config, (*_FIXED, *curriculum.FIXED_ON_RESUME))
-    return found
+    if not config.num_train_epochs and checkpoint.step > config.max_steps:
+        place = checkpoint.path if isinstance(asked, str | Path) else folder.path
+        raise UserError(f"max_steps = {config.max_steps}, but {place} is already at step {checkpoint.step}.")
+    check_unchanged(checkpoint.state["config"], config, (*_FIXED, *curriculum.FIXED_ON_RESUME))
+    return checkpoint
 
 
 def check_edits(before: dict[str, Any], config: RunConfig) -> None:
-    """The parts were built from `before`, and would follow another change only in part."""
-    old, new = flatten(before), flatten(config.model_dump(mode="json"))
-    if edited := [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(_EDITABLE)]:
+    """Refuses a change to `trainer.args` that the plan, which was made from `before`, would follow only in part."""
+    old = flatten(before)
+    new = flatten(config.model_dump(mode="json"))
+    edited = [key for key in old | new if old.get(key) != new.get(key) and not key.startswith(_EDITABLE)]
+    if edited:
         raise UserError(
             f"trainer.args: {edited[0]} was changed, which needs a new trainer. "
             f"These can change between calls: {', '.join(name.rstrip('.') for name in _EDITABLE)}."
@@ -59,8 +53,10 @@ def groups_to_score_again(state: dict[str, Any], moves: Moves) -> dict[str, Any]
 
     The responses stay, as finished drafts. A group whose row is gone is dropped as stale.
     """
+    if hasattr(scheduler, "with_rewards_dropped"):
+        return dict(getattr(scheduler, "with_rewards_dropped")(state, moves))  # noqa: B009
     buffer = state["buffer"]
-    unfinished = {saved["group_id"]: saved for saved in state.get("unfinished", [])}
+    unfinished = {saved["group_id"]: saved for saved in state["unfinished"]}
     groups = []
     to_run = []
     for group in buffer["groups"]:
@@ -78,14 +74,3 @@ def _as_drafts(group: dict[str, Any]) -> dict[str, Any]:
     responses = [stored["record"] for stored in group["responses"]]
     drafts = [{name: response[name] for name in vars(NOTHING)} for response in responses]
     return {"group_id": group["group_id"], "prompt_ids": responses[0]["prompt_ids"], "drafts": drafts}
-
-
-def _named(folder: RunFolder, asked: str | Path) -> Path:
-    path, steps = Path(asked).expanduser().resolve(), folder.checkpoints.steps()
-    if not path.is_dir() or not re.fullmatch(r"step-\d+", path.name):
-        raise UserError(f"resume_from_checkpoint: {asked} is not one of grpo's checkpoints, RUN/checkpoints/step-N.")
-    if not steps:
-        folder.check(resume=False)
-    elif path != folder.checkpoints.path(steps[-1]).resolve():
-        raise UserError(f"{folder.path} is at step-{steps[-1]}. To go on from {asked}, set another output_dir.")
-    return path

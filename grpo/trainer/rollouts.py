@@ -1,48 +1,113 @@
-"""The threads and processes that generate and score for one call of `train()` or `evaluate()`."""
+"""The loop's handle on generation, which goes on in the background for one call of `train()` or `evaluate()`."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from grpo.evaluation.held_out import sample_held_out
-from grpo.records import Task
-from grpo.rollout.opening import SampledPolicy, open_rollouts
+from grpo.records import Group, Task, TokenSequence, Trajectory
+from grpo.rollout.opening import open_rollouts
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.event_loop import BackgroundLoop
-from grpo.runtime.run_folder import RunFolder
-from grpo.trainer.assembly import Parts
-from grpo.trainer.logs import response_metrics
-from grpo.trainer.reward_shape import WithMessages
+from grpo.trainer.logs import trajectory_metrics
+from grpo.trainer.state import GRPOState
+
+
+class Collector:
+    """Gets batches and evaluations from the rollout worker. Each call waits for the event loop."""
+
+    def __init__(self, state: GRPOState, loop: BackgroundLoop, worker: Rollouts) -> None:
+        self._state = state
+        self._loop = loop
+        self._worker = worker
+
+    @property
+    def library_versions(self) -> dict[str, str]:
+        """Of what the engine runs in other processes. They are known once it has had weights."""
+        return self._worker.engine.library_versions
+
+    def deliver_weights(self) -> float:
+        """Has the engine sample from the present weights. Returns the seconds that this took."""
+        began = time.perf_counter()
+        self._loop.run(self._worker.engine.update(self._state.step))
+        return time.perf_counter() - began
+
+    def next_batch(self) -> list[Group]:
+        """Delivers the present weights, and waits for a step's groups. Later steps' may go on being generated."""
+        state = self._state
+        steps_left = state.config.max_steps - state.step
+        batch = state.scheduler.next_batch(self._worker, state.step, _for_rewards(state.progress), steps_left)
+        return [_as_group(group) for group in self._loop.run(batch)]
+
+    def end_step(self) -> tuple[dict[str, float], dict[str, float]]:
+        """Takes the scheduler's snapshot. Returns the step's metrics of generation, and those that rewards logged."""
+        state = self._state
+        worker = self._worker
+
+        def at_one_moment() -> tuple[dict[str, float], dict[str, float]]:
+            state.scheduler_at_step_end = state.scheduler.state_dict()
+            state.progress.epoch = state.plan.inputs.source.epoch
+            return state.scheduler.take_metrics() | worker.engine.take_metrics(), worker.tally.take_metrics()
+
+        return self._loop.call(at_one_moment)
+
+    def snapshot_drafts(self) -> None:
+        """Adds what the engine has written of unfinished responses to the snapshot. The engine then goes on."""
+        self._loop.run(self._worker.engine.interrupt())
+        self._state.scheduler_at_step_end = self._loop.call(self._state.scheduler.state_dict)
+
+    def evaluate(self, tasks: Sequence[Task]) -> dict[str, Any]:
+        """The metrics of held-out tasks. The engine must have the present weights."""
+        config = self._state.config
+        sampling = self._state.learner.generator.sampling
+        if config.rollout.eval_temperature is not None:
+            sampling = replace(sampling, temperature=config.rollout.eval_temperature)
+        size = config.rollout.num_generations_eval
+        progress = _for_rewards(self._state.progress)
+        trajectories = self._loop.run(sample_held_out(self._worker, tasks, sampling, size, config.seed, progress))
+        return self._worker.tally.take_metrics("eval") | trajectory_metrics(list(map(_as_trajectory, trajectories)))
 
 
 @contextmanager
-def running_rollouts(parts: Parts, folder: RunFolder) -> Iterator[tuple[BackgroundLoop, Rollouts]]:
-    policy = SampledPolicy(parts.learner.layout, parts.tokenizer, parts.eval_sampling.stop_token_ids, parts.spread)
-    scoring = parts.config.scoring
-    with open_rollouts(parts.engine, policy, parts.episodes, parts.rewards, scoring, folder.path) as (loop, worker):
-        yield loop, WithMessages(worker) if parts.config.data.chat is True else worker
+def collecting(state: GRPOState, folder: Path) -> Iterator[Collector]:
+    """Starts the engine and the rewards' workers. Afterwards the scheduler is as it was at the end of the last step."""
+    plan = state.plan
+    policy = state.learner.generator.policy
+    try:
+        with open_rollouts(plan.engine, policy, plan.episodes, plan.rewards, state.config.scoring, folder) as opened:
+            yield Collector(state, *opened)
+    finally:
+        state.scheduler.load_state_dict(state.scheduler_at_step_end)
 
 
-def measure(
-    parts: Parts, events: BackgroundLoop, worker: Rollouts, tasks: Sequence[Task], state: Any
-) -> dict[str, Any]:
-    """The metrics of held-out tasks, from an engine that has the present weights."""
-    size, seed = parts.config.rollout.num_generations_eval, parts.config.seed
-    responses = events.run(sample_held_out(worker, tasks, parts.eval_sampling, size, seed, state_for_rewards(state)))
-    return worker.tally.take_metrics("eval") | response_metrics(responses)
-
-
-class _State(SimpleNamespace):
+class _Progress(SimpleNamespace):
     """Its history grows, so calls in this process share it, and another process is sent only the last row."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_State":
-        return _State(**vars(self))
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Progress":
+        return _Progress(**vars(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SimpleNamespace, (), {**vars(self), "log_history": self.log_history[-1:]}
 
 
-def state_for_rewards(state: Any) -> SimpleNamespace:
-    """Not transformers' class, which would make each worker import torch."""
-    return _State(**{**vars(state), "log_history": list(state.log_history)})
+def _for_rewards(progress: Any) -> SimpleNamespace:
+    """What rewards get as `trainer_state`. It is not transformers' class, which would make each worker import torch."""
+    return _Progress(**{**vars(progress), "log_history": list(progress.log_history)})
+
+
+def _as_group(entry: Any) -> Group:
+    if isinstance(entry, Group):
+        return entry
+    return Group(entry.group_id, entry.prompt_id, entry.policy_version, tuple(map(_as_trajectory, entry.responses)))
+
+
+def _as_trajectory(one: Any) -> Trajectory:
+    if isinstance(one, Trajectory):
+        return one
+    sequence = TokenSequence(one.prompt_ids, one.ids, one.logprobs, one.versions, one.loss_mask)
+    kept = ("text", "reward", "scores", "extras", "string_prompt")
+    return Trajectory(one.prompt, (sequence,), one.finish_reason, **{name: getattr(one, name) for name in kept})

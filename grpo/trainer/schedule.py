@@ -21,5 +21,4 @@ def resolve_schedule(config: RunConfig, prompts: int | None) -> None:
         config.save_steps = steps_in(1, "save_strategy")
     if config.eval_strategy == "epoch":
         config.eval_steps = steps_in(1, "eval_strategy")
-    if (optim := config.optim).warmup_ratio is not None:
-        optim.warmup_steps = math.ceil(optim.warmup_ratio * config.max_steps)
+    config.optim.warmup_steps = config.optim.warmup_length(config.max_steps)

@@ -16,7 +16,7 @@ from grpo.data.sources import numbered
 from grpo.data.splits import ROWS_TRIED, open_held_out, open_tables
 from grpo.data.tables import Table, checked_table
 from grpo.records import Task
-from grpo.rewards.functions import find_function
+from grpo.rewards.importing import find_function
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.seeds import derive_seed
 from grpo.trainer.config import RunConfig
@@ -26,7 +26,10 @@ _ROWS_SEARCHED = 1000  # for one that is not held out, over all the parameters
 
 
 class Prompts:
-    """Where it `is_endless`, the training table is only a sample of the rows, on which the checks at start-up run."""
+    """A run's rows: `tables` has the training table, and the held-out one if there is one.
+
+    Where it `is_endless`, the training table is only a sample of the rows, on which the checks at start-up run.
+    """
 
     def __init__(
         self, config: RunConfig, wanted: Collection[str], train_rows: Any, eval_rows: Any, split: Split | None = None
@@ -49,12 +52,17 @@ class Prompts:
         if (tables[0].stream or tables[0].parts) and (curriculum.parameters or curriculum.sampler != "uniform"):
             kind = "a stream" if tables[0].stream else "data.mixture"
             raise UserError(f"A curriculum chooses among the rows of one whole data set, so it cannot go with {kind}.")
-        name, columns = tables[0].name, tables[0].columns
-        if missing := [parameter for parameter in curriculum.parameters if parameter not in columns]:
+        name = tables[0].name
+        columns = tables[0].columns
+        missing = [parameter for parameter in curriculum.parameters if parameter not in columns]
+        if missing:
             raise UserError(f"curriculum.parameters: {name} has no {missing[0]!r}. It has: {', '.join(columns)}.")
 
     def source(self, tasks: list[Task], make_tasks: Callable[[Table], list[Task]]) -> TaskSource:
-        config, curriculum, table = self._config, self._config.curriculum, self.tables[0]
+        """What chooses the next task to train on."""
+        config = self._config
+        curriculum = config.curriculum
+        table = self.tables[0]
 
         def make_unless_too_long(prompt_id: int, placed: tuple[str, Row]) -> Task | None:
             made = checked_table(table.name, [placed], config.data, self._wanted)
@@ -65,9 +73,11 @@ class Prompts:
                 return None
 
         def generate(prompt_id: int, parameters: Parameters) -> Task | None:
-            if not (row := self._row_to_train_on(prompt_id, parameters)):
+            row = self._row_to_train_on(prompt_id, parameters)
+            if not row:
                 return None
-            if not (task := make_unless_too_long(prompt_id, (f"with {parameters}", row))):
+            task = make_unless_too_long(prompt_id, (f"with {parameters}", row))
+            if not task:
                 raise _too_long(parameters)
             return task
 
@@ -77,7 +87,8 @@ class Prompts:
         if table.parts:
             return MixedTasks(tasks, config.seed, config.data.shuffle_dataset, table.parts)
         if curriculum.generator:
-            if too_long := table.rows.keys() - {task.prompt_id for task in tasks}:
+            too_long = table.rows.keys() - {task.prompt_id for task in tasks}
+            if too_long:
                 raise _too_long({name: table.rows[min(too_long)][name] for name in curriculum.parameters})
             return GeneratedTasks(generate, config.seed, curriculum)
         if curriculum.parameters:
@@ -132,7 +143,8 @@ class Prompts:
         return [self._row(parameters, derive_seed("held out", index)) for index, parameters in enumerate(tasks)]
 
     def _row(self, parameters: Parameters, seed: int) -> dict[str, Any]:
-        name, keywords = self._config.curriculum.generator, {"seed": seed % 2**32, **parameters}
+        name = self._config.curriculum.generator
+        keywords = {"seed": seed % 2**32, **parameters}
         try:
             row = self._generator(**keywords)
         except Exception as error:  # the user's code

@@ -1,41 +1,51 @@
-"""`Trainer`: a run from Python, which is also what the commands call."""
+"""`Trainer`: plans a GRPO run, loads its model, and trains, evaluates and saves it."""
 
-import math
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from grpo.data.saved_splits import write_split
+from grpo.learner.launch import Launch, join_ranks
+from grpo.learner.learner import Learner
 from grpo.models.card import write_model_card
-from grpo.models.checkpoints import check_same_model
 from grpo.models.saving import save_pretrained
-from grpo.models.weights import whole_shape
 from grpo.rewards.config import RewardConfig
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.config import check_keys_given, validate
 from grpo.runtime.console import say
-from grpo.runtime.disk import DiskUse, checkpoints_added
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import follow_umask, written_aside
-from grpo.runtime.progress import times_due
+from grpo.runtime.run import Run
 from grpo.runtime.run_folder import RunFolder
-from grpo.runtime.tracking import tracking
 from grpo.trainer import hub
-from grpo.trainer.assembly import Assembly, Given
+from grpo.trainer.announcements import announce_start, run_facts
 from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.config import RunConfig
-from grpo.trainer.loop import Loop
-from grpo.trainer.resuming import check_edits, checkpoint_to_resume
-from grpo.trainer.reward_shape import keep_shape
-from grpo.trainer.rollouts import measure, running_rollouts
+from grpo.trainer.display import Display
+from grpo.trainer.loop import train_loop
+from grpo.trainer.monitor import Monitor
+from grpo.trainer.plan import Given, resolve
+from grpo.trainer.resuming import check_edits, find_checkpoint
+from grpo.trainer.rollouts import collecting
+from grpo.trainer.state import GRPOState
+
+_HOW_TO_RESUME = "Go on with --resume true, or in Python with train()."
+
+
+class _Decided(NamedTuple):
+    """What the other ranks need of rank 0's plan."""
+
+    max_steps: int
+    learning_rate: float | None
+    longest: int
 
 
 class Trainer:
@@ -47,30 +57,44 @@ class Trainer:
     _checks_resume_early = False  # a script may yet pass `resume_from_checkpoint`
 
     def __init__(self, config: RunConfig, given: Given | None = None, callbacks: Sequence[Any] = ()) -> None:
-        given = given or Given()
-        model = given.model
-        self.args = config = validate(type(config), config.model_dump(warnings=False))
-        if model is not None:
-            config.model = str(model) if isinstance(model, str | Path) else model.config.name_or_path
-        rewards = config.rewards if given.rewards is None else _as_rewards(given.rewards)
-        # A config that named only some of the rewards would repeat a different run.
-        config.rewards = [] if any(map(callable, rewards)) else rewards
-        for settings in (config, *(reward for reward in rewards if isinstance(reward, RewardConfig))):
-            check_keys_given(settings)
+        config, given = _merged(config, given or Given())
+        launch = join_ranks(config)
+        is_leader = launch.ranks.rank == 0
+        self._ranks = launch.ranks
         self._folder = RunFolder(config.output_dir)
-        model = config.model if model is None else model
-        given = replace(given, model=model, rewards=rewards)
-        self._assembly = assembly = Assembly(config, given, self._check_folder)
-        self._ranks, self._layout, self.accelerator = assembly.ranks, assembly.learner.layout, assembly.accelerator
-        self.model, self.processing_class = self._layout.policy.model, assembly.tokenizer
+        decided = self._ranks.lead(partial(self._make_plan, config, given, launch))
+        if is_leader:
+            config = self._plan.config
+        config.max_steps = decided.max_steps
+        config.optim.learning_rate = decided.learning_rate
+        self.args = config
+        self._learner = Learner(
+            self._plan.model if is_leader else given.model,
+            config,
+            tokenizer=given.tokenizer,
+            peft_config=given.peft_config,
+            max_length=decided.longest,
+            launch=launch,
+        )
+        self.accelerator = launch.accelerator
+        self.model = self._learner.model
+        self.processing_class = self._learner.tokenizer
         self.hub_model_id = config.hub_model_id or self._folder.path.resolve().name
-        self.state = TrainerState(max_steps=config.max_steps, is_world_process_zero=not self._ranks.rank)
-        context = {"model": self.model, "processing_class": self.processing_class, "optimizer": self._layout.optimizer}
-        self._callbacks = Callbacks(callbacks, config, self.state, **context)
-        self._built_from, self._has_trained, self._is_training = config.model_dump(mode="json"), False, False
-        self._trained_with: dict[str, Any] = {}  # the settings of the last step
-        if not self._ranks.rank:
-            self._parts = assembly.parts()
+        self.state = TrainerState(max_steps=config.max_steps, is_world_process_zero=is_leader)
+        self._callbacks = Callbacks(
+            callbacks,
+            config,
+            self.state,
+            model=self.model,
+            processing_class=self.processing_class,
+            optimizer=self._learner.sharding.optimizer,
+        )
+        self._built_from = config.model_dump(mode="json")
+        self._trained_with: dict[str, Any] = {}  # the settings and inputs of the last step
+        self._has_trained = False
+        self._is_training = False
+        self._ranks.lead(self._open_plan)
+        if is_leader:
             self._callbacks.fire("on_init_end")
 
     def train(self, resume_from_checkpoint: bool | str | Path | None = None) -> TrainOutput:
@@ -82,11 +106,10 @@ class Trainer:
         """
         self._is_training = True
         try:
-            output, self.state.log_history = self._ranks.lead(
-                lambda: (self._train(resume_from_checkpoint), self.state.log_history)
-            )
+            output, history = self._ranks.lead(partial(self._train, resume_from_checkpoint))
         finally:
             self._is_training = False
+        self.state.log_history = history
         self.state.global_step = output.global_step
         if self.args.push_to_hub:
             self.push_to_hub()
@@ -128,68 +151,108 @@ class Trainer:
         self._write(lambda: self._save_final(**card))
         if self._ranks.rank:
             return None
-        commit, private = {"commit_message": commit_message, "revision": revision}, self.args.hub_private_repo
-        self.hub_model_id, url = hub.upload(self._folder.final, self.hub_model_id, private, token, **commit)
+        self.hub_model_id, url = hub.upload(
+            self._folder.final,
+            self.hub_model_id,
+            self.args.hub_private_repo,
+            token,
+            commit_message=commit_message,
+            revision=revision,
+        )
         return url
 
     def add_callback(self, callback: Any) -> None:
         self._callbacks.add(callback)
 
-    def _train(self, asked: bool | str | Path | None) -> TrainOutput:
-        config, folder, state, began = self.args, self._folder, self.state, time.perf_counter()
-        check_edits(self._built_from, config)
-        with folder.locked():
-            self._restore(asked)
-            self._disk_use(state.global_step).check(folder.path)
-            if config.push_to_hub:
-                hub.check_access(self.hub_model_id, config.hub_private_repo)
-            self._has_trained, state.max_steps, first_step = True, config.max_steps, state.global_step
-            settings = config.model_dump(mode="json")
-            run_id = (state.global_step and folder.facts().get("run_id")) or uuid.uuid4().hex[:12]
-            train_with = settings | self._parts.inputs.contents
-            changes = folder.note_changes(first_step, self._trained_with if first_step else {}, train_with)
-            write_split(folder.path, self._parts.inputs.prompts.split)
-            folder.describe(settings, {"run_id": run_id, **self._parts.facts, "changes": changes})
-            self._trained_with = train_with
-            name = config.run_name or folder.path.name
-            with tracking(config.report_to, folder.path, run_id, name, settings, state.log_history) as track:
-                Loop(self._parts, folder, self._callbacks, track).run(finish=self._finish)
-        say(f"The trained model is in {folder.final}.")
-        losses = [row["loss"] for row in state.log_history if row["step"] > first_step and row["loss"] is not None]
-        loss, seconds = fmean(losses or [0.0]), time.perf_counter() - began
-        speed = (state.global_step - first_step) / seconds
-        metrics = {"train_runtime": seconds, "train_steps_per_second": speed, "train_loss": loss, "epoch": state.epoch}
-        return TrainOutput(state.global_step, loss, metrics)
+    def _make_plan(self, config: RunConfig, given: Given, launch: Launch) -> _Decided:
+        plan = resolve(config, given, launch, self._early_checkpoint(config))
+        self._plan = plan
+        return _Decided(plan.config.max_steps, plan.config.optim.learning_rate, plan.longest)
 
-    def _disk_use(self, step: int) -> DiskUse:
-        """Of training on from `step`."""
+    def _early_checkpoint(self, config: RunConfig) -> Checkpoint | None:
+        """The checkpoint to resume, if that is known yet. The data is then read with its split."""
+        if config.resume or self._checks_resume_early:
+            return find_checkpoint(self._folder, config)
+        self._folder.check(resume=True)
+        return None
+
+    def _open_plan(self) -> None:
+        self._grpo = GRPOState(self._plan, self._learner, self._ranks, self.state)
+        announce_start(self._plan, run_facts(self._plan, self._learner, self._ranks))
+
+    def _train(self, asked: bool | str | Path | None) -> tuple[TrainOutput, list[dict[str, Any]]]:
+        began = time.perf_counter()
+        check_edits(self._built_from, self.args)
+        state = self._grpo
+        folder = self._folder
+        on_save = partial(self._callbacks.fire, "on_save")
+        with Run(state, folder, on_save=on_save, how_to_resume=_HOW_TO_RESUME) as run:
+            self._resume(run, asked)
+            self._start(run)
+            first_step = state.step
+            display = Display(run.history, state.step, self.args)
+            with collecting(state, folder.path) as collector, display.bar, run.training():
+                monitor = Monitor(state, collector, run, folder, self._callbacks, display)
+                train_loop(state, collector, monitor, run)
+            self._save_final()
+            self._callbacks.fire("on_train_end")
+        display.show_summary()
+        say(f"The trained model is in {folder.final}.")
+        return self._output(first_step, time.perf_counter() - began), run.history
+
+    def _resume(self, run: Run, asked: bool | str | Path | None) -> None:
+        trained_to = self._grpo.step if self._has_trained else None
+        checkpoint = find_checkpoint(self._folder, self.args, asked, trained_to)
+        if not checkpoint:
+            return
+        self._grpo.load(checkpoint)
+        self._built_from["data"]["chat"] = self.args.data.chat  # which the checkpoint may have decided
+        self._trained_with = checkpoint.state["config"] | self._plan.inputs.contents_of(checkpoint)
+        run.resume_from(checkpoint)
+
+    def _start(self, run: Run) -> None:
         config = self.args
-        weights = sum(math.prod(whole_shape(weight)) for weight in self._layout.trained.values())
-        bytes_per_weight = 6 if config.optim.optimizer == "adamw_8bit" else 12  # fp32, and Adam's two moments
-        saves = times_due(config.save_steps, step, config.max_steps)
-        return DiskUse(
-            checkpoints=checkpoints_added(saves, config.save_total_limit, len(self._folder.checkpoints.steps())),
-            checkpoint_bytes=weights * bytes_per_weight,
-            final_bytes=weights * self._layout.policy.compute_dtype.itemsize,
-        )
+        inputs = self._plan.inputs
+        if config.push_to_hub:
+            with run.interruptible():
+                hub.check_access(self.hub_model_id, config.hub_private_repo)
+        disk_use = self._grpo.disk_use(self._grpo.step, len(self._folder.checkpoints.steps()))
+        write_split(self._folder.path, inputs.prompts.split)
+        facts = run_facts(self._plan, self._learner, self._ranks)
+        run.start(config, facts, disk_use, trained_with=self._trained_with, inputs=inputs.contents)
+        self._has_trained = True
+        self._trained_with = config.model_dump(mode="json") | inputs.contents
+        self.state.max_steps = config.max_steps
+        self.state.log_history = run.history
+
+    def _output(self, first_step: int, seconds: float) -> TrainOutput:
+        """What `train` returns, under transformers' names."""
+        state = self.state
+        losses = [row["loss"] for row in state.log_history if row["step"] > first_step and row["loss"] is not None]
+        loss = fmean(losses or [0.0])
+        metrics = {
+            "train_runtime": seconds,
+            "train_steps_per_second": (state.global_step - first_step) / seconds,
+            "train_loss": loss,
+            "epoch": state.epoch,
+        }
+        return TrainOutput(state.global_step, loss, metrics)
 
     def _evaluate(self, rows: Any) -> dict[str, Any]:
         check_edits(self._built_from, self.args)
-        if not (tasks := self._parts.held_out if rows is None else self._assembly.tasks_of(rows)):
+        inputs = self._plan.inputs
+        tasks = inputs.held_out if rows is None else inputs.tasks_of(rows)
+        if not tasks:
             raise UserError("There is nothing to evaluate on. Give an eval_dataset, or set data.eval_size.")
-        with self._folder.locked(), running_rollouts(self._parts, self._folder) as (events, worker):
-            events.run(worker.engine.update(self.state.global_step))
-            measured = measure(self._parts, events, worker, tasks, self.state)
+        with self._folder.locked(), collecting(self._grpo, self._folder.path) as collector:
+            collector.deliver_weights()
+            measured = collector.evaluate(tasks)
         self._callbacks.report_evaluation(measured)
         return measured
 
-    def _finish(self) -> None:
-        self._save_final()
-        self._callbacks.fire("on_train_end")
-
     def _write(self, save: Callable[[], None]) -> None:
-        """Without ZeRO the other ranks have no part in it, and need not call."""
-        if self._layout.zero_stage:
+        """Where rank 0 has all the weights, the others have no part in saving them, and need not call."""
+        if not self._learner.sharding.is_replicated:
             self._ranks.lead(save)
         elif not self._ranks.rank:
             save()
@@ -205,42 +268,33 @@ class Trainer:
             self._write_card(draft, **card)
 
     def _save_to(self, folder: Path) -> None:
-        save_pretrained(self._layout.model_to_save(), self.processing_class, folder, self.args.model_dump(mode="json"))
+        save_pretrained(
+            self._learner.sharding.model_to_save(), self.processing_class, folder, self.args.model_dump(mode="json")
+        )
 
     def _write_card(self, folder: Path, **card: Any) -> None:
         write_model_card(folder, self.args.model_dump(mode="json"), self.state.log_history, **card)
 
-    def _check_folder(self) -> Checkpoint | None:
-        """Returns the checkpoint to resume, if that is known yet. The data is read with its split."""
-        if self.args.resume or self._checks_resume_early:
-            return checkpoint_to_resume(self._folder, self.args)
-        self._folder.check(resume=True)
-        return None
-
-    def _restore(self, asked: bool | str | Path | None) -> None:
-        state, trained_to = self.state, self.state.global_step if self._has_trained else None
-        if checkpoint := checkpoint_to_resume(self._folder, self.args, asked, trained_to):
-            saved = checkpoint.state
-            check_same_model(saved.get("model", {}), self.model, self.processing_class)
-            inputs = self._parts.inputs
-            if inputs.follow(checkpoint):
-                self._parts = self._assembly.parts()
-            self._parts.scheduler.load_state_dict(inputs.scheduler_state(checkpoint))
-            self._parts.learner.load_state_dict(saved["learner"])
-            self._parts.episodes.load_state_dict(saved.get("episodes"))
-            state.global_step, state.epoch = checkpoint.step, self._parts.source.epoch
-            keep_shape(saved, self.args, self.processing_class)
-            self._built_from["data"]["chat"] = self.args.data.chat
-            self._trained_with = saved["config"] | inputs.contents_of(checkpoint)
-            self._folder.checkpoints.go_on_from(checkpoint.step)
-            say(f"Resuming from {checkpoint.path}.")
-        state.log_history = self._folder.rewind(state.global_step or -1)
-
 
 class CommandTrainer(Trainer):
-    """A command has only its settings, so a folder that holds a run is refused before the weights load."""
+    """The trainer of a command. That has only its settings, so a folder with a run in it is refused at once."""
 
     _checks_resume_early = True
+
+
+def _merged(config: RunConfig, given: Given) -> tuple[RunConfig, Given]:
+    """A copy of the settings that names what was given, and what was given with the settings' model and rewards."""
+    config = validate(type(config), config.model_dump(warnings=False))
+    model = config.model
+    if given.model is not None:
+        model = given.model
+        config.model = str(model) if isinstance(model, str | Path) else model.config.name_or_path
+    rewards = config.rewards if given.rewards is None else _as_rewards(given.rewards)
+    # A config that named only some of the rewards would repeat a different run.
+    config.rewards = [] if any(map(callable, rewards)) else rewards
+    for settings in (config, *(reward for reward in rewards if isinstance(reward, RewardConfig))):
+        check_keys_given(settings)
+    return config, replace(given, model=model, rewards=rewards)
 
 
 def _as_rewards(given: Any) -> list[Any]:

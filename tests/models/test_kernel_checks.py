@@ -17,7 +17,7 @@ from grpo.rollout.engines.local.checks import check_replay, decoding_kernels
 from grpo.runtime.errors import RunError
 from tests.models.test_policy import assert_matches_plain, uneven_responses
 from tests.rollout.engines.test_local_engine import Launched
-from tests.tiny import make_model, make_policy
+from tests.tiny import as_samples, make_model, make_policy
 
 
 def raising(error):
@@ -87,9 +87,9 @@ def test_a_training_pass_off_the_cpu_has_its_shapes_and_dtypes_and_reads_no_valu
     policy = Policy(make_model(kind).to("meta", DTYPES[precision]), precision)
     policy.fast = True
     policy.kernels = Kernels(fused_layers=True, compiled_layers=True)
-    (batch,) = pack(uneven_responses(), 10_000)
+    (batch,) = pack(as_samples(uneven_responses()), 10_000)
     with policy.running():
-        found = policy(batch, 0.7, entropy_grad=True, head_chunks=2)
+        found = policy(batch, 0.7, head_chunks=2)
         sum(found).sum().backward()
     assert {(part.shape, part.dtype) for part in found} == {((batch.scored_tokens,), torch.float32)}
     assert all(weight.grad.is_meta and weight.grad.dtype == DTYPES[precision] for weight in policy.parameters())

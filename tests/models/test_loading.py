@@ -61,7 +61,7 @@ def test_added_tokens_are_trained_and_saved(is_tied, lora, tmp_path):
     trainer = make_trainer(folder, run, rows=ROWS, loading=TOKENS, lora=lora)
     before = new_rows(trainer.model)
     trainer.train()
-    assert trainer._layout.policy.fast
+    assert trainer._learner.sharding.policy.fast
     assert all((old != new).all() for old, new in zip(before, new_rows(trainer.model), strict=True))
     assert 260 in rollouts(run)[0]["prompt_ids"]
     assert AutoTokenizer.from_pretrained(run / "final").encode("</think>", add_special_tokens=False) == [261]
@@ -116,7 +116,7 @@ def test_the_lora_settings_reach_peft(tiny_model, tmp_path):
     plain = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "final")
     layer = plain.get_base_model().model.layers[0].mlp.up_proj
     assert layer.scaling["default"] == 6 / 2 and layer.lora_magnitude_vector
-    assert trainer._layout.policy.fast
+    assert trainer._learner.sharding.policy.fast
     torch.testing.assert_close(plain(IDS[:, ::2]).logits, trainer.model(IDS[:, ::2]).logits)
 
 

@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface
 
+from grpo.learner.sharding.masters import Masters
 from grpo.models.accumulation import accumulating_layers
 from grpo.models.attention.interface import IMPLEMENTATION
 from grpo.models.forwards import checkpointed_layers, replaced
@@ -17,9 +18,16 @@ from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.models.scores import Scoring
 from grpo.models.stash import Stash
-from grpo.trainer.masters import Masters
 from tests import tiny
-from tests.tiny import make_model, make_policy, make_response, plain_distributions, random_ids, relative_error
+from tests.tiny import (
+    as_samples,
+    make_model,
+    make_policy,
+    make_sequence,
+    plain_distributions,
+    random_ids,
+    relative_error,
+)
 
 
 def uneven_responses(lead=13, longest=30):
@@ -27,12 +35,12 @@ def uneven_responses(lead=13, longest=30):
     generator = np.random.default_rng(0)
     shared = random_ids(generator, lead)
     prompts = [np.concatenate([shared, random_ids(generator, size)]) for size in (4, 9)] + [random_ids(generator, 11)]
-    responses = [make_response(prompt, random_ids(generator, size)) for prompt in prompts for size in (1, 7, longest)]
+    responses = [make_sequence(prompt, random_ids(generator, size)) for prompt in prompts for size in (1, 7, longest)]
     return [
         *responses,
-        make_response(prompts[0], responses[2].ids),
-        make_response(prompts[0], responses[2].ids[:5]),
-        make_response(prompts[1], random_ids(generator, 6), loss_mask=[1, 1, 0, 0, 1, 1]),
+        make_sequence(prompts[0], responses[2].ids),
+        make_sequence(prompts[0], responses[2].ids[:5]),
+        make_sequence(prompts[1], random_ids(generator, 6), loss_mask=[1, 1, 0, 0, 1, 1]),
     ]
 
 
@@ -49,9 +57,9 @@ def assert_matches_plain(policy, responses, budget=10_000, tolerance=1e-5, keepi
         expected.append(scores.detach())
     gradient = tiny.take_gradient(plain or policy)
     with policy.running(), replaced(options.pop("layers", {})):
-        for batch in pack(responses, budget):
+        for batch in pack(as_samples(responses), budget):
             with keeping():
-                scores = torch.stack(policy(batch, 0.7, entropy_grad=True, **options))
+                scores = torch.stack(policy(batch, 0.7, **options))
             (scores * torch.cat([weights[index] for index in batch.indices], 1)).sum().backward()
             assert relative_error(scores, torch.cat([expected[index] for index in batch.indices], 1)) < tolerance
     assert relative_error(tiny.take_gradient(policy), gradient) < tolerance
@@ -100,7 +108,7 @@ def test_activation_checkpointing_keeps_less_and_changes_nothing(kind):
     def kept(forwards):
         sizes = []
         with replaced(forwards), torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
-            policy(pack(uneven_responses(), 10_000)[0])
+            policy(pack(as_samples(uneven_responses()), 10_000)[0])
         return sum(sizes)
 
     assert kept(layers) < 0.7 * kept({})
@@ -161,7 +169,7 @@ def test_the_check_catches_an_unknown_step_after_the_head(dtype):
 def test_the_model_is_left_as_it_was():
     model = make_model()
     before = model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=5)
-    make_policy(model)(pack(uneven_responses(), 100)[0])
+    make_policy(model)(pack(as_samples(uneven_responses()), 100)[0])
     assert model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=5).equal(before)
 
 
@@ -190,7 +198,7 @@ def test_memory_is_flat_in_tokens_times_vocabulary():
     policy = make_policy(make_model(vocab_size=vocabulary))
     largest = []
     for count in (12, 48):
-        (batch,) = pack([make_response([1], random_ids(generator, 92)) for _ in range(count)], 10_000)
+        (batch,) = pack([tiny.make_sample([1], random_ids(generator, 92)) for _ in range(count)], 10_000)
         kept = []
         with LargestTensor() as seen:
             with torch.autograd.graph.saved_tensors_hooks(
@@ -210,7 +218,7 @@ def test_scoring_in_place_equals_autograd(temperature, device):
     source, weights = (5 * torch.randn(40, 30_000, device=device)).requires_grad_(), torch.randn(40, device=device)
     targets = torch.cat([source[:20].argmax(-1), source[20:].argmin(-1)])
     expected = torch.distributions.Categorical(logits=source.double() / temperature)
-    found = Scoring(targets, temperature, entropy_grad=False)(source.clone())
+    found = Scoring(targets, temperature)(source.clone())
     gradients = [
         torch.autograd.grad(one @ weights.to(one), source)[0] for one in (found[0], expected.log_prob(targets))
     ]
@@ -223,7 +231,7 @@ def test_scoring_in_place_equals_autograd(temperature, device):
 def test_gradients_added_in_place_are_the_same(kind):
     """With biases, a tied head and an untied one, recomputed layers, and a pad id, whose embedding has no gradient."""
     policy = make_policy(make_model(kind))
-    responses = [*uneven_responses(), make_response([5, tiny.PAD, 6], [tiny.PAD, 7])]
+    responses = [*uneven_responses(), make_sequence([5, tiny.PAD, 6], [tiny.PAD, 7])]
     layers = {**checkpointed_layers(policy), **accumulating_layers(policy)}
     assert_matches_plain(policy, responses, budget=25, layers=layers, head_chunks=2)
 
@@ -242,7 +250,7 @@ def test_bf16_gradients_added_in_place_are_those_of_autograd(kind, monkeypatch):
     gradients = []
     for layers in ({}, accumulating_layers(policy)):
         with policy.running(), replaced(layers):
-            for batch in pack(uneven_responses(), 60):
+            for batch in pack(as_samples(uneven_responses()), 60):
                 policy(batch, head_chunks=2).logprobs.sum().backward()
         gradients.append({name: weight.grad for name, weight in policy.named_parameters()})
         policy.zero_grad()
@@ -265,7 +273,7 @@ def test_stashed_activations_give_the_same_gradient(kind, room, monkeypatch):
 
 def test_a_stash_holds_no_weight_no_tensor_twice_and_nothing_that_is_cheap_to_remake():
     policy = make_policy(make_model(intermediate_size=96))
-    (batch,) = pack([make_response([5] * 1024, [6])], 2000)
+    (batch,) = pack([tiny.make_sample([5] * 1024, [6])], 2000)
     stash = Stash(10**8, policy)
     with policy.running(), replaced(accumulating_layers(policy)), stash.filling():
         policy(batch)

@@ -69,11 +69,11 @@ def test_logprobs_and_gradient_are_those_of_a_plain_pass(base, kind, device):
     reference.load_state_dict({name: one for name, one in model.named_parameters() if "lora_" in name}, strict=False)
     generator = np.random.default_rng(0)
     prompt = tiny.random_ids(generator, 20)
-    responses = [tiny.make_response(prompt, tiny.random_ids(generator, length)) for length in (3, 9, 1)]
-    (batch,), policy = pack(responses, budget=1000), tiny.make_policy(model)
+    responses = [tiny.make_sequence(prompt, tiny.random_ids(generator, length)) for length in (3, 9, 1)]
+    (batch,), policy = pack(tiny.as_samples(responses), budget=1000), tiny.make_policy(model)
     assert policy.fast and len(policy.quantized) == 2 * 7
     found = policy(batch).logprobs
-    expected = torch.cat([tiny.plain_logprobs(reference, prompt, one.ids) for one in batch.responses])
+    expected = torch.cat([tiny.plain_logprobs(reference, prompt, responses[index].ids) for index in batch.indices])
     (found.sum() + expected.sum()).backward()
     assert tiny.relative_error(found, expected) < 1e-5
     assert tiny.relative_error(tiny.take_gradient(model), tiny.take_gradient(reference)) < 1e-4
@@ -127,7 +127,7 @@ def test_a_model_that_is_quantised_already_trains_and_opens_again(base, given, t
 @pytest.mark.parametrize("kind", ["nf4", pytest.param("int8", marks=pytest.mark.slow)])
 def test_bf16_keeps_the_fast_path(base, kind, tmp_path):
     trainer = train(base, tmp_path, loading={"quantization": kind}, lora={"rank": 4}, precision="bf16", max_steps=1)
-    assert trainer._layout.policy.fast
+    assert trainer._learner.sharding.policy.fast
     assert {one.dtype for one in trainer.model.parameters() if one.requires_grad} == {torch.bfloat16}
     (row,) = metrics(tmp_path)
     assert row["grad_norm"] > 0 and row["sampling/logprob_gap"] < 0.1

@@ -59,17 +59,17 @@ def test_a_response_that_crosses_the_switch_is_scored_as_it_was_sampled(kind, tm
 def test_an_episodes_own_tokens_are_scored_on_their_side_of_the_switch():
     model = longrope_model()
     mask = [True, False, True, True, False, False, True, False]
-    response = tiny.make_response(range(13), range(20, 28), mask)
+    sample = tiny.make_sample(range(13), range(20, 28), mask)
     policy = tiny.make_policy(model)
     expected = token_by_token(model, range(13), list(range(20, 28)))[mask]
-    torch.testing.assert_close(policy(pack([response], 0)[0]).logprobs, expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(policy(pack([sample], 0)[0]).logprobs, expected, atol=1e-5, rtol=0)
     assert not len(policy(PADDING).logprobs)
 
 
 def test_a_run_that_stays_within_the_switch_keeps_the_fast_path(tmp_path):
     base = saved(longrope_model(), tmp_path / "base")
     trainer = train(base, tmp_path / "run", rows=ROWS[:1], data={"chat": False}, max_steps=1)
-    assert trainer._layout.policy.fast
+    assert trainer._learner.sharding.policy.fast
     assert metrics(tmp_path / "run")[0]["sampling/logprob_gap"] < 1e-5
     with pytest.raises(UserError, match=r"LongRoPE.*when the trainer is made"):
         trainer.evaluate(ROWS)

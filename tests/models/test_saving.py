@@ -17,7 +17,7 @@ from tests import tiny
 from tests.models.test_standalone import export
 from tests.runs import make_trainer, metrics, rollouts, train
 
-RESPONSE = tiny.make_response(range(10), range(40, 70))
+RESPONSE = tiny.make_sequence(range(10), range(40, 70))
 STILL = {"max_steps": 1, "optim": {"learning_rate": 1e-9}}
 
 
@@ -34,7 +34,7 @@ def plain(model):
 
 
 def as_evaluated(folder, precision="fp32"):
-    return Weights(StoredPolicy(str(folder)).load(precision)).logprobs(RESPONSE, 1.0)
+    return Weights(StoredPolicy(str(folder)).load(precision)).logprobs(RESPONSE.to_sample(), 1.0)
 
 
 def greedy(model):
@@ -89,7 +89,7 @@ def base(tmp_path_factory):
 def train_qlora(base, folder, loading, **settings):
     """Returns the trained policy's log-probs."""
     trainer = train(base, folder, loading=loading, lora={"rank": 2}, max_steps=1, **settings)
-    return trainer._layout.logprobs(RESPONSE, 1.0)
+    return trainer._learner.sharding.logprobs(RESPONSE.to_sample(), 1.0)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,9 @@ def test_qloras_final_folder_is_the_trained_policy_anywhere(base, loading, tmp_p
         torch.testing.assert_close(plain(model), trained, atol=1e-4, rtol=0)
     torch.testing.assert_close(as_evaluated(final), trained, atol=1e-4, rtol=0)
     going_on = make_trainer(final, tmp_path / "next")
-    torch.testing.assert_close(going_on._layout.logprobs(RESPONSE, 1.0), trained, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        going_on._learner.sharding.logprobs(RESPONSE.to_sample(), 1.0), trained, atol=1e-4, rtol=0
+    )
 
 
 def test_a_base_is_quantised_from_the_precision_that_the_run_read_it_in(base, tmp_path):
@@ -170,7 +172,7 @@ def test_what_that_refusal_advises_trains_and_is_saved(layer, is_tied, tmp_path)
     lora = {"rank": 2, "target_modules": ["q_proj"], "modules_to_save": [layer]}
     trainer = train(tmp_path / "base", run, lora=lora, loading={"added_tokens": ["Question"]}, max_steps=1)
     assert metrics(run)[0]["grad_norm"] > 0
-    response = tiny.make_response(rollouts(run)[0]["prompt_ids"], [3, tiny.VOCABULARY, 4])
+    response = tiny.make_sequence(rollouts(run)[0]["prompt_ids"], [3, tiny.VOCABULARY, 4])
     with torch.no_grad():
         found = tiny.plain_logprobs(as_its_card_says(run / "final"), response.prompt_ids, response.ids)
-    torch.testing.assert_close(found, trainer._layout.logprobs(response, 1.0), atol=1e-4, rtol=0)
+    torch.testing.assert_close(found, trainer._learner.sharding.logprobs(response.to_sample(), 1.0), atol=1e-4, rtol=0)

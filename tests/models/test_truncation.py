@@ -5,16 +5,11 @@ import copy
 import numpy as np
 import pytest
 import torch
-from accelerate import Accelerator
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
-from grpo import GRPOConfig
-from grpo.buffer import GroupAwareReplayBuffer
 from grpo.models.truncation import Truncation
-from grpo.runtime.ranks import Ranks
-from grpo.trainer.layout import Layout
-from grpo.trainer.learner import Learner
 from tests import tiny
+from tests.algorithms.test_grpo import as_groups, make_grpo
 from tests.runs import metrics, rollouts, train
 from tests.servers import TEMPERATURE
 
@@ -44,7 +39,7 @@ def test_a_sampled_token_past_the_cut_counts_as_kept():
 
 def groups_sampled_under(model, cut):
     """Returns them twice: with log-probs from before the cut, and from after it. The last group is flat."""
-    buffers = GroupAwareReplayBuffer(2), GroupAwareReplayBuffer(2)
+    versions = [], []
     prompt = tiny.random_ids(np.random.default_rng(0), 6)
     torch.manual_seed(0)
     for number, reward in enumerate([0, 1, 2, 0, 1, 1]):
@@ -55,10 +50,9 @@ def groups_sampled_under(model, cut):
             ids.append(narrow.exp().multinomial(1).item())
             before.append(whole[0, ids[-1]].item())
             after.append(narrow[0, ids[-1]].item())
-        for buffer, logprobs in zip(buffers, (before, after), strict=True):
-            response = tiny.make_response(prompt, ids, logprobs=logprobs)
-            buffer.add_response(number // 2, response, response.logprobs, reward, 0)
-    return [buffer.sample_batch(3) for buffer in buffers]
+        for trajectories, logprobs in zip(versions, (before, after), strict=True):
+            trajectories.append(tiny.make_trajectory(prompt, ids, logprobs=logprobs, reward=reward))
+    return [as_groups([trajectories[start : start + 2] for start in (0, 2, 4)]) for trajectories in versions]
 
 
 @pytest.mark.parametrize(("kind", "updates"), [("llama", 1), ("llama", 2), ("bloom", 1)])
@@ -68,11 +62,10 @@ def test_a_step_is_the_same_whichever_log_probs_the_sampler_gives(kind, updates)
     cut = Truncation(20, 0.8)
     rollout = {"temperature": TEMPERATURE, "top_k": cut.top_k, "top_p": cut.top_p}
     optim = {"learning_rate": 1e-3, "adam_epsilon": 1.0, "num_mini_batches": updates, "num_iterations": updates}
-    config = GRPOConfig(rollout=rollout, optim=optim)
     steps = []
-    for groups, told in zip(groups_sampled_under(model, cut), (None, cut), strict=True):
-        layout = Layout(tiny.make_policy(copy.deepcopy(model)), config, Accelerator(mixed_precision="no"), Ranks())
-        steps.append(Learner(layout, config, Ranks(), truncation=told).step(groups, 0))
+    for groups, is_truncated in zip(groups_sampled_under(model, cut), (False, True), strict=True):
+        grpo = make_grpo(copy.deepcopy(model), rollout=rollout, is_truncated=is_truncated, **optim)
+        steps.append(grpo.learn(groups, 0))
     assert steps[1] == pytest.approx(steps[0], rel=1e-4, abs=1e-5)
     assert steps[1]["sampling/logprob_gap"] < 1e-5
 

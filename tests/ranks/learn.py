@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 
-from grpo import GRPOConfig
+from grpo import GRPOConfig, Learner
+from grpo.algorithms.grpo import GRPO
+from grpo.learner.launch import join_ranks
 from grpo.models.policy import Policy
-from grpo.trainer.assembly import Assembly, Given
-from tests.runs import ROWS, low_ids
 from tests.tiny import VOCABULARY, make_tokenizer
 
 
@@ -17,14 +17,14 @@ def whole(value):
 
 
 def learn(learner, batches):
-    steps, layout = [], learner.layout
+    steps, sharding, grpo = [], learner.sharding, GRPO(learner, learner.config.loss)
     for version, groups in enumerate(batches):
-        figures, state = learner.step(groups, version), learner.state_dict()
+        figures, state = grpo.learn(groups, version), learner.state_dict()
         momentum = {name: whole(one["exp_avg"]) for name, one in state["optimizer"].items() if one}
         weights = {name: whole(weight) for name, weight in state["weights"].items()}
         # As for a server that is replaced: weights are read after a probe.
-        layout.logprobs(groups[0].responses[0], 1.0)
-        sent = {name: whole(weight) for piece in layout.pieces(layout.trained) for name, weight in piece.items()}
+        sharding.logprobs(groups[0].trajectories[0].sequences[0].to_sample(), 1.0)
+        sent = {name: whole(weight) for piece in sharding.pieces(sharding.trained) for name, weight in piece.items()}
         steps.append({"figures": figures, "sent": sent, "momentum": momentum, "weights": weights})
     return steps
 
@@ -34,8 +34,9 @@ if __name__ == "__main__":
     results = {}
     for name, (model, settings, batches) in torch.load(sys.argv[1], weights_only=False).items():
         print(name, flush=True)
-        given = Given(model, [low_ids], ROWS, None, make_tokenizer(), None)
-        assembly = Assembly(GRPOConfig(**settings), given, lambda: None)
-        results[name] = assembly.ranks.lead(partial(learn, assembly.learner, batches))
-    if not assembly.ranks.rank:
-        torch.save((assembly.ranks.count, assembly.learner.layout.zero_stage, results), sys.argv[2])
+        config = GRPOConfig(**settings)
+        launch = join_ranks(config)
+        learner = Learner(model, config, tokenizer=make_tokenizer(), max_length=100, launch=launch)
+        results[name] = launch.ranks.lead(partial(learn, learner, batches))
+    if not launch.ranks.rank:
+        torch.save((launch.ranks.count, learner.sharding.zero_stage, results), sys.argv[2])

@@ -14,9 +14,9 @@ from grpo.models.hardware import DTYPES
 from grpo.models.rounding import rounded
 from grpo.runtime.config import merge
 from tests import tiny
+from tests.algorithms.test_grpo import REWARDS, make_groups, plain_loss, with_advantages_times
 from tests.ranks.launching import ACCELERATE, launcher, run
 from tests.runs import ROOT
-from tests.trainer.test_learner import REWARDS, make_groups, plain_loss
 
 FLAT = [[1, 1, 1]] * 4
 # A large epsilon keeps Adam from magnifying rounding.
@@ -75,12 +75,11 @@ def plain_run(case):
     optimizer, count = torch.optim.AdamW(decays, lr=optim["learning_rate"], eps=1.0), optim.get("num_mini_batches", 1)
     batches, steps = [], []
     for step, rewards in enumerate([REWARDS, REWARDS if spoil else FLAT, REWARDS]):
-        batches.append(groups := make_groups(model, rewards)[chosen])
-        for group in groups:
-            group.advantages[:] = [advantage and gain * advantage for advantage in group.advantages]
+        groups = with_advantages_times(make_groups(model, rewards)[chosen], gain)
+        batches.append(groups)
         norms = []
         if step == spoil:
-            groups[0].responses[1].logprobs[7] = math.nan
+            groups[0].trajectories[1].sequences[0].logprobs[7] = math.nan
         for index in [*range(count)] * optim.get("num_iterations", 1) * (step != spoil):
             plain_loss(model, groups[index::count], loss.get("type"), start, loss.get("beta")).backward()
             norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), optim["max_grad_norm"] or math.inf).item())
@@ -135,9 +134,10 @@ def test_an_overflow_lowers_the_loss_scale_and_a_nan_does_not(learned):
 
 def test_the_figures_are_of_the_whole_batch(learned):
     (start, _, (groups, *_)), _ = plain_run("uneven lengths")
-    responses = [one for group in groups for one, gain in zip(group.responses, group.advantages, strict=True) if gain]
+    responses = [one.sequences[0] for group in groups for one in group.trajectories if one.advantage]
     exact = torch.cat([tiny.plain_distributions(start, one.prompt_ids, one.ids) for one in responses])
-    surprise = [-value for one in groups[1].responses for value in one.logprobs.tolist()]  # of the flat group
+    flat = groups[1]
+    surprise = [-value for one in flat.trajectories for value in one.sequences[0].logprobs.tolist()]
     entropies = [*(-(exact.exp() * exact).sum(-1)).tolist(), *surprise]
     figures = learned["uneven lengths"][0]["figures"]
     assert figures["loss"] == pytest.approx(plain_loss(start, groups).item(), abs=1e-5)

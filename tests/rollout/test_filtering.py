@@ -8,6 +8,7 @@ from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
+from grpo.trainer.algorithm import Algorithm
 
 from grpo import GRPOConfig
 from grpo.curriculum.sources import ShuffledTasks
@@ -15,7 +16,6 @@ from grpo.records import Task
 from grpo.rewards.functions import Reward
 from grpo.rollout.engines.interface import Sampling
 from grpo.runtime.errors import RunError
-from grpo.trainer.algorithm import Algorithm
 from tests.runs import assert_same_run, low_ids, metrics, read_lines, rollouts, train
 from tests.tiny import make_response
 from tests.trainer.test_algorithm import from_the_manual

@@ -1,7 +1,6 @@
 """Advantages, and users' own functions."""
 
 import re
-from dataclasses import replace
 from statistics import pstdev, stdev
 
 import numpy as np
@@ -9,14 +8,14 @@ import pytest
 import torch
 
 from grpo import GRPOConfig
-from grpo.buffer import GroupBufferEntry
-from grpo.rewards.functions import Reward
+from grpo.algorithms.advantages import AdvantageEstimator
+from grpo.algorithms.filters import choose_filter
+from grpo.records import Group
 from grpo.runtime.config import validate
 from grpo.runtime.errors import RunError, UserError
-from grpo.trainer.algorithm import Algorithm
 from tests import tiny
+from tests.algorithms.test_grpo import gradient_of_step, make_groups, make_grpo, plain_loss
 from tests.runs import ROOT, metrics, rollouts, train
-from tests.trainer.test_learner import gradient_of_step, make_groups, make_learner, plain_loss
 
 # Each response's two scores, whose weights are 1 and 2. The totals are 1, 2, 6; then 3, 3 and missing.
 SCORES = [[(1, 0), (0, 1), (2, 2)], [(3, None), (3, None), None]]
@@ -28,12 +27,11 @@ def advantages(scores=SCORES, **loss):
         rewards = [pair and pair[0] + 2 * (pair[1] or 0) for pair in group]
         responses = [
             # Where one function fails, the other's score is still on record.
-            replace(tiny.make_response([1], [2]), reward=reward, scores=dict(zip("ab", pair or (9, None), strict=True)))
+            tiny.make_trajectory([1], [2], reward=reward, scores=dict(zip("ab", pair or (9, None), strict=True)))
             for reward, pair in zip(rewards, group, strict=True)
         ]
-        batch.append(GroupBufferEntry(0, 0, 0, responses, rewards=rewards))
-    Algorithm(GRPOConfig(loss=loss), [Reward("a", id), Reward("b", id, 2)]).set_advantages(batch)
-    return [group.advantages for group in batch]
+        batch.append(Group(0, 0, 0, tuple(responses)))
+    return [group.advantages for group in AdvantageEstimator(GRPOConfig(loss=loss).loss, {"a": 1, "b": 2})(batch)]
 
 
 @pytest.fixture
@@ -116,7 +114,7 @@ def test_mistakes_show_before_the_model_loads(section, key, code, message, writt
 )
 def test_wrong_settings(settings, message):
     with pytest.raises(UserError, match=message):
-        Algorithm(validate(GRPOConfig, settings), [Reward("accuracy", id)])
+        choose_filter(validate(GRPOConfig, settings).rollout, ["accuracy"])
 
 
 @pytest.mark.parametrize("budget", [1, 10_000])
@@ -128,21 +126,21 @@ def f(ratio, advantages, logprobs, ref_logprobs, mean_length):
 """
     model, reference = tiny.make_model(), tiny.make_model()
     reference.load_state_dict(model.state_dict())
-    learner = make_learner(model, {"type": written(code)}, tokens_per_micro_batch=budget)
+    learner = make_grpo(model, {"type": written(code)}, tokens_per_micro_batch=budget)
     with torch.no_grad():
         model.lm_head.weight.mul_(1.5)
     groups = make_groups(model)  # one is flat, and has only the KL term's gradient
     plain_loss(model, groups, "grpo", reference, 0.5).backward()
     expected = tiny.take_gradient(model)
-    assert tiny.relative_error(gradient_of_step(learner, groups), expected) < 1e-5
+    assert tiny.relative_error(gradient_of_step(learner, groups)[0], expected) < 1e-5
 
 
 def test_a_custom_loss_gets_the_entropys_gradient(written):
     models = tiny.make_model(), tiny.make_model()
     groups = make_groups(models[0], [[1, 1, 1]] * 4)
-    own = make_learner(models[0], {"type": written("def f(entropy): return -0.1 * entropy")})
-    expected = gradient_of_step(make_learner(models[1], {"entropy_coef": 0.1}), groups)
-    assert tiny.relative_error(gradient_of_step(own, groups), expected) < 1e-5
+    own = make_grpo(models[0], {"type": written("def f(entropy): return -0.1 * entropy")})
+    expected = gradient_of_step(make_grpo(models[1], {"entropy_coef": 0.1}), groups)[0]
+    assert tiny.relative_error(gradient_of_step(own, groups)[0], expected) < 1e-5
 
 
 def test_the_manuals_loss_trains_on_the_logged_advantages(written, tiny_model, tmp_path):

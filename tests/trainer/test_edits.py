@@ -44,7 +44,7 @@ def test_looking_for_edits_reads_no_weights_checksum_on_its_own(tiny_model, tmp_
     """On a GPU, each scalar that the host reads makes it wait."""
     reads = {}
     for precision in ("fp32", "bf16"):
-        layout = make_trainer(tiny_model, tmp_path / precision, precision=precision)._layout
+        layout = make_trainer(tiny_model, tmp_path / precision, precision=precision)._learner.sharding
         with profile() as trace:
             layout.update()
         reads[precision] = sum(event.name in ("aten::item", "aten::equal") for event in trace.events())

@@ -47,7 +47,7 @@ def test_auto_precision_follows_the_launcher_and_another_says_so(
     tiny_model, tmp_path, monkeypatch, capsys, launched, asked, dtype
 ):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", launched)
-    monkeypatch.setattr("grpo.trainer.assembly.best_precision", lambda _: "fp32")
+    monkeypatch.setattr("grpo.learner.launch.best_precision", lambda _: "fp32")
     trainer = make_trainer(tiny_model, tmp_path, precision=asked)
     assert trainer.model.model.layers[0].mlp.up_proj.weight.dtype == dtype
     assert ("mixed_precision = bf16 has no effect: precision is fp32" in capsys.readouterr().out) == (asked == "fp32")

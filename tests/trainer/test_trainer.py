@@ -17,7 +17,7 @@ from grpo import GRPOConfig, GRPOTrainer
 from grpo.runtime.config import read_yaml
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.run_folder import RunFolder
-from grpo.trainer.assembly import Given
+from grpo.trainer.plan import Given
 from grpo.trainer.trainer import CommandTrainer
 from tests import tiny
 from tests.runs import ROWS, assert_same_run, low_ids, make_trainer, metrics, read_lines, rollouts, train
@@ -149,7 +149,7 @@ def test_ctrl_c_saves_the_last_whole_step(tiny_model, tmp_path, moment):
     if moment == "backward":
         trainer.model.model.norm.weight.register_hook(press)
     elif moment == "update":
-        trainer._parts.learner.layout.optimizer.register_step_pre_hook(press)
+        trainer._learner.sharding.optimizer.register_step_pre_hook(press)
     else:
         trainer.model.model.norm.register_forward_hook(press)
     with pytest.raises(KeyboardInterrupt):

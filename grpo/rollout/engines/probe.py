@@ -1,4 +1,4 @@
-"""A version is checked, not trusted: a sampler's log-probs on a long prompt against the learner's."""
+"""A version is checked, not trusted: a replica's log-probs on a long prompt against the learner's."""
 
 import asyncio
 from concurrent.futures import Executor
@@ -10,7 +10,7 @@ from grpo.models.hardware import precision_of
 from grpo.models.loading import context_length
 from grpo.models.rope import rope_switch
 from grpo.models.weights import Weights
-from grpo.records import Response
+from grpo.records import Sample
 from grpo.rollout.engines.interface import Generation, Request, Sampling
 from grpo.rollout.engines.replica import Replica
 from grpo.runtime.errors import RunError
@@ -26,47 +26,50 @@ def probe_length(config: Any) -> int:
 
 
 class Probe:
-    """The prompt is the same every time, so that a prefix cache left from older weights would serve it."""
+    """Checks a replica's weights. The prompt never changes, so a prefix cache of older weights would show."""
 
     def __init__(self, weights: Weights, vocabulary: int, temperature: float, compute: Executor) -> None:
-        self._weights, self._temperature, self._compute = weights, temperature, compute
+        self._weights = weights
+        self._temperature = temperature
+        self._compute = compute
         model = weights.policy.text_config
         length = probe_length(model)
         new_tokens = min(_NEW_TOKENS, length // 2)
         prompt = np.random.default_rng(0).integers(min(vocabulary, model.vocab_size), size=length - new_tokens)
         self._request = Request(prompt.astype(np.int32), Sampling(new_tokens, temperature), seed=0)
 
-    async def check(self, sampler: Replica, likely_fault: str) -> float:
+    async def check(self, replica: Replica, likely_fault: str) -> float:
         """Returns the mean gap."""
-        sampler.load += 1  # so that a hang is noticed
+        replica.load += 1  # so that a hang is noticed
         try:
-            sampled = await sampler.generate(self._request)
+            sampled = await replica.generate(self._request)
         finally:
-            sampler.load -= 1
+            replica.load -= 1
         if sampled.finish_reason != "length":
-            raise sampler.lose("somebody else aborted our request")
+            raise replica.lose("somebody else aborted our request")
         gap = await asyncio.wrap_future(self._compute.submit(self._gap, sampled))
-        if not gap <= (tolerance := sampler.config.probe_tolerance or self._rounding(sampler)):
+        tolerance = replica.config.probe_tolerance or self._rounding(replica)
+        if not gap <= tolerance:
             raise RunError(
-                f"{sampler.name} is not running version {sampler.version} of the weights: its log-probs differ from "
+                f"{replica.name} is not running version {replica.version} of the weights: its log-probs differ from "
                 f"the learner's by {gap:.2g}, and rounding explains {tolerance:.2g}. {likely_fault}, or it may "
-                f"compute this model differently. If it is quantized, raise {sampler.config.key}.probe_tolerance."
+                f"compute this model differently. If it is quantized, raise {replica.config.key}.probe_tolerance."
             )
         return gap
 
     def _gap(self, sampled: Generation) -> float:
-        mask = np.ones(len(sampled.ids), np.bool_)
-        response = Response(
-            "", self._request.prompt_ids, sampled.ids, sampled.logprobs, sampled.versions, mask, "length"
-        )
-        return float(np.abs(self._weights.logprobs(response, self._temperature).numpy() - sampled.logprobs).mean())
+        prompt = self._request.prompt_ids
+        ids = np.concatenate([prompt, sampled.ids])
+        sample = Sample(ids, loss_mask=np.arange(len(ids)) >= len(prompt))
+        own = self._weights.logprobs(sample, self._temperature).numpy()
+        return float(np.abs(own - sampled.logprobs).mean())
 
-    def _rounding(self, sampler: Replica) -> float:
-        precisions = {precision_of(self._weights.policy.compute_dtype), sampler.facts.precision}
+    def _rounding(self, replica: Replica) -> float:
+        precisions = {precision_of(self._weights.policy.compute_dtype), replica.facts.precision}
         if "bf16" in precisions:
             rounding = 0.25
         elif "fp16" in precisions:
             rounding = 0.06
         else:
-            rounding = 0.02 if sampler.facts.is_on_gpu else 5e-4  # a GPU's attention kernels round to TF32
+            rounding = 0.02 if replica.facts.is_on_gpu else 5e-4  # a GPU's attention kernels round to TF32
         return rounding / min(self._temperature, 1)

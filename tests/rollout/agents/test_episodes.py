@@ -4,6 +4,7 @@ from itertools import groupby
 import numpy as np
 import pytest
 import torch
+from grpo.trainer.layout import Layout
 from transformers import AutoModelForCausalLM
 
 from grpo.cli import main
@@ -11,7 +12,6 @@ from grpo.envs import calculator
 from grpo.rollout.agents.template import Template
 from grpo.rollout.engines.local.batch import Batch
 from grpo.runtime.errors import RunError, UserError
-from grpo.trainer.layout import Layout
 from tests.envs.toys import Echo
 from tests.evaluation.commands import results, write_rows
 from tests.ranks.launching import launcher, make_project, run

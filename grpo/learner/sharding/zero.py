@@ -4,13 +4,13 @@ import copy
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import deepspeed
+import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
@@ -18,38 +18,42 @@ from deepspeed import utils as fragments
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
+from grpo.learner.config import LearnerSettings
+from grpo.learner.launch import Launch
+from grpo.learner.sharding.interface import Sharding, make_optimizer
+from grpo.models.packing import MicroBatch
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model
 from grpo.models.rounding import round_into
-from grpo.models.scores import TokenScores
+from grpo.models.scores import Scores
 from grpo.models.weights import Named, empty_copy, fill
-from grpo.records import Response
+from grpo.records import Sample
 from grpo.runtime.errors import UserError
-from grpo.runtime.ranks import Ranks
-from grpo.trainer.config import RunConfig
-from grpo.trainer.layout import Layout
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _NOT_QUANTIZED = "A quantised model cannot be trained under DeepSpeed. Use launch/ddp.yaml, or one process."
 
 
 def before_joining() -> None:
+    """Adjusts DeepSpeed before it makes the process group."""
     # Only inference uses this operator, which would take a compiler and two minutes to build.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # DeepSpeed's own calls, which would be reported at every step and which a user cannot change.
     warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* deprecated", FutureWarning)
 
 
-def configure(accelerator: Accelerator, config: RunConfig, precision: str) -> int:
+def configure(accelerator: Accelerator, config: LearnerSettings, precision: str) -> int:
     """Completes the launcher's DeepSpeed settings with the run's, and returns the stage."""
     plugin = accelerator.state.deepspeed_plugin
-    settings, stage = plugin.deepspeed_config, plugin.zero_stage
+    settings = plugin.deepspeed_config
+    stage = plugin.zero_stage
     as_launched = vars(plugin).setdefault("as_launched", copy.deepcopy(settings))  # a second trainer starts afresh
     settings.clear()
     settings.update(copy.deepcopy(as_launched))
     if stage not in (1, 2, 3):
         raise UserError(f"DeepSpeed's zero_stage is {stage}. Use 1, 2 or 3, or launch without DeepSpeed.")
-    if (asked := os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", str(stage))) != str(stage):
+    asked = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", str(stage))
+    if asked != str(stage):
         raise UserError(f"The launcher asks for ZeRO-{asked}, and Accelerate has ZeRO-{stage}.")
     is_bf16 = precision == "bf16"
     is_fp16 = precision == "fp16"
@@ -65,12 +69,14 @@ def configure(accelerator: Accelerator, config: RunConfig, precision: str) -> in
         "zero_optimization.offload_param.device": (("none",), "only the optimizer can be offloaded"),
     }
     for key, (values, reason) in allowed.items():
-        if (value := plugin.get_value(key)) not in (None, "auto", *values):
+        value = plugin.get_value(key)
+        if value not in (None, "auto", *values):
             raise UserError(f"The launcher's DeepSpeed settings have {key} = {value}, but {reason}. Leave it out.")
     settings.update(
         train_batch_size=accelerator.num_processes,
         train_micro_batch_size_per_gpu=1,
         gradient_accumulation_steps=1,
+        managed_gradient_accumulation=False,  # gradients add up until `step`, however many passes that takes
         gradient_clipping=limit,
         bf16={"enabled": is_bf16, "check_grad_overflow": True},
         fp16={"enabled": is_fp16, "loss_scale": 1},  # the learner sets the scale
@@ -78,6 +84,8 @@ def configure(accelerator: Accelerator, config: RunConfig, precision: str) -> in
         communication_data_type="fp32",
         zero_force_ds_cpu_optimizer=False,  # torch's fused Adam needs no compiler
     )
+    if stage == 1:  # its one reduction is then in `step`, with nothing to overlap
+        settings["zero_optimization"]["overlap_comm"] = False
     if is_fp16 and accelerator.device.type == "cpu":  # DeepSpeed asks for instructions that torch can do without
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     return stage
@@ -91,22 +99,30 @@ def _cast_for_deepspeed(policy: Policy) -> None:
             weight.data = weight.data.to(policy.compute_dtype)
 
 
-class Zero(Layout):
-    """Stages 1 and 2. The fp32 masters are sharded with Adam's state.
+class Zero(Sharding):
+    """ZeRO stages 1 and 2: every rank has the policy, and a shard of the fp32 masters and of Adam's state.
 
-    DeepSpeed rounds them to nearest after an update, so each rank then rounds its shard again, without bias.
+    DeepSpeed rounds the masters to nearest after an update, so each rank then rounds its shard again, without bias.
     """
 
-    def __init__(self, policy: Policy, config: RunConfig, accelerator: Accelerator, ranks: Ranks) -> None:
+    is_replicated = False
+    libraries = ("deepspeed",)
+
+    def __init__(self, policy: Policy, config: LearnerSettings, launch: Launch) -> None:
         if policy.quantized:  # by whoever loaded or saved it, which `check` cannot see
             raise UserError(_NOT_QUANTIZED)
+        accelerator = launch.accelerator
+        self._accelerator = accelerator
         self.zero_stage = accelerator.state.deepspeed_plugin.zero_stage
         self._is_half = policy.compute_dtype != torch.float32
         exact = {name: weight.detach() for name, weight in policy.named_parameters() if weight.requires_grad}
         if self._is_half:
             _cast_for_deepspeed(policy)
-        self._hollow = empty_copy(policy)
-        super().__init__(policy, config, accelerator, ranks)
+        self._empty = empty_copy(policy)
+        super().__init__(policy, config, launch)
+        self.optimizer = make_optimizer(self.trained, config.optim)
+        self._place()
+        self.module = accelerator.prepare(policy, self.optimizer)[0]
         # DeepSpeed makes a group of its own, with torch's default timeout.
         distributed_c10d._set_pg_timeout(timedelta(seconds=config.ddp_timeout), self.module.data_parallel_group)
         self._names = {id(weight): name for name, weight in policy.named_parameters()}
@@ -115,7 +131,7 @@ class Zero(Layout):
             self.optimizer.state[master] = {"step": master.new_zeros(()), **moments}
         if not self.is_sharded:
             self.module.optimizer._lazy_init_hp_params_optimizer_state()
-            self._shards = ranks.all_gather(self._own_shard())
+            self._shards = self._ranks.all_gather(self._own_shard())
         if self._is_half:  # DeepSpeed took its masters from the rounded weights
             for name in self.trained:
                 value = exact.pop(name).to(accelerator.device, torch.float32)
@@ -123,7 +139,7 @@ class Zero(Layout):
                 self._restore(name, value, {})
 
     @classmethod
-    def check(cls, config: RunConfig) -> None:
+    def check(cls, config: LearnerSettings) -> None:
         if config.loading.quantization != "none":
             raise UserError(_NOT_QUANTIZED)
         if config.optim.optimizer == "adamw_8bit":
@@ -136,15 +152,17 @@ class Zero(Layout):
         """An allowance for this rank's share of them, and for DeepSpeed's buckets."""
         return 3 * sum(weight.nbytes for weight in self.trained.values()) // 2
 
-    @contextmanager
-    def accumulating(self, is_last: bool) -> Iterator[None]:
+    def backward(self, loss: Tensor, scale: float = 1.0) -> None:
         if self.policy.compute_dtype == torch.float16:
-            self.module.optimizer.override_loss_scale(self.loss_scale)
-        self.module.set_gradient_accumulation_boundary(is_last)
-        yield
+            self.module.optimizer.override_loss_scale(scale)
+        self.module.backward(loss * self._ranks.count)  # DeepSpeed takes the mean over the ranks
 
-    def backward(self, loss: Tensor) -> None:
-        self.module.backward(loss)
+    def discard_gradient(self) -> None:
+        """DeepSpeed has no call for this, but it drops a gradient that is not finite."""
+        sample = Sample(np.zeros(2, np.int32), np.array([False, True]))
+        with self.policy.running():
+            self.backward(self.module(MicroBatch([], [sample])).logprobs.sum() * math.nan)
+        self.module.step()
 
     def update(self) -> float:
         self.module.step()
@@ -155,12 +173,12 @@ class Zero(Layout):
         return float(self.module.get_global_grad_norm())
 
     def empty_policy(self) -> Policy:
-        """From before DeepSpeed put its hooks on the model."""
-        self._hollow.fast = self.policy.fast
-        self._hollow.kernels = self.policy.kernels
-        for weight, own in zip(self._hollow.parameters(), self.policy.parameters(), strict=True):
+        """A copy without weights, made before DeepSpeed put its hooks on the model."""
+        self._empty.fast = self.policy.fast
+        self._empty.kernels = self.policy.kernels
+        for weight, own in zip(self._empty.parameters(), self.policy.parameters(), strict=True):
             weight.data = weight.data.to(own.dtype)
-        return copy.deepcopy(self._hollow)
+        return copy.deepcopy(self._empty)
 
     def saved(self, name: str) -> tuple[Any, dict[str, Any]]:
         read = partial(self._ranks.call, self._read, name)
@@ -168,17 +186,12 @@ class Zero(Layout):
         return partial(read, None), {"step": step, **{key: partial(read, key) for key in _MOMENTS}}
 
     def model_to_save(self) -> Any:
-        """On the host. An adapter's frozen base stays hollow, but for the embeddings, which PEFT may save with it."""
-        host, whole, model = torch.device("cpu"), self.empty_policy(), self.policy.language_model
+        """A copy on the host. An adapter's base stays empty, but for the embeddings, which PEFT may save with it."""
+        model = self.policy.language_model
         saved = [model] if model is self.policy.model else [model.get_input_embeddings(), model.get_output_embeddings()]
         needed = {id(weight) for module in saved for weight in module.parameters()}
         frozen = {name: weight for name, weight in self.frozen.items() if id(weight) in needed}
-        return fill(whole, self.pieces(frozen | self.trained), host).model
-
-    def _prepare(self, config: RunConfig) -> tuple[torch.optim.Optimizer, Any]:
-        optimizer = self._adamw(self.trained, config.optim)
-        self._place()
-        return optimizer, self._accelerator.prepare(self.policy, optimizer)[0]
+        return fill(self.empty_policy(), self.pieces(frozen | self.trained), torch.device("cpu")).model
 
     def _place(self) -> None:
         self.policy.to(self._accelerator.device)
@@ -217,8 +230,9 @@ class Zero(Layout):
 
     def _restore(self, name: str, value: Tensor, moments: Named) -> None:
         self._write(name, value, {key: moments[key] for key in _MOMENTS if moments})
-        for state in self.optimizer.state.values() if moments else []:
-            state["step"].copy_(moments["step"])
+        if moments:
+            for state in self.optimizer.state.values():
+                state["step"].copy_(moments["step"])
 
     def _write(self, name: str, value: Tensor, moments: Named) -> None:
         weight = self.trained[name]
@@ -229,7 +243,7 @@ class Zero(Layout):
 
 
 class Zero3(Zero):
-    """A rank holds a slice of each weight, in `ds_tensor`, and every forward pass needs all the ranks."""
+    """ZeRO stage 3: a rank holds a slice of each weight, in `ds_tensor`, and every forward pass needs all the ranks."""
 
     is_sharded = True
 
@@ -237,8 +251,8 @@ class Zero3(Zero):
         names = {key: self._names[id(weight)] for key, weight in weights.items() if id(weight) in self._names}
         return {**super().gather(weights), **self._ranks.call(self._gather, names)}
 
-    def logprobs(self, response: Response, temperature: float) -> Tensor:
-        return self._ranks.call(self._logprobs, response, temperature)
+    def logprobs(self, sample: Sample, temperature: float) -> Tensor:
+        return self._ranks.call(self._logprobs, sample, temperature)
 
     def are_finite(self) -> bool:
         return self._ranks.call(self._are_finite)
@@ -246,10 +260,10 @@ class Zero3(Zero):
     def keep_reference(self) -> None:
         self._reference = {name: part.clone() for name, part in self._slices().items()}
 
-    def reference_scores(self, *arguments: Any) -> TokenScores:
+    def reference_scores(self, batch: MicroBatch, **options: Any) -> Scores:
         self._swap_reference()
         try:
-            return self.policy(*arguments)
+            return self.policy(batch, **options)
         finally:
             self._swap_reference()
 
@@ -275,7 +289,9 @@ class Zero3(Zero):
     def _swap_reference(self) -> None:
         self.module.optimizer.empty_partition_cache()  # small weights stay gathered between passes
         for name, part in self._slices().items():
-            part.data, self._reference[name] = self._reference[name], part.data
+            own = part.data
+            part.data = self._reference[name]
+            self._reference[name] = own
 
     def _gather(self, names: dict[str, str]) -> Named:
         self.module.optimizer.empty_partition_cache()  # a pass with no backward half leaves prefetches in flight
@@ -283,8 +299,8 @@ class Zero3(Zero):
         with deepspeed.zero.GatheredParameters(list(weights.values())):
             return {key: weight.detach().clone() for key, weight in weights.items()}
 
-    def _logprobs(self, response: Response, temperature: float) -> Tensor:
-        return super().logprobs(response, temperature)
+    def _logprobs(self, sample: Sample, temperature: float) -> Tensor:
+        return super().logprobs(sample, temperature)
 
     def _are_finite(self) -> bool:
         return all(self._ranks.all_gather(all(master.sum().isfinite() for master in self._flat_masters())))

@@ -7,46 +7,31 @@ import shutil
 
 import pytest
 import torch
-from accelerate import Accelerator
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from grpo import GRPOConfig
 from grpo.cli import main
+from grpo.learner.loss_scale import LossScale
 from grpo.models.checkpoints import StoredPolicy
 from grpo.models.export import Export
 from grpo.models.hardware import DTYPES, best_precision
-from grpo.models.policy import Policy
 from grpo.models.precision import cast_model
 from grpo.models.rounding import rounded
 from grpo.rollout.engines.vllm.delivery import AdapterDelivery, FileDelivery
 from grpo.rollout.remote.local import TrainedDelivery
-from grpo.runtime.ranks import Ranks
 from grpo.runtime.run_folder import RunFolder
-from grpo.trainer.batches import mini_batch
-from grpo.trainer.layout import Layout
-from grpo.trainer.learner import Learner
-from grpo.trainer.loss_scale import LossScale
 from tests import tiny
+from tests.algorithms.test_grpo import make_groups, make_grpo, plain_loss, with_advantages_times
 from tests.runs import assert_same_run, metrics, train
-from tests.trainer.test_learner import make_groups, plain_loss
 
 halves = pytest.mark.parametrize("precision", ["bf16", "fp16"])
 
 
 @pytest.fixture
-def make_learner(device):
-    accelerator = Accelerator(mixed_precision="no")
-    if accelerator.device.type != device:
+def grpo_in(device):
+    if device == "cpu" and torch.cuda.is_available():
         pytest.skip("a learner takes the GPU where there is one")
-
-    def make(model, precision, **optim):
-        config = GRPOConfig(optim={"learning_rate": 1e-3, **optim}, rollout={"max_completion_length": 64})
-        layout = Layout(Policy(model, precision), config, accelerator, Ranks())
-        layout.policy.fast = True
-        return Learner(layout, config, Ranks())
-
-    return make
+    return lambda model, precision, **optim: make_grpo(model, precision=precision, **optim)
 
 
 def vector(tensors):
@@ -67,70 +52,70 @@ def assert_same_bits(found, expected):
 
 
 @halves
-def test_the_policys_mean_follows_updates_of_a_millionth(make_learner, precision):
+def test_the_policys_mean_follows_updates_of_a_millionth(grpo_in, precision):
     """Under a constant gradient Adam moves each weight by the learning rate. To nearest, none would move at all."""
     model = tiny.make_model(hidden_size=256, intermediate_size=1024)
     for weight in model.parameters():
         weight.data.fill_(5 / 256)
-    layout = make_learner(model, precision, learning_rate=1e-6, weight_decay=0, max_grad_norm=0).layout
-    for group in layout.optimizer.param_groups:
+    sharding = grpo_in(model, precision, learning_rate=1e-6, weight_decay=0, max_grad_norm=0).learner.sharding
+    for group in sharding.optimizer.param_groups:
         group["lr"] = 1e-6
     for updates in range(1, 6):
-        layout.backward(sum(weight.float().sum() for weight in model.parameters()))
-        layout.update()
+        sharding.backward(sum(weight.float().sum() for weight in model.parameters()))
+        sharding.update()
         assert {weight.dtype for weight in model.parameters()} == {DTYPES[precision]}
         assert 5 / 256 - vector(model.parameters()).mean().item() == pytest.approx(updates * 1e-6, rel=0.04)
 
 
 @halves
-def test_micro_batches_add_up_in_fp32(make_learner, precision):
+def test_micro_batches_add_up_in_fp32(grpo_in, precision):
     """In either half precision, 4096 + 1 is 4096."""
     model = tiny.make_model()
-    layout = make_learner(model, precision).layout
+    sharding = grpo_in(model, precision).learner.sharding
     for gradient in (4096, 1, 1, 1):
-        layout.backward(gradient * model.model.norm.weight[0].float())
-    assert layout.update() == 4099
+        sharding.backward(gradient * model.model.norm.weight[0].float())
+    assert sharding.update() == 4099
 
 
-def test_an_overflow_is_repeated_at_a_lower_scale(make_learner):
+def test_an_overflow_is_repeated_at_a_lower_scale(grpo_in):
     model = tiny.make_model()
     groups = make_groups(model)
-    for group in groups:
-        group.advantages[:] = [advantage and 1000 * advantage for advantage in group.advantages]
+    groups = with_advantages_times(groups, 1000)
     plain_loss(model, groups).backward()
     expected = tiny.take_gradient(model)
-    learner = make_learner(model, "fp16", max_grad_norm=0)
-    figures = learner.step(groups, 0)
+    grpo = grpo_in(model, "fp16", max_grad_norm=0)
+    figures = grpo.learn(groups, 0)
     assert figures["skipped_updates"] == 0
     assert figures["loss_scale"] * expected.abs().max() < 2**16  # fp16 ends there
-    moments = learner.state_dict()["optimizer"].values()
+    moments = grpo.learner.state_dict()["optimizer"].values()
     assert tiny.relative_error(vector(one["exp_avg"] for one in moments), 0.1 * expected) < 0.02
     assert {one["step"].item() for one in moments} == {1}
 
 
-def test_the_loss_scale_keeps_a_gradient_that_fp16_would_lose(make_learner):
+def test_the_loss_scale_keeps_a_gradient_that_fp16_would_lose(grpo_in):
     model = tiny.make_model()
     groups = make_groups(model)
-    for group in groups:
-        group.advantages[:] = [advantage and 1e-6 * advantage for advantage in group.advantages]
+    groups = with_advantages_times(groups, 1e-6)
     plain_loss(model, groups).backward()
     expected = tiny.take_gradient(model)
-    learner = make_learner(model, "fp16")
-    batch = mini_batch(groups, 64, skip_flat=True)
-    learner.accumulate_gradient(batch, batch.pieces(1000))
+    grpo = grpo_in(model, "fp16")
+    batch = grpo.mini_batch(groups)
+    grpo.learner._loss_scale = LossScale(1)
+    grpo.learner.forward_backward(batch.samples, grpo._loss(batch))
+    grpo.learner._loss_scale = LossScale()
     assert tiny.relative_error(tiny.take_gradient(model).cpu(), expected) > 0.5
-    learner.step(groups, 0)
-    moments = learner.state_dict()["optimizer"].values()
+    grpo.learn(groups, 0)
+    moments = grpo.learner.state_dict()["optimizer"].values()
     assert tiny.relative_error(vector(one["exp_avg"] for one in moments), 0.1 * expected) < 0.02
 
 
-def test_a_gradient_that_no_scale_makes_finite_is_skipped_once(make_learner):
+def test_a_gradient_that_no_scale_makes_finite_is_skipped_once(grpo_in):
     model = tiny.make_model()
     groups = make_groups(model)
-    learner = make_learner(model, "fp16")
+    grpo = grpo_in(model, "fp16")
     before = copy.deepcopy(model.state_dict())
     model.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
-    figures = learner.step(groups, 0)
+    figures = grpo.learn(groups, 0)
     assert (figures["skipped_updates"], figures["loss_scale"]) == (1, 2**16)
     assert_same_bits(model.state_dict(), before)
 
@@ -166,34 +151,36 @@ def test_a_cast_model_has_the_dtypes_that_transformers_loads(kind, precision, tm
 def test_there_is_one_policy(tiny_model, tmp_path, precision, rank):
     run = tmp_path / "run"
     trainer = train(tiny_model, run, precision=precision, lora={"rank": rank})
-    layout = trainer._layout
+    sharding = trainer._learner.sharding
     masters = RunFolder(run).checkpoints.load(2)["learner"]["weights"]
     assert {master.dtype for master in masters.values()} == {torch.float32}
     policy = {name: rounded(master, DTYPES[precision], name) for name, master in masters.items()}
-    assert_same_bits(layout.trained, policy)
+    assert_same_bits(sharding.trained, policy)
 
     final = read_weights(run / "final")
     assert {weight.dtype for weight in final.values()} == {DTYPES[precision]}
     assert rank or AutoConfig.from_pretrained(run / "final").dtype == DTYPES[precision]
     assert_same_bits(export(run, tmp_path / "out", "--merge", str(not rank)), final)
     for stored in (run, run / "final"):
-        assert_same_bits(StoredPolicy(str(stored)).load(precision).state_dict(), layout.policy.state_dict())
+        assert_same_bits(StoredPolicy(str(stored)).load(precision).state_dict(), sharding.policy.state_dict())
         in_fp32 = StoredPolicy(str(stored)).load("fp32").state_dict()
         assert_same_bits({name: in_fp32[name] for name in policy}, {name: one.float() for name, one in policy.items()})
 
     (tmp_path / "vllm").mkdir()
-    to_vllm = AdapterDelivery(layout, tmp_path / "vllm") if rank else FileDelivery(Export(layout), tmp_path / "vllm")
+    to_vllm = (
+        AdapterDelivery(sharding, tmp_path / "vllm") if rank else FileDelivery(Export(sharding), tmp_path / "vllm")
+    )
     to_vllm.stage("grpo-2")
     assert_same_bits(read_weights(tmp_path / "vllm/grpo-2"), final)
     (tmp_path / "ray").mkdir()
-    TrainedDelivery(layout, tmp_path / "ray").stage("grpo-2")
+    TrainedDelivery(sharding, tmp_path / "ray").stage("grpo-2")
     assert_same_bits(read_weights(tmp_path / "ray/grpo-2"), policy)
 
 
 @halves
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_resume_is_bit_for_bit(tiny_model, tmp_path, precision, rank, monkeypatch):
-    monkeypatch.setattr("grpo.trainer.loss_scale._GROWTH_INTERVAL", 2)
+    monkeypatch.setattr("grpo.learner.loss_scale._GROWTH_INTERVAL", 2)
     settings = {"precision": precision, "lora": {"rank": rank}, "loss": {"beta": 0.1}}
     train(tiny_model, tmp_path / "whole", max_steps=4, **settings)
     train(tiny_model, tmp_path / "parts", max_steps=3, **settings)

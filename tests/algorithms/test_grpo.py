@@ -1,3 +1,5 @@
+"""GRPO on the learner, against the papers' objectives in plain transformers."""
+
 import copy
 import math
 from dataclasses import replace
@@ -5,42 +7,72 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from accelerate import Accelerator
 
-from grpo import GRPOConfig
-from grpo.buffer import GroupAwareReplayBuffer
+from grpo import GRPOConfig, Learner
+from grpo.algorithms.advantages import AdvantageEstimator
+from grpo.algorithms.config import LossConfig
+from grpo.algorithms.custom_loss import custom_loss
+from grpo.algorithms.grpo import GRPO
+from grpo.learner.sharding.replicated import Replicated
+from grpo.records import Group
 from grpo.runtime.errors import RunError
-from grpo.runtime.ranks import Ranks
-from grpo.trainer.batches import mini_batch
-from grpo.trainer.layout import Layout
-from grpo.trainer.learner import Learner
 from tests import tiny
-from tests.tiny import make_model, make_policy, make_response, plain_logprobs, random_ids, relative_error
+from tests.tiny import make_model, make_trajectory, plain_logprobs, random_ids, relative_error
 
 REWARDS = [[1, 0, 0], [0.35, 0.35, 0.35], [2, None, -1], [0, 3, 1]]
 LENGTHS = [[1, 60, 3], [9, 2, 30], [17, 40, 1], [5, 5, 22]]
 
 
+def as_groups(trajectories):
+    """A group of each list, with the default advantages."""
+    groups = [Group(number, number, 0, tuple(own)) for number, own in enumerate(trajectories)]
+    return AdvantageEstimator(LossConfig(), {})(groups)
+
+
 def make_groups(model, rewards=REWARDS):
-    buffer, generator = GroupAwareReplayBuffer(3), np.random.default_rng(0)
+    generator = np.random.default_rng(0)
     lead = random_ids(generator, 10)
+    groups = []
     for number, (scores, lengths) in enumerate(zip(rewards, LENGTHS, strict=True)):
         prompt = np.concatenate([lead, random_ids(generator, 3 + number)])
+        groups.append([])
         for reward, length in zip(scores, lengths, strict=True):
             ids = random_ids(generator, length)
-            response = make_response(prompt, ids, logprobs=plain_logprobs(model, prompt, ids).detach().cpu())
-            buffer.add_response(number, response, response.logprobs, reward, 0)
-    return buffer.sample_batch(len(rewards))
+            logprobs = plain_logprobs(model, prompt, ids).detach().cpu()
+            groups[-1].append(make_trajectory(prompt, ids, logprobs=logprobs, reward=reward))
+    return as_groups(groups)
 
 
-def make_learner(model, loss=None, **optim):
-    config = GRPOConfig(loss=loss, optim={"learning_rate": 1e-3, **optim}, rollout={"max_completion_length": 64})
-    return Learner(Layout(make_policy(model), config, Accelerator(mixed_precision="no"), Ranks()), config, Ranks())
+def changed(groups, change):
+    """The groups, with `change` applied to each trajectory."""
+    return [replace(group, trajectories=tuple(map(change, group.trajectories))) for group in groups]
+
+
+def with_advantages_times(groups, factor):
+    return changed(groups, lambda one: replace(one, advantage=one.advantage and factor * one.advantage))
+
+
+def make_grpo(model, loss=None, precision="fp32", rollout=None, is_truncated=False, **optim):
+    config = GRPOConfig(
+        loss=loss,
+        precision=precision,
+        optim={"learning_rate": 1e-3, **optim},
+        rollout={"max_completion_length": 64, **(rollout or {})},
+    )
+    learner = Learner(model, config, tokenizer=tiny.make_tokenizer(), max_length=200)
+    return GRPO(learner, config.loss, custom_loss(config.loss), is_truncated)
+
+
+def gradient_of_step(grpo, groups):
+    """Also returns the step's metrics."""
+    found = []
+    metrics = grpo.learn(groups, 0, before_update=lambda: found.append(tiny.take_gradient(grpo.learner.model)))
+    return found[0], metrics
 
 
 def plain_loss(model, groups, kind="dapo", reference=None, beta=0.0):
     """The papers' objectives, one unpadded response at a time. The sampler's log-probs are the old ones."""
-    pairs = [pair for group in groups for pair in zip(group.responses, group.advantages, strict=True)]
+    pairs = [(one.sequences[0], one.advantage) for group in groups for one in group.trajectories]
     terms = []
     for response, advantage in (pair for pair in pairs if pair[1] is not None):
         logprobs = plain_logprobs(model, response.prompt_ids, response.ids)
@@ -62,14 +94,15 @@ def plain_loss(model, groups, kind="dapo", reference=None, beta=0.0):
 @pytest.mark.parametrize("architecture", ["mistral", "lfm2"])
 def test_the_gradient_depends_on_the_batch_alone(kind, architecture):
     model = make_model(architecture)
-    groups, learner = make_groups(model), make_learner(model, {"type": kind})
+    groups, grpo = make_groups(model), make_grpo(model, {"type": kind}, learning_rate=0)
     loss = plain_loss(model, groups, kind)
     loss.backward()
     expected = tiny.take_gradient(model)
     for budget, skip_flat in ((1, True), (40, False), (90, True), (10_000, True)):
-        batch = mini_batch(groups, 64, skip_flat)
-        figures = learner.accumulate_gradient(batch, batch.pieces(budget))
-        assert relative_error(tiny.take_gradient(model), expected) < 1e-5
+        grpo.learner.config.optim.tokens_per_micro_batch = budget
+        grpo._skips_flat = skip_flat
+        gradient, figures = gradient_of_step(grpo, groups)
+        assert relative_error(gradient, expected) < 1e-5
         assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
 
 
@@ -78,14 +111,12 @@ def test_passes_with_and_without_a_gradient_give_the_same_bits(precision):
     """Or the first step's KL would be noise. The model is wide enough for oneDNN, and has biases."""
     model = make_model("qwen2", hidden_size=128, intermediate_size=128)
     groups = make_groups(model)
-    config = GRPOConfig(loss={"beta": 0.1}, optim={"learning_rate": 1e-3})
-    layout = Layout(make_policy(model, precision), config, Accelerator(mixed_precision="no"), Ranks())
-    assert Learner(layout, config, Ranks()).step(groups, 0)["kl"] == 0
+    assert make_grpo(model, {"beta": 0.1}, precision).learn(groups, 0)["kl"] == 0
 
 
 def test_flat_groups_get_no_pass_but_stay_in_the_normaliser():
-    batch = mini_batch(make_groups(make_model()), 64, skip_flat=True)
-    assert sorted(len(response.ids) for response in batch.skipped) == [2, 9, 30]
+    batch = make_grpo(make_model()).mini_batch(make_groups(make_model()))
+    assert sorted(len(response.ids) for response in batch.left_out) == [2, 9, 30]
     assert (batch.totals.responses, batch.totals.tokens) == (11, sum(map(sum, LENGTHS)) - 40)
 
 
@@ -104,7 +135,7 @@ def test_steps_equal_a_plain_training_loop(loss, iterations, mini_batches):
     # A large epsilon keeps Adam from magnifying rounding.
     adam = {"learning_rate": 0.3, "adam_epsilon": 1.0, "weight_decay": 0.01, "max_grad_norm": 0.5}
     model = make_model()
-    learner = make_learner(model, loss, num_iterations=iterations, num_mini_batches=mini_batches, **adam)
+    grpo = make_grpo(model, loss, num_iterations=iterations, num_mini_batches=mini_batches, **adam)
     plain, start = copy.deepcopy(model), copy.deepcopy(model)
     decays = [{"params": [weight], "weight_decay": 0.01 * (weight.ndim > 1)} for weight in plain.parameters()]
     optimizer = torch.optim.AdamW(decays, lr=0.3, eps=1.0)
@@ -115,7 +146,7 @@ def test_steps_equal_a_plain_training_loop(loss, iterations, mini_batches):
             norms.append(torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5).item())
             optimizer.step()
             optimizer.zero_grad()
-        figures = learner.step(groups, version)
+        figures = grpo.learn(groups, version)
         assert figures["grad_norm"] == pytest.approx(np.mean(norms), rel=1e-3)
         ours, theirs, origin = (torch.nn.utils.parameters_to_vector(one.parameters()) for one in (model, plain, start))
         assert relative_error(ours - origin, theirs - origin) < 1e-3
@@ -133,19 +164,19 @@ def test_steps_equal_a_plain_training_loop(loss, iterations, mini_batches):
 )
 def test_schedules_warm_up(schedule, factors):
     model = make_model()
-    groups, learner = make_groups(model), make_learner(model, lr_scheduler_type=schedule, warmup_steps=2)
+    groups, grpo = make_groups(model), make_grpo(model, lr_scheduler_type=schedule, warmup_steps=2)
     rates = []
     for version in (0, 1, 2, 27, 51):
         before = model.lm_head.weight.clone()
-        rates.append(learner.step(groups, version)["learning_rate"])
+        rates.append(grpo.learn(groups, version)["learning_rate"])
         assert model.lm_head.weight.equal(before) == (version == 0)
     assert rates == pytest.approx([1e-3 * factor for factor in factors])
 
 
 def test_an_entropy_bonus_trains_flat_groups_towards_more_entropy():
     model = make_model()
-    groups, learner = make_groups(model, [[1, 1, 1]] * 4), make_learner(model, {"entropy_coef": 0.1})
-    first, second = (learner.step(groups, version) for version in (0, 1))
+    groups, grpo = make_groups(model, [[1, 1, 1]] * 4), make_grpo(model, {"entropy_coef": 0.1})
+    first, second = (grpo.learn(groups, version) for version in (0, 1))
     assert first["loss"] == pytest.approx(-0.1 * first["entropy"])
     assert second["entropy"] > first["entropy"]
 
@@ -153,54 +184,50 @@ def test_an_entropy_bonus_trains_flat_groups_towards_more_entropy():
 @pytest.mark.parametrize("fault", ["sampler", "gradient"])
 def test_a_nan_never_reaches_the_weights(fault):
     model = make_model()
-    groups, learner, before = make_groups(model), make_learner(model), copy.deepcopy(model.state_dict())
+    groups, grpo, before = make_groups(model), make_grpo(model), copy.deepcopy(model.state_dict())
     if fault == "sampler":
-        groups[0].responses[1].logprobs[7] = math.nan
+        groups[0].trajectories[1].sequences[0].logprobs[7] = math.nan
     else:
         model.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
-    assert learner.step(groups, 0)["skipped_updates"] == 1
+    assert grpo.learn(groups, 0)["skipped_updates"] == 1
     assert all(weight.equal(before[name]) for name, weight in model.state_dict().items())
-    assert not learner.layout.optimizer.state
-
-
-def gradient_of_step(learner, groups):
-    found = []
-    learner.step(groups, 0, before_update=lambda: found.append(tiny.take_gradient(learner.policy.model)))
-    return found[0]
+    assert not grpo.learner.sharding.optimizer.state
 
 
 @pytest.mark.parametrize(("kind", "share"), [("dapo", 1), ("grpo", 10 / 11), ("dr_grpo", 10 / 11)])
 def test_a_masked_response_counts_as_one_of_no_tokens(kind, share):
     model = make_model()
-    groups, without = make_groups(model), make_groups(model)
-    for group in groups:
-        group.responses = [one if len(one.ids) == 60 else replace(one, finish_reason="stop") for one in group.responses]
-    without[0].advantages[1] = None
+    groups = changed(
+        make_groups(model), lambda one: one if one.sampled_tokens == 60 else replace(one, finish_reason="stop")
+    )
+    without = changed(groups, lambda one: replace(one, advantage=None) if one.sampled_tokens == 60 else one)
     (share * plain_loss(model, without, kind)).backward()
     expected = tiny.take_gradient(model)
-    learner = make_learner(model, {"type": kind, "mask_truncated_completions": True})
-    assert relative_error(gradient_of_step(learner, groups), expected) < 1e-5
+    grpo = make_grpo(model, {"type": kind, "mask_truncated_completions": True})
+    assert relative_error(gradient_of_step(grpo, groups)[0], expected) < 1e-5
 
 
 def test_a_step_with_every_response_masked_has_a_zero_gradient():
     model = make_model()
-    learner = make_learner(model, {"mask_truncated_completions": True, "beta": 0.1})
-    figures = learner.step(make_groups(model), 0)
+    grpo = make_grpo(model, {"mask_truncated_completions": True, "beta": 0.1})
+    figures = grpo.learn(make_groups(model), 0)
     assert (figures["loss"], figures["grad_norm"], figures["skipped_updates"]) == (0, 0, 0)
 
 
-def run_out_of_memory(learner, error, most_tokens, from_pass=0):
+def run_out_of_memory(grpo, error, most_tokens, from_pass=0):
     """Fails large passes after their backward pass, which leaves a gradient behind. Returns the failures' sizes."""
-    sizes, failures, backward = [], [], learner.layout.backward
-    learner.policy.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0].tree.ids)))
+    sizes, failures, backward = [], [], grpo.learner.sharding.backward
+    grpo.learner.sharding.policy.register_forward_pre_hook(
+        lambda _, arguments: sizes.append(len(arguments[0].tree.ids))
+    )
 
-    def failing(loss):
-        backward(loss)
+    def failing(loss, scale):
+        backward(loss, scale)
         if sizes[-1] > most_tokens and len(sizes) > from_pass:
             failures.append(sizes[-1])
             raise error
 
-    learner.layout.backward = failing
+    grpo.learner.sharding.backward = failing
     return failures
 
 
@@ -216,28 +243,28 @@ def test_running_out_of_memory_changes_only_the_budget(error, from_pass):
     optim = {"learning_rate": 0.3, "adam_epsilon": 1.0, "num_iterations": 2, "num_mini_batches": 2}
     start = make_model()
     models = [copy.deepcopy(start), copy.deepcopy(start)]
-    short, roomy = (make_learner(one, {"beta": 0.5}, tokens_per_micro_batch=1000, **optim) for one in models)
+    short, roomy = (make_grpo(one, {"beta": 0.5}, tokens_per_micro_batch=1000, **optim) for one in models)
     failures, groups = run_out_of_memory(short, error, 75, from_pass), make_groups(start)
     for version in (0, 1):
-        assert short.step(groups, version) == pytest.approx(roomy.step(groups, version), rel=1e-3, abs=1e-5)
+        assert short.learn(groups, version) == pytest.approx(roomy.learn(groups, version), rel=1e-3, abs=1e-5)
         assert len(failures) == 1
     ours, theirs, origin = (torch.nn.utils.parameters_to_vector(one.parameters()) for one in (*models, start))
     assert relative_error(ours - origin, theirs - origin) < 1e-4
 
 
 @pytest.mark.parametrize(
-    ("error", "zero_stage", "raised", "message"),
+    ("error", "is_replicated", "raised", "message"),
     [
-        (torch.OutOfMemoryError(), 0, RunError, "with one response in it.*activation_checkpointing"),
-        (torch.OutOfMemoryError(), 2, RunError, r"Resume with optim.tokens_per_micro_batch \d+"),
-        (RuntimeError("another fault"), 0, RuntimeError, "^another fault$"),
+        (torch.OutOfMemoryError(), True, RunError, "with one response in it.*activation_checkpointing"),
+        (torch.OutOfMemoryError(), False, RunError, r"Resume with optim.tokens_per_micro_batch \d+"),
+        (RuntimeError("another fault"), True, RuntimeError, "^another fault$"),
     ],
 )
-def test_a_pass_that_cannot_be_repeated_stops_the_run(error, zero_stage, raised, message, monkeypatch):
-    monkeypatch.setattr(Layout, "zero_stage", zero_stage)
+def test_a_pass_that_cannot_be_repeated_stops_the_run(error, is_replicated, raised, message, monkeypatch):
+    monkeypatch.setattr(Replicated, "is_replicated", is_replicated)
     model = make_model()
-    learner = make_learner(model)
-    run_out_of_memory(learner, error, 50)
+    grpo = make_grpo(model)
+    run_out_of_memory(grpo, error, 50)
     with pytest.raises(raised, match=message):
-        learner.step(make_groups(model), 0)
-    assert not learner.layout.optimizer.state
+        grpo.learn(make_groups(model), 0)
+    assert not grpo.learner.sharding.optimizer.state

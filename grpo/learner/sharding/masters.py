@@ -12,8 +12,9 @@ from grpo.models.weights import Named
 
 
 class Masters:
-    """In fp32 they are the policy's own weights. In bf16 or fp16, where a small update would vanish, they are copies.
+    """The fp32 form of each trained weight.
 
+    In fp32 they are the policy's own weights. In bf16 or fp16, where a small update would vanish, they are copies.
     Between updates, each trained weight of the policy is its master rounded without bias, unless the user edits it.
     """
 

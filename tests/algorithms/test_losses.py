@@ -45,7 +45,8 @@ def evaluate(ratios=RATIOS, old_over_sampler=(1,) * 5, reference=None, **setting
         response=torch.tensor([0, 0, 1, 1, 1]),
         length=torch.tensor([2, 2, 3, 3, 3]),
     )
-    loss, figures = policy_loss(tokens, TOTALS, LossConfig(**{"epsilon_high": 0.28, **settings}))
+    losses, figures = policy_loss(tokens, TOTALS, LossConfig(**{"epsilon_high": 0.28, **settings}))
+    loss = losses.sum()
     loss.backward()
     return loss.item(), logprobs.grad.tolist(), figures
 

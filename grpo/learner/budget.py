@@ -1,0 +1,76 @@
+"""How many tokens go through the model at once."""
+
+import sys
+from collections.abc import Sequence
+
+from grpo.learner.config import OptimConfig
+from grpo.learner.sharding.interface import Sharding
+from grpo.models.hardware import working_memory
+from grpo.models.packing import MicroBatch
+from grpo.records import Sample
+from grpo.runtime.console import warn
+from grpo.runtime.errors import RunError
+
+_MAX_AUTO_TOKENS = 16384
+_CPU_ACTIVATION_BYTES = 5 * 2**28
+_REMEDIES = (
+    "set optim.activation_checkpointing, train an adapter (lora.rank), or lower rollout.max_completion_length or "
+    "data.max_prompt_length"
+)
+
+
+class TokenBudget:
+    """The most tokens in a micro-batch: `optim.tokens_per_micro_batch`, or what fits, lowered if memory runs out.
+
+    It is not saved, since a resume may have more memory or other settings.
+    """
+
+    def __init__(self, sharding: Sharding, optim: OptimConfig, bytes_per_token: int, can_repeat: bool) -> None:
+        """`can_repeat` says whether a pass that ran out of memory can be tried again."""
+        self._sharding = sharding
+        self._optim = optim
+        self._bytes_per_token = bytes_per_token
+        self._can_repeat = can_repeat
+        self._ceiling = sys.maxsize
+        self._fitting: int | None = None
+
+    def tokens(self, samples: Sequence[Sample]) -> int:
+        if not self._sharding.policy.fast:
+            return 0  # the plain path takes one sample at a time
+        asked = self._optim.tokens_per_micro_batch
+        return min(self._auto(samples) if asked == "auto" else asked, self._ceiling)
+
+    def measure_again(self) -> None:
+        """Free memory is measured once for each update, so that its passes are packed, and round, alike."""
+        self._fitting = None
+
+    def lower(self, batches: Sequence[MicroBatch], cause: str) -> None:
+        """Halves the budget after one of `batches` ran out of memory, or raises where that would not help."""
+        sizes = [len(batch.tree.ids) for batch in batches if len(batch.samples) > 1]
+        if not sizes:
+            raise RunError(f"A training pass ran out of memory with one response in it. To fit, {_REMEDIES}. {cause}")
+        half = max(sizes) // 2
+        if not self._can_repeat:
+            raise RunError(
+                f"A training pass of up to {max(sizes)} tokens ran out of memory, and with several ranks or ZeRO it "
+                f"cannot be repeated. Resume with optim.tokens_per_micro_batch {half or 1}, or {_REMEDIES}. {cause}"
+            )
+        self._ceiling = half
+        warn(
+            f"A training pass ran out of memory, and is repeated in smaller pieces with the same gradient. "
+            f"From now on optim.tokens_per_micro_batch is at most {half}."
+        )
+
+    def _auto(self, samples: Sequence[Sample]) -> int:
+        sharding = self._sharding
+        device = sharding.policy.device
+        if self._fitting is None:
+            head = 3 * sharding.policy.head_chunk_bytes  # a chunk's logits, their gradient, and the head's own
+            to_come = sharding.gradient_bytes + sharding.optimizer_bytes_to_come + head
+            memory = working_memory(device, to_come, _CPU_ACTIVATION_BYTES)
+            self._fitting = min(memory // self._bytes_per_token, _MAX_AUTO_TOKENS)
+        if device.type != "cpu":
+            return self._fitting
+        # Under a budget near the prompt's length, each response would compute the prompt again. RAM has the slack.
+        longest_prompt = max((int(sample.loss_mask.argmax()) for sample in samples), default=0)
+        return max(self._fitting, 2 * longest_prompt)

@@ -1,0 +1,74 @@
+"""Loads a model onto the ranks, and checks the fast path on it."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from grpo.learner.config import LearnerSettings
+from grpo.learner.launch import Launch, choose_precision
+from grpo.learner.samples import SampleLimits
+from grpo.learner.sharding import choose_sharding
+from grpo.learner.sharding.interface import Sharding
+from grpo.models.hardware import Precision
+from grpo.models.loading import ModelSource, inspect_model, load_model, new_adapter
+from grpo.models.parity import choose_path
+from grpo.models.policy import Policy
+from grpo.runtime.console import say_loading, warn
+from grpo.runtime.errors import UserError
+from grpo.runtime.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class LoadedPolicy:
+    """A policy that is ready to train, and what is known about it."""
+
+    source: ModelSource
+    adapter: Any  # the PEFT config of what is trained, if that is an adapter
+    precision: Precision
+    sharding: Sharding
+    limits: SampleLimits
+    checksums: list[float]  # of the trained weights as they were loaded, to tell one reference model from another
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.adapter is not None
+
+
+def load_policy(
+    model: Any, config: LearnerSettings, launch: Launch, tokenizer: Any, peft_config: Any, max_length: int | None
+) -> LoadedPolicy:
+    """Every rank calls it. `model` may be a `ModelSource`, where the caller has inspected it already."""
+    ranks = launch.ranks
+    is_leader = ranks.rank == 0
+    if model is None:
+        raise UserError("There is no model to train. Give a Hub id, a folder or a loaded model.")
+    precision = ranks.all_gather(choose_precision(config, launch.device))[0]
+    strategy = choose_sharding(launch, config, precision)
+    if isinstance(model, ModelSource):
+        source = model
+    else:
+        source = inspect_model(str(model) if isinstance(model, Path) else model, tokenizer, config.loading)
+    added_adapter = new_adapter(source, config.lora, peft_config)
+
+    torch.manual_seed(derive_seed(config.seed, "weights"))
+    say_loading(f"the weights of {source.base or 'the model'}, and checking the fast path")
+    loaded = load_model(source, added_adapter, precision, needs_masters=strategy.is_replicated or is_leader)
+    trained = [weight for weight in loaded.parameters() if weight.requires_grad]
+    checksums = [weight.sum(dtype=torch.float64).item() for weight in trained] if is_leader else []
+    ranks.all_gather(None)  # waits with no timeout, however long the others take to load
+
+    policy = Policy(loaded, precision)
+    sharding = strategy(policy, config, launch)
+    longest = max_length or source.context_length or sys.maxsize
+    reasons = [reason for reason in ranks.all_gather(choose_path(policy, longest)) if reason]
+    policy.fast = not reasons
+    if reasons and is_leader:
+        warn(f"This model takes the plain path, which is exact and slower: {reasons[0]}.")
+
+    # The fast path knows only the position encoding that LongRoPE has before its switch.
+    readable = policy.rope_switch if policy.fast and policy.rope_switch else source.context_length
+    limits = SampleLimits(vocabulary=source.rows, max_length=readable)
+    return LoadedPolicy(source, added_adapter or source.adapter, precision, sharding, limits, checksums)

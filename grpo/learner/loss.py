@@ -1,0 +1,130 @@
+"""A loss as the learner takes it: a function from named tensors to a loss for each token."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpo.learner.user_function import UserFunction
+from grpo.models.memory import is_out_of_memory
+from grpo.models.packing import MicroBatch, scored_tokens
+from grpo.models.scores import Scores
+from grpo.models.transfers import upload
+from grpo.records import Sample
+from grpo.runtime.errors import RunError, UserError, brief
+
+FROM_THE_MODEL = ("logprobs", "entropy", "log_kept", "sample_index")
+
+
+@dataclass(frozen=True)
+class ScoreGradient:
+    """The gradient of a loss with respect to N tokens' scores. It is all that the model's backward pass needs."""
+
+    logprobs: Tensor  # [N]
+    entropy: Tensor | None = None  # None if the loss does not depend on it
+
+    def linear_loss(self, scores: Scores) -> Tensor:
+        """A loss that has this gradient."""
+        loss = (self.logprobs * scores.logprobs).sum()
+        if self.entropy is not None:
+            loss = loss + (self.entropy * scores.entropy).sum()
+        return loss
+
+
+@dataclass(frozen=True)
+class LossValue:
+    """What a loss made of a micro-batch's N tokens."""
+
+    losses: Tensor  # [N]
+    metrics: dict[str, Tensor]
+    gradient: ScoreGradient
+    is_differentiable: bool  # false if the losses are constants, whose gradient is 0
+
+
+class Loss:
+    """Calls a loss function on one sample at a time, so that it cannot depend on how the samples were packed.
+
+    A function that names `sample_index` gets a whole micro-batch at once, which launches fewer kernels.
+    """
+
+    def __init__(self, function: Callable[..., Any], samples: Sequence[Sample]) -> None:
+        """Refuses a function that names an argument which these samples do not all have."""
+        arrays = dict.fromkeys(name for sample in samples for name in sample.arrays)
+        name = getattr(function, "__name__", type(function).__name__)
+        self._function = UserFunction(f"The loss {name}", function, [*FROM_THE_MODEL, *arrays])
+        self.label = self._function.label
+        self._arrays = [name for name in self._function.wanted if name not in FROM_THE_MODEL]
+        self.wants_log_kept = "log_kept" in self._function.wanted
+        for index, sample in enumerate(samples):
+            for name in self._arrays:
+                if name not in sample.arrays:
+                    raise UserError(f"Sample {index} has no array {name!r}, which others have. {self.label} takes it.")
+
+    @torch.enable_grad()
+    def __call__(self, batch: MicroBatch, scores: Scores) -> LossValue:
+        """Differentiates the loss as far as the scores, and leaves the model's own graph alone."""
+        logprobs = scores.logprobs.detach().requires_grad_()
+        entropy = scores.entropy.detach().requires_grad_()
+        given = {
+            "logprobs": logprobs,
+            "entropy": entropy,
+            "log_kept": getattr(scores, "log_kept", torch.zeros_like(logprobs)),
+        }
+        lengths = [scored_tokens(sample) for sample in batch.samples]
+        for name in self._arrays:
+            given[name] = upload(_scored_values(batch.samples, name), logprobs.device)
+        if "sample_index" in self._function.wanted:
+            given["sample_index"] = upload(np.repeat(np.arange(len(lengths)), lengths), logprobs.device)
+            lengths = [sum(lengths)]
+
+        parts = {name: given[name].split(lengths) for name in self._function.wanted}
+        losses = []
+        metrics = defaultdict(list)
+        for index, length in enumerate(lengths):
+            # Copies, which the function may change in place.
+            result = self._function({name: values[index].clone() for name, values in parts.items()})
+            own_losses, own_metrics = self._checked(result, length)
+            losses.append(own_losses)
+            for name, values in own_metrics.items():
+                metrics[name].append(values.detach().flatten())
+
+        joined = torch.cat(losses)
+        if joined.requires_grad:
+            self._differentiate(joined)
+        gradient = ScoreGradient(torch.zeros_like(logprobs) if logprobs.grad is None else logprobs.grad, entropy.grad)
+        return LossValue(
+            losses=joined.detach(),
+            metrics={name: torch.cat(values) for name, values in metrics.items()},
+            gradient=gradient,
+            is_differentiable=logprobs.grad is not None or entropy.grad is not None,
+        )
+
+    def _differentiate(self, losses: Tensor) -> None:
+        try:
+            losses.sum().backward()
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            raise RunError(f"{self.label} cannot be differentiated. {brief(error)}") from error
+
+    def _checked(self, result: Any, length: int) -> tuple[Tensor, Mapping[str, Tensor]]:
+        has_metrics = isinstance(result, tuple) and len(result) == 2
+        losses, metrics = result if has_metrics else (result, {})
+        if not isinstance(losses, Tensor) or losses.shape != (length,):
+            raise self._function.wrong_result(f"a tensor with a loss for each of the {length} tokens", losses)
+        if not isinstance(metrics, Mapping) or not all(isinstance(values, Tensor) for values in metrics.values()):
+            raise self._function.wrong_result("its metrics as a dict of tensors", metrics)
+        return losses, metrics
+
+
+def _scored_values(samples: Sequence[Sample], name: str) -> np.ndarray:
+    """An array's entries for the ids whose mask is on, sample after sample."""
+    parts = [np.broadcast_to(sample.arrays[name], sample.ids.shape)[sample.loss_mask] for sample in samples]
+    values = np.concatenate(parts)
+    if values.dtype.kind == "f":
+        return values.astype(np.float32, copy=False)
+    return values if values.dtype == np.bool_ else values.astype(np.int64, copy=False)

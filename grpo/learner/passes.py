@@ -1,0 +1,255 @@
+"""One rank's forward and backward passes, a micro-batch at a time."""
+
+import gc
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+import torch
+
+from grpo.learner.budget import TokenBudget
+from grpo.learner.config import LearnerSettings
+from grpo.learner.loss import Loss, ScoreGradient
+from grpo.learner.results import RankResult, ResultBuilder
+from grpo.learner.sharding.interface import Sharding
+from grpo.models.accumulation import accumulating_layers
+from grpo.models.forwards import checkpointed_layers, replaced
+from grpo.models.memory import is_out_of_memory
+from grpo.models.packing import PADDING, MicroBatch, pack, scored_tokens
+from grpo.models.scores import Scores
+from grpo.models.stash import Stash
+from grpo.models.truncation import Truncation
+from grpo.records import Sample
+from grpo.runtime.errors import RunError, UserError, brief
+from grpo.runtime.phases import phase
+from grpo.runtime.ranks import Ranks
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One rank's share of a call of the learner."""
+
+    samples: dict[int, Sample]  # by their indices in the call; each scores at least one token
+    loss: Loss | None
+    loss_scale: float = 1.0
+    by_reference: bool = False
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A sample's part of the gradient, in a form that can be computed again without its loss function."""
+
+    sample: Sample
+    gradient: ScoreGradient
+
+
+class Passes:
+    """Every rank has one, and all run each of its public methods together.
+
+    It keeps the terms of the gradient until the update. So the gradient can be thrown away and made again: after memory
+    runs out, after fp16 overflows, and after a call that fails, which then leaves the earlier calls' sum as it was.
+    """
+
+    def __init__(self, sharding: Sharding, config: LearnerSettings, ranks: Ranks) -> None:
+        self._sharding = sharding
+        policy = sharding.policy
+        self._policy = policy
+        self._ranks = ranks
+        self._rollout = config.rollout
+        is_checkpointed = config.optim.activation_checkpointing
+        self._checkpointed_layers = checkpointed_layers(policy) if is_checkpointed else {}
+        if is_checkpointed and not self._checkpointed_layers:
+            raise UserError("optim.activation_checkpointing: this model does not mark its layers for it.")
+        # Among ranks a failed pass leaves the others inside a collective, and a sharded gradient half reduced.
+        is_alone = ranks.count == 1 and sharding.is_replicated
+        self._tunes_for_cpu = is_alone and policy.fast and policy.device.type == "cpu"
+        self._bytes_per_token = policy.activation_bytes_per_token(is_checkpointed, self._tunes_for_cpu)
+        self._budget = TokenBudget(sharding, config.optim, self._bytes_per_token, can_repeat=is_alone)
+        self._batches: list[MicroBatch] = []  # those being run
+        self._calls: list[list[_Term]] = []  # since the last update
+        self._calls_summed: int | None = 0  # how many of them the gradient holds; None if it holds anything else
+        ranks.serve(self)
+
+    def forward(self, job: Job) -> RankResult:
+        return self._within_memory(partial(self._forward, job))
+
+    def forward_backward(self, job: Job) -> RankResult:
+        """Adds the job to the gradient. If any rank's result is faulty, `undo` must follow."""
+        return self._within_memory(partial(self._forward_backward, job))
+
+    def update(self, learning_rate: float, loss_scale: float) -> float:
+        """Returns the gradient's norm. If that is not finite, nothing changes, and the update can be tried again."""
+        self._within_memory(partial(self._restore_gradient, loss_scale))
+        for group in self._sharding.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._calls_summed = None
+        with phase("optimizer"):
+            norm = self._sharding.update()
+        self._calls_summed = 0
+        if math.isfinite(norm):
+            self._calls = []
+            self._budget.measure_again()
+        return norm
+
+    def undo(self) -> None:
+        """Takes the last call out of the gradient."""
+        self._calls.pop()
+        self._calls_summed = None
+
+    def zero_grad(self) -> None:
+        self._calls = []
+        if self._calls_summed != 0:
+            self._sharding.discard_gradient()
+        self._calls_summed = 0
+
+    def keep_reference(self) -> None:
+        self._sharding.keep_reference()
+
+    @torch.no_grad()
+    def _forward(self, job: Job) -> RankResult:
+        run = self._sharding.reference_scores if job.by_reference else self._policy
+        result = ResultBuilder(list(job.samples))
+        with self._layers():
+            for batch, options in self._micro_batches(list(job.samples.values()), job.loss):
+                with phase("forward"):
+                    _evaluate(job.loss, batch, run(batch, **options), result)
+        return result.build()
+
+    def _forward_backward(self, job: Job) -> RankResult:
+        self._restore_gradient(job.loss_scale)
+        self._calls_summed = None
+        result = ResultBuilder(list(job.samples))
+        terms: list[_Term] = []
+
+        def differentiate(batch: MicroBatch, scores: Scores) -> ScoreGradient:
+            gradient = _evaluate(job.loss, batch, scores, result)
+            terms.extend(_as_terms(batch, gradient))
+            return gradient
+
+        self._accumulate(list(job.samples.values()), differentiate, job.loss_scale, job.loss)
+        built = result.build()
+        self._calls.append(terms)
+        self._calls_summed = len(self._calls)
+        return built
+
+    def _restore_gradient(self, loss_scale: float) -> None:
+        """Makes the gradient the sum of the calls so far, if it is not."""
+        if self._calls_summed == len(self._calls):
+            return
+        if self._calls_summed is None:
+            self._sharding.discard_gradient()
+        self._calls_summed = None
+        for terms in self._calls:
+            self._accumulate([term.sample for term in terms], partial(_joined_gradient, terms), loss_scale)
+        self._calls_summed = len(self._calls)
+
+    @torch.enable_grad()
+    def _accumulate(
+        self,
+        samples: Sequence[Sample],
+        differentiate: Callable[[MicroBatch, Scores], ScoreGradient],
+        loss_scale: float,
+        loss: Loss | None = None,
+    ) -> None:
+        """The forward and backward pass of each micro-batch."""
+        batches = self._micro_batches(samples, loss)
+        keeping_activations = self._activation_store()
+        with self._policy.running(), replaced(self._checkpointed_layers), self._layers():
+            for batch, options in batches:
+                with phase("forward"):
+                    with keeping_activations():
+                        scores = self._sharding.module(batch, **options)
+                    gradient = differentiate(batch, scores)
+                with phase("backward"):
+                    self._sharding.backward(gradient.linear_loss(scores), loss_scale)
+
+    def _micro_batches(self, samples: Sequence[Sample], loss: Loss | None) -> list[tuple[MicroBatch, dict[str, Any]]]:
+        """Each with the options of its forward pass.
+
+        ZeRO needs as many on every rank, and stage 3 as many calls of the head in each, so some may be padding. There
+        is always one, which gives Adam a zero gradient when no token has a loss.
+        """
+        self._batches = pack(samples, self._budget.tokens(samples))
+        chunks_by_rank = self._ranks.all_gather([self._policy.head_chunks(batch) for batch in self._batches])
+        most_chunks = [max(chunks) for chunks in zip_longest([1], *chunks_by_rank, fillvalue=1)]
+        rollout = self._rollout
+        options: dict[str, Any] = {"temperature": rollout.temperature}
+        if loss and loss.wants_log_kept:
+            options["truncation"] = Truncation(rollout.top_k, rollout.top_p)
+        return [
+            (batch or PADDING, options | {"head_chunks": chunks if self._sharding.is_sharded else None})
+            for batch, chunks in zip_longest(self._batches, most_chunks)
+        ]
+
+    def _layers(self) -> AbstractContextManager[None]:
+        """On a CPU, layers that add to the gradient in place. Passes with no gradient use them too, to round alike.
+
+        They are found at each call, since the user may freeze some.
+        """
+        return replaced(accumulating_layers(self._policy) if self._tunes_for_cpu else {})
+
+    def _activation_store(self) -> Callable[[], AbstractContextManager[None]]:
+        """Surrounds each forward pass. On a CPU, all of them keep their activations in one block of memory."""
+        if not self._tunes_for_cpu:
+            return nullcontext
+        most_tokens = max((len(batch.tree.ids) for batch in self._batches), default=1)
+        return Stash(self._bytes_per_token * most_tokens, self._policy).filling
+
+    def _within_memory(self, passes: Callable[[], T]) -> T:
+        """Runs them again, in smaller micro-batches, for as long as they run out of memory."""
+        while True:
+            try:
+                return passes()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                cause = brief(error)
+            # Outside the handler, whose traceback holds the failed pass's tensors.
+            gc.collect()
+            torch.cuda.empty_cache()
+            self._budget.lower(self._batches, cause)
+
+
+def _evaluate(loss: Loss | None, batch: MicroBatch, scores: Scores, result: ResultBuilder) -> ScoreGradient:
+    """Adds a micro-batch to `result`. Once the loss has failed the passes go on without it, to keep ranks in step."""
+    if batch is not PADDING:
+        result.add_scores(batch, scores)
+        if loss and not result.failure:
+            try:
+                value = loss(batch, scores)
+            except RunError as error:
+                result.failure = error
+            else:
+                result.add_loss(value)
+                return value.gradient
+    return ScoreGradient(torch.zeros_like(scores.logprobs))
+
+
+def _as_terms(batch: MicroBatch, gradient: ScoreGradient) -> Iterator[_Term]:
+    """They have copies of the ids, since the caller may use its arrays again."""
+    if batch is PADDING:
+        return
+    start = 0
+    for sample in batch.samples:
+        own = slice(start, start + scored_tokens(sample))
+        entropy = None if gradient.entropy is None else gradient.entropy[own]
+        yield _Term(Sample(sample.ids.copy(), sample.loss_mask.copy()), ScoreGradient(gradient.logprobs[own], entropy))
+        start = own.stop
+
+
+def _joined_gradient(terms: Sequence[_Term], batch: MicroBatch, scores: Scores) -> ScoreGradient:
+    """That of the micro-batch's samples, which were packed from `terms`."""
+    gradients = [terms[index].gradient for index in batch.indices]
+    if not gradients:
+        return ScoreGradient(torch.zeros_like(scores.logprobs))
+    logprobs = torch.cat([gradient.logprobs for gradient in gradients])
+    if all(gradient.entropy is None for gradient in gradients):
+        return ScoreGradient(logprobs)
+    entropies = [torch.zeros_like(one.logprobs) if one.entropy is None else one.entropy for one in gradients]
+    return ScoreGradient(logprobs, torch.cat(entropies))

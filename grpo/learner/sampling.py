@@ -1,0 +1,148 @@
+"""Samples from a learner's present weights, through the engine that its settings name."""
+
+import asyncio
+import tempfile
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from grpo.data.chat_template import set_chat_template
+from grpo.data.prompts import make_tasks
+from grpo.data.tables import checked_table
+from grpo.learner.config import LearnerSettings
+from grpo.learner.loading import LoadedPolicy
+from grpo.learner.samples import checked_ids
+from grpo.models.loading import stop_token_ids
+from grpo.records import Task, Trajectory
+from grpo.rollout.agents.single_turn import SingleTurnAgent
+from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.engines.local.distributed import DistributedDecoding
+from grpo.rollout.opening import SampledPolicy, open_engine
+from grpo.rollout.plan import plan_engine
+from grpo.rollout.worker import RolloutWorker
+from grpo.runtime.errors import UserError
+from grpo.runtime.ranks import Ranks
+from grpo.runtime.seeds import derive_seed
+
+_MAX_RESPONSES = 1_000_000
+_LEAST_PROMPT_ROOM = 1024  # in tokens, since a server must start again for a prompt that it has no room for
+
+
+class Generator:
+    """The learner's engine. Every rank makes one, and rank 0 calls it."""
+
+    def __init__(self, loaded: LoadedPolicy, config: LearnerSettings, ranks: Ranks) -> None:
+        sharding = loaded.sharding
+        tokenizer = loaded.source.tokenizer
+        decoding = None
+        if ranks.count > 1 or sharding.is_sharded:
+            decoding = DistributedDecoding(sharding, tokenizer, config.rollout.memory_bytes, ranks)
+        stop_ids = stop_token_ids(sharding.policy.model, tokenizer) | set(config.rollout.stop_token_ids)
+        self.policy = SampledPolicy(sharding, tokenizer, stop_ids, decoding)  # what any engine samples from
+        self.responses_sampled = 0  # so that each has a seed of its own
+        self._loaded = loaded
+        self._config = config
+        self._local_ranks = ranks.local_count
+        self._engine = ExitStack()
+        self._room = 0  # the longest sequence that the running engine was planned for
+        if ranks.count == 1:  # among ranks, ending it needs the others, and servers end with the process anyway
+            weakref.finalize(self, self._engine.close)
+
+    @property
+    def sampling(self) -> Sampling:
+        """As `config.rollout` has it."""
+        return Sampling.configured(self._config.rollout, set(self.policy.stop_ids))
+
+    def sample(self, prompts: Sequence[Any], n: int, version: int) -> list[list[Trajectory]]:
+        if isinstance(prompts, str | dict):
+            raise UserError("Give sample() a list of prompts, even if there is only one.")
+        prompts = list(prompts)
+        if not isinstance(n, int) or n < 1 or n * len(prompts) > _MAX_RESPONSES:
+            raise UserError(f"n is {n!r}. It must be 1 or more, for at most {_MAX_RESPONSES:,} responses in a call.")
+        tasks = self._tasks(prompts)
+        if not tasks:
+            return []
+        try:
+            self._make_room(max(len(task.prompt_ids) for task in tasks))
+            return self._loop.run(self._generate(tasks, n, version))
+        except BaseException:  # requests may be left in flight
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._room = 0
+        self._engine.close()
+
+    async def _generate(self, tasks: list[Task], n: int, version: int) -> list[list[Trajectory]]:
+        sampling = self.sampling
+        await self._worker.engine.update(version)
+        groups = []
+        for task in tasks:
+            numbers = range(self.responses_sampled, self.responses_sampled + n)
+            self.responses_sampled += n
+            seeds = [derive_seed(self._config.seed, "sample", number) for number in numbers]
+            groups.append(self._worker.run(task, sampling, seeds))
+        trajectories = await asyncio.gather(*groups)
+        await self._worker.engine.release()
+        return trajectories
+
+    def _make_room(self, prompt_length: int) -> None:
+        """Starts an engine for prompts of this length, unless the running one has room for them."""
+        rollout = self._config.rollout
+        if prompt_length + rollout.max_completion_length <= self._room:
+            return
+        if rollout.ray.workers:
+            raise UserError("Learner.sample does not use Ray workers. Set rollout.ray.workers to 0.")
+        self.close()
+        loaded = self._loaded
+        prompt_room = max(2 * prompt_length, self._config.data.max_prompt_length or _LEAST_PROMPT_ROOM)
+        room = prompt_room + rollout.max_completion_length
+        room = min(room, loaded.limits.max_length or room)
+        device = loaded.sharding.policy.device
+        plan = plan_engine(rollout, loaded.source, loaded.adapter, device, loaded.precision, room, self._local_ranks)
+        folder = Path(self._engine.enter_context(tempfile.TemporaryDirectory(prefix="grpo-")))
+        self._loop, engine = self._engine.enter_context(open_engine(plan, self.policy, folder))
+        self._worker = RolloutWorker(engine, SingleTurnAgent(self.policy.tokenizer))
+        self._room = room
+
+    def _tasks(self, prompts: list[Any]) -> list[Task]:
+        """Text and messages become ids as a run's data does."""
+        data = self._config.data
+        limits = self._loaded.limits
+        new_tokens = self._config.rollout.max_completion_length
+        if any(map(_is_text, prompts)):
+            set_chat_template(self.policy.tokenizer, data)
+        tasks = []
+        for index, prompt in enumerate(prompts):
+            task = self._text_task(index, prompt) if _is_text(prompt) else self._ids_task(index, prompt)
+            if limits.max_length and len(task.prompt_ids) + new_tokens > limits.max_length:
+                raise UserError(
+                    f"Prompt {index} has {len(task.prompt_ids)} tokens. With rollout.max_completion_length = "
+                    f"{new_tokens}, that is more than the {limits.max_length} that this learner's model can read."
+                )
+            tasks.append(task)
+        return tasks
+
+    def _text_task(self, index: int, prompt: Any) -> Task:
+        if not prompt or (isinstance(prompt, str) and prompt.isspace()):
+            raise UserError(f"Prompt {index} is empty.")
+        data = self._config.data
+        row = prompt if isinstance(prompt, dict) else {data.prompt_column: prompt}
+        table = checked_table("the prompts", [(f"prompt {index}", row)], data, wanted=())
+        return make_tasks(table, data, self.policy.tokenizer, limit=None)[0]
+
+    def _ids_task(self, index: int, prompt: Any) -> Task:
+        try:
+            ids = checked_ids(prompt, self._loaded.limits)
+        except UserError as error:
+            raise UserError(f"Prompt {index}: {error}") from None
+        return Task(index, self.policy.tokenizer.decode(ids.tolist()), ids.copy(), columns={})
+
+
+def _is_text(prompt: Any) -> bool:
+    """A string, a list of messages, or a row of data."""
+    if isinstance(prompt, list | tuple):
+        return any(isinstance(item, dict) for item in prompt)
+    return isinstance(prompt, str | dict)

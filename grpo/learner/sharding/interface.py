@@ -1,0 +1,129 @@
+"""What the learner needs from a sharding strategy."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo.learner.config import LearnerSettings, OptimConfig
+from grpo.learner.launch import Launch
+from grpo.models.packing import MicroBatch
+from grpo.models.policy import Policy
+from grpo.models.scores import Scores
+from grpo.models.weights import Named, Weights
+from grpo.runtime.errors import UserError
+
+
+class Sharding(Weights, ABC):
+    """A policy and its optimizer, placed over the ranks. It steps, saves and restores them.
+
+    Every rank calls `backward`, `discard_gradient`, `update` and the reference's methods together. Rank 0 alone calls
+    the others, which bring in the rest where they need to.
+    """
+
+    is_replicated = True  # each rank has all of the state, so rank 0 can save without the others
+    zero_stage = 0  # for run.json
+    libraries: tuple[str, ...] = ()  # whose versions go into run.json
+
+    optimizer: torch.optim.Optimizer
+    module: Any  # what to call for a forward pass that a backward pass follows
+
+    def __init__(self, policy: Policy, config: LearnerSettings, launch: Launch) -> None:
+        """A subclass takes a policy as it was loaded, and leaves it on the device in its own precision."""
+        super().__init__(policy)
+        self._ranks = launch.ranks
+        self._is_8bit = config.optim.optimizer == "adamw_8bit"
+        self._reference: Named = {}
+        launch.ranks.serve(self)
+
+    @classmethod
+    @abstractmethod
+    def check(cls, config: LearnerSettings) -> None:
+        """Refuses, before any weights load, what this strategy cannot train."""
+
+    @property
+    @abstractmethod
+    def gradient_bytes(self) -> int:
+        """The device memory that this rank needs for the gradient."""
+
+    @abstractmethod
+    def backward(self, loss: Tensor, scale: float = 1.0) -> None:
+        """Adds to the gradient, which is a sum over calls and ranks. `scale` is fp16's, the same until `update`."""
+
+    @abstractmethod
+    def discard_gradient(self) -> None:
+        """Leaves no gradient, whatever there was."""
+
+    @abstractmethod
+    def update(self) -> float:
+        """Clips the gradient, applies it and drops it. Returns its norm; if that is not finite, no weight changes."""
+
+    @abstractmethod
+    def saved(self, name: str) -> tuple[Any, dict[str, Any]]:
+        """A weight, whole and in fp32, and Adam's state for it, as tensors or as functions that give them."""
+
+    @abstractmethod
+    def model_to_save(self) -> Any:
+        """The transformers or PEFT model, with whole weights."""
+
+    @abstractmethod
+    def _restore(self, name: str, value: Tensor, moments: Named) -> None:
+        """This rank's part of `restore`."""
+
+    def restore(self, name: str, weight: Tensor, moments: Named) -> None:
+        """Takes what `saved` gave."""
+        was_8bit = "state1" in moments
+        if moments and was_8bit != self._is_8bit:
+            saved_with = "adamw_8bit" if was_8bit else "adamw"
+            raise UserError(f"The run being resumed has optim.optimizer = {saved_with}. It cannot change.")
+        # Copies, since pickling a view of a mapped file would send all of the file.
+        self._ranks.call(self._restore, name, weight.clone(), {key: value.clone() for key, value in moments.items()})
+
+    @property
+    def optimizer_bytes_to_come(self) -> int:
+        """Adam's state is made at its first update."""
+        if self.optimizer.state:
+            return 0
+        bytes_per_weight = 2 if self._is_8bit else 8
+        return bytes_per_weight * sum(weight.numel() for weight in self.trained.values())
+
+    def keep_reference(self) -> None:
+        """Copies the present values of what is trained. For an adapter that is the adapter alone."""
+        self._reference = {name: weight.detach().clone() for name, weight in self.trained.items()}
+
+    def reference_scores(self, batch: MicroBatch, **options: Any) -> Scores:
+        """A forward pass with the weights of `keep_reference`.
+
+        It does not use `functional_call`, which leaves its stand-in behind in a module that has two names.
+        """
+        own = {name: weight.data for name, weight in self.trained.items()}
+        try:
+            self._point_at(self._reference)
+            return self.policy(batch, **options)
+        finally:
+            self._point_at(own)
+
+    def free_memory(self) -> None:
+        self._ranks.call(self._free_memory)
+
+    def _point_at(self, values: Named) -> None:
+        for name, weight in self.trained.items():
+            weight.data = values[name]
+
+    def _free_memory(self) -> None:
+        super().free_memory()
+
+
+def make_optimizer(weights: Named, optim: OptimConfig) -> torch.optim.Optimizer:
+    """AdamW, with decay on the matrices only. Its learning rate is set before each update."""
+    matrices = [weight for weight in weights.values() if weight.ndim > 1]
+    vectors = [weight for weight in weights.values() if weight.ndim <= 1]
+    groups = [{"params": matrices, "weight_decay": optim.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
+    groups = [group for group in groups if group["params"]]
+    betas = (optim.adam_beta1, optim.adam_beta2)
+    if optim.optimizer == "adamw_8bit":
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(groups, lr=0, betas=betas, eps=optim.adam_epsilon)
+    return torch.optim.AdamW(groups, lr=0, betas=betas, eps=optim.adam_epsilon, fused=True)

@@ -1,0 +1,108 @@
+"""Every choice and every refusal of a run, made before any weights load."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from grpo.algorithms.advantages import AdvantageEstimator
+from grpo.algorithms.custom_loss import CustomLoss, custom_loss
+from grpo.algorithms.filters import KeepsGroup, choose_filter
+from grpo.data.prompts import prompt_limit
+from grpo.learner.launch import Launch, asked_precision, choose_precision
+from grpo.learner.sharding import choose_sharding
+from grpo.models.hardware import Precision
+from grpo.models.loading import ModelSource, inspect_model, new_adapter
+from grpo.rewards.functions import Reward, resolve_rewards
+from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.plan import EnginePlan, check_workers, plan_engine
+from grpo.runtime.checkpoint import Checkpoint
+from grpo.runtime.config import validate
+from grpo.runtime.console import say_loading
+from grpo.runtime.errors import UserError
+from grpo.runtime.tracking import check_installed
+from grpo.trainer.config import RunConfig
+from grpo.trainer.inputs import Inputs
+from grpo.trainer.schedule import resolve_schedule
+
+
+@dataclass(frozen=True)
+class Given:
+    """What a script gives a trainer from Python. Each that is not None replaces its setting."""
+
+    model: Any = None
+    rewards: Any = None
+    train_rows: Any = None
+    eval_rows: Any = None
+    tokenizer: Any = None
+    peft_config: Any = None
+    tools: Any = None
+    env_factory: Any = None
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """What a run will do. Rank 0 alone has it: the others never read the data or the run folder."""
+
+    config: RunConfig  # with epochs and ratios turned into steps, and the learning rate filled in
+    model: ModelSource
+    is_adapter: bool
+    precision: Precision
+    longest: int  # the most tokens in a prompt and its response
+    inputs: Inputs
+    rewards: list[Reward]
+    episodes: Episodes
+    engine: EnginePlan
+    advantages: AdvantageEstimator
+    keeps_group: KeepsGroup | None
+    custom_loss: CustomLoss | None
+
+
+def resolve(config: RunConfig, given: Given, launch: Launch, checkpoint: Checkpoint | None = None) -> RunPlan:
+    """Reads the data, the user's code and the model's config. It loads no weights, starts nothing and writes nothing.
+
+    The cheapest checks come first. `given` has a model and a list of rewards, and `checkpoint` is the one to resume.
+    """
+    config = validate(type(config), config.model_dump(warnings=False))
+    device = launch.device
+    local_ranks = launch.ranks.local_count
+    if given.model is None:
+        raise UserError("There is no model to train. Set `model` to a Hub id or a folder.")
+    check_installed(config.report_to)
+    precision = choose_precision(config, device)
+    choose_sharding(launch, config, precision)
+
+    say_loading("the rewards")
+    rewards = resolve_rewards(given.rewards, config.reward_weights, asked_precision(config))
+    reward_weights = {reward.name: reward.weight for reward in rewards}
+    loss = custom_loss(config.loss)
+    advantages = AdvantageEstimator(config.loss, reward_weights)
+    keeps_group = choose_filter(config.rollout, reward_weights)
+    episodes = Episodes(config.episodes, given.env_factory, given.tools)
+    check_workers(config.rollout, rewards, episodes, device, local_ranks)
+
+    say_loading("the data")
+    inputs = Inputs(config, rewards, episodes, given.train_rows, given.eval_rows, checkpoint)
+
+    say_loading("the tokenizer, and tokenizing the prompts")
+    model = inspect_model(given.model, given.tokenizer, config.loading)
+    adapter = new_adapter(model, config.lora, given.peft_config) or model.adapter
+    limit = prompt_limit(config.data, model.context_length, config.rollout.max_completion_length)
+    inputs.tokenize(partial(episodes.make_tasks, data=config.data, tokenizer=model.tokenizer, limit=limit))
+
+    config.optim.learning_rate = config.optim.peak_rate(is_adapter=adapter is not None)
+    resolve_schedule(config, None if inputs.prompts.is_endless else len(inputs.tasks))
+    longest = inputs.longest_prompt(limit) + config.rollout.max_completion_length
+    return RunPlan(
+        config=config,
+        model=model,
+        is_adapter=adapter is not None,
+        precision=precision,
+        longest=longest,
+        inputs=inputs,
+        rewards=rewards,
+        episodes=episodes,
+        engine=plan_engine(config.rollout, model, adapter, device, precision, longest, local_ranks),
+        advantages=advantages,
+        keeps_group=keeps_group,
+        custom_loss=loss,
+    )
