@@ -1,4 +1,4 @@
-"""The settings of one behaviour's tasks, which are also the `curriculum` section of GRPO and of SAC."""
+"""The settings of a curriculum: the `curriculum` section of GRPO and of SAC, and a behaviour of the `TaskManager`."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -12,6 +12,8 @@ FIXED_ON_RESUME = ("curriculum.sampler", "curriculum.parameters", "curriculum.ge
 
 
 class ParameterRange(Section):
+    """The values that one parameter of a task can take."""
+
     min_value: float = Field(ge=-1e15, le=1e15)
     """The lowest value."""
     max_value: float = Field(ge=-1e15, le=1e15)
@@ -29,6 +31,8 @@ class ParameterRange(Section):
 
 
 class ActiveLearningSettings(Section):
+    """The settings of the active sampler."""
+
     warmup_steps: NonNegativeInt = 5
     """Rounds of uniform tasks before the model is used."""
     capacity: int = Field(default=256, ge=2, le=4096)
@@ -50,6 +54,8 @@ class ActiveLearningSettings(Section):
 
 
 class LearnabilitySettings(Section):
+    """The settings of the learnability sampler."""
+
     capacity: int = Field(default=64, ge=1, le=4096)
     """How many of the newest tasks a success rate is estimated from."""
     bandwidth: PositiveFloat = 0.1
@@ -57,6 +63,8 @@ class LearnabilitySettings(Section):
 
 
 class TaskSettings(Section):
+    """The parameters of one family of tasks, and how its tasks are chosen."""
+
     sampler: Literal["uniform", "learnability", "active"] = "uniform"
     """How tasks are chosen. If it is left out, a section `active_learning` or `learnability` chooses its own."""
     parameters: dict[str, ParameterRange] = Field(default_factory=dict)
@@ -75,6 +83,7 @@ class TaskSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _sampler_from_section(cls, given: Any) -> Any:
+        """Where no `sampler` is named, takes the one whose section is given."""
         if not isinstance(given, Mapping):
             return given
         stated = {str(key).strip().lower().replace("-", "_") for key, value in given.items() if value is not None}
@@ -93,11 +102,15 @@ class TaskSettings(Section):
 
 
 class CurriculumConfig(TaskSettings):
+    """What the `curriculum` sections of GRPO and of SAC share."""
+
     num_batch: PositiveInt = 8
     """Tasks in a round, after which the sampler learns from their results."""
 
 
 class PromptCurriculumConfig(CurriculumConfig):
+    """How GRPO chooses its prompts."""
+
     parameters: dict[str, ParameterRange] = Field(default_factory=dict)
     """Numeric columns of the data, or the generator's keywords, each with its `min_value` and `max_value`."""
     generator: str | None = None
@@ -105,14 +118,18 @@ class PromptCurriculumConfig(CurriculumConfig):
 
     @model_validator(mode="after")
     def _check_parameters(self) -> Self:
-        if not self.parameters and (self.generator or self.sampler == "active"):
-            raise ValueError(f"{'a generator' if self.generator else 'the active sampler'} needs parameters")
+        if self.generator and not self.parameters:
+            raise ValueError("a generator needs parameters")
+        if self.sampler == "active" and not self.parameters:
+            raise ValueError("the active sampler needs parameters")
         if self.generator and "seed" in self.parameters:
             raise ValueError("a generator is given its own seed, so no parameter can have that name")
         return self
 
 
 class ControlCurriculumConfig(CurriculumConfig):
+    """How SAC chooses the task of each episode."""
+
     parameters: dict[str, ParameterRange] = Field(default_factory=dict)
     """What is set on an environment at each reset, each with its `min_value` and `max_value`."""
 

@@ -1,6 +1,7 @@
-"""Prefers tasks that are sometimes solved: those whose success rate p has a high p(1 - p)."""
+"""The learnability sampler. It prefers tasks that are sometimes solved, whose success rate p has a high p(1 - p)."""
 
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,18 @@ _PRIOR_RESULTS = 0.1  # the weight of p = 1/2, which makes a task far from any r
 
 
 def widened(extremes: Sequence[float], seen: Iterable[float]) -> list[float]:
-    """The worst and the best so far; empty before any."""
+    """The worst and the best performance so far, of the earlier `extremes` and those just `seen`. Empty before any."""
     values = [*extremes, *seen]
     return [min(values), max(values)] if values else []
 
 
+def group_performance(rewards: Sequence[float], extremes: Sequence[float]) -> float:
+    """A group's mean reward. A group with no rewards teaches nothing, so it counts as the worst so far."""
+    return fmean(rewards) if rewards else extremes[0]
+
+
 def success_rate(performance: Any, worst: float, best: float) -> Any:
+    """A performance, or an array of them, on a scale from 0 at the worst to 1 at the best."""
     return (performance - worst) / ((best - worst) or 1)
 
 
@@ -28,14 +35,26 @@ def learnability(rate: Any) -> Any:
 
 
 class Learnability:
-    """p is a mean of recent results, weighted by a Gaussian kernel. Tasks are drawn in proportion to p(1 - p)."""
+    """A `Sampler` that draws tasks in proportion to p(1 - p).
+
+    A task's p is a mean of recent results, weighted by a Gaussian kernel of their distance from it.
+    """
 
     def __init__(self, settings: LearnabilitySettings, space: Space, points: Points, rates: np.ndarray) -> None:
-        self._space, self._points, self._rates, self._bandwidth = space, points, rates, settings.bandwidth
+        self._bandwidth = settings.bandwidth
+        self._space = space
+        self._points = points
+        self._rates = rates
 
     def propose(self, count: int, generator: np.random.Generator) -> Points:
         candidates = self._space.rounded(generator.random((_CANDIDATES, self._points.shape[1])))
-        squares = (candidates**2).sum(1)[:, None] - 2 * candidates @ self._points.T + (self._points**2).sum(1)
-        weights = np.exp(-0.5 * squares.clip(0) / self._bandwidth**2)
+        weights = np.exp(-0.5 * _squared_distances(candidates, self._points) / self._bandwidth**2)
         rates = (weights @ self._rates + _PRIOR_RESULTS / 2) / (weights.sum(1) + _PRIOR_RESULTS)
-        return generator.choice(candidates, count, p=learnability(rates) / learnability(rates).sum())
+        preferences = learnability(rates)
+        return generator.choice(candidates, count, p=preferences / preferences.sum())
+
+
+def _squared_distances(first: Points, second: Points) -> np.ndarray:
+    """The squared distance of every pair, [first, second], with no array of all their differences."""
+    squares = (first**2).sum(1)[:, None] - 2 * first @ second.T + (second**2).sum(1)
+    return squares.clip(0)

@@ -1,4 +1,4 @@
-"""`TaskManager`: proposes each behaviour's tasks, and learns from their results."""
+"""`TaskManager`: the public curriculum, for a user's own training loop."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -18,7 +18,9 @@ FORMAT_VERSION = 1
 
 
 class TaskManager:
-    """Use it from one thread at a time.
+    """Proposes tasks for each behaviour, a named family of tasks, and learns from their results.
+
+    Use it from one thread at a time.
 
     Args:
         settings: Maps each behaviour's name to its `TaskSettings`, or to a dict of them.
@@ -37,7 +39,7 @@ class TaskManager:
     ) -> None:
         if not isinstance(settings, Mapping | None):
             raise UserError(f"settings must map each behaviour's name to its own, and is a {type(settings).__name__}.")
-        self._behaviors = {name: _behavior(name, given, seed) for name, given in (settings or {}).items()}
+        self._behaviors = {name: _make_behavior(name, given, seed) for name, given in (settings or {}).items()}
         self._path = None if state_path is None else Path(state_path).expanduser()
         if restore:
             self._restore()
@@ -63,19 +65,20 @@ class TaskManager:
         return updated, False
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values only."""
+        """The state of every behaviour, made of JSON values only."""
         behaviors = {name: behavior.state_dict() for name, behavior in self._behaviors.items()}
         return {"format_version": FORMAT_VERSION, "behaviors": behaviors}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """A behaviour that the state lacks is left as it is."""
+        """Goes on from a saved state. A behaviour that the state lacks is left as it is."""
         check_format("The task manager's state", state["format_version"], FORMAT_VERSION)
         for name, saved in state["behaviors"].items():
             self._find(name).load_state_dict(saved)
 
     def _find(self, name: str) -> Behavior:
-        """What follows a `?` names a team."""
-        if behavior := self._behaviors.get(name) or self._behaviors.get(name.partition("?")[0]):
+        """The behaviour of this name. A team after a `?`, as in `Walker?team=0`, may be left off."""
+        behavior = self._behaviors.get(name) or self._behaviors.get(name.partition("?")[0])
+        if behavior:
             return behavior
         raise UserError(f"There is no behaviour {name!r}. There are: {', '.join(self._behaviors) or 'none'}.")
 
@@ -92,7 +95,7 @@ class TaskManager:
             raise UserError(f"{self._path} is damaged, or is not a task manager's state. {brief(error)}") from None
 
 
-def _behavior(name: str, given: Any, seed: int) -> Behavior:
+def _make_behavior(name: str, given: Any, seed: int) -> Behavior:
     try:
         settings = validate(TaskSettings, given)
     except UserError as error:

@@ -1,4 +1,4 @@
-"""A source of prompts from several data sets."""
+"""A source of tasks from several data sets (`data.mixture`)."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -6,21 +6,23 @@ from typing import Any
 
 from grpo.curriculum.sources import Moves, ShuffledTasks
 from grpo.data.mixtures import next_set
-from grpo.data.tables import Part
+from grpo.data.tables import MixturePart
 from grpo.records import Task
 from grpo.runtime.errors import UserError
 from grpo.runtime.seeds import derive_seed
 
 
 class MixedTasks(ShuffledTasks):
-    """The sets take turns by weight, and each goes through its own epochs."""
+    """A `TaskSource` in which the sets take turns by weight, and each goes through its own epochs."""
 
-    def __init__(self, tasks: Sequence[Task], seed: int, shuffle: bool, parts: Sequence[Part]) -> None:
+    def __init__(self, tasks: Sequence[Task], seed: int, shuffle: bool, parts: Sequence[MixturePart]) -> None:
         super().__init__(tasks, seed, shuffle)
-        self._weights, self._taken = [part.weight for part in parts], [0] * len(parts)
+        self._weights = [part.weight for part in parts]
+        self._taken = [0] * len(parts)  # how many turns each set has had
         self._sets = []
         for index, part in enumerate(parts):
-            if not (own := [task for task in tasks if task.prompt_id in part.numbers]):
+            own = [task for task in tasks if task.prompt_id in part.numbers]
+            if not own:
                 raise UserError(f"data.mixture: every prompt in {part.name} is too long. Raise data.max_prompt_length.")
             self._sets.append(ShuffledTasks(own, derive_seed(seed, "mixture", index), shuffle))
 
@@ -37,11 +39,11 @@ class MixedTasks(ShuffledTasks):
     def carried_over(self, state: dict[str, Any], moves: Moves) -> dict[str, Any]:
         if state.get("weights") != self._weights or state["size"] != len(moves):
             return state
-        in_order = iter(moves.items())
-        sets = [
-            one.carried_over(saved, dict(islice(in_order, saved["size"])))
-            for one, saved in zip(self._sets, state["sets"], strict=True)
-        ]
+        remaining_moves = iter(moves.items())  # they are in the order of the sets
+        sets = []
+        for one, saved in zip(self._sets, state["sets"], strict=True):
+            own_moves = dict(islice(remaining_moves, saved["size"]))
+            sets.append(one.carried_over(saved, own_moves))
         drawn = sum(one["drawn"] for one in sets)
         return state | {"drawn": drawn, "size": len(self._tasks), "taken": _taken(state), "sets": sets}
 
@@ -55,5 +57,5 @@ class MixedTasks(ShuffledTasks):
 
 
 def _taken(state: dict[str, Any]) -> list[int]:
-    """How many turns each set has had."""
-    return list(state.get("taken") or (saved["drawn"] for saved in state["sets"]))
+    """How many turns each set has had. Release 1004eb5 saved only how many tasks each had drawn, then the same."""
+    return list(state.get("taken") or [saved["drawn"] for saved in state["sets"]])

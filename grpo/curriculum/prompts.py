@@ -1,4 +1,4 @@
-"""Sources of prompts that follow a curriculum: rows of a data set, or what a generator makes."""
+"""The sources of tasks that follow a curriculum: they choose rows of a data set, or have a generator make them."""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from grpo.curriculum.config import CurriculumConfig, ParameterRange
-from grpo.curriculum.learnability import learnability, success_rate, widened
+from grpo.curriculum.learnability import group_performance, learnability, success_rate, widened
 from grpo.curriculum.sources import Moves, ShuffledTasks
 from grpo.curriculum.space import Parameters, Space, as_number
 from grpo.curriculum.stream import Outcome, TaskStream
@@ -16,34 +16,38 @@ from grpo.runtime.errors import UserError
 from grpo.runtime.seeds import derive_seed
 
 MAX_HELD_OUT_IN_A_ROW = 1000
+_LEAST_EXPLORATION = 0.01  # or a data set that is all solved would never give a row
 
 
 class LearnableRows(ShuffledTasks):
-    """Goes through the shuffle, and passes over a row by chance if its last group was nearly all right or all wrong.
+    """A shuffle that passes over a row by chance, if its last group was nearly all right or all wrong.
 
-    So it differs from the shuffle only from the second epoch on.
+    So it differs from the plain shuffle only from the second epoch on.
     """
 
     def __init__(self, tasks: Sequence[Task], seed: int, shuffle: bool, config: CurriculumConfig) -> None:
         super().__init__(tasks, seed, shuffle)
-        self._exploration = max(config.exploration, 0.01)  # or a data set that is all solved would never give a row
-        self._means = np.full(max(task.prompt_id for task in tasks) + 1, np.nan)
-        self._extremes: list[float] = []
+        self._exploration = max(config.exploration, _LEAST_EXPLORATION)
+        self._means = np.full(max(task.prompt_id for task in tasks) + 1, np.nan)  # of each row's last rewards
+        self._extremes: list[float] = []  # the worst and the best of the single rewards
 
     def next(self) -> Task:
         while True:
             task = super().next()
-            if np.isnan(mean := self._means[task.prompt_id]):
+            mean = self._means[task.prompt_id]
+            if np.isnan(mean):
                 return task
-            preference = learnability(success_rate(mean, *self._extremes))
-            chance = derive_seed(self._seed, "keep", self._drawn) / 2**63
-            if chance < self._exploration + (1 - self._exploration) * preference:
+            worst, best = self._extremes
+            preference = learnability(success_rate(mean, worst, best))
+            chance_to_keep = self._exploration + (1 - self._exploration) * preference
+            uniform_draw = derive_seed(self._seed, "keep", self._drawn) / 2**63
+            if uniform_draw < chance_to_keep:
                 return task
 
     def observe(self, prompt_id: Any, rewards: Sequence[float]) -> Outcome:
         self._extremes = widened(self._extremes, rewards)
         if self._extremes:
-            self._means[prompt_id] = fmean(rewards) if rewards else self._extremes[0]
+            self._means[prompt_id] = group_performance(rewards, self._extremes)
         return _outcome(prompt_id, {}, rewards)
 
     def state_dict(self) -> dict[str, Any]:
@@ -62,11 +66,12 @@ class LearnableRows(ShuffledTasks):
         super().load_state_dict(state)
         if len(state["means"]) != len(self._means):
             raise UserError("The checkpoint's curriculum was about other rows. Use the same data, or a new output_dir.")
-        self._means, self._extremes = state["means"].copy(), state["extremes"]
+        self._means = state["means"].copy()
+        self._extremes = state["extremes"]
 
 
 class RowsByColumns(ShuffledTasks):
-    """The parameters are columns. It gives the row nearest to each proposal, and of equally near ones any.
+    """A curriculum whose parameters are columns. It gives the row nearest to each proposal, and breaks ties by chance.
 
     The sampler sees each value as its rank among the column's distinct values. So gaps and outliers in the data do not
     send many proposals to a few rows. The uniform sampler is the plain shuffle, with its choices logged.
@@ -74,26 +79,36 @@ class RowsByColumns(ShuffledTasks):
 
     def __init__(self, tasks: Sequence[Task], seed: int, shuffle: bool, config: CurriculumConfig, table: str) -> None:
         super().__init__(tasks, seed, shuffle)
-        self._is_uniform, space = config.sampler == "uniform", Space(config.parameters)
+        self._is_uniform = config.sampler == "uniform"
+        self._index_of = {task.prompt_id: index for index, task in enumerate(tasks)}
+
+        space = Space(config.parameters)
         points = np.array([_point_of(task, space, table) for task in tasks])
-        self._names, self._places = list(space.ranges), {task.prompt_id: place for place, task in enumerate(tasks)}
-        self._ranks = np.stack([np.unique(column, return_inverse=True)[1] for column in points.T], 1)
-        self._counts = self._ranks.max(0) + 1
-        ranges = [ParameterRange(min_value=0, max_value=count - 1, integer=True) for count in self._counts.tolist()]
-        of_ranks = config.model_copy(update={"parameters": dict(zip(self._names, ranges, strict=True))})
-        self._stream = TaskStream(of_ranks, derive_seed(seed, "curriculum"))
+        self._names = list(space.ranges)
+        self._ranks = np.stack([_ranks(column) for column in points.T], axis=1)  # [tasks, parameters]
+        self._value_counts = self._ranks.max(axis=0) + 1
+
+        rank_ranges = {
+            name: ParameterRange(min_value=0, max_value=count - 1, integer=True)
+            for name, count in zip(self._names, self._value_counts.tolist(), strict=True)
+        }
+        settings = config.model_copy(update={"parameters": rank_ranges})
+        self._stream = TaskStream(settings, derive_seed(seed, "curriculum"))
 
     def next(self) -> Task:
         if self._is_uniform:
             return super().next()
         (wanted,) = self._stream.take(1)
-        distances = (((self._ranks - list(wanted.values())) / self._counts) ** 2).sum(1)
+        offsets = (self._ranks - list(wanted.values())) / self._value_counts
+        distances = (offsets**2).sum(axis=1)
         nearest = np.flatnonzero(distances == distances.min())
         self._drawn += 1
-        return self._tasks[nearest[derive_seed(self._seed, "row", self._drawn) % len(nearest)]]
+        tie_break = derive_seed(self._seed, "row", self._drawn) % len(nearest)
+        return self._tasks[nearest[tie_break]]
 
     def observe(self, prompt_id: Any, rewards: Sequence[float]) -> Outcome:
-        columns, ranks = self.get(prompt_id).columns, self._ranks[self._places[prompt_id]].tolist()
+        columns = self.get(prompt_id).columns
+        ranks = self._ranks[self._index_of[prompt_id]].tolist()
         self._stream.observe_group(dict(zip(self._names, ranks, strict=True)), rewards)
         return _outcome(prompt_id, {name: as_number(columns[name]) for name in self._names}, rewards)
 
@@ -101,9 +116,10 @@ class RowsByColumns(ShuffledTasks):
         return super().state_dict() | {"stream": self._stream.state_dict()}
 
     def carried_over(self, state: dict[str, Any], moves: Moves) -> dict[str, Any]:
-        """A column may have gained or lost values. Each result keeps its place along the range of ranks."""
+        """Also takes the present ranges, since a column may have gained or lost values. Results keep their points."""
         ranges = self._stream.state_dict()["behavior"]["ranges"]
-        stream = state["stream"] | {"behavior": state["stream"]["behavior"] | {"ranges": ranges}}
+        behavior = state["stream"]["behavior"] | {"ranges": ranges}
+        stream = state["stream"] | {"behavior": behavior}
         return super().carried_over(state, moves) | {"stream": stream}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -112,23 +128,27 @@ class RowsByColumns(ShuffledTasks):
 
 
 class GeneratedTasks:
-    """`make` gives the same task for the same prompt id and parameters, so only those are saved.
+    """A `TaskSource` that makes each task from the parameters that the curriculum proposes.
 
-    It gives None where it can make only held-out prompts. Those parameters count as having nothing to teach.
+    `make` gives the same task for the same prompt id and parameters, so only those are saved. It gives None where it
+    can make only held-out prompts. Those parameters count as having nothing to teach.
     """
 
     epoch = 0.0
 
     def __init__(self, make: Callable[[int, Parameters], Task | None], seed: int, config: CurriculumConfig) -> None:
-        self._make, self._stream = make, TaskStream(config, derive_seed(seed, "curriculum"))
+        self._make = make
+        self._stream = TaskStream(config, derive_seed(seed, "curriculum"))
         self._drawn = 0
-        self._unanswered: dict[int, Parameters] = {}
+        self._unanswered: dict[int, Parameters] = {}  # by prompt id
 
     def next(self) -> Task:
         for _ in range(MAX_HELD_OUT_IN_A_ROW):
             (parameters,) = self._stream.take(1)
+            prompt_id = self._drawn
             self._drawn += 1
-            if task := self._make(self._drawn - 1, parameters):
+            task = self._make(prompt_id, parameters)
+            if task:
                 self._unanswered[task.prompt_id] = parameters
                 return task
             self._stream.observe_group(parameters, [])
@@ -138,24 +158,33 @@ class GeneratedTasks:
         )
 
     def get(self, prompt_id: Any) -> Task:
-        if not (task := self._make(prompt_id, self._unanswered[prompt_id])):
+        task = self._make(prompt_id, self._unanswered[prompt_id])
+        if not task:
             raise UserError("The checkpoint was generating for a prompt that is now held out. Use the same data.")
         return task
 
     def observe(self, prompt_id: Any, rewards: Sequence[float]) -> Outcome:
-        self._stream.observe_group(parameters := self._unanswered.pop(prompt_id), rewards)
+        parameters = self._unanswered.pop(prompt_id)
+        self._stream.observe_group(parameters, rewards)
         return _outcome(prompt_id, parameters, rewards)
 
     def state_dict(self) -> dict[str, Any]:
         return {"drawn": self._drawn, "unanswered": list(self._unanswered.items()), "stream": self._stream.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._drawn, self._unanswered = state["drawn"], dict(state["unanswered"])
+        self._drawn = state["drawn"]
+        self._unanswered = dict(state["unanswered"])
         self._stream.load_state_dict(state["stream"])
 
 
 def _outcome(prompt_id: int, parameters: Parameters, rewards: Sequence[float]) -> Outcome:
     return {"prompt_id": prompt_id, "parameters": parameters, "performance": fmean(rewards) if rewards else None}
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Each value's rank among the distinct values, from 0."""
+    _, ranks = np.unique(values, return_inverse=True)
+    return ranks
 
 
 def _point_of(task: Task, space: Space, table: str) -> list[float]:

@@ -1,4 +1,4 @@
-"""Where tasks come from."""
+"""`TaskSource`, from which a GRPO run takes its prompts, and the plainest one: a shuffle of the data set."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -16,8 +16,11 @@ Moves = Mapping[int, int | None]
 
 
 class TaskSource(Protocol):
+    """An endless series of tasks, which hears how each went, and can be saved and resumed."""
+
     @property
-    def epoch(self) -> float: ...
+    def epoch(self) -> float:
+        """How many passes over the data it has made."""
 
     def next(self) -> Task: ...
 
@@ -33,31 +36,33 @@ class TaskSource(Protocol):
 
 
 class ShuffledTasks:
-    """Each task once per epoch, in an order that follows from the seed and the epoch alone.
+    """A `TaskSource` that gives each task once per epoch, in an order that follows from the seed and the epoch alone.
 
     If the tasks change within an epoch, those that it has given go to the front of its order, and are not repeated.
     """
 
     def __init__(self, tasks: Sequence[Task], seed: int, shuffle: bool = True) -> None:
-        self._tasks, self._seed, self._shuffle = tasks, seed, shuffle
+        self._tasks = tasks
+        self._seed = seed
+        self._shuffle = shuffle
         self._drawn = 0
-        self._order = np.arange(len(tasks))
+        self._order = np.arange(len(tasks))  # of the epoch `_order_epoch`, as indices into the tasks
         self._order_epoch = -1
-        self._front: list[int] = []  # of this epoch's order
+        self._front: list[int] = []  # the indices that this epoch gave before the tasks changed
 
     @property
     def epoch(self) -> float:
         return self._drawn / len(self._tasks)
 
     def next(self) -> Task:
-        epoch, place = divmod(self._drawn, len(self._tasks))
+        epoch, position = divmod(self._drawn, len(self._tasks))
         if epoch != self._order_epoch:
             self._order = self._order_of(epoch, len(self._tasks), self._front)
             self._order_epoch = epoch
         self._drawn += 1
-        if place + 1 == len(self._tasks):
+        if position + 1 == len(self._tasks):
             self._front = []
-        return self._tasks[int(self._order[place])]
+        return self._tasks[int(self._order[position])]
 
     def get(self, prompt_id: Any) -> Task:
         if prompt_id not in self._by_id:
@@ -72,19 +77,26 @@ class ShuffledTasks:
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"drawn": self._drawn, "size": len(self._tasks)} | ({"front": self._front} if self._front else {})
+        state: dict[str, Any] = {"drawn": self._drawn, "size": len(self._tasks)}
+        if self._front:
+            state["front"] = self._front
+        return state
 
     def carried_over(self, state: dict[str, Any], moves: Moves) -> dict[str, Any]:
-        """A state that was saved with other tasks, as it applies to these. One that `moves` is not about stays."""
+        """A state that was saved with other tasks, translated to these. It is unchanged if `moves` is not about it."""
         if state.get("size") != len(moves):
             return state
-        epoch, place = divmod(state["drawn"], state["size"])
-        ids = list(moves.values())
-        given = (ids[index] for index in self._order_of(epoch, state["size"], state.get("front", []))[:place])
-        places = {task.prompt_id: index for index, task in enumerate(self._tasks)}
-        front = [places[prompt_id] for prompt_id in given if prompt_id in places]
-        drawn = epoch * len(places) + len(front)
-        return state | {"drawn": drawn, "size": len(places), "front": front if len(front) < len(places) else []}
+        epoch, position = divmod(state["drawn"], state["size"])
+        old_order = self._order_of(epoch, state["size"], state.get("front", []))
+        new_ids = list(moves.values())
+        given_ids = [new_ids[old_index] for old_index in old_order[:position]]
+
+        index_of = {task.prompt_id: index for index, task in enumerate(self._tasks)}
+        front = [index_of[prompt_id] for prompt_id in given_ids if prompt_id in index_of]
+        size = len(self._tasks)
+        drawn = epoch * size + len(front)
+        has_epoch_ended = len(front) >= size
+        return state | {"drawn": drawn, "size": size, "front": [] if has_epoch_ended else front}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "size" not in state:
@@ -101,4 +113,7 @@ class ShuffledTasks:
     def _order_of(self, epoch: int, size: int, front: list[int]) -> np.ndarray:
         generator = np.random.default_rng(derive_seed(self._seed, "epoch", epoch))
         order = generator.permutation(size) if self._shuffle else np.arange(size)
-        return np.concatenate([front, order[~np.isin(order, front)]]) if front else order
+        if not front:
+            return order
+        rest = order[~np.isin(order, front)]
+        return np.concatenate([front, rest])

@@ -1,4 +1,4 @@
-"""Tasks as points of the unit cube, where the samplers work."""
+"""The space of a curriculum's tasks. Samplers see each task as a point of the unit cube, with an axis a parameter."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,10 @@ Parameters = dict[str, float]
 
 
 class Space:
-    """Each value of an integer has an equal stretch of its axis."""
+    """Maps a task's parameters to a point of the unit cube, and back.
+
+    Each value of an integer has an equal stretch of its axis, and its point is in the middle of that stretch.
+    """
 
     def __init__(self, ranges: Mapping[str, ParameterRange]) -> None:
         self.ranges = dict(sorted(ranges.items()))
@@ -30,15 +33,20 @@ class Space:
     def point_of(self, task: Mapping[str, Any]) -> list[float]:
         point = []
         for name, limits in self.ranges.items():
-            low, high, width = limits.min_value, limits.max_value, _width(limits)
+            low = limits.min_value
+            high = limits.max_value
+            value = as_number(task.get(name))
             slack = 1e-6 * max(abs(low), abs(high))  # it may have been through float32
-            if not low - slack <= (value := as_number(task.get(name))) <= high + slack:
+            if not low - slack <= value <= high + slack:
                 raise UserError(f"{name} must be a number from {low:g} to {high:g}, not {task.get(name)!r:.40}.")
-            point.append((value + limits.integer / 2 - low) / width if width else 0.5)
+            if limits.integer:
+                value += 0.5
+            width = _width(limits)
+            point.append((value - low) / width if width else 0.5)
         return point
 
     def rounded(self, points: Points) -> Points:
-        """Where the results of their tasks would lie: an integer's is in the middle of its stretch."""
+        """The points, with each integer moved to the middle of its stretch, where its task's result would lie."""
         widths = np.array([_width(limits) or 1 for limits in self.ranges.values()])
         is_discrete = [limits.integer or not _width(limits) for limits in self.ranges.values()]
         return np.where(is_discrete, (np.floor(points * widths) + 0.5) / widths, points)
@@ -46,12 +54,12 @@ class Space:
     def spread(self, count: int) -> list[Parameters]:
         """Tasks to evaluate on: a Latin hypercube, which covers each range evenly, and is the same in every run."""
         generator = np.random.default_rng(0)
-        ranks = np.stack([generator.permutation(count) for _ in self.ranges], 1)
+        ranks = np.stack([generator.permutation(count) for _ in self.ranges], axis=1)
         return [self.task_at(point) for point in (ranks + 0.5) / count]
 
 
 def as_number(value: Any) -> float:
-    """NaN for anything else."""
+    """The value as a float, or NaN if it is not a number."""
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
@@ -59,4 +67,6 @@ def as_number(value: Any) -> float:
 
 
 def _width(limits: ParameterRange) -> float:
-    return limits.max_value - limits.min_value + limits.integer
+    """The length of a parameter's range. That of an integer is the number of its values."""
+    width = limits.max_value - limits.min_value
+    return width + 1 if limits.integer else width

@@ -6,15 +6,15 @@ from pathlib import Path
 import datasets
 from pyarrow import parquet
 
-from grpo.data.rows import MAX_COLUMNS, MAX_ROW_CHARACTERS, Row, too_long, too_many_columns
+from grpo.data.rows import MAX_COLUMNS, MAX_ROW_CHARACTERS, PlacedRow, Row, too_long, too_many_columns
 from grpo.runtime.errors import UserError, brief
 
 _ROWS_PER_BATCH = 64
 _MAX_CELL_BYTES = 4 * MAX_ROW_CHARACTERS  # in UTF-8
 
 
-def read_arrow(path: Path) -> Iterator[tuple[str, Row]]:
-    """Gives (place, row), with the types that the file stores."""
+def read_arrow(path: Path) -> Iterator[PlacedRow]:
+    """The rows of a file, with the types that it stores."""
     try:
         rows = datasets.Dataset.from_file(str(path)) if path.suffix.lower() == ".arrow" else _parquet_rows(path)
         for number, row in enumerate(rows, 1):
@@ -40,7 +40,8 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
 def _check_sizes(metadata: parquet.FileMetaData, path: Path) -> None:
     """Refuses from the footer alone a column that is too large for its cells to be within the limit."""
     first = 1
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+    for group_index in range(metadata.num_row_groups):
+        group = metadata.row_group(group_index)
         sizes = (group.column(index).total_uncompressed_size for index in range(group.num_columns))
         if group.num_rows and max(sizes, default=0) > group.num_rows * _MAX_CELL_BYTES:
             raise too_long(path, f"rows {first} to {first + group.num_rows - 1}")

@@ -5,16 +5,20 @@ from itertools import product
 
 
 def sums() -> list[dict[str, str]]:
+    """Every sum of two numbers below 50."""
     return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in product(range(50), repeat=2)]
 
 
 def mixed_sums() -> list[dict[str, str]]:
     """400 sums for each number of digits from 2 to 7, all different."""
-    rows, generator = [], random.Random(0)
+    rows = []
+    generator = random.Random(0)
     for digits in range(2, 8):
-        lowest, count = 10 ** (digits - 1), 9 * 10 ** (digits - 1)
+        lowest = 10 ** (digits - 1)
+        count = 9 * lowest  # of the numbers with so many digits
         for pair in generator.sample(range(count**2), 400):
-            a, b = lowest + pair // count, lowest + pair % count
+            a = lowest + pair // count
+            b = lowest + pair % count
             rows.append({"prompt": f"What is {a} + {b}?", "answer": str(a + b), "digits": str(digits)})
     return rows
 
@@ -44,7 +48,10 @@ def reviews() -> list[dict[str, str]]:
 
 
 def games() -> list[dict[str, str]]:
-    """For an environment that sets the scene itself. Held-out rows then have seeds that training never meets."""
+    """One prompt with many seeds, for an environment that sets the scene itself.
+
+    Held-out rows then have seeds that training never meets.
+    """
     return [{"prompt": "Let's play a game. Answer briefly.", "seed": str(seed)} for seed in range(10_000)]
 
 

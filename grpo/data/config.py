@@ -1,3 +1,5 @@
+"""The `data` settings: of training, of evaluating a policy, and of evaluating a reward on preferences."""
+
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -9,7 +11,9 @@ from grpo.runtime.errors import UserError
 _NOT_VARIABLES = ("add_generation_prompt", "chat_template", "continue_final_message", "tokenize", "tools")
 
 
-class Example(Section):
+class FewShotExample(Section):
+    """A solved example, to put before each prompt."""
+
     prompt: str
     """A question, as a row would put it."""
     completion: str
@@ -17,6 +21,8 @@ class Example(Section):
 
 
 class MixedSet(Section):
+    """One data set of `data.mixture`."""
+
     path: str
     """In any form that `data.path` takes."""
     weight: PositiveFloat = 1.0
@@ -32,6 +38,8 @@ class MixedSet(Section):
 
 
 class DataConfig(Section):
+    """Where the rows are, how a prompt is made of each, and which are held out."""
+
     mixture: list[MixedSet] = Field(default_factory=list)
     """Several data sets, drawn by weight, in place of `path`."""
     path: str | None = None
@@ -56,7 +64,7 @@ class DataConfig(Section):
     """Text that starts the assistant's turn. It is part of the prompt, and is not trained on."""
     system_prompt: str | None = None
     """Put before each prompt that has no system message of its own."""
-    few_shot: list[Example] = Field(default_factory=list)
+    few_shot: list[FewShotExample] = Field(default_factory=list)
     """Solved examples put before each prompt."""
     max_prompt_length: PositiveInt | None = None
     """Longer prompts, in tokens, are counted and left out. Default: the context less `max_completion_length`."""
@@ -70,6 +78,11 @@ class DataConfig(Section):
     """Rows to hold out of the training data; with a separate held-out set, the most of it to use. 0: none."""
 
     @property
+    def names_held_out_set(self) -> bool:
+        """Whether these settings name a held-out set apart from the training data."""
+        return bool(self.eval_path or self.eval_split)
+
+    @property
     def held_out_split(self) -> str:
         """The split to read of a separate held-out set. One that has a single split needs no name."""
         return self.eval_split or ("test" if self.eval_path == self.path else "auto")
@@ -77,8 +90,9 @@ class DataConfig(Section):
     @field_validator("chat_template_kwargs")
     @classmethod
     def _check_variables(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if taken := [name for name in _NOT_VARIABLES if name in given]:
-            raise ValueError(f"{taken[0]} is not a variable of the template, and cannot be set here")
+        for name in _NOT_VARIABLES:
+            if name in given:
+                raise ValueError(f"{name} is not a variable of the template, and cannot be set here")
         return given
 
     @model_validator(mode="after")
@@ -93,6 +107,8 @@ class DataConfig(Section):
 
 
 class EvalDataConfig(DataConfig):
+    """The prompts on which a policy is measured."""
+
     split: str = "auto"
     """The split of a Hub data set. `auto`: its only one, or else test, filtered or validation."""
     eval_path: str | None = None
@@ -104,13 +120,17 @@ class EvalDataConfig(DataConfig):
 
     @property
     def to_measure(self) -> tuple[str, str]:
-        """The path and the split."""
-        if not (path := self.eval_path or self.path):
+        """The path and the split of the rows to measure."""
+        path = self.eval_path or self.path
+        if not path:
             raise UserError("There is no data to evaluate on. Set data.path to a file or a Hub id.")
-        return path, self.held_out_split if self.eval_path or self.eval_split else self.split
+        split = self.held_out_split if self.names_held_out_set else self.split
+        return path, split
 
 
 class PreferenceConfig(EvalDataConfig):
+    """The preference data on which a reward is measured."""
+
     path: str | None = None
     """A Hub id; a JSONL, JSON, CSV, TSV or Parquet file; a glob; or a folder of files, each of which is a subset."""
     prompt_column: str = "prompt"

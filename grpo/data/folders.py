@@ -19,6 +19,7 @@ from grpo.runtime.errors import UserError
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".arrow")
 
+# Files that hold data which we cannot read. They are refused, since leaving them out would lose rows unnoticed.
 _OTHER_DATA = {
     ".xlsx",
     ".xls",
@@ -48,11 +49,13 @@ _SPLIT_WORDS = {
     "test": {"test", "testing", "eval", "evaluation"},
 }
 
-Splits = dict[str, list[Path]]
+FilesBySplit = dict[str, list[Path]]
 
 
 def is_readable(file: Path) -> bool:
-    return format_of(file) in (TEXT_SUFFIXES if file.suffix.lower() == ".gz" else SUFFIXES)
+    """Whether one of our readers takes a file of this name. Only text may be gzipped."""
+    formats = TEXT_SUFFIXES if file.suffix.lower() == ".gz" else SUFFIXES
+    return format_of(file) in formats
 
 
 def is_glob(path: Path) -> bool:
@@ -60,11 +63,15 @@ def is_glob(path: Path) -> bool:
 
 
 def was_saved_to_disk(folder: Path) -> bool:
+    """Whether `save_to_disk` of `datasets` wrote the folder."""
     return (folder / "dataset_dict.json").exists() or (folder / "state.json").exists()
 
 
 def without_suffixes(file: Path) -> Path:
-    return (file.with_suffix("") if file.suffix.lower() == ".gz" else file).with_suffix("")
+    """The path without its format's suffix: `a` for `a.csv.gz`."""
+    if file.suffix.lower() == ".gz":
+        file = file.with_suffix("")
+    return file.with_suffix("")
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -73,12 +80,16 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def files_matching(pattern: Path) -> list[Path]:
-    """As `files_in`. A folder that matches stands for its files."""
-    matches = map(Path, glob.glob(str(pattern), recursive=True))  # noqa: PTH207 (`Path.glob` takes no absolute pattern)
-    return _data_among([file for match in matches for file in (_walk(match) if match.is_dir() else [match])])
+    """The data files that a glob matches, as `files_in` gives them. A folder that matches stands for its files."""
+    files: list[Path] = []
+    for match in map(Path, glob.glob(str(pattern), recursive=True)):  # noqa: PTH207 (`Path.glob` takes no absolute path)
+        files.extend(_walk(match) if match.is_dir() else [match])
+    return _data_among(files)
 
 
 def _walk(folder: Path) -> Iterator[Path]:
+    """Every file at any depth, through links too, but for those in hidden folders."""
+
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.")
 
@@ -94,21 +105,23 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _data_among(files: list[Path]) -> list[Path]:
-    """A spreadsheet or an archive beside a readable file of the same name is where that file came from."""
+    """The files that hold data, in the order of their paths.
+
+    A spreadsheet or an archive beside a readable file of the same name is where that file came from, and is left out.
+    """
     candidates = sorted({file for file in files if not _NOT_DATA.fullmatch(file.name)}, key=str)
-    exported = {without_suffixes(file) for file in candidates if is_readable(file)}
-    exported |= {file for file in candidates if is_readable(file)}
-    if exported:
+    readable = {file for file in candidates if is_readable(file)}
+    if readable:
         warn_left_out([file for file in candidates if file.suffix.lower() == ".txt"], "plain text is not read as rows")
-    return [
-        file
-        for file in candidates
-        if is_readable(file) or (file.suffix.lower() in _OTHER_DATA and file.with_suffix("") not in exported)
-    ]
+    exported = readable | {without_suffixes(file) for file in readable}
+    unreadable = {
+        file for file in candidates if file.suffix.lower() in _OTHER_DATA and file.with_suffix("") not in exported
+    }
+    return [file for file in candidates if file in readable or file in unreadable]
 
 
 def warn_left_out(files: list[Path], reason: str) -> None:
-    """Says it once, though a folder is listed for each split and each pass."""
+    """Warns that files are left out: once, though a folder is listed for each split and each pass."""
     if files:
         _warn_once(f"Left out {listed(files)}: {reason}.")
 
@@ -117,13 +130,14 @@ _warn_once = cache(warn)
 
 
 def listed(files: list[Path]) -> str:
+    """The first few files, for a message."""
     more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
     return ", ".join(map(str, files[:3])) + more
 
 
-def splits_by_name(folder: Path, files: list[Path]) -> Splits:
-    """Where no path names a split, all the files are `train`."""
-    splits: Splits = {}
+def splits_by_name(folder: Path, files: list[Path]) -> FilesBySplit:
+    """Sorts a folder's files into splits by their paths. Where no path names a split, all the files are `train`."""
+    splits: FilesBySplit = {}
     unplaced = []
     for file in files:
         names = splits_named(file.relative_to(folder))
@@ -135,26 +149,32 @@ def splits_by_name(folder: Path, files: list[Path]) -> Splits:
             unplaced.append(file)
     if not splits:
         return {"train": unplaced}
-    if rows := [file for file in unplaced if not _is_note(file)]:
+    with_rows = [file for file in unplaced if not _is_note(file)]
+    if with_rows:
         example = next(iter(splits))
         raise UserError(
-            f"{splits[example][0]} is the {example} split by its name, and nothing says which split {listed(rows)} "
-            "would be. Put train, validation or test in each name; or name the files to read with a glob, "
-            f"such as '{folder}/*{format_of(rows[0])}'."
+            f"{splits[example][0]} is the {example} split by its name, and nothing says which split "
+            f"{listed(with_rows)} would be. Put train, validation or test in each name; or name the files to read "
+            f"with a glob, such as '{folder}/*{format_of(with_rows[0])}'."
         )
     warn_left_out(unplaced, "one JSON object, in no split")
     return splits
 
 
 def splits_named(relative: Path) -> list[str]:
-    """A folder's name decides before the file's, and `train` before the `eval` in `human_eval_train`."""
-    if shard := _SHARD.fullmatch(relative.as_posix()):
+    """The splits that a file's path names.
+
+    A folder's name decides before the file's, and `train` before the `eval` in `human_eval_train`.
+    """
+    shard = _SHARD.fullmatch(relative.as_posix())
+    if shard:
         return [shard[1]]
     for part in relative.parts:
         words = set(re.split(r"[-._ 0-9]+", part.lower()))
         exact = [split for split in _SPLIT_WORDS if split in words]
-        if found := exact or [split for split, synonyms in _SPLIT_WORDS.items() if synonyms & words]:
-            return found
+        by_synonym = [split for split, synonyms in _SPLIT_WORDS.items() if synonyms & words]
+        if exact or by_synonym:
+            return exact or by_synonym
     return []
 
 

@@ -1,4 +1,7 @@
-"""Which prompts a run holds out. They are known by their content, so they stay the same when rows move."""
+"""Decides which prompts a run holds out, and remembers it.
+
+A prompt is known by its key, a hash of its content, so it stays on its side when rows are added or moved.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -7,24 +10,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from grpo.data.digests import cells_key, prompt_key
-from grpo.data.mixtures import next_set
+from grpo.data.mixtures import draws_by_weight
 from grpo.data.rows import Row
 from grpo.data.tables import Table
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
 
 Keys = dict[int, int]  # each row's prompt key, by the row's number
-_NOWHERE = -1
+_NO_ROW = -1
 
 
-class HeldOut(NamedTuple):
-    number: int  # where the row was last seen
+class HeldOutPrompt(NamedTuple):
+    """What a run records of one held-out prompt."""
+
+    number: int  # of the row in which it was last seen
     key: int
-    cells: int  # the key of its other columns, by which it is still known if its prompt is reworded
+    cells_key: int  # of the row's other columns, by which it is still known if its prompt is reworded
 
 
 class Split:
-    """A run's record of the prompts on either side. It only grows: a prompt never changes sides.
+    """A run's record of which prompts are trained on and which are held out.
+
+    It only grows: a prompt never changes sides.
 
     `scene` names the columns that an environment is given, with `seed`. They are part of a prompt's key, since the
     model sees what they make. Other columns, such as an id or the answer, do not make a prompt a different one.
@@ -32,8 +39,8 @@ class Split:
 
     def __init__(self, scene: Collection[str] = ()) -> None:
         self._has_environment = "seed" in scene
-        self.columns = list(scene)
-        self.held_out: list[HeldOut] = []
+        self.key_columns = list(scene)  # those that are part of a prompt's key
+        self.held_out: list[HeldOutPrompt] = []
         self.trained: set[int] = set()  # the keys of all rows that training could draw; of a stream, none
         self.shared: set[int] = set()  # held-out keys whose copies are trained on all the same
         self.row_count = 0  # of the table in which the held-out rows were last seen
@@ -42,17 +49,17 @@ class Split:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "columns": self.columns,
-            "held_out": np.array(self.held_out, np.int64).reshape(-1, len(HeldOut._fields)),
+            "columns": self.key_columns,
+            "held_out": np.array(self.held_out, np.int64).reshape(-1, len(HeldOutPrompt._fields)),
             "trained": np.array(sorted(self.trained), np.int64),
             "shared": np.array(sorted(self.shared), np.int64),
             "row_count": self.row_count,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The arrays may be lists."""
-        self.columns = list(state["columns"])
-        self.held_out = [HeldOut(*entry) for entry in np.asarray(state["held_out"]).tolist()]
+        """Takes a state from a checkpoint, or from JSON, where its arrays are lists."""
+        self.key_columns = list(state["columns"])
+        self.held_out = [HeldOutPrompt(*entry) for entry in np.asarray(state["held_out"]).tolist()]
         self.trained = set(np.asarray(state["trained"]).tolist())
         self.shared = set(np.asarray(state["shared"]).tolist())
         self.row_count = state.get("row_count", 0)
@@ -61,17 +68,20 @@ class Split:
     @property
     def avoided(self) -> set[int]:
         """The keys that training must not draw."""
-        return {entry.key for entry in self.held_out} - self.shared
+        return self._held_out_keys() - self.shared
 
     def keys(self, table: Table) -> Keys:
+        """The key of each row's prompt."""
         return {
-            number: prompt_key(row[table.prompt_column], [row.get(name) for name in self.columns])
+            number: prompt_key(row[table.prompt_column], [row.get(name) for name in self.key_columns])
             for number, row in table.rows.items()
         }
 
     def identify(self, table: Table) -> Keys:
-        """The keys of a run's own rows. If they all have one prompt, their other columns are what tells them apart."""
-        return self.keys(table) if self.is_of_a_run else self._identify_anew(table)
+        """The keys of the training rows. A new run first settles on them which columns are part of a key."""
+        if self.is_of_a_run:
+            return self.keys(table)
+        return self._identify_anew(table)
 
     def gets_new_seeds(self, rows: Iterable[Row]) -> bool:
         """Whether an environment makes a different episode of each copy of these rows."""
@@ -80,11 +90,11 @@ class Split:
     def is_enough(self, first_rows: Table, size: int) -> bool:
         """Whether the start of a stream has the `size` rows to take out of it, and one to train on."""
         found = set(self.keys(first_rows).values())
-        wanted = {entry.key for entry in self.held_out[:size]}
-        return len(found) > size and wanted <= found and not found <= self.avoided
+        already_held_out = {entry.key for entry in self.held_out[:size]}
+        return len(found) > size and already_held_out <= found and not found <= self.avoided
 
     def take_out(self, table: Table, keys: Keys, size: int, is_stream: bool) -> list[int]:
-        """The numbers of up to `size` rows of the training data, to measure."""
+        """Holds out up to `size` rows of the training data, and returns their numbers."""
         if self.is_of_a_run:
             return self._take_out_again(table, keys, size)
         different = len(set(keys.values()))
@@ -95,28 +105,28 @@ class Split:
                 f"data.eval_size = {size} leaves none of {table.name} to train on: its {len(keys)} rows have only "
                 f"{different} different prompts, and no copy of a held-out prompt is trained on."
             )
-        numbers = _pick(table, keys, size, is_stream)
-        self._hold(table, keys, numbers)
+        numbers = _pick(table, keys, size, in_order=is_stream)
+        self._record(table, keys, numbers)
         if size >= different:
             self.shared |= self.avoided
         return numbers
 
     def choose(self, table: Table, size: int | None) -> list[int]:
-        """The numbers of the rows to measure, of a set apart from the training data. `size` is the most."""
+        """Holds out up to `size` rows of a set apart from the training data, and returns their numbers."""
         keys = self.keys(table)
-        known = {entry.key for entry in self.held_out}
-        unseen = {number: key for number, key in keys.items() if key in known or key not in self.trained}
+        held_out_keys = self._held_out_keys()
+        unseen = {number: key for number, key in keys.items() if key in held_out_keys or key not in self.trained}
         if unseen and len(unseen) < len(keys):
             say(f"Left out {len(keys) - len(unseen)} rows of {table.name}: the run has had their prompts to train on.")
             keys = unseen
         if not size or size >= len(keys):
             numbers = list(keys)
         else:
-            numbers = self._find(table, keys)[:size]
+            numbers = self._locate_held_out(table, keys)[:size]
             taken = {keys[number] for number in numbers}
             others = {number: key for number, key in keys.items() if key not in taken}
             numbers += _pick(table, others, size - len(numbers), in_order=False)
-        self._hold(table, keys, numbers)
+        self._record(table, keys, numbers)
         return numbers
 
     def to_train_on(self, table: Table, keys: Keys, taken_out: Collection[int]) -> list[int]:
@@ -128,20 +138,34 @@ class Split:
         return [number for number, key in keys.items() if key not in avoided and number not in taken_out]
 
     def share(self, table: Table) -> None:
-        """For a user who gave the training data as the held-out set, and so asks for a score on trained prompts."""
+        """Lets training draw the held-out prompts, for a user who gave the training data as the held-out set."""
         self.shared |= self.avoided
         if not self.gets_new_seeds(table.rows.values()):
             warn(f"Every prompt of {table.name} is in the held-out set, so its scores are those of trained prompts.")
 
+    def _held_out_keys(self) -> set[int]:
+        return {entry.key for entry in self.held_out}
+
     def _identify_anew(self, table: Table) -> Keys:
+        """The keys of the rows. If they all have one prompt, their other columns are what tells them apart."""
         keys = self.keys(table)
         if len(keys) > 1 and len(set(keys.values())) == 1:
-            self.columns = [name for name in table.columns if name not in ("prompt", table.prompt_column)]
+            self.key_columns = [name for name in table.columns if name not in ("prompt", table.prompt_column)]
             return self.keys(table)
         return keys
 
+    def _record(self, table: Table, keys: Keys, numbers: Sequence[int]) -> None:
+        """Adds the prompts of these rows to the held-out ones."""
+        self.row_count = len(table.rows)
+        known = self._held_out_keys()
+        for number in numbers:
+            if keys[number] not in known:
+                other_cells = cells_key(table.rows[number], table.prompt_column)
+                self.held_out.append(HeldOutPrompt(number, keys[number], other_cells))
+
     def _take_out_again(self, table: Table, keys: Keys, size: int) -> list[int]:
-        found = self._find(table, keys)
+        """The numbers of up to `size` of the rows that the run held out. No other row may join them."""
+        found = self._locate_held_out(table, keys)
         if not self.held_out:
             raise UserError(f"data.eval_size = {size}, but the run held no rows out. Name others in data.eval_path.")
         if not found:
@@ -154,70 +178,73 @@ class Split:
             say(f"{table.name} has {len(found)} of the prompts that the run held out, so only those are measured.")
         return found[:size]
 
-    def _find(self, table: Table, keys: Keys) -> list[int]:
-        """Where the held-out rows now are."""
-        first_with = {key: number for number, key in reversed(keys.items())}
-        for place in self._reworded(table, keys):
-            entry = self.held_out[place]
-            self.held_out[place] = entry._replace(key=keys[entry.number])
-            self.held_out.append(entry._replace(number=_NOWHERE))  # its old words stay held out too
+    def _locate_held_out(self, table: Table, keys: Keys) -> list[int]:
+        """The numbers of the rows that now have the held-out prompts. Brings the record up to date with them."""
+        for index in self._reworded(table, keys):
+            entry = self.held_out[index]
+            self.held_out[index] = entry._replace(key=keys[entry.number])
+            self.held_out.append(entry._replace(number=_NO_ROW))  # its old words stay held out too
+
+        first_row_with = {key: number for number, key in reversed(keys.items())}
         found = []
-        for place, entry in enumerate(self.held_out):
-            if entry.key in first_with:
-                number = entry.number if keys.get(entry.number) == entry.key else first_with[entry.key]
-                self.held_out[place] = entry._replace(number=number)
-                found.append(number)
+        for index, entry in enumerate(self.held_out):
+            if entry.key not in first_row_with:
+                continue
+            has_stayed = keys.get(entry.number) == entry.key
+            number = entry.number if has_stayed else first_row_with[entry.key]
+            self.held_out[index] = entry._replace(number=number)
+            found.append(number)
         self.row_count = len(table.rows)
         return list(dict.fromkeys(found))
 
     def _reworded(self, table: Table, keys: Keys) -> list[int]:
-        """The places in `held_out` of the rows that have a new prompt where they stood, as after an edit of a template.
+        """The indices in `held_out` of the prompts whose rows now have new words, as after an edit of a template.
 
-        The other columns must be as they were. Where other rows have the same ones, as with answers from A to D, a
-        trained row may have moved into that place. So then nothing may show that rows have moved.
+        The row's other columns must be as they were. Where other rows have the same ones, as with answers from A to D,
+        a trained row may have moved into its place. Such a row counts only if nothing shows that rows have moved.
         """
         present = set(keys.values())
-        new = present - self.trained - {entry.key for entry in self.held_out}
+        new_keys = present - self.trained - self._held_out_keys()
         replaced = {
-            place: entry
-            for place, entry in enumerate(self.held_out)
-            if entry.key not in present and keys.get(entry.number) in new
+            index: entry
+            for index, entry in enumerate(self.held_out)
+            if entry.key not in present and keys.get(entry.number) in new_keys
         }
         if not replaced:
             return []
-        cells = {number: cells_key(table.rows[number], table.prompt_column) for number in keys}
-        alike = [place for place, entry in replaced.items() if cells[entry.number] == entry.cells]
-        if len(table.rows) == self.row_count and len(alike) == len(replaced):
-            return alike
-        prompts_with = Counter(cell for cell, _ in {(cells[number], key) for number, key in keys.items()})
-        return [place for place in alike if prompts_with[replaced[place].cells] == 1]
 
-    def _hold(self, table: Table, keys: Keys, numbers: Sequence[int]) -> None:
-        self.row_count = len(table.rows)
-        known = {entry.key for entry in self.held_out}
-        for number in numbers:
-            if keys[number] not in known:
-                self.held_out.append(HeldOut(number, keys[number], cells_key(table.rows[number], table.prompt_column)))
+        cells_keys = {number: cells_key(table.rows[number], table.prompt_column) for number in keys}
+        with_same_cells = [index for index, entry in replaced.items() if cells_keys[entry.number] == entry.cells_key]
+        nothing_moved = len(table.rows) == self.row_count and len(with_same_cells) == len(replaced)
+        if nothing_moved:
+            return with_same_cells
+
+        different_rows = {(cells_keys[number], key) for number, key in keys.items()}
+        prompts_with_cells = Counter(cells for cells, _ in different_rows)
+        return [index for index in with_same_cells if prompts_with_cells[replaced[index].cells_key] == 1]
 
 
 def _pick(table: Table, keys: Keys, size: int, in_order: bool) -> list[int]:
-    """Rows with different prompts: the first, or those with the lowest keys. A mixture's sets give by weight.
+    """The numbers of `size` rows with different prompts: the first, or else those with the lowest keys.
 
-    Not drawn from the run's seed, so that runs with different seeds are measured on the same problems.
+    A mixture's sets give by weight. The run's seed plays no part, so that runs with different seeds are measured on
+    the same problems.
     """
-    ordered = list(keys) if in_order else sorted(keys, key=keys.__getitem__)
-    sets = [[number for number in ordered if number in part.numbers] for part in table.parts] or [ordered]
-    weights = [part.weight for part in table.parts] or [1.0]
-    queues = list(map(iter, sets))
-    turns = [0] * len(queues)
-    picked: dict[int, int] = {}  # by key
-    for _ in range(size):
-        index = next_set(weights, turns)
-        turns[index] += 1
+    ordered = list(keys) if in_order else sorted(keys, key=lambda number: keys[number])
+    if table.parts:
+        weights = [part.weight for part in table.parts]
+        queues = [iter([number for number in ordered if number in part.numbers]) for part in table.parts]
+    else:
+        weights = [1.0]
+        queues = [iter(ordered)]
+
+    picked: dict[int, int] = {}  # row numbers, by key
+    for index in draws_by_weight(weights, size):
         number = next((number for number in queues[index] if keys[number] not in picked), None)
         if number is not None:
             picked[keys[number]] = number
-    numbers = dict.fromkeys(picked.values())
+
+    numbers = list(picked.values())
     if len(set(keys.values())) < size:  # copies make up the number
-        numbers |= dict.fromkeys(keys)
-    return list(numbers)[:size]
+        numbers = list(dict.fromkeys([*numbers, *keys]))
+    return numbers[:size]

@@ -7,36 +7,36 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from grpo.data.rows import MAX_ROW_CHARACTERS, Row, bounded_lines, too_long
-from grpo.data.text_files import open_data
+from grpo.data.rows import MAX_ROW_CHARACTERS, PlacedRow, Row, too_long
+from grpo.data.text_files import bounded_lines, open_data
 from grpo.runtime.errors import UserError
 
 MAX_DEPTH = 100
 
-_NO_SPACE = re.compile(r"\S")
+_NOT_SPACE = re.compile(r"\S")
 _SLACK = 16  # an error in a word that is cut off, such as `fals`, is placed at its start
 
 
 class _RepeatedKey(ValueError):
-    pass
+    """An object has a key twice, of which `json` would silently keep the last."""
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Row:
-    if len(made := dict(pairs)) < len(pairs):  # `json` would keep the last
-        raise _RepeatedKey(Counter(key for key, _ in pairs).most_common(1)[0][0])
-    return made
+def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        key, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise _RepeatedKey(key)
+    return row
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(object_pairs_hook=_dict_without_repeats)
 
 
-def read_json(path: Path) -> Iterator[tuple[str, Row]]:
-    """Gives (place, row) for a list of objects or for one object after another, whichever the file holds."""
+def read_json(path: Path) -> Iterator[PlacedRow]:
+    """The rows of a file that holds a list of objects, or one object after another."""
     with open_data(path) as file:
-        first = next((line.strip() for line in iter(lambda: file.readline(1000), "") if line.strip()), "")
-        file.seek(0)
-        is_spread = first.startswith("[") or first.endswith(("{", "[", ","))
-        for place, row in _Window(file, path).rows() if is_spread else _json_lines(file, path):
+        values = _json_lines(file, path) if _is_json_lines(file) else _IncrementalReader(file, path).values()
+        for place, row in values:
             if not isinstance(row, dict):
                 raise UserError(f"{path}, {place}: expected an object with named columns, found {row!r:.60}.")
             if _is_too_deep(row):
@@ -44,77 +44,114 @@ def read_json(path: Path) -> Iterator[tuple[str, Row]]:
             yield place, row
 
 
+def _is_json_lines(file: TextIO) -> bool:
+    """Whether the file has a row to a line, judged by its first line, since names often mislead. Rewinds the file."""
+    lines = iter(lambda: file.readline(1000), "")
+    first = next((line.strip() for line in lines if line.strip()), "")
+    file.seek(0)
+    return not first.startswith("[") and not first.endswith(("{", "[", ","))
+
+
 def _json_lines(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(bounded_lines(file, path), 1):
-        if text := line.removeprefix("\ufeff").strip():  # joined files each bring a byte-order mark
-            try:
-                row = _DECODER.decode(text)
-            except (ValueError, RecursionError) as error:
-                raise _unreadable(path, f"line {number}", error) from None
-            yield f"line {number}", row
+        text = line.removeprefix("\ufeff").strip()  # joined files each bring a byte-order mark
+        if not text:
+            continue
+        try:
+            value = _DECODER.decode(text)
+        except (ValueError, RecursionError) as error:
+            raise _unreadable(path, f"line {number}", error) from None
+        yield f"line {number}", value
 
 
-class _Window:
-    """JSON that is not a row to a line. `json.load` would hold all of the file, and could not say where a row is."""
+class _IncrementalReader:
+    """Reads JSON that is not a row to a line, through a window of text that holds at least one row.
+
+    `json.load` would hold all of the file, and could not say where a row is.
+    """
 
     def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self._path = file, path
-        self._text, self._at, self._line, self._rows, self._has_all = "", 0, 1, 0, False
+        self._file = file
+        self._path = path
+        self._window = ""
+        self._position = 0  # in the window
+        self._has_read_all = False
+        self._line = 1
+        self._row_number = 0
 
-    def rows(self) -> Iterator[tuple[str, Any]]:
+    def values(self) -> Iterator[tuple[str, Any]]:
+        """Each value at the top level, with its place. A list stands for its items."""
         while self._peek():
-            if not self._takes("["):
-                yield self._row()
-            elif not self._takes("]"):
-                yield self._row()
-                while self._takes(","):
-                    yield self._row()
-                if not self._takes("]"):
-                    raise UserError(f"{self._path}, line {self._line}: not valid JSON (Expecting ',' or ']').")
+            if self._accept("["):
+                yield from self._items_of_list()
+            else:
+                yield self._next_value()
 
-    def _row(self) -> tuple[str, Any]:
+    def _items_of_list(self) -> Iterator[tuple[str, Any]]:
+        if self._accept("]"):
+            return
+        yield self._next_value()
+        while self._accept(","):
+            yield self._next_value()
+        if not self._accept("]"):
+            raise UserError(f"{self._path}, line {self._line}: not valid JSON (Expecting ',' or ']').")
+
+    def _next_value(self) -> tuple[str, Any]:
         self._peek()
-        self._rows += 1
-        place = f"line {self._line}, row {self._rows}"
+        self._row_number += 1
+        place = self._place()
         try:
-            row, end = _DECODER.raw_decode(self._text, self._at)
+            value, end = _DECODER.raw_decode(self._window, self._position)
         except json.JSONDecodeError as error:
-            is_cut = error.msg.startswith("Unterminated") and not self._has_all  # by the window's end
-            if is_cut or error.pos - self._at > MAX_ROW_CHARACTERS:
+            is_cut_by_window = error.msg.startswith("Unterminated") and not self._has_read_all
+            if is_cut_by_window or error.pos - self._position > MAX_ROW_CHARACTERS:
                 raise too_long(self._path, place) from None
             self._move_to(error.pos)
-            raise _unreadable(self._path, f"line {self._line}, row {self._rows}", error) from None
+            raise _unreadable(self._path, self._place(), error) from None
         except (ValueError, RecursionError) as error:
             raise _unreadable(self._path, place, error) from None
-        if end - self._at > MAX_ROW_CHARACTERS:
+        if end - self._position > MAX_ROW_CHARACTERS:
             raise too_long(self._path, place)
         self._move_to(end)
-        return place, row
+        return place, value
 
-    def _takes(self, mark: str) -> bool:
-        if is_next := self._peek() == mark:
-            self._at += 1
-        return is_next
+    def _place(self) -> str:
+        return f"line {self._line}, row {self._row_number}"
+
+    def _accept(self, mark: str) -> bool:
+        """Steps over `mark` if it comes next, and says whether it did."""
+        if self._peek() != mark:
+            return False
+        self._position += 1
+        return True
 
     def _peek(self) -> str:
-        """Skips to the next character that is no space, and has more than the longest row in hand from there."""
+        """The next character that is no space, or "" at the end. Fills the window past the longest row from there."""
         while True:
-            self._move_to(found.start() if (found := _NO_SPACE.search(self._text, self._at)) else len(self._text))
-            if self._has_all or len(self._text) - self._at > MAX_ROW_CHARACTERS + _SLACK:
-                return self._text[self._at : self._at + 1]
+            found = _NOT_SPACE.search(self._window, self._position)
+            self._move_to(found.start() if found else len(self._window))
+            characters_ahead = len(self._window) - self._position
+            if self._has_read_all or characters_ahead > MAX_ROW_CHARACTERS + _SLACK:
+                return self._window[self._position : self._position + 1]
             more = self._file.read(MAX_ROW_CHARACTERS // 4)
-            self._text, self._at, self._has_all = self._text[self._at :] + more, 0, not more
+            self._window = self._window[self._position :] + more
+            self._position = 0
+            self._has_read_all = not more
 
-    def _move_to(self, index: int) -> None:
-        self._line += self._text.count("\n", self._at, index)
-        self._at = index
+    def _move_to(self, position: int) -> None:
+        self._line += self._window.count("\n", self._position, position)
+        self._position = position
 
 
 def _is_too_deep(row: Row) -> bool:
-    level: list[Any] = [row]
+    """Whether the row has more than `MAX_DEPTH` levels of lists and objects. It looks at one level at a time."""
+    containers: list[Any] = [row]
     for _ in range(MAX_DEPTH):
-        inside = (value for one in level for value in (one.values() if isinstance(one, dict) else one))
-        if not (level := [value for value in inside if value and isinstance(value, dict | list)]):
+        children: list[Any] = []
+        for container in containers:
+            children.extend(container.values() if isinstance(container, dict) else container)
+        containers = [child for child in children if child and isinstance(child, dict | list)]
+        if not containers:
             return False
     return True
 

@@ -1,4 +1,7 @@
-"""Brings chat messages to the one form that every chat template reads: a `role`, and a string as `content`."""
+"""Chat messages: recognises them in a cell, and brings them to the one form that every chat template reads.
+
+That form is a list of dicts, each with a `role` and with a string as its `content`.
+"""
 
 import ast
 import json
@@ -8,43 +11,108 @@ from typing import Any
 
 import numpy as np
 
-from grpo.data.cells import BadRow, are_messages, is_blank
-from grpo.data.rows import column_key
+from grpo.data.rows import BadRow, column_key, is_blank, is_nan
+from grpo.records import Message
 
-_ROLES = {  # by ShareGPT's speakers
-    **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "assistant", "chatgpt", "model", "bard", "bing"), "assistant"),
-    **dict.fromkeys(("observation", "tool"), "tool"),
+_ROLE_OF_SPEAKER = {  # ShareGPT's names
+    "human": "user",
+    "user": "user",
+    "gpt": "assistant",
+    "assistant": "assistant",
+    "chatgpt": "assistant",
+    "model": "assistant",
+    "bard": "assistant",
+    "bing": "assistant",
+    "observation": "tool",
+    "tool": "tool",
     "system": "system",
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = ("image", "audio", "video")
 _MEDIA_KEYS = tuple(kind + ending for kind in _MEDIA for ending in ("", "s", "_url"))
 
-_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
-_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role["']\s*:|content["']\s*:|from["']\s*:\s*["'](human|system))""")
-_MAX_PYTHON_CHARACTERS = 1_000_000  # its parser takes hundreds of bytes for each
+_START_OF_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+_START_OF_MESSAGES = re.compile(
+    r"""\s*\[\s*\{\s*["'](role["']\s*:|content["']\s*:|from["']\s*:\s*["'](human|system))"""
+)
+_MAX_PYTHON_CHARACTERS = 1_000_000  # Python's parser takes hundreds of bytes for each
+
+
+def are_messages(value: Any) -> bool:
+    return _are_dicts_with(value, "role", "content")
+
+
+def is_sharegpt(value: Any) -> bool:
+    """Whether these are ShareGPT's turns, with `from` and `value`.
+
+    One known speaker tells them from, say, a list of payments.
+    """
+    if are_messages(value) or not _are_dicts_with(value, "from", "value"):
+        return False
+    return any(column_key(str(turn["from"])) in _ROLE_OF_SPEAKER for turn in value)
+
+
+def is_conversation(value: Any) -> bool:
+    return are_messages(value) or is_sharegpt(value)
+
+
+def role_of(message: Message) -> str:
+    """A message's role, whatever its letter case and the spaces around it."""
+    return column_key(str(message["role"]))
+
+
+def is_prefilled(prompt: Any) -> bool:
+    """Whether a prompt ends with the assistant's turn, which the model then continues."""
+    return isinstance(prompt, list) and role_of(prompt[-1]) == "assistant"
 
 
 def unpacked(cell: Any) -> Any:
-    """The messages in an array, or in a string as JSON or as Python prints them. Any other cell stays as it is."""
+    """The messages that a cell holds as an array, or as a string of JSON or of Python. Any other cell is unchanged."""
     if isinstance(cell, np.ndarray):  # as pandas gives Parquet's lists
         return cell.tolist()
-    if not isinstance(cell, str) or not _OBJECTS.match(cell) or not ("role" in cell or "from" in cell):
+    may_hold_messages = isinstance(cell, str) and _START_OF_OBJECTS.match(cell) and ("role" in cell or "from" in cell)
+    if not may_hold_messages:
         return cell
     value = _parsed(cell.strip())
-    if value is None and _SAVED_MESSAGES.match(cell):
+    if value is None and _START_OF_MESSAGES.match(cell):
         raise BadRow(
             f"{cell!r:.60} looks like messages saved as text, and cannot be read. Save them as JSON; "
             "or, if it is meant as text, make it the content of a message"
         )
     turns = [value] if isinstance(value, dict) else value
-    is_chat = are_messages(turns) and any(column_key(str(turn["role"])) in _ROLES for turn in turns)
+    is_chat = are_messages(turns) and any(role_of(turn) in _ROLE_OF_SPEAKER for turn in turns)
     return turns if is_chat or is_sharegpt(turns) else cell
 
 
+def standardized(cell: Any) -> Any:
+    """A cell's messages, each with a role and with plain text as its content. Any other cell is unchanged."""
+    if is_sharegpt(cell):
+        cell = [_from_sharegpt(turn) for turn in cell]
+    if not are_messages(cell):
+        return cell
+    return [_with_text(turn) for turn in cell]
+
+
+def check_text(cell: Any) -> None:
+    """Refuses a prompt or a response that a tokenizer would fail on, or that a template would print as "None"."""
+    turns = cell if are_messages(cell) else [{"role": "assistant", "content": cell}]
+    for turn in turns:
+        if turn["content"] is None and str(turn["role"]).strip().lower() in ("user", "system"):
+            raise BadRow(f"the {turn['role']}'s message has no content")
+        try:
+            str(turn["content"]).encode()
+        except UnicodeEncodeError as error:
+            raise BadRow(f"{error.object[error.start]!a} is half of a character, as when an emoji is cut") from None
+
+
+def _are_dicts_with(value: Any, first_key: str, second_key: str) -> bool:
+    if not isinstance(value, list):
+        return False
+    return all(isinstance(turn, dict) and first_key in turn and second_key in turn for turn in value)
+
+
 def _parsed(text: str) -> Any:
-    """None if it is broken. Prose that opens with JSON is itself."""
+    """The value that `text` spells in JSON or in Python, or None. Prose that only opens with JSON stays text."""
     with suppress(ValueError, RecursionError):
         value, end = json.JSONDecoder(strict=False).raw_decode(text)
         return value if end == len(text) else text
@@ -54,45 +122,31 @@ def _parsed(text: str) -> Any:
     return None
 
 
-def is_sharegpt(value: Any) -> bool:
-    """Whether these are turns with `from` and `value`. One known speaker tells them from, say, a list of payments."""
-    if not isinstance(value, list) or are_messages(value):
-        return False
-    if not all(isinstance(turn, dict) and "from" in turn and "value" in turn for turn in value):
-        return False
-    return any(column_key(str(turn["from"])) in _ROLES for turn in value)
-
-
-def standardized(cell: Any) -> Any:
-    """Messages with plain text as their content. A cell that holds no messages is given back as it is."""
-    if is_sharegpt(cell):
-        cell = [_from_sharegpt(turn) for turn in cell]
-    return [_with_text(turn) for turn in cell] if are_messages(cell) else cell
-
-
-def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
-    role = _ROLES.get(column_key(str(turn["from"])))
+def _from_sharegpt(turn: dict[str, Any]) -> Message:
+    role = _ROLE_OF_SPEAKER.get(column_key(str(turn["from"])))
     if role is None:
-        raise BadRow(f"a turn is from {turn['from']!r:.40}, which is none of {', '.join(_ROLES)}")
-    _refuse_attachments(turn)
+        raise BadRow(f"a turn is from {turn['from']!r:.40}, which is none of {', '.join(_ROLE_OF_SPEAKER)}")
+    _check_no_attachments(turn)
     return {"role": role, "content": turn["value"]}
 
 
-def _with_text(turn: dict[str, Any]) -> dict[str, Any]:
-    _refuse_attachments(turn)
+def _with_text(turn: Message) -> Message:
+    """The message with its content as one string, where that was a number or a list of parts."""
+    _check_no_attachments(turn)
     content = turn["content"]
     if content is None or isinstance(content, str):
         return turn
     parts = list(content) if isinstance(content, list | tuple | np.ndarray) else [content]
-    if column_key(str(turn["role"])) == "tool" and not any(map(_is_part, parts)):
+    if role_of(turn) == "tool" and not any(map(_is_content_part, parts)):
         return turn  # a tool's result, which the template writes as JSON
-    if isinstance(content, int | float) and content == content:  # NaN is pandas' empty
+    if isinstance(content, int | float) and not is_nan(content):
         return turn | {"content": str(content)}
     # Nothing goes between parts, as in the templates that read them.
-    return turn | {"content": "".join(map(_text_of, parts)) if parts else None}
+    text = "".join(map(_text_of, parts)) if parts else None
+    return turn | {"content": text}
 
 
-def _is_part(value: Any) -> bool:
+def _is_content_part(value: Any) -> bool:
     kind = value.get("type") if isinstance(value, dict) else None
     return kind in _TEXT_PARTS or any(medium in str(kind) for medium in _MEDIA)
 
@@ -105,19 +159,19 @@ def _text_of(part: Any) -> str:
     kind = part.get("type") or "text"
     for medium in _MEDIA:
         if medium in str(kind):
-            raise _no_media(medium)
-    _refuse_attachments(part)
+            raise _unseen_media(medium)
+    _check_no_attachments(part)
     if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
         raise BadRow(f'a part of a message must be {{"type": "text", "text": "..."}}, not {part!r:.80}')
     return str(part["text"])
 
 
-def _refuse_attachments(holder: dict[str, Any]) -> None:
-    """Arrow gives every message and part every key, with None where it had none."""
-    for key in holder:
-        if key in _MEDIA_KEYS and not is_blank(holder[key]):
-            raise _no_media(key)
+def _check_no_attachments(holder: dict[str, Any]) -> None:
+    """Refuses a message or a part that has media. A blank key passes, since Arrow gives each of them every key."""
+    for key, value in holder.items():
+        if key in _MEDIA_KEYS and not is_blank(value):
+            raise _unseen_media(key)
 
 
-def _no_media(kind: str) -> BadRow:
+def _unseen_media(kind: str) -> BadRow:
     return BadRow(f"a message has {kind} content, which the model would not see. Only text is supported")

@@ -1,34 +1,45 @@
 """Reads preference data as examples, one at a time, so that memory does not grow with the rows."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from grpo.data.cells import BadRow, check_no_media, is_blank
 from grpo.data.config import PreferenceConfig
-from grpo.data.conversations import as_prompt_or_response, split_prompt
 from grpo.data.folders import files_in, is_readable, splits_named, was_saved_to_disk, without_suffixes
-from grpo.data.layouts import Layout, find_layout, is_conversation, known_columns, prompt_columns_in
+from grpo.data.implicit_prompts import split_prompt
+from grpo.data.messages import are_messages, check_text, role_of, standardized, unpacked
+from grpo.data.preference_formats import (
+    PreferenceFormat,
+    RowPerResponse,
+    find_format,
+    known_columns,
+    prompt_columns_in,
+)
 from grpo.data.prompts import with_lead
-from grpo.data.rows import Row
+from grpo.data.rows import BadRow, PlacedRow, Row, check_no_media, is_blank, is_nan
 from grpo.data.sources import read_rows, tidied
 from grpo.records import Prompt
 from grpo.runtime.errors import UserError
 
 MAX_CANDIDATES = 1024
 
-# LLMBar's own files, under the names that RewardBench gives them.
-_LLMBAR = {"natural": "llmbar-natural"} | {
-    f"adversarial_{name.lower()}": f"llmbar-adver-{name}" for name in ("neighbor", "GPTInst", "GPTOut", "manual")
+_LLMBAR_COLUMNS = ["input", "output_1", "output_2", "label"]
+_LLMBAR_SUBSETS = {  # LLMBar's own files, and the names that RewardBench gives them
+    "natural": "llmbar-natural",
+    "adversarial_neighbor": "llmbar-adver-neighbor",
+    "adversarial_gptinst": "llmbar-adver-GPTInst",
+    "adversarial_gptout": "llmbar-adver-GPTOut",
+    "adversarial_manual": "llmbar-adver-manual",
 }
 
 
 @dataclass(frozen=True)
 class Example:
-    """Responses to one prompt."""
+    """Several responses to one prompt, and the truth about which are better."""
 
     id: Any
     subset: str | None
@@ -42,87 +53,22 @@ class Example:
 
 
 def read_preferences(config: PreferenceConfig, wanted: Collection[str] = ()) -> Iterator[Example]:
-    """`wanted` are the columns that rewards ask for by name."""
+    """The examples of the data set that `config` names. `wanted` are the columns that rewards ask for by name."""
     path, split = config.to_measure
     subsets = _subsets_in(Path(path).expanduser()) if split == "auto" and not config.subset else {}
+    known = known_columns(config)
     for source in subsets or [path]:
-        names = known_columns(config)
-        rows = tidied(source, read_rows(source, config.subset, split, names), [*names, *wanted])
-        if not (first := next(rows, None)):
+        rows = tidied(source, read_rows(source, config.subset, split, header_names=known), [*known, *wanted])
+        first = next(rows, None)
+        if first is None:
             raise UserError(f"{source} has no rows.")
-        layout = find_layout(source, first[1], config)
-        stem = Path(source.removesuffix(".gz")).stem
-        is_llmbar = layout.columns == ["input", "output_1", "output_2", "label"] and stem.lower() in _LLMBAR
-        subset = _LLMBAR[stem.lower()] if is_llmbar else subsets.get(source)
-        examples = _examples(source, chain([first], rows), layout, subset, wanted)
-        yield from _gathered(source, examples) if layout.form == "rows" else examples
-
-
-def _examples(
-    source: str, rows: Iterator[tuple[str, Row]], layout: Layout, subset: str | None, wanted: Collection[str]
-) -> Iterator[Example]:
-    config, used = layout.config, {"prompt", layout.truth, *layout.responses}
-    first_guessed = first_given = None
-    for number, (place, row) in enumerate(rows):
-        prompt_columns = layout.prompt or prompt_columns_in([name for name in row if not is_blank(row[name])])
-        try:
-            check_no_media(row, wanted)
-            responses, truth = layout.read(row)
-            if len(responses) > MAX_CANDIDATES:
-                raise BadRow(f"it has more than the limit of {MAX_CANDIDATES:,} responses")
-            given = _prompt(row, prompt_columns, layout)
-            prompt, completions = split_prompt(given, list(map(as_prompt_or_response, responses)))
-            if is_blank(prompt if isinstance(prompt, str) else [turn["content"] for turn in prompt]):
-                raise BadRow(
-                    "there is no prompt, and the responses do not begin with one that they share. Name its column "
-                    f"in data.prompt_column. The columns are: {', '.join(row):.1000}"
-                )
-        except BadRow as error:
-            raise UserError(f"{source}, {place}: {error}.") from None
-        if isinstance(system := row.get("system"), str) and system.strip():
-            prompt = with_lead(prompt, config.model_copy(update={"system_prompt": system}), chat=True)
-        else:
-            prompt = with_lead(prompt, config, chat=config.chat is True)
-        has_lists = (
-            layout.form == "chosen" and isinstance(cell := row[layout.responses[1]], list) and not is_conversation(cell)
-        )
-        form = "lists" if has_lists else "pair" if layout.form in ("chosen", "label") else "scores"
-        own_subset = "" if row.get(config.subset_column) is None else str(row[config.subset_column]).strip()
-        columns = {name: value for name, value in row.items() if name not in used}
-        is_guessed = not prompt_columns and isinstance(completions[0] if completions else None, str)
-        if is_guessed:
-            first_guessed = first_guessed or place
-        elif prompt_columns:
-            first_given = first_given or place
-        if first_guessed and first_given:
-            raise UserError(f"{source}, {first_guessed}: there is no prompt, though {first_given} has one.")
-        yield Example(
-            row.get("id", number), own_subset or subset, form, prompt, completions, truth, columns, None, is_guessed
-        )
-
-
-def _gathered(source: str, rows: Iterator[Example]) -> Iterator[Example]:
-    """A prompt's rows may lie anywhere in the file, so this form alone is held in memory."""
-    by_prompt: dict[str, list[Example]] = {}
-    for row in rows:
-        prompt = row.prompt.strip() if isinstance(row.prompt, str) else row.prompt
-        by_prompt.setdefault(json.dumps([row.subset, prompt], default=str), []).append(row)
-    for same in by_prompt.values():
-        if len(same) > MAX_CANDIDATES:
-            raise UserError(f"{source} has more than {MAX_CANDIDATES:,} responses to {same[0].prompt!r:.80}.")
-        truth = [score for row in same for score in row.truth or []]
-        yield replace(same[0], completions=[row.completions[0] for row in same], truth=truth)
-
-
-def _prompt(row: Row, columns: Sequence[str], layout: Layout) -> Prompt:
-    """Alpaca's rows have it in two parts: an instruction, and an input that may be empty."""
-    parts = [as_prompt_or_response(row[name]) for name in columns if row.get(name) not in (None, [])]
-    parts = [part for part in parts if not isinstance(part, str) or part.strip()]
-    if columns and not parts:
-        raise BadRow(f"{columns[0]!r} is empty")
-    if not columns and layout.form == "rows":
-        raise BadRow("there is no prompt to group the responses by. Name its column in data.prompt_column")
-    return parts[0] if len(parts) == 1 else "\n\n".join(map(str, parts))
+        _, first_row = first
+        data_format = find_format(source, first_row, config)
+        subset = _llmbar_subset(source, data_format) or subsets.get(source)
+        examples = _examples(source, chain([first], rows), data_format, subset, wanted)
+        if isinstance(data_format, RowPerResponse):
+            examples = _grouped_by_prompt(source, examples)
+        yield from examples
 
 
 def _subsets_in(folder: Path) -> dict[str, str]:
@@ -135,3 +81,116 @@ def _subsets_in(folder: Path) -> dict[str, str]:
     if has_splits or not has_own_files:
         return {}
     return {str(folder / path): without_suffixes(path).as_posix() for path in paths}
+
+
+def _llmbar_subset(source: str, data_format: PreferenceFormat) -> str | None:
+    if [*data_format.prompt_columns, *data_format.judged_columns] != _LLMBAR_COLUMNS:
+        return None
+    return _LLMBAR_SUBSETS.get(Path(source.removesuffix(".gz")).stem.lower())
+
+
+def _examples(
+    source: str, rows: Iterable[PlacedRow], data_format: PreferenceFormat, subset: str | None, wanted: Collection[str]
+) -> Iterator[Example]:
+    """An example for each row. A prompt is guessed from how the responses begin only if no row states one."""
+    config = data_format.config
+    used_columns = {"prompt", *data_format.judged_columns}
+    first_guessed = None  # the place of the first row of each kind
+    first_stated = None
+    for number, (place, row) in enumerate(rows):
+        prompt_columns = data_format.prompt_columns
+        if not prompt_columns:
+            prompt_columns = prompt_columns_in([name for name in row if not is_blank(row[name])])
+        try:
+            check_no_media(row, wanted)
+            prompt, completions, truth = _read_row(row, prompt_columns, data_format)
+        except BadRow as error:
+            raise UserError(f"{source}, {place}: {error}.") from None
+
+        is_guessed = not prompt_columns and len(completions) > 0 and isinstance(completions[0], str)
+        if is_guessed:
+            first_guessed = first_guessed or place
+        elif prompt_columns:
+            first_stated = first_stated or place
+        if first_guessed and first_stated:
+            raise UserError(f"{source}, {first_guessed}: there is no prompt, though {first_stated} has one.")
+
+        yield Example(
+            id=row.get("id", number),
+            subset=_own_subset(row, config) or subset,
+            form=data_format.form_of(row),
+            prompt=_with_lead_of_row(prompt, row, config),
+            completions=completions,
+            truth=truth,
+            columns={name: value for name, value in row.items() if name not in used_columns},
+            is_prompt_guessed=is_guessed,
+        )
+
+
+def _read_row(
+    row: Row, prompt_columns: Sequence[str], data_format: PreferenceFormat
+) -> tuple[Prompt, list[Prompt], list[float]]:
+    """A row's prompt, its completions, and the true score of each."""
+    responses, truth = data_format.read(row)
+    if len(responses) > MAX_CANDIDATES:
+        raise BadRow(f"it has more than the limit of {MAX_CANDIDATES:,} responses")
+    if not prompt_columns and isinstance(data_format, RowPerResponse):
+        raise BadRow("there is no prompt to group the responses by. Name its column in data.prompt_column")
+    stated = _stated_prompt(row, prompt_columns)
+    prompt, completions = split_prompt(stated, [_as_text_or_messages(response) for response in responses])
+    if is_blank(prompt if isinstance(prompt, str) else [turn["content"] for turn in prompt]):
+        raise BadRow(
+            "there is no prompt, and the responses do not begin with one that they share. Name its column "
+            f"in data.prompt_column. The columns are: {', '.join(row):.1000}"
+        )
+    return prompt, completions, truth
+
+
+def _stated_prompt(row: Row, columns: Sequence[str]) -> Prompt:
+    """The prompt in `columns`, or "" with none. Alpaca's rows have an instruction, and an input that may be empty."""
+    parts = [_as_text_or_messages(row[name]) for name in columns if row.get(name) not in (None, [])]
+    parts = [part for part in parts if not isinstance(part, str) or part.strip()]
+    if columns and not parts:
+        raise BadRow(f"{columns[0]!r} is empty")
+    return parts[0] if len(parts) == 1 else "\n\n".join(map(str, parts))
+
+
+def _as_text_or_messages(cell: Any) -> Prompt:
+    """The prompt or the response that a cell holds."""
+    cell = standardized([cell] if isinstance(cell, dict) else unpacked(cell))
+    check_text(cell)
+    if cell and are_messages(cell):
+        return [{**turn, "role": role_of(turn)} for turn in cell]
+    if isinstance(cell, str | int | float) and not isinstance(cell, bool) and not is_nan(cell):
+        return str(cell)
+    raise BadRow(f"expected a string or a list of messages with `role` and `content`, not {cell!r:.80}")
+
+
+def _with_lead_of_row(prompt: Prompt, row: Row, config: PreferenceConfig) -> Prompt:
+    """The prompt after the system prompt and the few-shot examples. A column `system` replaces `data.system_prompt`."""
+    system = row.get("system")
+    if isinstance(system, str) and system.strip():
+        return with_lead(prompt, config.model_copy(update={"system_prompt": system}), chat=True)
+    return with_lead(prompt, config, chat=config.chat is True)
+
+
+def _own_subset(row: Row, config: PreferenceConfig) -> str:
+    cell = row.get(config.subset_column)
+    return "" if cell is None else str(cell).strip()
+
+
+def _grouped_by_prompt(source: str, singles: Iterable[Example]) -> Iterator[Example]:
+    """Joins examples of one response each into one for each prompt.
+
+    A prompt's rows may lie anywhere in the file, so this format alone is held in memory.
+    """
+    by_prompt = defaultdict(list)
+    for single in singles:
+        prompt = single.prompt.strip() if isinstance(single.prompt, str) else single.prompt
+        by_prompt[json.dumps([single.subset, prompt], default=str)].append(single)
+    for group in by_prompt.values():
+        if len(group) > MAX_CANDIDATES:
+            raise UserError(f"{source} has more than {MAX_CANDIDATES:,} responses to {group[0].prompt!r:.80}.")
+        completions = [single.completions[0] for single in group]
+        truth = [score for single in group for score in single.truth or []]
+        yield replace(group[0], completions=completions, truth=truth)

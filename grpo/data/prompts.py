@@ -1,29 +1,39 @@
-"""Turns rows into tasks: builds each prompt and tokenizes it, once."""
+"""Turns rows into tasks: builds each prompt, renders it with the chat template, and tokenizes it, once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from grpo.data.chat_template import role_left_out
+from grpo.data.chat_template import check_not_templated, role_left_out
 from grpo.data.config import DataConfig
-from grpo.data.mistakes import check_escapes, check_not_templated
-from grpo.data.tables import Table, is_prefilled
+from grpo.data.messages import is_prefilled
+from grpo.data.tables import Table
 from grpo.data.tags import completion_prefix
 from grpo.records import Prompt, Task
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
 
 _ROWS_PER_BATCH = 1024
-_CHARACTERS_PER_BATCH = 1_000_000
+_CHARACTERS_PER_BATCH = 1_000_000  # a tokenizer takes hundreds of bytes for each character in a call
+_ESCAPES = {"\a": "a", "\b": "b", "\f": "f", "\v": "v"}  # as in \alpha, \boxed, \frac and \vec
 
 
 class AllTooLong(UserError):
     """No prompt of a table is within the limit."""
 
 
+class _Rendered(NamedTuple):
+    """A row's prompt, ready for the tokenizer."""
+
+    number: int  # the row's
+    prompt: Prompt  # with the system prompt and the few-shot examples
+    text: str  # after the chat template, with the prefill
+
+
 def prompt_limit(config: DataConfig, context: int | None, max_completion_length: int) -> int | None:
+    """The most tokens that a prompt may have, for a model with this `context` length. None if there is no limit."""
     if context is None:
         return config.max_prompt_length
     if max_completion_length + (config.max_prompt_length or 1) > context:
@@ -38,107 +48,85 @@ def prompt_limit(config: DataConfig, context: int | None, max_completion_length:
 def make_tasks(
     table: Table, config: DataConfig, tokenizer: Any, limit: int | None, tools: Sequence[Any] = ()
 ) -> list[Task]:
-    """Prompts of more than `limit` tokens are counted and left out. `tools` are JSON schemas, for the template."""
-    check_escapes(config)
+    """A task for each row. Prompts of more than `limit` tokens are counted and left out.
+
+    `tools` are JSON schemas, for the chat template.
+    """
+    _check_escapes(config)
     check_not_templated(table, config, tokenizer)
-    rows, tasks = table.rows, []
-    for batch in _batches(table, config, tokenizer, limit, tools):
-        _, prompts, texts = zip(*batch, strict=True)
-        for (number, prompt, text), ids in zip(batch, _tokenize(prompts, texts, tokenizer), strict=True):
+    tasks = []
+    for batch in _in_batches(_rendered_rows(table, config, tokenizer, limit, tools)):
+        for rendered, ids in zip(batch, _tokenize(batch, tokenizer), strict=True):
             if not ids:
-                raise UserError(f"{table.place(number)}: the tokenizer gives no tokens for this prompt.")
+                raise UserError(f"{table.place(rendered.number)}: the tokenizer gives no tokens for this prompt.")
             if limit is None or len(ids) <= limit:
-                columns = {name: value for name, value in rows[number].items() if name != "prompt"}
-                prefill = _own_prefill(prompt) or config.prefill
-                task = Task(
-                    prompt_id=number,
-                    prompt=_with_prefill(prompt, config.prefill),
-                    prompt_ids=np.array(ids, dtype=np.int32),
-                    columns=columns,
-                    completion_prefix=completion_prefix(text, prefill),
-                    string_prompt=_string_prompt(rows[number][table.prompt_column], prompt, config),
-                )
-                tasks.append(task)
+                tasks.append(_task(rendered, ids, table, config))
+    rows = len(table.rows)
     if not tasks:
         raise AllTooLong(
-            f"All {len(rows)} prompts in {table.name} are longer than {limit} tokens. "
+            f"All {rows} prompts in {table.name} are longer than {limit} tokens. "
             "Raise data.max_prompt_length, or lower rollout.max_completion_length."
         )
-    if len(tasks) < len(rows):
-        warn(f"Left out {len(rows) - len(tasks)} of {len(rows)} prompts in {table.name}: longer than {limit} tokens.")
+    if len(tasks) < rows:
+        warn(f"Left out {rows - len(tasks)} of {rows} prompts in {table.name}: longer than {limit} tokens.")
     return tasks
 
 
 def with_lead(prompt: Prompt, config: DataConfig, chat: bool) -> Prompt:
-    system = [config.system_prompt] if config.system_prompt else []
+    """The prompt after the system prompt and the few-shot examples. With `chat`, a string becomes a user's turn."""
     if isinstance(prompt, str) and not chat:
-        return "\n\n".join([*system, *(f"{shot.prompt}\n{shot.completion}" for shot in config.few_shot), prompt])
+        paragraphs = [config.system_prompt] if config.system_prompt else []
+        paragraphs += [f"{shot.prompt}\n{shot.completion}" for shot in config.few_shot]
+        return "\n\n".join([*paragraphs, prompt])
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     # A template would print "User" as it stands, or skip that turn.
     turns = [{**turn, "role": str(turn["role"]).strip().lower()} for turn in turns]
-    lead = [{"role": "system", "content": text} for text in system]
+    lead = []
     if turns[0]["role"] == "system":
-        lead, turns = turns[:1], turns[1:]
+        lead.append(turns.pop(0))
+    elif config.system_prompt:
+        lead.append({"role": "system", "content": config.system_prompt})
     for shot in config.few_shot:
-        lead += [{"role": "user", "content": shot.prompt}, {"role": "assistant", "content": shot.completion}]
+        lead.append({"role": "user", "content": shot.prompt})
+        lead.append({"role": "assistant", "content": shot.completion})
     return lead + turns
 
 
-def _batches(
+def _check_escapes(config: DataConfig) -> None:
+    r"""Refuses settings with LaTeX that was read as an escape: in double quotes, `\boxed` starts with a backspace."""
+    templates = [config.prompt_template, *(one.prompt_template for one in config.mixture)]
+    texts = {
+        "prompt_template": "".join(template or "" for template in templates),
+        "system_prompt": config.system_prompt or "",
+        "few_shot": "".join(shot.prompt + shot.completion for shot in config.few_shot),
+        "prefill": config.prefill,
+    }
+    for setting, text in texts.items():
+        for character, letter in _ESCAPES.items():
+            if character in text:
+                raise UserError(
+                    f"data.{setting} holds the control character {character!r}, which is what \\{letter} becomes "
+                    "between double quotes. In YAML use single quotes or |, and in Python a raw string."
+                )
+
+
+def _rendered_rows(
     table: Table, config: DataConfig, tokenizer: Any, limit: int | None, tools: Sequence[Any]
-) -> Iterator[list[tuple[int, Prompt, str]]]:
-    """Each row's number, prompt and text. A tokenizer takes hundreds of bytes for each character in a call."""
+) -> Iterator[_Rendered]:
+    """Each row's prompt, but for those that are plainly over the limit."""
     chat = bool(tokenizer.chat_template) if config.chat == "auto" else config.chat
-    batch, characters = [], 0
     for number, row in table.rows.items():
         prompt = with_lead(row[table.prompt_column], config, chat)
         text = _render(prompt, config, tokenizer, table.place(number), tools)
-        if not (limit and _is_far_too_long(text, limit, tokenizer)):
-            batch.append((number, prompt, text))
-            characters += len(text)
-        if len(batch) == _ROWS_PER_BATCH or characters > _CHARACTERS_PER_BATCH:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
-
-
-def _is_far_too_long(text: str, limit: int, tokenizer: Any) -> bool:
-    """Tells from its start alone."""
-    cut = max(16 * limit, 100_000)
-    return len(text) > cut and len(_tokenize([text], [text[:cut]], tokenizer)[0]) > 2 * limit
-
-
-def _string_prompt(written: Prompt, built: Prompt, config: DataConfig) -> str | None:
-    """The row's string, if it became messages though nobody asked for them."""
-    if config.chat == "auto" and isinstance(written, str) and not isinstance(built, str):
-        return written + config.prefill
-    return None
-
-
-def _own_prefill(prompt: Prompt) -> str:
-    return str(prompt[-1]["content"]) if not isinstance(prompt, str) and is_prefilled(prompt) else ""
-
-
-def _with_prefill(prompt: Prompt, prefill: str) -> Prompt:
-    if isinstance(prompt, str):
-        return prompt + prefill
-    return [*prompt, {"role": "assistant", "content": prefill}] if prefill and not is_prefilled(prompt) else prompt
-
-
-def _tokenize(prompts: Sequence[Prompt], texts: Sequence[str], tokenizer: Any) -> list[list[int]]:
-    # A template writes its own special tokens, and a string may start with BOS: adding more would double it.
-    bos = tokenizer.bos_token
-    bare = [isinstance(prompt, str) and not (bos and prompt.startswith(bos)) for prompt in prompts]
-    encoded = {}
-    for add in set(bare):
-        chosen = [text for text, is_bare in zip(texts, bare, strict=True) if is_bare == add]
-        encoded[add] = iter(tokenizer(chosen, add_special_tokens=add, truncation=False, verbose=False)["input_ids"])
-    return [next(encoded[add]) for add in bare]
+        if not limit or not _is_far_too_long(text, limit, tokenizer):
+            yield _Rendered(number, prompt, text)
 
 
 def _render(prompt: Prompt, config: DataConfig, tokenizer: Any, place: str, tools: Sequence[Any]) -> str:
-    """`data.prefill` does not go through the template, which may trim it or, as Qwen3's does, close a `<think>`."""
+    """The text that the model reads.
+
+    `data.prefill` does not go through the template, which may trim it or, as Qwen3's does, close a `<think>`.
+    """
     if isinstance(prompt, str):
         return prompt + config.prefill
     if not tokenizer.chat_template:
@@ -146,9 +134,15 @@ def _render(prompt: Prompt, config: DataConfig, tokenizer: Any, place: str, tool
             "The model's tokenizer has no chat template. Give it one in data.chat_template, "
             "or use string prompts, with data.chat auto or false."
         )
-    goes_on = is_prefilled(prompt)
-    options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on, **config.chat_template_kwargs}
-    render = partial(tokenizer.apply_chat_template, tools=tools or None, tokenize=False, **options)
+    has_own_prefill = is_prefilled(prompt)
+    render = partial(
+        tokenizer.apply_chat_template,
+        tools=tools or None,
+        tokenize=False,
+        add_generation_prompt=not has_own_prefill,
+        continue_final_message=has_own_prefill,
+        **config.chat_template_kwargs,
+    )
     try:
         text = render(prompt)
         left_out = role_left_out(prompt, text, render)
@@ -159,4 +153,82 @@ def _render(prompt: Prompt, config: DataConfig, tokenizer: Any, place: str, tool
             f"{place}: the chat template leaves out the message whose role is {left_out!r}, so the model would not "
             "see it. Use a role that the template knows, or another template in data.chat_template."
         )
-    return text if goes_on else text + config.prefill
+    return text if has_own_prefill else text + config.prefill
+
+
+def _is_far_too_long(text: str, limit: int, tokenizer: Any) -> bool:
+    """Whether the start of a very long text already has twice `limit` tokens, which spares tokenizing the rest."""
+    cut = max(16 * limit, 100_000)
+    if len(text) <= cut:
+        return False
+    (ids,) = _encode([text[:cut]], tokenizer, add_special_tokens=_needs_special_tokens(text, tokenizer.bos_token))
+    return len(ids) > 2 * limit
+
+
+def _in_batches(prompts: Iterable[_Rendered]) -> Iterator[list[_Rendered]]:
+    batch = []
+    characters = 0
+    for rendered in prompts:
+        batch.append(rendered)
+        characters += len(rendered.text)
+        if len(batch) == _ROWS_PER_BATCH or characters > _CHARACTERS_PER_BATCH:
+            yield batch
+            batch = []
+            characters = 0
+    if batch:
+        yield batch
+
+
+def _tokenize(batch: Sequence[_Rendered], tokenizer: Any) -> list[list[int]]:
+    """The ids of each prompt. Those that need special tokens go to the tokenizer in one call, and the rest in one."""
+    bos_token = tokenizer.bos_token
+    ids_by_number: dict[int, list[int]] = {}
+    for add in (False, True):
+        chosen = [rendered for rendered in batch if _needs_special_tokens(rendered.prompt, bos_token) == add]
+        if chosen:
+            encoded = _encode([rendered.text for rendered in chosen], tokenizer, add_special_tokens=add)
+            ids_by_number.update(zip((rendered.number for rendered in chosen), encoded, strict=True))
+    return [ids_by_number[rendered.number] for rendered in batch]
+
+
+def _needs_special_tokens(prompt: Prompt, bos_token: str | None) -> bool:
+    """Whether the tokenizer should add its own. A template writes them, and a string may already start with BOS."""
+    return isinstance(prompt, str) and not (bos_token and prompt.startswith(bos_token))
+
+
+def _encode(texts: list[str], tokenizer: Any, add_special_tokens: bool) -> list[list[int]]:
+    return tokenizer(texts, add_special_tokens=add_special_tokens, truncation=False, verbose=False)["input_ids"]
+
+
+def _task(rendered: _Rendered, ids: list[int], table: Table, config: DataConfig) -> Task:
+    row = table.rows[rendered.number]
+    return Task(
+        prompt_id=rendered.number,
+        prompt=_with_prefill(rendered.prompt, config.prefill),
+        prompt_ids=np.array(ids, dtype=np.int32),
+        columns={name: value for name, value in row.items() if name != "prompt"},
+        completion_prefix=completion_prefix(rendered.text, _own_prefill(rendered.prompt) or config.prefill),
+        string_prompt=_string_prompt(row[table.prompt_column], rendered.prompt, config),
+    )
+
+
+def _with_prefill(prompt: Prompt, prefill: str) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt + prefill
+    if not prefill or is_prefilled(prompt):
+        return prompt
+    return [*prompt, {"role": "assistant", "content": prefill}]
+
+
+def _own_prefill(prompt: Prompt) -> str:
+    """The assistant's turn with which a row's own messages end, or nothing."""
+    if isinstance(prompt, str) or not is_prefilled(prompt):
+        return ""
+    return str(prompt[-1]["content"])
+
+
+def _string_prompt(written: Prompt, built: Prompt, config: DataConfig) -> str | None:
+    """The row's string, if it became messages though nobody asked for them."""
+    if config.chat == "auto" and isinstance(written, str) and not isinstance(built, str):
+        return written + config.prefill
+    return None

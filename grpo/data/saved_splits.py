@@ -1,21 +1,30 @@
-"""A run's split as its folder and its checkpoints store it, and that of a run which stored none."""
+"""A run's split on disk: writes and reads `split.json`, and rebuilds the split of a run that has none.
+
+Release 1004eb5 stored no split. It held rows out by their position, and read folders through `datasets`. Everything
+from `PositionalSplit` on is there so that its runs can be resumed and evaluated with the same held-out rows.
+"""
 
 import json
+import os
+import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
 
-from grpo.data.cells import BadRow
 from grpo.data.config import DataConfig
+from grpo.data.folders import listed
 from grpo.data.held_out import Keys, Split
 from grpo.data.json_files import read_json
 from grpo.data.messages import unpacked
-from grpo.data.mixtures import sample_by_weight
-from grpo.data.old_folders import check_same_files
+from grpo.data.mixtures import draws_by_weight
+from grpo.data.rows import BadRow
+from grpo.data.sources import splits_of_folder
 from grpo.data.tables import Table, sample
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
@@ -23,12 +32,14 @@ from grpo.runtime.files import write_text
 from grpo.runtime.run_folder import RunFolder
 
 _FILE = "split.json"
+_START_OF_FILE = b'{"columns": ['
 _STEPS_CHECKED = 64
 
 
 def write_split(run: Path, split: Split) -> None:
+    """Writes `split.json` into a run's folder, but not over another program's file of that name."""
     path = run / _FILE
-    if path.exists() and not RunFolder(run).facts() and not path.read_bytes().startswith(b'{"columns": ['):
+    if path.exists() and not RunFolder(run).facts() and not path.read_bytes().startswith(_START_OF_FILE):
         raise UserError(f"{run} is not a run, but holds {_FILE}. Choose another output_dir.")
     write_text(path, [json.dumps(split.state_dict(), default=np.ndarray.tolist), "\n"])
 
@@ -38,7 +49,7 @@ def has_split(run: Path) -> bool:
 
 
 def read_split(run: Path, data: Mapping[str, Any], scene: Collection[str], now: DataConfig | None = None) -> Split:
-    """`data` is that section of the run's settings, and `now` names the data that is about to be read."""
+    """A run's split. `data` is that section of the run's settings, and `now` names the data about to be read."""
     if not has_split(run):
         if now:
             check_same_files(now)
@@ -52,9 +63,10 @@ def read_split(run: Path, data: Mapping[str, Any], scene: Collection[str], now: 
 
 
 class PositionalSplit(Split):
-    """Rebuilds the split of a run that stored none. Such a run held out row numbers, and trained on their copies.
+    """The split of a run that stored none. Such a run held out row numbers, and trained on their copies.
 
-    That needs the rows where they were, which the run's logged prompts show. Rows may have been appended.
+    Rebuilding it needs the rows where they were, which the run's logged prompts show. Rows may have been appended.
+    With no `run`, it is the choice of rows that an evaluation made then.
     """
 
     def __init__(self, scene: Collection[str], run: Path | None = None, data: Mapping[str, Any] | None = None) -> None:
@@ -62,51 +74,54 @@ class PositionalSplit(Split):
         self.is_of_a_run = True
         self._run = run
         self._data = DataConfig.model_validate(data) if data is not None else None
-        facts = RunFolder(run).facts() if run else {}
-        counts = [facts.get(name) for name in ("train_prompts", "eval_prompts", "prompts_too_long")]
-        self._rows_of_the_run = None if None in counts else sum(filter(None, counts))
+        self._rows_of_the_run = _recorded_row_count(run) if run else None
 
     def identify(self, table: Table) -> Keys:
         return self._identify_anew(table)
 
+    def is_enough(self, first_rows: Table, size: int) -> bool:
+        return True
+
     def take_out(self, table: Table, keys: Keys, size: int, is_stream: bool) -> list[int]:
-        count = len(keys) if is_stream else self._rows_of_the_run or len(keys)
-        has_grown = count < len(keys)
-        can_fit = count == len(keys) or (has_grown and not table.parts)
-        if not can_fit or not self._is_in_place(table, is_stream, needs_proof=has_grown):
+        rows_then = len(keys) if is_stream else (self._rows_of_the_run or len(keys))
+        has_grown = rows_then < len(keys)
+        can_fit = rows_then == len(keys) or (has_grown and not table.parts)
+        if not can_fit or not self._is_in_place(table, is_stream=is_stream, needs_proof=has_grown):
             raise UserError(
                 f"{table.name} is not as it was for the run in {self._run}, which recorded its held-out rows by "
                 "position alone. Resume it once with the data as it was; after that the data may change."
             )
-        own_size = (self._data.eval_size or 0) if self._data else size
-        numbers = range(min(own_size, count)) if is_stream else _positions(table, count, own_size)
-        self._hold(table, keys, numbers)
-        self.trained = set() if is_stream else {keys[number] for number in set(range(count)) - set(numbers)}
-        self.shared = self.avoided if is_stream else self.avoided & self.trained
+        size_then = (self._data.eval_size or 0) if self._data else size
+        if is_stream:
+            self._record(table, keys, range(min(size_then, rows_then)))
+            self.trained = set()
+            self.shared = self.avoided
+        else:
+            numbers = _held_out_positions(table, rows_then, size_then)
+            self._record(table, keys, numbers)
+            self.trained = {keys[number] for number in set(range(rows_then)) - set(numbers)}
+            self.shared = self.avoided & self.trained
         return self._take_out_again(table, keys, size)
 
-    def is_enough(self, first_rows: Table, size: int) -> bool:
-        return True
-
     def choose(self, table: Table, size: int | None) -> list[int]:
-        numbers = _positions(table, len(table.rows), size) if size else list(table.rows)
-        self._hold(table, self.keys(table), numbers)
+        numbers = _held_out_positions(table, len(table.rows), size) if size else list(table.rows)
+        self._record(table, self.keys(table), numbers)
         self.shared = self.avoided
         return numbers
 
     def to_train_on(self, table: Table, keys: Keys, taken_out: Collection[int]) -> list[int]:
         if not taken_out:
-            data = self._data
-            took_rows_out = data and data.eval_size and not data.eval_path and not data.eval_split
+            took_rows_out = self._data and self._data.eval_size and not self._data.names_held_out_set
             is_in_place = self._is_in_place(table, is_stream=False, needs_proof=True)
             self.rows_may_be_appended = is_in_place and not took_rows_out
         numbers = super().to_train_on(table, keys, taken_out)
-        if copied := self.shared.intersection(keys[number] for number in numbers):
+        copied = self.shared.intersection(keys[number] for number in numbers)
+        if copied:
             warn(f"This run keeps its split, in which {len(copied)} held-out prompts have copies that are trained on.")
         return numbers
 
     def _is_in_place(self, table: Table, is_stream: bool, needs_proof: bool) -> bool:
-        """Whether each logged prompt is the one in its row."""
+        """Whether each logged prompt is the one in its row. With `needs_proof`, there must be at least one."""
         has_proof = False
         for number, logged in self._logged_prompts():
             if number in table.rows:
@@ -118,27 +133,99 @@ class PositionalSplit(Split):
         return has_proof or not needs_proof
 
     def _logged_prompts(self) -> Iterator[tuple[int, Any]]:
+        """The prompts of the run's last steps, each after its row's number."""
         files = sorted(self._run.glob("rollouts/step-*.jsonl")) if self._run else []
         for file in files[-_STEPS_CHECKED:]:
-            yield from {row["prompt_id"]: row["prompt"] for _, row in read_json(file)}.items()
+            prompts = {response["prompt_id"]: response["prompt"] for _, response in read_json(file)}
+            yield from prompts.items()
 
 
-def _positions(table: Table, count: int, size: int) -> list[int]:
-    return sorted(sample_by_weight(table.parts, size) if table.parts else sample(count, size))
+def _recorded_row_count(run: Path) -> int | None:
+    facts = RunFolder(run).facts()
+    counts: list[Any] = [facts.get(name) for name in ("train_prompts", "eval_prompts", "prompts_too_long")]
+    return None if None in counts else sum(counts)
+
+
+def _held_out_positions(table: Table, row_count: int, size: int) -> list[int]:
+    """The numbers of the `size` rows that were held out of the first `row_count`. A mixture's sets gave by weight."""
+    if not table.parts:
+        return sorted(sample(row_count, size))
+    total = table.parts[-1].numbers.stop
+    if size >= total:
+        return list(range(total))
+    shares = Counter(draws_by_weight([part.weight for part in table.parts], size))
+    numbers = []
+    for index, part in enumerate(table.parts):
+        numbers += [part.numbers[position] for position in sample(len(part.numbers), shares[index])]
+    return sorted(numbers)
 
 
 def is_within(prompt: Any, logged: Any) -> bool:
-    """A logged prompt also has the system prompt, the examples, the prefill and an environment's first words."""
-    text = (prompt if isinstance(prompt, str) else str(prompt[-1].get("content") or "")).strip()
+    """Whether a row's `prompt` is the one that a run `logged`.
+
+    A logged prompt also has the system prompt, the examples, the prefill and an environment's first words.
+    """
+    text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content") or "")
     contents = [logged] if isinstance(logged, str) else [turn.get("content") for turn in logged]
-    return any(_holds(content, text) for content in contents)
+    return any(_contains(content, text.strip()) for content in contents)
 
 
-def _holds(content: Any, text: str) -> bool:
-    """Text parts, and messages saved as a string, were once logged as they stood. Those count as a match."""
+def _contains(content: Any, text: str) -> bool:
+    """Whether a logged message's `content` has `text` in it.
+
+    1004eb5 logged text parts, and messages saved as a string, as they stood. Those count as a match.
+    """
     with suppress(BadRow):
         if not isinstance(unpacked(content), str):
             return True
-    pieces = content.split(text) if text else ["", ""]
+    if not text:
+        return True
     # "1 + 2" is not within "11 + 2", nor within "1 + 23".
-    return any(not before[-1:].isalnum() and not after[:1].isdigit() for before, after in pairwise(pieces))
+    return any(not before[-1:].isalnum() and not after[:1].isdigit() for before, after in pairwise(content.split(text)))
+
+
+def check_same_files(data: DataConfig) -> None:
+    """Refuses a folder of which we would read other files than `datasets` did, or in another order.
+
+    A run that knows its rows by position alone would then get other rows.
+    """
+    sets = [(one.path, one.subset, one.split or data.split) for one in data.mixture]
+    if data.path:
+        sets.append((data.path, data.subset, data.split))
+    if data.eval_path:
+        sets.append((data.eval_path, data.subset, data.eval_split or "test"))
+    elif data.eval_split:
+        sets += [(path, subset, data.eval_split) for path, subset, _ in sets]
+    for path, subset, split in sets:
+        without_slices = re.sub(r"\[.*?]|\s", "", split)
+        for name in without_slices.split("+"):
+            _check_files_of_split(Path(path).expanduser(), subset, name)
+
+
+def _check_files_of_split(folder: Path, subset: str | None, split: str) -> None:
+    splits = splits_of_folder(folder, subset)
+    if not splits:
+        return
+    now = [_in_real_folder(file) for file in splits.get(split, [])]
+    before = [_in_real_folder(Path(file)) for file in _files_that_datasets_reads(folder, subset, split)]
+    if before and before != now:
+        added = [file for file in now if file not in before]
+        change = f"It skipped {listed(added)}" if added else f"They are now {listed(now) or 'in another split'}"
+        raise UserError(
+            f"The run was saved by an earlier grpo, which read the {split} split of {folder} from {listed(before)}. "
+            f"{change}, so the run would go on with other rows. To resume, leave only the run's files in the folder, "
+            "or list them in that order under `configs` in its README.md. To train on all, use a new output_dir."
+        )
+
+
+def _in_real_folder(file: Path) -> Path:
+    """The path with the links to its folder resolved. The file itself keeps its name, as it may link into a cache."""
+    return Path(os.path.realpath(file.parent), file.name)
+
+
+def _files_that_datasets_reads(folder: Path, subset: str | None, split: str) -> list[str]:
+    """The files of a split. Empty if `datasets` cannot read the folder, which is then not the one that the run had."""
+    try:
+        return list(datasets.load_dataset_builder(str(folder), subset).config.data_files[split])
+    except Exception:  # each builder has errors of its own
+        return []

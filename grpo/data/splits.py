@@ -1,4 +1,4 @@
-"""Opens the training and held-out rows, wherever they are."""
+"""Opens the training rows and the held-out rows, from wherever the settings or the caller put them."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -9,10 +9,10 @@ import datasets
 
 from grpo.data.config import DataConfig, EvalDataConfig
 from grpo.data.held_out import Split
+from grpo.data.messages import is_prefilled
 from grpo.data.mixtures import joined, settings_of_set
-from grpo.data.sources import has_splits, numbered, read_rows
-from grpo.data.streams import Stream
-from grpo.data.tables import Table, checked_table, is_prefilled
+from grpo.data.sources import RowStream, has_splits, numbered, read_rows
+from grpo.data.tables import Table, checked_table
 from grpo.data.templates import PromptTemplate
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
@@ -29,132 +29,149 @@ def open_tables(
     held_out: Any = None,
     split: Split | None = None,
 ) -> tuple[Table, Table | None]:
-    """The rows to train on and to measure, which `split` decides and then records.
+    """The table to train on, and the held-out one if there is any.
 
-    `train` and `held_out` are rows from Python. Rewards ask for `wanted` columns.
+    Args:
+        config: The `data` settings.
+        wanted: The columns that rewards and environments ask for by name.
+        train: Rows from Python, in place of `data.path`.
+        held_out: Rows from Python, in place of `data.eval_path`.
+        split: Decides which prompts are held out, and then records it. A resumed run passes its own.
     """
     if train is None and not config.path and not config.mixture:
         raise UserError("There is no data to train on. Set data.path to a file or a Hub id.")
     split = split or Split()
-    rows = _read(config, wanted) if train is None else _given(train, "train_dataset", config, wanted)
-    is_separate = held_out is not None or config.eval_path or config.eval_split
-    size = 0 if is_separate else config.eval_size or 0
-    table = _start_of(rows, size, config, wanted, split) if isinstance(rows, Stream) else rows
+    rows = _from_settings(config, wanted) if train is None else _from_python(train, "train_dataset", config, wanted)
+    has_separate_set = held_out is not None or config.names_held_out_set
+    size = 0 if has_separate_set else (config.eval_size or 0)  # the number of rows to take out of the training data
+
+    table = _in_memory(rows, size, config, wanted, split)
     keys = split.identify(table)
-    taken_out = split.take_out(table, keys, size, isinstance(rows, Stream)) if size else []
-    held = table.subset(taken_out) if size else open_held_out(config, wanted, held_out, split)
-    if isinstance(rows, Stream):
-        if held and not size:  # its start may be all held out
-            table = _start_of(rows, 0, config, wanted, split)
-            keys = split.keys(table)
-        numbers = split.to_train_on(table, keys, set(taken_out))[:ROWS_TRIED]
-        training = replace(table.subset(numbers), stream=replace(rows, start=size))
+    held: Table | None
+    if size:
+        taken_out = set(split.take_out(table, keys, size, is_stream=isinstance(rows, RowStream)))
+        held = table.subset(taken_out)
     else:
-        training = table.subset(split.to_train_on(table, keys, set(taken_out)))
+        taken_out = set()
+        held = open_held_out(config, wanted, held_out, split)
+
+    if isinstance(rows, RowStream):
+        if held and has_separate_set:  # the start of the stream may be all held out
+            table = _in_memory(rows, 0, config, wanted, split)
+            keys = split.keys(table)
+        first_rows = table.subset(split.to_train_on(table, keys, taken_out)[:ROWS_TRIED])
+        training = replace(first_rows, stream=replace(rows, start=size))
+    else:
+        training = table.subset(split.to_train_on(table, keys, taken_out))
         split.trained.update(keys[number] for number in training.rows)
-        if copies := len(table.rows) - len(training.rows) - len(taken_out):
+        copies = len(table.rows) - len(training.rows) - len(taken_out)
+        if copies:
             say(f"Left out {copies} rows of {table.name}: their prompts are held out.")
     _check_training_rows(training)
     return training, held
 
 
 def open_held_out(config: DataConfig, wanted: Collection[str], rows: Any, split: Split) -> Table | None:
-    """The held-out set that is apart from the training data, if there is one. `rows` are from Python."""
+    """The held-out set that is apart from the training data, if there is one. `rows` are from Python, or None."""
     if config.eval_size == 0:
         return None
     if rows is not None:
-        return _to_measure(_given(rows, "eval_dataset", config, wanted), config, wanted, split)
-    if not config.eval_path and not config.eval_split:
+        return _choose_held_out(_from_python(rows, "eval_dataset", config, wanted), config, wanted, split)
+    if not config.names_held_out_set:
         return None
     paths: list[str | None] = [one.path for one in config.mixture] if config.mixture else [config.path]
     if not config.eval_path and not all(map(has_splits, paths)):
         raise UserError(
             "data.eval_split needs a Hub data set or a folder. Use data.eval_path or data.eval_size instead."
         )
-    return _to_measure(_read(_of_held_out(config), wanted), config, wanted, split)
+    return _choose_held_out(_from_settings(_settings_to_measure(config), wanted), config, wanted, split)
 
 
 def open_table_to_measure(config: EvalDataConfig, wanted: Collection[str], split: Split | None = None) -> Table:
-    """The held-out set, where the settings make one. A run's `split` makes it the rows that the run measured."""
+    """The rows that an evaluation measures. With a run's `split`, they are those that the run held out."""
     split = split or Split()
-    is_separate = config.eval_path or config.eval_split
-    chosen = _of_held_out(config) if is_separate else config
+    settings = _settings_to_measure(config)
     name = None
-    if not chosen.mixture:
-        path, part = config.to_measure
-        name = f"{path} ({part})" if has_splits(path) and part != "auto" else path
-    rows = _read(chosen, wanted, name)
-    if is_separate or not config.eval_size or not split.is_of_a_run:
-        return _to_measure(rows, config, wanted, split)
-    table = _start_of(rows, config.eval_size, config, wanted, split) if isinstance(rows, Stream) else rows
-    return table.subset(split.take_out(table, split.identify(table), config.eval_size, isinstance(rows, Stream)))
+    if not settings.mixture:
+        path, split_name = config.to_measure
+        name = f"{path} ({split_name})" if has_splits(path) and split_name != "auto" else path
+    rows = _from_settings(settings, wanted, name)
+    if config.names_held_out_set or not config.eval_size or not split.is_of_a_run:
+        return _choose_held_out(rows, config, wanted, split)
+
+    # The run took its held-out rows out of this very data.
+    table = _in_memory(rows, config.eval_size, config, wanted, split)
+    keys = split.identify(table)
+    return table.subset(split.take_out(table, keys, config.eval_size, is_stream=isinstance(rows, RowStream)))
 
 
 def has_prompts(config: EvalDataConfig) -> bool:
     """Whether the first rows to measure have the columns that the prompt is made from."""
-    chosen = _of_held_out(config) if config.eval_path or config.eval_split else config
-    if not chosen.path:
-        return bool(chosen.mixture)
+    settings = _settings_to_measure(config)
+    if not settings.path:
+        return bool(settings.mixture)
     try:
-        rows = _opened(chosen)
-        checked_table(rows.name, rows.first(ROWS_TRIED), config, ())
+        stream = _open_stream(settings)
+        checked_table(stream.name, stream.first(ROWS_TRIED), config, wanted=())
     except UserError:
         return False
     return True
 
 
-def _of_held_out(config: DataConfig) -> DataConfig:
+def _settings_to_measure(config: DataConfig) -> DataConfig:
+    """The settings with the separate held-out set, if they name one, in the place of the training data."""
+    if not config.names_held_out_set:
+        return config
     mixture = [] if config.eval_path else [one.model_copy(update={"split": None}) for one in config.mixture]
     changes = {"path": config.eval_path or config.path, "split": config.held_out_split, "mixture": mixture}
     return config.model_copy(update=changes)
 
 
-def _given(rows: Any, name: str, config: DataConfig, wanted: Collection[str]) -> Table | Stream:
+def _from_python(rows: Any, name: str, config: DataConfig, wanted: Collection[str]) -> Table | RowStream:
     if isinstance(rows, datasets.IterableDataset):
-        return Stream(name, partial(numbered, rows, name))
+        return RowStream(name, partial(numbered, rows, name))
     return checked_table(name, numbered(rows, name), config, wanted)
 
 
-def _read(config: DataConfig, wanted: Collection[str], name: str | None = None) -> Table | Stream:
+def _from_settings(config: DataConfig, wanted: Collection[str], name: str | None = None) -> Table | RowStream:
+    """The rows at `data.path` or in `data.mixture`. `name` stands for the path in messages."""
     if config.mixture:
-        sets = (settings_of_set(config, one) for one in config.mixture)
-        tables = [checked_table((rows := _opened(one)).name, rows.read(), one, wanted) for one in sets]
+        tables = [_read_table(settings_of_set(config, one), wanted) for one in config.mixture]
         return joined(tables, [one.weight for one in config.mixture])
-    rows = _opened(config, name)
-    return rows if config.streaming else checked_table(rows.name, rows.read(), config, wanted)
+    if config.streaming:
+        return _open_stream(config, name)
+    return _read_table(config, wanted, name)
 
 
-def _opened(config: DataConfig, name: str | None = None) -> Stream:
+def _read_table(config: DataConfig, wanted: Collection[str], name: str | None = None) -> Table:
+    stream = _open_stream(config, name)
+    return checked_table(stream.name, stream.read(), config, wanted)
+
+
+def _open_stream(config: DataConfig, name: str | None = None) -> RowStream:
     assert config.path
-    header = [config.prompt_column]
+    header_names = [config.prompt_column]
     if config.prompt_template:  # with two names or more, a missing column is left for the template to explain
-        header += PromptTemplate(config.prompt_template).names
-    read = partial(read_rows, config.path, config.subset, config.split, header, config.streaming)
-    return Stream(name or config.path, read)
+        header_names += PromptTemplate(config.prompt_template).names
+    read = partial(read_rows, config.path, config.subset, config.split, header_names, streaming=config.streaming)
+    return RowStream(name or config.path, read)
 
 
-def _start_of(stream: Stream, size: int, config: DataConfig, wanted: Collection[str], split: Split) -> Table:
-    """Enough rows to take `size` different prompts out, and to have some left."""
+def _in_memory(rows: Table | RowStream, size: int, config: DataConfig, wanted: Collection[str], split: Split) -> Table:
+    """All of a table; or enough of the start of a stream to take `size` different prompts out, and have some left."""
+    if isinstance(rows, Table):
+        return rows
     count = size + ROWS_TRIED
     while True:
-        table = checked_table(stream.name, stream.first(count), config, wanted)
-        if len(table.rows) < count or count > size + _ROWS_SEARCHED or split.is_enough(table, size):
+        table = checked_table(rows.name, rows.first(count), config, wanted)
+        has_ended = len(table.rows) < count
+        if has_ended or count > size + _ROWS_SEARCHED or split.is_enough(table, size):
             return table
         count *= 4
 
 
-def _check_training_rows(training: Table) -> None:
-    if not training.rows:
-        raise UserError(f"Every prompt of {training.name} is held out, which leaves none to train on.")
-    for part in training.parts:
-        if training.rows.keys().isdisjoint(part.numbers):
-            raise UserError(f"The held-out set leaves no row of {part.name} to train on.")
-    if prefilled := sum(is_prefilled(row[training.prompt_column]) for row in training.rows.values()):
-        # Data for supervised training looks like this too, with the whole answer there.
-        warn(f"{prefilled} of {len(training.rows)} prompts end with the assistant's turn, which the model continues.")
-
-
-def _to_measure(rows: Table | Stream, config: DataConfig, wanted: Collection[str], split: Split) -> Table:
+def _choose_held_out(rows: Table | RowStream, config: DataConfig, wanted: Collection[str], split: Split) -> Table:
+    """Up to `data.eval_size` rows of a set that is only for measuring. Of a stream they are the first."""
     if isinstance(rows, Table):
         return rows.subset(split.choose(rows, config.eval_size))
     first = rows.first(config.eval_size or MAX_STREAMED_EVAL_ROWS + 1)
@@ -164,4 +181,16 @@ def _to_measure(rows: Table | Stream, config: DataConfig, wanted: Collection[str
             "Say in data.eval_size how many of them to measure."
         )
     table = checked_table(rows.name, first, config, wanted)
-    return table.subset(split.choose(table, None))
+    return table.subset(split.choose(table, size=None))
+
+
+def _check_training_rows(training: Table) -> None:
+    if not training.rows:
+        raise UserError(f"Every prompt of {training.name} is held out, which leaves none to train on.")
+    for part in training.parts:
+        if training.rows.keys().isdisjoint(part.numbers):
+            raise UserError(f"The held-out set leaves no row of {part.name} to train on.")
+    prefilled = sum(is_prefilled(row[training.prompt_column]) for row in training.rows.values())
+    if prefilled:
+        # Data for supervised training looks like this too, with the whole answer there.
+        warn(f"{prefilled} of {len(training.rows)} prompts end with the assistant's turn, which the model continues.")

@@ -1,4 +1,4 @@
-"""Tags such as `<think>`, and those with which a prompt has already begun the response."""
+"""Finds tags such as `<think>`, above all those with which a prompt has already begun the response."""
 
 import re
 
@@ -16,7 +16,8 @@ def completion_prefix(rendered: str, prefill: str = "") -> str:
         start = len(rendered)
     head = rendered[:start].rstrip()
     for tag in _TAG.finditer(head, max(0, len(head) - _TAIL_CHARACTERS)):
-        if tag.end() == len(head) and tag[0][1] != "/":
+        is_opening = not tag[0].startswith(("</", "[/"))
+        if is_opening and tag.end() == len(head):
             return rendered[tag.start() :]
     first = _TAG.search(rendered, start)
     return rendered[first.start() :] if first else ""

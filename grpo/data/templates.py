@@ -1,4 +1,7 @@
-"""Fills a row's columns into `data.prompt_template`. Not with `str.format`, for which LaTeX and JSON need escaping."""
+"""`data.prompt_template`: text into which a row's columns are filled.
+
+It does not use `str.format`, under which the braces of LaTeX and JSON would need escaping.
+"""
 
 import json
 import re
@@ -7,13 +10,14 @@ from collections.abc import Collection
 from grpo.data.rows import Row, column_key
 from grpo.runtime.errors import UserError
 
+# A name or nothing, between one or more braces, perhaps after a LaTeX command.
 _BRACED = re.compile(r"(?P<command>\\[a-zA-Z]{2,})?(?P<left>\{+)(?P<name>[^\W\d][\w .-]*|)(?P<right>\}+)")
 
 
 class PromptTemplate:
-    r"""`{name}` is a column, and `{{name}}` gives `{name}`. All other braces stay as they are.
+    r"""A template in which `{name}` is a column, and `{{name}}` gives the text `{name}`.
 
-    So does `\boxed{answer}`, which would otherwise give the answer away.
+    All other braces stay as they are. So does `\boxed{answer}`, which would otherwise give the answer away.
     """
 
     def __init__(self, text: str) -> None:
@@ -22,38 +26,52 @@ class PromptTemplate:
         if not self.names:
             raise UserError(f"data.prompt_template names no column, as in {{question}}: {text!r:.80}")
 
-    def check(self, columns: Collection[str], table: str) -> None:
+    def check(self, columns: Collection[str], source: str) -> None:
+        """Refuses a data set that lacks a column which the template names."""
         for name in self.names:
-            if _column(name, columns) is None:
+            if _find_column(name, columns) is None:
                 raise UserError(
-                    f"data.prompt_template: {table} has no column {name!r}. Its columns are: "
+                    f"data.prompt_template: {source} has no column {name!r}. Its columns are: "
                     f"{', '.join(columns):.1000}. For the text {{{name}}} itself, write {{{{{name}}}}}."
                 )
 
     def fill(self, row: Row, place: str) -> str:
-        def filled(found: re.Match[str]) -> str:
-            pairs, inside = _pairs(found), found["name"]
-            if _is_column(found):
-                if (value := row.get(_column(inside, row) or inside)) is None:
-                    raise UserError(f"{place}: data.prompt_template needs {inside!r}, which has no value.")
-                inside = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else value
-            elif pairs % 2:
-                return found[0]
-            left, right = (found[side][pairs - pairs // 2 :] for side in ("left", "right"))
-            return f"{found['command'] or ''}{left}{inside}{right}"
-
-        return _BRACED.sub(filled, self._text)
+        return _BRACED.sub(lambda found: _replacement(found, row, place), self._text)
 
 
-def _pairs(found: re.Match[str]) -> int:
+def _replacement(found: re.Match[str], row: Row, place: str) -> str:
+    """What a braced name becomes. Doubled braces become single, and those that have no partner stay."""
+    pairs = _pairs_of_braces(found)
+    if _is_column(found):
+        inside = _cell_as_text(found["name"], row, place)
+    elif pairs % 2 == 0:
+        inside = found["name"]
+    else:
+        return found[0]
+    dropped = pairs - pairs // 2  # on each side
+    return f"{found['command'] or ''}{found['left'][dropped:]}{inside}{found['right'][dropped:]}"
+
+
+def _cell_as_text(name: str, row: Row, place: str) -> str:
+    value = row.get(_find_column(name, row) or name)
+    if value is None:
+        raise UserError(f"{place}: data.prompt_template needs {name!r}, which has no value.")
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return format(value)
+
+
+def _pairs_of_braces(found: re.Match[str]) -> int:
     return min(len(found["left"]), len(found["right"]))
 
 
 def _is_column(found: re.Match[str]) -> bool:
     is_latex = bool(found["command"]) and found["left"] == "{"
-    return bool(found["name"]) and _pairs(found) % 2 == 1 and not is_latex
+    return bool(found["name"]) and _pairs_of_braces(found) % 2 == 1 and not is_latex
 
 
-def _column(name: str, columns: Collection[str]) -> str | None:
-    alike = (column for column in columns if column_key(str(column)) == column_key(name))
-    return name if name in columns else next(alike, None)
+def _find_column(name: str, columns: Collection[str]) -> str | None:
+    """The column of that very name, or else one that differs only in letter case or spaces."""
+    if name in columns:
+        return name
+    return next((column for column in columns if column_key(str(column)) == column_key(name)), None)

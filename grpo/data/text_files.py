@@ -1,4 +1,4 @@
-"""Opens a data file as text, whether or not it is gzipped."""
+"""Opens a data file as text, gzipped or not, with bounds on the memory that reading it can take."""
 
 import gzip
 import io
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
+from grpo.data.rows import MAX_ROW_CHARACTERS, too_long
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import open_text
 
@@ -29,22 +30,31 @@ def open_data(path: Path) -> Iterator[TextIO]:
             return
         try:
             unpacked = _BoundedGzip(file.buffer, path)
-            unpacked.try_start()
+            unpacked.check_start()
             yield io.TextIOWrapper(unpacked, encoding="utf-8-sig", newline="")
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise UserError(f"{path} is not a whole gzip file: {error}.") from None
 
 
+def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+    """The file's lines. One that is longer than a row may be is refused before all of it is read."""
+    lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_long(path, f"line {number}")
+        yield line
+
+
 class _BoundedGzip(gzip.GzipFile):
-    """Stops a small file from unpacking to more than memory holds."""
+    """A gzip reader that stops a small file from unpacking to more than memory holds."""
 
     def __init__(self, packed: BinaryIO, path: Path) -> None:
         super().__init__(fileobj=packed, mode="rb")
         self._packed = packed
         self._path = path
 
-    def try_start(self) -> None:
-        """Unpacking is far quicker than parsing, so a file that is past the limit early on is refused at once."""
+    def check_start(self) -> None:
+        """Refuses at once a file that is past the limit early on. Unpacking is far quicker than parsing."""
         while self.tell() < _BYTES_TRIED and self.read1(2**20):
             pass
         self.seek(0)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from grpo.data.config import DataConfig
-from grpo.data.old_folders import check_same_files
+from grpo.data.saved_splits import check_same_files
 from grpo.data.sources import read_rows
 from grpo.data.splits import open_tables
 from grpo.runtime.errors import UserError

@@ -17,14 +17,14 @@ CAPPED = """
 import resource, sys
 from pathlib import Path
 from grpo.data.json_files import read_json
-from grpo.data.csv_files import read_table
+from grpo.data.csv_files import read_csv
 from grpo.runtime.config import read_yaml
 from grpo.runtime.errors import UserError
 
 resource.setrlimit(resource.RLIMIT_DATA, (2**28, 2**28))
 for path in map(Path, sys.argv[1:]):
     try:
-        list({".yaml": read_yaml, ".csv": lambda path: read_table(path, ["prompt"])}.get(path.suffix, read_json)(path))
+        list({".yaml": read_yaml, ".csv": lambda path: read_csv(path, ["prompt"])}.get(path.suffix, read_json)(path))
     except UserError as error:
         print(error)
 """
