@@ -1,1 +1,5 @@
-"""One HTML page about runs. It reads their folders alone, and imports no torch, so it starts at once."""
+"""`grpo report`: one HTML page about runs and evaluations.
+
+`runs` reads their folders, and `page` puts the page together. Each other module builds one section of it, from the
+parts in `views`. Nothing here imports torch, so the command starts at once.
+"""

@@ -1,51 +1,82 @@
-"""A chart for each metric, with a line for each run."""
+"""The section of curves: a chart for each metric, with a line for each run."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from grpo.report.runs import KINDS, Row, Run
+from grpo.report.runs import KINDS, Json, LoggedRun
 from grpo.report.views import Chart, Panel, axis, in_buckets, label, rounded
 
-_MAIN = {
+_MAIN_METRICS = {
     "grpo": (
-        *("reward", "eval/reward", "frac_reward_zero_std", "entropy", "completions/mean_length"),
-        *("completions/clipped_ratio", "kl", "grad_norm", "loss", "sampling/logprob_gap", "step_time"),
+        "reward",
+        "eval/reward",
+        "frac_reward_zero_std",
+        "entropy",
+        "completions/mean_length",
+        "completions/clipped_ratio",
+        "kl",
+        "grad_norm",
+        "loss",
+        "sampling/logprob_gap",
+        "step_time",
         "tokens_per_second",
     ),
     "sac": (
-        *("eval/return", "Train/mean_reward", "Train/mean_episode_length", "Loss/critic", "Loss/actor"),
-        *("Policy/alpha", "Policy/entropy", "Perf/total_fps"),
+        "eval/return",
+        "Train/mean_reward",
+        "Train/mean_episode_length",
+        "Loss/critic",
+        "Loss/actor",
+        "Policy/alpha",
+        "Policy/entropy",
+        "Perf/total_fps",
     ),
 }
-_POINTS_IN_A_LINE, _POINTS_IN_THE_PAGE = 400, 80_000
+_NO_FAMILY = "the rest"
+_POINTS_IN_A_LINE = 400
+_POINTS_IN_THE_PAGE = 80_000
 
 
-def curves(runs: Sequence[Run]) -> Iterator[Panel]:
-    """GRPO and SAC count steps differently, so they share no chart."""
+def curves(runs: Sequence[LoggedRun]) -> Iterator[Panel]:
+    """An open panel of the main metrics, then a closed one for each family of the others.
+
+    GRPO and SAC count steps differently, so they share no chart.
+    """
     lines = sum(len(run.metric_names) for run in runs)
     points = max(2, min(_POINTS_IN_A_LINE, _POINTS_IN_THE_PAGE // max(lines, 1)))
-    for kind, main in _MAIN.items():
+    for kind, main_metrics in _MAIN_METRICS.items():
         own = [run for run in runs if run.kind == kind]
         names = {name for run in own for name in run.metric_names} - {"step"}
-        families = defaultdict(list, {"": [name for name in main if name in names]})
-        for name in sorted(names.difference(main)):
-            families[f"{name.partition('/')[0]}/*" if "/" in name else "the rest"].append(name)
-        for family, members in sorted(families.items(), key=lambda pair: (pair[0] == "the rest", pair[0].lower())):
-            if members:
-                title = f"{KINDS[kind]}: {family}" if family else KINDS[kind]
-                yield Panel(title, [_chart(name, own, points) for name in members], is_open=not family)
+        main_charts = [_chart(name, own, points) for name in main_metrics if name in names]
+        if main_charts:
+            yield Panel(KINDS[kind], main_charts)
+        for family, members in _families(names.difference(main_metrics)).items():
+            yield Panel(f"{KINDS[kind]}: {family}", [_chart(name, own, points) for name in members], is_open=False)
 
 
-def _chart(name: str, runs: Sequence[Run], points: int) -> Chart:
+def _families(names: set[str]) -> dict[str, list[str]]:
+    """Metrics by what precedes their first `/`, in alphabetical order. Those with no `/` come last."""
+    families = defaultdict(list)
+    for name in sorted(names):
+        prefix, slash, _ = name.partition("/")
+        families[f"{prefix}/*" if slash else _NO_FAMILY].append(name)
+    order = sorted(families, key=lambda family: (family == _NO_FAMILY, family.lower()))
+    return {family: families[family] for family in order}
+
+
+def _chart(name: str, runs: Sequence[LoggedRun], points: int) -> Chart:
     traces = [trace for run in runs if name in run.metric_names for trace in _traces(run, name, points)]
     return Chart(name, traces, {"xaxis": axis("environment steps" if runs[0].kind == "sac" else "step")})
 
 
-def _traces(run: Run, name: str, points: int) -> Iterator[Row]:
+def _traces(run: LoggedRun, name: str, points: int) -> Iterator[Json]:
+    """A run's line. Where a point is the mean of several steps, a band shows their range, or a spike would be lost."""
     steps, values = run.series(name)
-    x = rounded(in_buckets(steps, points)[0], 8)
-    means, least, greatest = map(rounded, in_buckets(values, points))
-    if len(steps) > points and least != greatest:  # or a mean would hide a spike
+    x = rounded(in_buckets(steps, points).means, digits=8)
+    buckets = in_buckets(values, points)
+    least = rounded(buckets.least)
+    greatest = rounded(buckets.greatest)
+    if len(steps) > points and least != greatest:
         edge = {"x": x, "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip", "meta": run.name}
         yield edge | {"y": least}
         yield edge | {"y": greatest, "fill": "tonexty", "fillcolor": f"{run.colour}1f"}
@@ -53,7 +84,7 @@ def _traces(run: Run, name: str, points: int) -> Iterator[Row]:
         "name": label(run.name),
         "meta": run.name,
         "x": x,
-        "y": means,
+        "y": rounded(buckets.means),
         "mode": "lines+markers" if len(steps) <= 30 else "lines",
         "line": {"color": run.colour, "width": 1.6},
         "marker": {"size": 5},

@@ -1,27 +1,34 @@
-"""What became of the groups that a run started."""
+"""The section on the fate of groups: how many of those that a run started were trained on, dropped or still held."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from grpo.report.runs import Run
-from grpo.report.views import Panel, Table, shown, stack
+from grpo.report.runs import LoggedRun
+from grpo.report.views import Panel, TextTable, shown, stacked_bars
 
 
-def fates(run: Run) -> Iterator[Panel]:
-    if not (rows := [row for row in run.metrics if row.get("groups/started")]):
+def fates(run: LoggedRun) -> Iterator[Panel]:
+    """A panel of the `groups/*` metrics, if the run has any. `held` is a level, and the rest are running totals."""
+    rows = [row for row in run.metrics if row.get("groups/started")]
+    if not rows:
         return
-    names = (name for name in run.metric_names if name.startswith("groups/"))
-    totals = {name.removeprefix("groups/"): np.array([row.get(name) or 0 for row in rows]) for name in names}
-    counts = {name: running[-1].item() for name, running in totals.items()}
-    table = [[name, shown(count), f"{count / counts['started']:.1%}"] for name, count in counts.items()]
-    # `held` is a level, and the rest are running totals.
-    ended = {
-        name: np.diff(totals[name], prepend=0) for name in totals if counts[name] and name not in ("started", "held")
+    totals = {
+        name.removeprefix("groups/"): np.array([row.get(name) or 0 for row in rows])
+        for name in run.metric_names
+        if name.startswith("groups/")
     }
-    if "trained" in ended:
-        flat = ended["trained"] * [row.get("frac_reward_zero_std") or 0 for row in rows]
-        ended = {"trained, rewards differ": ended.pop("trained") - flat, "trained, flat": flat, **ended}
-        table.append(["trained, but flat", shown(round(flat.sum())), f"{flat.sum() / counts['started']:.1%}"])
-    chart = stack("Groups that ended in each step", [row["step"] for row in rows], ended, "groups")
-    yield Panel(run.name, [chart], [Table("", ["Fate", "Groups", "Of those started"], table)])
+    counts = {fate: running[-1].item() for fate, running in totals.items()}
+    started = counts["started"]
+    lines = [[fate, shown(count), f"{count / started:.1%}"] for fate, count in counts.items()]
+
+    endings = [fate for fate, count in counts.items() if count and fate not in ("started", "held")]
+    per_step = {fate: np.diff(totals[fate], prepend=0) for fate in endings}
+    if "trained" in per_step:
+        trained = per_step.pop("trained")
+        flat = trained * np.array([row.get("frac_reward_zero_std") or 0 for row in rows])
+        per_step = {"trained, rewards differ": trained - flat, "trained, flat": flat, **per_step}
+        lines.append(["trained, but flat", shown(round(flat.sum())), f"{flat.sum() / started:.1%}"])
+
+    chart = stacked_bars("Groups that ended in each step", [row["step"] for row in rows], per_step, unit="groups")
+    yield Panel(run.name, [chart], [TextTable("", ["Fate", "Groups", "Of those started"], lines)])

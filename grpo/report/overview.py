@@ -6,9 +6,8 @@ from statistics import fmean
 
 from grpo.evaluation.diagnoses import Diagnosis, diagnose_whole_run, doubts
 from grpo.evaluation.history import History
-from grpo.report.runs import KINDS, Run
-from grpo.report.timing import duration
-from grpo.report.views import shown
+from grpo.report.runs import KINDS, LoggedRun
+from grpo.report.views import duration, shown
 from grpo.runtime.numbers import counted, told_apart
 
 _STEPS_AVERAGED = 5  # at each end of a run
@@ -29,20 +28,22 @@ class Figure:
 
 @dataclass(frozen=True)
 class Overview:
-    run: Run
+    """All that the head of the page and its diagnoses say about one run."""
+
+    run: LoggedRun
     description: str
     figures: list[Figure]
     diagnoses: Sequence[Diagnosis] = ()
     doubts: Sequence[str] = ()
-    is_judged: bool = False
+    is_judged: bool = False  # whether it has enough steps to be diagnosed
 
 
-def overview(run: Run) -> Overview:
+def overview(run: LoggedRun) -> Overview:
     subject = run.config.get("env" if run.kind == "sac" else "model")
     description = " · ".join(str(part) for part in (KINDS[run.kind], subject, _progress(run)) if part)
     if run.kind == "sac":
         return Overview(run, description, [*_sac_figures(run), *_training_time(run)])
-    if run.kind != "grpo":
+    if run.is_evaluation:
         return Overview(run, description, list(_results(run)))
     history = History(run.config, run.metrics)
     return Overview(
@@ -55,8 +56,8 @@ def overview(run: Run) -> Overview:
     )
 
 
-def _progress(run: Run) -> str:
-    if run.kind.startswith("eval"):
+def _progress(run: LoggedRun) -> str:
+    if run.is_evaluation:
         return "finished" if run.results else "not finished"
     step = run.metrics[-1]["step"] if run.metrics else 0
     last = run.config.get("max_steps", run.config.get("total_steps"))
@@ -64,10 +65,11 @@ def _progress(run: Run) -> str:
         return f"step {step:,}"
     # A callback may end a run early, which then has its result.
     is_finished = step >= last or (run.path / "final").exists()
-    return f"step {step:,} of {shown(last)}" + ("" if is_finished else ", not finished")
+    progress = f"step {step:,} of {shown(last)}"
+    return progress if is_finished else f"{progress}, not finished"
 
 
-def _grpo_figures(run: Run, history: History) -> Iterator[Figure]:
+def _grpo_figures(run: LoggedRun, history: History) -> Iterator[Figure]:
     prompts = history.held_out_prompts(history.evaluations[-1]) if history.evaluations else 0
     yield from _first_and_latest(run, "eval/reward", "Held-out reward", _mean_of(prompts, "prompt"))
     for name, title in (("reward", "Training reward"), ("completions/mean_length", "Response length")):
@@ -77,17 +79,18 @@ def _grpo_figures(run: Run, history: History) -> Iterator[Figure]:
         elif values:
             span = min(_STEPS_AVERAGED, len(values) // 2)
             change = _change(fmean(values[:span]), fmean(values[-span:]))
-            yield Figure(title, change, f"mean of the first and last {f'{span} steps' if span > 1 else 'step'}")
+            ends = f"{span} steps" if span > 1 else "step"
+            yield Figure(title, change, f"mean of the first and last {ends}")
 
 
-def _sac_figures(run: Run) -> Iterator[Figure]:
+def _sac_figures(run: LoggedRun) -> Iterator[Figure]:
     episodes = _mean_of(run.config.get("eval_episodes"), "episode")
     yield from _first_and_latest(run, "eval/return", "Evaluation return", episodes)
     yield from _first_and_latest(run, "Train/mean_reward", "Training return", "mean of recent episodes")
 
 
-def _first_and_latest(run: Run, name: str, title: str, basis: str) -> Iterator[Figure]:
-    """With their steps, since training may have gone on past the latest."""
+def _first_and_latest(run: LoggedRun, name: str, title: str, basis: str) -> Iterator[Figure]:
+    """A metric's first and latest value, with their steps, since training may have gone on past the latest."""
     steps, values = run.series(name)
     if len(steps) > 1:
         yield Figure(title, _change(values[0], values[-1]), f"{basis}, at steps {steps[0]:,} and {steps[-1]:,}")
@@ -97,12 +100,15 @@ def _first_and_latest(run: Run, name: str, title: str, basis: str) -> Iterator[F
         yield Figure(title, shown(values[0]), f"{basis}, at step {steps[0]:,}")
 
 
-def _training_time(run: Run) -> Iterator[Figure]:
-    if seconds := sum(run.series("step_time")[1]) or max(run.series("train_time")[1], default=0):
+def _training_time(run: LoggedRun) -> Iterator[Figure]:
+    _, step_times = run.series("step_time")  # GRPO's
+    _, running_totals = run.series("train_time")  # SAC's
+    seconds = sum(step_times) or max(running_totals, default=0)
+    if seconds:
         yield Figure("Training time", duration(seconds), "without evaluation")
 
 
-def _results(run: Run) -> Iterator[Figure]:
+def _results(run: LoggedRun) -> Iterator[Figure]:
     for name, title in _RESULTS[run.kind].items():
         if name in run.results:
             yield Figure(title, shown(run.results[name]))

@@ -1,4 +1,4 @@
-"""Puts the page together, with the charting library inside it."""
+"""Writes the report: one HTML file with every section, and with the charting library inside it."""
 
 import base64
 import hashlib
@@ -16,7 +16,7 @@ from grpo.report.fates import fates
 from grpo.report.groups import collections
 from grpo.report.overview import overview
 from grpo.report.results import results
-from grpo.report.runs import Run, open_runs
+from grpo.report.runs import LoggedRun, open_runs
 from grpo.report.settings import settings
 from grpo.report.timing import timing
 from grpo.runtime.console import say, warn
@@ -28,10 +28,12 @@ _SCRIPTS = ("charts.js", "groups.js", "tables.js")
 
 
 def write_report(folders: Sequence[Path], output: Path | None = None) -> None:
+    """Writes the page to `output`. By default that is report.html, in the one run's folder or else in this one."""
     runs = open_runs(folders)
-    output = (output or (runs[0].path if len(runs) == 1 else Path()) / "report.html").expanduser()
+    default_folder = runs[0].path if len(runs) == 1 else Path()
+    output = (output or default_folder / "report.html").expanduser()
     try:
-        _check_is_ours(output)
+        _check_may_overwrite(output)
         # JSON can hold half of a surrogate pair, and UTF-8 cannot.
         write_text(output, [_render(runs).encode(errors="backslashreplace").decode()])
     except OSError as error:
@@ -41,18 +43,22 @@ def write_report(folders: Sequence[Path], output: Path | None = None) -> None:
     say(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")
 
 
-def _check_is_ours(output: Path) -> None:
+def _check_may_overwrite(output: Path) -> None:
     if output.is_dir():
         raise UserError(f"{output} is a folder. Give --output the path of a file, such as {output / 'report.html'}.")
-    if output.exists():
-        if output.is_file():
-            with output.open("rb") as file:
-                if not (head := file.read(500)) or _MARK in head:
-                    return
+    if output.exists() and not _is_report_or_empty(output):
         raise UserError(f"{output} exists, and is not a report. Choose another --output.")
 
 
-def _render(runs: Sequence[Run]) -> str:
+def _is_report_or_empty(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(500)
+    return not head or _MARK in head
+
+
+def _render(runs: Sequence[LoggedRun]) -> str:
     sections = {
         "results": list(results(runs)),
         "curves": list(curves(runs)),
@@ -72,10 +78,16 @@ def _render(runs: Sequence[Run]) -> str:
         damage=_damage(runs),
         written=datetime.now().astimezone(),
         scripts=scripts,
-        hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
+        hashes=[_script_hash(script) for script in scripts],
     )
 
 
-def _damage(runs: Sequence[Run]) -> list[str]:
+def _script_hash(script: str) -> str:
+    """The hash by which the page's Content-Security-Policy lets a script run."""
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+
+
+def _damage(runs: Sequence[LoggedRun]) -> list[str]:
+    """A note on each log in which reading has met a damaged line."""
     lines = (f"{run.path / log}, line {line}" for run in runs for log, line in run.damaged.items())
     return [f"{line} is damaged. The report leaves such lines out." for line in lines]

@@ -17,31 +17,41 @@ from grpo.runtime.errors import UserError
 from grpo.runtime.files import check_format, open_text
 from grpo.runtime.secrets import masked
 
-Row = dict[str, Any]
+Json = dict[str, Any]  # a JSON object: a line of a log, a record, or a part of a chart
 
 KINDS = {"grpo": "GRPO", "sac": "SAC", "eval": "Policy evaluation", "eval-reward": "Reward evaluation"}
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#c026d3", "#ca8a04", "#0891b2", "#dc2626", "#7c3aed", "#65a30d", "#78350f")
 
-_KIND_KEYS = {"run.json": "algorithm", "evaluation.json": "command"}
+_KIND_KEYS = {"run.json": "algorithm", "evaluation.json": "command"}  # the key under which each record has the kind
 
 
 @dataclass(eq=False)
-class Run:
+class LoggedRun:
+    """What the folder of a run or an evaluation holds, and the name and colour by which the page shows it."""
+
     path: Path
     name: str
     colour: str
-    kind: str
-    facts: Row
-    config: Row
-    results: Row
+    kind: str  # one of `KINDS`
+    facts: Json  # run.json or evaluation.json
+    config: Json
+    results: Json  # of an evaluation that has finished
     damaged: dict[str, int] = field(default_factory=dict)  # for each log with a damaged line, the first
 
-    def rows(self, log: str, every: int = 1) -> Iterator[Row]:
-        """Passes over a last line that is still being written. A damaged one is noted: the rest is worth seeing."""
+    @property
+    def is_evaluation(self) -> bool:
+        return self.kind.startswith("eval")
+
+    def rows(self, log: str, every: int = 1) -> Iterator[Json]:
+        """The lines of a log, or one in `every`.
+
+        A last line that is still being written is passed over. A damaged one is noted, since the rest is worth seeing.
+        """
         try:
             with (self.path / log).open("rb") as file:
                 for number, line in islice(enumerate(file, 1), 0, None, every):
-                    if (row := _parsed(line)) is not None:
+                    row = _parsed(line)
+                    if row is not None:
                         yield row
                     elif line.strip() and line.endswith(b"\n"):
                         self.damaged.setdefault(log, number)
@@ -51,15 +61,17 @@ class Run:
             raise UserError(f"Cannot read {self.path / log}: {error.strerror}.") from None
 
     @cached_property
-    def metrics(self) -> list[Row]:
-        """In order of step. What is not a finite number is None."""
-        rows = ({name: number(value) for name, value in row.items()} for row in self.rows("metrics.jsonl"))
-        by_step: dict[Any, Row] = {row["step"]: row for row in rows if row.get("step") is not None}
+    def metrics(self) -> list[Json]:
+        """The rows of metrics.jsonl, in order of step. A value that is not a finite number is None."""
+        rows = ({name: finite(value) for name, value in row.items()} for row in self.rows("metrics.jsonl"))
+        by_step: dict[Any, Json] = {row["step"]: row for row in rows if row.get("step") is not None}
         return [by_step[step] for step in sorted(by_step)]
 
     @cached_property
     def metric_names(self) -> list[str]:
-        return list({name: None for row in self.metrics for name, value in row.items() if value is not None})
+        """The metrics that have a value at some step, in order of their first."""
+        names = (name for row in self.metrics for name, value in row.items() if value is not None)
+        return list(dict.fromkeys(names))
 
     def series(self, name: str) -> tuple[list[float], list[float]]:
         """The steps that have the metric, and its values."""
@@ -67,23 +79,30 @@ class Run:
         return [row["step"] for row in rows], [row[name] for row in rows]
 
 
-def open_runs(paths: Sequence[Path]) -> list[Run]:
-    """Each is named by as much of the end of its path as tells them apart."""
-    given = {path.expanduser().resolve(): path.expanduser() for path in paths}
-    parts = [Path(os.path.normpath(path.absolute())).parts for path in given.values()]
-    depths = range(1, max(map(len, parts)) + 1)
-    depth = next((depth for depth in depths if len({one[-depth:] for one in parts}) == len(parts)), depths[-1])
-    return [
-        _open(path, str(Path(*one[-depth:])), colour)
-        for path, one, colour in zip(given.values(), parts, cycle(COLOURS), strict=False)
-    ]
+def open_runs(paths: Sequence[Path]) -> list[LoggedRun]:
+    """The runs in these folders. One that is given twice is opened once."""
+    by_real_path = {path.expanduser().resolve(): path.expanduser() for path in paths}
+    folders = list(by_real_path.values())
+    named = zip(folders, _distinct_names(folders), cycle(COLOURS), strict=False)
+    return [_open(folder, name, colour) for folder, name, colour in named]
 
 
-def number(value: Any) -> float | None:
+def finite(value: Any) -> float | None:
+    """The value if it is a finite number, or else None."""
     return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
-def _open(path: Path, name: str, colour: str) -> Run:
+def _distinct_names(folders: Sequence[Path]) -> list[str]:
+    """A name for each folder: as much of the end of its path as tells them all apart."""
+    parts = [Path(os.path.normpath(folder.absolute())).parts for folder in folders]
+    for depth in range(1, max(map(len, parts)) + 1):
+        names = [str(Path(*own[-depth:])) for own in parts]
+        if len(set(names)) == len(names):
+            break
+    return names
+
+
+def _open(path: Path, name: str, colour: str) -> LoggedRun:
     if not path.is_dir():
         raise UserError(f"{path} is not a folder. Give the output_dir of a run or an evaluation.")
     record = next((record for record in _KIND_KEYS if (path / record).exists()), None)
@@ -92,26 +111,31 @@ def _open(path: Path, name: str, colour: str) -> Run:
         hint = f" These inside it are: {', '.join(inside[:8])}" if inside else ""
         raise UserError(f"{path} is not a run: it has no run.json or evaluation.json.{hint}")
     facts = _read_record(path / record)
-    if (kind := str(facts.get(_KIND_KEYS[record], "grpo"))) not in KINDS:
-        raise UserError(f"{path} holds a run of {kind!r}, which this grpo does not know. Upgrade grpo.")
+    kind = facts.get(_KIND_KEYS[record])
+    if kind is None:
+        raise UserError(f"{path / record} is damaged, or another program's.")
+    if str(kind) not in KINDS:
+        raise UserError(f"{path} holds a run of {str(kind)!r}, which this grpo does not know. Upgrade grpo.")
     config = read_yaml(path / "config.yaml") if (path / "config.yaml").exists() else {}
-    results = (
-        _read_record(path / "results.json") if kind.startswith("eval") and (path / "results.json").exists() else {}
-    )
-    # The first releases saved keys.
-    return Run(path, name, colour, kind, masked(facts), masked(config), results)
+    # Release 1004eb5 saved API keys among the settings.
+    run = LoggedRun(path, name, colour, kind, facts=masked(facts), config=masked(config), results={})
+    if run.is_evaluation and (path / "results.json").exists():
+        run.results = _read_record(path / "results.json")
+    return run
 
 
-def _read_record(path: Path) -> Row:
+def _read_record(path: Path) -> Json:
+    """One of our JSON files, without its format version, which is checked."""
     with open_text(path) as file:
         record = _parsed(file.read())
-    if not record or not isinstance(found := record.pop("format_version", None), int):
+    if not record or not isinstance(record.get("format_version"), int):
         raise UserError(f"{path} is damaged, or another program's.")
-    check_format(path, found, (run_folder if path.name == "run.json" else evaluation_folder).FORMAT_VERSION)
+    supported = run_folder.FORMAT_VERSION if path.name == "run.json" else evaluation_folder.FORMAT_VERSION
+    check_format(path, record.pop("format_version"), supported)
     return record
 
 
-def _parsed(text: str | bytes) -> Row | None:
+def _parsed(text: str | bytes) -> Json | None:
     try:
         row = json.loads(text)
     except (ValueError, RecursionError):

@@ -261,6 +261,7 @@ def test_the_command_writes_into_the_run_without_loading_torch(tmp_path):
         (".", "These inside it are: damaged, newer, run"),
         ("damaged", "run.json is damaged"),
         ("newer", "Upgrade grpo"),
+        ("unknown", "run.json is damaged, or another program's"),
         ("run --output run/metrics.jsonl", "exists, and is not a report"),
         ("run --output newer", "is a folder"),
         ("run --output run/run.json/page.html", "Cannot write"),
@@ -271,6 +272,7 @@ def test_mistakes_get_one_message_and_destroy_nothing(words, message, tmp_path, 
     write_run(tmp_path / "run", [{"step": 1}])
     (write_run(tmp_path / "damaged") / "run.json").write_text("{")
     (write_run(tmp_path / "newer") / "run.json").write_text(json.dumps({"format_version": 99}))
+    (write_run(tmp_path / "unknown") / "run.json").write_text(json.dumps({"format_version": 1}))
     assert main(["report", *words.split()]) == 2
     assert message in capsys.readouterr().err
     assert metrics(tmp_path / "run") == [{"step": 1}]

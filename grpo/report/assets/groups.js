@@ -49,9 +49,12 @@ if (document.getElementById("collections")) {
     const notes = Object.keys(one.parts).map((name) => `${name} ${shown((each) => each.parts[name])}`);
     if (one.tokens) notes.push(`${one.tokens} token${one.tokens > 1 ? "s" : ""}`);
     if (one.finish && one.finish !== "stop") notes.push(one.finish === "length" ? "cut off" : one.finish);
+    let direction = "";
+    if (one.advantage > 0) direction = "up";
+    if (one.advantage < 0) direction = "down";
     return element(
       "div",
-      `response ${one.advantage > 0 ? "up" : one.advantage < 0 ? "down" : ""}`,
+      `response ${direction}`,
       element("div", "figures", ...figures),
       element("pre", "", ...marked(one.text)),
       element("div", "quiet", notes.join(" · ")),
@@ -70,9 +73,18 @@ if (document.getElementById("collections")) {
         moved();
       };
       this.slider.oninput = slid;
-      this.part(".back").onclick = () => (this.slider.stepDown(), slid());
-      this.part(".on").onclick = () => (this.slider.stepUp(), slid());
-      this.step.oninput = () => (this.goToStep(), moved());
+      this.part(".back").onclick = () => {
+        this.slider.stepDown();
+        slid();
+      };
+      this.part(".on").onclick = () => {
+        this.slider.stepUp();
+        slid();
+      };
+      this.step.oninput = () => {
+        this.goToStep();
+        moved();
+      };
     }
 
     get collection() {
@@ -120,6 +132,7 @@ if (document.getElementById("collections")) {
   let secondByPrompt; // the second pane's groups, by their prompt
   const twins = (group) => (secondByPrompt.get(group?.prompt) ?? []).filter((other) => other !== group);
 
+  // Fills the second pane: with the groups that match, or, when paired, with those of the first pane's prompt.
   const follow = () => {
     if (!paired.checked) {
       const groups = second.collection.groups.filter(matches);
@@ -131,7 +144,7 @@ if (document.getElementById("collections")) {
     second.offer(groups, found < 0 ? groups.length - 1 : found);
   };
 
-  // A pair is offered if either of its sides matches.
+  // Fills both panes after a control has changed. A pair is offered if either of its sides matches.
   const refresh = () => {
     secondByPrompt = new Map(second.collection.groups.map((group) => [group.prompt, []]));
     second.collection.groups.forEach((group) => secondByPrompt.get(group.prompt).push(group));
@@ -142,10 +155,14 @@ if (document.getElementById("collections")) {
     follow();
   };
 
-  const first = new Pane("first", () => (first.show(), paired.checked && follow()));
+  const first = new Pane("first", () => {
+    first.show();
+    if (paired.checked) follow();
+  });
   const second = new Pane("second", () => second.show());
   if (collections.length > 1 && collections[0].name === `${collections[1].name}: baseline`) {
-    [second.choice.selectedIndex, paired.checked] = [1, true];
+    second.choice.selectedIndex = 1;
+    paired.checked = true;
   }
   for (const control of [search, filter, paired]) control.oninput = refresh;
   refresh();
