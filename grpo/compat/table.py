@@ -1,5 +1,7 @@
 """What becomes of each of TRL's settings. The manual's table is generated from this."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 # TRL's name: our key, and TRL's default.
@@ -12,6 +14,8 @@ RENAMED: dict[str, tuple[str, Any]] = {
     "push_to_hub": ("push_to_hub", False),
     "hub_model_id": ("hub_model_id", None),
     "hub_private_repo": ("hub_private_repo", None),
+    "metric_for_best_model": ("metric_for_best_model", None),
+    "greater_is_better": ("greater_is_better", None),
     "reward_weights": ("reward_weights", None),
     "num_generations": ("rollout.group_size", 8),
     "num_generations_eval": ("rollout.num_generations_eval", None),
@@ -51,7 +55,7 @@ RENAMED: dict[str, tuple[str, Any]] = {
     "chat_template": ("data.chat_template", None),
 }
 
-# What they become, and each name with TRL's default. `translation.py` does the work.
+# Settings that `translation.py` works out together: what they become, then each name with TRL's default.
 COMBINED: dict[str, dict[str, Any]] = {
     "`rollout.prompts_per_step` and `optim.num_mini_batches`, for the ranks that were launched": {
         "per_device_train_batch_size": 8,
@@ -109,7 +113,7 @@ COMBINED: dict[str, dict[str, Any]] = {
     },
 }
 
-# Accepted with a note: the reason, and the names.
+# Settings that have no effect here, and get a note: the reason, then the names.
 NOTED = {
     "speed and memory are managed here": """
         attn_implementation auto_find_batch_size bf16_full_eval bnb_4bit_quant_storage cache_implementation
@@ -135,17 +139,18 @@ NOTED = {
         logging_nan_inf_filter logging_steps logging_strategy project skip_memory_metrics trackio_bucket_id
         trackio_space_id trackio_static_space_id""",
     "a held-out set is also evaluated before and after training": """
-        do_eval do_predict do_train eval_delay eval_on_start greater_is_better metric_for_best_model
-        prediction_loss_only""",
+        do_eval do_predict do_train eval_delay eval_on_start prediction_loss_only""",
     "checkpoints are whole, a signal saves one, and no run is overwritten": """
         enable_jit_checkpoint overwrite_output_dir save_on_each_node save_only_model save_safetensors""",
+    "early stopping always goes on from the logged evaluations, and no other callback's state is saved": """
+        restore_callback_states_from_checkpoint""",
     "the model is pushed once, when training ends": "hub_always_push hub_strategy",
     "dropout is always off": "disable_dropout lora_dropout",
     "`seed` decides all that is random": "data_seed full_determinism",
     "every column reaches the rewards": "label_names remove_unused_columns",
 }
 
-# What we lack, each with TRL's default. Any other value is an error.
+# Settings that we lack, each with TRL's default. Any other value is an error.
 LACKING: dict[str, Any] = {
     "delta": None,
     "top_entropy_quantile": 1.0,
@@ -177,7 +182,6 @@ LACKING: dict[str, Any] = {
     "train_sampling_strategy": "random",
     "ignore_data_skip": False,
     "load_best_model_at_end": False,
-    "restore_callback_states_from_checkpoint": False,
     "trust_remote_code": False,
     "lora_target_parameters": None,
     "lora_task_type": "CAUSAL_LM",
@@ -185,45 +189,58 @@ LACKING: dict[str, Any] = {
     "hub_token": None,
 }
 
+# What to do instead, for some of those.
 ADVICE = {
     "hub_token": "Set HF_TOKEN or run `hf auth login`, so that no token is stored with the run.",
     "hub_revision": "Pass `revision` to trainer.push_to_hub.",
+    "load_best_model_at_end": (
+        "final/ holds the last step. Early stopping works without it: trainer.state.best_global_step is the best "
+        "step, and `grpo export` makes a model of its checkpoint."
+    ),
     "trust_remote_code": "Load the model yourself, and give it to GRPOTrainer.",
 }
 
 DEFAULTS = {name: default for name, (_, default) in RENAMED.items()}
 DEFAULTS |= {name: default for names in COMBINED.values() for name, default in names.items()}
 REASONS = {name: reason for reason, names in NOTED.items() for name in names.split()}
-# For one who gives a name of TRL's where ours are read.
-POINTERS = {
-    name: f"TRL's {name} {fate}. See docs/trl.md."
-    for name, fate in (
-        *((name, f"is {key} here") for name, (key, _) in RENAMED.items()),
-        *((name, f"goes into {result}") for result, names in COMBINED.items() for name in names),
-        *((name, f"is not needed: {reason}") for name, reason in REASONS.items()),
-        *((name, "is not supported") for name in LACKING),
-    )
-}
+
+
+def _pointers() -> dict[str, str]:
+    fates = {name: f"is {key} here" for name, (key, _) in RENAMED.items()}
+    fates |= {name: f"goes into {result}" for result, names in COMBINED.items() for name in names}
+    fates |= {name: f"is not needed: {reason}" for name, reason in REASONS.items()}
+    fates |= dict.fromkeys(LACKING, "is not supported")
+    return {name: f"TRL's {name} {fate}. See docs/trl.md." for name, fate in fates.items()}
+
+
+# What to tell someone who gives a name of TRL's where ours are read.
+POINTERS = _pointers()
 
 
 def as_markdown() -> str:
-    def listed(names: Any) -> str:
-        return ", ".join(f"`{name}`" for name in names)
+    """The table at the end of docs/trl.md."""
+    same_name = defaultdict(list)
+    other_name = []
+    for name, (key, _) in RENAMED.items():
+        section, _, our_name = key.rpartition(".")
+        if our_name != name:
+            other_name.append(_row([name], f"`{key}`"))
+        elif section:
+            same_name[f"The same name, under `{section}`"].append(name)
+        else:
+            same_name["The same name"].append(name)
+    rows = ["| TRL | Here |", "| --- | --- |"]
+    rows += [_row(names, place) for place, names in same_name.items()]
+    rows += other_name
+    rows += [_row(names, result) for result, names in COMBINED.items()]
+    rows += [_row(sorted(names.split()), f"A note: {reason}") for reason, names in NOTED.items()]
+    rows.append(_row(LACKING, "An error, unless it is at TRL's default"))
+    return "\n".join(rows)
 
-    sections = dict.fromkeys(key.rpartition(".")[0] for key, _ in RENAMED.values())
-    same = {name: key.rpartition(".")[0] for name, (key, _) in RENAMED.items() if key.split(".")[-1] == name}
-    rows = [
-        (names, "The same name" + f", under `{section}`" * bool(section))
-        for section in sections
-        if (names := [name for name in same if same[name] == section])
-    ]
-    rows += [([name], f"`{key}`") for name, (key, _) in RENAMED.items() if name not in same]
-    rows += [(list(names), result) for result, names in COMBINED.items()]
-    rows += [(sorted(names.split()), f"A note: {reason}") for reason, names in NOTED.items()]
-    rows += [(list(LACKING), "An error, unless it is at TRL's default")]
-    return "\n".join(
-        ["| TRL | Here |", "| --- | --- |", *(f"| {listed(names)} | {result} |" for names, result in rows)]
-    )
+
+def _row(names: Iterable[str], fate: str) -> str:
+    listed = ", ".join(f"`{name}`" for name in names)
+    return f"| {listed} | {fate} |"
 
 
 if __name__ == "__main__":

@@ -1,14 +1,19 @@
 """`GRPOTrainer`: a run from Python, with the arguments and methods of TRL's trainer."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from grpo.compat.config import GRPOConfig
+from grpo.compat.table import REASONS
 from grpo.compat.translation import quantization_settings
+from grpo.compat.trl_config import is_trl_config
 from grpo.models.config import LoadingConfig
 from grpo.runtime.config import validate
-from grpo.runtime.console import say
+from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.files import json_line, write_text
 from grpo.trainer.trainer import Given, Trainer
@@ -25,7 +30,7 @@ class GRPOTrainer(Trainer):
     Args:
         model: A Hub id, a folder, a PEFT adapter's folder, or a loaded model, with or without an adapter.
         reward_funcs: One reward or a list: functions, or what the `rewards` setting takes.
-        args: The settings. The trainer keeps its own copy, as `args`.
+        args: A `grpo.GRPOConfig` or a `trl.GRPOConfig`. The trainer keeps its own copy, in our form, as `args`.
         train_dataset: A `datasets.Dataset` or `IterableDataset`, or a list of dicts.
         eval_dataset: The same, held out.
         processing_class: A tokenizer to use instead of the model's.
@@ -40,7 +45,7 @@ class GRPOTrainer(Trainer):
         self,
         model: Any = None,
         reward_funcs: Any = None,
-        args: GRPOConfig | None = None,
+        args: Any = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
         processing_class: Any = None,
@@ -52,19 +57,22 @@ class GRPOTrainer(Trainer):
         quantization_config: Any = None,
         **lacking: Any,
     ) -> None:
-        if names := [name for name, value in lacking.items() if name not in _ONLY_IN_TRL or value not in _UNSET]:
-            raise UserError(f"GRPOTrainer has no argument {names[0]}. See docs/trl.md.")
-        if not isinstance(args, GRPOConfig | None):
-            raise UserError(
-                f"args must be a grpo.GRPOConfig, not {type(args).__module__}.{type(args).__name__}. "
-                "GRPOConfig.from_trl takes TRL's settings."
-            )
-        config = validate(GRPOConfig, args.model_dump(warnings=False) if args else {})
+        _refuse_arguments(lacking)
+        _refuse_sharded(model)
+        _note_dropout(peft_config)
+        config = _as_config(args)
         if quantization_config is not None:
             loading = config.loading.model_dump() | quantization_settings(quantization_config)
             config.loading = validate(LoadingConfig, loading)
         given = Given(
-            model, reward_funcs, train_dataset, eval_dataset, processing_class, peft_config, tools, env_factory
+            model=model,
+            rewards=reward_funcs,
+            train_rows=train_dataset,
+            eval_rows=eval_dataset,
+            tokenizer=processing_class,
+            peft_config=peft_config,
+            tools=tools,
+            env_factory=env_factory,
         )
         super().__init__(config, given, callbacks or [])
 
@@ -76,15 +84,59 @@ class GRPOTrainer(Trainer):
             self._write_card(self._folder.path, model_name=model_name, dataset_name=dataset_name, tags=tags)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        """Prints the metrics."""
         if not self._ranks.rank:
-            say("\n".join([f"{split} metrics:", *(f"  {name} = {value}" for name, value in metrics.items())]))
+            say(f"{split} metrics:")
+            for name, value in metrics.items():
+                say(f"  {name} = {value}")
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        """As `SPLIT_results.json` in the run folder."""
+        """Writes the metrics to `SPLIT_results.json` in the run folder."""
         if not self._ranks.rank:
             write_text(self._folder.path / f"{split}_results.json", [json_line(metrics)])
 
     def save_state(self) -> None:
-        """As `trainer_state.json` in the run folder."""
+        """Writes `state` to `trainer_state.json` in the run folder."""
         if not self._ranks.rank:
             write_text(self._folder.path / "trainer_state.json", [json.dumps(vars(self.state), indent=2)])
+
+    def end(self) -> None:
+        """Destroys the ranks' process group. TRL's scripts call it last, on every rank."""
+        self.accelerator.end_training()
+
+
+def _refuse_arguments(lacking: Mapping[str, Any]) -> None:
+    """An argument that only TRL's trainer has is accepted at its default."""
+    for name, value in lacking.items():
+        if name not in _ONLY_IN_TRL or value not in _UNSET:
+            raise UserError(f"GRPOTrainer has no argument {name}. See docs/trl.md.")
+
+
+def _refuse_sharded(model: Any) -> None:
+    """Under ZeRO-3, making a `trl.GRPOConfig` has transformers shard every model that is loaded afterwards."""
+    if isinstance(model, torch.nn.Module) and any(hasattr(weight, "ds_id") for weight in model.parameters()):
+        raise UserError(
+            "model: ZeRO-3 has already sharded its weights, and the trainer needs them whole. Give the model's id or "
+            "folder, or load it before the trl.GRPOConfig is made."
+        )
+
+
+def _note_dropout(peft_config: Any) -> None:
+    """TRL's `get_peft_config` asks for dropout by default."""
+    if getattr(peft_config, "lora_dropout", 0) and os.environ.get("RANK", "0") == "0":
+        warn(f"peft_config: lora_dropout has no effect; {REASONS['lora_dropout']}.")
+
+
+def _as_config(args: Any) -> GRPOConfig:
+    """A config that the trainer may change, from whatever was passed as `args`."""
+    if args is None:
+        return GRPOConfig()
+    if isinstance(args, GRPOConfig):
+        return args.checked_copy()
+    if is_trl_config(args):
+        return GRPOConfig.from_trl(args)
+    kind = type(args)
+    raise UserError(
+        f"args must be a grpo.GRPOConfig or a trl.GRPOConfig, not {kind.__module__}.{kind.__name__}. "
+        "GRPOConfig.from_trl takes TRL's settings as keywords."
+    )

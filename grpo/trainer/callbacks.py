@@ -1,35 +1,113 @@
-"""Calls transformers' `TrainerCallback`s."""
+"""Calls transformers' `TrainerCallback`s, and keeps the best held-out score that they compare with."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers import TrainerControl, TrainerState
+from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
 
+from grpo.runtime.console import say, warn
+from grpo.runtime.errors import UserError
 from grpo.trainer.config import RunConfig
 
 
 class Callbacks:
-    """`context` holds the keywords that every event gets, such as `model`."""
+    """The user's callbacks, with the `state` that they read and the `control` through which they steer the run.
+
+    `context` holds the keywords that every event gets, such as `model`.
+    """
 
     def __init__(self, callbacks: Sequence[Any], config: RunConfig, state: TrainerState, **context: Any) -> None:
+        self.state = state
+        self.control = TrainerControl()
+        self._config = config
+        self._context = context
         self._callbacks: list[Any] = []
         for callback in callbacks:
             self.add(callback)
-        self._config, self._context = config, context
-        self.state, self.control = state, TrainerControl()
 
     def add(self, callback: Any) -> None:
+        """Takes a callback or its class."""
         self._callbacks.append(callback() if isinstance(callback, type) else callback)
 
-    def report_evaluation(self, measured: Mapping[str, Any]) -> None:
-        """Under our names and under TRL's."""
-        self.fire("on_evaluate", metrics={f"eval{mark}{name}": measured[name] for name in measured for mark in "/_"})
-
     def fire(self, event: str, **details: Any) -> None:
+        """Calls each callback's method of this name, in the order in which they were added."""
+        if event in ("on_train_begin", "on_step_begin"):
+            self.control.should_save = False
+            self.control.should_evaluate = False
         if event == "on_train_begin":
             self.control.should_training_stop = False
-        if event in ("on_train_begin", "on_step_begin"):
-            self.control.should_save = self.control.should_evaluate = False
+            self._replay_evaluations()
+        elif event == "on_step_begin":
+            self._check_early_stopping_can_act()
+        elif event == "on_log":  # after `on_evaluate`, in which a callback compares with the best score before it
+            self._update_best(details["logs"])
         for callback in self._callbacks:
-            control = getattr(callback, event)(self._config, self.state, self.control, **self._context, **details)
-            vars(self.control).update(vars(control or self.control))
+            returned = getattr(callback, event)(self._config, self.state, self.control, **self._context, **details)
+            if returned is not None:  # the loop holds on to `self.control`, so it is changed in place
+                vars(self.control).update(vars(returned))
+
+    def report_evaluation(self, measured: Mapping[str, Any]) -> None:
+        """Fires `on_evaluate`, with each metric under the log's name, `eval/NAME`, and transformers', `eval_NAME`."""
+        if self._metric not in measured:
+            problem = f"metric_for_best_model = {self._metric!r} is not measured. These are: {', '.join(measured)}."
+            if self._early_stoppers:
+                raise UserError(problem)
+            if self.state.global_step == 0:
+                warn(problem)
+        metrics = {}
+        for name, value in measured.items():
+            metrics[f"eval/{name}"] = value
+            metrics[f"eval_{name}"] = value
+        self.fire("on_evaluate", metrics=metrics)
+
+    @property
+    def _metric(self) -> str:
+        return self._config.metric_for_best_model.removeprefix("eval_")
+
+    @property
+    def _early_stoppers(self) -> list[EarlyStoppingCallback]:
+        return [callback for callback in self._callbacks if isinstance(callback, EarlyStoppingCallback)]
+
+    def _score(self, row: Mapping[str, Any]) -> float | None:
+        """A logged row's `metric_for_best_model`. As in transformers, the score before training does not compete."""
+        return row.get(f"eval/{self._metric}") if row["step"] else None
+
+    def _update_best(self, row: Mapping[str, Any]) -> None:
+        score = self._score(row)
+        if score is None:
+            return
+        best = self.state.best_metric
+        sign = 1 if self._config.greater_is_better else -1
+        if best is None or sign * score > sign * best:
+            self.state.best_metric = score
+            self.state.best_global_step = row["step"]
+
+    def _replay_evaluations(self) -> None:
+        """Brings the best score and the patience that is used up to where the logged evaluations left them."""
+        self.state.best_metric = None
+        self.state.best_global_step = None
+        for stopper in self._early_stoppers:
+            stopper.early_stopping_patience_counter = 0
+        for row in self.state.log_history:
+            score = self._score(row)
+            if score is not None:
+                for stopper in self._early_stoppers:
+                    stopper.check_metric_value(self._config, self.state, self.control, score)
+                self._update_best(row)
+        for stopper in self._early_stoppers:
+            waited = stopper.early_stopping_patience_counter
+            if waited and waited >= stopper.early_stopping_patience:
+                say(f"The run has stopped early. To go on, raise early_stopping_patience above {waited}.")
+                self.control.should_training_stop = True
+
+    def _check_early_stopping_can_act(self) -> None:
+        """Without evaluations during training it would never stop the run, and say nothing."""
+        if not self._early_stoppers:
+            return
+        if not self._config.eval_steps:
+            raise UserError(
+                "EarlyStoppingCallback needs evaluations during training. Set eval_steps, and in TRL's settings "
+                'eval_strategy="steps" too.'
+            )
+        if self.state.global_step == 0 and not self.state.log_history:  # a held-out set has been evaluated by now
+            raise UserError("EarlyStoppingCallback needs a held-out set. Give an eval_dataset, or set data.eval_size.")

@@ -1,5 +1,6 @@
 """The settings of a GRPO run. Imports nothing heavy, so that `--help` is instant."""
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -9,6 +10,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -20,10 +22,10 @@ from grpo.learner.config import OptimConfig
 from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rollout.config import RolloutConfig
-from grpo.runtime.config import Section, Trackers, explained
+from grpo.runtime.config import Section, Trackers, explained, validate
 
 _MAX_RESPONSES_PER_STEP = 1_000_000
-# For a setting in steps: the one that can stand in its place, and the value at which it does not.
+# For each setting in steps: the setting that can stand in its place, and the value that turns that one off.
 IN_PLACE_OF_STEPS = {
     "max_steps": ("num_train_epochs", None),
     "save_steps": ("save_strategy", "steps"),
@@ -54,6 +56,10 @@ class RunConfig(Section):
     """`epoch` sets `eval_steps` to the steps in one."""
     eval_steps: NonNegativeInt = 0
     """Steps between held-out evaluations, beside those before and after training; 0: only those."""
+    metric_for_best_model: str = Field(default="reward", min_length=1)
+    """The held-out metric that callbacks get as `state.best_metric`, and that `EarlyStoppingCallback` watches."""
+    greater_is_better: bool = True
+    """Whether the best value of that metric is the highest."""
     resume: bool = False
     """Goes on from the newest checkpoint in `output_dir`, or starts if there is none."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -101,10 +107,22 @@ class RunConfig(Section):
     lora: LoraConfig = Field(default_factory=LoraConfig)
     """Training an adapter instead of all weights."""
 
+    def checked_copy(self) -> Self:
+        """A deep copy, validated again, since an assignment is not."""
+        return validate(type(self), self.model_dump(warnings=False))
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in IN_PLACE_OF_STEPS:  # the last word wins
-            super().__setattr__(*IN_PLACE_OF_STEPS[name])
+        """Assigning a number of steps clears the setting that stood in its place."""
+        if name in IN_PLACE_OF_STEPS:
+            alternative, cleared = IN_PLACE_OF_STEPS[name]
+            super().__setattr__(alternative, cleared)
         super().__setattr__(name, value)
+
+    @field_validator("metric_for_best_model")
+    @classmethod
+    def _spell_as_transformers(cls, name: str) -> str:
+        """The log has `eval/reward`, and transformers' callbacks look for `reward` or `eval_reward`."""
+        return re.sub("^eval/", "eval_", name)
 
     @model_validator(mode="after")
     def _check_batch(self) -> Self:
@@ -117,7 +135,7 @@ class RunConfig(Section):
     @model_validator(mode="wrap")
     @classmethod
     def _suggest_names(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
-        """So that a script which calls the class itself is told what a command would be."""
+        """Gives a script that calls the class the same suggestions for a misspelt setting as a command gives."""
         try:
             return handler(given)
         except ValidationError as error:

@@ -78,6 +78,8 @@ def test_a_script_can_read_and_assign_afterwards():
     args.max_steps, args.learning_rate, args.optim.warmup_steps = 1, 0.5, 2
     assert (args.num_train_epochs, args.optim.warmup_ratio) == (None, None)
     assert (args.max_completion_length, args.optim.learning_rate) == (9, 0.5) and not hasattr(args, "nonsense")
+    args.model_name_or_path = "a/b"
+    assert args.model == args.model_name_or_path == "a/b"
 
 
 def test_a_file_is_read_and_keywords_win(tmp_path, capsys):

@@ -21,7 +21,7 @@ SNAPSHOT = Path(__file__).with_name("surface.json")
 PYTHON_NAMES = {
     "grpo:GRPOConfig": "from_trl",
     "grpo:GRPOTrainer": """
-        train evaluate save_model push_to_hub add_callback create_model_card log_metrics save_metrics save_state""",
+        train evaluate save_model push_to_hub add_callback create_model_card log_metrics save_metrics save_state end""",
     "grpo.buffer:DetachedReplayBuffer": "append extend sample get_length clear state_dict load_state_dict close",
     "grpo.buffer:GroupAwareReplayBuffer": """
         start_group add_response sample_ready sample_batch reject counts state_dict load_state_dict""",
