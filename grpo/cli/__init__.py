@@ -23,7 +23,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 for a mistake in the user's input, 1 for a failed run, 128 + N after signal N."""
+    """Runs a command. Returns its exit status: 2 for a user's mistake, 1 for a failed run, 128 + N after signal N."""
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="grpo", description="GRPO post-training for Hugging Face language models.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -32,11 +32,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = parser.parse_args(argv[:1]).command.replace("-", "_")
     sys.excepthook = print_uncaught
     try:
-        getattr(import_module(f"grpo.cli.{name}"), name)(argv[1:])
+        run_command = getattr(import_module(f"grpo.cli.{name}"), name)
+        run_command(argv[1:])
     except (UserError, RunError) as error:
         if not isinstance(error, RankFailed) or os.environ.get("RANK") == "0":  # once in the main log is enough
             print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt as interrupt:
-        return 128 + (interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT)
+        signal_number = interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT
+        return 128 + signal_number
     return 0

@@ -1,24 +1,26 @@
-"""`grpo eval`."""
+"""`grpo eval`: measures a policy's mean reward and pass@k."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 from typing import Any
 
-from grpo.cli.flags import parse_flags
+from grpo.cli.flags import parse_flags, settings_in
 from grpo.cli.libraries import load_libraries
 from grpo.compat.config import GRPOConfig
 from grpo.evaluation.config import EvalConfig, SamplingConfig
-from grpo.runtime.config import flatten, merge, read_yaml, settings_of, validate
+from grpo.runtime.config import flatten, merge, settings_of, validate
 from grpo.runtime.console import warn
+
+_HELD_OUT_SETTINGS = ("eval_path", "eval_split", "eval_size")
 
 
 def read_config(argv: Sequence[str]) -> EvalConfig:
+    """The settings of the `--config` file, which may be a training run's, with the flags over them."""
     file, flags = parse_flags(EvalConfig, "grpo eval", argv)
-    settings = read_yaml(file) if file else {}
-    if file and flatten(settings).keys() & (
-        dict(settings_of(GRPOConfig)).keys() - dict(settings_of(EvalConfig)).keys()
-    ):
-        settings = _of_training_run(validate(GRPOConfig, settings), file, flags.get("data", {}))
+    settings = settings_in(file)
+    if file and _is_for_training(settings):
+        settings = _of_training_run(validate(GRPOConfig, settings), file)
+        _choose_rows(settings["data"], flag_names=flags.get("data", {}).keys())
     return validate(EvalConfig, merge(settings, flags))
 
 
@@ -31,24 +33,35 @@ def eval(argv: Sequence[str]) -> None:
     evaluate_policy(config)
 
 
-def _of_training_run(run: GRPOConfig, file: Path, data_flags: dict[str, Any]) -> dict[str, Any]:
-    """Its trained policy, rewards, sampling and held-out rows. A flag that names other rows gets all of those."""
-    kept = run.model_dump(include=EvalConfig.model_fields.keys() - {"output_dir", "resume"})
+def _is_for_training(settings: dict[str, Any]) -> bool:
+    only_in_training = dict(settings_of(GRPOConfig)).keys() - dict(settings_of(EvalConfig)).keys()
+    return not only_in_training.isdisjoint(flatten(settings))
+
+
+def _of_training_run(run: GRPOConfig, file: Path) -> dict[str, Any]:
+    """The settings that evaluate a run's trained policy with the run's own rewards, sampling and data."""
+    settings = run.model_dump(include=EvalConfig.model_fields.keys() - {"output_dir", "resume"})
     is_in_the_run = file.name == "config.yaml" and (file.parent / "run.json").exists()  # which may have been moved
-    kept["model"] = folder = str(file.parent) if is_in_the_run else run.output_dir
+    folder = str(file.parent) if is_in_the_run else run.output_dir
+    settings["model"] = folder
     if (Path(folder).expanduser() / "run.json").exists():
-        kept["run"] = folder
-    kept["rollout"] = run.rollout.model_dump(include=set(SamplingConfig.model_fields))
+        settings["run"] = folder
+    settings["rollout"] = run.rollout.model_dump(include=set(SamplingConfig.model_fields))
     if run.rollout.eval_temperature is not None:
-        kept["rollout"]["temperature"] = run.rollout.eval_temperature
-    if data_flags.keys() & {"path", "mixture", "split"}:
-        source = ("path", "mixture", "subset") if data_flags.keys() & {"path", "mixture"} else ()
-        for key in ("eval_path", "eval_split", "eval_size", "split", *source):
-            del kept["data"][key]
-        for one in kept["data"].get("mixture", []):
-            del one["split"]
-    elif not data_flags.keys() & {"eval_path", "eval_split"} and not any(
-        kept["data"][f"eval_{key}"] for key in ("path", "split", "size")
-    ):
+        settings["rollout"]["temperature"] = run.rollout.eval_temperature
+    return settings
+
+
+def _choose_rows(data: dict[str, Any], flag_names: Set[str]) -> None:
+    """Edits a run's `data` so that a flag which names other rows gets all of those, and not a held-out part."""
+    names_a_source = not flag_names.isdisjoint(("path", "mixture"))
+    if names_a_source:
+        for key in ("path", "mixture", "subset"):
+            del data[key]
+    if names_a_source or "split" in flag_names:
+        for key in (*_HELD_OUT_SETTINGS, "split"):
+            del data[key]
+        for source in data.get("mixture", []):
+            del source["split"]
+    elif flag_names.isdisjoint(("eval_path", "eval_split")) and not any(data[key] for key in _HELD_OUT_SETTINGS):
         warn("That run held no rows out, so these are the prompts that it trained on. Name others in data.path.")
-    return kept

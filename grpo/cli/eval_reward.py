@@ -1,17 +1,18 @@
-"""`grpo eval-reward`."""
+"""`grpo eval-reward`: measures a reward on preferences, or on groups of responses."""
 
 from collections.abc import Sequence
 
-from grpo.cli.flags import parse_flags
+from grpo.cli.flags import parse_flags, settings_in
 from grpo.cli.libraries import load_libraries
 from grpo.evaluation.config import EvalRewardConfig
-from grpo.runtime.config import merge, read_yaml, validate
+from grpo.runtime.config import merge, validate
 
 
 def read_config(argv: Sequence[str]) -> EvalRewardConfig:
+    """The settings of the `--config` file, with the flags over them."""
     file, flags = parse_flags(EvalRewardConfig, "grpo eval-reward", argv)
-    settings = read_yaml(file) if file else {}
-    # Flags win, and these are two ways to name the one reward.
+    settings = settings_in(file)
+    # `model` and `rewards` are two ways to name the reward, so a flag for one clears the other in the file.
     if "model" in flags:
         settings = merge(settings, {"rewards": [], "classifier": {"model": None}})
     elif "rewards" in flags:

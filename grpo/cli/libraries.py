@@ -4,8 +4,8 @@ import logging
 
 from grpo.runtime.console import say_loading
 
-# For each logger, how its notices begin that tell a user nothing. Any other gets through.
-_IDLE_NOTICES = {
+# For each logger, the first words of the notices that are hidden. Any other gets through.
+_NEEDLESS_NOTICES = {
     # PEFT imports bitsandbytes for any adapter, and training never uses this kernel.
     "bitsandbytes.backends.cpu.ops": ("Failed to load CPU gemm_4bit_forward",),
     # Accelerate imports DeepSpeed to save any model, and a run names its own device.
@@ -14,10 +14,10 @@ _IDLE_NOTICES = {
 
 
 def load_libraries() -> None:
-    """Without their progress bars, which would run through ours, and without their idle notices."""
+    """Imports them, and turns off their needless notices and their progress bars, which would run through ours."""
     say_loading("PyTorch and transformers")
-    for logger in _IDLE_NOTICES:
-        logging.getLogger(logger).addFilter(_tells_something)
+    for logger in _NEEDLESS_NOTICES:
+        logging.getLogger(logger).addFilter(_is_worth_showing)
 
     import datasets
     import transformers
@@ -26,5 +26,5 @@ def load_libraries() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def _tells_something(record: logging.LogRecord) -> bool:
-    return not record.getMessage().startswith(_IDLE_NOTICES[record.name])
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith(_NEEDLESS_NOTICES[record.name])

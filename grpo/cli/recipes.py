@@ -1,4 +1,4 @@
-"""`grpo recipes`."""
+"""`grpo recipes`: copies the recipes and launch files into a folder."""
 
 import argparse
 from collections.abc import Sequence

@@ -33,30 +33,40 @@ with no default shown can be unset with `null`. [Data](data.md#limits) has the l
 
 
 def as_markdown() -> str:
+    """The whole page."""
     titles: dict[type[Section], str] = {}
-    tables = [table for name, config in COMMANDS.items() for table in _tables(config, name, "", titles)]
-    return "\n\n".join([_INTRODUCTION, *tables])
+    blocks = [_INTRODUCTION]
+    for command, config in COMMANDS.items():
+        blocks.append(f"## grpo {command}\n\n{config.__doc__}")
+        blocks += _tables(config, command, prefix="", titles=titles)
+    return "\n\n".join(blocks)
 
 
-def _tables(section: type[Section], command: str, key: str, titles: dict[type[Section], str]) -> Iterator[str]:
-    """A section that several commands share is listed once, where it first appears."""
-    rows, later = ["| Setting | Takes | Default | Meaning |", "| --- | --- | --- | --- |"], []
+def _tables(section: type[Section], command: str, prefix: str, titles: dict[type[Section], str]) -> Iterator[str]:
+    """Yields a section's table, then a heading and a table for each section inside it.
+
+    `titles` collects the sections that have a table, so that one which commands share is listed only once.
+    """
+    rows = ["| Setting | Takes | Default | Meaning |", "| --- | --- | --- | --- |"]
+    new_sections = {}
     for name, field in section.model_fields.items():
-        dotted = f"{key}.{name}".lstrip(".")
-        if (inner := section_of(field.annotation)) and inner not in titles:
-            titles[inner] = f"{command} {dotted}"
-            later.append((inner, dotted))
-        meaning = " ".join((field.description or "").split()).replace("|", "\\|")
+        inner = section_of(field.annotation)
+        if inner and inner not in titles:
+            titles[inner] = f"{command} {prefix}{name}"
+            new_sections[name] = inner
         takes = _takes(field.annotation, field.metadata, titles)
+        meaning = " ".join((field.description or "").split()).replace("|", "\\|")
         rows.append(f"| `{name}` | {takes} | {_default(field)} | {meaning} |")
-    yield f"### {command} {key}" if key else f"## grpo {command}\n\n{section.__doc__}"
     yield "\n".join(rows)
-    for inner, dotted in later:
-        yield from _tables(inner, command, dotted, titles)
+    for name, inner in new_sections.items():
+        yield f"### {titles[inner]}"
+        yield from _tables(inner, command, f"{prefix}{name}.", titles)
 
 
 def _takes(kind: Any, bounds: list[Any], titles: dict[type[Section], str]) -> str:
-    origin, parts = get_origin(kind), [part for part in get_args(kind) if part is not NoneType]
+    """A type and its bounds in words. A section is a link to its table."""
+    origin = get_origin(kind)
+    parts = [part for part in get_args(kind) if part is not NoneType]
     if origin is Annotated:
         return _takes(parts[0], parts[1:], titles)
     if origin is Literal:
@@ -64,10 +74,14 @@ def _takes(kind: Any, bounds: list[Any], titles: dict[type[Section], str]) -> st
     if origin in (Union, UnionType):
         return " or ".join(_takes(part, bounds, titles) for part in parts)
     if origin in (list, dict) and parts[-1] is not Any:
-        return f"{'list' if origin is list else 'mapping'} of {_takes(parts[-1], [], titles)}"
+        container = "list" if origin is list else "mapping"
+        return f"{container} of {_takes(parts[-1], [], titles)}"
     if kind in titles:
-        return f"[{titles[kind]}](#{titles[kind].replace('.', '').replace(' ', '-')})"
-    limits = [f"{sign} {getattr(one, key):g}" for key, sign in _BOUNDS.items() for one in bounds if hasattr(one, key)]
+        anchor = titles[kind].replace(".", "").replace(" ", "-")
+        return f"[{titles[kind]}](#{anchor})"
+    limits = []
+    for attribute, sign in _BOUNDS.items():
+        limits += [f"{sign} {getattr(bound, attribute):g}" for bound in bounds if hasattr(bound, attribute)]
     return f"{_KINDS[origin or kind]} {', '.join(limits)}".strip()
 
 
@@ -77,7 +91,9 @@ def _default(field: FieldInfo) -> str:
     default = field.get_default(call_default_factory=True)
     if default is None or (default and section_of(field.annotation)):
         return ""
-    return f"`{default if default and isinstance(default, str) else json.dumps(default)}`"
+    if default and isinstance(default, str):
+        return f"`{default}`"
+    return f"`{json.dumps(default)}`"
 
 
 if __name__ == "__main__":

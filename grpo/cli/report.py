@@ -1,4 +1,4 @@
-"""`grpo report`."""
+"""`grpo report`: writes one HTML page about runs or evaluations."""
 
 import argparse
 from collections.abc import Sequence

@@ -1,14 +1,14 @@
-"""`grpo train`, and so `accelerate launch recipes/grpo.py`."""
+"""`grpo train`: trains a language model. `accelerate launch recipes/grpo.py` runs the same command."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import Field
 
-from grpo.cli.flags import parse_flags
+from grpo.cli.flags import parse_flags, settings_in
 from grpo.cli.libraries import load_libraries
 from grpo.compat.config import GRPOConfig
-from grpo.runtime.config import flatten, merge, read_yaml, validate
+from grpo.runtime.config import flatten, merge, validate
 from grpo.runtime.detach import detach_from_launcher
 from grpo.runtime.processes import is_launched
 from grpo.trainer.config import IN_PLACE_OF_STEPS
@@ -24,14 +24,17 @@ class TrainCommand(GRPOConfig):
 
 
 def read_config(argv: Sequence[str]) -> TrainCommand:
+    """The settings of the `--config` file, with the flags over them. With no file, model or data: the quickstart's."""
     file, flags = parse_flags(TrainCommand, "grpo train", argv)
-    if file is None and not {"model", "data.path", "data.mixture", "curriculum.generator"} & flatten(flags).keys():
+    flag_names = flatten(flags).keys()
+    if file is None and flag_names.isdisjoint(("model", "data.path", "data.mixture", "curriculum.generator")):
         file = QUICKSTART
-    # A flag wins over the file, so what the file states in its place gives way.
-    settings = merge(
-        read_yaml(file) if file else {}, dict(IN_PLACE_OF_STEPS[name] for name in IN_PLACE_OF_STEPS if name in flags)
-    )
-    if "optim.warmup_steps" in flatten(flags):
+    settings = settings_in(file)
+    # A flag in steps also wins over what the file states in its place, such as epochs.
+    for name, (alternative, cleared) in IN_PLACE_OF_STEPS.items():
+        if name in flag_names:
+            settings = merge(settings, {alternative: cleared})
+    if "optim.warmup_steps" in flag_names:
         settings = merge(settings, {"optim": {"warmup_ratio": None}})
     return validate(TrainCommand, merge(settings, flags))
 
