@@ -8,8 +8,11 @@ from torch import Tensor
 from grpo.runtime.errors import UserError
 
 
-class Batch(NamedTuple):
-    """A target is `rewards + discounts * value(next_obs)`. Those two are [rows], and the rest [rows, features]."""
+class Transitions(NamedTuple):
+    """A batch of transitions, whose target is `rewards + discounts * value(next_obs)`.
+
+    `rewards` and `discounts` are [rows], and the rest [rows, features].
+    """
 
     obs: Tensor
     actions: Tensor
@@ -36,9 +39,11 @@ class ReplayBuffer:
         except RuntimeError:
             size = f"{4 * capacity * sum(self._widths) / 1e9:,.1f} GB"
             raise UserError(f"buffer_size = {capacity} takes {size}, which {device} does not have free.") from None
-        self._columns = self._as_batch(self._rows)
-        self._size = self._next = 0
-        self._growing = torch.full((n_steps - 1, num_envs), -1, device=device)  # each environment's rows, or -1
+        self._columns = self._as_transitions(self._rows)
+        self._size = 0
+        self._next = 0  # the row that is written next
+        # For each age and environment, the row that its next step extends, or -1.
+        self._growing = torch.full((n_steps - 1, num_envs), -1, device=device)
 
     def __len__(self) -> int:
         return self._size
@@ -47,7 +52,7 @@ class ReplayBuffer:
         """The size of its state once that many more transitions have come."""
         return min(self._size + more, len(self._rows)) * self._rows[0].nbytes
 
-    def add(self, step: Batch, ended: Tensor, usable: Tensor | None = None) -> None:
+    def add(self, step: Transitions, ended: Tensor, usable: Tensor | None = None) -> None:
         """Takes one step of every environment. One that is not `usable` is left out, and extends nothing."""
         rows = torch.column_stack(step)
         rows = rows if usable is None else rows[usable]
@@ -67,31 +72,36 @@ class ReplayBuffer:
         """Says that the next step may not follow from the last."""
         self._growing.fill_(-1)
 
-    def sample(self, size: int, generator: torch.Generator) -> Batch:
+    def sample(self, size: int, generator: torch.Generator) -> Transitions:
         places = torch.randint(self._size, (size,), generator=generator, device=self._rows.device)
-        return self._as_batch(self._rows.index_select(0, places))
+        return self._as_transitions(self._rows.index_select(0, places))
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self._rows[: self._size].to("cpu", copy=True), "next": self._next}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """If there is less room now, the newest rows are kept."""
-        rows, self._next = state["rows"], state["next"]
-        if len(rows) != len(self._rows):
-            rows = rows.roll(-self._next, 0)[-len(self._rows) :]
-            self._next = len(rows)
-        self._size, self._next = len(rows), self._next % len(self._rows)
+        """Replaces what it holds. If there is less room now, the newest rows are kept."""
+        capacity = len(self._rows)
+        rows = state["rows"]
+        next_row = state["next"]
+        if len(rows) != capacity:
+            rows = rows.roll(-next_row, 0)[-capacity:]  # oldest first
+            next_row = len(rows)
+        self._size = len(rows)
+        self._next = next_row % capacity
         self._rows[: self._size] = rows
         self.cut()
 
-    def _extend(self, step: Batch) -> None:
+    def _extend(self, step: Transitions) -> None:
+        """Adds a step to the n-step returns that are still growing."""
         ages, envs = (self._growing >= 0).nonzero(as_tuple=True)
-        places, held = self._growing[ages, envs], self._columns
+        places = self._growing[ages, envs]
+        held = self._columns
         discounts = held.discounts[places]
         held.rewards[places] += discounts * step.rewards[envs]
         held.discounts[places] = discounts * step.discounts[envs]
         held.next_obs[places] = step.next_obs[envs]
 
-    def _as_batch(self, rows: Tensor) -> Batch:
+    def _as_transitions(self, rows: Tensor) -> Transitions:
         obs, actions, rewards, discounts, next_obs = rows.split_with_sizes(self._widths, 1)
-        return Batch(obs, actions, rewards[:, 0], discounts[:, 0], next_obs)
+        return Transitions(obs, actions, rewards[:, 0], discounts[:, 0], next_obs)

@@ -60,7 +60,9 @@ class SACConfig(Section):
     @classmethod
     def _without_class_name(cls, given: Any) -> Any:
         """rsl_rl's configs name their algorithm."""
-        return {key: given[key] for key in given if key != "class_name"} if isinstance(given, Mapping) else given
+        if not isinstance(given, Mapping):
+            return given
+        return {key: given[key] for key in given if key != "class_name"}
 
     @field_validator("action_low", "action_high", mode="before")
     @classmethod
@@ -94,9 +96,13 @@ class CollectorsConfig(Section):
     """Cores for each collector."""
     gpus: NonNegativeFloat = 0
     """GPUs for each collector; a fraction shares one."""
+    max_restarts: NonNegativeInt = 3
+    """Times in a row that a lost collector is replaced before the run saves and stops."""
 
 
 class RunnerConfig(Section):
+    """The `train_cfg` of `OffPolicyRunner`."""
+
     algorithm: SACConfig = Field(default_factory=SACConfig)
     obs_groups: ObsGroups = Field(default_factory=ObsGroups)
     collectors: CollectorsConfig = Field(default_factory=CollectorsConfig)

@@ -29,15 +29,18 @@ class Ensemble(nn.Module):
         return list(self._parameters.values())
 
     def forward(self, inputs: Tensor, tape: Tape | None = None) -> Tensor:
+        """Records on `tape`, if there is one, what a backward pass needs."""
         layers = self._layers()
         hidden = inputs.expand(len(layers[0][0]), -1, -1)
         for index, (weight, bias) in enumerate(layers):
-            hidden = hidden.relu_() if index else hidden
+            if index:
+                hidden = hidden.relu_()
             if tape is not None:
                 tape.append(hidden)
-            # BLAS is several times slower at one column than at one row.
-            is_column = weight.shape[1] == 1
-            hidden = torch.baddbmm(bias, weight, hidden.mT).mT if is_column else torch.baddbmm(bias, hidden, weight.mT)
+            if weight.shape[1] == 1:  # BLAS is several times slower at one column than at one row
+                hidden = torch.baddbmm(bias, weight, hidden.mT).mT
+            else:
+                hidden = torch.baddbmm(bias, hidden, weight.mT)
         return hidden
 
     def backward(self, tape: Tape, gradient: Tensor) -> None:
@@ -61,6 +64,6 @@ class Ensemble(nn.Module):
 
 
 def _back_through(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor:
-    """A product, and the ReLU before it."""
+    """Takes a gradient back through a layer's product, and through the ReLU before it."""
     gradient = gradient * weight if weight.shape[1] == 1 else torch.bmm(gradient, weight)
     return torch.ops.aten.threshold_backward.grad_input(gradient, inputs, 0, grad_input=gradient)

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import torch
 
-from grpo.control.policy import Policy
+from grpo.control.policy import SACPolicy
 from grpo.runtime.extras import require
 from grpo.runtime.files import written_aside
 
 MODULES = ("onnx", "onnxscript")
 
 
-def export_onnx(policy: Policy, path: Path) -> None:
-    """From `obs` [batch, features] to `actions` [batch, joints], in float32."""
+def export_onnx(policy: SACPolicy, path: Path) -> None:
+    """Writes a graph from `obs` [batch, features] to `actions` [batch, joints], in float32."""
     require("control", *MODULES)
     example = torch.zeros(2, len(policy.normalizer.mean))  # a batch of 1 would be taken for fixed
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it reports each torchvision operator that it lacks

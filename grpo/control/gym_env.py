@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
 from grpo.control.observations import is_finite
-from grpo.control.policy import Policy
+from grpo.control.policy import SACPolicy
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.seeds import derive_seed
 
@@ -29,7 +29,9 @@ class GymEnv:
         makers = [partial(_make, name, keywords)] * num_envs
         self._envs = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
         space: Any = self._envs.single_action_space
-        self.single_action_space, self.num_envs, self.num_actions = space, num_envs, space.low.size
+        self.single_action_space = space
+        self.num_envs = num_envs
+        self.num_actions = space.low.size
         spec = self._envs.envs[0].spec
         self.max_episode_length = spec.max_episode_steps if spec else None
         self.reset(seed)
@@ -53,7 +55,7 @@ class GymEnv:
         return self.get_observations(), torch.from_numpy(rewards), torch.from_numpy(dones), extras
 
     def set_tasks(self, env_ids: Tensor, parameters: Mapping[str, Tensor]) -> None:
-        """Those environments start their episodes again, since a first observation may depend on the task."""
+        """Sets those environments' tasks and resets them, since a first observation may depend on the task."""
         for row, index in enumerate(env_ids.tolist()):
             task = {name: values[row].item() for name, values in parameters.items()}
             try:
@@ -66,11 +68,13 @@ class GymEnv:
         self._envs.close()
 
 
-def evaluate(policy: Policy, env: GymEnv, seed: int) -> dict[str, float]:
+def evaluate(policy: SACPolicy, env: GymEnv, seed: int) -> dict[str, float]:
     """Plays one episode in each environment. One seed always gives the same starts."""
     env.reset(seed)
-    obs, playing = env.get_observations(), torch.ones(env.num_envs, dtype=torch.bool)
-    returns, lengths = torch.zeros(2, env.num_envs, dtype=torch.float64)
+    obs = env.get_observations()
+    playing = torch.ones(env.num_envs, dtype=torch.bool)
+    returns = torch.zeros(env.num_envs, dtype=torch.float64)
+    lengths = torch.zeros_like(returns)
     for _ in range(env.max_episode_length or _LONGEST_EVALUATION):
         if not is_finite(obs["policy"]):
             raise UserError("The observation holds NaN or infinity, in an evaluation.")
@@ -90,6 +94,7 @@ def evaluate(policy: Policy, env: GymEnv, seed: int) -> dict[str, float]:
 
 
 def _set_task(env: gymnasium.Env, task: Mapping[str, float]) -> None:
+    """Calls the environment's `set_task`, or else sets its attributes of those names."""
     if env.has_wrapper_attr("set_task"):
         env.get_wrapper_attr("set_task")(task)
         return
@@ -101,6 +106,7 @@ def _set_task(env: gymnasium.Env, task: Mapping[str, float]) -> None:
 
 
 def _make(name: str, keywords: Mapping[str, Any]) -> gymnasium.Env:
+    """One environment with flat observations. Refuses a task that SAC cannot train on."""
     try:
         # Its checker would only warn of what is an error here.
         env = gymnasium.make(name, **{"disable_env_checker": True, **keywords})

@@ -8,16 +8,17 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 # The actor's log deviation is a tanh, scaled into [-5, 2].
-_LOG_STD_CENTER, _LOG_STD_RADIUS = -1.5, 3.5
+_LOG_STD_CENTER = -1.5
+_LOG_STD_RADIUS = 3.5
 
 
-class Sample(NamedTuple):
-    """actions = tanh(mean + offset), [rows, joints]. `log_probs` is [rows, 1]."""
+class SampledActions(NamedTuple):
+    """Actions drawn from the actor, with what their gradient needs. Each is [rows, joints], but `log_probs`."""
 
-    actions: Tensor
-    log_probs: Tensor
-    offset: Tensor
-    spread: Tensor
+    actions: Tensor  # tanh(mean + offset)
+    log_probs: Tensor  # [rows, 1]
+    offset: Tensor  # the noise times the deviation
+    spread: Tensor  # the log deviation before it is scaled, in [-1, 1]
 
 
 def gaussian(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -27,14 +28,15 @@ def gaussian(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return mean, (spread * _LOG_STD_RADIUS).add_(_LOG_STD_CENTER), spread
 
 
-def sample(output: Tensor, noise: Tensor) -> Sample:
+def sample(output: Tensor, noise: Tensor) -> SampledActions:
+    """Draws from the squashed Gaussian that the actor's output describes, given standard normal noise."""
     mean, log_std, spread = gaussian(output)
     offset = log_std.exp().mul_(noise)
     raw = mean + offset
     # -log(1 - tanh(x)^2) = 2 log(1 + exp(2x)) - 2x - log 4, which is finite even where tanh rounds to 1.
     terms = (softplus(raw, beta=2) * 4).sub_(raw, alpha=2).sub_(log_std).addcmul_(noise, noise, value=-0.5)
     constant = noise.shape[1] * math.log(4 * math.sqrt(2 * math.pi))
-    return Sample(raw.tanh_(), terms.sum(1, keepdim=True).sub_(constant), offset, spread)
+    return SampledActions(raw.tanh_(), terms.sum(1, keepdim=True).sub_(constant), offset, spread)
 
 
 def critic_shares(values: Tensor, pessimism: float) -> Tensor:
@@ -43,6 +45,7 @@ def critic_shares(values: Tensor, pessimism: float) -> Tensor:
 
 
 def soft_value(values: Tensor, shares: Tensor, log_probs: Tensor, alpha: Tensor) -> Tensor:
+    """The critics' combined value, less alpha x log-prob: [rows, 1]."""
     return (values * shares).sum(0).addcmul_(log_probs, alpha, value=-1)
 
 
@@ -52,8 +55,11 @@ def critic_loss(values: Tensor, rewards: Tensor, discounts: Tensor, next_value: 
     return (errors * errors).mean(), errors * (2 / errors.numel())
 
 
-def actor_gradient(drawn: Sample, value_slope: Tensor, alpha: Tensor) -> Tensor:
-    """Of the mean of alpha x log-prob - value, at the actor's output. `value_slope` is d value / d actions."""
+def actor_gradient(drawn: SampledActions, value_slope: Tensor, alpha: Tensor) -> Tensor:
+    """The gradient of the mean of alpha x log-prob - value, at the actor's output.
+
+    `value_slope` is d value / d actions.
+    """
     actions, _, offset, spread = drawn
     at_mean = (actions * actions).sub_(1).mul_(value_slope).addcmul_(actions, alpha, value=2)
     at_log_std = (at_mean * offset).sub_(alpha)

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from grpo.control.envs import Step
+from grpo.control.envs import EnvStep
 from grpo.curriculum.stream import Outcome
 from grpo.runtime.progress import StepBar, figures
 
@@ -24,13 +24,20 @@ _LINE = {
 }
 
 
+class Episode(NamedTuple):
+    """An episode that has ended."""
+
+    total_reward: float
+    length: float
+
+
 @dataclass
 class Window:
     """One rank's figures since the last row."""
 
     sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
     counts: dict[str, int] = field(default_factory=lambda: defaultdict(int))
-    episodes: list[list[float]] = field(default_factory=list)  # the return and length of each that ended
+    episodes: list[Episode] = field(default_factory=list)
     staleness: int = 0
 
     def add(self, name: str, total: float | Tensor, count: int = 1) -> None:
@@ -39,37 +46,50 @@ class Window:
 
 
 class Meter:
+    """Counts one rank's steps into a `Window`."""
+
     def __init__(self, num_envs: int, device: torch.device) -> None:
-        self._window, self._outcomes = Window(), list[Outcome]()
+        self._window = Window()
+        self._outcomes: list[Outcome] = []
         self._running = torch.zeros(num_envs, 2, device=device)  # each episode's return and length so far
 
-    def count(self, step: Step, version: int, updated: Mapping[str, float], times: Mapping[str, float]) -> None:
-        window, running = self._window, self._running
+    def count(self, step: EnvStep, version: int, losses: Mapping[str, float], times: Mapping[str, float]) -> None:
+        """Counts an iteration: its step, what its update returned, and its seconds. `version` is the learner's."""
+        window = self._window
+        running = self._running
+        if step.new_envs:
+            running[list(step.new_envs)] = 0
         running[:, 0] += step.transitions["rewards"].to(running.device)
         running[:, 1] += 1
-        if (dones := step.transitions["dones"].to(running.device)).any():
-            window.episodes += running[dones].tolist()
+        dones = step.transitions["dones"].to(running.device)
+        if dones.any():
+            window.episodes += map(Episode._make, running[dones].tolist())
             running[dones] = 0
         self._outcomes += step.outcomes
         for name, values in step.logged:
             window.add(name, values.sum(), len(values))
-        for name, value in updated.items():
+        for name, value in losses.items():
             window.add(f"Policy/{name}" if name in ("alpha", "entropy") else f"Loss/{name}", value)
         for name, seconds in times.items():
             window.add(f"Perf/{name}", seconds)
         window.staleness = max(window.staleness, version - step.version)
 
     def take(self, _share: None = None) -> Window:
-        window, self._window = self._window, Window()
+        """Closes the window, and starts another."""
+        window = self._window
+        self._window = Window()
         window.sums = {name: float(total) for name, total in window.sums.items()}
         return window
 
     def take_outcomes(self, _share: None = None) -> list[Outcome]:
-        outcomes, self._outcomes = self._outcomes, []
+        """The curriculum's outcomes since the last call."""
+        outcomes = self._outcomes
+        self._outcomes = []
         return outcomes
 
 
 def means(windows: Sequence[Window]) -> dict[str, float]:
+    """The mean of each figure over all the windows."""
     whole = Window()
     for window in windows:
         for name, total in window.sums.items():
@@ -77,11 +97,15 @@ def means(windows: Sequence[Window]) -> dict[str, float]:
     return {name: total / whole.counts[name] for name, total in whole.sums.items() if whole.counts[name]}
 
 
-def episode_means(episodes: Sequence[Sequence[float]]) -> dict[str, float]:
-    names = "Train/mean_reward", "Train/mean_episode_length"
-    return dict(zip(names, map(fmean, zip(*episodes, strict=True)), strict=False))
+def episode_means(episodes: Sequence[Episode]) -> dict[str, float]:
+    if not episodes:
+        return {}
+    return {
+        "Train/mean_reward": fmean(episode.total_reward for episode in episodes),
+        "Train/mean_episode_length": fmean(episode.length for episode in episodes),
+    }
 
 
 def show(bar: StepBar, row: Mapping[str, Any]) -> None:
     speed = row.get("Perf/total_fps")
-    bar.show(row["step"], figures(row, _LINE), speed and 1 / speed)
+    bar.show(row["step"], figures(row, _LINE), seconds_per_step=1 / speed if speed else None)

@@ -11,20 +11,21 @@ from grpo.runtime.errors import UserError
 
 
 def joined(obs: Mapping[str, Any], groups: Sequence[str], device: torch.device, where: str = "") -> Tensor:
-    """[environments, features]. It is a copy, since a simulator may write its next observation over this one."""
+    """The groups side by side, [environments, features]. It is a copy, since a simulator may reuse its tensors."""
     parts = [_group(obs, name, where).to(device, torch.float32) for name in groups]
     return torch.cat([part.reshape(len(part), -1) for part in parts], 1)
 
 
 def is_finite(values: Tensor) -> bool:
-    """By one sum, at a fraction of the cost of `isfinite`."""
+    """Whether all values are finite, told by one sum, at a fraction of the cost of `isfinite`."""
     return math.isfinite(values.sum(dtype=torch.float64))
 
 
 def _group(obs: Mapping[str, Any], name: str, where: str) -> Tensor:
     if not hasattr(obs, "keys"):
         raise UserError(f"Observations must be a TensorDict or a dict of groups, not a {type(obs).__name__}.")
-    if (group := obs.get(name)) is None:
+    group = obs.get(name)
+    if group is None:
         raise UserError(
             f"{where or 'obs_groups'}: there is no observation group {name!r}. On offer: {', '.join(obs.keys())}."
         )

@@ -15,7 +15,7 @@ _STD_FLOOR = 0.01  # added, so that a feature that has hardly varied yet is not 
 
 
 class Normalizer(nn.Module):
-    """Standardises by all that it has observed. Until then it changes nothing."""
+    """Standardises observations by the mean and deviation of all that it has observed. Until then it changes none."""
 
     sums: Tensor
     mean: Tensor
@@ -43,8 +43,8 @@ class Normalizer(nn.Module):
         self.std.copy_((mean_square - mean * mean).clamp(min=0).sqrt() + _STD_FLOOR)
 
 
-class Policy(nn.Module):
-    """All that is needed to act. Called, it gives the actor's mean action, in the environment's units."""
+class SACPolicy(nn.Module):
+    """The actor with its normaliser and action bounds. Called, it gives the mean action, in the environment's units."""
 
     center: Tensor
     radius: Tensor
@@ -59,15 +59,19 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor | Mapping[str, Any]) -> Tensor:
         obs = obs if isinstance(obs, Tensor) else joined(obs, self.groups, self.center.device)
-        if obs.shape[-1] != (width := len(self.normalizer.mean)):  # a width of 1 would broadcast
+        width = len(self.normalizer.mean)
+        if obs.shape[-1] != width:  # a width of 1 would broadcast
             raise UserError(
                 f"The policy takes {width} features, and got the shape {list(obs.shape)}. "
                 "In a dict, each group has a row for each environment."
             )
-        mean = self.actor(self.normalizer(obs.to(self.center).reshape(-1, obs.shape[-1])))[0, :, : len(self.center)]
-        return self._scaled(mean.tanh()).reshape(*obs.shape[:-1], len(self.center))
+        joints = len(self.center)
+        rows = obs.to(self.center).reshape(-1, width)
+        mean = self.actor(self.normalizer(rows))[0, :, :joints]
+        return self._scaled(mean.tanh()).reshape(*obs.shape[:-1], joints)
 
     def explore(self, obs: Tensor, generator: torch.Generator, is_uniform: bool) -> Tensor:
+        """Samples actions, from the actor's distribution or uniformly within the bounds."""
         if is_uniform:
             return self._scaled(obs.new_empty(len(obs), len(self.center)).uniform_(-1, 1, generator=generator))
         mean, log_std, _ = gaussian(self.actor(self.normalizer(obs))[0])

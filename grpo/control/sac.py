@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from grpo.buffer.replay import Batch, ReplayBuffer
+from grpo.buffer.replay import ReplayBuffer, Transitions
 from grpo.control import losses
 from grpo.control.config import SACConfig
 from grpo.control.ensemble import Ensemble, Tape
 from grpo.control.observations import is_finite
-from grpo.control.policy import Normalizer, Policy
+from grpo.control.policy import Normalizer, SACPolicy
 from grpo.runtime.config import validate
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, UserError
@@ -27,12 +27,12 @@ FORMAT_VERSION = 1
 
 
 class _Networks(nn.Module):
-    """What all ranks hold equal."""
+    """The policy, the critics and the temperature, which all ranks hold equal."""
 
     def __init__(self, config: SACConfig, actor_obs_dim: int, critic_obs_dim: int | None, n_act: int) -> None:
         super().__init__()
         low, high = _bounds(config, n_act)
-        self.policy = Policy(actor_obs_dim, config.actor_hidden_dims, low, high)
+        self.policy = SACPolicy(actor_obs_dim, config.actor_hidden_dims, low, high)
         self.critic_normalizer = Normalizer(critic_obs_dim) if critic_obs_dim else None
         inputs = (critic_obs_dim or actor_obs_dim) + n_act
         self.critics = Ensemble(2, [inputs, *config.critic_hidden_dims, 1])
@@ -67,23 +67,32 @@ class SAC:
         multi_gpu_cfg: Mapping[str, int] | None = None,
         **options: Any,
     ) -> None:
-        self._config = config = validate(SACConfig, options)
-        self._device, self._num_envs = torch.device(device), num_envs
-        self._rank, self._ranks = (
-            (multi_gpu_cfg["global_rank"], multi_gpu_cfg["world_size"]) if multi_gpu_cfg else (0, 1)
-        )
-        if self._ranks > 1 and not dist.is_initialized():
-            raise UserError(f"world_size is {self._ranks}: call torch.distributed.init_process_group first.")
-        self._actor_obs_dim, self._critic_obs_dim, self._n_act = actor_obs_dim, critic_obs_dim, n_act
+        config = validate(SACConfig, options)
+        self._config = config
+        self._device = torch.device(device)
+        self._num_envs = num_envs
+        self._rank = multi_gpu_cfg["global_rank"] if multi_gpu_cfg else 0
+        self._world_size = multi_gpu_cfg["world_size"] if multi_gpu_cfg else 1
+        if self._world_size > 1 and not dist.is_initialized():
+            raise UserError(f"world_size is {self._world_size}: call torch.distributed.init_process_group first.")
+        self._actor_obs_dim = actor_obs_dim
+        self._critic_obs_dim = critic_obs_dim
+        self._n_act = n_act
         self._target_entropy = -n_act if config.target_entropy is None else config.target_entropy
-        self._networks = networks = _Networks(config, actor_obs_dim, critic_obs_dim, n_act).to(device)
+
+        networks = _Networks(config, actor_obs_dim, critic_obs_dim, n_act).to(device)
+        self._networks = networks
         self._critic_optimizer = torch.optim.Adam(networks.critics.weights, config.learning_rate, fused=True)
         actor_weights = [*networks.policy.actor.weights, networks.log_alpha]
         self.actor_optimizer = torch.optim.Adam(actor_weights, config.learning_rate, fused=True)
         stored_dim = actor_obs_dim + (critic_obs_dim or 0)
         self._replay = ReplayBuffer(config.buffer_size, stored_dim, n_act, num_envs, config.n_steps, self._device)
-        self._seed, self._transitions, self._updates = int(torch.randint(2**62, ())), 0, 0
-        self._acting, self._learning = torch.Generator(device), torch.Generator(device)
+
+        self._transitions = 0
+        self._updates = 0
+        self._seed = int(torch.randint(2**62, ()))
+        self._action_generator = torch.Generator(device)
+        self._update_generator = torch.Generator(device)
         self._seed_actions()
         # Once it has freed a block this large, glibc keeps an update's activations and stops faulting them in anew.
         torch.empty(2**22)
@@ -96,9 +105,10 @@ class SAC:
 
     def act(self, obs: Tensor, critic_obs: Tensor | None = None) -> Tensor:
         """Samples actions, which are uniform for the first `random_steps`. After `eval()` it gives the mean action."""
-        policy, obs = self._networks.policy, self._checked("obs", obs, self._actor_obs_dim, len(obs))
+        policy = self._networks.policy
+        obs = self._checked("obs", obs, self._actor_obs_dim, rows=len(obs))
         with torch.no_grad():
-            return policy.explore(obs, self._acting, self.is_warming_up) if policy.training else policy(obs)
+            return policy.explore(obs, self._action_generator, self.is_warming_up) if policy.training else policy(obs)
 
     @torch.inference_mode()
     def store_transition(
@@ -121,9 +131,10 @@ class SAC:
         """
         if (critic_obs is None) != (next_critic_obs is None):
             raise UserError("Give both critic_obs and next_critic_obs, or neither.")
-        policy, truncated = self._networks.policy, self._column("truncations", truncations).bool()
+        policy = self._networks.policy
+        truncated = self._column("truncations", truncations).bool()
         ended = self._column("dones", dones).bool() | truncated
-        step = Batch(
+        step = Transitions(
             obs=self._stored(obs, critic_obs),
             actions=(self._checked("actions", actions, self._n_act) - policy.center) / policy.radius,
             rewards=self._column("rewards", rewards),
@@ -140,7 +151,7 @@ class SAC:
         self._seed_actions()
 
     def cut_episodes(self) -> None:
-        """For when the environments were reset or stepped elsewhere: no n-step return reaches across this call."""
+        """Ends every n-step return here, for when the environments were reset or stepped elsewhere."""
         self._replay.cut()
 
     def update(self) -> dict[str, float]:
@@ -168,10 +179,15 @@ class SAC:
 
     def broadcast_parameters(self) -> None:
         """Gives every rank the weights and normalisers of rank 0."""
-        for tensor in self._networks.state_dict().values() if self._ranks > 1 else ():
-            dist.broadcast(tensor, 0)
+        if self._world_size > 1:
+            for tensor in self._networks.state_dict().values():
+                dist.broadcast(tensor, 0)
 
-    def get_inference_policy(self, device: str | torch.device | None = None) -> Policy:
+    def has_finite_weights(self) -> bool:
+        """Whether no weight is NaN or infinite. The losses that `update` checks are from before its last step."""
+        return all(is_finite(weight) for weight in self._networks.parameters())
+
+    def get_inference_policy(self, device: str | torch.device | None = None) -> SACPolicy:
         """A frozen copy of the policy as it is now: a module from raw observations to the mean action."""
         return copy.deepcopy(self._networks.policy).to(device or self._device).eval()
 
@@ -180,7 +196,7 @@ class SAC:
         networks = sum(weight.nbytes for weight in self._networks.parameters())
         trained = (weight for one in self._optimizers.values() for weight in one.param_groups[0]["params"])
         moments = 2 * sum(weight.nbytes for weight in trained)
-        return networks + moments + self._ranks * self._replay.saved_bytes(iterations * self._num_envs)
+        return networks + moments + self._world_size * self._replay.saved_bytes(iterations * self._num_envs)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy on the host, with this rank's replay buffer."""
@@ -198,43 +214,43 @@ class SAC:
     def load_state_dict(self, state: Mapping[str, Any], load_optimizer: bool = True) -> None:
         """The action bounds come with the weights. The other options stay as they are, the learning rate too."""
         check_format("This state", state["format_version"], FORMAT_VERSION)
-        own, saved = (
-            {name: list(tensor.shape) for name, tensor in tensors.items()}
-            for tensors in (self._networks.state_dict(), state["networks"])
-        )
-        if name := next((name for name in own | saved if own.get(name) != saved.get(name)), None):
-            raise UserError(
-                f"The saved {name} has shape {saved.get(name)}, and this one {own.get(name)}. "
-                "The observations, the joints and the networks must be those of the saved run."
-            )
-        policy, weights = self._networks.policy, state["networks"]
+        weights = state["networks"]
+        _check_same_shapes(self._networks.state_dict(), weights)
+        policy = self._networks.policy
         if not all(getattr(policy, name).cpu().equal(weights[f"policy.{name}"].cpu()) for name in ("center", "radius")):
             warn("The action bounds are the saved policy's, which differ from those set now.")
         self._networks.load_state_dict(weights)
-        for name, optimizer in self._optimizers.items() if load_optimizer else ():
-            moments = {int(index): _on_host(saved) for index, saved in state["optimizers"][name].items()}
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+        if load_optimizer:
+            for name, optimizer in self._optimizers.items():
+                moments = {int(index): _on_host(saved) for index, saved in state["optimizers"][name].items()}
+                optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
         self._replay.load_state_dict(state["replay"])
         self._seed, self._transitions, self._updates = state["counts"]
         self._seed_actions()
 
     def _update_once(self) -> dict[str, Tensor]:
+        """Updates the critics on one batch, and every `policy_delay` times the actor and the temperature too."""
         self._updates += 1
-        self._learning.manual_seed(derive_seed(self._seed, self._rank, "update", self._updates))
-        batch = self._replay.sample(self._config.batch_size, self._learning)
-        (obs, critic_obs), alpha = self._normalized(batch.obs), self._networks.log_alpha.exp()
+        self._update_generator.manual_seed(derive_seed(self._seed, self._rank, "update", self._updates))
+        batch = self._replay.sample(self._config.batch_size, self._update_generator)
+        obs, critic_obs = self._normalized(batch.obs)
+        alpha = self._networks.log_alpha.exp()
         measured = self._update_critics(batch, critic_obs, alpha)
         if (self._updates - 1) % self._config.policy_delay == 0:
             measured |= self._update_actor(obs, critic_obs, alpha)
         return measured
 
-    def _update_critics(self, batch: Batch, critic_obs: Tensor, alpha: Tensor) -> dict[str, Tensor]:
-        critics, targets, tape = self._networks.critics, self._networks.targets, Tape()
+    def _update_critics(self, batch: Transitions, critic_obs: Tensor, alpha: Tensor) -> dict[str, Tensor]:
+        """Moves the critics towards the soft Bellman target, and the target critics towards the critics."""
+        critics = self._networks.critics
+        targets = self._networks.targets
         next_obs, next_critic_obs = self._normalized(batch.next_obs)
         drawn = self._sample(next_obs)
         next_values = targets(torch.cat([next_critic_obs, drawn.actions], 1))
         shares = losses.critic_shares(next_values, self._config.pessimism)
         next_value = losses.soft_value(next_values, shares, drawn.log_probs, alpha)
+
+        tape = Tape()
         values = critics(torch.cat([critic_obs, batch.actions], 1), tape)
         loss, gradient = losses.critic_loss(values, batch.rewards, batch.discounts, next_value)
         critics.backward(tape, gradient)
@@ -243,14 +259,19 @@ class SAC:
         return {"critic": loss}
 
     def _update_actor(self, obs: Tensor, critic_obs: Tensor, alpha: Tensor) -> dict[str, Tensor]:
-        networks, actor_tape, critic_tape = self._networks, Tape(), Tape()
+        """Moves the actor towards a higher soft value, and the temperature towards the target entropy."""
+        networks = self._networks
+        actor_tape = Tape()
+        critic_tape = Tape()
         drawn = self._sample(obs, actor_tape)
         values = networks.critics(torch.cat([critic_obs, drawn.actions], 1), critic_tape)
         shares = losses.critic_shares(values, self._config.pessimism)
         value_slope = networks.critics.input_gradient(critic_tape, shares, self._n_act)
         networks.policy.actor.backward(actor_tape, losses.actor_gradient(drawn, value_slope, alpha)[None])
+
         entropy = -drawn.log_probs.mean()
-        networks.log_alpha.grad = excess = entropy - self._target_entropy
+        excess = entropy - self._target_entropy
+        networks.log_alpha.grad = excess
         measured = {
             "actor": -losses.soft_value(values, shares, drawn.log_probs, alpha).mean(),
             "temperature": networks.log_alpha * excess,
@@ -258,33 +279,38 @@ class SAC:
         self._step(self.actor_optimizer)
         return measured | {"alpha": alpha, "entropy": entropy}
 
-    def _sample(self, obs: Tensor, tape: Tape | None = None) -> losses.Sample:
-        noise = torch.randn(len(obs), self._n_act, generator=self._learning, device=self._device)
+    def _sample(self, obs: Tensor, tape: Tape | None = None) -> losses.SampledActions:
+        noise = torch.randn(len(obs), self._n_act, generator=self._update_generator, device=self._device)
         return losses.sample(self._networks.policy.actor(obs, tape)[0], noise)
 
     def _step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._ranks > 1:
+        """Steps an optimizer on the mean of all ranks' gradients."""
+        if self._world_size > 1:
             gradients = [weight.grad for weight in optimizer.param_groups[0]["params"]]
-            dist.all_reduce(flat := torch.cat([gradient.flatten() for gradient in gradients]))
+            flat = torch.cat([gradient.flatten() for gradient in gradients])
+            dist.all_reduce(flat)
             for gradient, total in zip(gradients, flat.split([one.numel() for one in gradients]), strict=True):
-                torch.div(total.view_as(gradient), self._ranks, out=gradient)
+                torch.div(total.view_as(gradient), self._world_size, out=gradient)
         optimizer.step()
 
     def _observe(self, stored: Tensor) -> None:
+        """Shows the normalisers all ranks' observations of one step."""
         sums = Normalizer.power_sums(stored)
-        if self._ranks > 1:
+        if self._world_size > 1:
             dist.all_reduce(sums)
         self._networks.policy.normalizer.observe(sums[:, : self._actor_obs_dim])
         if normalizer := self._networks.critic_normalizer:
             normalizer.observe(sums[:, self._actor_obs_dim :])
 
     def _normalized(self, stored: Tensor) -> tuple[Tensor, Tensor]:
-        """The actor's observations and the critics'."""
+        """From stored observations, the actor's input and the critics'."""
         obs = self._networks.policy.normalizer(stored[:, : self._actor_obs_dim])
         normalizer = self._networks.critic_normalizer
-        return obs, normalizer(stored[:, self._actor_obs_dim :]) if normalizer else obs
+        critic_obs = normalizer(stored[:, self._actor_obs_dim :]) if normalizer else obs
+        return obs, critic_obs
 
     def _stored(self, obs: Tensor, critic_obs: Tensor | None) -> Tensor:
+        """Observations as the buffer holds them: the actor's, and then the critics' if they have their own."""
         obs = self._checked("obs", obs, self._actor_obs_dim)
         if not self._critic_obs_dim:
             return obs
@@ -292,7 +318,9 @@ class SAC:
         return torch.cat([obs, self._checked("critic_obs", critic_obs, self._critic_obs_dim)], 1)
 
     def _checked(self, name: str, values: Tensor, width: int, rows: int | None = None) -> Tensor:
-        if values.shape != (shape := (rows or self._num_envs, width)):
+        """An argument as float32 on the device, once its shape is checked."""
+        shape = (rows or self._num_envs, width)
+        if values.shape != shape:
             raise UserError(f"{name} has shape {list(values.shape)}, and must have {list(shape)}.")
         return values.to(self._device, torch.float32)
 
@@ -300,7 +328,8 @@ class SAC:
         return self._checked(name, values.reshape(-1, 1), 1)[:, 0]
 
     def _seed_actions(self) -> None:
-        self._acting.manual_seed(derive_seed(self._seed, self._rank, "act", self._transitions))
+        """Seeds from the count of transitions, so that a checkpoint need hold no generator's state."""
+        self._action_generator.manual_seed(derive_seed(self._seed, self._rank, "act", self._transitions))
 
     @property
     def _optimizers(self) -> dict[str, torch.optim.Optimizer]:
@@ -308,14 +337,27 @@ class SAC:
 
 
 def _bounds(config: SACConfig, n_act: int) -> tuple[Tensor, Tensor]:
+    """The lowest and the highest action of each joint."""
     given = {"action_low": config.action_low or [-1.0], "action_high": config.action_high or [1.0]}
     for name, bound in given.items():
         if len(bound) not in (1, n_act):
             raise UserError(f"{name} has {len(bound)} numbers, for {n_act} joints. Give one, or one for each.")
     low, high = (torch.tensor(bound).expand(n_act) for bound in given.values())
-    if wrong := (low >= high).nonzero().flatten().tolist():
+    wrong = (low >= high).nonzero().flatten().tolist()
+    if wrong:
         raise UserError(f"action_low must be below action_high, and is not at joints {wrong}.")
     return low, high
+
+
+def _check_same_shapes(own_weights: Mapping[str, Tensor], saved_weights: Mapping[str, Tensor]) -> None:
+    own = {name: list(weight.shape) for name, weight in own_weights.items()}
+    saved = {name: list(weight.shape) for name, weight in saved_weights.items()}
+    for name in own | saved:
+        if own.get(name) != saved.get(name):
+            raise UserError(
+                f"The saved {name} has shape {saved.get(name)}, and this one {own.get(name)}. "
+                "The observations, the joints and the networks must be those of the saved run."
+            )
 
 
 def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

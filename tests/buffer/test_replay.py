@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo.buffer.replay import Batch, ReplayBuffer
+from grpo.buffer.replay import ReplayBuffer, Transitions
 from grpo.runtime.errors import UserError
 
 GAMMA = 0.5
@@ -21,7 +21,7 @@ def add(buffer, time, outcomes):
     discounts = torch.tensor([0 if outcome == "terminal" else GAMMA for outcome in outcomes])
     usable = torch.tensor([outcome != "blind" for outcome in outcomes])
     ended = torch.tensor([outcome != "on" for outcome in outcomes])
-    buffer.add(Batch(obs, -obs, obs[:, 0] + 1, discounts, obs + 0.5), ended, None if usable.all() else usable)
+    buffer.add(Transitions(obs, -obs, obs[:, 0] + 1, discounts, obs + 0.5), ended, None if usable.all() else usable)
 
 
 def held(buffer):

@@ -13,7 +13,7 @@ rank = int(os.environ["RANK"])
 torch.manual_seed(rank)
 config = {"algorithm": SMALL, "obs_groups": {"critic": ["policy", "wind"]}, "log_interval": 4, "save_interval": 5}
 runner = OffPolicyRunner(Reach(3, seed=rank), config, "run")
-with patch("grpo.control.runner.written_aside", wraps=written_aside) as save:
+with patch("grpo.control.model_files.written_aside", wraps=written_aside) as save:
     runner.learn(10)
 resumed = OffPolicyRunner(Reach(3, seed=rank), config)
 resumed.load("run/model_10.pt")

@@ -8,11 +8,23 @@ import pytest
 import ray
 import torch
 
+from grpo.buffer import DetachedReplayBuffer
 from grpo.cli import main
 from grpo.control import OffPolicyRunner
 from grpo.runtime import cluster
 from grpo.runtime.errors import RunError, UserError
-from tests.control.envs import SMALL, Faulty, Paid, Reach, crashing_clock, paid, reach_return, replay_rows, uneven_clock
+from tests.control.envs import (
+    SMALL,
+    Clock,
+    Faulty,
+    Paid,
+    Reach,
+    crashing_clock,
+    paid,
+    reach_return,
+    replay_rows,
+    uneven_clock,
+)
 from tests.control.test_curriculum import chosen
 from tests.control.test_curriculum import runner as curriculum_runner
 from tests.runs import metrics
@@ -64,12 +76,12 @@ def test_collectors_act_with_the_weights_that_the_learner_has_reached(tmp_path):
 @pytest.mark.parametrize(
     ("make_env", "error", "message"),
     [
-        (crashing_clock, RunError, "A collector is gone"),
+        (crashing_clock, RunError, "Collector 0 is lost, after 0 restarts in a row: its process is gone"),
         (lambda _: Faulty(3, lambda obs, *_: obs["policy"].fill_(math.nan)), UserError, "'policy' holds NaN"),
     ],
 )
 def test_a_collectors_failure_ends_the_run_with_its_cause(make_env, error, message):
-    with make(make_env, max_staleness=0) as runner, pytest.raises(error, match=message):
+    with make(make_env, max_staleness=0, max_restarts=0) as runner, pytest.raises(error, match=message):
         runner.learn(5)
     assert runner.current_learning_iteration == 2
 
@@ -106,9 +118,85 @@ def test_a_collector_that_dies_with_its_curriculum_does_not_take_the_learner_alo
         env.step = step
         return env
 
-    runner = curriculum_runner(make_env, tmp_path, collectors={"count": 1, "max_staleness": 0}, save_interval=5)
-    with closing(runner), pytest.raises(RunError, match="A collector is gone"):
+    collectors = {"count": 1, "max_staleness": 0, "max_restarts": 0}
+    runner = curriculum_runner(make_env, tmp_path, collectors=collectors, save_interval=5)
+    with closing(runner), pytest.raises(RunError, match="Collector 0 is lost"):
         runner.learn(20)
     earlier, last = (torch.load(tmp_path / f"model_{iteration}.pt") for iteration in (5, 7))
     assert len(replay_rows(last["algorithm"])) == 7 * 2
     assert last["curricula"] == earlier["curricula"] != []
+
+
+@pytest.mark.parametrize("moment", ["in a step", "after its transitions reached the buffer"])
+def test_a_collector_that_dies_is_replaced_and_no_return_reaches_across_the_gap(moment, tmp_path, capsys):
+    has_died = tmp_path / "has_died"
+
+    def make_env(number):
+        """The second collector dies once, in its second round."""
+        if number == 0 or has_died.exists():
+            return Clock()
+
+        def die(*_):
+            has_died.touch()
+            os._exit(1)
+
+        def die_after_appending(*_):
+            append = DetachedReplayBuffer.append
+            DetachedReplayBuffer.append = lambda *arguments: die(append(*arguments))
+
+        return Faulty(3, die if moment == "in a step" else die_after_appending)
+
+    algorithm = SMALL | {"n_steps": 2, "gamma": 0.5}
+    with make(make_env, tmp_path / "run", algorithm, count=2, max_staleness=3) as runner:
+        runner.learn(8)
+    assert capsys.readouterr().out.count("Collector 1 is lost: its process is gone") == 1
+    rows = metrics(tmp_path / "run")
+    assert [row["staleness/max"] for row in rows] == [0, 1, 2, 3, 2, 3, 2, 3]
+    assert [row["collectors/restarts"] for row in rows] == [0, 0, 1, 1, 1, 1, 1, 1]
+    assert rows[-1]["Train/mean_episode_length"] == pytest.approx((8 * 2 + 4 * 3) / 12)
+    # Of each collector's second environment: the time, the two-step return, the discount and the next time.
+    stored = [[row[0], *row[2:]] for row in replay_rows(runner.alg.state_dict())]
+    episode = [[0, 1.5, 0.25, 2], [1, 1.5, 0.25, 3], [2, 1, 0.5, 3]]
+    assert stored[3::4] == [[0, 1.5, 0.25, 2], [1, 1, 0.5, 2], *episode, *episode]
+    assert [row[0] for row in stored[1::4]] == [0, 1, 2, 0, 1, 2, 0, 1]
+
+
+def test_only_losses_in_a_row_end_the_run_which_then_saves(tmp_path):
+    lives = tmp_path / "lives"
+
+    def make_env(_number):
+        """The first two take two steps each, and the third dies at its first."""
+        with lives.open("a") as file:
+            file.write(".")
+        return Faulty(3 if len(lives.read_text()) < 3 else 1, lambda *_: os._exit(1))
+
+    with (
+        make(make_env, tmp_path / "run", max_staleness=0, max_restarts=1) as runner,
+        pytest.raises(RunError, match="Collector 0 is lost, after 1 restarts in a row"),
+    ):
+        runner.learn(20)
+    assert lives.read_text() == "..."
+    assert len(replay_rows(torch.load(tmp_path / "run/model_4.pt")["algorithm"])) == 4 * 2
+
+
+def test_a_replacement_goes_on_with_the_curriculum_of_the_last_checkpoint(tmp_path):
+    has_died = tmp_path / "has_died"
+
+    def make_env(_number):
+        def step(actions):
+            if len(env.actions) == 6 and not has_died.exists():
+                has_died.touch()
+                os._exit(1)
+            return working(actions)
+
+        env = Paid()
+        working = env.step
+        env.step = step
+        return env
+
+    with closing(curriculum_runner(make_env, tmp_path, collectors={"count": 1, "max_staleness": 0})) as runner:
+        runner.learn(6)
+        runner.learn(6)
+    (state,) = torch.load(tmp_path / "model_12.pt")["curricula"]
+    assert len(chosen(tmp_path)) == 10
+    assert [result[-1] for result in state["behavior"]["results"]] == [total for _, total in chosen(tmp_path)]

@@ -55,7 +55,7 @@ def test_a_time_limit_bootstraps_from_the_true_last_observation_or_is_left_out(f
 @pytest.mark.parametrize(("log_interval", "logged"), [(1, list(range(1, 8))), (3, [3, 6, 7]), (50, [7])])
 def test_steps_and_speed_count_every_iteration(log_interval, logged, tmp_path, capsys, monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("grpo.control.loop.time", type("Time", (), {"perf_counter": lambda: clock[0]}))
+    monkeypatch.setattr("grpo.control.training.time", type("Time", (), {"perf_counter": lambda: clock[0]}))
 
     class Slow(Clock):
         def step(self, actions):

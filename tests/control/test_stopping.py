@@ -1,17 +1,19 @@
 """SAC keeps what it has learned when its environment fails, and knows beforehand whether that will fit the disk."""
 
+import math
 import os
 import shutil
+import signal
 
 import pytest
 import torch
 
-from grpo.control import OffPolicyRunner
+from grpo.control import OffPolicyRunner, export, gym_env
 from grpo.runtime.errors import RunError
 from tests.control.envs import SMALL, Clock, Faulty, Toy, assert_same_state, replay_rows
 from tests.control.test_command import sac, saved
 from tests.ranks.launching import launcher, run
-from tests.runs import ROOT
+from tests.runs import ROOT, metrics
 
 CONFIG = {"algorithm": SMALL, "logger": None}
 
@@ -34,6 +36,50 @@ def test_a_diverged_learner_is_not_saved(tmp_path):
     with pytest.raises(RunError, match="diverged"):
         runner.learn(20)
     assert not list(tmp_path.glob("model_*.pt"))
+
+
+def test_weights_that_the_last_update_spoiled_do_not_replace_a_good_file(tmp_path):
+    runner = OffPolicyRunner(Clock(), CONFIG | {"save_total_limit": 1}, tmp_path)
+    runner.learn(5)
+
+    def spoil(optimizer, *_):
+        optimizer.param_groups[0]["params"][0].fill_(math.nan)
+
+    runner.alg.actor_optimizer.register_step_post_hook(spoil)
+    with pytest.raises(RunError, match="weights are not finite"):
+        runner.learn(1)
+    assert [path.name for path in tmp_path.glob("model_*.pt")] == ["model_5.pt"]
+
+
+def test_an_interrupted_evaluation_keeps_its_row_and_a_resume_completes_it(tmp_path, monkeypatch):
+    def evaluate(*arguments, **options):
+        evaluations.append(None)
+        if len(evaluations) == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return working(*arguments, **options)
+
+    evaluations = []
+    working = gym_env.evaluate
+    monkeypatch.setattr(gym_env, "evaluate", evaluate)
+    flags = "--env Toy-v0 --total_steps 12 --eval_steps 6 --resume"
+    assert sac(tmp_path, flags) == 128 + signal.SIGTERM
+    cut_short = metrics(tmp_path)[-1]
+    assert cut_short["step"] == 6 and "eval/return" not in cut_short
+
+    assert sac(tmp_path, flags) == 0
+    assert [(row["step"], row["eval/return"]) for row in metrics(tmp_path)] == [(0, 6), (6, 6), (12, 6)]
+    assert metrics(tmp_path)[1]["Loss/critic"] == cut_short["Loss/critic"]
+
+
+def test_a_signal_after_the_last_step_lets_the_command_write_its_policy(tmp_path, monkeypatch):
+    def export_onnx(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        working(*arguments)
+
+    working = export.export_onnx
+    monkeypatch.setattr(export, "export_onnx", export_onnx)
+    assert sac(tmp_path, "--env Toy-v0 --total_steps 3") == 128 + signal.SIGTERM
+    assert (tmp_path / "final/policy.onnx").exists()
 
 
 def test_the_command_saves_when_its_environment_fails(tmp_path, monkeypatch):

@@ -1,0 +1,192 @@
+"""SAC joined to its environments on every rank: what the loops of `grpo sac` and of the runner drive."""
+
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Mapping
+from itertools import zip_longest
+from typing import Any
+
+import torch
+
+from grpo.control.collectors import Collectors
+from grpo.control.config import RunnerConfig
+from grpo.control.envs import LocalEnvs, StepSource
+from grpo.control.metrics import Episode, Meter, episode_means, means
+from grpo.control.sac import SAC
+from grpo.curriculum.stream import choice_metrics
+from grpo.runtime.disk import DiskUse, checkpoints_added
+from grpo.runtime.errors import RunError, UserError
+from grpo.runtime.files import check_format
+from grpo.runtime.ranks import Ranks
+from grpo.runtime.run_folder import RunFolder
+from grpo.runtime.seeds import derive_seed
+
+FORMAT_VERSION = 1
+
+
+class SACTraining:
+    """The learner, its source of steps and their counts. It is the `TrainingState` of a SAC run.
+
+    Every rank makes one, and rank 0 drives them all. An iteration is `collect`, which changes nothing lasting, and then
+    `learn`. The policy's version is `iteration`, and `step` counts the transitions of all ranks.
+
+    Args:
+        env: An rsl_rl `VecEnv`. With collectors, a function that makes one from a collector's number.
+        config: The settings.
+        device: The learner's.
+        ranks: The ranks that learn together.
+        episodes_averaged: The return that is reported is the mean of this many last episodes.
+    """
+
+    def __init__(
+        self, env: Any, config: RunnerConfig, device: torch.device, ranks: Ranks, episodes_averaged: int
+    ) -> None:
+        if config.collectors.count and ranks.count > 1:
+            raise UserError("Collectors feed one learner. Start one rank, or leave collectors.count at 0.")
+        curriculum_seed = derive_seed(torch.initial_seed(), "curriculum", ranks.rank)
+        self.source: StepSource
+        if config.collectors.count:
+            self.source = Collectors(env, config, curriculum_seed)
+        else:
+            self.source = LocalEnvs(env, config, device, curriculum_seed)
+        spec = self.source.spec
+        env_counts = ranks.all_gather(spec.num_envs)
+        if len(set(env_counts)) > 1:
+            raise UserError(f"Every rank needs as many environments, to update in step. They have {env_counts}.")
+
+        place = {"global_rank": ranks.rank, "local_rank": ranks.rank % ranks.local_count, "world_size": ranks.count}
+        options = config.algorithm.model_dump() | spec.options
+        try:
+            self.learner = SAC(
+                spec.actor_obs_dim, spec.critic_obs_dim, spec.n_act, spec.num_envs, device, place, **options
+            )
+        except BaseException:
+            self.source.close()
+            raise
+        self.learner.broadcast_parameters()
+
+        self.iteration = 0
+        self.step = 0
+        self.steps_per_iteration = sum(env_counts)
+        self.checkpoints_to_keep = config.save_total_limit
+        self._ranks = ranks
+        self._meter = Meter(spec.num_envs, device)
+        self._last_episodes: deque[Episode] = deque(maxlen=episodes_averaged)
+        ranks.serve(self)
+        ranks.serve(self._meter)
+
+    def begin(self, at_random_lengths: bool = False) -> None:
+        """Readies the environments, which their owner may have reset or stepped since the last iteration."""
+        self._ranks.call(self._begin_on_rank, at_random_lengths)
+
+    def collect(self) -> None:
+        """Steps every environment once."""
+        failure = self._ranks.call(self._collect_on_rank)
+        if failure:
+            raise failure
+
+    def learn(self) -> None:
+        """Stores the step that was collected, and updates the networks."""
+        self._ranks.call(self._learn_on_rank)
+
+    def take_metrics(self) -> dict[str, Any]:
+        """A row about all ranks and all iterations since the last row."""
+        windows = self._gather(self._meter.take)
+        for episodes in zip_longest(*(window.episodes for window in windows)):  # the ranks take turns
+            self._last_episodes.extend(episode for episode in episodes if episode)
+        row = {"step": self.step, "iteration": self.iteration, **means(windows), **episode_means(self._last_episodes)}
+        seconds = row["Perf/collection_time"] + row["Perf/learning_time"]
+        row["Perf/total_fps"] = self.steps_per_iteration / seconds
+        row["staleness/max"] = max(window.staleness for window in windows)
+        return row | self.source.metrics()
+
+    def log_choices(self, folder: RunFolder | None) -> dict[str, float]:
+        """Writes the curriculum's episodes since the last call, and returns their metrics. Call it before a save."""
+        outcomes = [outcome for of_rank in self._gather(self._meter.take_outcomes) for outcome in of_rank]
+        if folder:
+            folder.append_choices(self.step, outcomes)
+        return choice_metrics(outcomes)
+
+    def disk_use(self, iterations: int, saves: int, checkpoints_held: int) -> DiskUse:
+        """The room that more iterations need. The buffers grow, so the middle checkpoint kept stands for them all."""
+        count = checkpoints_added(saves, self.checkpoints_to_keep, checkpoints_held)
+        middle = iterations - iterations * max(count - 1, 0) // (2 * max(saves, 1))
+        return DiskUse(count, self.learner.saved_bytes(middle))
+
+    def is_reachable(self) -> bool:
+        """Each rank holds a replay buffer of its own, so a save needs them all."""
+        return not self._ranks.is_broken
+
+    def is_finite(self) -> bool:
+        return self.learner.has_finite_weights()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The learner's state, with every rank's replay buffer and curriculum."""
+        of_ranks = self._gather(self._state_of_rank)
+        return {
+            "format_version": FORMAT_VERSION,
+            "iter": self.iteration,
+            "steps": self.step,
+            "algorithm": self.learner.state_dict(),
+            "other_replays": [state["replay"] for state in of_ranks[1:]],
+            "curricula": [curriculum for state in of_ranks for curriculum in state["curricula"]],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], load_optimizer: bool = True) -> None:
+        """Loads this rank alone, from its `share_of` a state."""
+        self.learner.load_state_dict(state["algorithm"], load_optimizer)
+        self.iteration = state["iter"]
+        self.step = state["steps"]
+        self.source.discard()
+        self.source.load_curriculum(state["curricula"], self._ranks.rank)
+
+    def _begin_on_rank(self, at_random_lengths: bool) -> None:
+        self.source.begin(at_random_lengths)
+        self.learner.cut_episodes()
+        self.learner.train()
+
+    def _collect_on_rank(self) -> Exception | None:
+        """Returns any rank's error. Raised here, it would end that rank before its buffer is saved."""
+        began = time.perf_counter()
+        own_failure = None
+        own_report = None
+        try:
+            self._collected = self.source.collect(self.learner, self.iteration)
+        except Exception as error:
+            own_failure = error
+            own_report = f"Rank {self._ranks.rank} failed.\n{traceback.format_exc().rstrip()}"
+        self._collection_time = time.perf_counter() - began
+        reports = [report for report in self._ranks.all_gather(own_report) if report]
+        if not reports:
+            return None
+        return own_failure or RunError(reports[0])
+
+    def _learn_on_rank(self) -> None:
+        began = time.perf_counter()
+        collected = self._collected
+        if collected.new_envs:
+            self.learner.cut_episodes()
+        self.learner.store_transition(**collected.transitions)
+        losses = self.learner.update()
+        times = {"collection_time": self._collection_time, "learning_time": time.perf_counter() - began}
+        self._meter.count(collected, self.iteration, losses, times)
+        self.iteration += 1
+        self.step += self.steps_per_iteration
+
+    def _state_of_rank(self, _share: None) -> dict[str, Any]:
+        """What only this rank holds. Rank 0's buffer is saved with the learner."""
+        replay = self.learner.state_dict()["replay"] if self._ranks.rank else None
+        return {"replay": replay, "curricula": self.source.curriculum_states()}
+
+    def _gather(self, method: Callable[[None], Any]) -> list[Any]:
+        """The method's result on each rank."""
+        return self._ranks.each(method, [None] * self._ranks.count)
+
+
+def share_of(state: Mapping[str, Any], rank: int) -> dict[str, Any]:
+    """The state with only that rank's replay buffer. With more ranks than were saved, the buffers repeat."""
+    check_format("The checkpoint", state["format_version"], FORMAT_VERSION)
+    replays = [state["algorithm"]["replay"], *state["other_replays"]]
+    algorithm = state["algorithm"] | {"replay": replays[rank % len(replays)]}
+    return {**state, "algorithm": algorithm, "other_replays": []}
