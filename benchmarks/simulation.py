@@ -11,16 +11,21 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from grpo.buffer import GroupAwareReplayBuffer
 from grpo.curriculum.sources import ShuffledTasks
 from grpo.records import Task
+from grpo.rewards.scorer import RolloutMetrics
+from grpo.rollout.agents.single_turn import SingleTurnAgent
 from grpo.rollout.engines.interface import Generation, Request, Sampling
 from grpo.rollout.scheduler import Scheduler
-from grpo.rollout.worker import ResponseWorker
+from grpo.rollout.worker import RolloutWorker
 
-PROMPTS_PER_STEP, GROUP_SIZE, PROMPT_LENGTH = 32, 8, 256
-MEDIAN_LENGTH, LONGEST = 600, 8192
+PROMPTS_PER_STEP = 32
+GROUP_SIZE = 8
+PROMPT_LENGTH = 256
+MEDIAN_LENGTH = 600
+LONGEST = 8192
 TOKENS_AT_A_TIME = 8  # the simulation's resolution
+NO_TEXT = SimpleNamespace(decode=lambda *_, **__: "")  # a tokenizer
 
 
 @dataclass(frozen=True)
@@ -59,9 +64,15 @@ class SimulatedEngine:
     """Like the vLLM engine: oldest group first, drained for each delivery, after which every context is read again."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._version, self._is_open = device, 0, False
-        self._waiting, self._running, self._arrivals = [], [], count()
-        self._cached_groups, self._round, self._pump = set(), 0, None
+        self._device = device
+        self._version = 0
+        self._is_open = False
+        self._waiting = []
+        self._running = []
+        self._arrivals = count()
+        self._cached_groups = set()
+        self._round = 0
+        self._pump = None
 
     async def generate(self, request: Request) -> Generation:
         reply = asyncio.get_running_loop().create_future()
@@ -76,7 +87,9 @@ class SimulatedEngine:
         while self._running:
             self._give_back()
         await asyncio.sleep(self._device.delivery)
-        self._version, self._is_open, self._cached_groups = version, True, set()
+        self._version = version
+        self._is_open = True
+        self._cached_groups = set()
         self._wake()
 
     async def release(self) -> None:
@@ -92,7 +105,9 @@ class SimulatedEngine:
             prefilled = 0
             while self._waiting and len(self._running) < device.sequences:
                 group, arrival, request, reply = heapq.heappop(self._waiting)
-                prefilled += len(request.generated) + PROMPT_LENGTH * (group not in self._cached_groups)
+                prefilled += len(request.generated)
+                if group not in self._cached_groups:
+                    prefilled += PROMPT_LENGTH
                 self._cached_groups.add(group)
                 last_round = self._round + length_of(request) - len(request.generated)
                 heapq.heappush(self._running, (last_round, arrival, self._round, reply))
@@ -115,25 +130,33 @@ def length_of(request: Request) -> int:
     return int(np.clip(MEDIAN_LENGTH * np.exp((of_prompt + own) / np.sqrt(2)), 1, LONGEST))
 
 
-async def score(task: Task, responses: list, *_: object) -> list:
-    return [replace(response, reward=float(index)) for index, response in enumerate(responses)]
+async def score(task: Task, trajectories: list, *_: object) -> list:
+    return [replace(trajectory, reward=float(index)) for index, trajectory in enumerate(trajectories)]
 
 
 async def run(device: Device, staleness: int, steps: int, seconds_per_trained_token: float) -> SimpleNamespace:
     tasks = [Task(number, "", np.array([number], np.int32), {}) for number in range(steps * PROMPTS_PER_STEP)]
-    buffer = GroupAwareReplayBuffer(GROUP_SIZE, len(tasks), max_staleness=staleness, expire_after=None)
-    scheduler = Scheduler(ShuffledTasks(tasks, 0), buffer, Sampling(LONGEST), PROMPTS_PER_STEP, 0, staleness)
-    no_text = SimpleNamespace(decode=lambda *_, **__: "")
-    worker = ResponseWorker(SimulatedEngine(device), SimpleNamespace(score=score), no_text)
-    tokens, lags = 0, []
+    scheduler = Scheduler(
+        ShuffledTasks(tasks, 0),
+        Sampling(LONGEST),
+        group_size=GROUP_SIZE,
+        batch_size=PROMPTS_PER_STEP,
+        seed=0,
+        max_staleness=staleness,
+    )
+    scorer = SimpleNamespace(score=score, tally=RolloutMetrics([]))
+    worker = RolloutWorker(SimulatedEngine(device), SingleTurnAgent(NO_TEXT), scorer)
+    tokens = 0
+    lags = []
     for version in range(steps):
         groups = await scheduler.next_batch(worker, version, None, steps - version)
-        trained = sum(len(response.ids) for group in groups for response in group.responses)
-        lags += [version - min(one.versions.min() for one in group.responses) for group in groups]
+        trained = sum(trajectory.sampled_tokens for group in groups for trajectory in group.trajectories)
+        lags += [version - group.policy_version for group in groups]
         tokens += trained
         await asyncio.sleep(trained * seconds_per_trained_token)
     seconds = asyncio.get_running_loop().time()
-    return SimpleNamespace(seconds=seconds, tokens=tokens, lags=lags, stale=buffer.counts()["dropped/stale"])
+    stale = scheduler.buffer.counts()["dropped/stale"]
+    return SimpleNamespace(seconds=seconds, tokens=tokens, lags=lags, stale=stale)
 
 
 def simulate(*arguments: object) -> SimpleNamespace:

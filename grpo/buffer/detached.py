@@ -14,12 +14,14 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from grpo.buffer.groups import GroupBufferEntry, restored_group, stored_group
+from grpo.buffer.groups import group_from_state, group_to_state
 from grpo.buffer.queue import BatchQueue
+from grpo.buffer.responses import GroupBufferEntry, entry_from_state, entry_to_state
+from grpo.records import Group
 from grpo.runtime import cluster
 
 _NAMESPACE = "grpo"
-_STATE_VERSION = 1
+_STATE_VERSION = 2  # 1 could hold no `Group` or `Trajectory`, and is read as it is
 _SECONDS_PER_WAIT = 10.0
 _OPEN: dict[str, Any] = {}  # Ray ends an actor once its first handle is collected, whatever copies are in use
 
@@ -38,8 +40,10 @@ class DetachedReplayBuffer:
     def __init__(self, sample_batch_size: int, limit: int = 0) -> None:
         if sample_batch_size < 1:
             raise ValueError(f"sample_batch_size is {sample_batch_size}, but must be at least 1")
-        self.sample_batch_size, self.limit = sample_batch_size, limit
-        ray, self._name = cluster.connect(), f"buffer-{uuid.uuid4().hex}"
+        self.sample_batch_size = sample_batch_size
+        self.limit = limit
+        self._name = f"buffer-{uuid.uuid4().hex}"
+        ray = cluster.connect()
         self._credentials = cluster.credentials()
         # On this machine, so that losing a worker's loses nothing that it has handed in.
         here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
@@ -48,7 +52,8 @@ class DetachedReplayBuffer:
         placed = ray.remote(BatchQueue).options(
             name=self._name, namespace=_NAMESPACE, num_cpus=0, max_concurrency=100_000, scheduling_strategy=here
         )
-        self._actor = _OPEN[self._name] = placed.remote(sample_batch_size, limit)
+        self._actor = placed.remote(sample_batch_size, limit)
+        _OPEN[self._name] = self._actor
 
     def append(self, experience: Any, timeout: float | None = None) -> None:
         """Adds a list of groups, or a TensorDict whose first dimension counts transitions.
@@ -56,9 +61,10 @@ class DetachedReplayBuffer:
         While the buffer is full it waits. After `timeout` seconds it raises TimeoutError, and takes back the items
         that have not been sampled.
         """
-        run, kind = _packed(experience)
-        if (added := self._ask("put", run, kind, timeout)) < len(run):
-            kept = f"the first {added} of the {len(run)} items were" if added else "nothing was"
+        chunk, kind = _packed(experience)
+        added = self._ask("put", chunk, kind, timeout)
+        if added < len(chunk):
+            kept = f"the first {added} of the {len(chunk)} items were" if added else "nothing was"
             raise TimeoutError(f"The buffer was still full after {timeout} s, and {kept} added.")
 
     def extend(self, items: Iterable[Any], timeout: float | None = None) -> None:
@@ -77,12 +83,13 @@ class DetachedReplayBuffer:
             import torch
 
             torch.empty(0, device=to_device)  # fails before a batch is taken
-        give_up = math.inf if timeout is None else time.monotonic() + timeout
-        while (runs := self._ask("take")) is None:
-            if (left := give_up - time.monotonic()) <= 0:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while (chunks := self._ask("take")) is None:
+            seconds_left = deadline - time.monotonic()
+            if seconds_left <= 0:
                 raise TimeoutError(f"No batch of {self.sample_batch_size} arrived within {timeout} s.")
-            self._ask("wait", min(left, _SECONDS_PER_WAIT))
-        return _unpacked(runs, to_device)
+            self._ask("wait", min(seconds_left, _SECONDS_PER_WAIT))
+        return _unpacked(chunks, to_device)
 
     def get_length(self) -> int:
         """The number of whole batches."""
@@ -102,18 +109,18 @@ class DetachedReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         """What it holds, part of a batch too."""
-        held, state = _unpacked(self._ask("contents"), "cpu"), {"format_version": _STATE_VERSION}
+        held = _unpacked(self._ask("contents"), "cpu")
+        state = {"format_version": _STATE_VERSION}
         if _is_tensordict(held):
             return {**state, "transitions": held.to_dict(), "batch_size": list(held.batch_size)}
-        groups = [{"entry": stored_group(one)} if isinstance(one, GroupBufferEntry) else {"value": one} for one in held]
-        return {**state, "groups": groups}
+        return {**state, "groups": [_to_state(group) for group in held]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Replaces what it holds, even past `limit`."""
         if state["format_version"] > _STATE_VERSION:
             raise ValueError(f"The state has format {state['format_version']}, which needs a later grpo.")
         if "groups" in state:
-            held = [restored_group(one["entry"]) if "entry" in one else one["value"] for one in state["groups"]]
+            held = [_from_state(stored) for stored in state["groups"]]
         else:
             from tensordict import TensorDict
 
@@ -124,6 +131,7 @@ class DetachedReplayBuffer:
         return {**vars(self), "_actor": None}
 
     def _handle(self) -> Any:
+        """The actor, which a copy in another process finds by name. Raises LookupError if it has ended."""
         if not self._name or (self._actor is not None and not cluster.is_connected()):
             raise LookupError
         if self._actor is None:
@@ -145,12 +153,31 @@ class DetachedReplayBuffer:
             raise RuntimeError("The buffer is closed, or the process that made it has ended.") from error
 
 
+def _to_state(group: Any) -> dict[str, Any]:
+    if isinstance(group, Group):
+        return {"group": group_to_state(group)}
+    if isinstance(group, GroupBufferEntry):
+        return {"entry": entry_to_state(group)}
+    return {"value": group}
+
+
+def _from_state(stored: dict[str, Any]) -> Any:
+    if "group" in stored:
+        return group_from_state(stored["group"])
+    if "entry" in stored:
+        return entry_from_state(stored["entry"])
+    return stored["value"]
+
+
 def _is_tensordict(value: Any) -> bool:
     return "tensordict" in sys.modules and isinstance(value, sys.modules["tensordict"].TensorDictBase)
 
 
 def _packed(experience: Any) -> tuple[Any, str]:
-    """Groups travel as bytes, so that the actor neither reads them nor imports their classes."""
+    """A chunk for the queue, and a description of its kind.
+
+    Groups travel as bytes, so that the actor neither reads them nor imports their classes.
+    """
     if _is_tensordict(experience):
         if not experience.batch_size:
             raise ValueError("This TensorDict has no batch dimension. Give it a batch_size, or use extend([it]).")
@@ -161,10 +188,10 @@ def _packed(experience: Any) -> tuple[Any, str]:
     return [_Packer.pack(group) for group in experience], "groups"
 
 
-def _unpacked(runs: Sequence[Any], device: Any) -> Any:
-    if runs and _is_tensordict(runs[0]):
-        return sys.modules["torch"].cat(list(runs)).to(device)
-    return [_Unpacker(group, device).load() for run in runs for group in run]
+def _unpacked(chunks: Sequence[Any], device: Any) -> Any:
+    if chunks and _is_tensordict(chunks[0]):
+        return sys.modules["torch"].cat(list(chunks)).to(device)
+    return [_Unpacker(group, device).load() for chunk in chunks for group in chunk]
 
 
 def _tensor(pickled: bytes, device: Any = "cpu") -> Any:
@@ -176,7 +203,8 @@ class _Packer(cloudpickle.Pickler):
 
     @classmethod
     def pack(cls, group: Any) -> Any:
-        cls(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(group)
+        file = io.BytesIO()
+        cls(file, pickle.HIGHEST_PROTOCOL).dump(group)
         return np.frombuffer(file.getbuffer(), np.uint8)  # Ray would copy `bytes` twice more at each hop
 
     def reducer_override(self, obj: Any) -> Any:
@@ -186,6 +214,8 @@ class _Packer(cloudpickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
+    """Reads what `_Packer` wrote, and puts its tensors on a device."""
+
     def __init__(self, group: Any, device: Any) -> None:
         super().__init__(io.BytesIO(group))
         self._device = device

@@ -7,12 +7,14 @@ from typing import Any
 
 MAX_EXPRESSION_CHARACTERS = 1000
 
-_BINARY: dict[type, Any] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
-_BINARY |= {
+_BINARY: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
     ast.Div: operator.truediv,
-    ast.Mod: lambda a, b: (a % b + b) % b,
+    ast.Mod: lambda a, b: (a % b + b) % b,  # Decimal's own has the sign of a
     ast.Pow: operator.pow,
-}  # Decimal's % has a's sign
+}
 
 
 def calculator(expression: str) -> str:

@@ -1,3 +1,5 @@
+"""The settings of episodes: their environment or tools, and their limits."""
+
 from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -23,9 +25,13 @@ class EpisodesConfig(Section):
     timeout: PositiveFloat = Field(default=60.0, le=1e6)
     """Seconds for one call of a tool or of the environment. On the thread of `train()`, an overrun is reported."""
     pool_size: PositiveInt | None = None
-    """Episodes that run at once. Default: 256, or with `processes` 8."""
+    """Episodes that run at once, on each Ray worker if there are any. Default: 256, or with `processes` 8."""
     processes: bool = False
     """Gives each environment a process of its own, which can crash, or be killed at `timeout`."""
+
+    @property
+    def episodes_at_once(self) -> int:
+        return self.pool_size or (8 if self.processes else 256)
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:

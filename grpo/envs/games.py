@@ -18,11 +18,13 @@ class Doors:
         self._seed = seed
 
     def reset(self, seed: int | None = None, rooms: int = 2) -> str:
-        self._random, self._rooms_left = random.Random(self._seed if seed is None else seed), int(rooms)
+        self._random = random.Random(self._seed if seed is None else seed)
+        self._rooms_left = int(rooms)
         return self._enter_room()
 
     def step(self, reply: str) -> tuple[str, float, bool, dict[str, Any]]:
-        if not (named := re.search(rf"\b({self._safe}|{self._deadly})\b", reply.lower())):
+        named = re.search(rf"\b({self._safe}|{self._deadly})\b", reply.lower())
+        if not named:
             return "Name one of the two colours.", 0.0, False, {}
         if named[0] == self._deadly:
             return "You lose.", 0.0, True, {}

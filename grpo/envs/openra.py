@@ -17,13 +17,16 @@ class RustEnvHandle:
                 "openra_train is not installed. Clone github.com/yxc20089/OpenRA-Rust, and in its openra-train folder "
                 "run: maturin develop --release. For another environment, give the pool an env_factory."
             ) from None
-        self.scenario_path, self.seed = scenario_path, seed
-        self.Command, self._make = openra_train.Command, openra_train.OpenRAEnv
+        self.scenario_path = scenario_path
+        self.seed = seed
+        self.Command = openra_train.Command
+        self._make = openra_train.OpenRAEnv
         self._env = self._make(str(scenario_path), seed)
 
     def reset(self, seed: int | None = None) -> Any:
         if seed is not None and seed != self.seed:
-            self._env, self.seed = self._make(str(self.scenario_path), seed), seed
+            self._env = self._make(str(self.scenario_path), seed)
+            self.seed = seed
         return self._env.reset()
 
     def step(self, commands: Sequence[Any]) -> tuple[Any, float, bool, dict[str, Any]]:

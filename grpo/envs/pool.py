@@ -22,6 +22,8 @@ Factory = Callable[[str, int], Any]
 
 @dataclass(eq=False)
 class _Slot:
+    """The place of one environment in a pool."""
+
     env: Any = None  # None: its next borrower makes one
     generation: int = 0  # how many times the scenario had changed when that was made
     unused_seed: int | None = None  # the one that it was made with, until it is first released
@@ -51,14 +53,17 @@ class EnvPool:
             raise UserError(f"A pool's size must be at least 1, not {size}.")
         if call_timeout is not None and not processes:
             raise UserError("call_timeout needs processes=True: a thread cannot be stopped.")
-        self._size, self._needs_scenario, factory = size, env_factory is None, env_factory or RustEnvHandle
-        self._factory: Factory = partial(ProcessEnv, factory, timeout=call_timeout) if processes else factory
-        self._scenario, self._generation = self._checked(scenario_path), 0
-        self._counts_seeds, self._seeds = (
-            seed_generator is None,
-            count() if seed_generator is None else iter(seed_generator),
-        )
-        self._lock, self._is_shut_down = threading.Lock(), False
+        self._size = size
+        self._needs_scenario = env_factory is None
+        self._factory: Factory = env_factory or RustEnvHandle
+        if processes:
+            self._factory = partial(ProcessEnv, self._factory, timeout=call_timeout)
+        self._scenario = self._checked(scenario_path)
+        self._generation = 0  # how many times the scenario has changed
+        self._has_default_seeds = seed_generator is None
+        self._seeds = count() if seed_generator is None else iter(seed_generator)
+        self._lock = threading.Lock()
+        self._is_shut_down = False
         self._free = deque(_Slot() for _ in range(size))
         self._lent: dict[int, _Slot] = {}
         self._waiting: dict[Future[_Slot], None] = {}  # in order of arrival
@@ -79,6 +84,19 @@ class EnvPool:
     @property
     def scenario_path(self) -> str:
         return self._scenario
+
+    def grow(self) -> None:
+        """Makes one more environment, on this thread. If that fails, its place stays for a borrower to try again."""
+        slot = _Slot()
+        try:
+            with self._lock:
+                self._size += 1
+                scenario = self._scenario
+                slot.generation = self._generation
+                slot.unused_seed = self._next_seed()
+            slot.env = self._factory(scenario, slot.unused_seed)
+        finally:
+            self._give_back(slot)
 
     def acquire(self, timeout: float | None = 30.0) -> Any:
         """An environment of the present scenario, not reset. Raises `queue.Empty` if none comes free in time."""
@@ -107,10 +125,12 @@ class EnvPool:
     def update_scenario(self, path: str) -> None:
         """Those on loan keep theirs until they are released."""
         with self._lock:
-            self._scenario, self._generation = self._checked(path), self._generation + 1
-            if self._counts_seeds:
+            self._scenario = self._checked(path)
+            self._generation += 1
+            if self._has_default_seeds:
                 self._seeds = count()
-            idle, self._free = self._free, deque()
+            idle = self._free
+            self._free = deque()
         for slot in idle:
             self._give_back(slot)
 
@@ -118,7 +138,8 @@ class EnvPool:
         """Closes the idle environments now, and each of the others when it is released."""
         with self._lock:
             self._is_shut_down = True
-            idle, self._free = self._free, deque()
+            idle = self._free
+            self._free = deque()
             while turn := self._next_in_queue():
                 turn.set_exception(RuntimeError("The pool is shut down."))
         for slot in idle:
@@ -137,19 +158,26 @@ class EnvPool:
 
     def _make_all(self, side_by_side: bool) -> None:
         def make(slot: _Slot, seed: int) -> None:
-            slot.env, slot.unused_seed = self._factory(self._scenario, seed), seed
+            slot.env = self._factory(self._scenario, seed)
+            slot.unused_seed = seed
 
         seeds = [self._next_seed() for _ in self._free]
-        with ThreadPoolExecutor(self._size) as makers:
-            list((makers.map if side_by_side else map)(make, self._free, seeds))
+        if side_by_side:
+            with ThreadPoolExecutor(self._size) as threads:
+                list(threads.map(make, self._free, seeds))
+        else:
+            for slot, seed in zip(self._free, seeds, strict=True):
+                make(slot, seed)
 
     def _next_seed(self) -> int:
-        """Under the lock, since a generator cannot be shared by threads."""
-        if (seed := next(self._seeds, None)) is None:
+        """Call it under the lock, since a generator cannot be shared by threads."""
+        seed = next(self._seeds, None)
+        if seed is None:
             raise UserError("The pool's seed_generator has run out of seeds.")
         return seed
 
     def _queue_up(self) -> Future[_Slot]:
+        """A borrower's place in line, which gives a slot when one is free."""
         turn: Future[_Slot] = Future()
         with self._lock:
             if self._is_shut_down:
@@ -178,6 +206,7 @@ class EnvPool:
         return None
 
     def _lend(self, slot: _Slot) -> Any:
+        """The slot's environment, made anew if it has none of the present scenario."""
         try:
             while True:  # the scenario may change, or the pool shut down, while one is made
                 with self._lock:
@@ -186,20 +215,26 @@ class EnvPool:
                     if slot.env is not None and slot.generation == self._generation:
                         self._lent[id(slot.env)] = slot
                         return slot.env
-                    scenario, generation, seed = self._scenario, self._generation, self._next_seed()
+                    scenario = self._scenario
+                    generation = self._generation
+                    seed = self._next_seed()
                 _empty(slot)
-                slot.env, slot.generation, slot.unused_seed = self._factory(scenario, seed), generation, seed
+                slot.env = self._factory(scenario, seed)
+                slot.generation = generation
+                slot.unused_seed = seed
         except BaseException:
             self._give_back(slot)
             raise
 
     def _give_back(self, slot: _Slot) -> None:
+        """Passes a slot to the next in line, or frees it. An environment that is no longer wanted is closed first."""
         while True:
             with self._lock:
                 if slot.is_written_off:
                     break
                 if slot.env is None or (slot.generation == self._generation and not self._is_shut_down):
-                    if turn := self._next_in_queue():
+                    turn = self._next_in_queue()
+                    if turn:
                         turn.set_result(slot)
                     elif not self._is_shut_down:
                         self._free.append(slot)
@@ -209,7 +244,8 @@ class EnvPool:
 
     def _write_off(self, slot: _Slot) -> None:
         with self._lock:
-            was_written_off, slot.is_written_off = slot.is_written_off, True
+            was_written_off = slot.is_written_off
+            slot.is_written_off = True
         if not was_written_off:
             self._give_back(_Slot())
 
@@ -221,14 +257,19 @@ class EnvPool:
 
 
 class Lease:
-    """Inside the block it has `env`, the `seed` that it was reset with, and the `observation` that the reset gave.
+    """The loan of one environment, for a `with` or `async with` block.
+
+    Inside the block it has `env`, the `seed` that it was reset with, and the `observation` that the reset gave.
 
     If the block or the reset raises, the environment counts as broken. With `async with`, every call runs in a
     thread, one after another, so a cancelled block gives the environment back only once it is idle.
     """
 
     def __init__(self, pool: EnvPool, seed: int | None, timeout: float | None, options: dict[str, Any]) -> None:
-        self._pool, self._timeout, self.seed, self._options = pool, timeout, seed, options
+        self.seed = seed
+        self._pool = pool
+        self._timeout = timeout
+        self._options = options
         self._slot: _Slot | None = None
         self._last_call: Future[Any] | None = None
         self.env: Any = None
@@ -239,7 +280,8 @@ class Lease:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        env, self.env = self.env, None
+        env = self.env
+        self.env = None
         if env is not None:
             self._pool.release(env, broken=kind is not None)
 
@@ -247,9 +289,10 @@ class Lease:
         turn = self._pool._queue_up()
         try:
             async with asyncio.timeout(self._timeout):
-                self._slot = slot = await asyncio.wrap_future(turn)
+                slot = await asyncio.wrap_future(turn)
         except BaseException as error:
             raise self._pool._leave_queue(turn, error, self._timeout) from None
+        self._slot = slot
         try:
             await self._run(lambda: self._begin(self._pool._lend(slot)))
         except BaseException as error:
@@ -288,7 +331,9 @@ class Lease:
 
 
 def _empty(slot: _Slot) -> None:
-    env, slot.env = slot.env, None
+    """Closes the slot's environment, if it has one."""
+    env = slot.env
+    slot.env = None
     try:
         if env is not None:
             env.close()

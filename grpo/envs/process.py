@@ -13,12 +13,14 @@ import cloudpickle
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.workers import Worker
 
-_SECONDS_TO_START, _SECONDS_TO_CLOSE = 600, 10
+_SECONDS_TO_START = 600
+_SECONDS_TO_CLOSE = 10
 
 
 class ProcessEnv:
-    """Calls raise `ChildProcessError` if the process has died, and `TimeoutError` after killing one that is too slow.
+    """Stands for an environment that lives in another process.
 
+    Calls raise `ChildProcessError` if the process has died, and `TimeoutError` after killing one that is too slow.
     What the environment raises comes back as a `RuntimeError` with its traceback.
     """
 
@@ -29,7 +31,8 @@ class ProcessEnv:
             recipe = cloudpickle.dumps((factory, scenario_path, seed))
         except Exception as error:
             raise UserError(f"env_factory cannot be sent to another process. {brief(error)}") from None
-        self._timeout, self._worker = timeout, Worker(__name__, "serve")
+        self._timeout = timeout
+        self._worker = Worker(__name__, "serve")
         try:
             self._ask(recipe, _SECONDS_TO_START)
         except BaseException:
@@ -65,14 +68,15 @@ class ProcessEnv:
 
 
 def serve(connection: Connection) -> None:
-    """The first request makes the environment, and each later one calls a method."""
+    """The program of that process. The first request makes the environment, and each later one calls a method."""
     env = None
     while True:
         request = connection.recv()
         try:
             if env is None:
                 factory, scenario_path, seed = pickle.loads(request)
-                env, result = factory(scenario_path, seed), None
+                env = factory(scenario_path, seed)
+                result = None
             else:
                 method, arguments, keywords = pickle.loads(request)
                 result = getattr(env, method)(*arguments, **keywords)

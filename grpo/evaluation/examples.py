@@ -14,7 +14,8 @@ from grpo.data.splits import open_table_to_measure
 from grpo.data.tables import Table, sample
 from grpo.envs.config import EpisodesConfig
 from grpo.evaluation.config import EvalRewardConfig
-from grpo.evaluation.folder import RESPONSES, EvaluationFolder, digest, digest_of_model
+from grpo.evaluation.digests import digest, digest_of_model
+from grpo.evaluation.folder import RESPONSES, EvaluationFolder
 from grpo.evaluation.runs import open_prompts, run_of
 from grpo.evaluation.sampling import Subject, read_groups
 from grpo.models.loading import load_tokenizer
@@ -40,7 +41,7 @@ class StoredGroup(Example):
 
 
 class Examples:
-    """Made and checked before any weights load. Each pass gives the same examples."""
+    """What a reward is measured on, made and checked before any weights load. Each pass gives the same examples."""
 
     name: str
     count: int
@@ -60,8 +61,10 @@ def open_examples(config: EvalRewardConfig, rewards: Sequence[Reward], folder: E
     examples: Examples
     if config.policy:
         examples = _Sampled(config, wanted, folder)
+    elif config.rollouts:
+        examples = _Logged(config, wanted)
     else:
-        examples = _Logged(config, wanted) if config.rollouts else _Preferences(config, wanted)
+        examples = _Preferences(config, wanted)
     for reward in rewards:
         reward.check(examples.columns, examples.name, examples.prompt_column)
         if isinstance(examples, _Preferences) and reward.parameters.get("completion_ids") and not config.tokenizer:
@@ -73,27 +76,35 @@ def open_examples(config: EvalRewardConfig, rewards: Sequence[Reward], folder: E
 
 
 class _Preferences(Examples):
+    """Rows of preference data, whose responses have a known order."""
+
     def __init__(self, config: EvalRewardConfig, wanted: Collection[str]) -> None:
-        if unused := [key for key in _ONLY_FOR_PROMPTS if getattr(config.data, key)]:
+        unused = [key for key in _ONLY_FOR_PROMPTS if getattr(config.data, key)]
+        if unused:
             raise UserError(
                 f"data.{unused[0]} is for the prompts of a `policy`, and does not apply to preference data."
             )
-        self._data, self._wanted, self.name = config.data, wanted, config.data.to_measure[0]
+        self._data = config.data
+        self._wanted = wanted
+        self.name = config.data.to_measure[0]
         self.prompt_column = config.data.prompt_column
-        self._blank: Row = {}
-        self.count = ordered = guessed = 0
+        self._blank: Row = {}  # None under every column that any row has
+        self.count = 0
+        has_order = False
+        has_guessed_prompt = False
 
         def noted(example: Example) -> object:
-            nonlocal ordered, guessed
-            guessed += example.is_prompt_guessed
-            self.count, ordered = self.count + 1, ordered + (len(set(example.truth or [])) > 1)
+            nonlocal has_order, has_guessed_prompt
+            self.count += 1
+            has_order |= len(set(example.truth or [])) > 1
+            has_guessed_prompt |= example.is_prompt_guessed
             self._blank |= dict.fromkeys(example.columns)
             return vars(example)
 
         self.digests = {"the data": digest(map(noted, read_preferences(config.data, wanted)))}
-        if not ordered:
+        if not has_order:
             raise UserError(f"No row of {self.name} has a response that is better than another.")
-        if guessed:
+        if has_guessed_prompt:
             warn(f"{self.name} has no prompt column (data.prompt_column), so a prompt is how its responses both begin.")
         self.columns = list(self._blank)
         self._chosen = sample(self.count, config.data.eval_size) if config.data.eval_size else range(self.count)
@@ -103,15 +114,15 @@ class _Preferences(Examples):
     def __iter__(self) -> Iterator[Example]:
         for number, example in enumerate(read_preferences(self._data, self._wanted)):
             if number in self._chosen:
-                texts, tokenizer = list(map(as_text, example.completions)), self._tokenizer
-                ids = (
-                    tokenizer(texts, add_special_tokens=False, verbose=False).input_ids if tokenizer and texts else None
-                )
+                texts = [as_text(completion) for completion in example.completions]
+                ids = None
+                if self._tokenizer and texts:
+                    ids = self._tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
                 yield replace(example, columns={**self._blank, **example.columns}, completion_ids=ids)
 
 
 class _Groups(Examples):
-    """Logs hold no data columns, so each group is joined to its row by `prompt_id`."""
+    """Groups read from logs of responses. Logs hold no data columns, so each is joined to its row by `prompt_id`."""
 
     _files: list[Path]
     _table: Table | None
@@ -123,7 +134,8 @@ class _Groups(Examples):
             for group in read_groups(file):
                 if any(not row.keys() >= _KEYS_OF_A_RESPONSE for row in group):
                     raise UserError(f"{file} is not a log of responses: each has {', '.join(_KEYS_OF_A_RESPONSE)}.")
-                if scored := [row for row in group if _episode(row).get("end") != "crash"]:
+                scored = [row for row in group if _episode(row).get("end") != "crash"]
+                if scored:
                     yield self._example(scored)
 
     def _example(self, group: list[Row]) -> StoredGroup:
@@ -159,7 +171,8 @@ class _Groups(Examples):
     def _row_with(self, logged: Prompt) -> Row | None:
         """The row whose prompt ends with one of the logged turns, unless different rows do."""
         for turn in reversed(as_messages(logged, "user")):
-            if rows := self._rows_by_last_turn.get(as_text([turn])):
+            rows = self._rows_by_last_turn.get(as_text([turn]))
+            if rows:
                 return rows[0] if all(row == rows[0] for row in rows) else None
         return None
 
@@ -173,12 +186,16 @@ class _Groups(Examples):
 
 
 class _Sampled(_Groups):
+    """Groups that a policy writes when `prepare` is called."""
+
     def __init__(self, config: EvalRewardConfig, wanted: Collection[str], folder: EvaluationFolder) -> None:
         assert config.policy
         self._data = config.data
         self._table = open_prompts(config.data, wanted, (), run_of(config.policy), folder)
         self._subject = Subject(config.policy, config, config.data, self._table, Episodes(EpisodesConfig()))
-        self.name, self.count, self.columns = self._table.name, len(self._subject.tasks), self._table.columns
+        self.name = self._table.name
+        self.count = len(self._subject.tasks)
+        self.columns = self._table.columns
         self.digests = {"the data": digest(self._table.rows.items()), "the policy": digest_of_model(self._subject.name)}
         self.digests["the chat template"] = self._subject.digest_of_template()
         self.prompt_column = self._table.prompt_column
@@ -189,9 +206,12 @@ class _Sampled(_Groups):
 
 
 class _Logged(_Groups):
+    """The groups that a training run or an evaluation logged."""
+
     def __init__(self, config: EvalRewardConfig, wanted: Collection[str]) -> None:
         run = Path(config.rollouts or "").expanduser()
-        run = run.absolute().parent if run.name == "rollouts" and not (run / "config.yaml").exists() else run
+        if run.name == "rollouts" and not (run / "config.yaml").exists():
+            run = run.absolute().parent
         self._files = sorted(run.glob("rollouts/step-*.jsonl")) or list(run.glob(RESPONSES))
         if not self._files:
             raise UserError(f"rollouts: {config.rollouts} is not the folder of a run or evaluation with responses.")
@@ -200,15 +220,13 @@ class _Logged(_Groups):
         if (run / "rollouts").is_dir():  # these are training prompts, numbered before any were held out
             theirs |= {"eval_path": None, "eval_split": None, "eval_size": None}
         ours = config.data.model_dump(exclude_defaults=True)
-        elsewhere: dict[str, object] = {"path": None, "mixture": [], "eval_path": None}
-        self._data = validate(
-            PreferenceConfig, theirs | (elsewhere if ours.keys() & {"path", "mixture"} else {}) | ours
-        )
+        if ours.keys() & {"path", "mixture"}:  # the data is elsewhere now
+            theirs |= {"path": None, "mixture": [], "eval_path": None}
+        self._data = validate(PreferenceConfig, theirs | ours)
         size = None
         if self._data.streaming:  # as far as the run came
-            size = 1 + max(
-                (group[0].get("prompt_id", 0) for file in self._files for group in read_groups(file)), default=0
-            )
+            prompt_ids = (group[0].get("prompt_id", 0) for file in self._files for group in read_groups(file))
+            size = 1 + max(prompt_ids, default=0)
         every_row: EvalDataConfig = self._data.model_copy(update={"eval_size": size})
         has_data = every_row.path or every_row.eval_path or every_row.mixture
         try:
@@ -237,7 +255,7 @@ def _episode(response: Row) -> Row:
 
 
 def _extras_of_the_rollout(response: Row) -> Row:
-    """Without those that rewards logged."""
+    """The extras that the agent noted, without those that rewards logged."""
     prefix = response.get("extras", {}).get("completion_prefix")
     return _episode(response) or ({"completion_prefix": prefix} if prefix else {})
 

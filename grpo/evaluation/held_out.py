@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from grpo.records import Response, Task
+from grpo.records import Task, Trajectory
 from grpo.rollout.engines.interface import Sampling
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.seeds import derive_seed
@@ -12,14 +12,18 @@ from grpo.runtime.seeds import derive_seed
 
 async def sample_group(
     worker: Rollouts, task: Task, sampling: Sampling, size: int, seed: int, trainer_state: Any
-) -> list[Response]:
-    """Every evaluation with this seed uses the same random numbers, so that a change in score is the policy's."""
+) -> list[Trajectory]:
+    """`size` scored trajectories of one task.
+
+    Every evaluation with this seed uses the same random numbers, so that a change in score is the policy's.
+    """
     seeds = [derive_seed(seed, "eval", task.prompt_id, index) for index in range(size)]
     return await worker.run(task, sampling, seeds, trainer_state, split="eval")
 
 
 async def sample_held_out(
     worker: Rollouts, tasks: Sequence[Task], sampling: Sampling, group_size: int, seed: int, trainer_state: Any
-) -> list[Response]:
+) -> list[Trajectory]:
+    """`group_size` scored trajectories of each task, in the order of the tasks."""
     groups = (sample_group(worker, task, sampling, group_size, seed, trainer_state) for task in tasks)
-    return [response for responses in await asyncio.gather(*groups) for response in responses]
+    return [trajectory for group in await asyncio.gather(*groups) for trajectory in group]

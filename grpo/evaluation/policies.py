@@ -9,15 +9,9 @@ from typing import Any
 from grpo.data.rows import Row
 from grpo.data.saved_splits import has_split
 from grpo.evaluation.config import EvalConfig
+from grpo.evaluation.digests import digest, digest_of_model, digests_of_rewards
 from grpo.evaluation.display import show_policies
-from grpo.evaluation.folder import (
-    BASELINE_RESPONSES,
-    RESPONSES,
-    EvaluationFolder,
-    digest,
-    digest_of_model,
-    digests_of_rewards,
-)
+from grpo.evaluation.folder import BASELINE_RESPONSES, RESPONSES, EvaluationFolder
 from grpo.evaluation.runs import count_trained_on, open_prompts, prompted_as_trained, run_of
 from grpo.evaluation.sampling import Subject, read_groups
 from grpo.evaluation.statistics import doublings, mean_and_interval, pass_at_k, share_interval
@@ -28,31 +22,37 @@ from grpo.runtime.errors import RunError, UserError
 
 
 def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
-    """Returns what it writes to `results.json`."""
+    """Samples and scores the policy, and its baseline if it has one. Returns what it writes to `results.json`."""
     config = prompted_as_trained(config)
     folder = EvaluationFolder(config, "eval")
     rewards = resolve_rewards(config.rewards, config.reward_weights, config.precision)
-    if config.pass_reward not in (None, *(names := [reward.name for reward in rewards])):
+    names = [reward.name for reward in rewards]
+    if config.pass_reward not in (None, *names):
         raise UserError(f"pass_reward = {config.pass_reward!r} is none of the rewards: {', '.join(names)}.")
     episodes = Episodes(config.episodes)
-    scene = episodes.columns_wanted
+    episode_columns = episodes.columns_wanted
     run = _run_that_held_out(config)
-    table = open_prompts(config.data, [*wanted_columns(rewards), *scene], scene, run, folder)
+    table = open_prompts(config.data, [*wanted_columns(rewards), *episode_columns], episode_columns, run, folder)
     for reward in rewards:
         reward.check([*table.columns, *episodes.columns_added], table.name, table.prompt_column)
-    models = {RESPONSES: config.model} | ({BASELINE_RESPONSES: config.baseline} if config.baseline else {})
+
+    models = {RESPONSES: config.model}  # by the file that takes each one's responses
+    if config.baseline:
+        models[BASELINE_RESPONSES] = config.baseline
     subjects = {log: Subject(name, config, config.data, table, episodes) for log, name in models.items()}
     shared = set.intersection(*({task.prompt_id for task in one.tasks} for one in subjects.values()))
     if not shared:
         raise UserError("No prompt is short enough for both policies.")
+
     inputs = {f"the files of {models[log]}": digest_of_model(one.name) for log, one in subjects.items()}
     inputs["the data"] = digest(table.rows.items())
     inputs |= {f"the chat template of {models[log]}": one.digest_of_template() for log, one in subjects.items()}
     inputs |= digests_of_rewards(rewards, [config.episodes.env, *config.episodes.tools])
-    trained_on = {log: count_trained_on(name, table.subset(shared), scene) for log, name in models.items()}
+    trained_on = {log: count_trained_on(name, table.subset(shared), episode_columns) for log, name in models.items()}
     for log, count in trained_on.items():
         if count:
             warn(f"{count} of these {len(shared)} prompts are in the data that {models[log]} was trained on.")
+
     with folder.claimed(inputs):
         measures = []
         for log, subject in subjects.items():
@@ -63,7 +63,7 @@ def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
             measures.append(_Measures(subject, read_groups(folder.path / log), config, trained_on[log]))
         results = {**measures[0].figures(), "data": table.name, "prompts_too_long": len(table.rows) - len(shared)}
         if config.baseline:
-            results |= {"baseline": measures[1].figures(), "difference": measures[0].less(measures[1])}
+            results |= {"baseline": measures[1].figures(), "difference": measures[0].minus(measures[1])}
         results = folder.write_results(results)
     show_policies(results)
     say(f"The results and every response are in {folder.path}.")
@@ -71,9 +71,11 @@ def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
 
 
 def _run_that_held_out(config: EvalConfig) -> Path | None:
+    """The training run whose held-out prompts are to be used, if there is one."""
     if not config.run:
         return run_of(config.model) or run_of(config.baseline or config.model)
-    if not (run := run_of(config.run)):
+    run = run_of(config.run)
+    if not run:
         raise UserError(f"run: {config.run} is not the folder of a training run.")
     return run
 
@@ -96,7 +98,8 @@ class _Measures:
             raise RunError(f"No response of {subject.name} got a reward, so there is nothing to report.")
 
     def figures(self) -> dict[str, Any]:
-        subject, responses = self._subject, self._counts["responses"]
+        subject = self._subject
+        responses = self._counts["responses"]
         figures: dict[str, Any] = {"model": subject.name, "engine": subject.engine, "precision": subject.precision}
         for name, by_prompt in self._values.items():
             mean, interval = mean_and_interval(list(by_prompt.values()))
@@ -113,8 +116,8 @@ class _Measures:
             "clipped_ratio": self._counts["clipped"] / responses,
         }
 
-    def less(self, other: "_Measures") -> dict[str, Any]:
-        """Paired by prompt."""
+    def minus(self, other: "_Measures") -> dict[str, Any]:
+        """The mean differences from another policy's measures, paired by prompt."""
         differences: dict[str, Any] = {}
         for name, ours in self._values.items():
             theirs = other._values[name]
@@ -123,7 +126,8 @@ class _Measures:
         return differences
 
     def _add(self, group: list[Row], config: EvalConfig) -> None:
-        prompt, totals = group[0]["prompt_id"], _present(row["reward"] for row in group)
+        prompt = group[0]["prompt_id"]
+        totals = _present(row["reward"] for row in group)
         self._counts.update(
             responses=len(group),
             failures=len(group) - len(totals),

@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -19,28 +18,23 @@ from grpo.data.prompts import prompt_limit
 from grpo.data.rows import Row
 from grpo.data.tables import Table
 from grpo.evaluation.config import Evaluation
+from grpo.evaluation.digests import digest
 from grpo.evaluation.display import progress
-from grpo.evaluation.folder import EvaluationFolder, digest
+from grpo.evaluation.folder import EvaluationFolder
 from grpo.evaluation.held_out import sample_group
 from grpo.models.checkpoints import StoredPolicy
 from grpo.models.hardware import best_precision
 from grpo.models.loading import stop_token_ids
 from grpo.models.parity import choose_path
 from grpo.models.weights import Weights
-from grpo.records import Response, Task
+from grpo.records import Task, Trajectory
 from grpo.rewards.functions import Reward
-from grpo.rewards.scorer import Scorer
 from grpo.rollout.agents.plan import Episodes
-from grpo.rollout.engines.delivery import scratch_folder
-from grpo.rollout.engines.interface import Engine, Sampling
-from grpo.rollout.engines.local.decoding import Decoding
-from grpo.rollout.engines.local.engine import LocalEngine
-from grpo.rollout.engines.vllm.inspection import check_attached
-from grpo.rollout.engines.vllm.opening import make_engine
-from grpo.rollout.engines.vllm.plan import plan_servers
+from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.opening import SampledPolicy, open_rollouts
+from grpo.rollout.plan import check_servers, choose_engine
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.console import say
-from grpo.runtime.event_loop import BackgroundLoop
 
 # What rewards get as `trainer_state`: the end of a run, for those that follow a schedule.
 STATE = SimpleNamespace(**vars(TrainerState(global_step=1, max_steps=1)))
@@ -49,107 +43,112 @@ _RESPONSES_IN_FLIGHT = 2048
 
 
 class Subject:
-    """A policy and its prompts, checked before any weights load."""
+    """A policy to be evaluated, with its prompts and its engine's plan, checked before any weights load."""
 
     def __init__(self, name: str, config: Evaluation, data: DataConfig, table: Table, episodes: Episodes) -> None:
-        self._stored, self._config, rollout = StoredPolicy(name), config, config.rollout
-        self.name, source = self._stored.name, self._stored.source
-        self._data, self._episodes = table.name, episodes
+        self._stored = StoredPolicy(name)
+        self._config = config
+        self._data_name = table.name
+        self._episodes = episodes
+        self.name = self._stored.name
+        source = self._stored.source
+        rollout = config.rollout
         limit = prompt_limit(data, source.context_length, rollout.max_completion_length)
         self.tasks = episodes.make_tasks(table, data, source.tokenizer, limit)
         self._longest = max(len(task.prompt_ids) for task in self.tasks) + rollout.max_completion_length
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.precision = best_precision(self._device) if config.precision == "auto" else config.precision
-        adapter = self._stored.adapter
-        self._plan = plan_servers(
-            rollout.as_in_training(), source, adapter, self._device, self.precision, self._longest
+        self._plan = choose_engine(
+            rollout.as_in_training(), source, self._stored.adapter, self._device, self.precision, self._longest
         )
-        self.engine = "vllm" if self._plan else "local"
+        self.engine = self._plan.name
 
     def digest_of_template(self) -> str:
-        """A setting may only name its file."""
+        """A digest of the chat template's text, since a setting may only name its file."""
         return digest([self._stored.source.tokenizer.chat_template])
 
     def give_messages(self) -> None:
-        """Has reward functions get messages wherever the chat template applies, as they did in the first releases."""
+        """Has reward functions get messages wherever the chat template applies, for folders that were begun so."""
         self.tasks = [replace(task, string_prompt=None) for task in self.tasks]
 
     def sample(self, rewards: Sequence[Reward], folder: EvaluationFolder, log: str) -> None:
-        """Goes on from what `log` holds."""
+        """Appends a row for each response to the folder's file `log`, going on from what that holds."""
         if folder.lacks("string_prompt"):
             self.give_messages()
-        done = folder.units_done(
-            log, lambda row: bool(rewards) and row["reward"] is None, size := self._config.rollout.group_size
-        )
+        group_size = self._config.rollout.group_size
+        done = folder.units_done(log, lambda row: bool(rewards) and row["reward"] is None, group_size)
         if done == len(self.tasks):
             return
-        work = f"{len(self.tasks) - done} prompts of {self._data} x {size}"
+        work = f"{len(self.tasks) - done} prompts of {self._data_name} x {group_size}"
         say(f"Sampling {self.name} ({self.engine} engine, {self.precision}): {work}.")
+        check_servers(self._plan)  # only now, since a finished evaluation needs none
+        policy = self._load_policy()
+        sampling = Sampling.configured(self._config.rollout, set(policy.stop_ids))
         with (
             folder.appending(log) as append,
-            self._running(rewards, folder.path) as (loop, worker, sampling),
+            open_rollouts(self._plan, policy, self._episodes, rewards, self._config.scoring, folder.path) as opened,
             progress(done, len(self.tasks)) as advance,
         ):
+            loop, worker = opened
 
-            def save(task: Task, responses: list[Response]) -> None:
-                append(_row(task, response) for response in responses)
+            def save(task: Task, trajectories: list[Trajectory]) -> None:
+                append(_row(task, trajectory) for trajectory in trajectories)
                 worker.tally.pop("eval")  # or it would grow
                 advance()
 
             loop.run(self._sample(worker, sampling, self.tasks[done:], save))
 
+    def _load_policy(self) -> SampledPolicy:
+        tokenizer = self._stored.source.tokenizer
+        policy = self._stored.load(self.precision).to(self._device)
+        choose_path(policy, self._longest, trains=False)
+        stop_ids = {*stop_token_ids(policy.model, tokenizer), *self._config.rollout.stop_token_ids}
+        return SampledPolicy(Weights(policy), tokenizer, stop_ids)
+
     async def _sample(
-        self, worker: Rollouts, sampling: Sampling, tasks: list[Task], save: Callable[[Task, list[Response]], None]
+        self, worker: Rollouts, sampling: Sampling, tasks: list[Task], save: Callable[[Task, list[Trajectory]], None]
     ) -> None:
-        size, seed = self._config.rollout.group_size, self._config.seed
-        started: deque[tuple[Task, asyncio.Task[list[Response]]]] = deque()
+        """Keeps many groups in flight, and saves them in the order of their tasks."""
+        size = self._config.rollout.group_size
+        in_flight: deque[tuple[Task, asyncio.Task[list[Trajectory]]]] = deque()
+
+        async def save_oldest() -> None:
+            task, group = in_flight.popleft()
+            save(task, await group)
+
         await worker.engine.update(0)
         try:
             for task in tasks:
-                started.append((task, asyncio.create_task(sample_group(worker, task, sampling, size, seed, STATE))))
-                while started and (len(started) * size > _RESPONSES_IN_FLIGHT or task is tasks[-1]):
-                    oldest, group = started.popleft()
-                    save(oldest, await group)
+                group = sample_group(worker, task, sampling, size, self._config.seed, STATE)
+                in_flight.append((task, asyncio.create_task(group)))
+                while len(in_flight) * size > _RESPONSES_IN_FLIGHT:
+                    await save_oldest()
+            while in_flight:
+                await save_oldest()
         finally:
-            for _, group in started:
-                group.cancel()
-
-    @contextmanager
-    def _running(self, rewards: Sequence[Reward], folder: Path) -> Iterator[tuple[BackgroundLoop, Rollouts, Sampling]]:
-        rollout, tokenizer, plan = self._config.rollout, self._stored.source.tokenizer, self._plan
-        with ExitStack() as stack:
-            scratch = stack.enter_context(scratch_folder(rollout.vllm.weights_dir, folder))
-            worlds = stack.enter_context(ExitStack())
-            scorer = stack.enter_context(closing(Scorer(rewards, self._config.scoring)))
-            loop = stack.enter_context(BackgroundLoop())
-            if plan:
-                loop.run(check_attached(plan))
-            choose_path(policy := self._stored.load(self.precision).to(self._device), self._longest, trains=False)
-            if plan:
-                engine: Engine = make_engine(plan, Weights(policy), tokenizer, loop, scratch, folder / "logs")
-            else:
-                engine = LocalEngine(Decoding(policy, tokenizer, rollout.memory_bytes), loop)
-            sampling = Sampling.configured(rollout, stop_token_ids(policy.model, tokenizer))
-            worker = worlds.enter_context(self._episodes.worker(engine, scorer, tokenizer, sampling.stop_token_ids))
-            yield loop, worker, sampling
+            for _, unsaved in in_flight:
+                unsaved.cancel()
 
 
 def read_groups(path: Path) -> Iterator[list[Row]]:
-    """Of `responses.jsonl`, or of a file in a run's `rollouts/`."""
+    """The rows of `responses.jsonl`, or of a file in a run's `rollouts/`, a group at a time."""
     rows = (row for _, row in read_json(path))
     return (list(group) for _, group in groupby(rows, lambda row: row.get("group_id", row.get("prompt_id"))))
 
 
-def _row(task: Task, response: Response) -> dict[str, Any]:
-    """With the names that `rollouts/` uses."""
+def _row(task: Task, trajectory: Trajectory) -> dict[str, Any]:
+    """A row of `responses.jsonl`, with the names that `rollouts/` uses."""
+    extras = trajectory.extras
+    if trajectory.messages is not None:
+        extras = {"messages": trajectory.messages} | extras
     return {
         "prompt_id": task.prompt_id,
-        "prompt": response.prompt,
-        "string_prompt": response.string_prompt,
-        "completion": response.text,
-        "reward": response.reward,
-        "finish_reason": response.finish_reason,
-        "rewards": response.scores,
-        "extras": response.extras,
-        "completion_ids": response.ids.tolist(),
+        "prompt": trajectory.prompt,
+        "string_prompt": trajectory.string_prompt,
+        "completion": trajectory.text,
+        "reward": trajectory.reward,
+        "finish_reason": trajectory.finish_reason,
+        "rewards": trajectory.scores,
+        "extras": extras,
+        "completion_ids": trajectory.completion_ids.tolist(),
     }

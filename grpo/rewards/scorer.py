@@ -7,12 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from itertools import groupby
-from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
-from grpo.records import Response, Task
+from grpo.records import Task, Trajectory
 from grpo.rewards.arguments import GroupArguments, call_arguments
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.functions import Reward
@@ -27,8 +25,11 @@ from grpo.runtime.phases import phase
 MAX_FAILURES_IN_A_ROW = 16
 
 
-class Tally:
-    """Failures and `log_metric` values by split, since training groups go on being scored during an evaluation."""
+class RolloutMetrics:
+    """Collects the metrics of rollouts: each reward's failures, and the values that rewards and agents log.
+
+    It keeps them by split, since training groups go on being scored during an evaluation.
+    """
 
     def __init__(self, rewards: Sequence[str]) -> None:
         self._rewards = rewards
@@ -40,20 +41,25 @@ class Tally:
         self._logged[split].extend(logged)
 
     def pop(self, split: str) -> tuple[Counter[str], list[tuple[str, float]]]:
+        """Removes and returns what was added, as `add` takes it."""
         return self._failures.pop(split, Counter()), self._logged.pop(split, [])
 
     def take_metrics(self, split: str = "train") -> dict[str, float]:
         """Since the last call: the responses that each function failed on, and the means of `log_metric`."""
         failures, logged = self.pop(split)
-        by_name = groupby(sorted(logged, key=itemgetter(0)), itemgetter(0))
-        metrics = {name: fmean(value for _, value in pairs) for name, pairs in by_name}
+        values: dict[str, list[float]] = defaultdict(list)
+        for name, value in logged:
+            values[name].append(value)
+        metrics = {name: fmean(values[name]) for name in sorted(values)}
         if "tools/call_frequency" in metrics:
             metrics.setdefault("tools/failure_frequency", 0.0)  # no call was made
         return metrics | {f"rewards/{name}/failures": failures[name] for name in self._rewards}
 
 
 class Scorer:
-    """The total is the weighted sum of the functions that apply. None means that a function does not apply.
+    """Calls every reward on a group, each in its place, and gives each trajectory its scores and their total.
+
+    The total is the weighted sum of the functions that apply. None means that a function does not apply.
 
     If any function fails on a response (raises, times out, gives NaN) the total is missing: leaving that
     function out would score the failure as zero.
@@ -71,13 +77,14 @@ class Scorer:
         functions = [reward for reward in rewards if reward.name not in self._services]
         local = LocalRunner(functions, side_thread or on_calling_thread)
         self._runners: dict[str, Runner] = {reward.name: local for reward in functions}
-        if for_workers := [one for one in functions if _runs_in_workers(one, config, has_signals=not side_thread)]:
+        for_workers = [reward for reward in functions if _runs_in_workers(reward, config, has_signals=not side_thread)]
+        if for_workers:
             self._start_workers(for_workers, config.processes or 1)
         self._failures_in_a_row: Counter[str] = Counter()
         self._have_scored: set[str] = set()
         self._told_of_shape: set[str] = set()
         self.names = [reward.name for reward in rewards]
-        self.tally = Tally(self.names)
+        self.tally = RolloutMetrics(self.names)
         self._reported: set[str] = set()
 
     def _start_workers(self, rewards: Sequence[Reward], count: int) -> None:
@@ -87,31 +94,32 @@ class Scorer:
             warn(f"The reward {name} runs in this process, where a timeout cannot stop it. {reason}")
         sent = [reward for reward in rewards if reward.name not in processes.refused]
         self._runners |= {reward.name: processes for reward in sent}
-        if copied := [reward.name for reward in sent if not reward.source]:
+        copied = [reward.name for reward in sent if not reward.source]
+        if copied:
             say(f"Worker processes run copies of {', '.join(copied)}, which do not share your script's state.")
 
     async def score(
-        self, task: Task, responses: Sequence[Response], trainer_state: Any, split: str = "train"
-    ) -> list[Response]:
-        """A classifier's batches hold this group alone, so its rounding does not depend on what else has finished."""
-        is_episode = "messages" in responses[0].extras
-        string_prompt = None if is_episode else task.string_prompt
-        call = call_arguments(
+        self, task: Task, trajectories: Sequence[Trajectory], trainer_state: Any, split: str = "train"
+    ) -> list[Trajectory]:
+        """One group's trajectories, with their rewards.
+
+        A classifier's batches hold this group alone, so its rounding does not depend on what else has finished.
+        """
+        arguments = call_arguments(
             prompt=task.prompt,
-            completions=[one.extras.get("messages", one.text) for one in responses],
-            ids=[one.ids.tolist() for one in responses],
+            completions=[one.text if one.messages is None else one.messages for one in trajectories],
+            ids=[one.completion_ids.tolist() for one in trajectories],
             columns=task.columns,
             trainer_state=trainer_state,
-            string_prompt=string_prompt,
-            extras=[one.extras for one in responses],
+            string_prompt=task.string_prompt,
+            extras=[one.extras for one in trajectories],
         )
-        (called,) = self.start([call])
+        (scoring,) = self.start([arguments])
         with phase("rewards"):
-            outcomes = await called
+            outcomes = await scoring
         for name, outcome in outcomes.items():
             self.tally.add(split, {name: sum(map(is_failure, outcome.scores))}, outcome.metrics)
-        scored = (self._scored(response, index, outcomes) for index, response in enumerate(responses))
-        return [replace(response, string_prompt=string_prompt) for response in scored]
+        return [self._scored(trajectory, index, outcomes) for index, trajectory in enumerate(trajectories)]
 
     def start(self, groups: Sequence[GroupArguments]) -> list[asyncio.Task[dict[str, Outcome]]]:
         """A task for each group, which gives every reward's outcome. A classifier batches across these groups."""
@@ -148,7 +156,10 @@ class Scorer:
             opened.close()
 
     def _explain_shape(self, name: str, outcome: Outcome) -> None:
-        """The run goes on if the function has worked on other groups, or may have handled the error on purpose."""
+        """Advises a reward that reads a string as messages.
+
+        The run goes on if the function has worked on other groups, or may have handled the error on purpose.
+        """
         advice = (
             f"The reward {name} reads a string as if it were a list of messages. Rewards get strings where a "
             "row's prompt is a string. Use the string itself, or set data.chat to true to get messages."
@@ -160,23 +171,30 @@ class Scorer:
             warn(advice if outcome.failure else f"{advice} It caught the error, and gave the whole group one score.")
 
     def _watch_failures(self, name: str, outcome: Outcome) -> None:
+        """Reports a reward's first failure, and ends the run when it fails on group after group."""
         failed = list(map(is_failure, outcome.scores))
-        in_a_row = self._failures_in_a_row[name] = self._failures_in_a_row[name] + 1 if all(failed) else 0
-        cause = outcome.failure or "it gave NaN or an infinite score"
-        if not all(failed):
+        if all(failed):
+            self._failures_in_a_row[name] += 1
+        else:
+            self._failures_in_a_row[name] = 0
             self._have_scored.add(name)
+        in_a_row = self._failures_in_a_row[name]
+        cause = outcome.failure or "it gave NaN or an infinite score"
         if in_a_row >= MAX_FAILURES_IN_A_ROW:
             raise RunError(f"The reward {name} failed on {in_a_row} groups in a row. The last time, {cause}")
         if any(failed) and name not in self._reported:
             self._reported.add(name)
             warn(f"The reward {name} failed, so those responses are left out and counted. The cause: {cause}")
 
-    def _scored(self, response: Response, index: int, outcomes: Mapping[str, Outcome]) -> Response:
+    def _scored(self, trajectory: Trajectory, index: int, outcomes: Mapping[str, Outcome]) -> Trajectory:
+        taken = set(trajectory.extras)
+        if trajectory.messages is not None:
+            taken.add("messages")  # logs have them among the extras
         return replace(
-            response,
+            trajectory,
             reward=total(self._rewards, outcomes, index),
             scores={name: _finite(outcome.scores[index]) for name, outcome in outcomes.items()},
-            extras=response.extras | extras_of(outcomes, index, taken=response.extras),
+            extras=trajectory.extras | extras_of(outcomes, index, taken),
         )
 
 
@@ -189,13 +207,14 @@ def _runs_in_workers(reward: Reward, config: ScoringConfig, has_signals: bool) -
 
 
 def total(rewards: Sequence[Reward], outcomes: Mapping[str, Outcome], index: int) -> float | None:
+    """The weighted sum of one response's scores. None if no reward applies to it, or if any failed on it."""
     given = ((reward.weight, outcomes[reward.name].scores[index]) for reward in rewards)
     weighted = [weight * score for weight, score in given if score is not None]
     return _finite(sum(weighted)) if weighted else None
 
 
 def extras_of(outcomes: Mapping[str, Outcome], index: int, taken: Collection[str] = ()) -> dict[str, Any]:
-    """A column that is `taken`, or that an earlier reward logged, is kept as `REWARD/column`."""
+    """What rewards gave `log_extra` for one response. A column that is `taken`, or repeated, is `REWARD/column`."""
     extras: dict[str, Any] = {}
     for name, outcome in outcomes.items():
         for column, values in outcome.extras.items():

@@ -1,3 +1,5 @@
+"""The settings of generation: sampling, the engine, vLLM's servers and Ray's workers."""
+
 import json
 import re
 import shlex
@@ -86,9 +88,7 @@ class VllmConfig(FleetConfig):
     @classmethod
     def _as_roots(cls, given: list[str]) -> list[str]:
         """Takes an address as it is given to an OpenAI client too, and without a scheme."""
-        urls = [
-            (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") for url in map(str.strip, given)
-        ]
+        urls = [_root_url(url.strip()) for url in given]
         for url in urls:
             if not re.fullmatch(r"https?://[^\s/@?#,]+(/[^\s?#,]*)?", url, re.IGNORECASE):
                 raise ValueError("give each as http://HOST:PORT, and a key in VLLM_API_KEY")
@@ -161,7 +161,14 @@ class RolloutConfig(GenerationConfig):
         return self
 
 
+def _root_url(url: str) -> str:
+    if "://" not in url:
+        url = f"http://{url}"
+    return url.rstrip("/").removesuffix("/v1")
+
+
 def _words(item: Any) -> list[Any]:
+    """Splits an item that holds a flag and its value."""
     if not isinstance(item, str) or not re.match(r"--?[\w.-]+\s+\S", item):
         return [item]
     flag, value = item.split(maxsplit=1)

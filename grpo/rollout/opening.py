@@ -1,7 +1,7 @@
 """Starts the threads and processes that generate and score, and ends them afterwards."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from grpo.models.weights import Weights
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.functions import Reward
 from grpo.rewards.scorer import Scorer
+from grpo.rollout.agents.interface import AgentContext
 from grpo.rollout.agents.plan import Episodes
 from grpo.rollout.engines.delivery import scratch_folder
 from grpo.rollout.engines.interface import Engine
@@ -18,7 +19,7 @@ from grpo.rollout.engines.local.distributed import DistributedDecoding
 from grpo.rollout.engines.local.engine import LocalEngine
 from grpo.rollout.engines.vllm.opening import make_engine
 from grpo.rollout.plan import EnginePlan
-from grpo.rollout.worker import Rollouts
+from grpo.rollout.worker import Rollouts, RolloutWorker
 from grpo.runtime.event_loop import BackgroundLoop
 
 
@@ -64,21 +65,22 @@ def open_rollouts(
     scoring: ScoringConfig,
     folder: Path,
 ) -> Iterator[tuple[BackgroundLoop, Rollouts]]:
-    """`folder` takes logs and weights in transit. The loop stops first, so nothing reaches the buffer afterwards."""
-    rollout = plan.config
-    weights = policy.weights
-    tokenizer = policy.tokenizer
-    logs = folder / "logs"
-    with ExitStack() as stack:
-        if rollout.ray.workers:
-            from grpo.rollout.remote.opening import detached_buffer, make_pool
+    """A rollout worker in this process or a pool of them on Ray, and the event loop that it must be used on.
 
-            scratch = stack.enter_context(scratch_folder(rollout.vllm.weights_dir, folder))
-            buffer = stack.enter_context(detached_buffer(rollout, weights.policy.device, plan.local_ranks))
-            loop = stack.enter_context(BackgroundLoop())
-            yield loop, make_pool(rollout, plan.vllm, weights, tokenizer, rewards, scoring, buffer, loop, scratch, logs)
-            return
-        worlds = stack.enter_context(ExitStack())
-        scorer = stack.enter_context(closing(Scorer(rewards, scoring)))
-        loop, engine = stack.enter_context(open_engine(plan, policy, folder))
-        yield loop, worlds.enter_context(episodes.worker(engine, scorer, tokenizer, policy.stop_ids))
+    `folder` takes logs and the weights in transit. The loop stops first, so nothing reaches the buffer afterwards,
+    and no episode or reward is still running when the agent and the scorer close.
+    """
+    make_agent = episodes.agent_factory()
+    context = AgentContext(policy.tokenizer, policy.stop_ids, engine_is_local=not plan.vllm, processes=scoring.workers)
+    if plan.config.ray.workers:
+        from grpo.rollout.remote.opening import open_pool
+
+        with open_pool(plan, policy.weights, make_agent, context, rewards, scoring, folder) as (loop, pool):
+            yield loop, pool
+        return
+    with (
+        closing(make_agent(context)) as agent,
+        closing(Scorer(rewards, scoring)) as scorer,
+        open_engine(plan, policy, folder) as (loop, engine),
+    ):
+        yield loop, RolloutWorker(engine, agent, scorer)

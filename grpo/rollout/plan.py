@@ -53,15 +53,37 @@ def plan_engine(
     longest: int,
     local_ranks: int = 1,
 ) -> EnginePlan:
-    """`adapter` is the PEFT config of what is trained, if any, and `longest` the most tokens in a sequence."""
+    """`choose_engine`, and then `check_servers`."""
+    plan = choose_engine(config, source, adapter, device, precision, longest, local_ranks)
+    check_servers(plan)
+    return plan
+
+
+def choose_engine(
+    config: RolloutConfig,
+    source: ModelSource,
+    adapter: Any,
+    device: torch.device,
+    precision: Precision,
+    longest: int,
+    local_ranks: int = 1,
+) -> EnginePlan:
+    """Makes the plan, asking no server.
+
+    `adapter` is the PEFT config of what is trained, if any, and `longest` the most tokens in a sequence.
+    """
     stop = max(config.stop_token_ids, default=0)
     if stop >= source.rows:
         raise UserError(f"rollout.stop_token_ids: the model has no token {stop}. Its last is {source.rows - 1}.")
     vllm = plan_servers(config, source, adapter, device, precision, longest, local_ranks)
-    if vllm:
-        with BackgroundLoop() as loop:
-            loop.run(check_attached(vllm))
     return EnginePlan(config, vllm, _max_staleness(config, vllm), local_ranks)
+
+
+def check_servers(plan: EnginePlan) -> None:
+    """Refuses a vLLM server of the user's that could not serve the plan."""
+    if plan.vllm:
+        with BackgroundLoop() as loop:
+            loop.run(check_attached(plan.vllm))
 
 
 def check_workers(
@@ -70,12 +92,10 @@ def check_workers(
     """Refuses what Ray workers could not run, if there are to be any."""
     if not config.ray.workers:
         return
-    if episodes:
-        raise UserError("Episodes of several turns do not run on Ray workers. Set rollout.ray.workers to 0.")
     require("ray", user="rollout.ray")
     from grpo.rollout.remote import opening
 
-    opening.check_workers(config, rewards, device, local_ranks)
+    opening.check_workers(config, rewards, episodes, device, local_ranks)
 
 
 def _max_staleness(config: RolloutConfig, vllm: VllmPlan | None) -> int:

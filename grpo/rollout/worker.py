@@ -1,28 +1,31 @@
-"""Generates and scores the responses to one task."""
+"""The rollout worker: it has an agent attempt one task several times, and scores the attempts as a group."""
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
-import numpy as np
+from grpo.records import Task, Trajectory
+from grpo.rewards.scorer import RolloutMetrics, Scorer
+from grpo.rewards.text import as_logged
+from grpo.rollout.agents.interface import Agent, AgentResult, Attempt
+from grpo.rollout.engines.interface import NOTHING, Engine, Generation, Sampling
+from grpo.runtime.console import warn
+from grpo.runtime.errors import RunError
 
-from grpo.models.special_tokens import ResponseDecoder
-from grpo.records import Response, Task, Trajectory
-from grpo.rewards.scorer import Scorer, Tally
-from grpo.rollout.agents.interface import Agent, Attempt
-from grpo.rollout.engines.interface import NOTHING, Engine, Generation, Request, Sampling
+MAX_FAILED_GROUPS_IN_A_ROW = 16
 
 
 class Rollouts(Protocol):
-    """A worker in this process, or a pool of them elsewhere."""
+    """Whatever makes groups: a `RolloutWorker` in this process, or a pool of them on Ray."""
 
     @property
     def engine(self) -> Engine: ...
 
     @property
-    def tally(self) -> Tally: ...
+    def tally(self) -> RolloutMetrics: ...
 
     async def run(
         self,
@@ -32,74 +35,97 @@ class Rollouts(Protocol):
         trainer_state: Any,
         drafts: list[Generation] | None = None,
         split: str = "train",
-    ) -> list[Response]:
-        """A response for each seed, scored as one group. It goes on from `drafts`, and keeps them up to date."""
+    ) -> list[Trajectory]:
+        """A trajectory for each seed, scored as one group.
+
+        It goes on from `drafts`, one for each seed, and keeps that list up to date. Rewards get `trainer_state`, and
+        `tally` gets the group's metrics under `split`.
+        """
 
 
 class RolloutWorker:
-    """Has an agent make a group's trajectories with an engine."""
+    """`Rollouts` from one engine, one agent and one scorer. With no scorer, its trajectories have no rewards.
 
-    def __init__(self, engine: Engine, agent: Agent) -> None:
+    It runs the same in the trainer's process and in a Ray actor. Any number of groups may be running at once.
+    """
+
+    def __init__(self, engine: Engine, agent: Agent, scorer: Scorer | None = None) -> None:
         self.engine = engine
+        self.tally = scorer.tally if scorer else RolloutMetrics([])
         self._agent = agent
-        self._group_numbers = count()
-
-    async def run(self, task: Task, sampling: Sampling, seeds: Sequence[int]) -> list[Trajectory]:
-        group = next(self._group_numbers)
-        drafts = [NOTHING] * len(seeds)
-        attempts = [
-            Attempt(self.engine, task, sampling, seed, group, seeds[0], NOTHING, partial(drafts.__setitem__, index))
-            for index, seed in enumerate(seeds)
-        ]
-        results = await asyncio.gather(*map(self._agent.run, attempts))
-        return [result.trajectory for result in results]
-
-
-class ResponseWorker:
-    def __init__(self, engine: Engine, scorer: Scorer, tokenizer: Any) -> None:
-        self.engine = engine
         self._scorer = scorer
-        self._decoder = ResponseDecoder(tokenizer)
-        self._groups = count()
-
-    @property
-    def tally(self) -> Tally:
-        return self._scorer.tally
+        self._group_numbers = count()
+        self._failed_groups_in_a_row = 0
+        self._has_reported_failure = False
 
     async def run(
         self,
         task: Task,
         sampling: Sampling,
         seeds: Sequence[int],
-        trainer_state: Any,
+        trainer_state: Any = None,
         drafts: list[Generation] | None = None,
         split: str = "train",
-    ) -> list[Response]:
-        drafts, group = drafts or [NOTHING] * len(seeds), next(self._groups)
+    ) -> list[Trajectory]:
+        drafts = drafts or [NOTHING] * len(seeds)
+        group = next(self._group_numbers)
+        attempts = [
+            Attempt(
+                engine=self.engine,
+                task=task,
+                sampling=sampling,
+                seed=seed,
+                group=group,
+                group_seed=seeds[0],
+                draft=drafts[index],
+                save_draft=partial(drafts.__setitem__, index),
+            )
+            for index, seed in enumerate(seeds)
+        ]
+        results = await asyncio.gather(*(self._agent.run(attempt) for attempt in attempts))
+        for result in results:
+            self.tally.add(split, failures={}, logged=result.metrics)
+        self._watch_failures(results)
+        trajectories = await self._score(task, results, trainer_state, split)
+        return [_with_plain_messages(trajectory) for trajectory in trajectories]
 
-        async def finish(index: int) -> None:
-            while (draft := drafts[index]).finish_reason == "abort":
-                request = continuation(task, sampling, seeds[index], draft, group)
-                drafts[index] = draft.followed_by(await self.engine.generate(request))
+    async def _score(
+        self, task: Task, results: Sequence[AgentResult], trainer_state: Any, split: str
+    ) -> list[Trajectory]:
+        """Every attempt's trajectory. Rewards never see one that failed, so its scores are all missing."""
+        if not self._scorer:
+            return [result.trajectory for result in results]
+        whole = [result.trajectory for result in results if not result.failure]
+        if whole:
+            # An agent may have added to the prompt, and rewards get the one that the policy saw.
+            as_seen = replace(task, prompt=whole[0].prompt, string_prompt=whole[0].string_prompt)
+            whole = await self._scorer.score(as_seen, whole, trainer_state, split)
+        scored = iter(whole)
+        return [
+            replace(result.trajectory, scores=dict.fromkeys(self._scorer.names)) if result.failure else next(scored)
+            for result in results
+        ]
 
-        await asyncio.gather(*map(finish, range(len(seeds))))
-        responses = [as_response(task, draft, self._decoder) for draft in drafts]
-        return await self._scorer.score(task, responses, trainer_state, split)
+    def _watch_failures(self, results: Sequence[AgentResult]) -> None:
+        """Reports the first attempt that fails, and ends the run when group after group has nothing else."""
+        failures = [result.failure for result in results if result.failure]
+        if failures and not self._has_reported_failure:
+            self._has_reported_failure = True
+            first = failures[0]
+            warn(f"{first.culprit} failed, so that episode has no reward, and is counted. The cause: {first.cause}")
+        if len(failures) < len(results):
+            self._failed_groups_in_a_row = 0
+            return
+        self._failed_groups_in_a_row += 1
+        if self._failed_groups_in_a_row >= MAX_FAILED_GROUPS_IN_A_ROW:
+            last = failures[-1]
+            raise RunError(f"{last.culprit} failed in {self._failed_groups_in_a_row} groups in a row: {last.cause}")
 
 
-def continuation(task: Task, sampling: Sampling, seed: int, draft: Generation, group: int) -> Request:
-    return Request(task.prompt_ids, sampling, seed, tuple(draft.ids.tolist()), group)
-
-
-def as_response(task: Task, draft: Generation, decoder: ResponseDecoder) -> Response:
-    return Response(
-        prompt=task.prompt,
-        prompt_ids=task.prompt_ids,
-        ids=draft.ids,
-        logprobs=draft.logprobs,
-        versions=draft.versions,
-        loss_mask=np.ones(len(draft.ids), np.bool_),
-        finish_reason=draft.finish_reason,
-        text=decoder.decode(draft.ids.tolist()),
-        extras={"completion_prefix": task.completion_prefix} if task.completion_prefix else {},
-    )
+def _with_plain_messages(trajectory: Trajectory) -> Trajectory:
+    """Turns its messages into JSON's types. Rewards got the tools' own objects, which a checkpoint cannot hold."""
+    if trajectory.messages is None:
+        return trajectory
+    messages = as_logged(list(trajectory.messages))
+    assert not isinstance(messages, str)
+    return replace(trajectory, messages=messages)

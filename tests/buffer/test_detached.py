@@ -5,6 +5,7 @@ import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import asdict
 
 import numpy as np
 import psutil
@@ -14,9 +15,10 @@ import torch
 from tensordict import TensorDict
 
 from grpo.buffer import DetachedReplayBuffer, GroupAwareReplayBuffer
+from grpo.records import Group
 from grpo.runtime.checkpoint import Checkpoints
 from tests.runs import wait_for
-from tests.tiny import make_response
+from tests.tiny import make_trajectory
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -43,8 +45,8 @@ def threads(make):
 def groups(count):
     buffer = GroupAwareReplayBuffer(3)
     for number in range(3 * count):
-        response = make_response([1, 2], [number] * (1 + number % 3))
-        buffer.add_response(number // 3, response, response.logprobs, number % 3, response.versions)
+        response = make_trajectory([1, 2], [number] * (1 + number % 3))
+        buffer.add_response(number // 3, response, -1.0, number % 3, 0)
     return buffer.sample_batch(count)
 
 
@@ -66,7 +68,7 @@ def test_groups_come_out_whole_in_batches_oldest_first(make):
     assert buffer.get_length() == 2
     batches = [buffer.sample(), buffer.sample(worker_rank=1)]
     assert [[group.group_id for group in batch] for batch in batches] == [[0, 1], [2, 3]]
-    assert [one.ids.tolist() for one in batches[1][0].responses] == [[6], [7, 7], [8, 8, 8]]
+    assert [one.completion_ids.tolist() for one in batches[1][0].responses] == [[6], [7, 7], [8, 8, 8]]
     assert batches[1][0].advantages == pytest.approx([-(1.5**0.5), 0, 1.5**0.5])
     assert buffer.get_length() == 0
     with pytest.raises(TimeoutError, match="No batch of 2"):
@@ -222,8 +224,17 @@ def test_its_state_goes_through_a_checkpoint(make, tmp_path, kind):
     if kind == "transitions":
         assert (torch.cat(batches) == given).all()
     else:
-        ids = [one.ids for batch in batches for group in batch for one in group.responses]
+        ids = [one.completion_ids for batch in batches for group in batch for one in group.responses]
         assert np.concatenate(ids).tolist() == [number for number in range(18) for _ in range(1 + number % 3)]
+
+
+def test_a_group_of_trajectories_goes_through_a_checkpoint(make, tmp_path):
+    buffer = make(1)
+    group = Group(4, "p", 2, (make_trajectory([1], [2, 3], reward=0.5),))
+    buffer.append([group])
+    Checkpoints(tmp_path).save(1, buffer.state_dict())
+    buffer.load_state_dict(Checkpoints(tmp_path).load(1))
+    np.testing.assert_equal(asdict(buffer.sample()[0]), asdict(group))
 
 
 def test_mistakes_are_named_and_add_nothing(make):

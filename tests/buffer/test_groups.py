@@ -2,16 +2,20 @@ import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from grpo.algorithms.advantages import batch_advantages
 from grpo.buffer import GroupAwareReplayBuffer
 from grpo.buffer.advantages import group_advantages
+from grpo.buffer.groups import GroupBuffer
+from grpo.records import Group
 from grpo.runtime.checkpoint import Checkpoints
-from tests.tiny import make_response
+from tests.tiny import make_trajectory
 
 
 def fill(buffer, prompt, rewards=(0, 1), version=0, **options):
@@ -34,7 +38,12 @@ def test_a_group_shows_only_when_complete():
 
 @pytest.mark.parametrize("missing", [None, math.nan, math.inf])
 def test_a_missing_reward_is_excluded_not_zero(missing):
-    buffer = GroupAwareReplayBuffer(4, advantage_fn=lambda rewards: group_advantages(rewards, scale=False))
+    def centred(rewards):
+        (advantages,) = batch_advantages(np.array([rewards], np.float64), "none", "population")
+        return [None if math.isnan(advantage) else advantage for advantage in advantages]
+
+    assert group_advantages([-1, None, 1]) == pytest.approx([-1, None, 1])
+    buffer = GroupAwareReplayBuffer(4, advantage_fn=centred)
     fill(buffer, "p", [-1, -1, missing, -0.5])
     fill(buffer, "q", [missing, missing, missing, 1])
     assert buffer.sample_ready().advantages == pytest.approx([-1 / 6, -1 / 6, None, 1 / 3])
@@ -45,11 +54,13 @@ def test_a_missing_reward_is_excluded_not_zero(missing):
 @pytest.mark.parametrize(("reward", "size"), [(0.35, 8), (0.1, 3), (1e9 + 0.1, 7)])
 def test_equal_rewards_give_exact_zeros(reward, size):
     assert group_advantages([reward] * size) == [0.0] * size
+    assert not batch_advantages(np.full((1, size), reward), "group", "population").any()
 
 
 def test_trls_form_of_the_deviation():
     expected = 0.5 / (math.sqrt(0.5) + 1e-4)
-    assert group_advantages([0, 1], std="sample") == pytest.approx([-expected, expected], rel=1e-12)
+    (advantages,) = batch_advantages(np.array([[0.0, 1.0]]), "group", "sample")
+    assert advantages.tolist() == pytest.approx([-expected, expected], rel=1e-12)
 
 
 def test_two_groups_of_one_prompt_stay_apart():
@@ -154,9 +165,10 @@ def test_every_group_is_accounted_for(events):
 
 
 def test_state_survives_a_checkpoint(tmp_path):
-    buffer, response = GroupAwareReplayBuffer(2), make_response([1, 2], [3, 4], [1, 0], [-0.25, -2])
+    buffer = GroupAwareReplayBuffer(2)
+    response = make_trajectory([1, 2], [3, 4], [1, 0], [-0.25, -2])
     for prompt, reward in (("whole", 0), ("half", 3), ("whole", 1)):
-        buffer.add_response(prompt, response, response.logprobs, reward, response.versions)
+        buffer.add_response(prompt, response, response.sequences[0].logprobs, reward, response.sequences[0].versions)
     state = buffer.state_dict()
     fill(buffer, "half", [9])
     Checkpoints(tmp_path).save(1, state)
@@ -165,14 +177,36 @@ def test_state_survives_a_checkpoint(tmp_path):
     fill(restored, "half", [5])
     whole, half = restored.sample_batch(2, timeout=0)
     assert (whole.rewards, half.rewards, restored.counts()["started"]) == ([0, 1], [3, 5], 2)
-    np.testing.assert_equal(vars(whole.responses[0]), vars(response))
+    np.testing.assert_equal(asdict(whole.responses[0]), asdict(response))
 
 
-def test_a_state_from_before_filters_loads_and_counts_them():
-    old, buffer = GroupAwareReplayBuffer(2), GroupAwareReplayBuffer(2)
-    group_id = old.start_group("prompt", 0)
-    state = old.state_dict()
-    del state["counts"]["dropped/filtered"]
-    buffer.load_state_dict(state)
+def test_a_state_of_a_later_format_is_refused():
+    buffer = GroupAwareReplayBuffer(2)
+    with pytest.raises(ValueError, match="needs a later grpo"):
+        buffer.load_state_dict(buffer.state_dict() | {"format_version": 99})
+
+
+def test_a_rejected_group_is_counted_once():
+    buffer = GroupAwareReplayBuffer(2)
+    group_id = buffer.start_group("prompt", 0)
     assert [buffer.reject(group_id), buffer.reject(group_id)] == [True, False]
     assert [buffer.counts()[fate] for fate in ("started", "dropped/filtered", "held")] == [1, 1, 0]
+
+
+def whole_group(group_id, rewards, version=0):
+    return Group(group_id, "p", version, tuple(make_trajectory([1], [2], reward=reward) for reward in rewards))
+
+
+def test_a_whole_group_comes_out_as_the_very_object_that_went_in_unless_it_is_dropped():
+    buffer = GroupBuffer(2, max_staleness=1)
+    stale, unscored, kept, rejected = (buffer.start_group("p", 2) for _ in range(4))
+    buffer.reject(rejected)
+    group = whole_group(kept, [0, 1], version=1)
+    for added in (whole_group(stale, [0, 1]), whole_group(unscored, [None, 1]), group, whole_group(rejected, [0, 1])):
+        buffer.add_group(added)
+    for message, mistake in {"already added": group, "1 of 2": whole_group(kept, [0])}.items():
+        with pytest.raises(ValueError, match=message):
+            buffer.add_group(mistake)
+    assert buffer.sample_ready(current_version=2) is group
+    fates = ("trained", "dropped/stale", "dropped/unscored", "dropped/filtered", "held")
+    assert [buffer.counts()[fate] for fate in fates] == [1, 1, 1, 1, 0]

@@ -57,6 +57,15 @@ def test_a_new_scenario_reaches_every_later_acquire(make_pool, made, seeds, expe
     assert [env.closes for env in made] == [1, 1, 0, 0]
 
 
+def test_a_pool_grows_by_one_environment_or_by_a_place_for_one(make_pool, made):
+    pool = make_pool(1, seed_generator=[0, 1, Toy.CANNOT_BE_MADE, 3])
+    pool.grow()
+    with pytest.raises(ZeroDivisionError):
+        pool.grow()
+    assert (pool.size, pool.available, len(made)) == (3, 3, 2)
+    assert [pool.acquire().seed for _ in range(3)] == [0, 1, 3]
+
+
 @pytest.mark.parametrize("size", [1, 4])
 def test_leases_take_every_seed_in_turn(make_pool, size):
     pool, seeds = make_pool(size), []

@@ -11,6 +11,7 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -76,7 +77,8 @@ def task_manager():
 
 
 def filled_buffer():
-    buffer, response = grpo.buffer.GroupAwareReplayBuffer(2), tiny.make_response([1, 2], [3, 4], [1, 0], [-0.25, -2])
+    buffer = grpo.buffer.GroupAwareReplayBuffer(2)
+    response = SimpleNamespace(**vars(tiny.make_sequence([1, 2], [3, 4], [1, 0], [-0.25, -2])))
     for prompt, reward in (("whole", 0), ("half", 3), ("whole", 1)):
         buffer.add_response(prompt, response, response.logprobs, reward, response.versions)
     return buffer

@@ -21,7 +21,7 @@ from grpo.runtime.event_loop import BackgroundLoop, on_calling_thread
 from grpo.runtime.run_folder import RunFolder
 from tests.rewards.scoring import score_group
 from tests.runs import low_ids, make_trainer, rollouts
-from tests.tiny import make_response
+from tests.tiny import make_trajectory
 
 DEFAULT = {"workers": None}
 VERIFY = """
@@ -40,7 +40,7 @@ def scores(*args, **settings):
 
 def score_groups(function, count, **settings):
     async def score_all(scorer):
-        groups = (scorer.score(Task(0, "", None, {}), [make_response([1], [2])], None) for _ in range(count))
+        groups = (scorer.score(Task(0, "", None, {}), [make_trajectory([1], [2])], None) for _ in range(count))
         return [group[0].reward for group in await asyncio.gather(*groups)]
 
     with closing(Scorer(resolve_rewards([function]), ScoringConfig(**settings))) as scorer, BackgroundLoop() as loop:

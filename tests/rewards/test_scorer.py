@@ -18,14 +18,14 @@ from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rewards.functions import resolve_rewards
 from grpo.rewards.runners import ProcessRunner
 from grpo.rewards.scorer import Scorer
-from tests.tiny import make_response
+from tests.tiny import make_trajectory
 
 CHAT = [{"role": "user", "content": "hi"}]
 
 
 def score(rewards, weights=None, prompt="hi", groups=("007",), **settings):
     """Scores three responses for each answer in `groups`. Returns them, and the scorer's metrics."""
-    responses = [replace(make_response([1], [index, 9]), text=text) for index, text in enumerate("abc")]
+    responses = [replace(make_trajectory([1], [index, 9]), text=text) for index, text in enumerate("abc")]
     tasks = [Task(0, prompt, np.array([1], np.int32), {"answer": answer}) for answer in groups]
 
     async def score_all(scorer):

@@ -19,7 +19,7 @@ from tests.evaluation.commands import results, write_rows
 from tests.promises.store import STORED
 from tests.rewards.scoring import score_group
 from tests.runs import make_trainer, read_lines, rollouts, train
-from tests.tiny import make_response
+from tests.tiny import make_trajectory
 
 MESSAGES = [{"role": "user", "content": "Why?"}]
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -86,7 +86,7 @@ def test_a_reward_model_or_judge_gets_the_conversation():
     task = Task(0, [SYSTEM, *MESSAGES], None, {}, string_prompt="Why?")
     scorer = Scorer([Reward("service", Echo()), Reward("function", echo)], ScoringConfig())
     with BackgroundLoop() as loop:
-        (response,) = loop.run(scorer.score(task, [make_response([1], [2])], None))
+        (response,) = loop.run(scorer.score(task, [make_trajectory([1], [2])], None))
     assert response.extras == {"service": [[SYSTEM, *MESSAGES], answer({"completion": ""})], "got": ["Why?", ""]}
 
 
@@ -107,7 +107,7 @@ def test_a_worker_tells_it_too(tmp_path):
     (tmp_path / "old.py").write_text("def old(completions): return [len(one[0]['content']) for one in completions]")
     scorer = Scorer(resolve_rewards([RewardConfig(function=f"{tmp_path}/old.py:old")]), ScoringConfig(workers=1))
     with BackgroundLoop() as loop, pytest.raises(UserError, match=r"set data\.chat to true"):
-        loop.run(scorer.score(Task(0, "Why?", None, {}), [make_response([1], [2])], None))
+        loop.run(scorer.score(Task(0, "Why?", None, {}), [make_trajectory([1], [2])], None))
     scorer.close()
 
 

@@ -8,16 +8,16 @@ from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
-from grpo.trainer.algorithm import Algorithm
 
 from grpo import GRPOConfig
+from grpo.algorithms.filters import choose_filter
 from grpo.curriculum.sources import ShuffledTasks
 from grpo.records import Task
-from grpo.rewards.functions import Reward
 from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.scheduler import make_scheduler
 from grpo.runtime.errors import RunError
 from tests.runs import assert_same_run, low_ids, metrics, read_lines, rollouts, train
-from tests.tiny import make_response
+from tests.tiny import make_sequence, make_trajectory
 from tests.trainer.test_algorithm import from_the_manual
 
 
@@ -35,7 +35,7 @@ def schedule(steps, staleness=0, timing=0, **rollout):
         for _ in range(delays.randrange(30)):
             await asyncio.sleep(0)
         accuracies = [0.0, float(task.prompt_id % 3 == 0)]
-        response = replace(make_response([1], [2]), versions=began)
+        response = make_trajectory([1], [2], sequences=(replace(make_sequence([1], [2]), versions=began),))
         return [
             replace(response, reward=one + index / 10, scores={"accuracy": one}) for index, one in enumerate(accuracies)
         ]
@@ -57,8 +57,8 @@ def schedule(steps, staleness=0, timing=0, **rollout):
 
     settings = {"group_size": 2, "prompts_per_step": 3, "group_filter": "not_flat", "group_filter_reward": "accuracy"}
     source = Listening([Task(number, "", np.ones(1, np.int32), {}) for number in range(999)], 0, shuffle=False)
-    algorithm = Algorithm(GRPOConfig(rollout=settings | rollout), [Reward("accuracy", id)])
-    scheduler = algorithm.scheduler(source, Sampling(1), staleness)
+    config = GRPOConfig(rollout=settings | rollout).rollout
+    scheduler = make_scheduler(source, config, Sampling(1), 0, staleness, choose_filter(config, ["accuracy"]))
     return asyncio.run(all_steps())
 
 

@@ -1,1 +1,4 @@
-"""Responses of several turns, which an environment or tools answer."""
+"""Agents, which talk to an engine to make trajectories: in a single turn, with an environment, or with tools.
+
+To add one, implement `interface.Agent` in a file of its own, and choose it in `plan.Episodes.agent_factory`.
+"""

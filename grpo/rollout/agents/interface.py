@@ -1,8 +1,8 @@
 """What a rollout worker needs from an agent: given a task and an engine, one trajectory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from grpo.records import Task, Trajectory
 from grpo.rollout.engines.interface import NOTHING, Engine, Generation, Request, Sampling
@@ -51,6 +51,20 @@ class Agent(Protocol):
 
     def close(self) -> None:
         """Ends whatever it has started."""
+
+
+@dataclass(frozen=True)
+class AgentContext:
+    """What an agent is told, when it is made, of the policy and of the place where it runs."""
+
+    tokenizer: Any
+    stop_ids: Collection[int]
+    engine_is_local: bool  # that engine batches only the requests that arrive together
+    processes: int | None  # `scoring.workers`: how many processes may run the user's functions
+    has_calling_thread: bool = True  # whether `on_calling_thread` reaches the thread of `train()`; not on Ray
+
+
+AgentFactory = Callable[[AgentContext], Agent]  # it must pickle, to reach a Ray worker
 
 
 async def generate_to_end(

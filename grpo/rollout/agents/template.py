@@ -1,7 +1,7 @@
 """What a model's chat template puts between its turns, and how it writes a tool call. Both are read off a sample."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -9,12 +9,10 @@ from typing import Any
 from grpo.data.tags import completion_prefix, first_tag
 from grpo.models.quoting import Quoter
 from grpo.models.special_tokens import ResponseDecoder, special_tokens
-from grpo.records import Ids
+from grpo.records import Ids, Message
 from grpo.rewards.text import as_text
-from grpo.rollout.agents.calls import READERS, Schemas, ToolCall
+from grpo.rollout.agents.tool_calls import READERS, Schemas, ToolCall
 from grpo.runtime.errors import UserError, brief
-
-Message = dict[str, Any]
 
 _MARK = "grpo7mark"  # a word that no template changes
 _TAIL_TOKENS = 64  # more than a tag takes
@@ -22,6 +20,8 @@ _QUESTION = {"role": "user", "content": "Go on."}
 
 
 class Template:
+    """A tokenizer's chat template, as an episode needs it: in pieces, so that earlier ids are never tokenized again."""
+
     def __init__(
         self, tokenizer: Any, stop_ids: Collection[int], tools: Schemas = (), variables: Mapping[str, Any] | None = None
     ) -> None:
@@ -31,14 +31,16 @@ class Template:
                 "Episodes of several turns need a model whose tokenizer has a chat template. "
                 "Give it one in data.chat_template."
             )
-        self._tokenizer, self._stop_ids, self._tools = tokenizer, stop_ids, list(tools)
+        self._tokenizer = tokenizer
+        self._stop_ids = stop_ids
+        self._tools = list(tools)
         self._variables = dict(variables or {})
         self._stop = _any_of(tokenizer.decode([one]) for one in stop_ids)
         specials = special_tokens(tokenizer)
         self._special = _any_of(specials.values())
         self._quoter = Quoter(tokenizer)  # or a web page in a reply could end its own turn
         self._decoder = ResponseDecoder(tokenizer)
-        self._opener = ""
+        self._call_tag = ""  # what stands before each call, such as <tool_call>
         try:
             self.between_turns([{"role": "user", "content": "So."}], -1)
             if tools:
@@ -49,14 +51,14 @@ class Template:
             raise UserError(
                 f"The model's chat template refuses {'tools' if tools else 'a second turn'}. {brief(error)}"
             ) from None
-        in_opener = [number for number, token in specials.items() if token in self._opener]
-        self._decoder_of_calls = ResponseDecoder(tokenizer, kept=in_opener)
+        in_call_tag = [number for number, token in specials.items() if token in self._call_tag]
+        self._decoder_of_calls = ResponseDecoder(tokenizer, kept=in_call_tag)
 
     @cached_property
     def takes_several_calls(self) -> bool:
-        """In one turn. Llama's template raises."""
+        """Whether one turn may hold several calls. Llama's template raises if it does."""
         with suppress(Exception):
-            return bool(self._render([_QUESTION, calling("", [ToolCall("tool", {})] * 2)]))
+            return bool(self._render([_QUESTION, assistant_message("", [ToolCall("tool", {})] * 2)]))
         return False
 
     def opening(self, prompt: Sequence[Message], observation: str) -> tuple[list[Message], list[int]]:
@@ -71,19 +73,24 @@ class Template:
         """The ids from the end of the policy's turn, whose last token is `last_id`, to the start of its next."""
         marked = [self._quoted(reply) for reply in replies]
         if replies[0]["role"] == "tool":
-            turn = calling("", [ToolCall(reply["name"], {"text": _MARK}) for reply in marked])
+            turn = assistant_message("", [ToolCall(reply["name"], {"text": _MARK}) for reply in marked])
         else:
             turn = {"role": "assistant", "content": _MARK}
         _, found, after = self._render([_QUESTION, turn, *marked]).rpartition(_MARK)
         if not found:
             raise UserError("The model's chat template leaves out an assistant's turn that is given as a string.")
         if replies[0]["role"] == "tool":  # the policy has written the rest of its call
-            after = after[end.start() :] if (end := self._stop.search(after) or self._special.search(after)) else after
+            end_of_turn = self._stop.search(after) or self._special.search(after)
+            if end_of_turn:
+                after = after[end_of_turn.start() :]
         ids = self._quoter.encode(after)
         # A turn that ended itself is not ended again. Some templates close one with two tokens.
-        return ids[ids.index(last_id) + 1 :] if last_id in ids[:2] and last_id in self._stop_ids else ids
+        if last_id in self._stop_ids and last_id in ids[:2]:
+            return ids[ids.index(last_id) + 1 :]
+        return ids
 
     def words(self, ids: Sequence[int]) -> str:
+        """The text of a turn, without its special tokens."""
         return self._decoder.decode(ids)
 
     def completion_prefix(self, context: Ids) -> str:
@@ -94,10 +101,14 @@ class Template:
         """The words of a turn, and its calls. Raises ValueError if it begins a call that cannot be read."""
         text = self._decoder_of_calls.decode(ids[:-1] if self._ends_turn(ids) else ids)
         thought, end_of_thought, text = text.rpartition("</think>")
-        if not self._opener:  # Llama's call is a turn that is all JSON
-            words, calls = ("", [text]) if re.match(r'\s*[\[{]\s*\{?\s*"name"', text) else (text, [])
+        if self._call_tag:
+            words, *calls = text.split(self._call_tag)
+        elif re.match(r'\s*[\[{]\s*\{?\s*"name"', text):  # Llama's call is a turn that is all JSON
+            words = ""
+            calls = [text]
         else:
-            words, *calls = text.split(self._opener)
+            words = text
+            calls = []
         words = (thought + end_of_thought + words).strip()
         return words, [call for piece in calls for call in self._read(piece, self._tools)]
 
@@ -106,20 +117,20 @@ class Template:
         return bool(ids) and ids[-1] in self._stop_ids and not first_tag(self._decoder.decode(ids[-1:]))
 
     def _learn_calls(self, name: str) -> None:
+        """Renders a call of the tool `name`, and finds the reader that gets it back and the tag before it."""
         call = ToolCall(name, {"text": _MARK})
-        reply = {"role": "tool", "name": name, "tool_call_id": "call00000", "content": "grpo7reply"}
-        prompt, whole = self._render([_QUESTION]), self._render([_QUESTION, calling("", [call]), reply])
+        reply = {"role": "tool", "name": name, "tool_call_id": call_id(0), "content": "grpo7reply"}
+        prompt = self._render([_QUESTION])
+        whole = self._render([_QUESTION, assistant_message("", [call]), reply])
         if name not in prompt or _MARK not in whole or reply["content"] not in whole:
             raise UserError("This model's chat template has no place for tools. Use one that was tuned to call them.")
         named = whole.rindex(name, 0, whole.rindex(_MARK))
-        for beginning, self._read in READERS.items():
+        for beginning, read in READERS.items():
             start = whole.rfind(beginning, 0, named)
             with suppress(ValueError):
-                if start >= 0 and self._read(whole[start:], self._tools) == [call]:
-                    # What stands before a call, and not before every turn.
-                    header, lead = (text.rpartition(_QUESTION["content"])[2] for text in (prompt, whole[:start]))
-                    own = lead.removeprefix(header).rpartition("</think>")[2].rstrip().removesuffix("[")
-                    self._opener = "".join(own.split()[-1:])
+                if start >= 0 and read(whole[start:], self._tools) == [call]:
+                    self._read = read
+                    self._call_tag = _call_tag(prompt, before_call=whole[:start])
                     return
         raise UserError("This model's chat template writes a tool call in a form that is not read: see the manual.")
 
@@ -133,11 +144,30 @@ class Template:
         return {key: self._quoter.quote(text.replace(_MARK, _MARK.upper())) for key, text in texts.items()}
 
 
-def calling(words: str, calls: Sequence[ToolCall]) -> Message:
-    """The assistant's turn, as templates and reward functions take it. Mistral's wants ids of nine characters."""
-    made = [{"id": f"call{n:05d}", "type": "function", "function": call._asdict()} for n, call in enumerate(calls)]
-    return {"role": "assistant", "content": words} | ({"tool_calls": made} if calls else {})
+def assistant_message(words: str, calls: Sequence[ToolCall]) -> Message:
+    """The policy's turn, as templates and reward functions take it."""
+    message: Message = {"role": "assistant", "content": words}
+    if calls:
+        message["tool_calls"] = [
+            {"id": call_id(number), "type": "function", "function": call._asdict()} for number, call in enumerate(calls)
+        ]
+    return message
 
 
-def _any_of(texts: Any) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)")
+def call_id(number: int) -> str:
+    """The id of a turn's nth call. Mistral's template wants nine characters."""
+    return f"call{number:05d}"
+
+
+def _call_tag(prompt: str, before_call: str) -> str:
+    """The last word that stands before a call and not before every turn, if there is one."""
+    turn_header = prompt.rpartition(_QUESTION["content"])[2]
+    lead = before_call.rpartition(_QUESTION["content"])[2].removeprefix(turn_header)
+    words = lead.rpartition("</think>")[2].rstrip().removesuffix("[").split()
+    return words[-1] if words else ""
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that matches the longest of these texts. With none, it never matches."""
+    longest_first = sorted((text for text in texts if text), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

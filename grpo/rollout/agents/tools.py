@@ -1,95 +1,86 @@
-"""Calls the policy's tools: on the thread that waits for the rollouts, in worker processes, or on an event loop."""
+"""The agent whose policy may call tools."""
 
-import asyncio
-import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
-from itertools import cycle
+from typing import Any
 
-import cloudpickle
+from grpo.envs.config import EpisodesConfig
+from grpo.records import Message, Trajectory
+from grpo.rewards.text import reply_text
+from grpo.rollout.agents.interface import AgentContext, Attempt
+from grpo.rollout.agents.multi_turn import Episode, MultiTurnAgent, Session, Step
+from grpo.rollout.agents.template import Template, assistant_message, call_id
+from grpo.rollout.agents.tool_calls import Schemas, ToolCall
+from grpo.rollout.agents.tool_process import Tool, ToolResult
+from grpo.rollout.agents.tool_runner import DEFAULT_PROCESSES, ToolRunner
+from grpo.rollout.agents.transcript import Transcript
 
-from grpo.rollout.agents.calls import ToolCall
-from grpo.rollout.agents.tool_worker import Result, Tool, ToolWorker, awaited, called
-from grpo.runtime.console import warn
-from grpo.runtime.errors import brief
-from grpo.runtime.event_loop import on_calling_thread, on_users_loop
-from grpo.runtime.user_code import reported_if_longer
-
-_WORKERS = 8
-_TOO_LONG = Result("Error: the tool took too long.", is_failure=True)
+MAX_CALLS_IN_A_TURN = 32
 
 
-class ToolRunner:
-    """An `async` tool runs on an event loop. For the others, `workers` is as `scoring.workers` is for rewards.
+class ToolAgent(MultiTurnAgent):
+    """Replies to each turn with the results of its tool calls. A turn with no call is the last.
 
-    None: a tool named in a config runs in a worker, and one given from Python on the calling thread, as in TRL.
+    Whatever goes wrong with a call is told to the policy, so an episode never fails.
     """
 
-    def __init__(self, tools: Mapping[str, Tool], workers: int | None, timeout: float) -> None:
+    def __init__(
+        self,
+        context: AgentContext,
+        config: EpisodesConfig,
+        tools: Mapping[str, Tool],
+        schemas: Schemas,
+        template_variables: Mapping[str, Any],
+        results_as_text: bool = False,
+    ) -> None:
+        """With `results_as_text`, rewards get what the policy read of a result, and not the tool's own object."""
+        super().__init__(context, config, Template(context.tokenizer, context.stop_ids, schemas, template_variables))
         self._tools = tools
-        self._timeout = timeout
-        self._reported: set[str] = set()
-        self._in_workers: dict[str, bytes] = {}
-        for name, tool in tools.items():
-            wants_worker = bool(tool.source if workers is None else workers)
-            if wants_worker and not inspect.iscoroutinefunction(tool.function):
-                try:
-                    self._in_workers[name] = cloudpickle.dumps(tool.portable())
-                except Exception as error:
-                    warn(f"The tool {name} runs in this process, where a timeout cannot stop it. {brief(error)}")
-        self._workers = [ToolWorker(self._in_workers) for _ in range(workers or _WORKERS)]
-        self._next_worker = cycle(self._workers)
+        self._results_as_text = results_as_text
+        processes = context.processes
+        if not context.has_calling_thread:  # a tool may use signals, which work only on a main thread
+            processes = processes or DEFAULT_PROCESSES
+        self._runner = ToolRunner(tools, processes, config.timeout)
 
-    def for_episode(self) -> Callable[[ToolCall], Awaitable[Result]]:
-        """An episode keeps to one worker, so that a call finds what the one before it left."""
-        return partial(self._call, next(self._next_worker))
+    @asynccontextmanager
+    async def session(self, attempt: Attempt) -> AsyncIterator[Session]:
+        yield Session(first_observation="", step=partial(self._step, self._runner.for_episode()))
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.close()
+        self._runner.close()
 
-    async def _call(self, worker: ToolWorker, call: ToolCall) -> Result:
-        if call.name not in self._tools:
-            return Result(f"Error: there is no such tool. There are: {', '.join(self._tools)}.", is_failure=True)
-        signature = inspect.signature(self._tools[call.name].function, follow_wrapped=False)
+    async def _step(self, call_tool: Callable[[ToolCall], Awaitable[ToolResult]], ids: Sequence[int]) -> Step:
         try:
-            signature.bind_partial(**call.arguments)  # names a misspelt argument, and not the one that it stood for
-            signature.bind(**call.arguments)
-        except TypeError as error:  # the policy's mistake, which must not be printed in place of the tool's own
-            return Result(f"Error: {brief(error)}", is_failure=True)
-        try:
-            if call.name in self._in_workers:
-                result = await worker.call(call, self._timeout)
-            else:
-                result = await self._call_here(call)
-        except TimeoutError:
-            self._warn_once(
-                f"The tool {call.name} took more than episodes.timeout = {self._timeout:g} s, and was stopped."
-            )
-            return _TOO_LONG
-        if result.cause:
-            self._warn_once(f"The tool {call.name} failed. The policy is told, and failures are counted.", result.cause)
-        return result
+            words, calls = self._template.read_calls(ids)
+            self._check_count(calls)
+        except ValueError as error:
+            turn = assistant_message(self._template.words(ids), calls=[])
+            return Step(turn, [_tool_message(0, "unknown", f"Error: {error}.")], call_failures=[True])
+        replies = []
+        failures = []
+        for number, call in enumerate(calls):
+            result = await call_tool(call)
+            content = reply_text(result.value) if self._results_as_text else result.value
+            replies.append(_tool_message(number, call.name, content))
+            failures.append(result.is_failure)
+        return Step(assistant_message(words, calls), replies, call_failures=failures)
 
-    async def _call_here(self, call: ToolCall) -> Result:
-        function = self._tools[call.name].function
-        if inspect.iscoroutinefunction(function):
-            result = called(function, call.arguments)
-        else:
-            result = await on_calling_thread(partial(self._call_timed, call))
-        if inspect.isawaitable(result.value):
-            return await asyncio.wait_for(on_users_loop(awaited(result.value)), self._timeout)
-        return result
+    def _check_count(self, calls: Sequence[ToolCall]) -> None:
+        if len(calls) > 1 and not self._template.takes_several_calls:
+            raise ValueError("a turn may make 1 call")
+        if len(calls) > MAX_CALLS_IN_A_TURN:
+            raise ValueError(f"a turn may make {MAX_CALLS_IN_A_TURN} calls")
 
-    def _call_timed(self, call: ToolCall) -> Result:
-        overrun = (
-            f"The tool {call.name} has run for longer than episodes.timeout = {self._timeout:g} s. "
-            "It runs in this process, so the run waits for it. To enforce the limit, set scoring.workers."
-        )
-        with reported_if_longer(self._timeout, partial(self._warn_once, overrun)):
-            return called(self._tools[call.name].function, call.arguments)
+    def _trajectory(self, episode: Episode) -> Trajectory:
+        return replace(super()._trajectory(episode), messages=Transcript(episode.messages, self._tools.values()))
 
-    def _warn_once(self, message: str, cause: str = "") -> None:
-        if message not in self._reported:
-            self._reported.add(message)
-            warn(f"{message} The cause: {cause}" if cause else message)
+    def _metrics(self, episode: Episode) -> list[tuple[str, float]]:
+        """Adds two whose means are TRL's: calls for each episode, and the share of calls that failed."""
+        failures = [("tools/failure_frequency", float(failed)) for failed in episode.call_failures]
+        return [*super()._metrics(episode), ("tools/call_frequency", len(failures)), *failures]
+
+
+def _tool_message(number: int, name: str, content: Any) -> Message:
+    return {"role": "tool", "name": name, "tool_call_id": call_id(number), "content": content}

@@ -9,11 +9,14 @@ from typing import Any
 import cloudpickle
 
 from grpo.rewards.text import as_logged
-from grpo.rollout.agents.tool_worker import Tool
+from grpo.rollout.agents.tool_process import Tool, import_tool
 
 
 class Transcript(list[dict[str, Any]]):
-    """Copied or unpickled, it is a plain list. Plain pickle would miss a class from a script, or from a tool's file."""
+    """A list of messages that pickles results whose classes are a script's, or a tool file's, as a list would not.
+
+    Copied or unpickled, it is a plain list.
+    """
 
     def __init__(self, messages: Iterable[dict[str, Any]], tools: Collection[Tool]) -> None:
         super().__init__(messages)
@@ -23,26 +26,26 @@ class Transcript(list[dict[str, Any]]):
         return deepcopy(list(self), memo)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        tools_by_module = {tool.function.__module__: tool.portable() for tool in self._tools if tool.source}
+        sources_by_module = {tool.function.__module__: (tool.source, tool.code) for tool in self._tools if tool.source}
         try:
             pickled = cloudpickle.dumps(list(self))
         except Exception:  # a result holds a lock or a connection
             pickled = pickle.dumps(as_logged(list(self)))
-        return _load, (pickled, tools_by_module)
+        return _load, (pickled, sources_by_module)
 
 
 class _Unpickler(pickle.Unpickler):
     """Imports a tool's file only if a result is of one of its classes, since importing may open a database."""
 
-    tools_by_module: Mapping[str, Tool]
+    sources_by_module: Mapping[str, tuple[str, bytes | None]]
 
     def find_class(self, module: str, name: str) -> Any:
-        if module in self.tools_by_module:
-            self.tools_by_module[module].imported()
+        if module in self.sources_by_module:
+            import_tool(*self.sources_by_module[module])
         return super().find_class(module, name)
 
 
-def _load(pickled: bytes, tools_by_module: Mapping[str, Tool]) -> list[dict[str, Any]]:
+def _load(pickled: bytes, sources_by_module: Mapping[str, tuple[str, bytes | None]]) -> list[dict[str, Any]]:
     unpickler = _Unpickler(io.BytesIO(pickled))
-    unpickler.tools_by_module = tools_by_module
+    unpickler.sources_by_module = sources_by_module
     return unpickler.load()

@@ -1,1 +1,1 @@
-"""Rollout workers on Ray, each with an engine and the rewards."""
+"""Rollout workers on Ray. Each actor hosts a `RolloutWorker`, with an engine, an agent and the rewards of its own."""

@@ -1,10 +1,11 @@
-"""The program of a rollout worker. It shares nothing with the trainer but what it is sent."""
+"""The Ray actor that hosts a rollout worker. It shares nothing with the trainer but what it is sent."""
 
 import asyncio
 import os
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -15,18 +16,19 @@ import cloudpickle
 
 from grpo.buffer import DetachedReplayBuffer
 from grpo.models.hardware import visible_gpus
-from grpo.models.special_tokens import ResponseDecoder
 from grpo.records import Task
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.scorer import Scorer
+from grpo.rollout.agents.interface import Agent, AgentContext
 from grpo.rollout.engines.delivery import new_version_folder
 from grpo.rollout.engines.interface import Generation, Sampling
 from grpo.rollout.engines.replica import Facts
 from grpo.rollout.engines.vllm.opening import managed_host
 from grpo.rollout.engines.vllm.plan import VllmPlan, find_program
 from grpo.rollout.engines.vllm.server import Server
+from grpo.rollout.remote.gate import GatedEngine
 from grpo.rollout.remote.local import LocalCopy
-from grpo.rollout.worker import as_response, continuation
+from grpo.rollout.worker import RolloutWorker
 from grpo.runtime.errors import UserError
 
 Listing = dict[str, tuple[int, int]]
@@ -34,88 +36,106 @@ Listing = dict[str, tuple[int, int]]
 
 @dataclass(frozen=True)
 class Setup:
-    tokenizer: Any
+    """What an actor makes its worker from. The user's code is pickled, to be imported on a thread of our choosing."""
+
+    agent_factory: bytes
+    agent_context: AgentContext
     rewards: list[bytes]
     scoring: ScoringConfig
     buffer: DetachedReplayBuffer
 
 
+@dataclass(frozen=True)
+class GroupJob:
+    """The arguments of one `RolloutWorker.run`, and the number under which its result is handed in."""
+
+    ticket: int
+    task: Task
+    sampling: Sampling
+    seeds: Sequence[int]
+    trainer_state: Any
+    drafts: list[Generation]
+    split: str
+
+
 def list_files(folder: Path) -> Listing:
-    """Sizes and times, by which two machines tell that they see the same folder."""
+    """A folder's files with their sizes and times, by which two machines tell that they see the same folder."""
     files = (path for path in sorted(folder.glob("*")) if path.is_file())
     return {path.name: (path.stat().st_size, path.stat().st_mtime_ns) for path in files}
 
 
 class RolloutActor:
+    """Runs groups on its `RolloutWorker`, and lets the trainer reach its sampler and its disk to deliver weights.
+
+    The trainer calls `prepare`, then `start_local` or `start_server`. Around each delivery it calls `drain` and `open`.
+    """
+
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._scratch = setup, Path(tempfile.mkdtemp(prefix="grpo-worker-"))
-        # The pipe closes however this process ends.
+        self._setup = setup
+        self._scratch = Path(tempfile.mkdtemp(prefix="grpo-worker-"))
+        # This removes the folder when its pipe closes, which happens however this process ends.
         sweep = ["/bin/sh", "-c", 'read _; rm -rf "$0"', str(self._scratch)]
         self._sweeper = subprocess.Popen(sweep, stdin=subprocess.PIPE, start_new_session=True)
-        self._decoder = ResponseDecoder(setup.tokenizer)
-        self._sampler: Any = None
+        self._user_thread = ThreadPoolExecutor(1, "grpo-user")
         self._scorer: Scorer | None = None
-        self._reward_thread = ThreadPoolExecutor(1, "grpo-reward")
-        self._written: dict[int, list[Generation]] = {}
+        self._agent: Agent | None = None
+        self._sampler: Any = None
+        self._running: dict[asyncio.Task[None], GroupJob] = {}
 
     async def prepare(self) -> tuple[str, int]:
-        """Returns where it runs."""
+        """Imports the user's code, and makes the scorer and the agent. Returns this process's address and id."""
         import ray
 
-        self._scorer = await self._on_reward_thread(self._make_scorer)
+        self._scorer = await self._on_user_thread(self._make_scorer)
+        self._agent = await self._on_user_thread(self._make_agent)
         return ray.util.get_node_ip_address(), os.getpid()
 
-    def _make_scorer(self) -> Scorer:
-        rewards = [cloudpickle.loads(reward).imported() for reward in self._setup.rewards]
-        return Scorer(rewards, self._setup.scoring, self._on_reward_thread)
-
-    async def _on_reward_thread(self, call: Callable[[], Any]) -> Any:
-        """The thread that imported the rewards, to which a connection that their file opened may be bound."""
-        return await asyncio.wrap_future(self._reward_thread.submit(call))
-
     async def start_local(self, policy: bytes, frozen: str, memory: int | None, threads: int, gpus: int) -> Facts:
-        self._sampler = LocalCopy(cloudpickle.loads(policy), self._setup.tokenizer, memory, threads, gpus)
+        tokenizer = self._setup.agent_context.tokenizer
+        self._make_worker(LocalCopy(cloudpickle.loads(policy), tokenizer, memory, threads, gpus))
         return await self._sampler.start(frozen)
 
     async def start_server(self, plan: VllmPlan, exported: str, gpus: int) -> Facts:
-        if not (program := find_program(plan.config.executable)):
+        program = find_program(plan.config.executable)
+        if not program:
             raise UserError(f"A Ray worker has no program {plan.config.executable!r}. Set rollout.vllm.executable.")
         plan = replace(plan, executable=program, gpus=[visible_gpus()[:gpus]])
         host = managed_host(plan, 0, Path(exported), self._scratch)
-        self._sampler = Server(host, plan, self._setup.tokenizer.decode)
+        self._make_worker(Server(host, plan, self._setup.agent_context.tokenizer.decode))
         return await self._sampler.start()
 
+    async def run(self, job: GroupJob) -> dict[str, float]:
+        """Runs a group, across any number of deliveries, and hands it in to the buffer. Returns the engine's counts."""
+        running = asyncio.create_task(self._run(job))
+        self._running[running] = job
+        await asyncio.wait([running])
+        del self._running[running]
+        if not running.cancelled():  # by `end`
+            running.result()
+        return self._engine.take_metrics()
+
+    async def drain(self) -> tuple[dict[int, list[Generation]], dict[str, float]]:
+        """Stops generating until `open`. Returns each running group's drafts by its ticket, and the engine's counts."""
+        await self._engine.interrupt()
+        return {job.ticket: job.drafts for job in self._running.values()}, self._engine.take_metrics()
+
+    async def open(self, version: int) -> None:
+        await self._engine.update(version)
+
+    async def progress(self) -> object:
+        """Something that keeps changing unless the sampler is stuck. Groups may all be waiting for the user's code."""
+        progress = await self._sampler.progress()  # which raises if its server has died
+        return progress if self._engine.requests_in_sampler else time.monotonic()
+
     async def sampler(self, method: str, /, *arguments: Any, **options: Any) -> Any:
+        """Calls a method of the sampler itself, past the gate."""
         return await getattr(self._sampler, method)(*arguments, **options)
-
-    async def write(
-        self, ticket: int, task: Task, sampling: Sampling, seeds: Sequence[int], drafts: list[Generation]
-    ) -> tuple[list[Generation] | None, dict[str, float]]:
-        """Returns the drafts if it was interrupted, and otherwise keeps them for `score`; and the engine's counts."""
-
-        async def extended(seed: int, draft: Generation) -> Generation:
-            if draft.finish_reason != "abort":
-                return draft
-            return draft.followed_by(await self._sampler.generate(continuation(task, sampling, seed, draft, ticket)))
-
-        drafts = await asyncio.gather(*map(extended, seeds, drafts))
-        counts = self._sampler.take_metrics() if isinstance(self._sampler, LocalCopy) else {}
-        if any(draft.finish_reason == "abort" for draft in drafts):
-            return drafts, counts
-        self._written[ticket] = drafts
-        return None, counts
-
-    async def score(self, ticket: int, task: Task, trainer_state: Any, split: str) -> None:
-        """Hands the group in to the buffer."""
-        assert self._scorer
-        responses = [as_response(task, draft, self._decoder) for draft in self._written.pop(ticket)]
-        scored = await self._scorer.score(task, responses, trainer_state, split)
-        await asyncio.to_thread(self._setup.buffer.append, [(ticket, scored, self._scorer.tally.pop(split))])
 
     async def sees(self, folder: str, listing: Listing) -> bool:
         return list_files(Path(folder)) == listing
 
     async def new_folder(self, label: str | None) -> str:
+        """An empty folder for files that the trainer will send: for the weights of the version `label`, if given."""
         if label:
             shutil.rmtree(self._scratch / label, ignore_errors=True)
             return str(new_version_folder(self._scratch, label, keep=1))  # a server may read its adapter again
@@ -126,6 +146,36 @@ class RolloutActor:
             await asyncio.to_thread(file.write, piece)
 
     async def end(self) -> str:
+        """Stops the groups and closes everything. Returns what its sampler has to tell, such as the end of a log."""
+        for running in self._running:
+            running.cancel()
+        post_mortem = await self._sampler.end() if self._sampler else ""
+        await asyncio.gather(*self._running, return_exceptions=True)  # they give back their environments
         if self._scorer:
             self._scorer.close()
-        return await self._sampler.end() if self._sampler else ""
+        if self._agent:
+            await asyncio.to_thread(self._agent.close)
+        return post_mortem
+
+    def _make_scorer(self) -> Scorer:
+        rewards = [cloudpickle.loads(reward).imported() for reward in self._setup.rewards]
+        return Scorer(rewards, self._setup.scoring, self._on_user_thread)
+
+    def _make_agent(self) -> Agent:
+        factory = cloudpickle.loads(self._setup.agent_factory)
+        return factory(self._setup.agent_context)
+
+    def _make_worker(self, sampler: LocalCopy | Server) -> None:
+        assert self._agent
+        self._sampler = sampler
+        self._engine = GatedEngine(sampler)
+        self._worker = RolloutWorker(self._engine, self._agent, self._scorer)
+
+    async def _on_user_thread(self, call: Callable[[], Any]) -> Any:
+        """Calls on the thread that imported the user's files, to which a connection that one opened may be bound."""
+        return await asyncio.wrap_future(self._user_thread.submit(call))
+
+    async def _run(self, job: GroupJob) -> None:
+        worker = self._worker
+        trajectories = await worker.run(job.task, job.sampling, job.seeds, job.trainer_state, job.drafts, job.split)
+        await asyncio.to_thread(self._setup.buffer.append, [(job.ticket, trajectories, worker.tally.pop(job.split))])

@@ -1,6 +1,7 @@
 """The trainer's end of one life of a Ray worker."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import ray
 from grpo.rollout.config import RayConfig
 from grpo.rollout.engines.interface import Generation, Request
 from grpo.rollout.engines.replica import Facts, Lost, Replica
-from grpo.rollout.remote.actor import RolloutActor, Setup, list_files
+from grpo.rollout.remote.actor import GroupJob, RolloutActor, Setup, list_files
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError, UserError, brief
 
@@ -26,7 +27,10 @@ _VARIABLES = {
 
 
 class RemoteWorker(Replica):
-    """`get` and `post` reach its vLLM server, so the deliveries treat it as they do one of the trainer's own."""
+    """Starts a `RolloutActor`, gives it groups, and stands for its sampler in a `Fleet`.
+
+    `get` and `post` reach its vLLM server, so the deliveries treat it as they do one of the trainer's own.
+    """
 
     def __init__(
         self,
@@ -38,9 +42,13 @@ class RemoteWorker(Replica):
         start_engine: Callable[["RemoteWorker"], Awaitable[Facts]],
     ) -> None:
         super().__init__(config)
-        self.name, self.url = f"Ray worker {number}", ""
+        self.name = f"Ray worker {number}"
+        self.url = ""  # known once its process runs
         self._log = logs / f"worker-{number}.log"
-        self._start_engine, self._may_share_folders = start_engine, config.delivery == "auto"
+        self._start_engine = start_engine
+        self._may_share_folders = config.delivery == "auto"
+        self._jobs: dict[int, GroupJob] = {}  # by ticket
+        self._counts = Counter[str]()  # the engine's, not yet passed on
         self._needs = {"num_cpus": config.cpus, "num_gpus": gpus, "resources": config.resources}
         actor_class: Any = ray.remote(RolloutActor)
         options = {**self._needs, "max_concurrency": 100_000, "runtime_env": {"env_vars": _VARIABLES}}
@@ -48,11 +56,13 @@ class RemoteWorker(Replica):
 
     async def start(self) -> Facts:
         reports = asyncio.create_task(self._report_waiting())
+        limit = self.config.start_timeout
         try:
-            async with asyncio.timeout(limit := self.config.start_timeout):
+            async with asyncio.timeout(limit):
                 address, process = await self.ask("prepare", is_timed=False)
                 reports.cancel()
-                self.name, self.url = f"{self.name} (process {process} on {address})", f"http://{address}"
+                self.name = f"{self.name} (process {process} on {address})"
+                self.url = f"http://{address}"
                 facts = await self._start_engine(self)
         except TimeoutError:
             raise self.lose(f"it was not ready in {limit:g} s (rollout.ray.start_timeout)") from None
@@ -61,9 +71,11 @@ class RemoteWorker(Replica):
         return facts._replace(library_versions={**facts.library_versions, "ray": ray.__version__})
 
     async def ask(self, method: str, /, *arguments: Any, is_timed: bool = True, **options: Any) -> Any:
+        """Calls a method of the actor. Any failure but the user's or the run's own loses the worker."""
+        what = arguments[0] if method == "sampler" else method
         try:
             reply = getattr(self._actor, method).remote(*arguments, **options)
-            return await self._unless_lost(reply, arguments[0] if method == "sampler" else method, is_timed)
+            return await self._unless_lost(reply, what, is_timed)
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, RunError | UserError):
                 raise error.cause from None
@@ -71,7 +83,31 @@ class RemoteWorker(Replica):
         except ray.exceptions.RayError as error:
             raise self.lose(f"its process is gone ({brief(error)})") from None
 
+    async def run(self, job: GroupJob) -> dict[str, float]:
+        """Returns once the group is in the detached buffer, with the engine's counts since the last that did."""
+        self._jobs[job.ticket] = job
+        try:
+            counts = await self.ask("run", job, is_timed=False)
+        finally:
+            del self._jobs[job.ticket]
+        self._counts.update(counts)
+        counts = dict(self._counts)
+        self._counts.clear()
+        return counts
+
+    async def drain(self) -> None:
+        """Has it stop generating, and brings the trainer's drafts up to date. Its groups stay with it."""
+        self.is_open = False
+        drafts, counts = await self.ask("drain")
+        self._counts.update(counts)
+        for ticket in drafts.keys() & self._jobs.keys():
+            self._jobs[ticket].drafts[:] = drafts[ticket]
+
+    async def open(self) -> None:
+        await self.ask("open", self.version)
+
     async def generate(self, request: Request) -> Generation:
+        """For the check of a delivery. A group's requests start in the actor."""
         return await self.ask("sampler", "generate", request, is_timed=False)
 
     async def abort(self) -> None:
@@ -84,7 +120,7 @@ class RemoteWorker(Replica):
         await self.ask("sampler", "resume", label, version)
 
     async def progress(self) -> object:
-        return await self.ask("sampler", "progress")
+        return await self.ask("progress")
 
     async def get(self, route: str) -> str:
         return await self.ask("sampler", "get", route)
@@ -93,6 +129,7 @@ class RemoteWorker(Replica):
         return await self.ask("sampler", "post", route, **body)
 
     async def mirror(self, folder: Path, is_version: bool = True) -> str:
+        """Where it can read a folder of ours: at the same path if it sees that, or else in a copy that we send."""
         listing = list_files(folder)
         if self._may_share_folders:
             if await self.ask("sees", str(folder), listing):
@@ -102,7 +139,8 @@ class RemoteWorker(Replica):
         theirs = await self.ask("new_folder", folder.name if is_version else None)
         for name, (size, _) in listing.items():
             for offset in range(0, max(size, 1), _BYTES_PER_PIECE):
-                await self.ask("append", f"{theirs}/{name}", await asyncio.to_thread(_put, folder / name, offset))
+                piece = await asyncio.to_thread(_put, folder / name, offset)
+                await self.ask("append", f"{theirs}/{name}", piece)
         return theirs
 
     async def end(self) -> str:
@@ -126,4 +164,6 @@ class RemoteWorker(Replica):
 
 
 def _put(path: Path, offset: int) -> Any:
-    return ray.put(np.fromfile(path, np.uint8, min(_BYTES_PER_PIECE, path.stat().st_size - offset), offset=offset))
+    """Puts one piece of a file in Ray's object store."""
+    size = min(_BYTES_PER_PIECE, path.stat().st_size - offset)
+    return ray.put(np.fromfile(path, np.uint8, size, offset=offset))

@@ -20,10 +20,11 @@ from grpo.rollout.engines.replica import Facts
 
 
 class TrainedDelivery(Delivery):
-    """The trained weights, an adapter's or all, under the learner's own names."""
+    """Delivers the trained weights, an adapter's or all, as files with the learner's own names."""
 
     def __init__(self, weights: Weights, folder: Path) -> None:
-        self._weights, self._folder = weights, folder
+        self._weights = weights
+        self._folder = folder
 
     def stage(self, label: str) -> None:
         folder = new_version_folder(self._folder, label)
@@ -35,12 +36,13 @@ class TrainedDelivery(Delivery):
 
 
 class LocalCopy:
-    """Answers as a `Replica` does."""
+    """The local engine on a copy of the policy, with the methods of a `Replica`."""
 
-    def __init__(self, hollow: Policy, tokenizer: Any, memory: int | None, threads: int, gpus: int) -> None:
-        self._policy, self._device = hollow, torch.device("cuda" if gpus else "cpu")  # Ray hides none if it gives none
-        self._compute = ThreadPoolExecutor(1, "grpo-compute", torch.set_num_threads, (threads,))
-        self._decoding = Decoding(hollow, tokenizer, memory)
+    def __init__(self, empty_policy: Policy, tokenizer: Any, memory: int | None, threads: int, gpus: int) -> None:
+        self._policy = empty_policy
+        self._device = torch.device("cuda" if gpus else "cpu")  # Ray hides no GPU from a worker that it gives none
+        self._compute = ThreadPoolExecutor(1, "grpo-compute", initializer=torch.set_num_threads, initargs=(threads,))
+        self._decoding = Decoding(empty_policy, tokenizer, memory)
         self._engine = LocalEngine(self._decoding, self._compute)
         self._replies = 0
         self._has_kernels = False
@@ -61,7 +63,8 @@ class LocalCopy:
     async def abort(self) -> None:
         await self._engine.interrupt()
 
-    pause = abort
+    async def pause(self) -> None:
+        await self._engine.interrupt()
 
     async def resume(self, label: str, version: int) -> None:
         if self._policy.fast and not self._has_kernels:  # the learner chose for its own device

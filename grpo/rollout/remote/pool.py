@@ -7,25 +7,29 @@ from itertools import count
 from typing import Any, cast
 
 from grpo.buffer import DetachedReplayBuffer
-from grpo.records import Response, Task
-from grpo.rewards.scorer import Tally
+from grpo.records import Task, Trajectory
+from grpo.rewards.scorer import RolloutMetrics
 from grpo.rollout.engines.fleet import Fleet
 from grpo.rollout.engines.interface import NOTHING, Generation, Sampling
 from grpo.rollout.engines.replica import Lost
+from grpo.rollout.remote.actor import GroupJob
 from grpo.rollout.remote.handle import RemoteWorker
 from grpo.runtime.errors import RunError
 
 
 class WorkerPool:
-    """`Rollouts` whose slots, versions and drafts stay with the trainer, so that a worker holds nothing irreplaceable.
+    """`Rollouts` from the workers on Ray. A group stays on one worker until it is scored, or that worker is lost.
 
-    A lost worker's groups are handed out again under the same tickets, and the first of a ticket to arrive counts.
+    Slots, versions and a copy of the drafts stay with the trainer, so a worker holds nothing irreplaceable. A lost
+    worker's groups are handed out again under the same tickets, and the first of a ticket to arrive counts.
     """
 
-    def __init__(self, engine: Fleet, buffer: DetachedReplayBuffer, tally: Tally) -> None:
-        self.engine, self.tally, self._buffer = engine, tally, buffer
+    def __init__(self, engine: Fleet, buffer: DetachedReplayBuffer, tally: RolloutMetrics) -> None:
+        self.engine = engine
+        self.tally = tally
+        self._buffer = buffer
         self._tickets = count()
-        self._expected: dict[int, tuple[asyncio.Future[list[Response]], str]] = {}
+        self._expected: dict[int, tuple[asyncio.Future[list[Trajectory]], str]] = {}  # with each one's split
         self._collector: asyncio.Task[None] | None = None
 
     async def run(
@@ -36,39 +40,37 @@ class WorkerPool:
         trainer_state: Any,
         drafts: list[Generation] | None = None,
         split: str = "train",
-    ) -> list[Response]:
+    ) -> list[Trajectory]:
         self._collector = self._collector or asyncio.create_task(self._collect())
-        drafts, ticket = drafts or [NOTHING] * len(seeds), next(self._tickets)
-        arrival: asyncio.Future[list[Response]] = asyncio.get_running_loop().create_future()
-        self._expected[ticket] = arrival, split
+        drafts = drafts or [NOTHING] * len(seeds)
+        job = GroupJob(next(self._tickets), task, sampling, seeds, trainer_state, drafts, split)
+        arrival: asyncio.Future[list[Trajectory]] = asyncio.get_running_loop().create_future()
+        self._expected[job.ticket] = (arrival, split)
         while not arrival.done():
             with suppress(Lost):
-                async with self.engine.router.place(ticket, len(seeds)) as sampler:
-                    worker = cast(RemoteWorker, sampler)
-                    arguments = ticket, task, sampling, seeds, drafts
-                    unfinished, counts = await worker.ask("write", *arguments, is_timed=False)
-                if split == "train":
-                    self.engine.add_metrics(counts)
-                if unfinished:
-                    drafts[:] = unfinished
-                    continue
-                # Outside its place, so that a delivery does not wait for a slow reward.
-                await worker.ask("score", ticket, task, trainer_state, split, is_timed=False)
+                await self._run_on_a_worker(job)
                 outcomes: list[asyncio.Future[Any]] = [arrival, self._collector]
                 await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
             if self._collector.done():
-                self._collector.result()
+                self._collector.result()  # raises why
         return arrival.result()
+
+    async def _run_on_a_worker(self, job: GroupJob) -> None:
+        async with self.engine.router.place(job.ticket, len(job.seeds)) as worker:
+            counts = await cast(RemoteWorker, worker).run(job)
+        if job.split == "train":
+            self.engine.add_metrics(counts)
 
     async def _collect(self) -> None:
         while True:
             try:
-                ((ticket, responses, counted),) = await asyncio.to_thread(self._buffer.sample, timeout=1)
+                (handed_in,) = await asyncio.to_thread(self._buffer.sample, timeout=1)
             except TimeoutError:  # so that the thread ends with the run
                 continue
             except RuntimeError as error:
                 raise RunError("The Ray actor that holds the rollout buffer is gone.") from error
+            ticket, trajectories, (failures, logged) = handed_in
             if ticket in self._expected:
                 arrival, split = self._expected.pop(ticket)
-                self.tally.add(split, *counted)
-                arrival.set_result(responses)
+                self.tally.add(split, failures, logged)
+                arrival.set_result(trajectories)

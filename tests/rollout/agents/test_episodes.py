@@ -1,14 +1,15 @@
 import os
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 import pytest
 import torch
-from grpo.trainer.layout import Layout
 from transformers import AutoModelForCausalLM
 
 from grpo.cli import main
 from grpo.envs import calculator
+from grpo.learner.sharding.replicated import Replicated
 from grpo.rollout.agents.template import Template
 from grpo.rollout.engines.local.batch import Batch
 from grpo.runtime.errors import RunError, UserError
@@ -39,13 +40,13 @@ def spans(row):
 def test_log_probs_and_gradient_equal_a_plain_pass_over_each_whole_episode(
     served_model, tmp_path, monkeypatch, engine, request
 ):
-    gradients, update = [], Layout.update
+    gradients, update = [], Replicated.update
 
     def noted(layout):
         gradients.append(torch.cat([weight.grad.flatten() for weight in layout.trained.values()]))
         return update(layout)
 
-    monkeypatch.setattr(Layout, "update", noted)
+    monkeypatch.setattr(Replicated, "update", noted)
     vllm = {"urls": [request.getfixturevalue("server")]} if engine == "vllm" else {}
     train(served_model, tmp_path, RETURN, max_steps=1, **settings({"engine": engine, "vllm": vllm}))
     model, rows, tokenizer = AutoModelForCausalLM.from_pretrained(served_model), rollouts(tmp_path), make_tokenizer()
@@ -157,6 +158,32 @@ def test_an_environment_that_always_fails_stops_the_run_with_its_traceback(tiny_
         train(tiny_model, tmp_path, RETURN, **settings())
 
 
+@pytest.mark.parametrize("is_from_python", [False, True])
+@pytest.mark.parametrize(("pool_size", "needed"), [(None, 8), (3, 3)])
+def test_environments_are_made_only_as_needed(tiny_model, tmp_path, monkeypatch, is_from_python, pool_size, needed):
+    """Each of two steps has eight episodes."""
+    made = []
+    closed = []
+    make = Echo.__init__
+    monkeypatch.setattr(Echo, "__init__", lambda env, *arguments: made.append(env) or make(env, *arguments))
+    monkeypatch.setattr(Echo, "close", lambda env: closed.append(env))
+    options = settings(env=None if is_from_python else ECHO, pool_size=pool_size, max_turns=2)
+    train(tiny_model, tmp_path, RETURN, arguments={"env_factory": Echo if is_from_python else None}, **options)
+    assert len(made) == needed
+    assert sorted(map(id, closed)) == sorted(map(id, made))
+
+
+def test_an_environment_that_cannot_be_made_is_refused_if_it_is_the_first_and_else_a_crash(tiny_model, tmp_path):
+    def make_all_but(bad_seed, scenario, seed):
+        return Echo(scenario, 1 / (seed - bad_seed))
+
+    options = settings(env=None, max_turns=1) | {"max_steps": 1}
+    with pytest.raises(UserError, match=r"cannot be made from a scenario and a seed\. ZeroDivisionError"):
+        train(tiny_model, tmp_path / "first", RETURN, arguments={"env_factory": partial(make_all_but, 0)}, **options)
+    train(tiny_model, tmp_path / "third", RETURN, arguments={"env_factory": partial(make_all_but, 2)}, **options)
+    assert [row["reward"] for row in rollouts(tmp_path / "third")].count(None) == 1
+
+
 def test_tools_are_in_the_prompt_and_their_replies_are_masked(tiny_model, tmp_path, monkeypatch):
     """Random weights write no call, so one is put into what is read of each turn with an even first token."""
     tokenizer, read = tool_tokenizer(FORMS["between tags"]), Template.read_calls
@@ -193,7 +220,6 @@ def test_grpo_eval_plays_episodes(tiny_model, tmp_path):
             "tool getcwd|no place for tools",
         ),
         (settings() | {"data": {"chat": False}}, "data.chat cannot be false"),
-        (settings({"ray": {"workers": 1}}), "do not run on Ray"),
         ({}, "needs 'env_reward'"),
     ],
 )

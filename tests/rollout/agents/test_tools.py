@@ -4,10 +4,11 @@ import pytest
 from transformers.utils import get_json_schema
 
 from grpo.envs import calculator
+from grpo.envs.config import EpisodesConfig
+from grpo.rollout.agents.interface import AgentContext
 from grpo.rollout.agents.template import Template
-from grpo.rollout.agents.tool_worker import Tool
-from grpo.rollout.agents.tools import ToolRunner
-from grpo.rollout.agents.worlds import ToolWorld
+from grpo.rollout.agents.tool_process import Tool
+from grpo.rollout.agents.tools import ToolAgent
 from grpo.runtime.errors import UserError
 from tests.tiny import END_OF_TURN, EOS, make_tokenizer
 
@@ -53,15 +54,16 @@ def huge() -> int:
 
 
 def answer(tokenizer, text):
-    tools = {one.__name__: one for one in (calculator, repeat, huge)}
-    template = Template(tokenizer, STOPS, list(map(get_json_schema, tools.values())))
-    runner = ToolRunner({name: Tool(one) for name, one in tools.items()}, workers=None, timeout=0.5)
+    tools = {one.__name__: Tool(one) for one in (calculator, repeat, huge)}
+    schemas = [get_json_schema(tool.function) for tool in tools.values()]
+    context = AgentContext(tokenizer, STOPS, engine_is_local=True, processes=None)
+    agent = ToolAgent(context, EpisodesConfig(timeout=0.5), tools, schemas, template_variables={})
 
     async def one_turn():
-        async with ToolWorld(runner, template).scene(0, {}) as scene:
-            return await scene.answer(tokenizer.encode(text, add_special_tokens=False))
+        async with agent.session(attempt=None) as session:
+            return await session.step(tokenizer.encode(text, add_special_tokens=False))
 
-    return template, asyncio.run(one_turn())
+    return Template(tokenizer, STOPS, schemas), asyncio.run(one_turn())
 
 
 @pytest.mark.parametrize("form", FORMS)

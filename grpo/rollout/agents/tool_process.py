@@ -10,15 +10,16 @@ import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from grpo.rewards.functions import import_function
+from grpo.rewards.importing import import_function
 from grpo.rewards.text import as_json
-from grpo.rollout.agents.calls import ToolCall
+from grpo.rollout.agents.tool_calls import ToolCall
 from grpo.runtime.errors import RunError, brief
 from grpo.runtime.user_code import call_guarded
 from grpo.runtime.workers import Worker
@@ -26,45 +27,53 @@ from grpo.runtime.workers import Worker
 _SECONDS_TO_START = 600
 
 
-class Tool(NamedTuple):
+@dataclass(frozen=True)
+class Tool:
+    """A function that the policy may call."""
+
     function: Callable[..., Any]
     source: str | None = None  # how a config names it
     code: bytes | None = None  # its file's text when the run began
 
-    def portable(self) -> "Tool":
-        """To pickle. One with a source is imported again in the other process, since its globals may not pickle."""
-        return self._replace(function=id) if self.source else self
+    def __reduce__(self) -> tuple[Any, ...]:
+        """One with a source is imported again where it is unpickled, since its globals may not pickle."""
+        if self.source:
+            return import_tool, (self.source, self.code)
+        return Tool, (self.function,)
 
-    def imported(self) -> Callable[..., Any]:
-        return import_function(self.source, self.code, "episodes.tools") if self.source else self.function
+
+def import_tool(source: str, code: bytes | None) -> Tool:
+    return Tool(import_function(source, code, "episodes.tools"), source, code)
 
 
-class Result(NamedTuple):
+class ToolResult(NamedTuple):
+    """What came of a call."""
+
     value: Any  # what the tool returned, or the words in which the policy is told of a failure
     is_failure: bool = False
     cause: str = ""  # for the user, if the tool itself failed
 
 
-def called(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Result:
-    """The value of an `async` tool is yet to be `awaited`."""
+def call_tool(function: Callable[..., Any], arguments: Mapping[str, Any]) -> ToolResult:
+    """Calls a tool, and makes a result of what it raises. An `async` tool's value has yet to go to `await_tool`."""
     try:
         value = function(**copy.deepcopy(arguments))  # the episode's messages hold them too
-        return Result(value if inspect.isawaitable(value) else _snapshot(value))
+        return ToolResult(value if inspect.isawaitable(value) else _snapshot(value))
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # libraries raise their own kinds from an alarm's handler
         return _failed(error)
 
 
-async def awaited(value: Awaitable[Any]) -> Result:
+async def await_tool(value: Awaitable[Any]) -> ToolResult:
     try:
-        return Result(_snapshot(await value))
+        return ToolResult(_snapshot(await value))
     except (Exception, SystemExit) as error:
         return _failed(error)
 
 
-def _failed(error: BaseException) -> Result:
-    return Result(f"Error: {brief(error)}", is_failure=True, cause=f"it raised:\n{traceback.format_exc().rstrip()}")
+def _failed(error: BaseException) -> ToolResult:
+    return ToolResult(f"Error: {brief(error)}", is_failure=True, cause=f"it raised:\n{traceback.format_exc().rstrip()}")
 
 
 def _snapshot(value: Any) -> Any:
@@ -76,8 +85,8 @@ def _snapshot(value: Any) -> Any:
         return value
 
 
-class ToolWorker:
-    """Takes calls one at a time. Its process starts with the first, and again after a crash or a timeout."""
+class ToolProcess:
+    """A process that takes tool calls one at a time. It starts with the first, and again after a crash or a timeout."""
 
     def __init__(self, pickled_tools: Mapping[str, bytes]) -> None:
         self._pickled_tools = pickled_tools
@@ -86,7 +95,7 @@ class ToolWorker:
         self._process: Worker | None = None
         self._is_closed = False
 
-    async def call(self, call: ToolCall, timeout: float) -> Result:
+    async def call(self, call: ToolCall, timeout: float) -> ToolResult:
         """Raises `TimeoutError`, having killed the process."""
         return await asyncio.wrap_future(self._caller.submit(self._ask, call, timeout))
 
@@ -97,7 +106,7 @@ class ToolWorker:
             if self._process:
                 self._process.child.kill()
 
-    def _ask(self, call: ToolCall, timeout: float) -> Result:
+    def _ask(self, call: ToolCall, timeout: float) -> ToolResult:
         process = self._process or self._start()
         try:
             result, pickled = process.ask(call, timeout)
@@ -106,7 +115,7 @@ class ToolWorker:
             raise
         except ChildProcessError as error:
             self._process = None
-            return Result("Error: the tool crashed.", is_failure=True, cause=str(error))
+            return ToolResult("Error: the tool crashed.", is_failure=True, cause=str(error))
         with suppress(Exception):  # an object that cannot travel stays in JSON's types
             result = result._replace(value=pickle.loads(pickled))
         return result
@@ -115,7 +124,8 @@ class ToolWorker:
         with self._lock:
             if self._is_closed:
                 raise RunError("The run is ending.")
-            process = self._process = Worker(__name__, "serve")
+            process = Worker(__name__, "serve")
+            self._process = process
         try:
             failure = process.ask(self._pickled_tools, _SECONDS_TO_START)
         except (TimeoutError, ChildProcessError) as error:
@@ -130,10 +140,14 @@ class ToolWorker:
 
 
 def serve(connection: Connection) -> None:
-    """Answers the tools with why they do not load, if so. Then answers each call with its result, and that pickled."""
+    """The program of a `ToolProcess`.
+
+    It gets the tools, and answers with why they do not load, or None. It then answers each call with the result in
+    JSON's types, and beside it the value pickled, where that can be done.
+    """
     pickled_tools = connection.recv()
     try:
-        functions = {name: pickle.loads(pickled).imported() for name, pickled in pickled_tools.items()}
+        functions = {name: pickle.loads(pickled).function for name, pickled in pickled_tools.items()}
     except Exception as error:
         connection.send(brief(error))
         return
@@ -141,9 +155,9 @@ def serve(connection: Connection) -> None:
     loop = asyncio.new_event_loop()
     while True:
         call = connection.recv()
-        result = call_guarded(partial(called, functions[call.name], call.arguments))
+        result = call_guarded(partial(call_tool, functions[call.name], call.arguments))
         if inspect.isawaitable(result.value):
-            result = loop.run_until_complete(awaited(result.value))
+            result = loop.run_until_complete(await_tool(result.value))
         pickled = b""
         with suppress(Exception):
             pickled = cloudpickle.dumps(result.value)

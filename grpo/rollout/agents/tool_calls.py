@@ -15,13 +15,14 @@ class ToolCall(NamedTuple):
 
 
 def read_json_calls(text: str, _: Schemas) -> list[ToolCall]:
-    """An object, as Qwen 2.5 and 3 and Llama write, or a list of them."""
+    """Reads a JSON object, as Qwen 2.5 and 3 and Llama write a call, or a list of them."""
     try:
         found, _end = json.JSONDecoder(strict=False).raw_decode(text.lstrip())
     except (ValueError, RecursionError):
         raise ValueError("the tool call is not valid JSON") from None
+    objects = found if isinstance(found, list) and found else [found]
     calls = []
-    for call in found if isinstance(found, list) and found else [found]:
+    for call in objects:
         arguments = call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
         if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
             raise ValueError("a tool call is a JSON object with the tool's name and an object of its arguments")
@@ -30,18 +31,21 @@ def read_json_calls(text: str, _: Schemas) -> list[ToolCall]:
 
 
 def read_tagged_call(text: str, tools: Schemas) -> list[ToolCall]:
-    """As Qwen 3.5 writes. Every value is text, so the tool's schema says which are to be read as JSON."""
-    if not (call := re.match(r"\s*<function=([^>\s]+)>(.*?)</function>", text, re.DOTALL)):
+    """Reads Qwen 3.5's tags. Every value is text, so the tool's schema says which are to be read as JSON."""
+    call = re.match(r"\s*<function=([^>\s]+)>(.*?)</function>", text, re.DOTALL)
+    if not call:
         raise ValueError("a tool call is <function=NAME>, each <parameter=NAME>VALUE</parameter>, and </function>")
     schema: Any = next((tool["function"] for tool in tools if tool["function"]["name"] == call[1]), {})
-    kinds, arguments = schema.get("parameters", {}).get("properties", {}), {}
+    properties = schema.get("parameters", {}).get("properties", {})
+    arguments = {}
     for piece in call[2].split("<parameter=")[1:]:
         name, _, rest = piece.partition(">")
         value, end, _ = rest.partition("</parameter>")
         if not end:
             raise ValueError("a parameter has no </parameter>")
-        arguments[name] = value = value.removeprefix("\n").removesuffix("\n")
-        if kinds.get(name, {}).get("type", "string") != "string":
+        value = value.removeprefix("\n").removesuffix("\n")
+        arguments[name] = value
+        if properties.get(name, {}).get("type", "string") != "string":
             with suppress(ValueError, RecursionError):
                 arguments[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
     return [ToolCall(call[1], arguments)]

@@ -1,0 +1,105 @@
+"""The agent that plays a text environment."""
+
+import math
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+from grpo.envs.config import EpisodesConfig
+from grpo.envs.pool import EnvPool, Factory, Lease
+from grpo.rewards.text import reply_text
+from grpo.rollout.agents.env_runners import CallingThreadRunner, EnvRunner, ProcessRunner, ThreadRunner
+from grpo.rollout.agents.interface import AgentContext, Attempt
+from grpo.rollout.agents.multi_turn import EnvironmentCrashed, MultiTurnAgent, Session, Step
+from grpo.rollout.agents.template import Template
+from grpo.runtime.errors import UserError, brief
+from grpo.runtime.seeds import derive_seed
+
+
+class EnvironmentAgent(MultiTurnAgent):
+    """Gives each episode an environment from a pool, whose observations reply to the policy as the user.
+
+    The pool starts with one environment, which shows that the factory works, and grows only when more episodes are
+    running than ever before.
+    """
+
+    def __init__(
+        self,
+        context: AgentContext,
+        config: EpisodesConfig,
+        factory: Factory,
+        needs_main_thread: bool,
+        template_variables: Mapping[str, Any],
+    ) -> None:
+        """An environment that `needs_main_thread` gets the calling thread, or where there is none, a process."""
+        if needs_main_thread and not context.has_calling_thread:
+            config = config.model_copy(update={"processes": True})
+        super().__init__(context, config, Template(context.tokenizer, context.stop_ids, variables=template_variables))
+        try:
+            self._pool = EnvPool(
+                size=1,
+                scenario_path=config.scenario,
+                env_factory=factory,
+                processes=config.processes,
+                call_timeout=config.timeout if config.processes else None,
+            )
+        except Exception as error:
+            raise UserError(f"The environment cannot be made from a scenario and a seed. {brief(error)}") from None
+        self._runner: EnvRunner
+        if config.processes:
+            self._runner = ProcessRunner()
+        elif needs_main_thread:
+            self._runner = CallingThreadRunner(config.timeout)
+        else:
+            self._runner = ThreadRunner(config.timeout)
+        self._episodes_running = 0
+        self._envs_ordered = 1  # made, or being made
+
+    @asynccontextmanager
+    async def session(self, attempt: Attempt) -> AsyncIterator[Session]:
+        columns = attempt.task.columns
+        options = {name: columns[name] for name in self._config.columns if name != "seed"}
+        lease = self._pool.lease(_reset_seed(attempt), timeout=None, **options)
+        self._episodes_running += 1
+        try:
+            if self._episodes_running > self._envs_ordered:
+                self._envs_ordered += 1
+                await self._runner.grow(self._pool)
+            async with self._runner.entered(lease):
+                observation = lease.observation
+                if isinstance(observation, tuple):  # Gymnasium's comes with an info
+                    observation = observation[0]
+                yield Session(reply_text(observation or ""), partial(self._step, lease))
+        finally:
+            self._episodes_running -= 1
+
+    def close(self) -> None:
+        self._runner.close()
+        self._pool.shutdown()
+
+    async def _step(self, lease: Lease, ids: Sequence[int]) -> Step:
+        text = self._template.words(ids)
+        observation, reward, is_over = _checked(await self._runner.step(lease, text))
+        replies = [] if is_over else [{"role": "user", "content": reply_text(observation)}]
+        return Step({"role": "assistant", "content": text}, replies, reward)
+
+
+def _reset_seed(attempt: Attempt) -> int:
+    """The seed that all of a group's episodes start from: the row's, or else one drawn for the group."""
+    seed = attempt.task.columns.get("seed")
+    if seed is None or seed == "":
+        return derive_seed(attempt.group_seed, "environment") % 2**31
+    return int(seed)
+
+
+def _checked(result: Any) -> tuple[Any, float, bool]:
+    """The observation and reward that an environment's `step` gave, and whether the episode is over."""
+    try:
+        observation, reward, *ends, _info = result  # Gymnasium's has two ends: terminated and truncated
+        is_valid = bool(ends) and math.isfinite(float(reward))
+    except (TypeError, ValueError):
+        is_valid = False
+    if not is_valid:
+        raise EnvironmentCrashed(f"step must give (text, a finite reward, done, info), and gave {result!r:.200}")
+    return observation, float(reward), any(ends)
