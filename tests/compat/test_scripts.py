@@ -83,6 +83,14 @@ def test_a_script_trains_an_adapter_saves_and_resumes(project, monkeypatch, caps
     assert [row["step"] for row in metrics(folder)] == [0, 1, 2, 3]
 
 
+def test_a_script_trains_over_four_bits(project, monkeypatch):
+    flags = ["--load_in_4bit", "--dtype", "bfloat16", "--eval_strategy", "no", "--max_steps", "1"]
+    monkeypatch.setattr(sys, "argv", ["script.py", "--config", "c.yaml", *LORA, *flags])
+    script.main()
+    assert yaml.safe_load((project / "run/config.yaml").read_text())["loading"]["quantization"] == "nf4"
+    assert metrics(project / "run")[0]["grad_norm"] > 0
+
+
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
