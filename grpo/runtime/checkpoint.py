@@ -69,14 +69,7 @@ class Checkpoints:
         """Writes a checkpoint. Those past the newest `keep` are deleted only once it is whole."""
         self._before_save()
         clear_leftovers(self.root, "step-*")
-        with written_aside(self.path(step)) as draft:
-            draft.mkdir()
-            tensors = _TensorFiles(draft)
-            document = {"format_version": FORMAT_VERSION, "state": _split(state, "", tensors)}
-            tensors.flush()
-            (draft / "state.json").write_text(json.dumps(document), encoding="utf-8")
-            checksums = {path.name: _checksum(path) for path in sorted(draft.iterdir())}
-            (draft / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
+        write_checkpoint(self.path(step), state)
         if keep:
             for old in self.steps()[:-keep]:
                 discard(self.path(old))
@@ -120,6 +113,20 @@ class Checkpoints:
         raise UserError(f"{' '.join(faults)} No checkpoint is whole. Restore one, or choose another output_dir.")
 
 
+def write_checkpoint(folder: Path, state: dict[str, Any]) -> None:
+    """Writes a state as a whole checkpoint or not at all. It replaces a checkpoint that is there, and nothing else."""
+    if folder.exists() and not _holds_only_a_checkpoint(folder):
+        raise UserError(f"{folder} holds something other than a checkpoint, which would be lost. Choose another path.")
+    with written_aside(folder) as draft:
+        draft.mkdir()
+        tensors = _TensorFiles(draft)
+        document = {"format_version": FORMAT_VERSION, "state": _split(state, "", tensors)}
+        tensors.flush()
+        (draft / "state.json").write_text(json.dumps(document), encoding="utf-8")
+        checksums = {path.name: _checksum(path) for path in sorted(draft.iterdir())}
+        (draft / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
+
+
 def read_checkpoint(folder: Path, verify: bool = True) -> dict[str, Any]:
     """The state in a checkpoint's folder. Its tensors are mapped, and read here only to `verify` their checksums."""
     try:
@@ -141,6 +148,12 @@ def read_checkpoint(folder: Path, verify: bool = True) -> dict[str, Any]:
         raise Damaged(f"{folder} is damaged ({brief(error)}).") from None
     except OSError as error:  # it may be whole, and readable later or by somebody else
         raise UserError(f"Cannot read {folder}. {brief(error)}") from None
+
+
+def _holds_only_a_checkpoint(folder: Path) -> bool:
+    """True of an empty folder too."""
+    ours = ("state.json", _CHECKSUMS, "tensors*.safetensors")
+    return folder.is_dir() and all(any(map(path.match, ours)) for path in folder.iterdir())
 
 
 def _set_aside(damaged: Path) -> None:

@@ -82,6 +82,17 @@ def test_a_checkpoint_from_a_later_grpo_is_not_taken_for_a_damaged_one(checkpoin
         checkpoints.newest_whole()
 
 
+def test_writing_a_checkpoint_replaces_a_checkpoint_and_nothing_else(tmp_path):
+    for number in (1, 2):
+        checkpoint.write_checkpoint(tmp_path, {"w": torch.tensor(number)})
+    (tmp_path / "notes.txt").write_text("mine")
+    for path in (tmp_path, tmp_path / "notes.txt"):
+        with pytest.raises(UserError, match="something other than a checkpoint"):
+            checkpoint.write_checkpoint(path, {})
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    assert checkpoint.read_checkpoint(tmp_path) == {"w": 2}
+
+
 def test_a_resume_reads_its_checkpoint_once_unless_a_newer_has_come(tiny_model, tmp_path, monkeypatch):
     train(tiny_model, tmp_path, max_steps=1)
     read, real = [], checkpoint.read_checkpoint
