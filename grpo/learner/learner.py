@@ -24,7 +24,7 @@ from grpo.models.checkpoints import check_same_model, describe_model
 from grpo.models.packing import model_inputs, split_evenly
 from grpo.models.saving import save_pretrained
 from grpo.records import Sample, Trajectory
-from grpo.runtime.checkpoint import Checkpoints, read_checkpoint
+from grpo.runtime.checkpoint import read_checkpoint, write_checkpoint
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.files import follow_umask
 
@@ -279,9 +279,7 @@ class Learner:
     def _save(self, folder: Path) -> None:
         check_may_write(folder)
         self._check_finite()
-        Checkpoints(folder).save(
-            self.steps, {"model": describe_model(self.model, self.tokenizer), "learner": self.state_dict()}
-        )
+        write_checkpoint(folder, {"model": describe_model(self.model, self.tokenizer), "learner": self.state_dict()})
 
     def _load(self, folder: Path) -> int:
         if not (folder / "state.json").is_file():

@@ -45,6 +45,7 @@ def load_policy(
     is_leader = ranks.rank == 0
     if model is None:
         raise UserError("There is no model to train. Give a Hub id, a folder or a loaded model.")
+    _check_whole(model.model if isinstance(model, ModelSource) else model)
     precision = ranks.all_gather(choose_precision(config, launch.device))[0]
     strategy = choose_sharding(launch, config, precision)
     if isinstance(model, ModelSource):
@@ -72,3 +73,12 @@ def load_policy(
     readable = policy.rope_switch if policy.fast and policy.rope_switch else source.context_length
     limits = SampleLimits(vocabulary=source.rows, max_length=readable)
     return LoadedPolicy(source, added_adapter or source.adapter, precision, sharding, limits, checksums)
+
+
+def _check_whole(model: Any) -> None:
+    """Such a model's parameters are empty, and it would train and be saved as zeros."""
+    if isinstance(model, torch.nn.Module) and any(hasattr(weight, "ds_id") for weight in model.parameters()):
+        raise UserError(
+            "The model is already sharded by DeepSpeed, as transformers does under ZeRO-3 once a TrainingArguments "
+            "has been made. Give its Hub id or folder instead."
+        )

@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -9,6 +10,8 @@ from grpo import GRPOConfig, Learner
 from grpo.algorithms.grpo import GRPO
 from grpo.learner.launch import join_ranks
 from grpo.models.policy import Policy
+from tests.learner.examples import PLAIN_LOSSES, run_example
+from tests.learner.mishaps import train_through_mishaps
 from tests.tiny import VOCABULARY, make_tokenizer
 
 
@@ -38,5 +41,9 @@ if __name__ == "__main__":
         launch = join_ranks(config)
         learner = Learner(model, config, tokenizer=make_tokenizer(), max_length=100, launch=launch)
         results[name] = launch.ranks.lead(partial(learn, learner, batches))
+    folder, model = Path(sys.argv[2]).parent, sys.argv[3]
+    for name in PLAIN_LOSSES:
+        results[name] = run_example(name, model, folder)
+    results["mishaps"] = train_through_mishaps(model, folder)
     if not launch.ranks.rank:
         torch.save((launch.ranks.count, learner.sharding.zero_stage, results), sys.argv[2])

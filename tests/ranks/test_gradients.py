@@ -15,6 +15,7 @@ from grpo.models.rounding import rounded
 from grpo.runtime.config import merge
 from tests import tiny
 from tests.algorithms.test_grpo import REWARDS, make_groups, plain_loss, with_advantages_times
+from tests.learner import examples, mishaps
 from tests.ranks.launching import ACCELERATE, launcher, run
 from tests.runs import ROOT
 
@@ -93,7 +94,7 @@ def plain_run(case):
 @pytest.fixture(
     scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in LAYOUTS]
 )
-def learned(request, tmp_path_factory):
+def learned(request, tmp_path_factory, tiny_model):
     folder, (ranks, stage) = tmp_path_factory.mktemp(request.param), LAYOUTS[request.param]
     if 0 < torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs, or none")
@@ -104,7 +105,7 @@ def learned(request, tmp_path_factory):
         (file := folder / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
         start = [ACCELERATE, "launch", "--use_deepspeed", f"--deepspeed_config_file={file}", "--num_processes=2"]
         start += ["--main_process_port=0"]
-    run([*start, "-m", "tests.ranks.learn", folder / "cases.pt", folder / "results.pt"], ROOT)
+    run([*start, "-m", "tests.ranks.learn", folder / "cases.pt", folder / "results.pt", tiny_model], ROOT)
     *layout, results = torch.load(folder / "results.pt")
     assert layout == [ranks, stage]
     return results
@@ -142,3 +143,12 @@ def test_the_figures_are_of_the_whole_batch(learned):
     figures = learned["uneven lengths"][0]["figures"]
     assert figures["loss"] == pytest.approx(plain_loss(start, groups).item(), abs=1e-5)
     assert figures["entropy"] == pytest.approx(sum(entropies) / len(entropies), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", examples.PLAIN_LOSSES)
+def test_the_manuals_algorithms_equal_plain_transformers(learned, tiny_model, name):
+    examples.assert_equals_plain_transformers(name, tiny_model, learned[name])
+
+
+def test_calls_add_up_and_those_that_fail_add_nothing(learned, tiny_model):
+    mishaps.assert_only_the_good_calls_counted(tiny_model, learned["mishaps"])

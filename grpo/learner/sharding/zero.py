@@ -40,6 +40,8 @@ def before_joining() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # DeepSpeed's own calls, which would be reported at every step and which a user cannot change.
     warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor).* deprecated", FutureWarning)
+    if dist.is_initialized():  # the user's script has joined the ranks already, as making TRL's config does
+        deepspeed.init_distributed(dist.get_backend())
 
 
 def configure(accelerator: Accelerator, config: LearnerSettings, precision: str) -> int:
