@@ -165,9 +165,18 @@ class Passes:
                 with phase("forward"):
                     with keeping_activations():
                         scores = self._sharding.module(batch, **options)
-                    gradient = differentiate(batch, scores)
+                    gradient = self._alike_on_every_rank(differentiate(batch, scores))
                 with phase("backward"):
                     self._sharding.backward(gradient.linear_loss(scores), loss_scale)
+
+    def _alike_on_every_rank(self, gradient: ScoreGradient) -> ScoreGradient:
+        """With sharded weights all ranks must walk the same graph, so all go through the entropy if one does."""
+        if not self._sharding.is_sharded:
+            return gradient
+        uses_entropy = self._ranks.all_gather(gradient.entropy is not None)
+        if any(uses_entropy) and gradient.entropy is None:
+            return ScoreGradient(gradient.logprobs, torch.zeros_like(gradient.logprobs))
+        return gradient
 
     def _micro_batches(self, samples: Sequence[Sample], loss: Loss | None) -> list[tuple[MicroBatch, dict[str, Any]]]:
         """Each with the options of its forward pass.

@@ -123,7 +123,7 @@ def test_a_bad_loss_is_named_and_leaves_nothing_to_apply(learner, loss, error, m
 def test_a_gradient_that_is_not_finite_is_dropped_and_training_goes_on(tiny_model, plain, tmp_path):
     learner = make_learner(tiny_model)
     learner.forward_backward(make_samples(0), lambda logprobs: (logprobs - logprobs.detach()).sqrt())
-    with pytest.raises(NotFinite, match="norm is (nan|inf)"):
+    with pytest.raises(NotFinite, match=r"norm is (nan|inf)"):
         learner.optim_step()
     assert examples.as_vector(learner.model).cpu().equal(examples.as_vector(plain))
     learner.forward_backward(make_samples(0), weighted)
@@ -261,7 +261,7 @@ def test_a_runs_checkpoint_loads_and_no_save_destroys_other_files(tiny_model, tm
         with pytest.raises(ValueError, match=message):
             learner.save(tmp_path / folder)
     assert sorted(tmp_path.rglob("*")) == files
-    with pytest.raises(ValueError, match="not a folder of Learner.save"):
+    with pytest.raises(ValueError, match=r"not a folder of Learner\.save"):
         learner.load(tmp_path / "run/final")
-    with pytest.raises(ValueError, match="being resumed|other weights"):
+    with pytest.raises(ValueError, match=r"being resumed|other weights"):
         make_learner(tiny_model, lora={"rank": 2}).load(tmp_path / "run/checkpoints/step-2")
