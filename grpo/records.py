@@ -116,21 +116,3 @@ class Sample:
     ids: Any
     loss_mask: Any
     arrays: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, eq=False)
-class Response:
-    """One sampled completion. `logprobs`, `versions` and `loss_mask` have an entry for each of `ids`."""
-
-    prompt: Prompt
-    prompt_ids: Ids
-    ids: Ids
-    logprobs: NDArray[np.float32]
-    versions: NDArray[np.int32]
-    loss_mask: NDArray[np.bool_]
-    finish_reason: FinishReason
-    text: str = ""
-    reward: float | None = None
-    scores: dict[str, float | None] = field(default_factory=dict)  # each function's, unweighted
-    extras: dict[str, Any] = field(default_factory=dict)  # what rewards gave `log_extra`; an episode's messages
-    string_prompt: str | None = None  # its task's, unless it is an episode

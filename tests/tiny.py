@@ -15,7 +15,7 @@ from grpo.models.hardware import DTYPES
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model
-from grpo.records import Response, TokenSequence, Trajectory
+from grpo.records import TokenSequence, Trajectory
 
 VOCABULARY = 260
 BOS, EOS, PAD, END_OF_TURN = 256, 257, 258, 259
@@ -125,19 +125,6 @@ def make_trajectory(prompt_ids, ids, loss_mask=None, logprobs=None, **fields):
 
 def as_samples(sequences):
     return [sequence.to_sample() for sequence in sequences]
-
-
-def make_response(prompt_ids, ids, loss_mask=None, logprobs=None):
-    ids = np.asarray(ids, np.int32)
-    return Response(
-        prompt="",
-        prompt_ids=np.asarray(prompt_ids, np.int32),
-        ids=ids,
-        logprobs=np.zeros(len(ids), np.float32) if logprobs is None else np.asarray(logprobs, np.float32),
-        versions=np.zeros(len(ids), np.int32),
-        loss_mask=np.ones(len(ids), bool) if loss_mask is None else np.asarray(loss_mask, bool),
-        finish_reason="length",
-    )
 
 
 def plain_distributions(model, prompt_ids, ids, temperature=1.0):

@@ -2,48 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
-
 from grpo.algorithms.config import LossConfig
 from grpo.algorithms.custom_loss import CustomLoss
-from grpo.algorithms.losses import PolicyLoss, Totals
+from grpo.algorithms.losses import PolicyLoss
+from grpo.algorithms.mini_batch import MiniBatch, mini_batch
 from grpo.learner.learner import Learner
 from grpo.learner.results import NotFinite, PassResult
-from grpo.records import Group, Sample, TokenSequence, Trajectory
+from grpo.records import Group
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError
 
 MAX_SKIPS_IN_A_ROW = 3
-
-
-@dataclass
-class MiniBatch:
-    """The samples of one update."""
-
-    samples: list[Sample]
-    totals: Totals
-    left_out: list[TokenSequence]  # in the totals, but with no gradient to compute
-    has_old_logprobs: bool = False
-
-    def add_array(self, name: str, values: Sequence[Tensor | NDArray[Any]]) -> None:
-        """`values` has, for each sample, an entry for each id whose mask is on."""
-        for index, (sample, own) in enumerate(zip(self.samples, values, strict=True)):
-            array = np.zeros(len(sample.ids), np.float32)
-            array[sample.loss_mask] = np.asarray(own)
-            self.samples[index] = Sample(sample.ids, sample.loss_mask, {**sample.arrays, name: array})
-
-    def keep_as_old(self, result: PassResult) -> None:
-        """Makes a pass's log-probs the ones that later ratios are taken against."""
-        self.add_array("old_logprobs", result.logprobs)
-        if result.log_kept:
-            self.add_array("old_log_kept", result.log_kept)
-        self.has_old_logprobs = True
 
 
 class GRPO:
@@ -58,7 +30,6 @@ class GRPO:
         self._custom = custom
         self._is_truncated = is_truncated
         self._needs_reference = bool(config.beta or (custom and custom.needs_reference))
-        self._skips_flat = not (config.beta or config.entropy_coef or custom)
         self._skipped = 0
         self._skipped_in_a_row = 0
         if self._needs_reference:
@@ -77,7 +48,8 @@ class GRPO:
         optim = learner.config.optim
         rate = learner.scheduled_rate(version)
         count = optim.num_mini_batches
-        batches = [self.mini_batch(groups[index::count]) for index in range(count)]
+        max_length = learner.config.rollout.max_completion_length
+        batches = [mini_batch(groups[index::count], self._config, max_length) for index in range(count)]
         learner.zero_grad()  # an interrupted step may have left a gradient
 
         if self._needs_reference:
@@ -99,24 +71,6 @@ class GRPO:
         if learner.loss_scale:
             metrics["loss_scale"] = learner.loss_scale
         return metrics | {"learning_rate": rate, "skipped_updates": self._skipped}
-
-    def mini_batch(self, groups: Sequence[Group]) -> MiniBatch:
-        """A trajectory with no reward is left out altogether. One that could have no gradient gets no pass."""
-        scored = [one for group in groups for one in group.trajectories if one.advantage is not None]
-        counted = scored
-        if self._config.mask_truncated_completions:  # one that was cut off counts as a response of no tokens
-            counted = [one for one in scored if one.finish_reason != "length"]
-        trained = counted
-        if self._skips_flat:  # one runs even so, to measure the sampler's gap
-            trained = [one for one in counted if one.advantage] or counted[:1]
-        totals = Totals(
-            tokens=sum(one.sampled_tokens for one in counted),
-            responses=len(scored),
-            max_completion_length=self.learner.config.rollout.max_completion_length,
-        )
-        is_trained = set(trained)
-        left_out = [sequence for one in scored if one not in is_trained for sequence in one.sequences]
-        return MiniBatch([sample for one in trained for sample in _samples(one)], totals, left_out)
 
     def state_dict(self) -> dict[str, Any]:
         return {"skips": {"total": self._skipped, "in_a_row": self._skipped_in_a_row}}
@@ -176,14 +130,3 @@ class GRPO:
                 "the checkpoints are intact. Try a lower optim.learning_rate, or precision fp32."
             )
         warn(f"Skipped an update whose {culprit} is not finite.")
-
-
-def _samples(trajectory: Trajectory) -> list[Sample]:
-    """One for each of its sequences, with the arrays that `PolicyLoss` takes."""
-    assert trajectory.advantage is not None
-    return [
-        sequence.to_sample(
-            sampler_logprobs=sequence.logprobs, advantages=trajectory.advantage, length=trajectory.sampled_tokens
-        )
-        for sequence in trajectory.sequences
-    ]

@@ -17,11 +17,10 @@ from grpo.learner.loss import Loss
 from grpo.learner.loss_scale import LossScale
 from grpo.learner.passes import Job, Passes
 from grpo.learner.results import NotFinite, PassResult, RankResult, join_results
-from grpo.learner.samples import check_same_on_every_rank, checked_samples
+from grpo.learner.samples import check_same_on_every_rank, checked_samples, share_out
 from grpo.learner.sampling import Generator
 from grpo.learner.state import check_may_write, load_weights, weights_state
 from grpo.models.checkpoints import check_same_model, describe_model
-from grpo.models.packing import model_inputs, split_evenly
 from grpo.models.saving import save_pretrained
 from grpo.records import Sample, Trajectory
 from grpo.runtime.checkpoint import read_checkpoint, write_checkpoint
@@ -201,7 +200,7 @@ class Learner:
 
     def _checked(self, samples: Iterable[Sample]) -> list[Sample]:
         checked = checked_samples(samples, self._loaded.limits)
-        if not self._ranks._is_leading:
+        if not self._ranks.is_leading:
             check_same_on_every_rank(checked, self._ranks)
         return checked
 
@@ -216,7 +215,7 @@ class Learner:
                     raise
                 return error
 
-        if self._ranks.count == 1 or self._ranks._is_leading:
+        if self._ranks.count == 1 or self._ranks.is_leading:
             return self._ranks.lead(work)
         outcome = self._ranks.lead(attempt)
         if isinstance(outcome, Exception):
@@ -250,16 +249,9 @@ class Learner:
     def _run(
         self, method: Callable[[Job], RankResult], samples: list[Sample], loss: Loss | None, by_reference: bool = False
     ) -> tuple[PassResult, list[RankResult]]:
-        """Gives each rank about the same number of tokens to compute, a shared prefix counted once."""
-        scored = [index for index, sample in enumerate(samples) if sample.loss_mask.any()]
-        shares = [scored]
-        if self._ranks.count > 1:
-            places = split_evenly([model_inputs(samples[index]) for index in scored], self._ranks.count)
-            shares = [[scored[place] for place in own] for own in places]
-        jobs = [
-            Job({index: samples[index] for index in share}, loss, self.loss_scale or 1.0, by_reference)
-            for share in shares
-        ]
+        """Has every rank run `method` on its share. Returns the whole result, and each rank's part."""
+        shares = share_out(samples, self._ranks.count)
+        jobs = [Job(share, loss, self.loss_scale or 1.0, by_reference) for share in shares]
         parts = self._ranks.each(method, jobs)
         return join_results(parts, len(samples)), parts
 

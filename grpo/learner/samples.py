@@ -1,4 +1,4 @@
-"""Checks the samples that a learner is given, and puts them in the one form that it computes with."""
+"""Checks the samples that a learner is given, puts them in the one form that it computes with, and shares them out."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from grpo.learner.loss import FROM_THE_MODEL
+from grpo.models.packing import model_inputs, split_evenly
 from grpo.records import Ids, Sample
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks
@@ -46,6 +47,15 @@ def check_same_on_every_rank(samples: Sequence[Sample], ranks: Ranks) -> None:
         digest.update(sample.loss_mask.tobytes())
     if len(set(ranks.all_gather(digest.intdigest()))) > 1:
         raise UserError("The ranks were given different samples. Give each all of them: the learner shares them out.")
+
+
+def share_out(samples: Sequence[Sample], ranks: int) -> list[dict[int, Sample]]:
+    """Each rank's samples, by index, with about as many tokens to compute. Those that score no token go to none."""
+    scored = [index for index, sample in enumerate(samples) if sample.loss_mask.any()]
+    if ranks == 1:
+        return [{index: samples[index] for index in scored}]
+    shares = split_evenly([model_inputs(samples[index]) for index in scored], ranks)
+    return [{scored[place]: samples[scored[place]] for place in share} for share in shares]
 
 
 def checked_ids(given: Any, limits: SampleLimits) -> Ids:

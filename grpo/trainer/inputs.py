@@ -17,10 +17,10 @@ from grpo.evaluation.digests import digests_of_code
 from grpo.records import Task
 from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.scheduler_state import with_rewards_dropped
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.errors import UserError
 from grpo.trainer.config import RunConfig
-from grpo.trainer.resuming import groups_to_score_again
 from grpo.trainer.tasks import Prompts
 
 
@@ -132,7 +132,7 @@ class Inputs:
             assert isinstance(self.source, ShuffledTasks)
             state = state | {"source": self.source.carried_over(state["source"], moves)}
         if has_moved or self._scores_differently(checkpoint):
-            state = groups_to_score_again(state, moves)
+            state = with_rewards_dropped(state, moves)
         return state
 
     def _scores_differently(self, checkpoint: Checkpoint) -> bool:

@@ -16,7 +16,6 @@ from grpo.rewards.functions import Reward, resolve_rewards
 from grpo.rollout.agents.plan import Episodes
 from grpo.rollout.plan import EnginePlan, check_workers, plan_engine
 from grpo.runtime.checkpoint import Checkpoint
-from grpo.runtime.config import validate
 from grpo.runtime.console import say_loading
 from grpo.runtime.errors import UserError
 from grpo.runtime.tracking import check_installed
@@ -62,7 +61,7 @@ def resolve(config: RunConfig, given: Given, launch: Launch, checkpoint: Checkpo
 
     The cheapest checks come first. `given` has a model and a list of rewards, and `checkpoint` is the one to resume.
     """
-    config = validate(type(config), config.model_dump(warnings=False))
+    config = config.checked_copy()
     device = launch.device
     local_ranks = launch.ranks.local_count
     if given.model is None:

@@ -4,9 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from grpo.curriculum import config as curriculum
-from grpo.curriculum.sources import Moves
-from grpo.rollout import scheduler
-from grpo.rollout.engines.interface import NOTHING
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.config import check_unchanged, flatten
 from grpo.runtime.errors import UserError
@@ -46,31 +43,3 @@ def check_edits(before: dict[str, Any], config: RunConfig) -> None:
             f"trainer.args: {edited[0]} was changed, which needs a new trainer. "
             f"These can change between calls: {', '.join(name.rstrip('.') for name in _EDITABLE)}."
         )
-
-
-def groups_to_score_again(state: dict[str, Any], moves: Moves) -> dict[str, Any]:
-    """A scheduler's state in which no waiting group has rewards, since they came from other data or code.
-
-    The responses stay, as finished drafts. A group whose row is gone is dropped as stale.
-    """
-    if hasattr(scheduler, "with_rewards_dropped"):
-        return dict(getattr(scheduler, "with_rewards_dropped")(state, moves))  # noqa: B009
-    buffer = state["buffer"]
-    unfinished = {saved["group_id"]: saved for saved in state["unfinished"]}
-    groups = []
-    to_run = []
-    for group in buffer["groups"]:
-        prompt_id = moves.get(group["prompt_id"], group["prompt_id"])
-        if prompt_id is not None:
-            emptied: dict[str, list[Any]] = {name: [] for name, value in group.items() if isinstance(value, list)}
-            groups.append(group | emptied | {"prompt_id": prompt_id})
-            to_run.append((unfinished.get(group["group_id"]) or _as_drafts(group)) | {"prompt_id": prompt_id})
-    stale = buffer["counts"]["dropped/stale"] + len(buffer["groups"]) - len(groups)
-    buffer = buffer | {"groups": groups, "counts": buffer["counts"] | {"dropped/stale": stale}}
-    return state | {"buffer": buffer, "unfinished": to_run}
-
-
-def _as_drafts(group: dict[str, Any]) -> dict[str, Any]:
-    responses = [stored["record"] for stored in group["responses"]]
-    drafts = [{name: response[name] for name in vars(NOTHING)} for response in responses]
-    return {"group_id": group["group_id"], "prompt_ids": responses[0]["prompt_ids"], "drafts": drafts}

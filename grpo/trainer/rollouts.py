@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from grpo.evaluation.held_out import sample_held_out
-from grpo.records import Group, Task, TokenSequence, Trajectory
+from grpo.records import Group, Task
 from grpo.rollout.opening import open_rollouts
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.event_loop import BackgroundLoop
@@ -41,7 +41,7 @@ class Collector:
         state = self._state
         steps_left = state.config.max_steps - state.step
         batch = state.scheduler.next_batch(self._worker, state.step, _for_rewards(state.progress), steps_left)
-        return [_as_group(group) for group in self._loop.run(batch)]
+        return self._loop.run(batch)
 
     def end_step(self) -> tuple[dict[str, float], dict[str, float]]:
         """Takes the scheduler's snapshot. Returns the step's metrics of generation, and those that rewards logged."""
@@ -69,7 +69,7 @@ class Collector:
         size = config.rollout.num_generations_eval
         progress = _for_rewards(self._state.progress)
         trajectories = self._loop.run(sample_held_out(self._worker, tasks, sampling, size, config.seed, progress))
-        return self._worker.tally.take_metrics("eval") | trajectory_metrics(list(map(_as_trajectory, trajectories)))
+        return self._worker.tally.take_metrics("eval") | trajectory_metrics(trajectories)
 
 
 @contextmanager
@@ -97,17 +97,3 @@ class _Progress(SimpleNamespace):
 def _for_rewards(progress: Any) -> SimpleNamespace:
     """What rewards get as `trainer_state`. It is not transformers' class, which would make each worker import torch."""
     return _Progress(**{**vars(progress), "log_history": list(progress.log_history)})
-
-
-def _as_group(entry: Any) -> Group:
-    if isinstance(entry, Group):
-        return entry
-    return Group(entry.group_id, entry.prompt_id, entry.policy_version, tuple(map(_as_trajectory, entry.responses)))
-
-
-def _as_trajectory(one: Any) -> Trajectory:
-    if isinstance(one, Trajectory):
-        return one
-    sequence = TokenSequence(one.prompt_ids, one.ids, one.logprobs, one.versions, one.loss_mask)
-    kept = ("text", "reward", "scores", "extras", "string_prompt")
-    return Trajectory(one.prompt, (sequence,), one.finish_reason, **{name: getattr(one, name) for name in kept})

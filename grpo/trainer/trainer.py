@@ -284,7 +284,7 @@ class CommandTrainer(Trainer):
 
 def _merged(config: RunConfig, given: Given) -> tuple[RunConfig, Given]:
     """A copy of the settings that names what was given, and what was given with the settings' model and rewards."""
-    config = validate(type(config), config.model_dump(warnings=False))
+    config = config.checked_copy()
     model = config.model
     if given.model is not None:
         model = given.model

@@ -13,6 +13,7 @@ from grpo.algorithms.advantages import AdvantageEstimator
 from grpo.algorithms.config import LossConfig
 from grpo.algorithms.custom_loss import custom_loss
 from grpo.algorithms.grpo import GRPO
+from grpo.algorithms.mini_batch import mini_batch
 from grpo.learner.sharding.replicated import Replicated
 from grpo.records import Group
 from grpo.runtime.errors import RunError
@@ -92,7 +93,7 @@ def plain_loss(model, groups, kind="dapo", reference=None, beta=0.0):
 
 @pytest.mark.parametrize("kind", ["grpo", "dapo", "dr_grpo", "gspo", "cispo"])
 @pytest.mark.parametrize("architecture", ["mistral", "lfm2"])
-def test_the_gradient_depends_on_the_batch_alone(kind, architecture):
+def test_the_gradient_depends_on_the_batch_alone(kind, architecture, monkeypatch):
     model = make_model(architecture)
     groups, grpo = make_groups(model), make_grpo(model, {"type": kind}, learning_rate=0)
     loss = plain_loss(model, groups, kind)
@@ -100,7 +101,7 @@ def test_the_gradient_depends_on_the_batch_alone(kind, architecture):
     expected = tiny.take_gradient(model)
     for budget, skip_flat in ((1, True), (40, False), (90, True), (10_000, True)):
         grpo.learner.config.optim.tokens_per_micro_batch = budget
-        grpo._skips_flat = skip_flat
+        monkeypatch.setattr("grpo.algorithms.mini_batch._is_zero_without_advantage", lambda _, skip=skip_flat: skip)
         gradient, figures = gradient_of_step(grpo, groups)
         assert relative_error(gradient, expected) < 1e-5
         assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
@@ -115,7 +116,7 @@ def test_passes_with_and_without_a_gradient_give_the_same_bits(precision):
 
 
 def test_flat_groups_get_no_pass_but_stay_in_the_normaliser():
-    batch = make_grpo(make_model()).mini_batch(make_groups(make_model()))
+    batch = mini_batch(make_groups(make_model()), LossConfig(), 64)
     assert sorted(len(response.ids) for response in batch.left_out) == [2, 9, 30]
     assert (batch.totals.responses, batch.totals.tokens) == (11, sum(map(sum, LENGTHS)) - 40)
 

@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from grpo.algorithms.config import LossConfig
+from grpo.algorithms.mini_batch import mini_batch
 from grpo.cli import main
 from grpo.learner.loss_scale import LossScale
 from grpo.models.checkpoints import StoredPolicy
@@ -99,7 +101,7 @@ def test_the_loss_scale_keeps_a_gradient_that_fp16_would_lose(grpo_in):
     plain_loss(model, groups).backward()
     expected = tiny.take_gradient(model)
     grpo = grpo_in(model, "fp16")
-    batch = grpo.mini_batch(groups)
+    batch = mini_batch(groups, LossConfig(), 64)
     grpo.learner._loss_scale = LossScale(1)
     grpo.learner.forward_backward(batch.samples, grpo._loss(batch))
     grpo.learner._loss_scale = LossScale()

@@ -71,7 +71,7 @@ def stopped(served_model, server, tmp_path_factory):
         def on_save(self, args, state, control, **_):
             saved = RunFolder(folder).checkpoints.load(state.global_step)["scheduler"]
             drafts = [draft for group in saved["unfinished"] for draft in group["drafts"]]
-            if any(group["advantages"] for group in saved["buffer"]["groups"]) and any(
+            if any(group["trajectories"] for group in saved["buffer"]["groups"]) and any(
                 len(draft["ids"]) and draft["finish_reason"] == "abort" for draft in drafts
             ):
                 raise KeyboardInterrupt
@@ -92,7 +92,9 @@ def test_a_resume_goes_on_with_what_was_generated(stopped, served_model, server,
     train(served_model, tmp_path, arguments=arguments, rollout=rollout, max_steps=step + 4, resume=True)
     assert_every_group_is_accounted_for(tmp_path)
     assert_each_token_is_of_its_version(tmp_path, stopped[1].models)
-    kept = {group["group_id"]: [one["record"] for one in group["responses"]] for group in saved["buffer"]["groups"]}
+    kept = {
+        group["group_id"]: [one["sequences"][0] for one in group["trajectories"]] for group in saved["buffer"]["groups"]
+    }
     for group_id, responses in (kept | {group["group_id"]: group["drafts"] for group in saved["unfinished"]}).items():
         trained = [one for one in rollouts(tmp_path) if one["group_id"] == group_id]
         for before, after in zip(responses, trained, strict=True):

@@ -11,9 +11,10 @@ import torch
 from transformers import TrainerCallback
 
 from grpo.cli import main
+from grpo.records import Group
+from grpo.rollout.scheduler_state import with_rewards_dropped
 from grpo.runtime.errors import UserError
 from grpo.runtime.run_folder import RunFolder
-from grpo.trainer.resuming import groups_to_score_again
 from tests import tiny
 from tests.evaluation.commands import error, results, write_rows
 from tests.promises.store import STORED
@@ -142,10 +143,10 @@ def test_groups_that_wait_with_old_rewards_are_scored_again_from_their_own_token
     trainer = make_trainer(tiny_model, tmp_path, reward, questions(4), max_steps=1, rollout={"prompts_per_step": 1})
     scheduler = trainer._grpo.scheduler
     for task in (scheduler.source.get(0), scheduler.source.get(1)):
-        for token in range(4):
-            response = tiny.make_response(task.prompt_ids, [65 + token], [1], [-1.0])
-            scheduler.buffer.add_response(task.prompt_id, response, response.logprobs, -7.0, response.versions)
-    scheduler.load_state_dict(groups_to_score_again(scheduler.state_dict(), {0: None, 1: 1}))
+        scored = [tiny.make_trajectory(task.prompt_ids, [65 + token], [1], [-1.0], reward=-7.0) for token in range(4)]
+        group_id = scheduler.buffer.start_group(task.prompt_id, 0)
+        scheduler.buffer.add_group(Group(group_id, task.prompt_id, 0, tuple(scored)))
+    scheduler.load_state_dict(with_rewards_dropped(scheduler.state_dict(), {0: None, 1: 1}))
     trainer.train()
     assert calls == [[[65], [66], [67], [68]]]
     assert [(row["prompt_id"], row["reward"]) for row in rollouts(tmp_path)] == [(1, 1.0)] * 4
@@ -166,7 +167,7 @@ def test_an_asynchronous_run_trains_on_no_reward_from_before_a_change(tiny_model
     class StopWhenGroupsWait(TrainerCallback):
         def on_save(self, args, state, control, **_):
             groups = checkpoints.load(state.global_step)["scheduler"]["buffer"]["groups"]
-            waiting[:] = [group["prompt_id"] for group in groups if group["responses"]]
+            waiting[:] = [group["prompt_id"] for group in groups if group["trajectories"]]
             if len(waiting) > 1:
                 raise KeyboardInterrupt
 
