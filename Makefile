@@ -5,6 +5,8 @@ GSM8K ?= $(wildcard ../shared/data/gsm8k)
 # A folder with LLMBar's natural.json and adversarial_neighbor.json.
 LLMBAR ?= $(wildcard ../shared/data/llmbar)
 export GSM8K LLMBAR
+# Two workers of one thread each: most tests are too small for a second thread to help.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: install vllm-cpu quickstart lint checked test test-all bench gpu-check
 
@@ -39,10 +41,10 @@ checked:
 	$(MAKE) --jobs 2 lint vllm-cpu
 
 test: checked
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: checked
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Installs nothing, so that it needs no network: it takes .venv if there is one, and else the Python that you have.
 gpu-check:

@@ -164,7 +164,11 @@ class Zero(Sharding):
         sample = Sample(np.zeros(2, np.int32), np.array([False, True]))
         with self.policy.running():
             self.backward(self.module(MicroBatch([], [sample])).logprobs.sum() * math.nan)
-        self.module.step()
+        deepspeed.logger.disabled = True  # it would report an overflow
+        try:
+            self.module.step()
+        finally:
+            deepspeed.logger.disabled = False
 
     def update(self) -> float:
         self.module.step()
