@@ -1,1 +1,1 @@
-"""What every algorithm needs: records, config, run folders, checkpoints, tracking and processes."""
+"""What every algorithm needs: a run's life and folder, config, checkpoints, tracking, processes, ranks and Ray."""

@@ -22,10 +22,17 @@ _ALLOWS_NETWORK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # at 0 Ray stays on loopb
 _CONNECTING = threading.Lock()
 _IS_FORKED = threading.Event()
 
-os.register_at_fork(after_in_child=lambda: _IS_FORKED.set() if is_connected() else None)
+
+def _note_fork() -> None:
+    if is_connected():
+        _IS_FORKED.set()
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def check_not_forked() -> None:
+    """Refuses to use Ray in a fork of a process that was connected to it."""
     if _IS_FORKED.is_set():
         raise RuntimeError(
             "This process was forked from one connected to Ray, and its calls would hang. "
@@ -51,11 +58,14 @@ def connect(address: str | None = None, cpus: int = 1, gpus: Sequence[str] = ())
 
 def credentials() -> dict[str, str]:
     """What another process needs in order to `join` the Ray that this one is connected to."""
-    token = {name: os.environ[name] for name in ("RAY_AUTH_TOKEN",) if name in os.environ}
-    return {"address": connect().get_runtime_context().gcs_address, **token}
+    needed = {"address": connect().get_runtime_context().gcs_address}
+    if "RAY_AUTH_TOKEN" in os.environ:
+        needed["RAY_AUTH_TOKEN"] = os.environ["RAY_AUTH_TOKEN"]
+    return needed
 
 
 def join(given: Mapping[str, str]) -> Any:
+    """Connects to the Ray whose `credentials` another process has given."""
     if "RAY_AUTH_TOKEN" in given and not is_connected():
         os.environ["RAY_AUTH_TOKEN"] = given["RAY_AUTH_TOKEN"]
     return connect(given["address"])
@@ -78,11 +88,13 @@ def _initialize(ray: Any, address: str | None, cpus: int, gpus: Sequence[str]) -
         try:
             ray.init(**options)
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-            raise UserError(f"Cannot {'start Ray' if is_ours else f'reach Ray at {address}'}. {brief(error)}") from None
+            attempt = "start Ray" if is_ours else f"reach Ray at {address}"
+            raise UserError(f"Cannot {attempt}. {brief(error)}") from None
 
 
 @contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the length of the block."""
     earlier = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
@@ -94,6 +106,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def _own_ray(cpus: int, gpus: int) -> dict[str, Any]:
+    """The options of `ray.init` for a Ray on this machine alone."""
     return {
         "address": "local",
         "_node_ip_address": LOOPBACK,
@@ -106,9 +119,9 @@ def _own_ray(cpus: int, gpus: int) -> dict[str, Any]:
 
 
 def _private_home() -> str:
-    """Even with reports off, Ray asks three clouds' metadata services where it is, unless this file exists.
+    """A home for our own Ray, with a file that keeps it from asking three clouds' metadata services where it is.
 
-    It is never deleted, since Ray reads it a while after its start.
+    Ray does so even with reports off. The folder is never deleted, since Ray reads it a while after its start.
     """
     home = Path(tempfile.mkdtemp(prefix="grpo-ray-"))
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")

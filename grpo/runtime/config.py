@@ -24,7 +24,7 @@ _PROBLEMS_SHOWN = 20
 
 
 class Section(BaseModel):
-    """A field's docstring is its help text and its line in the config reference.
+    """A group of settings. A field's docstring is its help text and its line in the config reference.
 
     Keys are masked in its JSON form, which is the one to write, and in its repr. A plain `model_dump()` keeps them.
     """
@@ -82,6 +82,7 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """The settings in a config file, not yet validated."""
     with open_text(path) as file:
         settings = parse_yaml(file.read(MAX_CHARACTERS + 1), path) or {}
     if not isinstance(settings, dict):
@@ -90,6 +91,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `overrides` laid over it, section by section."""
     merged = dict(base)
     as_typed = {spelling(key): key for key in base}
     for name, value in overrides.items():
@@ -100,15 +102,20 @@ def merge(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, An
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    """Nested settings under their dotted names."""
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
-        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
 def check_keys_given(config: Section) -> None:
     """Refuses settings that were read from a run's or an evaluation's folder, with a mask where a key belongs."""
-    if names := list(masks_in(config.model_dump(warnings=False))):
+    names = list(masks_in(config.model_dump(warnings=False)))
+    if names:
         raise UserError(
             f"{', '.join(names[:_PROBLEMS_SHOWN])}: {MASK} stands for a key, which a saved config.yaml leaves out. "
             "Give your own config file or flags again, as at the start, or a copy of this file with the key put back."
@@ -116,8 +123,12 @@ def check_keys_given(config: Section) -> None:
 
 
 def check_unchanged(saved: Mapping[str, Any], config: Section, fixed: tuple[str, ...]) -> None:
-    """For a resume. `fixed` holds the starts of dotted names; a setting newer than `saved` had its default."""
-    before = flatten(merge(type(config).model_construct().model_dump(mode="json"), masked(saved)))
+    """Refuses a resume that changes a setting whose dotted name starts with one of `fixed`.
+
+    A setting that is newer than `saved` had its default.
+    """
+    defaults = type(config).model_construct().model_dump(mode="json")
+    before = flatten(merge(defaults, masked(saved)))
     now = flatten(config.model_dump(mode="json"))
     for key in before | now:
         if key.startswith(fixed) and before.get(key) != now.get(key):
@@ -127,6 +138,7 @@ def check_unchanged(saved: Mapping[str, Any], config: Section, fixed: tuple[str,
 
 
 def validate(section: type[SectionT], settings: Mapping[str, Any]) -> SectionT:
+    """The settings as a typed section. A mistake raises a `UserError` that says what to change."""
     try:
         return section.model_validate(settings)
     except ValidationError as error:
@@ -134,50 +146,68 @@ def validate(section: type[SectionT], settings: Mapping[str, Any]) -> SectionT:
 
 
 def explained(section: type[Section], error: ValidationError) -> UserError:
-    """A line for each setting that is wrong."""
-    problems: dict[str, list[str]] = {}
+    """Pydantic's error as ours, with a line for each setting that is wrong."""
+    problems: dict[str, list[str]] = {}  # a union has one for each of its alternatives
+    for problem in error.errors()[:_PROBLEMS_SHOWN]:
+        cause = problem.get("ctx", {}).get("error")
+        if not problem["loc"] and isinstance(cause, UserError):
+            return cause
+        if problem["type"] == "extra_forbidden":
+            key = ".".join(map(str, problem["loc"]))
+            problems[key[:200]] = [unknown_setting(section, key)]
+        else:
+            setting, text = _described(section, problem)
+            problems.setdefault(setting, []).append(text)
+    lines = [f"{setting or 'config'}: {'; or: '.join(texts)}" for setting, texts in problems.items()]
+    if error.error_count() > _PROBLEMS_SHOWN:
+        lines.append(f"and {error.error_count() - _PROBLEMS_SHOWN} more")
+    return UserError("\n".join(lines))
+
+
+def _described(section: type[Section], problem: Mapping[str, Any]) -> tuple[str, str]:
+    """One of Pydantic's problems as the setting with the value that it was given, and what is wrong with that."""
     fields = dict(settings_of(section))
     names = {part for name in fields for part in name.split(".")}
     mappings = {name.rpartition(".")[2] for name, field in fields.items() if get_origin(field.annotation) is dict}
-    for problem in error.errors()[:_PROBLEMS_SHOWN]:
-        path = [str(part) for part in problem["loc"]]
-        if not path and isinstance(cause := problem.get("ctx", {}).get("error"), UserError):
-            return cause
-        if problem["type"] == "extra_forbidden":
-            problems[".".join(path)[:200]] = [unknown_setting(section, ".".join(path))]
-            continue
-        # Past the setting's own name, the location names the alternatives of a union.
-        with_parent = zip(path, ["", *path], strict=False)
-        key = ".".join(part for part, parent in with_parent if part in names or part.isdigit() or parent in mappings)
-        given = f" = {redact(repr(problem['input'])):.80}" if isinstance(problem["input"], str | int | float) else ""
-        text = problem["msg"].removeprefix("Value error, ")
-        text += ' (put it in "quotes")' if problem["type"] == "string_type" else ""
-        is_section = problem["type"] == "model_type" and key in fields
-        problems.setdefault(key + given, []).append(_section_contents(section, key) if is_section else text)
-    lines = [f"{key or 'config'}: {'; or: '.join(texts)}" for key, texts in problems.items()]
-    more = error.error_count() - _PROBLEMS_SHOWN
-    return UserError("\n".join(lines) + f"\nand {more} more" * (more > 0))
+    path = [str(part) for part in problem["loc"]]
+    # Past the setting's own name, the location names the alternatives of a union.
+    with_parent = zip(path, ["", *path], strict=False)
+    key = ".".join(part for part, parent in with_parent if part in names or part.isdigit() or parent in mappings)
+
+    text = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "string_type":
+        text += ' (put it in "quotes")'
+    elif problem["type"] == "model_type" and key in fields:
+        text = _section_contents(section, key)
+    if isinstance(problem["input"], str | int | float):
+        return f"{key} = {redact(repr(problem['input'])):.80}", text
+    return key, text
 
 
 def unknown_setting(section: type[Section], key: str) -> str:
+    """What to tell a user who set `key`, which takes no value. It suggests the nearest name."""
     names = [name for name, _ in settings_of(section)]
     key = spelling(key)[:200]
     if contents := _section_contents(section, key):
         return contents
     if key in names and "." in key:
         return f"write it inside {key.rpartition('.')[0]}, as nested keys"
-    in_own_section = [name for name in names if name.startswith(key.partition(".")[0] + ".")]
+
+    # Of settings with the same last name, the later wins: one in the key's own section, else the shallowest.
     deepest_first = sorted(names, key=lambda name: -name.count("."))
-    advice = {
-        **section.foreign_names,
-        **{name.rpartition(".")[2]: f"Did you mean {name}?" for name in (*deepest_first, *in_own_section)},
-    }
-    close = [advice[last] for last in get_close_matches(key.rpartition(".")[2], advice, 1, 0.75)]
-    close = close or [f"Did you mean {name}?" for name in get_close_matches(key, names, 1, 0.75)]
-    return ". ".join(["no such setting", *close])
+    in_own_section = [name for name in names if name.startswith(key.partition(".")[0] + ".")]
+    advice = dict(section.foreign_names)
+    for name in (*deepest_first, *in_own_section):
+        advice[name.rpartition(".")[2]] = f"Did you mean {name}?"
+    if close := get_close_matches(key.rpartition(".")[2], advice, n=1, cutoff=0.75):
+        return f"no such setting. {advice[close[0]]}"
+    if close := get_close_matches(key, names, n=1, cutoff=0.75):
+        return f"no such setting. Did you mean {close[0]}?"
+    return "no such setting"
 
 
 def _section_contents(section: type[Section], key: str) -> str:
+    """A message that lists the settings inside `key`. Empty if that is no section."""
     inside = [name.rpartition(".")[2] for name, _ in settings_of(section) if name.rpartition(".")[0] == key]
     return f"this is a section, whose settings are: {', '.join(inside)}" if inside else ""
 
@@ -197,10 +227,12 @@ def section_of(kind: Any) -> type[Section] | None:
 
 
 def spelling(key: Any) -> str:
+    """A typed name as the config spells it."""
     return str(key).strip().lower().replace("-", "_")
 
 
 def choices_of(kind: Any) -> list[Any]:
+    """The literal values that a type allows."""
     if get_origin(kind) is Literal:
         return list(get_args(kind))
     return [choice for part in get_args(kind) for choice in choices_of(part)]

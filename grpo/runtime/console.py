@@ -12,7 +12,7 @@ from grpo.runtime.secrets import redact
 
 
 class _Console(Console):
-    """Goes quiet if its output is lost. The signal that stops a run also ends `tee`, and the run must still save."""
+    """A console that goes quiet if its output is lost: a signal also ends `tee`, and the run must still save."""
 
     def on_broken_pipe(self) -> None:
         with suppress(SystemExit):

@@ -31,9 +31,10 @@ launcher_pid = os.getppid()
 
 
 def detach_from_launcher() -> None:
-    """Returns in the fork that is to do the run. Call it before any thread starts, and so before importing torch."""
+    """Forks, and returns in the process that is to do the run. Call it before any thread starts or torch loads."""
     proxy_end, monitor_end = socket.socketpair()
-    if intermediate := os.fork():
+    intermediate = os.fork()
+    if intermediate:
         monitor_end.close()
         os.waitpid(intermediate, 0)
         _be_proxy(proxy_end)
@@ -43,7 +44,8 @@ def detach_from_launcher() -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # otherwise the run stays in the terminal's job, for Ctrl-Z and debuggers
         os.setpgid(0, 0)
     answers, answers_end = os.pipe()
-    if run := os.fork():
+    run = os.fork()
+    if run:
         _be_monitor(run, monitor_end, answers)
     monitor_end.close()
     signal.signal(_PING, lambda *_: _answer_ping(answers_end))
@@ -51,18 +53,20 @@ def detach_from_launcher() -> None:
 
 
 def _stop_with_parent(parent: int) -> None:
-    """Without the monitor nothing would pass a signal on, and the run would keep the GPU."""
+    """Stops the run if the monitor dies: nothing would pass a signal on, and the run would keep the GPU."""
     while os.getppid() == parent:
         time.sleep(_SECONDS_BETWEEN_CHECKS)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _answer_ping(answers: int) -> None:
+    """Tells the monitor that the run still executes Python."""
     os.dup2(1, 2)  # standard error was a pipe to the launcher, which is gone
     os.write(answers, b".")
 
 
 def _be_proxy(monitor: socket.socket) -> NoReturn:
+    """Passes stop signals on to the run, and ends as the run does."""
     run = _receive(monitor)
     for number in stop_signals():
         signal.signal(number, lambda number, _: _send_signal(run, number))
@@ -79,6 +83,7 @@ def _be_proxy(monitor: socket.socket) -> NoReturn:
 
 
 def _be_monitor(run: int, proxy: socket.socket, answers: int) -> NoReturn:
+    """Reports the run's process id and its exit status to the proxy. Stops the run if the proxy is lost."""
     for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)
     has_ended = threading.Event()
@@ -120,7 +125,9 @@ def _send(proxy: socket.socket, number: int) -> None:
 def _receive(monitor: socket.socket) -> int:
     """The run's process id, and then its exit status. The monitor's own death counts as a failure."""
     message = monitor.recv(_MESSAGE.size, socket.MSG_WAITALL)
-    return _MESSAGE.unpack(message)[0] if message else os._exit(1)
+    if not message:
+        os._exit(1)
+    return _MESSAGE.unpack(message)[0]
 
 
 def _send_signal(pid: int, number: int) -> None:

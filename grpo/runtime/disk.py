@@ -7,6 +7,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from grpo.runtime.errors import UserError
+from grpo.runtime.numbers import counted
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,11 @@ class DiskUse:
 
     def __str__(self) -> str:
         final = "final/ and " if self.final_bytes else ""
-        checkpoints = f"{self.checkpoints} checkpoint{'s' * (self.checkpoints != 1)}"
+        checkpoints = counted(self.checkpoints, "checkpoint")
         return f"{decimal(self.total_bytes)} for {final}{checkpoints} of {decimal(self.checkpoint_bytes)}"
 
     def check(self, folder: Path, interval_setting: str = "save_steps") -> None:
+        """Refuses a run that would fill the folder's disk. The message advises raising `interval_setting`."""
         usage = shutil.disk_usage(nearest_existing(folder))
         if usage.total and self.total_bytes > usage.free:  # a mounted bucket may report no size at all
             raise UserError(
@@ -36,9 +38,10 @@ class DiskUse:
 
 
 def checkpoints_added(saves: int, limit: int | None, held: int) -> int:
-    """How many more there are at the fullest moment. An old one goes only once a newer one is whole."""
+    """How many more checkpoints there are at the fullest moment. An old one goes only once a newer one is whole."""
     return saves if limit is None else min(saves, max(limit + 1 - held, 1))
 
 
 def nearest_existing(path: Path) -> Path:
+    """The path itself, or its nearest parent that exists."""
     return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())

@@ -8,7 +8,7 @@ from grpo.runtime.secrets import redact
 
 
 class _Redacted(Exception):
-    """Its message may quote a setting, a library or a server, and shows no key."""
+    """An error whose message shows no key, though it may quote a setting, a library or a server."""
 
     def __str__(self) -> str:
         return redact(super().__str__())
@@ -36,5 +36,5 @@ def brief(error: BaseException) -> str:
 
 
 def print_uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    """For `sys.excepthook`. The error of a user's environment or of a library may quote a key."""
+    """A `sys.excepthook` that hides keys, which the error of a user's environment or of a library may quote."""
     print(redact("".join(traceback.format_exception(kind, error, trace))), end="", file=sys.stderr)

@@ -21,7 +21,7 @@ _this_thread = threading.local()  # on a BackgroundLoop's own thread, `owner` is
 
 
 class BackgroundLoop(Executor):
-    """Coroutines run on the loop's thread; work that they `submit` runs on the thread waiting in `run`.
+    """An event loop on a thread of its own. Work that its coroutines `submit` runs on the thread waiting in `run`.
 
     So all tensor work stays on one thread, with one pool of compute threads. An engine that shares the
     learner's weights can never run during an update, and Ctrl-C reaches it at once.
@@ -41,10 +41,11 @@ class BackgroundLoop(Executor):
             self._loop.run_forever()
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Starts a coroutine on the loop, and does not wait for it."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def call(self, function: Callable[[], T]) -> T:
-        """Runs it on the loop's thread, between two steps of the coroutines."""
+        """Runs a function on the loop's thread, between two steps of the coroutines."""
 
         async def on_loop() -> T:
             return function()
@@ -52,6 +53,7 @@ class BackgroundLoop(Executor):
         return self.start(on_loop()).result()
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Waits for a coroutine, and meanwhile does the work that is submitted."""
         result = self.start(coroutine)
         result.add_done_callback(lambda _: self.submit(lambda: None))  # to end the wait for a job
         while not result.done():
@@ -70,7 +72,7 @@ class BackgroundLoop(Executor):
         return self._enqueue(_FIRST, partial(fn, *args, **kwargs))
 
     def submit_last(self, work: Callable[[], T]) -> Future[T]:
-        """It lets the jobs of `submit` pass, so that a queue of slow rewards does not hold up a delivery of weights."""
+        """As `submit`, but behind its jobs, so that a queue of slow rewards does not hold up a delivery of weights."""
         return self._enqueue(_LAST, work)
 
     def _enqueue(self, priority: int, work: Callable[[], T]) -> Future[T]:
@@ -102,12 +104,15 @@ async def on_users_loop(coroutine: Coroutine[Any, Any, T]) -> T:
 
 @cache
 def _users_loop() -> BackgroundLoop:
-    """One for the life of the process: an API client or a semaphore stays bound to the loop that it first saw."""
+    """The one loop for users' coroutines, since an API client or a semaphore stays bound to the first that it saw."""
     return BackgroundLoop()
 
 
 def in_daemon_thread(call: Callable[[], T], after: Future[Any] | None = None) -> Future[T]:
-    """For a user's code, which may hang: Python waits for an executor's threads at exit. It cannot be cancelled."""
+    """Runs a user's code on a thread of its own, once `after` is done. It cannot be cancelled.
+
+    The code may hang, and Python waits for an executor's threads at exit.
+    """
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()
 

@@ -6,11 +6,12 @@ from grpo.runtime.errors import UserError
 
 
 def install_command(extra: str) -> str:
-    """With grpo installed, from wherever, pip adds only the extra's libraries."""
+    """The command that adds an extra's libraries. It leaves grpo as it is, wherever that came from."""
     return f"pip install 'grpo[{extra}]'"
 
 
 def require(extra: str, *modules: str, user: str = "This") -> None:
-    """With no `modules`, the one that has the extra's name."""
-    if missing := [name for name in modules or [extra] if find_spec(name) is None]:
+    """Refuses to go on without these modules, by default the one named as the extra. `user` is what needs them."""
+    missing = [name for name in modules or [extra] if find_spec(name) is None]
+    if missing:
         raise UserError(f"{user} needs {' and '.join(missing)}. Run {install_command(extra)}.")

@@ -19,6 +19,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
+    """Opens a user's UTF-8 file. What goes wrong in reading it becomes a `UserError`."""
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             yield file
@@ -37,15 +38,18 @@ def needing_room(path: Path | str) -> Iterator[None]:
     except DiskFull:
         raise
     except Exception as error:
-        if not (number := _lack_of_room(error) or _lack_of_room(error.__context__)):  # torch raises its own over it
+        number = _lack_of_room(error) or _lack_of_room(error.__context__)  # torch raises its own over it
+        if not number:
             raise
-        where = re.sub(r"\.([^/]+)\.partial\b", r"\1", str(getattr(error, "filename", None) or path))  # not its draft
+        written = str(getattr(error, "filename", None) or path)
+        where = re.sub(r"\.([^/]+)\.partial\b", r"\1", written)  # the target, not its draft
         full = DiskFull(f"No room to write {where}: {os.strerror(number)}. What was saved before is intact.")
         full.errno = number
         raise full from error
 
 
 def _lack_of_room(error: BaseException | None) -> int | None:
+    """The error's number, if it means that a write found no room."""
     if isinstance(error, OSError):
         return error.errno if error.errno in _NO_ROOM else None
     # Safetensors and tokenizers, which are written in Rust, give only this text.
@@ -55,7 +59,8 @@ def _lack_of_room(error: BaseException | None) -> int | None:
 @contextmanager
 def written_aside(target: Path) -> Iterator[Path]:
     """Gives a hidden path to write a file or folder at, which becomes `target` if the block succeeds."""
-    draft, old = _hidden(target, "partial"), _hidden(target, "old")
+    draft = _hidden(target, "partial")
+    old = _hidden(target, "old")
     with needing_room(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         _delete(draft)
@@ -89,9 +94,11 @@ def follow_umask(folder: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Renames before deleting, so that a kill cannot leave half a folder under its real name."""
-    _delete(doomed := _hidden(folder, "old"))
-    _delete(folder.rename(doomed))
+    """Deletes a folder. It is renamed first, so that a kill cannot leave half of it under its real name."""
+    old = _hidden(folder, "old")
+    _delete(old)
+    folder.rename(old)
+    _delete(old)
 
 
 def clear_leftovers(folder: Path, names: str) -> None:
@@ -112,6 +119,7 @@ def _delete(path: Path) -> None:
 
 
 def _flush(path: Path) -> None:
+    """Has the system write a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -120,12 +128,13 @@ def _flush(path: Path) -> None:
 
 
 def write_text(path: Path, pieces: Iterable[str]) -> None:
+    """Writes a file whole or not at all."""
     with written_aside(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(pieces)
 
 
 def append_text(path: Path, text: str) -> None:
-    """All of it or none, since a torn line would spoil the next one too."""
+    """Appends all of the text or none, since a torn line would spoil the next one too."""
     size = path.stat().st_size if path.exists() else 0
     try:
         with needing_room(path), path.open("a", encoding="utf-8") as file:
@@ -137,11 +146,13 @@ def append_text(path: Path, text: str) -> None:
 
 
 def check_format(path: Path | str, found: int, supported: int) -> None:
+    """Refuses a file that a later grpo wrote."""
     if found > supported:
         raise UserError(f"{path} has format {found}, and this grpo reads up to {supported}. Upgrade grpo.")
 
 
 def json_line(row: Mapping[str, Any]) -> str:
+    """A row as one line of a `.jsonl` file."""
     try:
         return json.dumps(row, allow_nan=False, default=str) + "\n"
     except ValueError:
@@ -149,7 +160,7 @@ def json_line(row: Mapping[str, Any]) -> str:
 
 
 def _without_nan(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are written as null."""
+    """A copy with None for NaN and infinity, which JSON does not have."""
     if isinstance(value, Mapping):
         return {key: _without_nan(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

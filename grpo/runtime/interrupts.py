@@ -10,6 +10,8 @@ from grpo.runtime.launcher_pause import launcher_pause
 
 
 class Interrupted(KeyboardInterrupt):
+    """A stop signal as an exception. A command that it ends exits with 128 plus the signal's number."""
+
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal.Signals(signal_number).name)
         self.signal_number = signal_number
@@ -27,7 +29,7 @@ def stop_signals() -> list[signal.Signals]:
 
 @contextmanager
 def signals_handled(handler: Any) -> Iterator[None]:
-    """Afterwards the handlers are as before, even if a library has set its own meanwhile."""
+    """Gives the stop signals to `handler`. Afterwards all is as before, even if a library has set its own meanwhile."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     numbers = stop_signals() if on_main_thread else []
     previous = {number: signal.signal(number, handler) for number in numbers}
@@ -40,17 +42,21 @@ def signals_handled(handler: Any) -> Iterator[None]:
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """If the block fails they are dropped: its error is the cause, and a launcher's signal only a result."""
+    """Holds the stop signals back until the block ends.
+
+    If the block fails they are dropped: its error is the cause, and a launcher's signal only a result.
+    """
     received: list[int] = []
     with signals_handled(lambda number, _: received.append(number)):
         yield
-    for number in received[:1]:
-        signal.raise_signal(number)
+    if received:
+        signal.raise_signal(received[0])
 
 
 class Interrupts:
-    """While `caught`, a signal raises `Interrupted` inside `allowed`, and elsewhere waits for the next such block.
+    """Decides where a stop signal may land.
 
+    While `caught`, a signal raises `Interrupted` inside `allowed`, and elsewhere waits for the next such block.
     Work is abandoned rather than finished, because a job scheduler follows its signal with a kill.
     """
 
@@ -60,7 +66,7 @@ class Interrupts:
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        """A signal that is still waiting when the block ends is raised then, so that the caller stops too."""
+        """Catches the stop signals. One that is still waiting at the end is raised then, so the caller stops too."""
         self._waiting = None
         with launcher_pause() as self._pause_launcher, signals_handled(self._receive):
             yield
@@ -69,6 +75,7 @@ class Interrupts:
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
+        """A block that a signal may cut short. One that has been waiting does so at once."""
         self._allowed = True
         try:
             if self._waiting:

@@ -15,7 +15,7 @@ from grpo.runtime.ranks import Ranks
 
 
 def join_plain_ranks(device: torch.device) -> tuple[Ranks, torch.device]:
-    """For a learner that averages its own gradients. Returns this rank's device too."""
+    """Joins the ranks without Accelerate, for a learner that averages its own gradients. Returns its device too."""
     world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if not dist.is_initialized() and "LOCAL_RANK" not in os.environ:
         check_that_one_process_was_meant(world_size, wants_zero=False)
@@ -25,22 +25,31 @@ def join_plain_ranks(device: torch.device) -> tuple[Ranks, torch.device]:
         return Ranks(), device
     if device.type == "cuda":
         check_gpu_count()
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if device.index is None else device
+        if device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
     keep_on_loopback(nccl_too=True)
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave_process_group)
     return Ranks(is_distributed=True), device
 
 
+def _leave_process_group() -> None:
+    if dist.is_initialized():  # the user's script may have destroyed it
+        dist.destroy_process_group()
+
+
 def check_gpu_count() -> None:
-    if (local := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > torch.cuda.device_count() > 0:
-        raise UserError(f"{local} ranks were started on {torch.cuda.device_count()} GPUs. Lower --num_processes.")
+    """Refuses more ranks on this machine than it has GPUs."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    gpus = torch.cuda.device_count()
+    if 0 < gpus < ranks:
+        raise UserError(f"{ranks} ranks were started on {gpus} GPUs. Lower --num_processes.")
 
 
 def keep_on_loopback(nccl_too: bool) -> None:
-    """If all ranks are on this machine."""
+    """Has the ranks talk over loopback, if they are all on this machine."""
     if os.environ.get("LOCAL_WORLD_SIZE", "1") == os.environ.get("WORLD_SIZE", "1"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         if nccl_too:
@@ -48,10 +57,14 @@ def keep_on_loopback(nccl_too: bool) -> None:
 
 
 def check_that_one_process_was_meant(world_size: int, wants_zero: bool) -> None:
-    """With `--cpu` or MULTI_CPU the launcher starts one, whatever it was asked for, and only its arguments tell."""
+    """Refuses to run as one plain process where several, or DeepSpeed, were asked for.
+
+    With `--cpu` or MULTI_CPU the launcher starts one, whatever it was asked for, and only its arguments tell.
+    """
     command: list[str] = []
-    with suppress(psutil.Error):
-        command = psutil.Process(launcher_pid).cmdline() if is_on("ACCELERATE_USE_CPU") else []
+    if is_on("ACCELERATE_USE_CPU"):
+        with suppress(psutil.Error):
+            command = psutil.Process(launcher_pid).cmdline()
     if "launch" in command:
         from accelerate import DistributedType
         from accelerate.commands.config.config_args import default_config_file, load_config_from_file
@@ -63,11 +76,13 @@ def check_that_one_process_was_meant(world_size: int, wants_zero: bool) -> None:
         world_size = max(world_size, given.num_processes or getattr(file, "num_processes", 1))
         wants_zero |= getattr(file, "distributed_type", None) == DistributedType.DEEPSPEED
     if world_size > 1 or wants_zero:
+        wanted = "DeepSpeed was" if wants_zero else f"{world_size} processes were"
         raise UserError(
-            f"{'DeepSpeed was' if wants_zero else f'{world_size} processes were'} asked for, and this is one plain "
-            "process. Use accelerate launch with a file from launch/ (cpu_*.yaml on a CPU), and without --cpu."
+            f"{wanted} asked for, and this is one plain process. "
+            "Use accelerate launch with a file from launch/ (cpu_*.yaml on a CPU), and without --cpu."
         )
 
 
 def is_on(variable: str) -> bool:
+    """Whether an environment variable is set to true."""
     return os.environ.get(variable, "").lower() in ("1", "true")

@@ -6,14 +6,14 @@ _MOST_DIGITS = 12  # what differs past that is the rounding of a sum
 
 
 def significant(value: float, digits: int) -> str:
-    """With that many significant digits, or more where the whole part has more."""
+    """A number with that many significant digits, or more where the whole part has more."""
     if 10**digits <= abs(value) + 0.5 < 1e15:
         return f"{value:.0f}"
     return f"{value:.{digits}g}"
 
 
 def told_apart(values: Sequence[float], digits: int = 3) -> list[str]:
-    """With at least `digits` significant digits, and as many as it takes for those that differ to read differently."""
+    """Numbers with at least `digits` significant digits, and enough for those that differ to read differently."""
     distinct = len({significant(value, _MOST_DIGITS) for value in values})
     while len({significant(value, digits) for value in values}) < distinct:
         digits += 1
@@ -21,11 +21,12 @@ def told_apart(values: Sequence[float], digits: int = 3) -> list[str]:
 
 
 def decimal_places(value: float, places: int = 3) -> str:
-    """With that many decimal places, unless they would show a small value as zero or as one digit."""
+    """A number with that many decimal places, unless they would show a small value as zero or as one digit."""
     if 0 < abs(value) < 10 ** (1 - places):
         return f"{value:.2g}"
     return f"{value:.{places}f}"
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """A count with its noun: "1 prompt", "1,200 prompts"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -18,7 +18,7 @@ _under_way: Counter[str] = Counter()
 
 
 class _Clock:
-    """On a GPU its marks are events in the stream, so that timing never makes the host wait."""
+    """Times the phases of one `timed` block. On a GPU its marks are events in the stream, so the host never waits."""
 
     def __init__(self, device: Any) -> None:
         import torch
@@ -41,6 +41,7 @@ class _Clock:
         return sum(times[1::2]) - sum(times[::2])
 
     def _read(self, mark: Any) -> float:
+        """A mark as seconds since the clock was made."""
         if not self._stream:
             return mark - self._origin
         mark.synchronize()
@@ -49,7 +50,7 @@ class _Clock:
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
-    """Blocks of one name that overlap, as concurrent rewards do, count once."""
+    """Counts the block's time under `name`. Blocks of one name that overlap, as concurrent rewards do, count once."""
     with _lock:
         label = _clocks[-1].label(name) if _clocks else nullcontext()
         if not _under_way[name]:
@@ -70,6 +71,10 @@ def _toggle(name: str) -> None:
         clock.toggle(name)
 
 
+def _running_phases() -> list[str]:
+    return [name for name, blocks in _under_way.items() if blocks]
+
+
 @contextmanager
 def timed(prefix: str, device: Any, times: dict[str, float]) -> Iterator[None]:
     """Writes the block's seconds to `times[prefix]`, and below that name those that each phase spent within it."""
@@ -77,14 +82,14 @@ def timed(prefix: str, device: Any, times: dict[str, float]) -> Iterator[None]:
     clock = _Clock(device)
     with _lock:
         _clocks.append(clock)
-        for name in +_under_way:
+        for name in _running_phases():
             clock.toggle(name)
     try:
         yield
     finally:
         with _lock:
             _clocks.remove(clock)
-            for name in +_under_way:
+            for name in _running_phases():
                 clock.toggle(name)
     phases = {f"{prefix}/{name}": clock.seconds(name) for name in clock.marks}
     times |= {prefix: time.perf_counter() - began, **phases}

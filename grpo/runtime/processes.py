@@ -1,4 +1,4 @@
-"""No process outlives the one that started it."""
+"""Child processes that never outlive the one that started them."""
 
 import os
 import signal
@@ -22,7 +22,8 @@ class Child:
     """
 
     def __init__(self, command: Sequence[str], grace: int = 0, **options: Any) -> None:
-        watch = f"trap '' TERM; read _; {f'kill 0; sleep {grace}; ' if grace else ''}kill -9 0"
+        ask_to_end = f"kill 0; sleep {grace}; " if grace else ""
+        watch = f"trap '' TERM; read _; {ask_to_end}kill -9 0"
         self._grace = grace
         self._watchdog = subprocess.Popen(["/bin/sh", "-c", watch], stdin=subprocess.PIPE, process_group=0)
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=self._watchdog.pid, **options)
@@ -31,7 +32,7 @@ class Child:
         return self._process.poll()
 
     def kill(self) -> int:
-        """Returns the child's exit status."""
+        """Ends the child and all that it started. Returns its exit status."""
         assert self._watchdog.stdin
         self._watchdog.stdin.close()
         if self._grace and self._watchdog.returncode is None:

@@ -10,7 +10,7 @@ from grpo.runtime.console import console, say
 
 
 class StepBar(Progress):
-    """Its ETA counts the steps that are left, and the evaluations: one every `eval_steps`, and one at the end."""
+    """A run's progress bar. Its ETA counts the steps and evaluations left: one every `eval_steps`, one at the end."""
 
     def __init__(self, step: int, last_step: int, eval_steps: int = 0) -> None:
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
@@ -21,6 +21,7 @@ class StepBar(Progress):
         self._task = self.add_task("", total=last_step, completed=step)
 
     def show(self, step: int, parts: Sequence[str], seconds_per_step: float | None) -> None:
+        """Moves the bar to `step`, and prints a line of `parts` above it."""
         eta = ""
         if seconds_per_step and step < self._last_step:
             training = seconds_per_step * (self._last_step - step)
@@ -34,8 +35,12 @@ def times_due(interval: int, done: int, last: int) -> int:
     """How often something is due in the steps after `done`: every `interval`, and at the last."""
     if done == last:
         return 0
-    return 1 + ((last - 1) // interval - done // interval if interval else 0)
+    if not interval:
+        return 1
+    before_the_last = (last - 1) // interval - done // interval
+    return before_the_last + 1
 
 
 def figures(row: Mapping[str, Any], forms: Mapping[str, str]) -> list[str]:
+    """The row's values that `forms` names, each in its format."""
     return [form.format(row[name]) for name, form in forms.items() if row.get(name) is not None]

@@ -13,7 +13,7 @@ from grpo.runtime.secrets import remember_keys
 
 
 def proxy_for(url: str) -> str | None:
-    """From `HTTPS_PROXY` or `HTTP_PROXY`, else `ALL_PROXY`. None for this machine, and for what `NO_PROXY` lists."""
+    """The proxy in `HTTPS_PROXY` or `HTTP_PROXY`, else `ALL_PROXY`. None for this machine and what `NO_PROXY` lists."""
     parts = urlsplit(url)
     host = parts.hostname or ""
     proxies = getproxies_environment()
@@ -40,7 +40,7 @@ def _is_this_machine(host: str) -> bool:
 
 
 def _is_in_a_range(host: str, no_proxy: str) -> bool:
-    """Such as 10.0.0.0/8, which curl and requests read and urllib does not."""
+    """Whether `no_proxy` has a range for it, such as 10.0.0.0/8, which curl and requests read and urllib does not."""
     for entry in no_proxy.split(","):
         with suppress(ValueError):
             if ip_address(host) in ip_network(entry.strip(), strict=False):

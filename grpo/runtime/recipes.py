@@ -11,8 +11,10 @@ _FOLDERS = ("recipes", "launch")
 
 
 def copy_recipes(folder: Path) -> None:
+    """Copies `recipes/` and `launch/` into a folder, and overwrites nothing there."""
     home = _home()
-    for source in sorted(path for name in _FOLDERS for path in (home / name).rglob("*.*") if path.suffix != ".pyc"):
+    sources = [path for name in _FOLDERS for path in (home / name).rglob("*.*") if path.suffix != ".pyc"]
+    for source in sorted(sources):
         target = folder / source.relative_to(home)
         try:
             if not target.exists():
@@ -26,8 +28,9 @@ def copy_recipes(folder: Path) -> None:
 
 
 def _home() -> Path:
-    """A wheel puts them in the environment's share/grpo."""
-    if ((checkout := Path(__file__).parents[2]) / "recipes/grpo.py").exists():
+    """The folder that holds them: the checkout, or the environment's share/grpo, where a wheel puts them."""
+    checkout = Path(__file__).parents[2]
+    if (checkout / "recipes/grpo.py").exists():
         return checkout
     script = next(file for file in distribution("grpo").files or () if file.match("share/grpo/recipes/grpo.py"))
     return Path(script.locate()).resolve().parents[1]

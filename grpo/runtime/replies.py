@@ -4,7 +4,7 @@ import aiohttp
 
 
 async def read_reply(response: aiohttp.ClientResponse, limit: int) -> bytes | None:
-    """None as soon as it is past `limit` bytes, counted after decompression."""
+    """The reply's body, or None as soon as it is past `limit` bytes, counted after decompression."""
     reply = bytearray()
     async for piece in response.content.iter_any():
         reply += piece

@@ -28,17 +28,22 @@ _ANOTHER_TRAINERS = ("checkpoint-*", "model*.safetensors", "adapter_model.safete
 
 
 class RunFolder:
-    """The logs never lag a checkpoint: what a full disk kept out of them is owed, and written before the next save."""
+    """The files of one run: its lock, `run.json`, `config.yaml`, logs, checkpoints and `final/`.
+
+    The logs never lag a checkpoint: what a full disk kept out of them stays pending, and is written before a save.
+    """
 
     def __init__(self, path: str | Path, algorithm: str = "grpo") -> None:
-        self.path, self._algorithm = Path(path).expanduser(), algorithm
+        self.path = Path(path).expanduser()
         self.final = self.path / "final"
         self.logs = self.path / "logs"
+        self._algorithm = algorithm
         self._metrics = self.path / "metrics.jsonl"
         self._choices = self.path / "curriculum.jsonl"
         self._rollouts = self.path / "rollouts"
-        self._lock, self._holds_lock = self.path / ".lock", False
-        self._owed = deque[Callable[[], None]]()
+        self._lock = self.path / ".lock"
+        self._holds_lock = False
+        self._pending_writes: deque[Callable[[], None]] = deque()
 
     @cached_property
     def checkpoints(self) -> "Checkpoints":
@@ -52,27 +57,32 @@ class RunFolder:
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise UserError(f"output_dir: {existing} is not a folder that can be written to.")
         self.check_not_in_use()
-        if not self.facts():
+        facts = self.facts()
+        if not facts:
             # A run that was stopped just before it wrote run.json has left an empty log.
             found = (path for name in (*_OURS, *_ANOTHER_TRAINERS) for path in self.path.glob(name))
-            if taken := [path.name for path in found if path != self._metrics or path.stat().st_size]:
+            taken = [path.name for path in found if path != self._metrics or path.stat().st_size]
+            if taken:
                 raise UserError(f"{self.path} is not a run, but holds {', '.join(taken)}. Choose another output_dir.")
-        elif (algorithm := self.facts().get("algorithm", "grpo")) != self._algorithm:
-            raise UserError(f"{self.path} holds a {algorithm.upper()} run. Choose another output_dir.")
+        elif facts["algorithm"] != self._algorithm:
+            raise UserError(f"{self.path} holds a {facts['algorithm'].upper()} run. Choose another output_dir.")
         elif self.final.exists() and not self.checkpoints.steps():
             raise UserError(f"{self.path} holds a finished run and no checkpoint of it. Choose another output_dir.")
         elif not resume and (self.checkpoints.steps() or any(row["step"] for row in self.read_metrics())):
             raise UserError(f"{self.path} already holds a run. Set `resume` to go on with it, or another output_dir.")
 
     def check_not_in_use(self) -> None:
-        """Before the weights load, which could take the memory that the other process needs."""
+        """Refuses a folder that another process has locked.
+
+        Call it before the weights load, which could take the memory that the other process needs.
+        """
         if not self._holds_lock and self._lock.exists():
             with self.locked():
                 pass
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Surrounds a run, and so also names a full disk that a tracker or a weight delivery meets."""
+        """Holds the lock. It surrounds a run, so it also names a full disk that a tracker or a delivery meets."""
         with needing_room(f"{self.path} or a temporary file"):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -91,21 +101,25 @@ class RunFolder:
         path = self.path / "run.json"
         if not path.exists():
             return {}
+        not_ours = UserError(f"{path} is damaged, or another program's. Choose another output_dir.")
         try:
             facts = json.loads(path.read_bytes())
             version = facts["format_version"]
         except (ValueError, KeyError, TypeError):
-            raise UserError(f"{path} is damaged, or another program's. Choose another output_dir.") from None
+            raise not_ours from None
         check_format(path, version, FORMAT_VERSION)
+        if "algorithm" not in facts:
+            raise not_ours
         return facts
 
     def describe(self, config: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-        self.write_facts({"algorithm": self._algorithm, **facts})
+        """Writes `run.json` and `config.yaml`."""
+        self.write_facts(facts)
         write_text(self.path / "config.yaml", [dump_yaml(config)])
 
     def note_changes(self, step: int, before: Mapping[str, Any], config: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Says which settings differ after `step`. Returns all such changes, since `config.yaml` keeps the last."""
-        old = flatten(masked(before))  # the first releases saved keys
+        old = flatten(masked(before))  # a checkpoint of format 2 holds keys
         new = flatten(config)
         changes = [
             {"step": step, "setting": key, "from": old[key], "to": new[key]}
@@ -118,7 +132,8 @@ class RunFolder:
         return [change for change in earlier if change["step"] < step] + changes
 
     def write_facts(self, facts: Mapping[str, Any]) -> None:
-        write_text(self.path / "run.json", [json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2), "\n"])
+        document = {"format_version": FORMAT_VERSION, "algorithm": self._algorithm, **facts}
+        write_text(self.path / "run.json", [json.dumps(document, indent=2), "\n"])
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return _read_log(self._metrics)
@@ -127,21 +142,23 @@ class RunFolder:
         write_text(self._metrics, map(json_line, rows))
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
-        self._owed.append(partial(append_text, self._metrics, json_line(row)))
+        self._pending_writes.append(partial(append_text, self._metrics, json_line(row)))
         self.flush_logs()
 
     def append_choices(self, step: int, outcomes: Sequence[Mapping[str, Any]]) -> None:
+        """Adds a curriculum's outcomes to `curriculum.jsonl`."""
         if outcomes:
             lines = (json_line({"step": step, **outcome}) for outcome in outcomes)
-            self._write_or_owe(partial(append_text, self._choices, "".join(lines)))
+            self._write_or_defer(partial(append_text, self._choices, "".join(lines)))
 
     def write_rollouts(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
-        self._write_or_owe(partial(write_text, self._rollouts / f"step-{step:06d}.jsonl", list(map(json_line, rows))))
+        self._write_or_defer(partial(write_text, self._rollouts / f"step-{step:06d}.jsonl", list(map(json_line, rows))))
 
     def flush_logs(self) -> None:
-        while self._owed:
-            self._owed[0]()
-            self._owed.popleft()
+        """Makes the pending writes, in order. Raises `DiskFull` if there is still no room."""
+        while self._pending_writes:
+            self._pending_writes[0]()
+            self._pending_writes.popleft()
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Forgets the logs of steps after `step`, which are about to be run again. Returns the metrics kept."""
@@ -156,9 +173,9 @@ class RunFolder:
                 path.unlink()
         return kept
 
-    def _write_or_owe(self, write: Callable[[], None]) -> None:
-        """A full disk stops the run only at the step's metrics, when all of its logs are in hand."""
-        self._owed.append(write)
+    def _write_or_defer(self, write: Callable[[], None]) -> None:
+        """Writes a log if there is room. A full disk stops the run only at the step's metrics, its last log."""
+        self._pending_writes.append(write)
         with suppress(DiskFull):
             self.flush_logs()
 
@@ -168,7 +185,8 @@ def _read_log(path: Path) -> list[dict[str, Any]]:
     rows = []
     for number, line in enumerate(lines[:-1], 1):  # a kill may have cut the last one short
         try:
-            rows += [json.loads(line)] if line.strip() else []
+            if line.strip():
+                rows.append(json.loads(line))
         except ValueError:  # as after a loss of power, and no reason to give up the run
             warn(f"{path}, line {number} is damaged, and is left out.")
     return rows

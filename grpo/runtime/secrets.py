@@ -82,7 +82,7 @@ def remember_keys(settings: Any) -> None:
 
 
 def redact(text: str) -> str:
-    """For text that may quote a key: a server's reply, a library's error, a log."""
+    """Hides the remembered keys in text that may quote one: a server's reply, a library's error, a log."""
     for key in sorted(_known, key=len, reverse=True):
         text = text.replace(key, MASK)
     return text
@@ -109,6 +109,7 @@ def masks_in(settings: Any, path: str = "") -> Iterator[str]:
 
 
 def _walk(value: Any, name: str, hide: _Hide) -> Any:
+    """A copy of a setting called `name`, with each key in it replaced by what `hide` makes of it."""
     if name.rpartition(".")[2] in _PROMPT_SETTINGS:
         return value
     if isinstance(value, Mapping):
@@ -142,6 +143,7 @@ def _flags_over(words: Sequence[Any]) -> Iterator[str]:
 
 
 def _as_words(name: str) -> str:
+    """A name as lower-case words: "apiKey" and "API_KEY" give "api key". Empty for what is no name."""
     if not re.fullmatch(r"[\w.-]{1,200}", name):
         return ""
     return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
@@ -152,6 +154,7 @@ def _is_key_name(name: str) -> bool:
 
 
 def _is_key(name: str, value: str) -> bool:
+    """Whether the whole value of a setting with this name is a key."""
     if re.fullmatch(r"|\$\{?[A-Z_][A-Z\d_]*\}?", value):  # nothing, or the name of an environment variable
         return False
     if _is_key_name(name):
@@ -177,6 +180,8 @@ def _is_key_parameter(name: str, value: str) -> bool:
 
 
 def _within_text(text: str, hide: _Hide) -> str:
+    """Hides the keys inside a text: in URLs, flags and assignments, and those with an issuer's prefix."""
+
     def judged(found: re.Match[str], name: str, is_key: Callable[[str, str], bool] = _is_key) -> str:
         value = found["value"]
         return found[0].removesuffix(value) + (hide(value) if is_key(name, value) else value)
@@ -184,12 +189,13 @@ def _within_text(text: str, hide: _Hide) -> str:
     text = _URL.sub(lambda found: _in_url(found, hide), text)
     text = _PARAMETER.sub(lambda found: judged(found, found["name"], _is_key_parameter), text)
     text = _FLAG.sub(lambda found: judged(found, found["name"]), text)
-    parts = text.split("?")
+    parts = text.split("?")  # so that an assignment's value does not swallow a URL's query
     text = "?".join(_ASSIGNMENT.sub(lambda found: judged(found, found["left"] or found["field"]), one) for one in parts)
     return _ISSUED.sub(lambda found: hide(found[0]), text)
 
 
 def _in_url(url: re.Match[str], hide: _Hide) -> str:
+    """Hides the keys in a URL's login and path."""
     login = url["login"] or ""
     user, colon, password = login.removesuffix("@").partition(":")
     if password:
@@ -204,7 +210,7 @@ def _in_url(url: re.Match[str], hide: _Hide) -> str:
 
 
 def _is_key_segment(segment: str, before: str) -> bool:
-    """Gateways and webhooks take their key in the path."""
+    """Whether a part of a URL's path is a key, as gateways and webhooks take theirs."""
     if before in _REVISIONS or "@" in segment or _FILE_ENDING.search(segment):
         return False
     if len(segment) < _SHORTEST_REDACTED or segment == MASK:

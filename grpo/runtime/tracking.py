@@ -25,6 +25,7 @@ Row = Mapping[str, Any]
 
 
 def check_installed(names: Sequence[str], setting: str = "report_to") -> None:
+    """Refuses a tracker whose library is missing."""
     for name in names:
         require(name, user=setting)
 
@@ -52,6 +53,8 @@ def tracking(
 
 
 class _TensorBoard:
+    """Logs to `tensorboard/`, whose readers drop the steps that came after `history`."""
+
     def __init__(self, folder: Path, history: Sequence[Row]) -> None:
         self._tracker = TensorBoardTracker("tensorboard", folder, purge_step=_last_step(history) + 1)
         _start(self._tracker)
@@ -64,7 +67,7 @@ class _TensorBoard:
 
 
 class _Wandb:
-    """wandb ignores a step that it has had, and not every server can rewind a run.
+    """Logs to wandb, which ignores a step that it has had, and not all of whose servers can rewind a run.
 
     So a resume goes on in the same wandb run only if it repeats no step of it. Otherwise it starts a new one, which
     gets the history first. `wandb/position.json` names the current wandb run, and the last row that it got.
@@ -114,6 +117,7 @@ class _Wandb:
         return None
 
     def _open_another(self) -> None:
+        """Starts a new wandb run, which is to get all the rows."""
         self._open(f"{self._run_id}-{uuid.uuid4().hex[:6]}")
         self._sent = 0
         say(f"wandb cannot log a step twice, so the whole history goes to a new run there, {self._wandb_id}.")
@@ -128,6 +132,7 @@ class _Wandb:
             _start(self._tracker)
 
     def _send(self) -> None:
+        """Sends the rows that the wandb run does not have."""
         unsent = self._rows[self._sent :]
         if not unsent:
             return
@@ -142,7 +147,7 @@ class _Wandb:
 
 @contextmanager
 def _keys_masked_in_argv() -> Iterator[None]:
-    """wandb records the command line, and has no setting for what it records in its place."""
+    """Masks the keys in `sys.argv`, which wandb records, with no setting for what to record in its place."""
     typed = sys.argv
     sys.argv = [redact(word) for word in masked(typed)]
     try:
@@ -163,7 +168,7 @@ def _last_step(rows: Sequence[Row]) -> int:
 
 
 def _checksum(row: Row) -> int:
-    """The same for a row and for what its line in `metrics.jsonl` reads back as."""
+    """A checksum that is the same for a row and for what its line in `metrics.jsonl` reads back as."""
     return zlib.crc32(json_line(dict(sorted(row.items()))).encode())
 
 

@@ -13,7 +13,10 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def call_guarded(call: Callable[[], T]) -> T:
-    """Raises only a KeyboardInterrupt or an Exception that asyncio can carry, and leaves the signals as they were."""
+    """Calls a user's function, and leaves the signals as they were.
+
+    It raises only a KeyboardInterrupt, or an Exception that asyncio can carry.
+    """
     try:
         if threading.current_thread() is not threading.main_thread():
             return call()
@@ -52,7 +55,7 @@ def reported_if_longer(seconds: float, report: Callable[[], None]) -> Iterator[N
 
 @contextmanager
 def _interrupts_raised_again() -> Iterator[None]:
-    """A bare `except:` in the block would swallow Ctrl-C, and its fallback value would be taken for a result."""
+    """Raises a Ctrl-C that a bare `except:` in the block has swallowed, whose fallback would pass for a result."""
     handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     handlers = {number: handler for number, handler in handlers.items() if callable(handler)}
     raised: list[BaseException] = []
@@ -78,7 +81,7 @@ def _interrupts_raised_again() -> Iterator[None]:
 
 @contextmanager
 def _alarm_cancelled() -> Iterator[None]:
-    """An alarm that the block set, and failed before it could cancel, would go off in the learner."""
+    """Cancels an alarm that the block has left set, which would otherwise go off in the learner."""
     was_set = any(signal.getitimer(signal.ITIMER_REAL))
     try:
         yield

@@ -22,7 +22,7 @@ class Worker:
             self.child = Child(command, pass_fds=[theirs.fileno()], env=environment)
 
     def ask(self, message: Any, timeout: float | None) -> Any:
-        """If it does not answer, it is killed: a late reply would be taken for the next one."""
+        """Sends a message and returns the reply. With none in time it is killed: a late one would pass for the next."""
         try:
             self._connection.send(message)
             if self._connection.poll(timeout):

@@ -18,10 +18,12 @@ _TOO_DEEP = f"is nested deeper than the {MAX_DEPTH} levels that a config may hav
 
 
 class _PastLimit(Exception):
-    pass
+    """The text is past one of the limits, which the message names."""
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that stops at the limits, and reads numbers as people mean them."""
+
     _nodes = 0
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
@@ -31,25 +33,30 @@ class _Loader(yaml.SafeLoader):
         return super().compose_node(parent, index)
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Aliases let a few lines stand for any amount, so it is measured as if written out, before it is built."""
-        level, values, characters = [node], 0, 0
+        """Measures the document as if written out, and then builds it. With aliases, a few lines can be any size."""
+        level = [node]
+        values = 0
+        characters = 0
         for _ in range(MAX_DEPTH + 1):
-            if (values := values + len(level)) > MAX_VALUES:
+            values += len(level)
+            if values > MAX_VALUES:
                 raise _PastLimit(_TOO_MANY)
             characters += sum(len(one.value) for one in level if isinstance(one, yaml.ScalarNode))
             if characters > MAX_CHARACTERS:
                 raise _PastLimit(f"with its aliases written out {_TOO_LONG}")
-            if not (level := list(islice((child for one in level for child in _children(one)), MAX_VALUES))):
+            children = (child for one in level for child in _children(one))
+            level = list(islice(children, MAX_VALUES))
+            if not level:
                 return super().construct_document(node)
         raise _PastLimit(_TOO_DEEP)
 
     def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
-        """YAML 1.1 takes 0100 for 64."""
+        """Reads 0100 as 100, where YAML 1.1 takes it for 64."""
         return int(node.value) if node.value.lstrip("+-").isdecimal() else super().construct_yaml_int(node)
 
 
 class _Dumper(yaml.SafeDumper):
-    pass
+    """A dumper that quotes text such as "1e-3", which `_Loader` would take for a number."""
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
@@ -65,7 +72,7 @@ def dump_yaml(values: Any) -> str:
 
 
 def parse_yaml(text: str, name: object) -> Any:
-    """`name` is the file or the flag, for messages."""
+    """The values in a user's YAML. `name` is the file or the flag, for messages."""
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"{name} {_TOO_LONG}.")
     try:
@@ -76,9 +83,11 @@ def parse_yaml(text: str, name: object) -> Any:
         raise UserError(f"{name} {_TOO_DEEP}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        is_unseen = re.search("[\t\xa0]", "".join(text.splitlines()[max(line - 2, 0) : line]))
-        hint = " Replace tabs and no-break spaces there with plain spaces." if is_unseen else ""
-        if not hint and str(error.problem).startswith("expected ',' or"):
+        last_two_lines = "".join(text.splitlines()[max(line - 2, 0) : line])
+        hint = ""
+        if re.search("[\t\xa0]", last_two_lines):
+            hint = " Replace tabs and no-break spaces there with plain spaces."
+        elif str(error.problem).startswith("expected ',' or"):
             hint = ' Inside {} or [], put a text with ? or brackets in "quotes".'
         raise UserError(f"{name}, line {line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # the last three from a value's tag
@@ -86,7 +95,7 @@ def parse_yaml(text: str, name: object) -> Any:
 
 
 def _children(node: yaml.Node) -> list[yaml.Node]:
-    """Refuses a key that is set twice, of which PyYAML would keep the last."""
+    """The nodes directly inside a node. Refuses a key that is set twice, of which PyYAML would keep the last."""
     if not isinstance(node, yaml.MappingNode):
         return node.value if isinstance(node, yaml.SequenceNode) else []
     seen = set()
