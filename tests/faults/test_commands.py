@@ -89,8 +89,8 @@ def test_a_changed_setting_is_refused_or_else_said_and_recorded(job):
 
 @pytest.mark.parametrize("is_heard", [True, False], ids=["to a log", "through a tee that ends too"])
 def test_slurms_sigterm_reaches_every_process_and_the_last_step_is_saved(job, is_heard):
-    flags = ["--scoring.workers", 1] * isinstance(job, GRPO)
-    appends = 4 + isinstance(job, SAC)  # up to step 4; GRPO does not append its step 0
+    flags = ["--scoring.workers", 1] if isinstance(job, GRPO) else []
+    appends = 5  # steps 0 to 4
     (process,) = job.start(*flags, "--save_steps", 0, fault=Pause(r"open run/metrics\.jsonl a", appends))
     wait_for((job.folder / "paused").exists)
     children = psutil.Process(process.pid).children(recursive=True)

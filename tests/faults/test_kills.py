@@ -16,7 +16,9 @@ from tests.versions import (
 
 pytestmark = pytest.mark.slow
 
-BEGUN, WHOLE = r"os\.mkdir run/checkpoints/\.step", r"os\.rename run/checkpoints/\.step"
+BEGUN = r"os\.mkdir run/checkpoints/\.step"
+WHOLE = r"os\.rename run/checkpoints/\.step"
+IN_A_STEP = (".next_batch", ".collect", ".learn", ".record_step", "ranks._follow")
 
 
 def moments(chance, kills, calls_in_a_step):
@@ -44,7 +46,7 @@ def campaign(job, seed, kills, calls_in_a_step, *flags, ranks=1):
         print(moment, steps[-3:], *stack[3:7])
         assert {"trainer.train", "gym_run.train"} & set(stack), printed
         drafts_left += "checkpoint.save" in stack and any(job.checkpoints.root.glob(".step-*.partial"))
-        in_training += bool({"loop._step", "loop._learn", "loop._collect", "ranks._follow"} & set(stack))
+        in_training += any(frame.endswith(IN_A_STEP) for frame in stack)
         assert max(steps, default=0) >= newest
         newest = max(steps, default=0)
         for step in steps:
