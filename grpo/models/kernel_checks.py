@@ -40,6 +40,14 @@ class AttentionLayer:
     value_width: int
     options: AttentionOptions
 
+    def shapes(self, tokens: int) -> list[tuple[int, int, int]]:
+        """The shapes of its query, key and value."""
+        return [
+            (tokens, self.heads, self.key_width),
+            (tokens, self.kv_heads, self.key_width),
+            (tokens, self.kv_heads, self.value_width),
+        ]
+
 
 def attention_layers(policy: Policy) -> list[AttentionLayer]:
     """Each distinct one, as a pass over two tokens shows it: configs name these sizes in many ways."""
@@ -115,12 +123,7 @@ def check_attention(policy: Policy, layers: Sequence[AttentionLayer], trains: bo
     tokens = len(tree.ids)
     for layer in layers:
         options = replace(layer.options, window=layer.options.window and 300)
-        inputs = random_tensors(
-            policy,
-            (tokens, layer.heads, layer.key_width),
-            (tokens, layer.kv_heads, layer.key_width),
-            (tokens, layer.kv_heads, layer.value_width),
-        )
+        inputs = random_tensors(policy, *layer.shapes(tokens))
         inputs[0] /= options.scale * layer.key_width**0.5  # scores of about 1
         attend = policy.kernels.tree_attention(tree, np.arange(tokens), policy.device)
         _compare("attention", partial(attend, options=options), partial(dense_attention, tree, options), inputs, trains)

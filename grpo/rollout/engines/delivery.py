@@ -1,4 +1,4 @@
-"""What a way for the learner's weights to reach a sampler must do."""
+"""`Delivery`, the way that the learner's weights reach a replica, and the folders for weights that go through files."""
 
 import shutil
 from abc import ABC, abstractmethod
@@ -13,24 +13,27 @@ LABEL_PREFIX = "grpo-"
 
 
 class Delivery(ABC):
-    likely_fault = "It may have skipped a tensor"  # if the probe fails
+    """Takes each version of the weights to a fleet's replicas. A `label` is the fleet's unique name for a version."""
+
+    likely_fault = "It may have skipped a tensor"  # for the error message, if a replica fails the probe
 
     @abstractmethod
     def stage(self, label: str) -> None:
-        """Runs once per version, on the learner's thread, while the samplers still generate."""
+        """Readies a version for sending. Runs once for each, on the learner's thread, while replicas still generate."""
 
     @abstractmethod
-    async def send(self, sampler: Any, label: str) -> None:
-        """The sampler is paused."""
+    async def send(self, replica: Any, label: str) -> None:
+        """Loads the staged version into a replica, which is paused."""
 
-    async def leave(self, sampler: Any) -> None:  # noqa: B027
-        """The sampler is lost, or the run is ending."""
+    async def leave(self, replica: Any) -> None:  # noqa: B027
+        """Frees what is held for a replica that is lost, or whose run is ending."""
 
 
 @contextmanager
 def scratch_folder(root: str | None, run_folder: Path) -> Iterator[Path]:
-    """Named after the run, so that a resume clears what a kill left."""
-    folder = Path(root or run_folder).expanduser().resolve() / f".weights-{derive_seed(str(run_folder.resolve())):x}"
+    """A temporary folder for weights in transit. It is named after the run, so a resume clears what a kill left."""
+    run_hash = derive_seed(str(run_folder.resolve()))
+    folder = Path(root or run_folder).expanduser().resolve() / f".weights-{run_hash:x}"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     try:
@@ -40,7 +43,7 @@ def scratch_folder(root: str | None, run_folder: Path) -> Iterator[Path]:
 
 
 def new_version_folder(root: Path, label: str, keep: int = 0) -> Path:
-    """Deletes all but `keep` of the earlier versions'."""
+    """Makes the folder for a version, and deletes all but the newest `keep` of the earlier versions' folders."""
     earlier = sorted(root.glob(f"{LABEL_PREFIX}*"), key=lambda path: int(path.name.rpartition("-")[2]), reverse=True)
     for folder in earlier[keep:]:
         shutil.rmtree(folder)

@@ -14,10 +14,10 @@ from grpo.models.kernel_checks import AttentionLayer
 from grpo.models.kernels import Kernels
 from grpo.models.policy import Policy
 from grpo.rollout.engines.interface import Sampling
-from grpo.rollout.engines.local.cache import BatchCache, Tier
 from grpo.rollout.engines.local.checks import check_decode_attention
+from grpo.rollout.engines.local.kv_cache import KVCache, Tier
 from grpo.rollout.engines.local.projections import decoding_projections
-from grpo.rollout.engines.local.steps import RowState, Steps
+from grpo.rollout.engines.local.steps import RowState, StepRunner
 from tests.tiny import make_model
 
 
@@ -61,12 +61,12 @@ def test_a_step_reads_no_value_on_the_host(kind, sampling):
     policy = Policy(model, "bf16")
     policy.fast = True
     policy.kernels = Kernels(fused_layers=True)
-    cache = BatchCache([Tier(1, 5), Tier(2, 4), Tier(20, 9)], policy.device)
+    cache = KVCache([Tier(1, 5), Tier(2, 4), Tier(20, 9)], policy.device)
     like = torch.empty(0, 2, 8, dtype=torch.bfloat16, device="meta")
     cache.allocate([(like, like)] * 2)
-    steps = Steps(policy, cache, sampling, most_readers=3)
+    steps = StepRunner(policy, cache, sampling, most_readers=3)
     steps._upload([RowState(1, 0, 4, 2)] * 3, np.zeros((3, 1)))
-    rows = steps._padded_rows(3)
+    rows = steps._padded_metadata(3)
     with torch.no_grad(), policy.running(), replaced(decoding_projections(model, 2**30)), OnOneDevice():
         steps._step(rows)
     assert len(rows.prompts) == 16

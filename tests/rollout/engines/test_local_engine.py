@@ -14,7 +14,8 @@ from grpo.rollout.engines.interface import Request, Sampling
 from grpo.rollout.engines.local import steps
 from grpo.rollout.engines.local.decoding import Decoding
 from grpo.rollout.engines.local.engine import LocalEngine
-from grpo.rollout.engines.local.sampling import Draft, sample
+from grpo.rollout.engines.local.request_state import RequestState
+from grpo.rollout.engines.local.sampling import sample
 from grpo.rollout.engines.local.shared import SharedPrefixDecoder
 from grpo.runtime.errors import RunError
 from grpo.runtime.event_loop import BackgroundLoop
@@ -237,12 +238,12 @@ def test_running_out_of_memory_with_one_response_says_what_to_change(loop, kind)
 
 
 def test_new_responses_join_as_others_leave_within_the_budget():
-    waiting = deque(Draft(request, TOKENIZER.decode) for request in make_requests())
+    waiting = deque(RequestState(request, TOKENIZER.decode) for request in make_requests())
     decoder = SharedPrefixDecoder(make_policy(make_model()), Kernels(), waiting, 90_000)
     joined_a_running_batch = 0
     decoder.step()
     while decoder.batch:
-        lengths = [len(draft.ids) for draft in decoder.running]
+        lengths = [len(state.ids) for state in decoder.running]
         joined_a_running_batch += 2 in lengths and max(lengths) > 2
         in_batch = sum(buffer.flat.nbytes for layer in decoder.batch._cache.layers for buffer in layer)
         assert in_batch + sum(stored.nbytes for layer in decoder.prefixes.layers for stored in layer) < 90_000

@@ -1,4 +1,7 @@
-"""Attention for one new token in each row of a batch, over the three tiers of its cache. Nothing waits for the host."""
+"""Attention for one new token in each row of a batch, over the three tiers of its KV cache.
+
+Nothing here reads a tensor's values on the host, so a step can be recorded as a CUDA graph.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ from grpo.models.attention.blocks import block_kernel
 from grpo.models.attention.interface import MASKED, AttentionOptions
 from grpo.models.kernel_checks import AttentionLayer
 from grpo.models.kernels import Kernels
-from grpo.rollout.engines.local.cache import LEAD, OWN, PROMPTS, BatchCache, Buffer
+from grpo.rollout.engines.local.kv_cache import LEAD, OWN, PROMPTS, KVCache, TieredTensor
 
 # Flash attention gives each span one multiprocessor. With few rows, long spans are cut so that all have work.
 _SPANS_TO_FILL_A_GPU = 256
@@ -24,16 +27,16 @@ _MOST_KV_HEADS = 40
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
-    """Where a batch's rows stand. The tensors are on the device, and [rows] but for `readers`."""
+class AttentionMetadata:
+    """Where each row's keys are in the KV cache. The tensors are on the device, and [rows] but for `readers`."""
 
     prompts: Tensor  # which sequence of the prompts' tier each reads
     prompt_lengths: Tensor  # without the lead
     own_lengths: Tensor  # before the new token
     readers: Tensor  # [prompts, most rows of one prompt], the rows that read each prompt; padded with any row
     reader_places: Tensor  # each row's column in `readers`
-    longest_prompt: int  # bounds that the host knows, the second with the new token
-    longest_own: int
+    longest_prompt: int  # a bound on `prompt_lengths` that the host knows
+    longest_own: int  # the same for `own_lengths`, with the new token
 
 
 class Spans(NamedTuple):
@@ -45,31 +48,31 @@ class Spans(NamedTuple):
 
 
 class DecodeAttention(ABC):
-    """An `Attend` that also writes each row's new key and value."""
+    """An `Attend` for one decoding step, which also writes each row's new key and value to the KV cache."""
 
-    def __init__(self, cache: BatchCache, rows: Rows, kernels: Kernels) -> None:
+    def __init__(self, cache: KVCache, metadata: AttentionMetadata, kernels: Kernels) -> None:
         self._cache = cache
-        self._rows = rows
+        self._metadata = metadata
         self._kernels = kernels
         self._layer = count()
-        self._numbers = torch.arange(len(rows.prompts), device=rows.prompts.device)
-        self.positions = cache.tiers[LEAD].length + rows.prompt_lengths + rows.own_lengths
+        self._row_indices = torch.arange(len(metadata.prompts), device=metadata.prompts.device)
+        self.positions = cache.tiers[LEAD].length + metadata.prompt_lengths + metadata.own_lengths
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         keys, values = self._cache.layers[next(self._layer)]
-        for buffer, new in ((keys, key), (values, value)):
-            buffer.tiers[OWN][self._numbers, :, self._rows.own_lengths] = new.to(buffer.flat.dtype)
+        for cached, new in ((keys, key), (values, value)):
+            cached.tiers[OWN][self._row_indices, :, self._metadata.own_lengths] = new.to(cached.flat.dtype)
         grouped = query.unflatten(1, (key.shape[1], -1)).to(keys.flat.dtype)
         return self._attend(grouped, keys, values, options).flatten(1, 2).to(query.dtype)
 
     @abstractmethod
-    def _attend(self, query: Tensor, keys: Buffer, values: Buffer, options: AttentionOptions) -> Tensor:
-        """`query` and the result are [rows, kv_heads, heads that share keys, D]."""
+    def _attend(self, query: Tensor, keys: TieredTensor, values: TieredTensor, options: AttentionOptions) -> Tensor:
+        """Attends to the cached keys. `query` and the result are [rows, kv_heads, heads that share keys, D]."""
 
     def _spans(self, window: int | None) -> dict[int, Spans]:
-        """For each tier that has tokens."""
-        rows = self._rows
-        zeros = torch.zeros_like(self._numbers)
+        """The keys that each row sees through this sliding window, for each tier that has tokens."""
+        metadata = self._metadata
+        zeros = torch.zeros_like(self._row_indices)
         lead = zeros + self._cache.tiers[LEAD].length
         first_seen = self.positions + 1 - window if window else zeros
 
@@ -78,20 +81,20 @@ class DecodeAttention(ABC):
 
         tiers = {
             LEAD: spans(zeros, zeros, lead),
-            PROMPTS: spans(rows.prompts, lead, rows.prompt_lengths),
-            OWN: spans(self._numbers, lead + rows.prompt_lengths, rows.own_lengths + 1),
+            PROMPTS: spans(metadata.prompts, lead, metadata.prompt_lengths),
+            OWN: spans(self._row_indices, lead + metadata.prompt_lengths, metadata.own_lengths + 1),
         }
         return {tier: own for tier, own in tiers.items() if self._cache.tiers[tier].length}
 
 
 class SharedDecodeAttention(DecodeAttention):
-    """For any device. Rows that share a lead or a prompt put their queries together, and read its keys once."""
+    """Decoding attention for any device. Rows that share a lead or a prompt stack queries, to read its keys once."""
 
-    def __init__(self, cache: BatchCache, rows: Rows, kernels: Kernels) -> None:
-        super().__init__(cache, rows, kernels)
+    def __init__(self, cache: KVCache, metadata: AttentionMetadata, kernels: Kernels) -> None:
+        super().__init__(cache, metadata, kernels)
         self._biases: dict[tuple[int | None, int], dict[int, Tensor]] = {}
 
-    def _attend(self, query: Tensor, keys: Buffer, values: Buffer, options: AttentionOptions) -> Tensor:
+    def _attend(self, query: Tensor, keys: TieredTensor, values: TieredTensor, options: AttentionOptions) -> Tensor:
         group = query.shape[2]
         if (options.window, group) not in self._biases:
             self._biases[options.window, group] = self._make_biases(options.window, group)
@@ -99,36 +102,43 @@ class SharedDecodeAttention(DecodeAttention):
         outputs = []
         lses = []
         for tier, bias in self._biases[options.window, group].items():
-            key, value = (buffer.tiers[tier][: len(bias), :, : bias.shape[3]] for buffer in (keys, values))
+            sequences, _, _, length = bias.shape
+            key = keys.tiers[tier][:sequences, :, :length]
+            value = values.tiers[tier][:sequences, :, :length]
             output, lse = kernel.forward(self._by_sequence(tier, query), key, value, bias)
             outputs.append(self._by_row(tier, output, group))
             lses.append(self._by_row(tier, lse, group))
         return _merged(torch.stack(outputs), torch.stack(lses))
 
     def _make_biases(self, window: int | None, group: int) -> dict[int, Tensor]:
-        longest = self._cache.tiers[LEAD].length, self._rows.longest_prompt, self._rows.longest_own
+        """For each tier, what is added to the scores to mask the keys outside each row's span."""
+        longest = self._cache.tiers[LEAD].length, self._metadata.longest_prompt, self._metadata.longest_own
         biases = {}
         for tier, spans in self._spans(window).items():
             offsets = torch.arange(longest[tier], device=spans.starts.device)
-            hidden = (offsets < spans.starts[:, None]) | (offsets >= spans.stops[:, None])
-            biases[tier] = self._by_sequence(tier, (hidden * MASKED)[:, None, None].expand(-1, 1, group, -1))
+            is_masked = (offsets < spans.starts[:, None]) | (offsets >= spans.stops[:, None])
+            bias = (is_masked * MASKED)[:, None, None].expand(-1, 1, group, -1)
+            biases[tier] = self._by_sequence(tier, bias)
         return biases
 
     def _by_sequence(self, tier: int, by_row: Tensor) -> Tensor:
-        """[rows, kv_heads, group, X] to [the tier's sequences, kv_heads, readers * group, X]."""
+        """Regroups [rows, kv_heads, group, X] as [the tier's sequences, kv_heads, readers * group, X]."""
         if tier == OWN:
             return by_row
-        readers = by_row[None] if tier == LEAD else by_row[self._rows.readers]
+        readers = by_row[None] if tier == LEAD else by_row[self._metadata.readers]
         return readers.transpose(1, 2).flatten(2, 3)
 
     def _by_row(self, tier: int, by_sequence: Tensor, group: int) -> Tensor:
+        """The inverse of `_by_sequence`."""
         if tier == OWN:
             return by_sequence
         readers = by_sequence.unflatten(2, (-1, group)).transpose(1, 2)
-        return readers[0] if tier == LEAD else readers[self._rows.prompts, self._rows.reader_places]
+        return readers[0] if tier == LEAD else readers[self._metadata.prompts, self._metadata.reader_places]
 
 
 class _FlashPlan(NamedTuple):
+    """The arguments of a flash attention call that layers of one kind share: where each span's queries and keys are."""
+
     query_starts: Tensor  # [spans + 1]
     key_starts: Tensor  # [spans + 1]
     key_counts: Tensor  # [spans of a row, rows, kv_heads]
@@ -136,23 +146,24 @@ class _FlashPlan(NamedTuple):
 
 
 class FlashDecodeAttention(DecodeAttention):
-    """For CUDA: one call of flash attention, which takes each row's span of each tier as a sequence of its own.
+    """Decoding attention for CUDA: one call of flash attention, in which each row's span of each tier is a sequence.
 
     It reads the lengths on the device, so one graph serves every length and no key is read in vain.
     """
 
-    def __init__(self, cache: BatchCache, rows: Rows, kernels: Kernels) -> None:
-        super().__init__(cache, rows, kernels)
+    def __init__(self, cache: KVCache, metadata: AttentionMetadata, kernels: Kernels) -> None:
+        super().__init__(cache, metadata, kernels)
         self._plans: dict[tuple[int | None, int, int], _FlashPlan] = {}
 
     @staticmethod
     def suits(layer: AttentionLayer, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether PyTorch's flash attention can run this layer."""
         if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
             return False
         has_its_width = layer.key_width == layer.value_width <= 256 and layer.key_width % 8 == 0
         return has_its_width and layer.kv_heads <= _MOST_KV_HEADS and layer.options.softcap is None
 
-    def _attend(self, query: Tensor, keys: Buffer, values: Buffer, options: AttentionOptions) -> Tensor:
+    def _attend(self, query: Tensor, keys: TieredTensor, values: TieredTensor, options: AttentionOptions) -> Tensor:
         _, kv_heads, group, width = query.shape
         kind = options.window, kv_heads, group
         if kind not in self._plans:
@@ -173,16 +184,18 @@ class FlashDecodeAttention(DecodeAttention):
             scale=options.scale,
             seqused_k=plan.key_counts.flatten(),
         )
-        by_row = (one.transpose(0, 1) for one in (outputs.view(queries.shape), lses.view(queries.shape[:-1])))
-        return self._kernels.compiler(_merged_spans)(*by_row, plan.key_counts.transpose(0, 1))
+        outputs = outputs.view(queries.shape).transpose(0, 1)  # the compiler wants the rows first
+        lses = lses.view(queries.shape[:-1]).transpose(0, 1)
+        return self._kernels.compiler(_merged_spans)(outputs, lses, plan.key_counts.transpose(0, 1))
 
     def _plan(self, window: int | None, kv_heads: int, group: int) -> _FlashPlan:
+        """Cuts each row's spans into equal parts, and finds each part's keys in the flat tensor of the cache."""
         tiers = self._cache.tiers
-        device = self._numbers.device
+        device = self._row_indices.device
         heads = torch.arange(kv_heads, device=device)
         tier_starts = [0, *accumulate(tier.tokens * kv_heads for tier in tiers)]
         longest = max(tier.length for tier in tiers)
-        most_cuts = min(_SPANS_TO_FILL_A_GPU // (len(self._numbers) * kv_heads), longest // _SHORTEST_SPAN)
+        most_cuts = min(_SPANS_TO_FILL_A_GPU // (len(self._row_indices) * kv_heads), longest // _SHORTEST_SPAN)
         cuts = max(count for count in _CUTS if count <= max(most_cuts, 1))
         starts = []
         counts = []
@@ -198,16 +211,19 @@ class FlashDecodeAttention(DecodeAttention):
         return _FlashPlan(query_starts, key_starts, key_counts, longest)
 
 
-def decode_attention(cache: BatchCache, rows: Rows, kernels: Kernels) -> DecodeAttention:
-    return (FlashDecodeAttention if kernels.flash_decoding else SharedDecodeAttention)(cache, rows, kernels)
+def decode_attention(cache: KVCache, metadata: AttentionMetadata, kernels: Kernels) -> DecodeAttention:
+    """The attention for one decoding step, in the form that `kernels` chooses."""
+    if kernels.flash_decoding:
+        return FlashDecodeAttention(cache, metadata, kernels)
+    return SharedDecodeAttention(cache, metadata, kernels)
 
 
 def _merged(outputs: Tensor, lses: Tensor) -> Tensor:
-    """Over the first dimension."""
+    """Merges the tiers' outputs, stacked in the first dimension, by the log-sum-exp (lse) of their scores."""
     return outputs.mul_(lses.softmax(0)[..., None]).sum(0)
 
 
 def _merged_spans(outputs: Tensor, lses: Tensor, key_counts: Tensor) -> Tensor:
-    """Over the second dimension. Flash attention gives a span of no keys an infinite lse."""
+    """Merges the spans' outputs, in the second dimension. Flash attention gives a span of no keys an infinite lse."""
     weights = lses.masked_fill(key_counts[..., None] == 0, MASKED).softmax(1)
     return (outputs * weights[..., None]).sum(1).to(outputs.dtype)

@@ -1,4 +1,4 @@
-"""A batch that responses leave and join, in which each prompt is computed and stored once."""
+"""Continuous batching: requests leave and join a running batch, in which each prompt is computed and stored once."""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -12,39 +12,44 @@ from grpo.models.packing import shared_length
 from grpo.models.policy import Policy
 from grpo.records import Ids
 from grpo.rollout.engines.local.attention import MOST_ROWS
-from grpo.rollout.engines.local.cache import LEAD, OWN, PROMPTS, BatchCache, Places, Tier
+from grpo.rollout.engines.local.kv_cache import LEAD, OWN, PROMPTS, KVCache, Tier, TierIndex
 from grpo.rollout.engines.local.prefill import Prefilled, prefill
 from grpo.rollout.engines.local.prefix_cache import PrefixCache
-from grpo.rollout.engines.local.sampling import BYTES_PER_LOGIT, Draft, extend
-from grpo.rollout.engines.local.steps import RowState, Steps
+from grpo.rollout.engines.local.request_state import RequestState
+from grpo.rollout.engines.local.sampling import BYTES_PER_LOGIT, extend
+from grpo.rollout.engines.local.steps import RowState, StepRunner
 from grpo.runtime.phases import phase
 
 
 @dataclass(frozen=True, eq=False)
 class _Prompt:
+    """A prompt whose keys and values are in the batch's KV cache."""
+
     sequence: int  # in the prompts' tier
     hidden: Tensor  # of its last token, from which each of its responses draws its first
 
 
 class Batch:
-    """Sized for the drafts that wait when it is made. Later ones join if they fit, or wait for the next batch.
+    """The requests that are decoded together, with their KV cache.
 
-    Running draft i keeps its keys in row i of the cache, so the rows in use are always the first ones.
+    It is sized for the requests that wait when it is made. Later ones join if they fit, or wait for the next batch.
+    Running request i keeps its keys in row i of the cache, so the rows in use are always the first ones.
     """
 
-    def __init__(self, policy: Policy, prefixes: PrefixCache, waiting: deque[Draft], memory: int) -> None:
-        self.running: list[Draft] = []
+    def __init__(self, policy: Policy, prefixes: PrefixCache, waiting: deque[RequestState], memory: int) -> None:
+        self.running: list[RequestState] = []
         self.tokens_computed = 0
         self._policy = policy
         self._prefixes = prefixes
         self._waiting = waiting
         self._distribution = waiting[0].distribution
-        drafts = [draft for draft in waiting if draft.distribution == self._distribution]
-        self._lead = _lead_of([draft.context for draft in drafts])
-        self._cache = BatchCache(self._tiers_within(memory, drafts), policy.device)
-        self._could_be_larger = self.capacity == len(drafts)
-        self._most_readers = min(max(Counter(draft.context_key for draft in drafts).values()), self.capacity)
-        self._steps = Steps(policy, self._cache, drafts[0].sampling, self._most_readers)
+        requests = [request for request in waiting if request.distribution == self._distribution]
+        self._lead = _lead_of([request.context for request in requests])
+        self._cache = KVCache(self._tiers_within(memory, requests), policy.device)
+        self._could_be_larger = self.capacity == len(requests)
+        readers = Counter(request.context_key for request in requests)  # a prompt's readers are the rows that share it
+        self._most_readers = min(max(readers.values()), self.capacity)
+        self._runner = StepRunner(policy, self._cache, requests[0].sampling, self._most_readers)
         self._prompts: dict[bytes, _Prompt] = {}
 
     @property
@@ -57,21 +62,21 @@ class Batch:
 
     @property
     def is_outgrown(self) -> bool:
-        """As when groups arrive one by one: the memory allowed more rows, and twice as many are wanted by now."""
-        waiting = (
-            sum(draft.distribution == self._distribution for draft in self._waiting) if self._could_be_larger else 0
-        )
-        return len(self.running) + waiting >= 2 * self.capacity
+        """Whether the memory allowed more rows, and twice as many are wanted by now, as when groups come one by one."""
+        wanted = len(self.running)
+        if self._could_be_larger:
+            wanted += sum(request.distribution == self._distribution for request in self._waiting)
+        return wanted >= 2 * self.capacity
 
     def step(self) -> bool:
-        """Adds one token or more to every draft that can run. Returns whether there was any."""
+        """Adds one token or more to every request that can run. Returns whether there was any."""
         with phase("prefill"):
             joined = self._admit()
         if not self.running:
             return False
         with phase("decode"):
             if joined:
-                hidden = torch.stack([self._prompts[draft.context_key].hidden for draft in joined])
+                hidden = torch.stack([self._prompts[request.context_key].hidden for request in joined])
                 extend(joined, self._policy.logits(hidden))
                 self._retire()
             if self.running:
@@ -79,20 +84,22 @@ class Batch:
                 self._retire()
         return True
 
-    def _tiers_within(self, memory: int, drafts: Sequence[Draft]) -> list[Tier]:
-        """Room for as many of the drafts as the budget allows at their full length, and at least one.
+    def _tiers_within(self, memory: int, requests: Sequence[RequestState]) -> list[Tier]:
+        """The tiers for as many of the requests as fit in `memory` at their full length, and for at least one.
 
-        There are places for twice their prompts, so that the next groups can start while the last of these finish.
+        There is room for twice their prompts, so that the next groups can start while the last of these finish.
         """
-        lead = Tier(1, len(self._lead))
-        prompt_length = max(len(draft.context) for draft in drafts) - lead.length
-        own_length = max(1, max(draft.allowance for draft in drafts) - 1)  # the last token is never read
+        lead = Tier(sequences=1, length=len(self._lead))
+        prompt_length = max(len(request.context) for request in requests) - lead.length
+        own_length = max(1, max(request.tokens_left for request in requests) - 1)  # the last token is never read
         tiers: list[Tier] = []
-        all_prompts = len({draft.context_key for draft in drafts})
+        all_prompts = len({request.context_key for request in requests})
         prompts = set()
-        for rows, draft in enumerate(drafts[:MOST_ROWS], 1):
-            prompts.add(draft.context_key)
-            larger = [lead, Tier(min(2 * len(prompts), all_prompts), prompt_length), Tier(rows, own_length)]
+        for rows, request in enumerate(requests[:MOST_ROWS], 1):
+            prompts.add(request.context_key)
+            prompt_tier = Tier(sequences=min(2 * len(prompts), all_prompts), length=prompt_length)
+            own_tier = Tier(sequences=rows, length=own_length)
+            larger = [lead, prompt_tier, own_tier]
             if tiers and self._bytes_of(larger) > memory:
                 break
             tiers = larger
@@ -102,71 +109,77 @@ class Batch:
         logits = tiers[OWN].sequences * self._policy.text_config.vocab_size
         return sum(tier.tokens for tier in tiers) * self._policy.cache_bytes_per_token + logits * BYTES_PER_LOGIT
 
-    def _admit(self) -> list[Draft]:
-        """Gives rows to waiting drafts, in their order, and reads the prompts that are new."""
+    def _admit(self) -> list[RequestState]:
+        """Gives rows to waiting requests, in their order, and prefills the new prompts. Returns those that joined."""
         if not self._waiting:
             return []
-        readers = Counter(draft.context_key for draft in self.running)
+        readers = Counter(request.context_key for request in self.running)
         in_use = {*readers, self._waiting[0].context_key}
         self._prompts = {key: prompt for key, prompt in self._prompts.items() if key in in_use}
         taken = {prompt.sequence for prompt in self._prompts.values()}
         free = [sequence for sequence in range(self._cache.tiers[PROMPTS].sequences) if sequence not in taken]
-        new: dict[bytes, Draft] = {}
+        new: dict[bytes, RequestState] = {}
         first_row = len(self.running)
         while self._waiting and len(self.running) < self.capacity:
-            draft = self._waiting[0]
-            is_new = draft.context_key not in self._prompts and draft.context_key not in new
-            is_full = readers[draft.context_key] == self._most_readers or (is_new and len(new) == len(free))
-            if is_full or not self._fits(draft):
+            request = self._waiting[0]
+            is_new = request.context_key not in self._prompts and request.context_key not in new
+            is_full = readers[request.context_key] == self._most_readers or (is_new and len(new) == len(free))
+            if is_full or not self._fits(request):
                 break
             if is_new:
-                new[draft.context_key] = draft
-            readers[draft.context_key] += 1
+                new[request.context_key] = request
+            readers[request.context_key] += 1
             self.running.append(self._waiting.popleft())
-        drafts = list(new.values())
-        for read in prefill(self._policy, self._prefixes, [draft.context for draft in drafts]):
-            self.tokens_computed += read.tokens_computed
-            self._load(read, [free[index] for index in read.indices])
-            for index, hidden in zip(read.indices, read.hidden, strict=True):
-                self._prompts[drafts[index].context_key] = _Prompt(free[index], hidden)
+        self._prefill(list(new.values()), free)
         return self.running[first_row:]
 
-    def _fits(self, draft: Draft) -> bool:
-        lead, prompts, own = self._cache.tiers
-        has_room = 0 < len(draft.context) - lead.length <= prompts.length and draft.allowance - 1 <= own.length
-        has_lead = np.array_equal(draft.context[: lead.length], self._lead)
-        return has_room and has_lead and draft.distribution == self._distribution
+    def _prefill(self, requests: Sequence[RequestState], free: Sequence[int]) -> None:
+        """Computes the requests' contexts, which all differ, into the `free` sequences of the prompts' tier."""
+        for prefilled in prefill(self._policy, self._prefixes, [request.context for request in requests]):
+            self.tokens_computed += prefilled.tokens_computed
+            self._load(prefilled, [free[index] for index in prefilled.indices])
+            for index, hidden in zip(prefilled.indices, prefilled.hidden, strict=True):
+                self._prompts[requests[index].context_key] = _Prompt(free[index], hidden)
 
-    def _load(self, read: Prefilled, sequences: list[int]) -> None:
+    def _fits(self, request: RequestState) -> bool:
+        lead, prompts, own = self._cache.tiers
+        has_room = 0 < len(request.context) - lead.length <= prompts.length and request.tokens_left - 1 <= own.length
+        has_lead = np.array_equal(request.context[: lead.length], self._lead)
+        return has_room and has_lead and request.distribution == self._distribution
+
+    def _load(self, prefilled: Prefilled, sequences: list[int]) -> None:
+        """Copies prefilled contexts from the prefix cache into these sequences of the prompts' tier."""
         lead = len(self._lead)
         if not self._cache.layers:
             self._cache.allocate(like=self._prefixes.layers)
-            self._cache.load(LEAD, Places.first([0], [lead]), self._prefixes, read.slots[0][:lead])
-        rests = [slots[lead:] for slots in read.slots]
-        places = Places.first(sequences, [len(rest) for rest in rests])
-        self._cache.load(PROMPTS, places, self._prefixes, np.concatenate(rests))
+            lead_index = TierIndex.first(sequences=[0], lengths=[lead])
+            self._cache.load(LEAD, lead_index, self._prefixes, prefilled.slots[0][:lead])
+        rests = [slots[lead:] for slots in prefilled.slots]
+        index = TierIndex.first(sequences, lengths=[len(rest) for rest in rests])
+        self._cache.load(PROMPTS, index, self._prefixes, np.concatenate(rests))
 
     def _decode(self) -> None:
-        steps = min(self._steps.longest_burst, *(draft.allowance for draft in self.running))
+        """Runs one burst of decoding steps, and appends its tokens to the running requests."""
+        steps = min(self._runner.longest_burst, *(request.tokens_left for request in self.running))
         rows = [
             RowState(
-                token=draft.ids[-1],
-                prompt=self._prompts[draft.context_key].sequence,
-                prompt_length=len(draft.context) - len(self._lead),
-                own_length=len(draft.ids_past_context) - 1,
+                token=request.ids[-1],
+                prompt=self._prompts[request.context_key].sequence,
+                prompt_length=len(request.context) - len(self._lead),
+                own_length=len(request.ids_past_context) - 1,
             )
-            for draft in self.running
+            for request in self.running
         ]
-        tokens, logprobs = self._steps.run(rows, np.stack([draft.draws(steps) for draft in self.running]))
-        for draft, own_tokens, own_logprobs in zip(self.running, tokens, logprobs, strict=True):
+        tokens, logprobs = self._runner.run(rows, np.stack([request.draws(steps) for request in self.running]))
+        for request, own_tokens, own_logprobs in zip(self.running, tokens, logprobs, strict=True):
             for token, logprob in zip(own_tokens, own_logprobs, strict=True):
-                if not draft.finish_reason:
-                    draft.append(token, logprob)
+                if not request.finish_reason:
+                    request.append(token, logprob)
                     self.tokens_computed += 1
 
     def _retire(self) -> None:
-        """Fills the rows of finished drafts from the end."""
-        finished = [row for row, draft in enumerate(self.running) if draft.finish_reason]
+        """Takes finished requests out of the batch, and moves the last rows into the holes that they leave."""
+        finished = [row for row, request in enumerate(self.running) if request.finish_reason]
         if not finished:
             return
         self._remember(finished)
@@ -174,7 +187,8 @@ class Batch:
         holes = [row for row in finished if row < staying]
         movers = [row for row in range(staying, len(self.running)) if not self.running[row].finish_reason]
         if holes:
-            self._cache.move_rows(movers, holes, max(len(self.running[row].ids_past_context) for row in movers))
+            longest = max(len(self.running[row].ids_past_context) for row in movers)
+            self._cache.move_rows(sources=movers, targets=holes, length=longest)
         for hole, mover in zip(holes, movers, strict=True):
             self.running[hole] = self.running[mover]
         del self.running[staying:]
@@ -185,12 +199,14 @@ class Batch:
         contexts = set()
         room = self._prefixes.limit - len(self._lead)
         for row in rows:
-            draft = self.running[row]
-            read = draft.ids_past_context[:-1]
-            needed = len(read) + (draft.context_key not in contexts) * (len(draft.context) - len(self._lead))
-            if read and needed <= room and len(self._prefixes.find(draft.context)) == len(draft.context):
-                sequences[row] = np.concatenate([draft.context, np.array(read, np.int32)])
-                contexts.add(draft.context_key)
+            request = self.running[row]
+            read = request.ids_past_context[:-1]  # the last token has no keys yet
+            needed = len(read)
+            if request.context_key not in contexts:
+                needed += len(request.context) - len(self._lead)
+            if read and needed <= room and len(self._prefixes.find(request.context)) == len(request.context):
+                sequences[row] = np.concatenate([request.context, np.array(read, np.int32)])
+                contexts.add(request.context_key)
                 room -= needed
         if not sequences:
             return
@@ -202,11 +218,15 @@ class Batch:
             owners[own] = row
             offsets[own] = np.arange(len(own))
         new = placement.is_new
-        self._cache.store(Places(owners[new], offsets[new]), self._prefixes, placement.slots[new])
+        self._cache.store(TierIndex(owners[new], offsets[new]), self._prefixes, placement.slots[new])
 
 
 def _lead_of(contexts: Sequence[Ids]) -> Ids:
-    """What all start with, if that is a good part of them. A tier costs every step more than a short lead saves."""
+    """The prefix that all contexts share, or none if that is under a third of the longest.
+
+    A tier costs every step more than a short lead saves.
+    """
     first = contexts[0][:-1]  # so that no prompt is all lead
     shared = min(shared_length(first, context[:-1]) for context in contexts)
-    return first[: shared if 3 * shared >= max(map(len, contexts)) else 0]
+    is_worthwhile = 3 * shared >= max(map(len, contexts))
+    return first[:shared] if is_worthwhile else first[:0]

@@ -22,11 +22,11 @@ from grpo.models.kernels import Kernels
 from grpo.models.policy import Policy
 from grpo.models.transfers import upload
 from grpo.rollout.engines.interface import Request, Sampling
-from grpo.rollout.engines.local.attention import FlashDecodeAttention, Rows, decode_attention
-from grpo.rollout.engines.local.cache import BatchCache, Tier
+from grpo.rollout.engines.local.attention import AttentionMetadata, FlashDecodeAttention, decode_attention
 from grpo.rollout.engines.local.graphs import on_trial
+from grpo.rollout.engines.local.kv_cache import KVCache, Tier
 from grpo.rollout.engines.local.projections import decoding_projections
-from grpo.rollout.engines.local.sampling import Draft
+from grpo.rollout.engines.local.request_state import RequestState
 from grpo.rollout.engines.local.shared import SharedPrefixDecoder
 
 
@@ -45,6 +45,7 @@ def decoding_kernels(policy: Policy, memory: int) -> Kernels:
 
 
 def _check_projections(policy: Policy, memory: int) -> None:
+    """Each replaced linear layer must give what the layer itself gives."""
     inputs = {}  # one for each width, since siblings are joined only over the same tensor
     with policy.running():
         for layer, forward in decoding_projections(policy.model, memory // 2).items():
@@ -55,38 +56,48 @@ def _check_projections(policy: Policy, memory: int) -> None:
 
 
 def check_decode_attention(policy: Policy, layers: Sequence[AttentionLayer]) -> None:
-    """With spans that are long enough to be cut, and a window that leaves some of them empty."""
-    indices = [1, 0, 1], [7, 40, 7], [0, 550, 200], [[1, 0], [0, 2]], [0, 0, 1]
-    prompts, prompt_lengths, own_lengths, readers, places = (upload(index, policy.device) for index in indices)
-    rows = Rows(prompts, prompt_lengths, own_lengths, readers, places, longest_prompt=40, longest_own=560)
-    cache = BatchCache([Tier(1, 520), Tier(2, 40), Tier(3, 560)], policy.device)
+    """The policy's decoding attention must equal the portable one.
+
+    The spans are long enough to be cut, and the window leaves some of them empty.
+    """
+    metadata = AttentionMetadata(
+        prompts=upload([1, 0, 1], policy.device),
+        prompt_lengths=upload([7, 40, 7], policy.device),
+        own_lengths=upload([0, 550, 200], policy.device),
+        readers=upload([[1, 0], [0, 2]], policy.device),
+        reader_places=upload([0, 0, 1], policy.device),
+        longest_prompt=40,
+        longest_own=560,
+    )
+    cache = KVCache([Tier(1, 520), Tier(2, 40), Tier(3, 560)], policy.device)
     for layer in layers:
-        options = replace(layer.options, window=layer.options.window and 300)
-        shapes = (layer.heads, layer.key_width), (layer.kv_heads, layer.key_width), (layer.kv_heads, layer.value_width)
-        query, key, value = random_tensors(policy, *((3, *shape) for shape in shapes))
+        options = replace(layer.options, window=300 if layer.options.window else None)
+        query, key, value = random_tensors(policy, *layer.shapes(tokens=3))
         cache.allocate(like=[(key, value)])
-        buffers = [buffer.flat for buffer in cache.layers[0]]
-        for buffer, noise in zip(buffers, random_tensors(policy, *(one.shape for one in buffers)), strict=True):
-            buffer.copy_(noise)
-        found = decode_attention(cache, rows, policy.kernels)(query, key, value, options)
-        expected = decode_attention(cache, rows, Kernels())(query, key, value, options)
+        keys, values = cache.layers[0]
+        random_keys, random_values = random_tensors(policy, keys.flat.shape, values.flat.shape)
+        keys.flat.copy_(random_keys)
+        values.flat.copy_(random_values)
+        found = decode_attention(cache, metadata, policy.kernels)(query, key, value, options)
+        expected = decode_attention(cache, metadata, Kernels())(query, key, value, options)
         check_close("attention", found, expected, policy.compute_dtype)
 
 
 def check_replay(policy: Policy, memory: int) -> None:
     """Graphs must give what their steps give when they are launched one kernel at a time."""
-    launched = _probe(policy, replace(policy.kernels, cuda_graphs=False), memory)
-    replayed = _probe(policy, policy.kernels, memory)
+    launched = _decode_examples(policy, replace(policy.kernels, cuda_graphs=False), memory)
+    replayed = _decode_examples(policy, policy.kernels, memory)
     for found, expected in zip(replayed, launched, strict=True):
         if found.ids != expected.ids or not np.allclose(found.logprobs, expected.logprobs, atol=1e-3, equal_nan=True):
             raise Mismatch("A replayed step samples other tokens or log-probs than the step itself.")
 
 
-def _probe(policy: Policy, kernels: Kernels, memory: int) -> list[Draft]:
-    """Two groups of equal lengths, whose shapes, and so whose rounding, are the same with graphs and without."""
+def _decode_examples(policy: Policy, kernels: Kernels, memory: int) -> list[RequestState]:
+    """Decodes two small groups of equal lengths. Their shapes, and so their rounding, are the same with any kernels."""
     prompts = [np.array([1, 2, last], np.int32) for last in (3, 4)]
-    drafts = [Draft(Request(prompts[seed // 2], Sampling(5), seed), str) for seed in range(4)]
-    decoder = SharedPrefixDecoder(policy, kernels, deque(drafts), memory)
-    while not all(draft.finish_reason for draft in drafts):
+    sampling = Sampling(max_tokens=5)
+    requests = [RequestState(Request(prompts[seed // 2], sampling, seed), decode=str) for seed in range(4)]
+    decoder = SharedPrefixDecoder(policy, kernels, deque(requests), memory)
+    while not all(request.finish_reason for request in requests):
         decoder.step()
-    return drafts
+    return requests

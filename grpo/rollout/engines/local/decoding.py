@@ -1,8 +1,7 @@
-"""The requests that the local engine has in flight in this process."""
+"""The local engine's queue of requests in one process, which it advances a step at a time within a memory budget."""
 
 import gc
 from collections import deque
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +14,7 @@ from grpo.models.policy import Policy
 from grpo.rollout.engines.interface import Generation, Request
 from grpo.rollout.engines.local.checks import decoding_kernels
 from grpo.rollout.engines.local.plain import PlainDecoder
-from grpo.rollout.engines.local.sampling import Draft, requeue
+from grpo.rollout.engines.local.request_state import RequestState, requeue
 from grpo.rollout.engines.local.shared import SharedPrefixDecoder
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, UserError, brief
@@ -24,23 +23,29 @@ _CPU_MEMORY = 2**31
 
 
 class Decoder(Protocol):
-    memory: int  # its budget
+    """Writes tokens for a queue of requests: `SharedPrefixDecoder` on the fast path, and else `PlainDecoder`."""
+
+    memory: int  # its budget, in bytes
     tokens_computed: int
 
     @property
-    def running(self) -> list[Draft]:
-        """Those that it has taken from the queue."""
+    def running(self) -> list[RequestState]:
+        """The requests that it has taken from the queue."""
 
     @property
     def bytes_needed(self) -> int:
         """The least memory that would allow its present batch."""
 
     def step(self) -> None:
-        """Takes drafts from the queue and extends them."""
+        """Takes requests from the queue and extends them."""
 
 
 class Decoding:
-    """Requests go by number. A decoder, with its caches and its snapshot of the weights, lasts until `forget`."""
+    """The requests in flight in this process, each known by the number that the engine gave it.
+
+    Its decoder, with the caches and a snapshot of the weights, lasts until `forget`. A step that runs out of memory
+    loses nothing: the budget is lowered, and the requests go on in smaller batches.
+    """
 
     def __init__(self, policy: Policy, tokenizer: Any, memory: int | None = None) -> None:
         self.policy = policy
@@ -49,43 +54,44 @@ class Decoding:
         self.is_interrupted = False  # set from another thread, to end a long step early
         self._tokenizer = tokenizer
         self._memory = memory
-        self._drafts: dict[int, Draft] = {}
-        self._waiting: deque[Draft] = deque()
+        self._states: dict[int, RequestState] = {}
+        self._waiting: deque[RequestState] = deque()
         self._decoder: Decoder | None = None
         self._has_just_failed = False
 
     def __len__(self) -> int:
-        return len(self._drafts)
+        return len(self._states)
 
     @property
     def tokens_in_flight(self) -> int:
-        return sum(len(draft.ids) for draft in list(self._drafts.values()))
+        return sum(len(state.ids) for state in list(self._states.values()))  # a copy, for callers on other threads
 
     def advance(self, arrived: dict[int, Request], version: int) -> dict[int, Generation]:
-        """Takes one step, and returns what it finished."""
+        """Queues the requests that have arrived, and takes one step. Returns those that are finished."""
         for request in arrived.values():
             self._check_length(request)
-        drafts = {number: Draft(request, self._tokenizer.decode) for number, request in arrived.items()}
-        self._drafts |= drafts
-        self._waiting.extend(draft for draft in drafts.values() if not draft.finish_reason)
-        if not all(draft.finish_reason for draft in self._drafts.values()):
+        new = {number: RequestState(request, self._tokenizer.decode) for number, request in arrived.items()}
+        self._states |= new
+        self._waiting.extend(state for state in new.values() if not state.finish_reason)
+        if not all(state.finish_reason for state in self._states.values()):
             self._step_within_memory()
-        return self._take(lambda draft: bool(draft.finish_reason), version)
+        finished = [number for number, state in self._states.items() if state.finish_reason]
+        return self._take(finished, version)
 
     def stop(self, version: int) -> dict[int, Generation]:
-        """Returns all the rest, as far as they got."""
+        """Ends every request, and returns each as far as it got."""
         self.forget()
         self._waiting.clear()
-        return self._take(lambda _: True, version)
+        return self._take(list(self._states), version)
 
     def forget(self) -> None:
-        """Frees all that was computed from the present weights. A draft in flight goes on from its ids."""
+        """Frees all that was computed from the present weights. A request in flight goes on from its ids."""
         if self._decoder:
             requeue(self._decoder.running, self._waiting)
         self._decoder = None
 
     def _check_length(self, request: Request) -> None:
-        """The fast path was chosen for the prompts known at the start. A later one may be longer."""
+        """Refuses a request that is too long for the fast path, which was chosen for the prompts known at the start."""
         switch = self.policy.rope_switch
         length = len(request.prompt_ids) + request.sampling.max_tokens
         if self.policy.fast and switch and length > switch:
@@ -124,7 +130,7 @@ class Decoding:
         return SharedPrefixDecoder(self.policy, self.kernels, self._waiting, self._budget())
 
     def _lower_memory(self, cause: str) -> None:
-        """To half of the budget, and if that fails at once too, to half of what the batch needed."""
+        """Halves the budget. If the step after that fails too, lowers it to half of what the batch needed."""
         decoder = self._decoder
         failed = decoder.memory if decoder else self._budget()
         if self._has_just_failed and decoder and decoder.running:
@@ -141,14 +147,15 @@ class Decoding:
             f"From now on rollout.memory_gb is {self._memory / 2**30:.3g}."
         )
 
-    def _take(self, is_due: Callable[[Draft], bool], version: int) -> dict[int, Generation]:
-        due = {number: self._drafts.pop(number) for number, draft in list(self._drafts.items()) if is_due(draft)}
-        return {
-            number: Generation(
-                np.array(draft.ids, np.int32),
-                np.array(draft.logprobs, np.float32),
-                np.full(len(draft.ids), version, np.int32),
-                draft.finish_reason or "abort",
+    def _take(self, numbers: list[int], version: int) -> dict[int, Generation]:
+        """Removes these requests, and returns what each has written."""
+        generations = {}
+        for number in numbers:
+            state = self._states.pop(number)
+            generations[number] = Generation(
+                ids=np.array(state.ids, np.int32),
+                logprobs=np.array(state.logprobs, np.float32),
+                versions=np.full(len(state.ids), version, np.int32),
+                finish_reason=state.finish_reason or "abort",
             )
-            for number, draft in due.items()
-        }
+        return generations

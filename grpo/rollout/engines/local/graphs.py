@@ -12,7 +12,7 @@ _is_on_trial = ContextVar("is_on_trial", default=False)
 
 
 class StepGraphs:
-    """A graph of one batch's step for each number of rows. The step keeps its state in tensors that stay in place.
+    """The CUDA graphs of one batch's step, one for each number of rows. The step's tensors must stay in place.
 
     They share their scratch memory and must end together: one that ends frees the cuBLAS workspace of all.
     """
@@ -23,6 +23,7 @@ class StepGraphs:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def run(self, step: Callable[[], None], rows: int) -> None:
+        """Takes one step: by replaying its graph, or the first time by calling it, and then recording it."""
         if rows in self._graphs:
             self._graphs[rows].replay()
             return
@@ -37,7 +38,10 @@ class StepGraphs:
             caller.wait_stream(recorder)
 
     def _record(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        """`torch.cuda.graph` would always empty the allocator's cache, which the next training pass must fill again."""
+        """Records a step as a graph, without running it.
+
+        `torch.cuda.graph` would always empty the allocator's cache, which the next training pass must fill again.
+        """
         free, total = torch.cuda.mem_get_info(self._device)
         if free < self._scratch_bytes + total // 8:  # while it records, the allocator cannot give cached memory back
             torch.cuda.empty_cache()
@@ -54,9 +58,10 @@ class StepGraphs:
 
 @contextmanager
 def on_trial() -> Iterator[None]:
-    """For a model that may wait for the GPU within a step, which would break the recording and the process with it.
+    """A block in which a step that waits for the GPU while it is recorded raises an error.
 
-    The wait raises instead. That holds for every thread, so it is for the check at start-up alone.
+    Some models do wait, which would break the recording and the process with it. The guard holds for every thread, so
+    it is for the check at start-up alone.
     """
     token = _is_on_trial.set(True)
     try:

@@ -1,4 +1,4 @@
-"""Reads contexts into the prefix cache, computing only the tokens that it lacks."""
+"""Prefill: computes the keys and values of contexts into the prefix cache, for only the tokens that it lacks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _TOKENS_PER_PASS = 4096
 
 @dataclass(frozen=True, eq=False)
 class Prefilled:
-    """The contexts of one pass. Their slots hold until the cache is next added to."""
+    """The contexts that one forward pass has computed. Their slots are valid until the cache is next added to."""
 
     indices: list[int]  # which of the contexts
     slots: list[Slots]
@@ -29,7 +29,10 @@ class Prefilled:
 
 
 def prefill(policy: Policy, cache: PrefixCache, contexts: Sequence[Ids]) -> Iterator[Prefilled]:
-    """A context's last token is always computed, since the cache has no hidden states."""
+    """Computes the contexts, in as many forward passes as they need.
+
+    A context's last token is always computed, since the cache has no hidden states.
+    """
     for indices in _passes(cache, contexts):
         placement = cache.add([contexts[index] for index in indices])
         tree = placement.tree
@@ -38,11 +41,15 @@ def prefill(policy: Policy, cache: PrefixCache, contexts: Sequence[Ids]) -> Iter
         attend = _CachedAttention(policy, cache, placement, queries)
         hidden = policy.hidden_states(tree.ids[queries], tree.positions[queries], attend)
         last_hidden = hidden[upload(np.searchsorted(queries, last_tokens), policy.device)]
-        yield Prefilled(indices, [placement.slots[path] for path in tree.paths], last_hidden, len(queries))
+        slots = [placement.slots[path] for path in tree.paths]
+        yield Prefilled(indices, slots, last_hidden, tokens_computed=len(queries))
 
 
 def _passes(cache: PrefixCache, contexts: Sequence[Ids]) -> Iterator[list[int]]:
-    """Neighbours go together. Each pass is planned once the cache holds the one before."""
+    """Splits the contexts into forward passes, as lists of indices. Those that share a prefix go together.
+
+    It is lazy, so that each pass is planned once the cache holds the one before.
+    """
     indices: list[int] = []
     tokens = 0
     for index in sorted(range(len(contexts)), key=lambda index: contexts[index].tobytes()):
@@ -66,12 +73,14 @@ class _CachedAttention:
     def __init__(self, policy: Policy, cache: PrefixCache, placement: Placement, queries: NDArray[np.int64]) -> None:
         self._cache = cache
         self._attend = policy.kernels.tree_attention(placement.tree, queries, policy.device)
-        self._all = upload(placement.slots, policy.device)
-        self._computed = upload(placement.slots[queries], policy.device)
+        self._all_slots = upload(placement.slots, policy.device)
+        self._computed_slots = upload(placement.slots[queries], policy.device)
         self._layer = count()
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         keys, values = self._cache.layer(next(self._layer), key, value)
-        keys.index_copy_(0, self._computed, key)
-        values.index_copy_(0, self._computed, value)
-        return self._attend(query, keys.index_select(0, self._all), values.index_select(0, self._all), options)
+        keys.index_copy_(0, self._computed_slots, key)
+        values.index_copy_(0, self._computed_slots, value)
+        return self._attend(
+            query, keys.index_select(0, self._all_slots), values.index_select(0, self._all_slots), options
+        )

@@ -1,4 +1,4 @@
-"""The keys and values of every sequence that the engine has read or written since the weights last changed."""
+"""The prefix cache: the keys and values of the sequences that the engine has seen since the weights last changed."""
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ _NO_SLOTS = np.empty(0, np.int64)
 
 @dataclass(frozen=True, eq=False)
 class _Entry:
+    """One cached sequence."""
+
     ids: Ids
     slots: Slots  # one for each id
 
@@ -34,7 +36,7 @@ class Placement:
 
 
 class PrefixCache:
-    """A pool with a slot for each token, which sequences share as far as they share a prefix.
+    """A pool of keys and values with a slot for each token. Sequences share slots as far as they share a prefix.
 
     It grows up to `limit` tokens, and then forgets the sequences that were added longest ago.
     """
@@ -45,21 +47,22 @@ class PrefixCache:
         self._device = device
         self._entries: dict[bytes, _Entry] = {}  # oldest first
         self._sorted: list[bytes] = []  # in this order a sequence shares most with one of its neighbours
-        self._users = np.zeros(0, np.int64)  # for each slot, the entries that hold it
+        self._refcounts = np.zeros(0, np.int64)  # for each slot, the entries that hold it
         self._free: list[int] = []
 
     @property
     def capacity(self) -> int:
-        return len(self._users)
+        return len(self._refcounts)
 
     def find(self, ids: Ids) -> Slots:
-        """The slots of the longest prefix that it holds."""
+        """The slots of the longest prefix of `ids` that is cached."""
         place = bisect_left(self._sorted, _key(ids))
         neighbours = [self._entries[key] for key in self._sorted[max(0, place - 1) : place + 1]]
-        return max((one.slots[: shared_length(one.ids, ids)] for one in neighbours), key=len, default=_NO_SLOTS)
+        matches = [entry.slots[: shared_length(entry.ids, ids)] for entry in neighbours]
+        return max(matches, key=len, default=_NO_SLOTS)
 
     def add(self, sequences: Sequence[Ids]) -> Placement:
-        """Makes room for all of them, past the limit if need be. The caller must then write the new slots."""
+        """Gives each of their tokens a slot, past the limit if need be. The caller must write the new slots."""
         tree = build_tree(sequences)
         slots = np.full(len(tree.ids), -1)
         for sequence, path in zip(sequences, tree.paths, strict=True):
@@ -67,30 +70,31 @@ class PrefixCache:
             slots[path[: len(found)]] = found
         is_new = slots < 0
         kept = slots[~is_new]
-        self._users[kept] += 1
+        self._refcounts[kept] += 1  # so that making room does not free them
         slots[is_new] = self._allocate(int(is_new.sum()))
         for sequence, path in zip(sequences, tree.paths, strict=True):
             self._insert(_Entry(sequence, slots[path]))
-        self._users[kept] -= 1
+        self._refcounts[kept] -= 1
         return Placement(tree, slots, is_new)
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Made when the layer first shows its shapes."""
+        """A layer's cached keys and values. The first call for a layer makes them, shaped like `key` and `value`."""
         if index == len(self.layers):
-            keys, values = (part.new_empty(self.capacity, *part.shape[1:]) for part in (key, value))
+            keys = key.new_empty(self.capacity, *key.shape[1:])
+            values = value.new_empty(self.capacity, *value.shape[1:])
             self.layers.append((keys, values))
         return self.layers[index]
 
     def limit_to(self, tokens: int) -> None:
-        """Gives back any memory past that."""
+        """Sets the limit, and frees any memory past it by evicting sequences and compacting the rest."""
         self.limit = tokens
         if self.capacity <= tokens:
             return
         self._evict_until(free=self.capacity - tokens)
-        held = np.flatnonzero(self._users)
-        moved_to = np.cumsum(self._users > 0) - 1
-        self._entries = {key: _Entry(one.ids, moved_to[one.slots]) for key, one in self._entries.items()}
-        self._users = self._users[held]
+        held = np.flatnonzero(self._refcounts)
+        moved_to = np.cumsum(self._refcounts > 0) - 1
+        self._entries = {key: _Entry(entry.ids, moved_to[entry.slots]) for key, entry in self._entries.items()}
+        self._refcounts = self._refcounts[held]
         self._free = []
         places = upload(held, self._device)
         for index, (keys, values) in enumerate(self.layers):
@@ -109,7 +113,7 @@ class PrefixCache:
     def _grow_to(self, capacity: int) -> None:
         more = capacity - self.capacity
         self._free += range(self.capacity, capacity)
-        self._users = np.pad(self._users, (0, more))
+        self._refcounts = np.pad(self._refcounts, (0, more))
         for index, layer in enumerate(self.layers):
             keys, values = (torch.cat([part, part.new_empty(more, *part.shape[1:])]) for part in layer)
             self.layers[index] = keys, values
@@ -119,9 +123,9 @@ class PrefixCache:
             self._remove(next(iter(self._entries)))
 
     def _insert(self, entry: _Entry) -> None:
-        """It takes the place of an entry that it repeats or continues."""
+        """Adds an entry, in place of any that it repeats or continues."""
         key = _key(entry.ids)
-        self._users[entry.slots] += 1
+        self._refcounts[entry.slots] += 1
         place = bisect_left(self._sorted, key)
         for neighbour in self._sorted[max(0, place - 1) : place + 1]:
             if key.startswith(neighbour):
@@ -132,8 +136,8 @@ class PrefixCache:
     def _remove(self, key: bytes) -> None:
         slots = self._entries.pop(key).slots
         del self._sorted[bisect_left(self._sorted, key)]
-        self._users[slots] -= 1
-        self._free += slots[self._users[slots] == 0].tolist()
+        self._refcounts[slots] -= 1
+        self._free += slots[self._refcounts[slots] == 0].tolist()
 
 
 def _key(ids: Ids) -> bytes:

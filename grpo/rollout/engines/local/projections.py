@@ -1,4 +1,8 @@
-"""Linear layers for decoding, over a snapshot of the weights: joined where they read one input, packed on a CPU."""
+"""Faster linear layers for decoding, over a snapshot of the weights.
+
+Siblings that read one input, such as the query, key and value projections, are joined into one matrix product. On a CPU
+the weights are also packed for oneDNN.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -19,7 +23,10 @@ _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 @torch.no_grad()
 def decoding_projections(model: nn.Module, room: int) -> Forwards:
-    """Joining copies the weights. A GPU goes without that if the copies would take over `room` bytes."""
+    """A forward function for each of the model's linear layers that can be replaced.
+
+    Joining copies the weights. A GPU goes without it if the copies would take more than `room` bytes.
+    """
     groups = list(_groups(model))
     copied = sum(_base(layer).weight.nbytes for group in groups if len(group) > 1 for layer in group)
     forwards: dict[nn.Module, Projection] = {}
@@ -35,7 +42,7 @@ def decoding_projections(model: nn.Module, room: int) -> Forwards:
 
 
 class _Joined:
-    """Runs one product for the first sibling that is called, and keeps the others' parts of it."""
+    """Siblings as one product, which runs when the first of them is called. The others' parts are kept for them."""
 
     def __init__(self, project: Projection, widths: list[int]) -> None:
         self._project = project
@@ -52,17 +59,18 @@ class _Joined:
 
 
 class _WithAdapters:
-    """Adds the siblings' LoRA in two products. Merged into half-precision weights, most of it would round away."""
+    """A projection plus its layers' LoRA, in two more products. Merged into half precision, LoRA would round away."""
 
     def __init__(self, project: Projection, layers: Sequence[Any]) -> None:
         self._project = project
         downs = []
         ups = []
+        scales = []
         for layer in layers:
             (name,) = layer.active_adapters
             downs.append(layer.lora_A[name].weight)
             ups.append(layer.lora_B[name].weight)
-        scales = [layer.scaling[layer.active_adapters[0]] for layer in layers]
+            scales.append(layer.scaling[name])
         self._scale = scales[0]
         self._down = torch.cat(downs).T
         self._up = torch.block_diag(*(up * (scale / scales[0]) for up, scale in zip(ups, scales, strict=True))).T
@@ -92,14 +100,16 @@ def _is_dense(layer: Any) -> bool:
 
 
 def _is_plain_lora(layer: Any) -> bool:
-    """One adapter, with no variant such as DoRA, in the precision of a linear layer's output."""
-    if not isinstance(layer, LoraLayer) or not isinstance(base := layer.base_layer, nn.Linear | Conv1D):
+    """Whether it is a linear layer under one active adapter, of the base's dtype and with no variant such as DoRA."""
+    if not isinstance(layer, LoraLayer) or not isinstance(layer.base_layer, nn.Linear | Conv1D):
         return False
     if list(layer.lora_A) != layer.active_adapters or len(layer.lora_A) != 1 or layer.merged or layer.disable_adapters:
         return False
     (name,) = layer.active_adapters
-    has_extras = layer.lora_variant or layer.lora_bias[name] or hasattr(layer, "parameter_name")
-    return not has_extras and (not _is_dense(base) or layer.lora_A[name].weight.dtype == base.weight.dtype)
+    if layer.lora_variant or layer.lora_bias[name] or hasattr(layer, "parameter_name"):
+        return False
+    is_quantized = not _is_dense(layer.base_layer)
+    return is_quantized or layer.lora_A[name].weight.dtype == layer.base_layer.weight.dtype
 
 
 def _base(layer: Any) -> Any:
@@ -107,10 +117,12 @@ def _base(layer: Any) -> Any:
 
 
 def _width(layer: Any) -> int:
+    """The width of a linear layer's output."""
     return layer.nf if isinstance(layer, Conv1D) else layer.out_features
 
 
 def _base_projection(layers: Sequence[Any], may_copy: bool) -> Projection:
+    """One function that gives the outputs of these layers side by side, without their adapters."""
     if not all(map(_is_dense, layers)):  # quantised
         return partial(_side_by_side, layers)
     if len(layers) > 1 and not may_copy:
@@ -124,7 +136,7 @@ def _base_projection(layers: Sequence[Any], may_copy: bool) -> Projection:
 
 
 def _side_by_side(projections: Sequence[Projection], inputs: Tensor) -> Tensor:
-    return _joined([project(inputs) for project in projections], -1)
+    return _joined([project(inputs) for project in projections], dim=-1)
 
 
 def _joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

@@ -11,18 +11,18 @@ from grpo.models.policy import Policy
 from grpo.rollout.engines.local.batch import Batch
 from grpo.rollout.engines.local.prefix_cache import PrefixCache
 from grpo.rollout.engines.local.projections import decoding_projections
-from grpo.rollout.engines.local.sampling import Draft, requeue
+from grpo.rollout.engines.local.request_state import RequestState, requeue
 
-# Of the memory, the prefix cache keeps what the waiting drafts reuse, up to the first share. A batch takes up to the
+# Of the memory, the prefix cache keeps what the waiting requests reuse, up to the first share. A batch takes up to the
 # second share of the rest, which leaves the cache room to grow.
 _MOST_FOR_REUSE = 2 / 3
 _MOST_FOR_A_BATCH = 3 / 4
 
 
 class SharedPrefixDecoder:
-    """A `Decoder`. It holds for as long as the weights stay as they are."""
+    """The `Decoder` of the fast path, which computes each shared prefix once. It is valid until the weights change."""
 
-    def __init__(self, policy: Policy, kernels: Kernels, waiting: deque[Draft], memory: int) -> None:
+    def __init__(self, policy: Policy, kernels: Kernels, waiting: deque[RequestState], memory: int) -> None:
         self._policy = policy
         self._kernels = kernels
         self._waiting = waiting
@@ -33,7 +33,7 @@ class SharedPrefixDecoder:
         self.tokens_computed = 0
 
     @property
-    def running(self) -> list[Draft]:
+    def running(self) -> list[RequestState]:
         return self.batch.running if self.batch else []
 
     @property
@@ -45,7 +45,8 @@ class SharedPrefixDecoder:
             requeue(self.running, self._waiting)
             self.batch = None
         with torch.no_grad(), self._policy.using(self._kernels), self._policy.running(), replaced(self._projections):
-            if not (self.batch and self._step(self.batch)) and self._waiting:
+            has_run = self.batch is not None and self._step(self.batch)
+            if not has_run and self._waiting:
                 self.batch = None  # its memory is the next one's
                 self._step(self._new_batch())
         if not (self.running or self._waiting):
@@ -58,11 +59,13 @@ class SharedPrefixDecoder:
         return has_run
 
     def _new_batch(self) -> Batch:
-        token = self._policy.cache_bytes_per_token
+        """Starts a batch for the waiting requests, and divides the memory between it and the prefix cache."""
+        bytes_per_token = self._policy.cache_bytes_per_token
         is_reused = np.zeros(self.prefixes.capacity, np.bool_)
-        for draft in self._waiting:
-            is_reused[self.prefixes.find(draft.context)] = True
-        kept = min(int(is_reused.sum()) * token, _MOST_FOR_REUSE * self.memory)
-        self.batch = Batch(self._policy, self.prefixes, self._waiting, int(_MOST_FOR_A_BATCH * (self.memory - kept)))
-        self.prefixes.limit_to(max(0, self.memory - self.batch.bytes_needed) // token)
+        for request in self._waiting:
+            is_reused[self.prefixes.find(request.context)] = True
+        reuse_bytes = min(int(is_reused.sum()) * bytes_per_token, _MOST_FOR_REUSE * self.memory)
+        batch_bytes = int(_MOST_FOR_A_BATCH * (self.memory - reuse_bytes))
+        self.batch = Batch(self._policy, self.prefixes, self._waiting, memory=batch_bytes)
+        self.prefixes.limit_to(max(0, self.memory - self.batch.bytes_needed) // bytes_per_token)
         return self.batch

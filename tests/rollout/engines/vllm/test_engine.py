@@ -249,7 +249,7 @@ def test_a_replacement_that_is_lost_as_it_falls_asleep_does_not_hold_the_learner
     with attach(shares_gpu=True) as (loop, engine):
         monkeypatch.setattr(Server, "start", start_as_the_batch_completes)
         monkeypatch.setattr(Server, "sleep", die)
-        loop.call(lambda: engine._samplers[0].lose("it died"))
+        loop.call(lambda: engine.replicas[0].lose("it died"))
 
         async def released():
             while not releases:

@@ -57,8 +57,8 @@ def assert_updates_arrive(plan, model, folder, tolerance=1e-4, updates=1):
             results = loop.run(generate_all(engine, requests))
             assert gap(model, requests, results) < tolerance
             assert gap(old, requests, results) > 0.5
-        for sampler in engine._samplers if plan.delivery == "lora" else []:
-            loop.run(check_base_unchanged(sampler))  # so the next run on an adapter may have this server
+        for replica in engine.replicas if plan.delivery == "lora" else []:
+            loop.run(check_base_unchanged(replica))  # so the next run on an adapter may have this server
 
 
 def api_processes(parent):
