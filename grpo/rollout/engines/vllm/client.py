@@ -1,4 +1,4 @@
-"""One server over HTTP."""
+"""The HTTP client of one vLLM server."""
 
 import asyncio
 import json
@@ -27,12 +27,14 @@ _TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\S* .*$",
 
 
 class Refused(RunError):
-    """A healthy server said no, and would again."""
+    """A healthy server answered with an error, and would do so again."""
 
-    status = 0
+    status = 0  # the HTTP status
 
 
 class Client(Link):
+    """Calls one vLLM server. A failed connection, a timeout or an unreadable reply marks the server as lost."""
+
     def __init__(self, config: VllmConfig, url: str = "") -> None:
         super().__init__(config)
         self.url = url
@@ -52,7 +54,8 @@ class Client(Link):
 
     async def is_healthy(self) -> bool:
         with suppress(aiohttp.ClientError, TimeoutError, Lost):
-            return (await asyncio.wait_for(self._exchange("GET", "/health"), min(self.config.timeout, 10)))[0] == 200
+            status, _ = await asyncio.wait_for(self._exchange("GET", "/health"), min(self.config.timeout, 10))
+            return status == 200
         return False
 
     async def get(self, route: str) -> str:
@@ -62,11 +65,47 @@ class Client(Link):
         return await self._call("POST", route, body)
 
     async def sample(self, request: Request, label: str, version: int) -> Generation:
-        """`label` is what the server calls the weights of `version`."""
+        """Samples a response, and checks that it is from the weights of `version`, which the server calls `label`."""
+        context = [*request.prompt_ids.tolist(), *request.generated]
+        tokens_left = request.sampling.max_tokens - len(request.generated)
+        body = {"model": self.model, "token_ids": context, "sampling_params": self._parameters(request, tokens_left)}
+        limit = MAX_BYTES_PER_TOKEN * (len(context) + tokens_left + 100)
+        try:
+            reply = await self._call("POST", GENERATE, body, is_timed=False, limit=limit)
+            (choice,) = json.loads(reply)["choices"]
+            ids = choice["token_ids"] or []
+            reason = choice["finish_reason"]
+            tokens = choice["logprobs"]["content"] if ids else []
+            logprobs = np.array([token["logprob"] for token in tokens], np.float32)
+            labels = {span["version"] for span in choice.get("weight_versions") or []}
+        except Refused as refusal:
+            if refusal.status == 404:  # our adapter is gone
+                raise self.lose(str(refusal)) from None
+            raise
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise self.lose(f"its reply to {GENERATE} cannot be read ({brief(error)})") from None
+        if ids and labels != {label}:
+            raise self.lose(f"it sampled from the weights {sorted(labels)}, not {label!r}; it restarted, or is shared")
+        if len(logprobs) != len(ids) or not (logprobs > _NOT_A_LOGPROB).all():
+            raise self.lose("it gave log-probs that are missing or not finite")
+        if reason == "length" and len(ids) < tokens_left:
+            raise RunError(f"The vLLM server at {self.url} cut a response short. Raise its --max-model-len.")
+        return Generation(
+            ids=np.array(ids, np.int32),
+            logprobs=logprobs,
+            versions=np.full(len(ids), version, np.int32),
+            finish_reason=reason,
+        )
+
+    async def token_counters(self) -> list[str]:
+        """The lines of the server's metrics that count the tokens it has read and written."""
+        return _TOKEN_COUNTERS.findall(await self.get("/metrics"))
+
+    def _parameters(self, request: Request, max_tokens: int) -> dict[str, Any]:
+        """vLLM's sampling parameters. They name every setting that could otherwise take the model's own default."""
         sampling = request.sampling
-        allowance = sampling.max_tokens - len(request.generated)
-        parameters = {
-            "max_tokens": allowance,
+        return {
+            "max_tokens": max_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
@@ -82,34 +121,11 @@ class Client(Link):
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
         }
-        ids = [*request.prompt_ids.tolist(), *request.generated]
-        body = {"model": self.model, "token_ids": ids, "sampling_params": parameters}
-        limit = MAX_BYTES_PER_TOKEN * (len(ids) + allowance + 100)
-        try:
-            (choice,) = json.loads(await self._call("POST", GENERATE, body, False, limit))["choices"]
-            ids, reason = choice["token_ids"] or [], choice["finish_reason"]
-            logprobs = np.array([one["logprob"] for one in choice["logprobs"]["content"]] if ids else [], np.float32)
-            labels = {span["version"] for span in choice.get("weight_versions") or []}
-        except Refused as refusal:
-            if refusal.status == 404:  # our adapter is gone
-                raise self.lose(str(refusal)) from None
-            raise
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise self.lose(f"its reply to {GENERATE} cannot be read ({brief(error)})") from None
-        if ids and labels != {label}:
-            raise self.lose(f"it sampled from the weights {sorted(labels)}, not {label!r}; it restarted, or is shared")
-        if len(logprobs) != len(ids) or not (logprobs > _NOT_A_LOGPROB).all():
-            raise self.lose("it gave log-probs that are missing or not finite")
-        if reason == "length" and len(ids) < allowance:
-            raise RunError(f"The vLLM server at {self.url} cut a response short. Raise its --max-model-len.")
-        return Generation(np.array(ids, np.int32), logprobs, np.full(len(ids), version, np.int32), reason)
-
-    async def token_counters(self) -> list[str]:
-        return _TOKEN_COUNTERS.findall(await self.get("/metrics"))
 
     async def _call(
         self, method: str, route: str, body: Any = None, is_timed: bool = True, limit: int = MAX_REPLY_BYTES
     ) -> str:
+        """The text of a successful reply. Raises `Lost` if the server is at fault, and otherwise `Refused`."""
         try:
             status, reply = await self._unless_lost(self._exchange(method, route, body, limit), route, is_timed)
         except aiohttp.ClientError as error:
@@ -126,7 +142,9 @@ class Client(Link):
     async def _exchange(
         self, method: str, route: str, body: Any = None, limit: int = MAX_REPLY_BYTES
     ) -> tuple[int, str]:
+        """One HTTP request. Returns the reply's status and text."""
         async with self._session.request(method, self.url + route, json=body, allow_redirects=False) as response:
-            if (reply := await read_reply(response, limit)) is None:
+            reply = await read_reply(response, limit)
+            if reply is None:
                 raise self.lose(f"it answered {route} with more than the limit of {limit:,} bytes")
             return response.status, reply.decode(errors="replace")

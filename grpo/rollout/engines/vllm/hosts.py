@@ -1,4 +1,4 @@
-"""Where a server comes from: a process of ours, or an address of the user's."""
+"""Where a vLLM server comes from: a process that we start, or an address of the user's."""
 
 import os
 import re
@@ -20,30 +20,37 @@ _LAUNCHER_VARIABLES = re.compile(r"(TORCHELASTIC|GROUP|ROLE|MASTER|ACCELERATE)_.
 _EXCEPTION = re.compile(r"(^|[\])] )[\w.]+Error: ")
 _EXIT_NOISE = re.compile(r"nanobind|^ - (leaked|\.\.\.)")  # Triton's, longer than the whole tail that we show
 _SECONDS_TO_EXIT = 8
-_LOG_BYTES, _LOG_LINES = 200_000, 25
+_LOG_BYTES = 200_000
+_LOG_LINES = 25
 
 
 class Host(Protocol):
+    """Starts and stops the process of one server, and of each of its replacements."""
+
     name: str
 
     def start(self) -> str:
-        """Returns the URL, which may not answer yet."""
+        """Starts a server. Returns its URL, which may not answer yet."""
 
-    def exit_status(self) -> int | None: ...
+    def exit_status(self) -> int | None:
+        """The status of a server that is known to have exited, and else None."""
 
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """Ends the server, if it is ours to end."""
 
     def log(self) -> list[str]:
-        """The latest lines since `start`."""
+        """The latest lines that the server has written since `start`."""
 
-    def post_mortem(self) -> str: ...
+    def post_mortem(self) -> str:
+        """What to show the user about a server that was lost."""
 
 
 class Attached:
-    """Only the user can start it again; we wait for that."""
+    """The `Host` of a server that the user runs. Only they can start it again, and we wait for that."""
 
     def __init__(self, url: str) -> None:
-        self.name, self._url = f"The vLLM server at {url}", url
+        self.name = f"The vLLM server at {url}"
+        self._url = url
 
     def start(self) -> str:
         return self._url
@@ -52,7 +59,7 @@ class Attached:
         return None
 
     def stop(self) -> None:
-        """It outlives the run."""
+        """Does nothing: the server outlives the run."""
 
     def log(self) -> list[str]:
         return []
@@ -62,8 +69,13 @@ class Attached:
 
 
 class Managed:
+    """The `Host` of a server that we run as a child process, with its output in the file `log`."""
+
     def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
-        self.name, self._command, self._environment, self._log = name, command, environment, log
+        self.name = name
+        self._command = command
+        self._environment = environment
+        self._log = log
         self._child: Child | None = None
         self._log_start = 0
 
@@ -74,15 +86,15 @@ class Managed:
         with self._log.open("a", encoding="utf-8") as log:
             print("$", shlex.join(masked(command)), file=log, flush=True)
             self._log_start = log.tell()
-            options = {"stdout": log, "stderr": subprocess.STDOUT, "env": self._environment}
-            self._child = Child(command, _SECONDS_TO_EXIT, **options)
+            self._child = Child(command, _SECONDS_TO_EXIT, stdout=log, stderr=subprocess.STDOUT, env=self._environment)
         return f"http://127.0.0.1:{port}"
 
     def exit_status(self) -> int | None:
         return self._child.exit_status() if self._child else None
 
     def stop(self) -> None:
-        child, self._child = self._child, None
+        child = self._child
+        self._child = None
         if child:
             child.kill()
             redact_log(self._log)
@@ -90,12 +102,13 @@ class Managed:
     def log(self) -> list[str]:
         redact_log(self._log)  # vLLM lists its arguments, and hides only some keys
         with self._log.open("rb") as log:
-            log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _LOG_BYTES))
+            size = log.seek(0, os.SEEK_END)
+            log.seek(max(self._log_start, size - _LOG_BYTES))
             lines = log.read().decode(errors="replace").splitlines()
         return [line[:400] for line in lines if line.strip() and not _EXIT_NOISE.search(line)]
 
     def post_mortem(self) -> str:
-        """vLLM's last traceback often says only that the cause is further up."""
+        """The end of the log, and the first error before it: vLLM's last traceback often only points further up."""
         lines = self.log()
         first_error = [f"{line}\n[...]" for line in lines[:-_LOG_LINES] if _EXCEPTION.search(line)][:1]
         return "\n".join([f"The end of {self._log}:", *first_error, *lines[-_LOG_LINES:]])
@@ -107,7 +120,10 @@ def free_port(address: str) -> int:
 
 
 def serve_command(plan: VllmPlan, gpus: Sequence[str], exported: Path, gpu_share: float) -> list[str]:
-    """`exported` has the learner's tokenizer, and the model if that is nowhere else. The user's arguments win."""
+    """The command line of a managed server. The user's `extra_args` come last, and so win.
+
+    `exported` has the learner's tokenizer, and the model too if that is nowhere else.
+    """
     model = str(exported) if plan.needs_export else plan.model
     command = [plan.executable, "serve", model, "--tokenizer", str(exported), "--host", "127.0.0.1"]
     command += ["--dtype", str(DTYPES[plan.precision]).removeprefix("torch."), "--max-model-len", str(plan.context)]
@@ -127,13 +143,13 @@ def serve_command(plan: VllmPlan, gpus: Sequence[str], exported: Path, gpu_share
 
 
 def serve_environment(plan: VllmPlan, gpus: Sequence[str]) -> dict[str, str]:
-    """The user's variables win over the defaults."""
+    """The environment of a managed server. The user's variables win over our defaults, but not over `fixed`."""
     defaults = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONUNBUFFERED": "1"}
     if not plan.rollout.ray.workers:  # a worker's server may have to reach a learner on another machine
         defaults["NCCL_SOCKET_IFNAME"] = "lo"
     fixed = {
         "VLLM_SERVER_DEV_MODE": "1",
-        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(plan.delivery == "lora")),
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if plan.delivery == "lora" else "0",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
@@ -148,7 +164,9 @@ def serve_environment(plan: VllmPlan, gpus: Sequence[str]) -> dict[str, str]:
             # With AVX-512, MKL's first call can spoil the rotary table: see models/hardware.py. Products use oneDNN.
             "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         }
-        # A learner that runs at the same time needs cores too.
-        fixed["OMP_NUM_THREADS"] = str(max(1, cpu_cores() // (len(plan.gpus) + bool(plan.max_staleness))))
+        busy_processes = len(plan.gpus)  # one entry for each server
+        if plan.max_staleness:  # the learner runs at the same time, and needs cores too
+            busy_processes += 1
+        fixed["OMP_NUM_THREADS"] = str(max(1, cpu_cores() // busy_processes))
     inherited = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLES.fullmatch(name)}
     return defaults | inherited | fixed

@@ -1,6 +1,7 @@
 """Asks a server what it is, and names whatever would keep it from serving this run."""
 
 import json
+import shlex
 from collections.abc import Awaitable
 from contextlib import aclosing
 from pathlib import Path
@@ -18,6 +19,7 @@ BASE_UNCHANGED = "+adapter"  # ends a server's label for its weights, if all tha
 
 
 async def check_attached(plan: VllmPlan) -> None:
+    """Raises a `UserError` unless each server in `rollout.vllm.urls` is up and can serve this run."""
     for url in plan.config.urls:
         async with aclosing(Client(plan.config, url)) as server:
             try:
@@ -29,7 +31,10 @@ async def check_attached(plan: VllmPlan) -> None:
 
 
 async def inspect_server(server: Client, plan: VllmPlan) -> Facts:
-    """Fills in the server's model name too, and whether it takes seeds."""
+    """Checks that a server was started as this run needs, and returns its facts.
+
+    It also sets the client's `model` and `takes_seeds`.
+    """
     try:
         base = json.loads(await server.get("/v1/models"))["data"][0]
     except Refused as refusal:
@@ -70,7 +75,7 @@ async def inspect_server(server: Client, plan: VllmPlan) -> Facts:
 
 
 async def check_base_unchanged(server: Client) -> None:
-    """In half precision the probe would take a lightly trained base for rounding."""
+    """Refuses a server whose base weights an earlier run replaced. In half precision the probe might not notice."""
     label = json.loads(await server.get("/weight_info"))["weight_version"]
     if label.startswith(LABEL_PREFIX) and not label.endswith(BASE_UNCHANGED):
         raise UserError(
@@ -80,22 +85,27 @@ async def check_base_unchanged(server: Client) -> None:
 
 
 def _missing_flags(settings: dict[str, Any], plan: VllmPlan) -> list[str]:
-    missing, model, rollout = [], settings["model_config"], plan.rollout
+    """The flags that this run needs, and that a server with these settings was not started with."""
+    missing = []
+    model = settings["model_config"]
+    rollout = plan.rollout
     truncates = rollout.top_k or rollout.top_p < 1
     wanted = plan.logprobs_mode
-    if model["logprobs_mode"] != wanted and (truncates or model["logprobs_mode"] != "processed_logprobs"):
+    # Raw log-probs are wanted at a temperature of 1, where processed ones differ only by top-k and top-p.
+    is_equivalent = model["logprobs_mode"] == "processed_logprobs" and not truncates
+    if model["logprobs_mode"] != wanted and not is_equivalent:
         missing.append(f"--logprobs-mode {wanted}")
     if rollout.stop_strings and model["skip_tokenizer_init"]:
         missing.append("a tokenizer, for rollout.stop_strings (no --tokens-only or --skip-tokenizer-init)")
     if plan.delivery == "lora" and (settings["lora_config"] or {}).get("max_lora_rank", 0) < plan.lora_rank:
         missing.append(f"--enable-lora --max-lora-rank {plan.lora_rank}")
     if plan.delivery == "nccl" and (settings["weight_transfer_config"] or {}).get("backend") != "nccl":
-        missing.append("{} '{}' (or set rollout.vllm.delivery to files)".format(*NCCL_FLAG))
+        missing.append(f"{shlex.join(NCCL_FLAG)} (or set rollout.vllm.delivery to files)")
     return missing
 
 
 async def _has_route(server: Client, route: str) -> bool:
-    """A route that takes only POST answers a GET with 405."""
+    """Whether the server has this route. One that takes only POST answers a GET with 405, not 404."""
     return await _status(server.get(route)) != 404
 
 

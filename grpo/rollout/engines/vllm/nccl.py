@@ -1,4 +1,4 @@
-"""All weights from the learner's GPU to the servers', with no copy on the host."""
+"""The delivery of all weights from the learner's GPU to the servers' over NCCL, with no copy on the host."""
 
 import asyncio
 import json
@@ -23,19 +23,24 @@ _OTHER_WAY = "To do without NCCL, set rollout.vllm.delivery to files."
 
 
 class NcclDelivery(Delivery):
-    """Each server has a group of its own, with the learner as rank 0, so that losing one disturbs no other.
+    """Broadcasts the weights to one server after another.
 
-    Joining and broadcasting block each side until the other takes part, so the request runs beside our half.
+    Each server has an NCCL group of its own, with the learner as rank 0, so that losing one disturbs no other. Joining
+    and broadcasting block each side until the other takes part, so the HTTP request runs beside our half.
     """
 
     def __init__(self, weights: Export, device: torch.device, compute: Executor, timeout: float) -> None:
-        self._weights, self._device, self._compute, self._timeout = weights, device, compute, timeout
+        self._weights = weights
+        self._device = device
+        self._compute = compute
+        self._timeout = timeout
         self._groups: dict[Server, Any] = {}
         self._turn = asyncio.Lock()
+        # What a server is told to expect, and sizes its buffers by: each weight's name, dtype and shape.
         self._announced: list[tuple[str, torch.dtype, tuple[int, ...]]] = []
 
     def stage(self, label: str) -> None:
-        """A server sizes its buffers by what is announced, so the order counts too. That never changes."""
+        """Lists the weights' names, dtypes and shapes, in the order in which they are sent. That never changes."""
         if not self._announced:
             pieces = self._weights.pieces()
             found = [(name, weight.dtype, tuple(weight.shape)) for piece in pieces for name, weight in piece.items()]
@@ -49,12 +54,14 @@ class NcclDelivery(Delivery):
             await self._update(server)
 
     async def leave(self, server: Server) -> None:
-        if group := self._groups.pop(server, None):
+        group = self._groups.pop(server, None)
+        if group:
             await asyncio.to_thread(group.destroy)
 
     async def _update(self, server: Server) -> None:
         names, dtypes, shapes = zip(*self._announced, strict=True)
-        update = {"names": names, "dtype_names": [str(one).removeprefix("torch.") for one in dtypes], "shapes": shapes}
+        dtype_names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+        update = {"names": names, "dtype_names": dtype_names, "shapes": shapes}
         try:
             await server.post("/start_weight_update")
         except Lost as loss:
@@ -69,14 +76,17 @@ class NcclDelivery(Delivery):
         await server.post("/finish_weight_update")
 
     async def _connect(self, server: Server) -> None:
+        """Forms an NCCL group of the learner and this server's workers."""
         workers = json.loads(await server.get("/get_world_size"))["world_size"]
         address = _own_address(server.url)
-        meeting = {"master_address": address, "master_port": free_port(address), "world_size": 1 + workers}
+        rendezvous = {"master_address": address, "master_port": free_port(address), "world_size": 1 + workers}
         # A join cannot be called off if the server dies, and it moves its thread to another CUDA stream.
         joined: Future[Any] = Future()
         joined.set_running_or_notify_cancel()
-        threading.Thread(target=self._join, args=(meeting, joined), name="grpo-nccl", daemon=True).start()
-        theirs = server.post("/init_weight_transfer_engine", init_info={**meeting, "rank_offset": 1, "packed": False})
+        threading.Thread(target=self._join, args=(rendezvous, joined), name="grpo-nccl", daemon=True).start()
+        theirs = server.post(
+            "/init_weight_transfer_engine", init_info={**rendezvous, "rank_offset": 1, "packed": False}
+        )
         try:
             _, self._groups[server] = await asyncio.gather(
                 theirs, asyncio.wait_for(asyncio.wrap_future(joined), self._timeout)
@@ -84,12 +94,13 @@ class NcclDelivery(Delivery):
         except TimeoutError:
             raise server.lose(f"it did not join the learner's NCCL group. {_OTHER_WAY}") from None
 
-    def _join(self, meeting: dict[str, Any], joined: Future[Any]) -> None:
+    def _join(self, rendezvous: dict[str, Any], joined: Future[Any]) -> None:
+        """The learner's half of forming a group, on a thread of its own. `joined` gets the group or the error."""
         try:
             from vllm.distributed.weight_transfer.nccl_common import trainer_init
 
             with torch.cuda.device(self._device):
-                group = trainer_init(meeting)
+                group = trainer_init(rendezvous)
             if group.disabled:  # its broadcasts would do nothing, silently
                 raise RuntimeError("vLLM's NCCL library is disabled, or did not load")
             joined.set_result(group)
@@ -97,21 +108,25 @@ class NcclDelivery(Delivery):
             joined.set_exception(RunError(f"The learner could not start NCCL ({brief(error)}). {_OTHER_WAY}"))
 
     def _broadcast(self, server: Server) -> None:
-        stream, announced = torch.cuda.current_stream(self._device), iter(self._announced)
+        """The learner's half of an update, on the learner's thread."""
+        stream = torch.cuda.current_stream(self._device)
+        announced = iter(self._announced)
         for piece in self._weights.pieces():
             for name, weight in piece.items():
                 if (name, weight.dtype, tuple(weight.shape)) != next(announced, None):
                     raise RunError(f"The weights for vLLM are not those announced, from {name} on.")
-                if not (group := self._groups.get(server)):  # being destroyed
+                group = self._groups.get(server)
+                if not group:  # being destroyed
                     return
                 group.broadcast(weight.contiguous(), src=0, stream=stream)
-        if left := next(announced, None):
-            raise RunError(f"The weights for vLLM are not complete: {left[0]} is missing.")
+        unsent = next(announced, None)
+        if unsent:
+            raise RunError(f"The weights for vLLM are not complete: {unsent[0]} is missing.")
         stream.synchronize()
 
 
 def _own_address(url: str) -> str:
-    """Ours on the route to the server: loopback for one on this machine. No packet is sent."""
+    """This machine's address on the route to the server: loopback for a local one. No packet is sent."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((urlsplit(url).hostname, urlsplit(url).port or 80))
         return probe.getsockname()[0]

@@ -30,7 +30,10 @@ _SHARED_GPU_MARGIN = 0.15  # for what stays on the GPU beside the learner's tens
 def make_engine(
     plan: VllmPlan, weights: Weights, tokenizer: Any, compute: Executor, scratch: Path, logs: Path, spoken_for: int = 0
 ) -> Fleet:
-    """`spoken_for` is GPU memory that the learner has yet to take and will then keep."""
+    """A fleet of the plan's servers, which start at its first `update`.
+
+    `scratch` takes the weights in transit. `spoken_for` is GPU memory that the learner has yet to take and will keep.
+    """
     _allow_more_sockets()
     hosts: list[Host] = [Attached(url) for url in plan.config.urls]
     if plan.gpus:
@@ -40,22 +43,27 @@ def make_engine(
     makers = [partial(Server, host, plan, tokenizer.decode) for host in hosts]
     delivery = make_delivery(plan, weights, compute, scratch, on_cpu=weights.policy.device.type == "cpu")
     probe = Probe(weights, len(tokenizer), plan.rollout.temperature, compute)
-    return Fleet(makers, plan.config, weights, delivery, probe, compute, plan.shares_gpu)
+    return Fleet(makers, plan.config, weights, delivery, probe, compute, shares_gpu=plan.shares_gpu)
 
 
 def managed_host(plan: VllmPlan, number: int, exported: Path, logs: Path, gpu_share: float = _OWN_GPU_SHARE) -> Managed:
+    """The host that starts the plan's server `number`. `exported` is the folder that `export_model` wrote."""
     _allow_more_sockets()
     gpus = plan.gpus[number]
-    name = f"vLLM server {number}" + (f" (GPU {', '.join(gpus)})" if gpus else "")
+    name = f"vLLM server {number}"
+    if gpus:
+        name += f" (GPU {', '.join(gpus)})"
     command = serve_command(plan, gpus, exported, plan.config.gpu_memory_utilization or gpu_share)
     return Managed(name, command, serve_environment(plan, gpus), logs / f"vllm-{number}.log")
 
 
 def make_delivery(plan: VllmPlan, weights: Weights, compute: Executor, scratch: Path, on_cpu: bool) -> Delivery:
+    """The delivery that the plan chose. `on_cpu` says where the servers run."""
     if plan.delivery == "lora":
         return AdapterDelivery(weights, scratch)
     # On a CPU vLLM keeps a packed copy of a tied head, which goes stale unless it is sent under its own name.
-    export = Export(weights, on_cpu and weights.policy.text_config.model_type not in _HEADLESS_IN_VLLM)
+    takes_head = weights.policy.text_config.model_type not in _HEADLESS_IN_VLLM
+    export = Export(weights, with_tied_head=on_cpu and takes_head)
     if plan.delivery == "files":
         return FileDelivery(export, scratch)
     if plan.gpus and "WORLD_SIZE" not in os.environ:
@@ -64,6 +72,7 @@ def make_delivery(plan: VllmPlan, weights: Weights, compute: Executor, scratch: 
 
 
 def export_model(plan: VllmPlan, weights: Weights, tokenizer: Any, folder: Path) -> None:
+    """Writes what a server starts from: the config, the tokenizer, and the weights if it can get them nowhere else."""
     model = weights.policy.language_model
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -74,13 +83,14 @@ def export_model(plan: VllmPlan, weights: Weights, tokenizer: Any, folder: Path)
 
 
 def _free_share(weights: Weights, spoken_for: int) -> float:
+    """The share of the learner's GPU that a server beside it may take."""
     weights.free_memory()
     free, total = torch.cuda.mem_get_info(weights.policy.device)
     return max(0.05, (free - spoken_for) / total - _SHARED_GPU_MARGIN)
 
 
 def _allow_more_sockets() -> None:
-    """Each request in flight has one, and the usual soft limit is 1,024."""
+    """Raises the limit on open files, which is usually 1,024: each request in flight has a socket."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # macOS reports a hard limit that it will not grant
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

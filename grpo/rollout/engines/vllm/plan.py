@@ -27,6 +27,8 @@ _BEYOND_PLAIN_LORA = ("use_dora", "modules_to_save", "trainable_token_indices", 
 
 @dataclass(frozen=True)
 class VllmPlan:
+    """How a run uses vLLM: the servers to start, their limits, and the way that weights reach them."""
+
     rollout: RolloutConfig
     model: str  # the base's Hub id or folder
     needs_export: bool  # the learner's model is not the one that vLLM would make of `model`
@@ -45,12 +47,12 @@ class VllmPlan:
 
     @property
     def logprobs_mode(self) -> str:
-        """Raw log-probs ignore the temperature, and processed ones reflect top-k and top-p as well."""
+        """vLLM's `--logprobs-mode`. Raw log-probs ignore the temperature; processed ones reflect top-k and top-p."""
         return "raw_logprobs" if self.rollout.temperature == 1 else "processed_logprobs"
 
     @property
     def truncation(self) -> Truncation | None:
-        """The one that the servers' log-probs are taken after, which the learner must undo."""
+        """The top-k and top-p that the servers' log-probs are taken after, if any. The learner must undo them."""
         rollout = self.rollout
         if self.logprobs_mode == "processed_logprobs" and (rollout.top_k or rollout.top_p < 1):
             return Truncation(rollout.top_k, rollout.top_p)
@@ -58,9 +60,11 @@ class VllmPlan:
 
     @property
     def max_staleness(self) -> int:
+        """`rollout.max_staleness`, in which `auto` is 2 if the servers have hardware of their own, and else 0."""
         if self.rollout.max_staleness != "auto":
             return self.rollout.max_staleness
-        return 2 if self.config.urls or self.rollout.ray.workers or (any(self.gpus) and not self.shares_gpu) else 0
+        has_own_gpus = any(self.gpus) and not self.shares_gpu
+        return 2 if self.config.urls or self.rollout.ray.workers or has_own_gpus else 0
 
 
 def plan_servers(
@@ -72,77 +76,75 @@ def plan_servers(
     longest: int,
     local_ranks: int = 1,
 ) -> VllmPlan | None:
-    """None if the local engine is to run. `adapter` is the PEFT config of what is trained, if that is an adapter."""
-    config, on_ray = rollout.vllm, rollout.ray.workers > 0
-    if (is_quantized := is_bitsandbytes(source.quantization)) and on_ray:
+    """The plan for vLLM, or None if the local engine is to run.
+
+    Args:
+        rollout: The run's settings.
+        source: The model.
+        adapter: The PEFT config of what is trained, if that is an adapter.
+        device: The learner's.
+        precision: The learner's.
+        longest: The most tokens that a prompt and its response can take.
+        local_ranks: How many of the learner's ranks are on this machine.
+    """
+    config = rollout.vllm
+    on_ray = rollout.ray.workers > 0
+    if on_ray and is_bitsandbytes(source.quantization):
         raise UserError("Ray workers cannot sample from a quantised model. Set rollout.ray.workers to 0.")
     on_gpu = worker_gpus(rollout, device) > 0 if on_ray else device.type == "cuda"
-    if rollout.engine == "local" or (rollout.engine == "auto" and not on_gpu and not config.urls):
+    is_optional = rollout.engine == "auto" and not config.urls
+    if rollout.engine == "local" or (is_optional and not on_gpu):
         return None
+
     executable = find_program(config.executable)
-    is_part = source.is_part_of_checkpoint
-    obstacle = _adapter_obstacle(adapter)
-    if adapter and config.urls and is_part:
-        obstacle = "a server of yours runs all of this checkpoint, and would ignore an adapter for its text model"
-    if adapter and on_gpu and precision == "fp32" and not config.urls:
-        obstacle = "on a GPU it runs adapters in half precision only, and `precision` is fp32"
-    if adapter and source.new_tokens:
-        obstacle = "it does not load the embeddings of new tokens with an adapter"
-    switch = rope_switch(source.config)
-    if switch and longest > switch:
-        obstacle = (
-            f"this model's position encoding (LongRoPE) changes past {switch} tokens, and vLLM would change it for "
-            f"shorter sequences too. A prompt and its response can take {longest} here: to stay within {switch}, "
-            "lower rollout.max_completion_length or data.max_prompt_length"
-        )
-    if config.urls and source.is_resized:
-        obstacle = "a server of yours has no room for the new tokens"
-    if not executable and not config.urls and not (rollout.ray.address and rollout.engine == "vllm"):
-        obstacle = (
-            f"there is no program {config.executable!r}. "
-            f"Install it with {install_command('vllm')}, or set rollout.vllm.executable"
-        )
-    if is_quantized:
-        obstacle = "it would not sample from the quantised weights that the learner has"
-    if obstacle and rollout.engine == "auto" and not config.urls:
+    obstacle = _obstacle(rollout, source, executable, longest)
+    if adapter and not obstacle:
+        obstacle = _adapter_obstacle(adapter, source, config, is_fp32_on_gpu=on_gpu and precision == "fp32")
+    if obstacle and is_optional:
         say(f"Using the local engine, not vLLM: {obstacle}.")
         return None
     if obstacle:
         raise UserError(f"vLLM cannot be used: {obstacle}. The other choice is --rollout.engine local.")
+
     visible = visible_gpus() if on_gpu else []
     learners = learner_gpus(device, local_ranks) if visible else []
     gpus = [] if config.urls or on_ray else assign_gpus(config, visible, learners)
     shares_gpu = any(visible[index] in own for own in gpus for index in learners)
     can_broadcast = on_gpu and device.type == "cuda" and not shares_gpu and rollout.ray.delivery == "auto"
+    is_changed = source.is_part_of_checkpoint or source.is_resized or bool(source.base_revision)
     return VllmPlan(
         rollout=rollout,
         model=source.base,
-        needs_export=not isinstance(source.model, str) or is_part or source.is_resized or bool(source.base_revision),
+        needs_export=not isinstance(source.model, str) or is_changed,
         executable=executable or "",
         gpus=gpus,
         shares_gpu=shares_gpu,
         delivery="lora" if adapter else _full_delivery(config, can_broadcast),
         lora_rank=next(limit for limit in _LORA_RANK_LIMITS if limit >= _rank(adapter)) if adapter else 0,
         context=max(longest, probe_length(source.config)),
-        rope_switch=switch,
+        rope_switch=rope_switch(source.config),
         precision=precision,
     )
 
 
 def find_program(name: str) -> str | None:
-    """An environment that is not activated has its programs beside its Python, and not on the path."""
+    """A program's path. It is looked for beside Python first, since the environment may not be activated."""
     search_path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     found = shutil.which(Path(name).expanduser(), path=search_path)
-    return found and str(Path(found).absolute())
+    return str(Path(found).absolute()) if found else None
 
 
 def worker_gpus(rollout: RolloutConfig, learner: torch.device) -> int:
+    """How many GPUs each Ray worker gets."""
     default = rollout.vllm.tensor_parallel_size if learner.type == "cuda" else 0
     return default if rollout.ray.gpus is None else rollout.ray.gpus
 
 
 def assign_gpus(config: VllmConfig, visible: list[str], learners: list[int]) -> list[list[str]]:
-    """By default the servers take the GPUs that the learner leaves, or if those are too few, share its own."""
+    """Each managed server's GPUs. By default they are those that the learner leaves, and its own if those are too few.
+
+    `learners` are indices into `visible`. On a machine without GPUs, each server gets an empty list.
+    """
     size = config.tensor_parallel_size
     if not visible:
         if config.gpus or size > 1:
@@ -155,14 +157,16 @@ def assign_gpus(config: VllmConfig, visible: list[str], learners: list[int]) -> 
     offered = config.gpus or (others if len(others) >= least else [*others, *learners])
     servers = config.servers or max(1, len(offered) // size)
     if len(offered) < least or (config.gpus and len(offered) != servers * size):
+        where = " in rollout.vllm.gpus" if config.gpus else ""
         raise UserError(
             f"rollout.vllm: {servers} servers x tensor_parallel_size {size} take {servers * size} GPUs, "
-            f"and there are {len(offered)}{' in rollout.vllm.gpus' if config.gpus else ''}."
+            f"and there are {len(offered)}{where}."
         )
     return [[visible[index] for index in offered[first : first + size]] for first in range(0, servers * size, size)]
 
 
 def _full_delivery(config: VllmConfig, can_broadcast: bool) -> Literal["files", "nccl"]:
+    """The way that weights reach the servers when all of them are trained."""
     possible = can_broadcast and find_spec("vllm") is not None
     if config.delivery == "nccl" and not possible:
         raise UserError(
@@ -172,16 +176,49 @@ def _full_delivery(config: VllmConfig, can_broadcast: bool) -> Literal["files", 
     return "nccl" if possible and config.delivery != "files" else "files"
 
 
-def _adapter_obstacle(adapter: Any) -> str | None:
-    if adapter is None:
-        return None
+def _obstacle(rollout: RolloutConfig, source: ModelSource, executable: str | None, longest: int) -> str | None:
+    """Why vLLM cannot serve this model, if there is a reason."""
+    config = rollout.vllm
+    if is_bitsandbytes(source.quantization):
+        return "it would not sample from the quantised weights that the learner has"
+    runs_elsewhere = config.urls or (rollout.ray.address and rollout.engine == "vllm")
+    if not executable and not runs_elsewhere:
+        return (
+            f"there is no program {config.executable!r}. "
+            f"Install it with {install_command('vllm')}, or set rollout.vllm.executable"
+        )
+    if config.urls and source.is_resized:
+        return "a server of yours has no room for the new tokens"
+    switch = rope_switch(source.config)
+    if switch and longest > switch:
+        return (
+            f"this model's position encoding (LongRoPE) changes past {switch} tokens, and vLLM would change it for "
+            f"shorter sequences too. A prompt and its response can take {longest} here: to stay within {switch}, "
+            "lower rollout.max_completion_length or data.max_prompt_length"
+        )
+    return None
+
+
+def _adapter_obstacle(adapter: Any, source: ModelSource, config: VllmConfig, is_fp32_on_gpu: bool) -> str | None:
+    """Why vLLM cannot serve this adapter, if there is a reason."""
+    if source.new_tokens:
+        return "it does not load the embeddings of new tokens with an adapter"
+    if is_fp32_on_gpu and not config.urls:
+        return "on a GPU it runs adapters in half precision only, and `precision` is fp32"
+    if config.urls and source.is_part_of_checkpoint:
+        return "a server of yours runs all of this checkpoint, and would ignore an adapter for its text model"
     if adapter.peft_type != "LORA":
         return f"it loads LoRA adapters only, and this is a {type(adapter).__name__}"
-    used = [name for name in _BEYOND_PLAIN_LORA if getattr(adapter, name, None)] + ["bias"] * (adapter.bias != "none")
+    used = [name for name in _BEYOND_PLAIN_LORA if getattr(adapter, name, None)]
+    if adapter.bias != "none":
+        used.append("bias")
     if used:
         return f"it does not load an adapter with {', '.join(used)}"
-    return f"it loads adapters up to rank {_LORA_RANK_LIMITS[-1]}" if _rank(adapter) > _LORA_RANK_LIMITS[-1] else None
+    if _rank(adapter) > _LORA_RANK_LIMITS[-1]:
+        return f"it loads adapters up to rank {_LORA_RANK_LIMITS[-1]}"
+    return None
 
 
 def _rank(adapter: Any) -> int:
+    """The highest rank of any of the adapter's layers."""
     return max([adapter.r, *adapter.rank_pattern.values()])

@@ -1,4 +1,4 @@
-"""A vLLM server as a sampler: its start, the calls around a delivery, its sleep and its end."""
+"""A vLLM server as a fleet's replica: its start, the calls around a delivery, its sleep and its end."""
 
 import asyncio
 import json
@@ -17,26 +17,19 @@ _SECONDS_BETWEEN_REPORTS = 15
 
 
 class Server(Client, Replica):
+    """The `Replica` that is one vLLM server. `decode` turns ids into text, to find stop strings."""
+
     def __init__(self, host: Host, plan: VllmPlan, decode: Callable[[list[int]], str]) -> None:
         super().__init__(plan.config)
         self.name = host.name
-        self._host, self._plan, self._decode = host, plan, decode
+        self._host = host
+        self._plan = plan
+        self._decode = decode
         self._label = ""
 
     async def start(self) -> Facts:
-        self.url, config = self._host.start(), self._plan.config
-        limit, setting = (config.timeout, "timeout") if config.urls else (config.start_timeout, "start_timeout")
-        began, reports = time.monotonic(), 0
-        while not await self.is_healthy():
-            waited = time.monotonic() - began
-            if (status := self._host.exit_status()) is not None:
-                raise self.lose(f"it exited with status {status}")
-            if waited > limit:
-                raise self.lose(f"it did not answer in {limit:g} s ({config.key}.{setting})")
-            if waited >= reports * _SECONDS_BETWEEN_REPORTS:
-                reports += 1
-                say(f"{self.name} is starting ({waited:.0f} s). {''.join(self._host.log()[-1:])[:140]}", "dim")
-            await asyncio.sleep(0.5)
+        self.url = self._host.start()
+        await self._wait_until_healthy()
         facts = await inspect_server(self, self._plan)
         self.is_asleep = json.loads(await self.get("/is_sleeping"))["is_sleeping"]
         return facts
@@ -44,7 +37,8 @@ class Server(Client, Replica):
     async def generate(self, request: Request) -> Generation:
         if len(request.generated) >= request.sampling.max_tokens:
             return NOTHING.cut(0, "length")
-        return cut_at_stop_string(request, await self.sample(request, self._label, self.version), self._decode)
+        generation = await self.sample(request, self._label, self.version)
+        return cut_at_stop_string(request, generation, self._decode)
 
     async def abort(self) -> None:
         await self.post("/abort_requests")
@@ -69,7 +63,8 @@ class Server(Client, Replica):
 
     async def sleep(self) -> None:
         await self.drain()
-        await self.post(f"/sleep?level={1 if self._plan.delivery == 'lora' else 2}")  # 2 drops the weights
+        level = 1 if self._plan.delivery == "lora" else 2  # 2 drops the weights, and an adapter still needs its base
+        await self.post(f"/sleep?level={level}")
         self.is_asleep = True
 
     async def progress(self) -> object:
@@ -81,3 +76,23 @@ class Server(Client, Replica):
         finally:
             await asyncio.to_thread(self._host.stop)
         return self._host.post_mortem()
+
+    async def _wait_until_healthy(self) -> None:
+        """Waits for the server to answer. A start can take minutes, so its log's last line is shown now and then."""
+        config = self._plan.config
+        setting = "timeout" if config.urls else "start_timeout"
+        limit = getattr(config, setting)
+        began = time.monotonic()
+        reports = 0
+        while not await self.is_healthy():
+            waited = time.monotonic() - began
+            status = self._host.exit_status()
+            if status is not None:
+                raise self.lose(f"it exited with status {status}")
+            if waited > limit:
+                raise self.lose(f"it did not answer in {limit:g} s ({config.key}.{setting})")
+            if waited >= reports * _SECONDS_BETWEEN_REPORTS:
+                reports += 1
+                last_line = "".join(self._host.log()[-1:])
+                say(f"{self.name} is starting ({waited:.0f} s). {last_line[:140]}", "dim")
+            await asyncio.sleep(0.5)
