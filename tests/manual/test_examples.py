@@ -24,12 +24,17 @@ from tests.tiny import save_classifier
 # These need a GPU, a cluster or somebody's server, so they are only parsed.
 ELSEWHERE = re.compile("gsm8k_gpu|HEAD:6379")
 SHRUNK = {
-    "train": "--max_steps 2 --precision fp32 --rollout.prompts_per_step 2 --rollout.max_completion_length 4 "
-    "--data.path train.jsonl --data.subset null --data.prompt_column prompt --data.eval_split null --data.eval_size 2",
+    "train": "--max_steps 2 --precision fp32 --rollout.prompts_per_step 2 --data.eval_size 2",
     "sac": "--total_steps 64 --eval_episodes 2 --algorithm.learning_starts 8 --algorithm.batch_size 8",
     "eval": "--rollout.max_completion_length 4",
     "eval-reward": "",
 }
+FEW_SHORT_ROWS = (
+    "--data.path train.jsonl --data.subset null --data.prompt_column prompt --data.eval_split null "
+    "--rollout.max_completion_length 4"
+)
+# The game needs its seeds and room for its turns, and the curriculum its column of digits.
+NEED_THEIR_OWN_ROWS = {"recipes/doors.yaml", "recipes/curriculum.yaml"}
 
 
 @pytest.fixture
@@ -91,6 +96,8 @@ def test_the_commands_run(project, tiny_model):
             # Naming the stand-in would turn a command that means the quickstart into one that starts from nothing.
             words += [] if {"--config", "--model"} & {*words} else ["--config", "recipes/quickstart.yaml"]
             words += ["--model", tiny_model]
+            if not NEED_THEIR_OWN_ROWS & {*words}:
+                words += FEW_SHORT_ROWS.split()
         words += SHRUNK.get("eval" if "--policy" in words else name, "").split()
         if "--dry_run" in words:
             words += ["--output_dir", "runs/dry"]  # its config names a folder that another command has trained in
