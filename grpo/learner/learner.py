@@ -19,7 +19,7 @@ from grpo.learner.passes import Job, Passes
 from grpo.learner.results import NotFinite, PassResult, RankResult, join_results
 from grpo.learner.samples import check_same_on_every_rank, checked_samples, share_out
 from grpo.learner.sampling import Generator
-from grpo.learner.state import check_may_write, load_weights, weights_state
+from grpo.learner.state import check_outside_a_run, load_weights, weights_state
 from grpo.models.checkpoints import check_same_model, describe_model
 from grpo.models.saving import save_pretrained
 from grpo.records import Sample, Trajectory
@@ -269,7 +269,7 @@ class Learner:
             scale = scale.after_overflow()
 
     def _save(self, folder: Path) -> None:
-        check_may_write(folder)
+        check_outside_a_run(folder)
         self._check_finite()
         write_checkpoint(folder, {"model": describe_model(self.model, self.tokenizer), "learner": self.state_dict()})
 

@@ -30,23 +30,8 @@ def load_weights(sharding: Sharding, state: dict[str, Any], reference: list[floa
         sharding.restore(name, state["weights"][name], state["optimizer"][name])
 
 
-def check_may_write(folder: Path) -> None:
-    """A save replaces its whole folder, so that must hold nothing but an earlier save."""
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise UserError(f"{folder} is a file. Give save() a folder.")
-    names = {path.name for path in folder.iterdir()}
-    others = [name for name in names - {"state.json", "checksums.json"} if not _is_tensor_file(name)]
-    if others:
-        raise UserError(f"{folder} holds {min(others)}, which save() would delete. Give it a folder of its own.")
-    if (
-        names
-        and folder.resolve().parent.name == "checkpoints"
-        and (folder.resolve().parent.parent / "run.json").exists()
-    ):
-        raise UserError(f"{folder} is a checkpoint of a run, which needs more than a learner saves. Choose another.")
-
-
-def _is_tensor_file(name: str) -> bool:
-    return name.startswith("tensors") and name.endswith(".safetensors")
+def check_outside_a_run(folder: Path) -> None:
+    """A run's checkpoints hold more than a learner saves, so a save among them would stop the run from resuming."""
+    parent = folder.resolve().parent
+    if parent.name == "checkpoints" and (parent.parent / "run.json").exists():
+        raise UserError(f"{folder} is among the checkpoints of a run. Choose another path.")

@@ -254,8 +254,8 @@ def test_a_runs_checkpoint_loads_and_no_save_destroys_other_files(tiny_model, tm
     assert examples.as_vector(learner.model).equal(examples.as_vector(trainer.model))
     files = sorted(tmp_path.rglob("*"))
     for folder, message in [
-        ("run", "would delete"),
-        ("run/run.json", "is a file"),
+        ("run", "would be lost"),
+        ("run/run.json", "would be lost"),
         ("run/checkpoints/step-2", "of a run"),
     ]:
         with pytest.raises(ValueError, match=message):
