@@ -5,8 +5,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
 from grpo.compat.config import GRPOConfig
 from grpo.compat.table import REASONS
 from grpo.compat.translation import quantization_settings
@@ -58,7 +56,6 @@ class GRPOTrainer(Trainer):
         **lacking: Any,
     ) -> None:
         _refuse_arguments(lacking)
-        _refuse_sharded(model)
         _note_dropout(peft_config)
         config = _as_config(args)
         if quantization_config is not None:
@@ -110,15 +107,6 @@ def _refuse_arguments(lacking: Mapping[str, Any]) -> None:
     for name, value in lacking.items():
         if name not in _ONLY_IN_TRL or value not in _UNSET:
             raise UserError(f"GRPOTrainer has no argument {name}. See docs/trl.md.")
-
-
-def _refuse_sharded(model: Any) -> None:
-    """Under ZeRO-3, making a `trl.GRPOConfig` has transformers shard every model that is loaded afterwards."""
-    if isinstance(model, torch.nn.Module) and any(hasattr(weight, "ds_id") for weight in model.parameters()):
-        raise UserError(
-            "model: ZeRO-3 has already sharded its weights, and the trainer needs them whole. Give the model's id or "
-            "folder, or load it before the trl.GRPOConfig is made."
-        )
 
 
 def _note_dropout(peft_config: Any) -> None:

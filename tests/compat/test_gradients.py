@@ -59,7 +59,8 @@ class Watch(TrainerCallback):
     """Moves the policy away from the KL reference, and keeps each update's gradient."""
 
     def on_train_begin(self, *_, model, optimizer, **__):
-        noise, self.gradients = torch.Generator().manual_seed(0), []
+        noise = torch.Generator().manual_seed(0)
+        self.gradients = []
         for weight in model.parameters():
             weight.data += 0.01 * torch.randn(weight.shape, generator=noise)
 
@@ -72,7 +73,9 @@ class Watch(TrainerCallback):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Many tokens end a response, so lengths vary."""
-    folder, made, tokenizer = tmp_path_factory.mktemp("model"), make_model(), make_tokenizer()
+    folder = tmp_path_factory.mktemp("model")
+    made = make_model()
+    tokenizer = make_tokenizer()
     stops = {tokenizer.eos_token_id, tokenizer.pad_token_id, *range(0, made.config.vocab_size, 6)}
     made.generation_config.eos_token_id = sorted(stops - {None})
     made.save_pretrained(folder)
@@ -87,10 +90,13 @@ def model(tmp_path_factory):
     ids=lambda case: " ".join(f"{name}={value}" for name, value in case.items()),
 )
 def test_the_gradient_equals_trls(case, model, tmp_path):
-    settings, rewards, rows = SETTINGS | case, [low_ids, first_id_of_long_ones], Dataset.from_list(ROWS)
+    settings = SETTINGS | case
+    rewards = [low_ids, first_id_of_long_ones]
+    rows = Dataset.from_list(ROWS)
     args = GRPOConfig.from_trl(output_dir=tmp_path, **settings)
     args.scoring.workers = 0
-    GRPOTrainer(model, rewards, args, rows, callbacks=[ours := Watch()]).train()
+    ours = Watch()
+    GRPOTrainer(model, rewards, args, rows, callbacks=[ours]).train()
     sampled = rollouts(tmp_path)
     assert {one["finish_reason"] for one in sampled} == {"stop", "length"}
     assert metrics(tmp_path)[0]["clip_ratio/region_mean"] > 0
@@ -101,7 +107,8 @@ def test_the_gradient_equals_trls(case, model, tmp_path):
         return {name: [one[name] for one in sampled] for name in ("prompt_ids", "completion_ids", "logprobs")}
 
     args = trl.GRPOConfig(output_dir=str(tmp_path / "trl"), **settings)
-    trl.GRPOTrainer(model, rewards, args, rows, callbacks=[theirs := Watch()], rollout_func=replay).train()
+    theirs = Watch()
+    trl.GRPOTrainer(model, rewards, args, rows, callbacks=[theirs], rollout_func=replay).train()
     errors = [
         (mine - other).norm() / other.norm() for mine, other in zip(ours.gradients, theirs.gradients, strict=True)
     ]

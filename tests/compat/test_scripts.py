@@ -21,7 +21,6 @@ from grpo.runtime.errors import UserError
 from tests.compat import script
 from tests.ranks.launching import launcher, run
 from tests.runs import ROWS, low_ids, metrics, rollouts
-from tests.tiny import make_model
 
 SETTINGS = {
     "dataset_name": "rows",
@@ -183,12 +182,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(name, value, message):
         GRPOTrainer("no/model", low_ids, args, ROWS)
 
 
-def test_a_model_that_zero3_sharded_as_it_loaded_is_refused():
+def test_a_model_that_zero3_sharded_as_it_loaded_is_refused(tiny_model, tmp_path):
     """The mark is set by hand, since DeepSpeed would first compile an operator, for two minutes."""
-    model = make_model()
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
     model.lm_head.weight.ds_id = 0
-    with pytest.raises(UserError, match="ZeRO-3 has already sharded"):
-        GRPOTrainer(model, low_ids, trl_config(), ROWS)
+    with pytest.raises(UserError, match="already sharded by DeepSpeed"):
+        GRPOTrainer(model, low_ids, trl_config(output_dir=str(tmp_path)), ROWS)
 
 
 def test_another_trainers_config_is_refused():

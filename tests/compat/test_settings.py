@@ -65,7 +65,8 @@ def test_settings_are_mapped(given, expected):
     ],
 )
 def test_a_batch_is_as_large_as_trls(given, monkeypatch):
-    theirs, ours = trl.GRPOConfig(use_cpu=True, **given), from_trl(**given)
+    theirs = trl.GRPOConfig(use_cpu=True, **given)
+    ours = from_trl(**given)
     assert ours.rollout.prompts_per_step * ours.rollout.group_size == theirs.generation_batch_size
     assert ours.optim.num_mini_batches == theirs.steps_per_generation / theirs.gradient_accumulation_steps
     monkeypatch.setenv("WORLD_SIZE", "2")
@@ -75,7 +76,9 @@ def test_a_batch_is_as_large_as_trls(given, monkeypatch):
 
 def test_a_script_can_read_and_assign_afterwards():
     args = from_trl(warmup_ratio=0.1, max_completion_length=9)
-    args.max_steps, args.learning_rate, args.optim.warmup_steps = 1, 0.5, 2
+    args.max_steps = 1
+    args.learning_rate = 0.5
+    args.optim.warmup_steps = 2
     assert (args.num_train_epochs, args.optim.warmup_ratio) == (None, None)
     assert (args.max_completion_length, args.optim.learning_rate) == (9, 0.5) and not hasattr(args, "nonsense")
     args.model_name_or_path = "a/b"

@@ -88,7 +88,8 @@ def without_ray(size):
     """A detached buffer whose queue is in this process. Ray has no part in the format."""
     from grpo.buffer.queue import BatchQueue
 
-    buffer, queue = object.__new__(grpo.buffer.DetachedReplayBuffer), BatchQueue(size, 0)
+    buffer = object.__new__(grpo.buffer.DetachedReplayBuffer)
+    queue = BatchQueue(size, 0)
     buffer._ask = lambda method, *arguments: asyncio.run(getattr(queue, method)(*arguments))
     return buffer
 
@@ -96,7 +97,8 @@ def without_ray(size):
 def buffers():
     from tensordict import TensorDict
 
-    groups, transitions = without_ray(2), without_ray(2)
+    groups = without_ray(2)
+    transitions = without_ray(2)
     groups.append([filled_buffer().sample_ready(), {"plain": np.arange(2)}])
     transitions.append(TensorDict({"obs": {"policy": torch.arange(3.0)}}, [3]))
     states = {"aware": filled_buffer(), "groups": groups, "transitions": transitions}

@@ -22,6 +22,11 @@ PYTHON_NAMES = {
     "grpo:GRPOConfig": "from_trl",
     "grpo:GRPOTrainer": """
         train evaluate save_model push_to_hub add_callback create_model_card log_metrics save_metrics save_state end""",
+    "grpo:Learner": """
+        __enter__ logprobs forward_backward forward optim_step zero_grad keep_reference sample save load save_model
+        close""",
+    "grpo:NotFinite": "",
+    "grpo:Sample": "",
     "grpo.buffer:DetachedReplayBuffer": "append extend sample get_length clear state_dict load_state_dict close",
     "grpo.buffer:GroupAwareReplayBuffer": """
         start_group add_response sample_ready sample_batch reject counts state_dict load_state_dict""",
@@ -45,6 +50,7 @@ PYTHON_NAMES = {
 }
 # Users give these settings as a dict, so their keys are promised and the place of their class is not.
 RUNNER_CONFIG = "grpo.control.config:RunnerConfig"
+NOT_FOR_USERS = ("self", "launch")  # parameters. The trainer gives its learner the ranks that it has joined.
 LOWER_LIMITS = ("minimum", "exclusiveMinimum", "minLength", "minItems")
 UPPER_LIMITS = ("maximum", "exclusiveMaximum")
 
@@ -94,6 +100,8 @@ def described(name, thing):
     if inspect.isclass(thing) and issubclass(thing, Section):
         yield name, {}
         yield from _settings(f"{name} ", thing)
+    elif inspect.isclass(thing) and issubclass(thing, Exception):
+        yield name, {}
     elif isinstance(thing, property):
         yield name, {"accepts": ["get", "set"] if thing.fset else ["get"]}
     else:
@@ -135,7 +143,7 @@ def _commands():
 
 
 def _signature(function):
-    parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
+    parameters = [one for one in inspect.signature(function).parameters.values() if one.name not in NOT_FOR_USERS]
     named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
     keywords = [one.name for one in named if one.kind != one.POSITIONAL_ONLY]
     aspects = {

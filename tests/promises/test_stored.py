@@ -1,4 +1,4 @@
-"""What an earlier version stored opens, whole. Each archive is named after the commit that wrote it."""
+"""What a release stored opens, whole. Each archive is named after the commit that wrote it."""
 
 import json
 import shutil
@@ -59,7 +59,9 @@ def final_model(run):
 
 @stored("full", "lora", "curriculum")
 def test_a_grpo_run_goes_on_with_its_weights_its_moments_and_its_place_in_the_data(folder):
-    model, logged, responses = final_model(folder), metrics(folder), rollouts(folder)
+    model = final_model(folder)
+    logged = metrics(folder)
+    responses = rollouts(folder)
     again("train", folder, "--max_steps", "3")
     assert metrics(folder)[:-1] == logged and rollouts(folder)[:16] == responses
     assert (metrics(folder)[-1]["step"], metrics(folder)[-1]["groups/trained"]) == (3, 6)
@@ -83,7 +85,8 @@ def test_a_grpo_run_goes_on_with_its_weights_its_moments_and_its_place_in_the_da
 
 @stored("full", "lora")
 def test_a_grpo_checkpoint_exports_as_the_model_that_was_trained(folder):
-    expected, ids = final_model(folder), torch.arange(9)[None]
+    expected = final_model(folder)
+    ids = torch.arange(9)[None]
     shutil.rmtree(folder / "final")
     assert main(["export", "--model", str(folder), "--output_dir", "out", "--precision", "fp32"]) == 0
     found, untrained = (AutoModelForCausalLM.from_pretrained(name)(ids).logits for name in ("out", "model"))
@@ -106,13 +109,15 @@ def test_a_grpo_runs_settings_and_responses_can_be_evaluated(folder):
 @stored("eval", "eval-reward")
 def test_an_evaluation_keeps_its_rows_and_gives_its_results_again(folder):
     log = next(folder.glob("*.jsonl"))
-    rows, results = log.read_bytes(), json.loads((folder / "results.json").read_text())
+    rows = log.read_bytes()
+    results = json.loads((folder / "results.json").read_text())
     (folder / "results.json").unlink()
     again(folder.name, folder, "--scoring.workers", "0")
     assert log.read_bytes() == rows
     assert_holds(json.loads((folder / "results.json").read_text()), results)
 
-    log.write_bytes(kept := rows[: rows.rindex(b"\n", 0, -1) + 1])
+    kept = rows[: rows.rindex(b"\n", 0, -1) + 1]
+    log.write_bytes(kept)
     again(folder.name, folder, "--scoring.workers", "0")
     assert log.read_bytes().count(b"\n") == rows.count(b"\n") and log.read_bytes().startswith(kept[:200])
 
@@ -136,7 +141,8 @@ def onnx_actions(path, obs):
 @pytest.mark.slow
 @stored("sac")
 def test_a_sac_run_exports_its_policy_again_and_goes_on_with_its_buffer(folder):
-    obs, logged = torch.linspace(-1, 1, 12).view(4, 3), metrics(folder)
+    obs = torch.linspace(-1, 1, 12).view(4, 3)
+    logged = metrics(folder)
     expected = onnx_actions(folder / "final/policy.onnx", obs)
     shutil.rmtree(folder / "final")
     again("sac", folder)
@@ -153,7 +159,8 @@ def test_a_sac_run_exports_its_policy_again_and_goes_on_with_its_buffer(folder):
 def test_the_runners_file_gives_its_policy_and_goes_on(folder):
     runner = OffPolicyRunner(Clock(), {"algorithm": NETWORKS, "logger": None, "log_interval": 1}, folder)
     runner.load(folder / "model_3.pt")
-    saved, obs = torch.load(folder / "model_3.pt")["algorithm"], torch.tensor([[0.0], [1], [2]])
+    saved = torch.load(folder / "model_3.pt")["algorithm"]
+    obs = torch.tensor([[0.0], [1], [2]])
     for part in ("networks", "optimizers", "replay"):
         assert_same_state(runner.alg.state_dict()[part], saved[part])
     torch.testing.assert_close(runner.get_inference_policy()(obs), onnx_actions(folder / "policy.onnx", obs))

@@ -5,13 +5,15 @@ from typing import Literal
 import pytest
 from pydantic import Field, create_model
 
+from grpo import GRPOConfig, Learner
 from grpo.runtime.config import Section
 from tests.promises import surface
 from tests.runs import make_trainer
 
 
 def test_nothing_public_is_removed_or_changed_and_all_of_it_is_recorded():
-    recorded, present = surface.recorded(), surface.present()
+    recorded = surface.recorded()
+    present = surface.present()
     assert list(surface.breaks(recorded, present)) == []
     added = [name for name in present if present[name] != recorded.get(name)]
     assert added == [], "To promise these too, run: python -m tests.promises.surface"
@@ -20,6 +22,10 @@ def test_nothing_public_is_removed_or_changed_and_all_of_it_is_recorded():
 def test_a_trainer_has_its_documented_attributes(tiny_model, tmp_path):
     documented = {"model", "processing_class", "accelerator", "hub_model_id", "args", "state"}
     assert documented <= set(dir(make_trainer(tiny_model, tmp_path)))
+
+
+def test_a_learner_has_its_documented_attributes(tiny_model):
+    assert {"model", "tokenizer", "steps", "rank"} <= set(dir(Learner(tiny_model, GRPOConfig(precision="fp32"))))
 
 
 def is_compatible(old, new):
