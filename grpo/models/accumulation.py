@@ -1,4 +1,7 @@
-"""Layers that add to the gradient of earlier micro-batches where it lies, which spares a CPU a pass over memory."""
+"""Linear and embedding layers that add their gradient in place to that of earlier micro-batches.
+
+Autograd would make a new gradient and then add it, which costs a CPU another pass over memory.
+"""
 
 from functools import partial
 from typing import Any
@@ -7,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from grpo.models import onednn
-from grpo.models.forwards import Forwards
+from grpo.models.forwards import Forwards, is_replaced
 
 _BLOCK_ELEMENTS = 2**20  # of a half-precision gradient: a block's temporaries stay in the cache
 
 
 def accumulating_layers(model: nn.Module) -> Forwards:
-    """They add to a gradient that exists rather than make another. Hooks, such as DDP's, would miss that."""
+    """Accumulating forward functions for the model's layers. They bypass gradient hooks, such as DDP's."""
     kinds = {nn.Linear: _linear, nn.Embedding: _embedding}
-    layers: list[Any] = [one for one in model.modules() if type(one) in kinds and "forward" not in vars(one)]
+    layers: list[Any] = [module for module in model.modules() if type(module) in kinds and not is_replaced(module)]
     return {layer: partial(kinds[type(layer)], layer) for layer in layers if _can_accumulate(layer.weight)}
 
 
@@ -29,6 +32,7 @@ def _linear(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def _embedding(layer: Any, ids: Tensor) -> Tensor:
+    """Once there is a gradient to add to, the new one is sparse: only the rows that were used."""
     return nn.functional.embedding(ids, layer.weight, layer.padding_idx, sparse=layer.weight.grad is not None)
 
 
@@ -38,7 +42,7 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total` is fp32. A CPU has no product of half-precision factors into that."""
+    """Adds `left @ right` to the fp32 `total`. A CPU has no such product for half precision, so that goes by blocks."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
         return
@@ -48,6 +52,8 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class _AccumulatingLinear(torch.autograd.Function):
+    """A linear layer whose backward pass adds to `weight.grad` itself, and so gives autograd none for the weight."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs)

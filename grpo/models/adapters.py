@@ -15,6 +15,7 @@ from grpo.runtime.errors import UserError
 
 
 def lora_config(lora: LoraConfig) -> Any:
+    """PEFT's config for a run's `lora` settings."""
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -27,14 +28,19 @@ def lora_config(lora: LoraConfig) -> Any:
 
 
 def trained_tokens(adapter: Any) -> set[int]:
-    """Those whose embeddings the adapter holds."""
+    """The ids of the tokens whose embeddings the adapter holds."""
     indices = getattr(adapter, "trainable_token_indices", None) or []
     return set().union(*indices.values()) if isinstance(indices, dict) else set(indices)
 
 
 def check_beside_new_tokens(adapter: Any, model: Any) -> None:
-    """PEFT cannot both adapt a layer and train some of its rows. `model` need have no weights."""
-    for path in embedding_layers(model) if adapter.target_modules else ():
+    """Refuses an adapter on the embeddings or the head: PEFT cannot both adapt a layer and train some of its rows.
+
+    `model` need have no weights.
+    """
+    if not adapter.target_modules:
+        return
+    for path in embedding_layers(model):
         if check_target_module_exists(adapter, path):
             name = path.rpartition(".")[2]
             raise UserError(
@@ -44,29 +50,44 @@ def check_beside_new_tokens(adapter: Any, model: Any) -> None:
 
 
 def add_new(model: Any, adapter: Any, new_tokens: tuple[int, ...], revision: str | None) -> Any:
+    """The model under a new adapter, which also trains the embeddings of `new_tokens`."""
     if getattr(model, "peft_config", None):
         raise UserError(
             "This model already has an adapter inside it, which a new one would wipe. To go on with that one, "
             "give the earlier trainer's `model` and no peft_config; or load the model again."
         )
     adapter = copy.deepcopy(adapter)  # PEFT writes into it
-    whole = [module for name in getattr(adapter, "modules_to_save", None) or [] for module in _named(model, name)]
+    names = getattr(adapter, "modules_to_save", None) or []
+    trained_whole = [module for name in names for module in _modules_to_save(model, name)]
     if new_tokens:
-        layers, ids = list(embedding_layers(model).items()), sorted({*new_tokens, *trained_tokens(adapter)})
-        if is_tied(model):  # PEFT makes the head follow the embeddings
-            adapter.ensure_weight_tying |= layers.pop()[1] in whole or layers[0][1] in whole
-            layers = [] if model.get_output_embeddings() in whole else layers
-        adapter.trainable_token_indices = {name: ids for name, layer in layers if layer not in whole} or None
+        _train_token_rows(adapter, model, new_tokens, trained_whole)
     return peft.get_peft_model(model, adapter, revision=revision)
 
 
+def _train_token_rows(adapter: Any, model: Any, new_tokens: tuple[int, ...], trained_whole: list[Any]) -> None:
+    """Sets the adapter to train the new tokens' rows, in the embeddings and the head unless those are trained whole."""
+    ids = sorted({*new_tokens, *trained_tokens(adapter)})
+    layers = embedding_layers(model)
+    by_rows = [name for name, layer in layers.items() if layer not in trained_whole]
+    if is_tied(model):  # PEFT makes the head follow the embeddings
+        is_either_whole = len(by_rows) < len(layers)
+        adapter.ensure_weight_tying |= is_either_whole
+        by_rows = [] if is_either_whole else by_rows[:1]
+    adapter.trainable_token_indices = dict.fromkeys(by_rows, ids) or None
+
+
 def add_saved(model: Any, name: str, adapter: Any, revision: str | None) -> Any:
-    """One that was trained with another vocabulary holds its embeddings, whole or the new rows alone."""
+    """The model under the saved adapter `name`, ready to train on.
+
+    An adapter that was trained with another vocabulary holds its embeddings, whole or the new rows alone. The model is
+    resized to fit them.
+    """
     saved = peft.load_peft_weights(name, "cpu", revision=revision)
     ends = tuple(f".{layer}{part}.weight" for layer in embedding_layers(model) for part in ("", ".base_layer"))
-    rows = [len(weight) for key, weight in saved.items() if key.endswith(ends)]
-    least = max(trained_tokens(adapter), default=-1) + 1
-    resize(model, max(least, *rows or [model.config.get_text_config().vocab_size]))
+    saved_rows = [len(weight) for key, weight in saved.items() if key.endswith(ends)]
+    rows = max(saved_rows, default=model.config.get_text_config().vocab_size)
+    rows_for_tokens = max(trained_tokens(adapter), default=-1) + 1
+    resize(model, max(rows, rows_for_tokens))
     if find_file(name, "generation_config.json", revision):  # it has the tokens that the adapter learned to stop at
         model.generation_config = GenerationConfig.from_pretrained(name, revision=revision)
     try:
@@ -77,8 +98,8 @@ def add_saved(model: Any, name: str, adapter: Any, revision: str | None) -> Any:
         raise ValueError(str(error)) from None
 
 
-def _named(model: Any, name: str) -> list[Any]:
-    """PEFT would pass over a name that matches nothing."""
+def _modules_to_save(model: Any, name: str) -> list[Any]:
+    """The modules that one name in `modules_to_save` matches. PEFT would pass over a name that matches nothing."""
     modules = [module for path, module in model.named_modules() if path.endswith(name)]
     if not modules:
         raise UserError(f"modules_to_save: the model has no module {name!r}.")

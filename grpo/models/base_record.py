@@ -14,6 +14,8 @@ _FILE = "base_loading.json"
 
 
 class BaseRecord(BaseModel):
+    """The precision and quantisation in which a saved adapter's base must be loaded."""
+
     precision: Precision
     quantization: dict[str, Any] = Field(default_factory=dict)  # the arguments of a `BitsAndBytesConfig`
 
@@ -22,7 +24,7 @@ class BaseRecord(BaseModel):
 
 
 def read_base_record(adapter: str, revision: str | None = None) -> BaseRecord | None:
-    """`adapter` is a folder or a Hub id. One that another program saved has no record."""
+    """The record of the adapter in a folder or on the Hub. One that another program saved has none."""
     file = find_file(adapter, _FILE, revision)
     try:
         return BaseRecord.model_validate_json(Path(file).read_bytes()) if file else None

@@ -1,4 +1,4 @@
-"""A model card. It may be published, so it names no folders, and leaves out prompts, rewards and addresses."""
+"""Writes a saved model's card. It may be published, so it names no folders, prompts, rewards or addresses."""
 
 import json
 import re
@@ -41,41 +41,64 @@ def write_model_card(
     tags: str | Sequence[str] | None = None,
 ) -> None:
     """Writes `README.md` beside a saved model. `config` is a run's, as JSON values, and `metrics` its rows."""
-    adapter_file, settings = folder / "adapter_config.json", flatten(config)
+    settings = flatten(config)
+    adapter_file = folder / "adapter_config.json"
     adapter = json.loads(adapter_file.read_bytes()) if adapter_file.exists() else {}
     base = adapter.get("base_model_name_or_path") or settings.get("model")
     data = dataset_name or settings.get("data.path")
-    header = {
-        "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": list(dict.fromkeys(["grpo", *([tags] if isinstance(tags, str) else tags or [])])),
-        **({"base_model": base} if _is_hub_id(base) else {}),
-        **({"datasets": [data]} if _is_hub_id(data) else {}),
-    }
     title = model_name or settings.get("run_name") or Path(settings.get("output_dir") or "model").name
-    summary = ("An adapter" if adapter else "A model") + " trained with GRPO"
-    summary += f" from {_source(base)}" if base else ""
-    summary += f" on {_source(data)}" if isinstance(data, str) else ""
-    summary += f", up to step {metrics[-1]['step']}." if metrics else "."
     record = read_base_record(str(folder)) if adapter else None
     code = _adapter_code(record) if record else _plain_code(is_adapter=bool(adapter))
-    # The adapter, or a quantised base, may have come from Python, and a loss may be named by its path.
-    settings |= {"lora.rank": adapter.get("r"), "lora.alpha": adapter.get("lora_alpha")} if adapter else {}
-    shown = [
-        (key, Path(value).name if key.startswith("loss.") and isinstance(value, str) else value)
-        for key, value in settings.items()
-        if key.startswith(_SETTINGS) and value not in (None, []) and (key, value) != _NOT_QUANTISED
-    ]
     parts = [
-        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
+        _header(base, data, tags, is_adapter=bool(adapter)),
         f"# {_literal(title)}",
-        summary,
+        _summary(base, data, metrics, is_adapter=bool(adapter)),
         f"```python\n{code}\n```",
         _usage(config),
         _table("Training", ("Metric", "First", "Last"), _first_and_last(metrics)),
-        _table("Settings", ("Setting", "Value"), shown),
+        _table("Settings", ("Setting", "Value"), _shown_settings(settings, adapter)),
     ]
     write_text(folder / "README.md", ["\n\n".join(filter(None, parts)), "\n"])
+
+
+def _header(base: Any, data: Any, tags: str | Sequence[str] | None, is_adapter: bool) -> str:
+    """The YAML front matter that the Hub reads."""
+    if isinstance(tags, str):
+        tags = [tags]
+    header = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": list(dict.fromkeys(["grpo", *(tags or [])])),
+    }
+    if _is_hub_id(base):
+        header["base_model"] = base
+    if _is_hub_id(data):
+        header["datasets"] = [data]
+    return f"---\n{yaml.safe_dump(header, sort_keys=False)}---"
+
+
+def _summary(base: Any, data: Any, metrics: Sequence[Mapping[str, Any]], is_adapter: bool) -> str:
+    summary = "An adapter trained with GRPO" if is_adapter else "A model trained with GRPO"
+    if base:
+        summary += f" from {_source(base)}"
+    if isinstance(data, str):
+        summary += f" on {_source(data)}"
+    if metrics:
+        summary += f", up to step {metrics[-1]['step']}"
+    return f"{summary}."
+
+
+def _shown_settings(settings: dict[str, Any], adapter: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """The rows of the table of settings. `adapter` is PEFT's saved config, or empty."""
+    if adapter:  # it may have come from Python, and then the settings do not describe it
+        settings = settings | {"lora.rank": adapter.get("r"), "lora.alpha": adapter.get("lora_alpha")}
+    rows = []
+    for key, value in settings.items():
+        if not key.startswith(_SETTINGS) or value in (None, []) or (key, value) == _NOT_QUANTISED:
+            continue
+        may_be_path = key.startswith("loss.") and isinstance(value, str)
+        rows.append((key, Path(value).name if may_be_path else value))
+    return rows
 
 
 def _plain_code(is_adapter: bool) -> str:
@@ -85,12 +108,13 @@ def _plain_code(is_adapter: bool) -> str:
 
 
 def _adapter_code(record: BaseRecord) -> str:
-    """Left to itself, PEFT loads the base as published, with the base's stop tokens."""
+    """Code that loads an adapter as it was trained. PEFT alone would load the base, and its stops, as published."""
     dtype = DTYPES[record.precision]
+    imports = "BitsAndBytesConfig, GenerationConfig" if record.quantization else "GenerationConfig"
     lines = [
         "import torch",
         "from peft import AutoPeftModelForCausalLM",
-        f"from transformers import {'BitsAndBytesConfig, ' if record.quantization else ''}GenerationConfig",
+        f"from transformers import {imports}",
         "",
         'name = "FOLDER_OR_HUB_ID"',
         "model = AutoPeftModelForCausalLM.from_pretrained(",
@@ -110,17 +134,20 @@ def _adapter_code(record: BaseRecord) -> str:
 
 
 def _usage(config: Mapping[str, Any]) -> str:
-    """What training did that the saved files cannot do by themselves."""
+    """A list of what training did that the saved files cannot do by themselves."""
     data = config.get("data", {})
     notes = []
-    if variables := data.get("chat_template_kwargs"):
+    variables = data.get("chat_template_kwargs")
+    if variables:
         given = ", ".join(f"{name}={_unless_prose(value)}" for name, value in variables.items())
         notes.append(f"Give `apply_chat_template` what it had in training: {_literal(given)}.")
     if data.get("chat") is False:
         notes.append("String prompts did not go through the chat template.")
-    if leads := [f"`data.{name}`" for name in ("system_prompt", "few_shot", "prefill") if data.get(name)]:
+    leads = [f"`data.{name}`" for name in ("system_prompt", "few_shot", "prefill") if data.get(name)]
+    if leads:
         notes.append(f"Prompts also had the run's {' and '.join(leads)}, which this card leaves out.")
-    if stops := config.get("rollout", {}).get("stop_strings"):
+    stops = config.get("rollout", {}).get("stop_strings")
+    if stops:
         notes.append(
             f"To end responses as in training, give `generate` the tokenizer and {_literal(f'stop_strings={stops}')}."
         )
@@ -128,12 +155,12 @@ def _usage(config: Mapping[str, Any]) -> str:
 
 
 def _unless_prose(value: Any) -> str:
-    """A switch, a number or a word is shown. More may be part of a prompt."""
+    """The value if it is a switch, a number or a word, and otherwise dots, since it may be part of a prompt."""
     return repr(value) if re.fullmatch(r"[\w.-]{1,16}", str(value)) else "..."
 
 
 def _is_hub_id(name: Any) -> bool:
-    """The Hub rejects a card whose header names anything else."""
+    """Whether it names a repository on the Hub, which rejects a card whose header names anything else."""
     return isinstance(name, str) and bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).exists()
 
 
@@ -144,7 +171,8 @@ def _source(name: str) -> str:
 def _first_and_last(metrics: Sequence[Mapping[str, Any]]) -> list[tuple[str, ...]]:
     rows = []
     for name in _METRICS:
-        if known := [row for row in metrics if row.get(name) is not None]:
+        known = [row for row in metrics if row.get(name) is not None]
+        if known:
             rows.append((name, *(f"{row[name]:.4g} at step {row['step']}" for row in (known[0], known[-1]))))
     return rows
 
@@ -156,6 +184,6 @@ def _table(title: str, head: Sequence[str], rows: Iterable[Sequence[Any]]) -> st
 
 
 def _literal(value: Any) -> str:
-    """On one line, and neither Markdown nor HTML. An underscore inside a word does nothing."""
+    """The value on one line, escaped so that it is neither Markdown nor HTML. An underscore in a word needs none."""
     line = " ".join(str(value).split()).encode(errors="backslashreplace").decode()
     return re.sub(r"[\\`*\[\]<>|&#~$!:@]|\b_+|_+\b", lambda found: "".join(f"\\{one}" for one in found[0]), line)

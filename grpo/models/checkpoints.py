@@ -1,4 +1,7 @@
-"""A policy to measure or export, wherever it is: a model, an adapter, one of our checkpoints, or a run folder."""
+"""Reads a stored policy to measure or export: a model, an adapter, one of our checkpoints, or a run folder.
+
+A checkpoint's description of its model, which that needs, is written and checked here too.
+"""
 
 import json
 import re
@@ -12,8 +15,7 @@ import peft
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig
 
-from grpo.models.adapters import lora_config
-from grpo.models.config import LoadingConfig, LoraConfig
+from grpo.models.config import LoadingConfig
 from grpo.models.hardware import DTYPES, Precision, precision_of
 from grpo.models.loading import ModelSource, inspect_model, load_model, load_tokenizer
 from grpo.models.policy import Policy
@@ -36,54 +38,61 @@ _DEFINING = {
 
 def describe_model(model: Any, tokenizer: Any) -> dict[str, Any]:
     """What a checkpoint needs, beside its config and weights, to be a model again. Python may have given any of it."""
-    adapter, generation = getattr(model, "active_peft_config", None), getattr(model, "generation_config", None)
+    adapter = getattr(model, "active_peft_config", None)
+    generation = getattr(model, "generation_config", None)
     description = {
         "config": model.config.to_dict(),
-        "generation_config": generation and generation.to_diff_dict(),
+        "generation_config": generation.to_diff_dict() if generation else None,
         "rows": model.config.get_text_config().vocab_size,
         "quantization": quantization_of(model.config),
-        "adapter": adapter and adapter.to_dict(),
-        "adapter_name": adapter and model.active_adapter,
+        "adapter": adapter.to_dict() if adapter else None,
+        "adapter_name": model.active_adapter if adapter else None,
     }
     as_json = json.dumps(description, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
-    return json.loads(as_json) | {"tokenizer": _tokenizer_files(tokenizer), "frozen": _frozen_samples(model)}
+    return json.loads(as_json) | {"tokenizer": _tokenizer_files(tokenizer), "frozen": _frozen_fingerprints(model)}
 
 
 def check_same_model(saved: dict[str, Any], model: Any, tokenizer: Any) -> None:
-    """For a resume, since a model or an adapter's config from Python is not among the settings."""
-    live = describe_model(model, tokenizer) if saved else {}
+    """Refuses to resume on another model than `saved` describes. One from Python is not among the settings."""
+    live = describe_model(model, tokenizer)
     for part, names in _DEFINING.items():
-        before, now = saved.get(part) or {}, live.get(part) or {}
-        for name in (name for name in names if before.get(name) != now.get(name)):
-            raise UserError(
-                f"The {part} has {name} = {now.get(name)}, but the run being resumed had {before.get(name)}."
-            )
-    for name, sample in saved.get("frozen", {}).items():
-        if (live["frozen"].get(name, sample) - sample).norm() > _ROUNDING * sample.norm():
+        before = saved[part] or {}  # None if there is no adapter
+        now = live[part] or {}
+        for name in names:
+            if before.get(name) != now.get(name):
+                raise UserError(
+                    f"The {part} has {name} = {now.get(name)}, but the run being resumed had {before.get(name)}."
+                )
+    for name, fingerprint in saved["frozen"].items():
+        if name in live["frozen"] and _differs(live["frozen"][name], fingerprint):
             raise UserError(f"The run being resumed was trained over other frozen weights: {name} differs.")
 
 
 class StoredPolicy:
-    """A checkpoint holds only the weights that were trained, and names the model that has the rest.
+    """A policy on disk or on the Hub, inspected but not yet loaded. A run folder stands for its newest checkpoint.
 
-    `precision` is that of the run that trained it, or for a whole model that of its files.
+    A checkpoint holds only the weights that were trained, and names the model that has the rest.
+
+    Attributes:
+        source: The model to load, on which `new_adapter` is then put if it is not None.
+        adapter: The PEFT config of the policy's adapter, new or saved; None for a whole model.
+        settings: Those of the run that wrote the checkpoint; empty for anything else.
+        precision: That of the run that trained it, or for a whole model that of its files.
     """
 
     def __init__(self, name: str) -> None:
         path = Path(name).expanduser()
         if (path / "run.json").exists():
-            steps = (checkpoints := Checkpoints(path / "checkpoints")).steps()
-            if not steps and not (path / "final").is_dir():
-                raise UserError(f"The run {name} has no checkpoint yet.")
-            path = checkpoints.path(steps[-1]) if steps else path / "final"
+            path = _newest_in_run(path, name)
             name = str(path)
-        self.name, self.new_adapter = name, None
-        self.settings: dict[str, Any] = {}  # of the run that wrote the checkpoint
-        self._trained: dict[str, torch.Tensor] = {}
-        self._description: dict[str, Any] = {}
-        state = read_checkpoint(path) if (path / "state.json").exists() else None
+        self.name = name
+        self.new_adapter: Any = None
+        self.settings: dict[str, Any] = {}
         self._run_settings: dict[str, Any] = {}  # of the run that wrote the checkpoint, or that holds this final/
-        self.source = self._open_folder(path) if state is None else self._open(state)
+        self._trained: dict[str, torch.Tensor] = {}  # a checkpoint's master weights
+        self._description: dict[str, Any] = {}  # a checkpoint's, from `describe_model`
+        state = read_checkpoint(path) if (path / "state.json").exists() else None
+        self.source = self._open_folder(path) if state is None else self._open_checkpoint(state)
         self.adapter = self.new_adapter or self.source.adapter
         self._is_whole_model = state is None and not self.adapter
         self.precision = self._own_precision(path, state or {})
@@ -95,9 +104,10 @@ class StoredPolicy:
         return Policy(self.restore(model, self.precision), precision)
 
     def precision_to_read(self, wanted: Precision) -> Precision:
-        """Transformers would round a whole model to nearest, and so lose what it has learned. It is read as it is.
+        """The precision in which to read the weights, for a model that will compute in `wanted`.
 
-        A base is quantised from the precision that the run read it in, since another would give other values.
+        Transformers would round a whole model to nearest, and so lose what it has learned, so that is read as it is. A
+        base is quantised from the precision that the run read it in, since another would give other values.
         """
         if self.source.quantization and not quantization_of(self.source.config):
             return self.precision
@@ -106,9 +116,20 @@ class StoredPolicy:
     @torch.no_grad()
     def restore(self, model: Any, precision: Precision) -> Any:
         """Gives a model made from `source` and `new_adapter` the checkpoint's masters, rounded as in `precision`."""
+        language_model = model.get_base_model() if self.adapter else model
+        if self._description:
+            self._restore_trained(model, precision)
+            self._check_frozen(model)
+            if self._description["generation_config"]:
+                language_model.generation_config = GenerationConfig.from_dict(self._description["generation_config"])
+        tokenizer = self.source.tokenizer
+        language_model.generation_config = generation_config_as_trained(language_model, tokenizer, self._run_settings)
+        return model
+
+    def _restore_trained(self, model: Any, precision: Precision) -> None:
         weights = dict(model.named_parameters("model"))
-        dtypes = policy_dtypes(model, DTYPES[precision]) if self._trained else {}
-        adapter_name = re.escape(self._description.get("adapter_name") or "default")
+        dtypes = policy_dtypes(model, DTYPES[precision])
+        adapter_name = re.escape(self._description["adapter_name"] or "default")
         for saved, value in self._trained.items():
             name = re.sub(rf"\.{adapter_name}(?=(\.weight|\.bias)?$)", ".default", saved)
             if name not in weights or weights[name].shape != value.shape:
@@ -117,21 +138,22 @@ class StoredPolicy:
                     "If that run was given its model or `peft_config` from Python, use its final/ folder."
                 )
             round_into(weights[name], rounded(value, dtypes[weights[name]], saved), saved)
-        for name, sample in self._description.get("frozen", {}).items():
-            if name in weights and (_sample(weights[name]) - sample).norm() > _ROUNDING * sample.norm():
+
+    def _check_frozen(self, model: Any) -> None:
+        weights = dict(model.named_parameters("model"))
+        for name, fingerprint in self._description["frozen"].items():
+            if name in weights and _differs(_fingerprint(weights[name]), fingerprint):
                 raise UserError(
                     f"{self.name} was trained over other weights than {self.source.base} has: {name} differs. "
                     "If that run was given its model from Python, put its final/ folder on that model."
                 )
-        language_model = model.get_base_model() if self.adapter else model
-        if generation := self._description.get("generation_config"):
-            language_model.generation_config = GenerationConfig.from_dict(generation)
-        tokenizer = self.source.tokenizer
-        language_model.generation_config = generation_config_as_trained(language_model, tokenizer, self._run_settings)
-        return model
 
     def _own_precision(self, path: Path, state: dict[str, Any]) -> Precision:
-        """An older checkpoint has only the setting, which may be `auto`. An older adapter has nothing."""
+        """The precision that it was trained in, from the first place that records it.
+
+        A checkpoint of the first release has only the setting, which may be `auto`, and its adapters have nothing. The
+        run around them knows.
+        """
         if self._is_whole_model:
             return precision_of(self.source.config.dtype)
         if self.source.base_record and not state:
@@ -146,7 +168,10 @@ class StoredPolicy:
         return recorded if recorded in DTYPES else "fp32"
 
     def _open_folder(self, path: Path) -> ModelSource:
-        """An older `final/` records neither its stop tokens nor its base's quantisation, but the run around it does."""
+        """Inspects a model or an adapter.
+
+        A `final/` of the first release records neither its stop tokens nor its base's quantisation, but its run does.
+        """
         source = inspect_model(self.name)
         run = path.absolute().parent
         if path.name != "final" or not (run / "run.json").exists() or not (run / "config.yaml").exists():
@@ -156,20 +181,21 @@ class StoredPolicy:
             return source
         loading = LoadingConfig(**self._run_settings.get("loading", {}))
         trained_over = _newest_quantization(Checkpoints(run / "checkpoints"))
-        return replace(source, quantization=choose_quantization(source.config, loading, False, trained_over))
+        quantization = choose_quantization(source.config, loading, is_loaded=False, trained_over=trained_over)
+        return replace(source, quantization=quantization)
 
-    def _open(self, state: dict[str, Any]) -> ModelSource:
-        self.settings, self._description = settings, description = state.get("config", {}), state.get("model", {})
-        self._run_settings = settings
-        if "learner" not in state or not (settings.get("model") or description):
+    def _open_checkpoint(self, state: dict[str, Any]) -> ModelSource:
+        """Inspects the model that a checkpoint describes, and keeps its trained weights."""
+        if "learner" not in state or "model" not in state:
             raise UserError(f"{self.name} is not the checkpoint of a language model that has a name or a folder.")
-        self._trained, loading = state["learner"]["weights"], LoadingConfig(**settings.get("loading", {}))
-        if not description:  # an older checkpoint
-            source, lora = inspect_model(settings["model"], None, loading), LoraConfig(**settings["lora"])
-            self.new_adapter = lora_config(lora) if lora.rank and not source.adapter else None
-            return source
-        model, tokenizer = settings["model"] or self._from_config(), _read_tokenizer(description["tokenizer"])
-        source = inspect_model(model, tokenizer, LoadingConfig(revision=loading.revision))
+        description = state["model"]
+        self._description = description
+        self._trained = state["learner"]["weights"]
+        self.settings = state.get("config", {})  # `Learner.save` writes none
+        self._run_settings = self.settings
+        model = self.settings.get("model") or self._from_config()
+        loading = LoadingConfig(revision=self.settings.get("loading", {}).get("revision"))
+        source = inspect_model(model, _read_tokenizer(description["tokenizer"]), loading)
         if description["adapter"] and not source.adapter:
             self.new_adapter = peft.PeftConfig.from_peft_type(**description["adapter"] | {"inference_mode": False})
         if description["quantization"]:
@@ -177,7 +203,7 @@ class StoredPolicy:
         return replace(source, rows=description["rows"], new_tokens=(), quantization=description["quantization"])
 
     def _from_config(self) -> Any:
-        """A model that was made in Python has no name, and is whole in the checkpoint if all of it was trained."""
+        """Builds a model that was made in Python and so has no name. The checkpoint must hold all of its weights."""
         config = self._description["config"]
         if not self._description["adapter"] and config["model_type"] in CONFIG_MAPPING:
             architecture = CONFIG_MAPPING[config["model_type"]].from_dict(config)
@@ -187,20 +213,36 @@ class StoredPolicy:
         raise UserError(f"{self.name} holds part of a model that has no name or folder. Use that run's final/ folder.")
 
 
-def _newest_quantization(checkpoints: Checkpoints) -> dict[str, Any]:
-    """A model that was given quantised, from Python, is known to be so only from a checkpoint."""
+def _newest_in_run(run: Path, name: str) -> Path:
+    """A run's newest checkpoint, or its `final/` if it kept none. `name` is the run as the user gave it."""
+    checkpoints = Checkpoints(run / "checkpoints")
     steps = checkpoints.steps()
-    state = checkpoints.load(steps[-1], verify=False) if steps else {}
-    return state.get("model", {}).get("quantization", {})
+    if steps:
+        return checkpoints.path(steps[-1])
+    if not (run / "final").is_dir():
+        raise UserError(f"The run {name} has no checkpoint yet.")
+    return run / "final"
 
 
-def _frozen_samples(model: Any) -> dict[str, torch.Tensor]:
-    """Enough to notice another base. Left out: what an adapter stands in for or may rewrite, and packed bits."""
-    if getattr(getattr(model, "active_peft_config", None), "init_lora_weights", True) not in (True, False, "gaussian"):
+def _newest_quantization(checkpoints: Checkpoints) -> dict[str, Any]:
+    """The quantisation that the newest checkpoint records. Nothing else does, for a model from Python."""
+    steps = checkpoints.steps()
+    if not steps:
+        return {}
+    return checkpoints.load(steps[-1], verify=False)["model"]["quantization"]
+
+
+def _frozen_fingerprints(model: Any) -> dict[str, torch.Tensor]:
+    """A fingerprint of each frozen weight, which is enough to notice another base.
+
+    Packed bits are left out, and so is what an adapter stands in for or may rewrite.
+    """
+    adapter = getattr(model, "active_peft_config", None)
+    if getattr(adapter, "init_lora_weights", True) not in (True, False, "gaussian"):  # PiSSA and others change the base
         return {}
     packed = {layer.weight for layer in quantized_layers(model)}
     return {
-        name: _sample(weight)
+        name: _fingerprint(weight)
         for name, weight in model.named_parameters("model")
         if weight.numel()  # ZeRO-3 leaves it empty
         and not weight.requires_grad
@@ -209,12 +251,17 @@ def _frozen_samples(model: Any) -> dict[str, torch.Tensor]:
     }
 
 
-def _sample(weight: torch.Tensor) -> torch.Tensor:
+def _fingerprint(weight: torch.Tensor) -> torch.Tensor:
     return weight.detach().flatten()[-32:].to("cpu", torch.float32, copy=True)
 
 
+def _differs(fingerprint: torch.Tensor, saved: torch.Tensor) -> bool:
+    """Whether two fingerprints are further apart than rounding explains."""
+    return bool((fingerprint - saved).norm() > _ROUNDING * saved.norm())
+
+
 def _tokenizer_files(tokenizer: Any) -> dict[str, np.ndarray]:
-    """As arrays, which stay out of the checkpoint's JSON."""
+    """The tokenizer's files by name, as arrays of bytes, which stay out of the checkpoint's JSON."""
     with TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         files = (path for path in Path(folder).rglob("*") if path.is_file())
@@ -224,7 +271,8 @@ def _tokenizer_files(tokenizer: Any) -> dict[str, np.ndarray]:
 def _read_tokenizer(files: dict[str, np.ndarray]) -> Any:
     with TemporaryDirectory() as folder:
         for name, content in files.items():
-            if not (path := Path(folder, name).resolve()).is_relative_to(Path(folder).resolve()):
+            path = Path(folder, name).resolve()
+            if not path.is_relative_to(Path(folder).resolve()):
                 raise UserError(f"The checkpoint is damaged: {name!r} is not a tokenizer's file.")
             path.parent.mkdir(parents=True, exist_ok=True)
             content.tofile(path)

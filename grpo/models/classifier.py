@@ -19,7 +19,8 @@ from grpo.models.hardware import DTYPES, Precision, cpu_lanes
 from grpo.models.loading import context_length
 from grpo.runtime.errors import UserError, brief
 
-_TOKENS_ON_A_CPU, _TOKENS_ON_A_GPU = 512, 16384
+_TOKENS_ON_A_CPU = 512
+_TOKENS_ON_A_GPU = 16384
 _MOST_LANES = 8
 _MOST_PADDING = 0.1
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.05, torch.float16: 0.01}
@@ -28,6 +29,8 @@ _NO_LIMIT = 10**9  # a tokenizer that states none gives 1e30
 
 
 class Encoding(NamedTuple):
+    """One tokenized text, or pair of texts."""
+
     ids: tuple[int, ...]
     types: tuple[int, ...] = ()  # which text of a pair each token is from, where the model asks
 
@@ -42,6 +45,7 @@ class ClassifierSource:
 
 
 def inspect_classifier(model: str) -> ClassifierSource:
+    """Reads a classifier's config and tokenizer, and refuses a model of another kind."""
     name = str(Path(model).expanduser())
     if model.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise UserError(f"There is no folder {model} to load a reward model from.")
@@ -56,12 +60,17 @@ def inspect_classifier(model: str) -> ClassifierSource:
 
 
 class Classifier:
-    """Padding goes on the right, which keeps every position. A model that padding still disturbs is not batched."""
+    """A loaded sequence classifier that scores texts in batches.
+
+    Padding goes on the right, which keeps every position. A model that padding still disturbs is not batched.
+    """
 
     def __init__(self, source: ClassifierSource, device: torch.device, precision: Precision, tokens: int | None):
         """`tokens` bounds a batch, padding included."""
         dtype = DTYPES[precision]
-        self._source, self._device, self._model = source, device, _load(source, dtype).to(device)
+        self._source = source
+        self._device = device
+        self._model = _load(source, dtype).to(device)
         self._is_closed = False
         self._budget = tokens or (_TOKENS_ON_A_CPU if device.type == "cpu" else _TOKENS_ON_A_GPU)
         texts = ["A probe, which is long enough to need padding beside it. " * 4, "So it is.", "No"]
@@ -87,33 +96,40 @@ class Classifier:
         """The most tokens that the model, or its tokenizer, says it takes."""
         positions = context_length(self._model.config)
         table = getattr(getattr(self._model.base_model, "embeddings", None), "position_embeddings", None)
-        if positions and (reserved := getattr(table, "padding_idx", None)) is not None:
+        reserved = getattr(table, "padding_idx", None)
+        if positions and reserved is not None:
             positions -= reserved + 1  # RoBERTa counts from after its pad id
         stated = (positions, self._source.tokenizer.model_max_length)
         return min((limit for limit in stated if limit and limit < _NO_LIMIT), default=None)
 
     def logits(self, encodings: Sequence[Encoding]) -> list[Tensor | Exception]:
-        """[labels] for each, or why the model refused it.
+        """For each text its logits, [labels], or the error with which the model refused it.
 
         Equal texts are scored once: rounding differs by place in a batch, and would become an advantage or break a tie.
         """
-        distinct = sorted(set(encodings), key=lambda one: (-len(one.ids), one))
+        distinct = sorted(set(encodings), key=lambda text: (-len(text.ids), text))
         batches = list(self._batches(distinct))
         # A batch on each core is much faster than every core on each batch, given enough batches to share out.
-        each = self._lanes.map if len(batches) >= 2 * self._lane_count > 2 else map
+        uses_lanes = self._lane_count > 1 and len(batches) >= 2 * self._lane_count
+        map_batches = self._lanes.map if uses_lanes else map
         with replaced(self._forwards), self._pad_id_for(distinct):
-            found = dict(zip(distinct, chain.from_iterable(each(self._try, batches)), strict=True))
+            results = chain.from_iterable(map_batches(self._try, batches))
+            found = dict(zip(distinct, results, strict=True))
         return [found[encoding] for encoding in encodings]
 
     def close(self) -> None:
-        """From another thread, it ends a call after the batches under way."""
+        """Makes a call of `logits` on another thread end after the batches under way."""
         self._is_closed = True
         self._lanes.shutdown(wait=False)
 
     @contextmanager
     def _pad_id_for(self, encodings: Sequence[Encoding]) -> Iterator[None]:
-        """A decoder is read at its last token that is not the pad id. If it has none, take one that ends no text."""
-        config, last_ids = self._model.config.get_text_config(), {one.ids[-1] for one in encodings}
+        """A block in which the model has a pad id. One that has none gets an id that ends none of these texts.
+
+        A decoder is read at its last token that is not the pad id.
+        """
+        config = self._model.config.get_text_config()
+        last_ids = {text.ids[-1] for text in encodings}
         own = getattr(config, "pad_token_id", None)
         if (own is None or own < 0) and self._budget:
             config.pad_token_id = next(free for free in count() if free not in last_ids)
@@ -123,19 +139,24 @@ class Classifier:
             config.pad_token_id = own
 
     def _batches(self, longest_first: Sequence[Encoding]) -> Iterator[list[Encoding]]:
+        """Cuts the texts into batches that stay within the budget of tokens, and have little padding."""
         batch: list[Encoding] = []
-        padding, slack = 0, _MOST_PADDING * self._budget
+        padding = 0
+        slack = _MOST_PADDING * self._budget
         for encoding in longest_first:
-            width = len((batch or [encoding])[0].ids)
+            longest = batch[0] if batch else encoding
+            width = len(longest.ids)
             padding += width - len(encoding.ids)
             if batch and ((len(batch) + 1) * width > self._budget or padding > slack):
                 yield batch
-                batch, padding = [], 0
+                batch = []
+                padding = 0
             batch.append(encoding)
         if batch:
             yield batch
 
     def _try(self, batch: Sequence[Encoding]) -> list[Tensor | Exception]:
+        """The logits of a batch. If it fails, each text is tried alone, and one that fails then gets its error."""
         if self._is_closed:
             raise CancelledError
         try:
@@ -148,19 +169,24 @@ class Classifier:
     @torch.inference_mode()
     def _forward(self, batch: Sequence[Encoding]) -> Tensor:
         pad = getattr(self._model.config.get_text_config(), "pad_token_id", None)
-        width = max(len(one.ids) for one in batch)
+        width = max(len(text.ids) for text in batch)
 
         def padded(rows: list[tuple[int, ...]], filler: Any) -> Tensor:
             return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], device=self._device)
 
-        inputs = {"input_ids": padded([one.ids for one in batch], pad)}
-        inputs["attention_mask"] = padded([(1,) * len(one.ids) for one in batch], 0)
+        inputs = {
+            "input_ids": padded([text.ids for text in batch], filler=pad),
+            "attention_mask": padded([(1,) * len(text.ids) for text in batch], filler=0),
+        }
         if batch[0].types:
-            inputs["token_type_ids"] = padded([one.types for one in batch], 0)
+            inputs["token_type_ids"] = padded([text.types for text in batch], filler=0)
         return self._model(**inputs).logits.float().cpu()
 
     def _needs_first_token_only(self, layer: nn.Linear) -> bool:
-        """Most encoders are read there, so their last layer is mostly wasted. NaN elsewhere shows it exactly."""
+        """Whether only this layer's output at the first token reaches the logits, as a NaN at the others shows.
+
+        Most encoders are read at their first token, so most of their last layer's work can be skipped.
+        """
 
         def poisoned(inputs: Tensor) -> Tensor:
             outputs = nn.Linear.forward(layer, inputs)
@@ -171,6 +197,7 @@ class Classifier:
             return all(isinstance(logits, Tensor) and logits.isfinite().all() for logits in self._try(self._probe))
 
     def _ignores_padding(self, tolerance: float) -> bool:
+        """Whether texts get the same logits in a padded batch as alone."""
         try:
             alone = torch.cat([self._forward([encoding]) for encoding in self._probe])
             with replaced(self._forwards), self._pad_id_for(self._probe):
@@ -187,18 +214,18 @@ def _load(source: ClassifierSource, dtype: torch.dtype) -> Any:
         )
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(f"Cannot load the reward model {source.name}. {brief(error)}") from None
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise UserError(f"{source.name} has no weights for {', '.join(missing[:3])}, so its scores would be random.")
     model.config.get_text_config().use_cache = False
     return model.eval()
 
 
 def _in_fp32(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    return nn.functional.linear(
-        inputs.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float()
-    )
+    bias = None if layer.bias is None else layer.bias.float()
+    return nn.functional.linear(inputs.float(), layer.weight.float(), bias)
 
 
 def _at_first_token(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    """[batch, tokens, width]; every token gets the first one's result."""
+    """Runs a layer on the first token of [batch, tokens, width], and gives every token that result."""
     return nn.Linear.forward(layer, inputs[:, :1].contiguous()).repeat(1, inputs.shape[1], 1)

@@ -21,7 +21,7 @@ def eager(function: Function) -> Function:
 
 @cache
 def compiled(function: Function) -> Function:
-    """The first dimension of each tensor may change from call to call. A change in anything else compiles again."""
+    """The `Compiler` that compiles. Only a change in tensors' first dimensions does not compile the function again."""
     optimized = torch.compile(function, fullgraph=True, dynamic=False)
 
     def call(*arguments: Any) -> Any:
@@ -36,7 +36,10 @@ def compiled(function: Function) -> Function:
 
 
 def _standing_alone(argument: Any) -> Any:
-    """The compiler tells tensors apart by what they are views of, and by `requires_grad` even with gradients off."""
+    """Detaches a tensor that needs no gradient, so that it causes no new compilation.
+
+    The compiler tells tensors apart by what they are views of, and by `requires_grad` even with gradients off.
+    """
     if isinstance(argument, torch.Tensor) and not (argument.requires_grad and torch.is_grad_enabled()):
         return argument.detach()
     return argument

@@ -1,3 +1,5 @@
+"""The settings for loading a model, for its adapter, and for `grpo export`."""
+
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator

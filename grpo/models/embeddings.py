@@ -18,8 +18,12 @@ def is_tied(model: Any) -> bool:
 
 @torch.no_grad()
 def resize(model: Any, rows: int) -> None:
-    """A new row is the mean of the old ones, on every rank and in every run, and so gets their mean logit."""
-    if rows == (old := model.config.get_text_config().vocab_size):
+    """Gives the embeddings and the head this many rows.
+
+    A new row is the mean of the old ones, on every rank and in every run, and so gets their mean logit.
+    """
+    old = model.config.get_text_config().vocab_size
+    if rows == old:
         return
     was_trained = [layer.weight.requires_grad for layer in embedding_layers(model).values()]
     model.resize_token_embeddings(rows, mean_resizing=False)

@@ -1,4 +1,4 @@
-"""Other ways to run a model's modules, put in place for a block and leaving the model as it was."""
+"""Replaces the forward functions of a model's modules for the length of a block, and leaves the model as it was."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +14,7 @@ Forwards = Mapping[nn.Module, Callable[..., Any]]
 
 @contextmanager
 def replaced(forwards: Forwards) -> Iterator[None]:
+    """A block in which each of these modules runs the given function as its `forward`."""
     previous = {module: vars(module).get("forward") for module in forwards}
     try:
         for module, forward in forwards.items():
@@ -26,7 +27,15 @@ def replaced(forwards: Forwards) -> Iterator[None]:
                 vars(module)["forward"] = own
 
 
+def is_replaced(module: nn.Module) -> bool:
+    """Whether it has a `forward` other than its class's, from us or from another library."""
+    return "forward" in vars(module)
+
+
 def checkpointed_layers(model: nn.Module) -> Forwards:
-    """Transformers' own switch works only in training mode, which would turn dropout on."""
+    """Forward functions that recompute each decoder layer in the backward pass (activation checkpointing).
+
+    Transformers' own switch works only in training mode, which would turn dropout on.
+    """
     layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
     return {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers}

@@ -1,4 +1,7 @@
-"""Llama's layers in fewer passes over memory. Beside the matrix products, those passes are a training step's cost."""
+"""Fused forms of Llama's norm, gate and rotary encoding, which take fewer passes over memory.
+
+Beside the matrix products, those passes are what a training step costs.
+"""
 
 from functools import partial
 from typing import Any
@@ -8,25 +11,26 @@ from torch import Tensor, nn
 
 from grpo.models.attention.interface import Attend, AttentionOptions
 from grpo.models.compiler import Compiler, Function
-from grpo.models.forwards import Forwards
+from grpo.models.forwards import Forwards, is_replaced
 
 # These have Llama's layers under their own names. The check at start-up covers the replacements too.
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 
 def fused_layers(model: nn.Module, compiler: Compiler) -> Forwards:
+    """Fused forward functions for those of the model's layers that are of a known family."""
     kinds: dict[str, Function] = {
         "RMSNorm": _norm,
         "MLP": partial(_mlp, compiler),
         "Attention": partial(_attention, compiler),
     }
     forwards = {family + kind: forward for family in _FAMILIES for kind, forward in kinds.items()}
-    layers = (one for one in model.modules() if type(one).__name__ in forwards and "forward" not in vars(one))
+    layers = (module for module in model.modules() if type(module).__name__ in forwards and not is_replaced(module))
     return {layer: partial(forwards[type(layer).__name__], layer) for layer in layers}
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """PyTorch has a fused kernel for CUDA alone."""
+    """RMS normalisation over the last dimension. PyTorch has a fused kernel for CUDA alone, so a CPU runs ours."""
     if not inputs.is_cpu:
         return nn.functional.rms_norm(inputs, weight.shape, weight.to(inputs.dtype), epsilon)
     if torch.is_grad_enabled():
@@ -40,7 +44,7 @@ def gated(gate: Tensor, up: Tensor, compiler: Compiler) -> Tensor:
 
 
 def rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, compiler: Compiler) -> tuple[Tensor, Tensor]:
-    """The rotary position encoding of [T, heads, D], by [T, D]."""
+    """The query and key, [T, heads, D], after the rotary position encoding by `cos` and `sin`, [T, D]."""
     if torch.is_grad_enabled():
         return _Rotation.apply(query, key, cos, sin, compiler)
     return compiler(_rotate)(query, key, cos, sin)
@@ -74,7 +78,8 @@ def _attention(
     cos, sin = position_embeddings
     query, key = rotated(query, key, cos[0], sin[0], compiler)
     # Qwen's layers each have a window or none, and Mistral's share the config's.
-    window = getattr(layer.config if type(layer).__name__ == "MistralAttention" else layer, "sliding_window", None)
+    window_holder = layer.config if type(layer).__name__ == "MistralAttention" else layer
+    window = getattr(window_holder, "sliding_window", None)
     output = attend(query, key, value, AttentionOptions(layer.scaling, window))
     return layer.o_proj(output.flatten(1)[None]), None
 
@@ -89,7 +94,7 @@ def _normalized(inputs: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
 
 
 class _RmsNorm(torch.autograd.Function):
-    """`ctx.remake`, here and in `_Gate`, spares a `Stash` the result."""
+    """RMS normalisation for a CPU. `ctx.remake` recomputes its result, which then need not be kept: see stash.py."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -100,7 +105,7 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        """Layer norm has a fused kernel. About a mean of zero it differs by one term, which is added back."""
+        """Uses layer norm's fused kernel with a mean of zero. That differs by one term, which is added back."""
         inputs, weight, scale = (saved.float() for saved in ctx.saved_tensors)
         d_outputs = d_outputs.float()
         wanted = [True, ctx.needs_input_grad[1], False]
@@ -115,7 +120,7 @@ def _gate(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _gate_by_rows(gate: Tensor, up: Tensor, compiler: Compiler) -> Tensor:
-    """The compiler wants the tokens first."""
+    """`_gate` through the compiler, which wants the tokens in the first dimension."""
     return compiler(_gate)(gate.flatten(0, -2), up.flatten(0, -2)).view(gate.shape)
 
 
@@ -124,7 +129,7 @@ def _gate_gradients(gate: Tensor, up: Tensor, d_outputs: Tensor) -> tuple[Tensor
 
 
 class _Gate(torch.autograd.Function):
-    """Does not keep silu(gate)."""
+    """silu(gate) * up, which keeps only its inputs for the backward pass. It has a `ctx.remake`, as `_RmsNorm` has."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, compiler: Compiler) -> Tensor:
@@ -148,7 +153,7 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tenso
 
 
 class _Rotation(torch.autograd.Function):
-    """Its gradient is the rotation backwards."""
+    """The rotary position encoding. Its gradient is the same rotation by the opposite angle."""
 
     @staticmethod
     def forward(

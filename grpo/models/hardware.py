@@ -1,4 +1,4 @@
-"""Choices that depend on the machine."""
+"""What the machine offers: its best precision, its cores and GPUs, and its free memory."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +19,7 @@ torch.zeros(1, device="cpu").exp()
 
 
 def best_precision(device: torch.device) -> Precision:
-    """bf16 only where there are instructions for it: emulated, it is several times slower than fp32."""
+    """The precision that `auto` stands for. It is bf16 only where that is native: emulated, it is slower than fp32."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     native = device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
@@ -33,14 +33,18 @@ def precision_of(dtype: object) -> Precision:
 
 
 def cpu_cores() -> int:
+    """How many physical cores this process may use."""
     cores = psutil.cpu_count(logical=False) or 1
     return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them."""
-    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [name.strip() for name in named.split(",")][:count] if named else [str(index) for index in range(count)]
+    """The GPUs that this process sees, as CUDA_VISIBLE_DEVICES names them."""
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if named:
+        return [name.strip() for name in named.split(",")][:count]
+    return [str(index) for index in range(count)]
 
 
 def learner_gpus(device: torch.device, local_ranks: int) -> list[int]:
@@ -51,7 +55,10 @@ def learner_gpus(device: torch.device, local_ranks: int) -> list[int]:
 
 
 def set_cpu_threads(threads: int | None, local_ranks: int = 1) -> None:
-    """`accelerate launch` sets OMP_NUM_THREADS to 1, which suits a GPU and would leave all but one core idle."""
+    """Sets torch's threads. Under `accelerate launch`, None gives each rank its share of the cores.
+
+    The launcher sets OMP_NUM_THREADS to 1, which suits a GPU and would leave all but one core idle.
+    """
     if threads is None and os.environ.get("OMP_NUM_THREADS") == "1" and is_launched():
         threads = max(1, cpu_cores() // local_ranks)
     if threads:
@@ -59,8 +66,10 @@ def set_cpu_threads(threads: int | None, local_ranks: int = 1) -> None:
 
 
 def cpu_lanes(count: int) -> ThreadPoolExecutor:
-    """Threads that each compute with an equal share of this thread's cores."""
-    threads, lanes, all_started = torch.get_num_threads(), ThreadPoolExecutor(count, "grpo-lane"), Barrier(count)
+    """A pool of `count` threads, or lanes, that each compute with an equal share of this thread's cores."""
+    threads = torch.get_num_threads()
+    lanes = ThreadPoolExecutor(count, "grpo-lane")
+    all_started = Barrier(count)
 
     def narrow(_: int) -> None:
         torch.get_num_threads()  # a thread's first call sets its count, and would undo ours
@@ -81,4 +90,5 @@ def working_memory(device: torch.device, spoken_for: int = 0, on_cpu: int = 2**3
     if device.type != "cuda":
         return on_cpu  # more gains little on a CPU, and a constant keeps runs repeatable
     unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return max(0, torch.cuda.mem_get_info(device)[0] + unused_by_torch - spoken_for) // 2
+    free, _ = torch.cuda.mem_get_info(device)
+    return max(0, free + unused_by_torch - spoken_for) // 2

@@ -50,7 +50,7 @@ class AttentionLayer:
 
 
 def attention_layers(policy: Policy) -> list[AttentionLayer]:
-    """Each distinct one, as a pass over two tokens shows it: configs name these sizes in many ways."""
+    """The model's distinct kinds of attention layer, as a pass over two tokens shows them. Configs vary too much."""
     layers = []
 
     def note(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -79,7 +79,7 @@ def choose_kernels(policy: Policy, trains: bool) -> None:
 
 
 def try_kernel(policy: Policy, name: str, check: Callable[[Policy], None]) -> None:
-    """Turns it on if `check` then raises nothing, and otherwise says why not. A lack of memory is not its fault."""
+    """Turns on the kernel `name` if `check` passes with it, and otherwise warns. Running out of memory is raised."""
     candidate = replace(policy.kernels, **{name: True})
     try:
         with policy.using(candidate):
@@ -94,19 +94,20 @@ def try_kernel(policy: Policy, name: str, check: Callable[[Policy], None]) -> No
 
 
 def check_close(what: str, found: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    """Raises `Mismatch` unless the two are as close as rounding in `dtype` explains."""
     error = (torch.dist(found.float(), expected.float()) / expected.float().norm()).item()
     if not error <= _ROUNDING[dtype] and not found.equal(expected.to(found.dtype)):
         raise Mismatch(f"Its {what} is off by {error:.2g} of its size, and rounding explains {_ROUNDING[dtype]:g}.")
 
 
 def random_tensors(policy: Policy, *shapes: Sequence[int]) -> list[Tensor]:
-    """From a generator of their own, which leaves the run's random numbers as they were."""
+    """Normal random tensors, from a generator of their own, which leaves the run's random numbers as they were."""
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(*shape, generator=generator).to(policy.device, policy.compute_dtype) for shape in shapes]
 
 
 def dense_attention(tree: TokenTree, options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """The definition, with a T x T mask."""
+    """Attention over a tree by its definition, with a T x T mask."""
     tokens = np.arange(len(tree.ids))[:, None]
     visible = (tokens >= tokens.T) & (tokens < tree.ends)
     visible &= tree.positions[:, None] - tree.positions < (options.window or np.inf)
@@ -117,12 +118,15 @@ def dense_attention(tree: TokenTree, options: AttentionOptions, query: Tensor, k
 
 
 def check_attention(policy: Policy, layers: Sequence[AttentionLayer], trains: bool) -> None:
-    """On a tree of several blocks, some seen wholly and some in part, with a window short enough to cut through it."""
+    """The policy's tree attention must equal `dense_attention`.
+
+    The tree has several blocks, some seen wholly and some in part, and the window is short enough to cut through it.
+    """
     lead = np.zeros(280, np.int32)
     tree = build_tree([np.append(lead, np.full(size, size, np.int32)) for size in (5, 130, 20)])
     tokens = len(tree.ids)
     for layer in layers:
-        options = replace(layer.options, window=layer.options.window and 300)
+        options = replace(layer.options, window=300 if layer.options.window else None)
         inputs = random_tensors(policy, *layer.shapes(tokens))
         inputs[0] /= options.scale * layer.key_width**0.5  # scores of about 1
         attend = policy.kernels.tree_attention(tree, np.arange(tokens), policy.device)
@@ -130,6 +134,7 @@ def check_attention(policy: Policy, layers: Sequence[AttentionLayer], trains: bo
 
 
 def _check_fused(policy: Policy, layer: AttentionLayer, trains: bool) -> None:
+    """The fused norm, gate and rotation must equal their formulas."""
     compiler = policy.kernels.compiler
     hidden = policy.text_config.hidden_size
     inner = policy.text_config.intermediate_size
@@ -160,13 +165,14 @@ def _check_fused(policy: Policy, layer: AttentionLayer, trains: bool) -> None:
 
 
 def _check_compiled(policy: Policy, layer: AttentionLayer, trains: bool) -> None:
+    """The compiled layers and the compiled log-probs must equal their formulas."""
     if policy.kernels.fused_layers:
         _check_fused(policy, layer, trains)
     vocabulary = policy.text_config.vocab_size
     targets = torch.arange(_TOKENS, device=policy.device) % vocabulary
 
     def logprobs(logits: Tensor) -> Tensor:
-        return Scoring(targets, 1.0, policy.kernels.compiler)(logits).logprobs
+        return Scoring(targets, temperature=1.0, compiler=policy.kernels.compiler)(logits).logprobs
 
     def plain_logprobs(logits: Tensor) -> Tensor:
         return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
@@ -176,7 +182,10 @@ def _check_compiled(policy: Policy, layer: AttentionLayer, trains: bool) -> None
 
 
 def _compare(what: str, kernel: Function, formula: Function, inputs: Sequence[Tensor], trains: bool) -> None:
-    """The formula runs in fp32. A pass that needs no gradient may take another kernel, so it is tried too."""
+    """Checks a kernel's result, and its gradients if the policy `trains`, against a formula that runs in fp32.
+
+    A pass that needs no gradient may take another kernel, so that is always tried too.
+    """
     expected = _result_and_gradients(formula, [part.float() for part in inputs], trains)
     (result,) = _result_and_gradients(kernel, inputs, trains=False)
     check_close(what, result, expected[0], inputs[0].dtype)
@@ -192,6 +201,10 @@ def _result_and_gradients(function: Function, inputs: Sequence[Tensor], trains: 
     with torch.set_grad_enabled(trains):
         inputs = [part.detach().requires_grad_(trains).clone() for part in inputs]
         results = function(*inputs)
-        flat = torch.cat([part.flatten() for part in ([results] if isinstance(results, Tensor) else results)])
+        if isinstance(results, Tensor):
+            results = [results]
+        flat = torch.cat([part.flatten() for part in results])
+    if not trains:
+        return [flat.detach()]
     weights = torch.arange(len(flat), device=flat.device).sin().to(flat.dtype)
-    return [flat.detach(), *(torch.autograd.grad(flat, inputs, weights) if trains else [])]
+    return [flat.detach(), *torch.autograd.grad(flat, inputs, weights)]

@@ -15,7 +15,10 @@ from grpo.models.packing import TokenTree
 
 @dataclass(frozen=True)
 class Kernels:
-    """With none, the model's own layers and plain matrix products serve. The checks at start-up turn each on."""
+    """The fast kernels that are on. Each starts off, and is turned on once it has passed its check at start-up.
+
+    With none, the model's own layers and plain matrix products serve.
+    """
 
     fused_layers: bool = False  # norms, gates and rotations, for the families in `fused`
     compiled_layers: bool = False  # those gates and rotations, and the scores of the head, as one kernel each
@@ -35,7 +38,7 @@ class Kernels:
         return compiled if self.compiled_layers else eager
 
     def tree_attention(self, tree: TokenTree, queries: NDArray[np.int64], device: torch.device) -> Attend:
-        """`queries` are the tokens that have a query, in order."""
+        """The attention for one pass over a tree. `queries` are the tokens that have a query, in order."""
         if self.flex_attention:
             return FlexAttention(tree, queries, device)
         return TiledAttention(tree, queries, device, self.cpu_flash_attention)

@@ -1,4 +1,8 @@
-"""Loads a model or an adapter for training. What is cheap and can be wrong is read first."""
+"""Loads a model or an adapter for training, in two stages.
+
+`inspect_model` reads what is cheap and can be wrong: the config, the tokenizer and the adapter's config. Only then does
+`load_model` read the weights.
+"""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -60,71 +64,124 @@ class ModelSource:
 
     @property
     def is_part_of_checkpoint(self) -> bool:
-        """As with a vision-language checkpoint of which transformers loads the text model alone."""
+        """Whether transformers loads only the text model of a larger checkpoint, such as a vision-language one."""
         if not isinstance(self.model, str) or self.config.get_text_config() is self.config:
             return False
         return MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)].__name__ not in (self.config.architectures or [])
 
 
 def context_length(config: Any) -> int | None:
+    """The most tokens that a model's config says it takes, if it says."""
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length if length and length > 0 else None
 
 
 def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | None = None) -> ModelSource:
-    loaded, loading = isinstance(model, torch.nn.Module), loading or LoadingConfig()
-    name = model.config.name_or_path if loaded else str(Path(model).expanduser())
-    if not loaded and str(model).startswith(("/", ".", "~")) and not Path(name).is_dir():
+    """Reads all but the weights of a Hub id, a folder or a loaded model. `tokenizer` replaces the model's own."""
+    loading = loading or LoadingConfig()
+    is_loaded = isinstance(model, torch.nn.Module)
+    name = model.config.name_or_path if is_loaded else str(Path(model).expanduser())
+    is_hub_id = not is_loaded and not Path(name).is_dir()
+    if is_hub_id and str(model).startswith(("/", ".", "~")):
         raise UserError(f"model: there is no folder {model}.")
     revision = None if loading.revision == "main" else loading.revision
-    if revision and (loaded or Path(name).is_dir()):
+    if revision and not is_hub_id:
         raise UserError(f"loading.revision = {revision} is for a Hub id, and `model` is a folder or a loaded model.")
+
     try:
-        if loaded:
-            base, config, adapter = name, model.config, getattr(model, "active_peft_config", None)
+        if is_loaded:
+            base = name
+            config = model.config
+            adapter = getattr(model, "active_peft_config", None)
         else:
-            is_adapter = find_adapter_config_file(name, revision=revision)
-            adapter = peft.PeftConfig.from_pretrained(name, revision=revision) if is_adapter else None
-            base, at = (adapter.base_model_name_or_path, adapter.revision) if adapter else (name, revision)
-            config = AutoConfig.from_pretrained(base, revision=at, trust_remote_code=False)
-        tokenizer = _own_tokenizer(name, revision, adapter) if tokenizer is None else tokenizer
-        record = read_base_record(name, revision) if adapter and not loaded else None
+            base, config, adapter = _read_configs(name, revision)
+        if tokenizer is None:
+            tokenizer = _own_tokenizer(name, revision, adapter)
+        record = read_base_record(name, revision) if adapter and not is_loaded else None
     except (OSError, ValueError) as error:
-        how = "" if loaded or Path(name).is_dir() else ": there is no such folder, so it was taken for a Hub id"
+        how = ": there is no such folder, so it was taken for a Hub id" if is_hub_id else ""
         raise UserError(f"Cannot load the model or tokenizer {name!r}{how}. {brief(error)}") from None
-    if not loaded and (config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
+    if not is_loaded and (config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
-    rows = known = config.get_text_config().vocab_size
-    if len(tokenizer) > rows:  # some models, such as Gemma 3, come with more tokens than embeddings
-        with suppress(OSError, ValueError):
-            known = max(rows, len(_own_tokenizer(name, revision, adapter))) if name else rows
-    given, tokenizer = len(tokenizer), _with_tokens(tokenizer, loading.added_tokens)
-    unknown = {*range(rows, given if given > known else 0), *range(given, len(tokenizer))}
-    if adapter and (untrained := unknown - trained_tokens(adapter)):
+
+    rows = config.get_text_config().vocab_size
+    size_as_given = len(tokenizer)
+    # Some models, such as Gemma 3, come with more tokens than embeddings. Those are new only if the user added more.
+    is_extended = size_as_given > rows and size_as_given > _own_tokenizer_size(name, revision, adapter)
+    tokenizer = _with_tokens(tokenizer, loading.added_tokens)
+    unknown = set(range(size_as_given, len(tokenizer)))
+    if is_extended:
+        unknown.update(range(rows, size_as_given))
+    if adapter:
+        _check_adapter_knows(unknown, adapter, tokenizer)
+        new_tokens = set()
+    else:
+        new_tokens = unknown.union(tokenizer.convert_tokens_to_ids(loading.added_tokens))
+
+    trained_over = record.quantization if record else {}
+    return ModelSource(
+        model=model if is_loaded else name,
+        base=base,
+        config=config,
+        tokenizer=tokenizer,
+        adapter=adapter,
+        rows=max(rows, max(new_tokens, default=0) + 1),
+        new_tokens=tuple(sorted(new_tokens)),
+        quantization=choose_quantization(config, loading, is_loaded, trained_over),
+        revision=revision,
+        base_record=record,
+    )
+
+
+def _read_configs(name: str, revision: str | None) -> tuple[str, Any, Any]:
+    """The base's name, the base's config, and the adapter's config or None, for a folder or a Hub id."""
+    base = name
+    base_revision = revision
+    adapter = None
+    if find_adapter_config_file(name, revision=revision):
+        adapter = peft.PeftConfig.from_pretrained(name, revision=revision)
+        base = adapter.base_model_name_or_path
+        base_revision = adapter.revision
+    return base, AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=False), adapter
+
+
+def _check_adapter_knows(tokens: set[int], adapter: Any, tokenizer: Any) -> None:
+    """Refuses tokens that the base has no embedding for, unless the adapter has one."""
+    untrained = tokens - trained_tokens(adapter)
+    if untrained:
         raise UserError(
             f"The token {tokenizer.convert_ids_to_tokens(min(untrained))!r} is new, and the adapter in `model` has no "
             "embedding for it. Merge that adapter with `grpo export`, and train a new one."
         )
-    new_tokens = () if adapter else tuple(sorted(unknown | {*tokenizer.convert_tokens_to_ids(loading.added_tokens)}))
-    rows = max(rows, max(new_tokens, default=0) + 1)
-    quantization = choose_quantization(config, loading, loaded, record.quantization if record else {})
-    return ModelSource(
-        model if loaded else name, base, config, tokenizer, adapter, rows, new_tokens, quantization, revision, record
-    )
+
+
+def _own_tokenizer_size(name: str, revision: str | None, adapter: Any) -> int:
+    """How many tokens the model's own tokenizer has; 0 if there is none to load."""
+    if name:
+        with suppress(OSError, ValueError):
+            return len(_own_tokenizer(name, revision, adapter))
+    return 0
 
 
 def _own_tokenizer(name: str, revision: str | None, adapter: Any) -> Any:
+    """The tokenizer that a model comes with. An adapter that has none takes its base's."""
     if adapter and not find_file(name, "tokenizer_config.json", revision):
-        name, revision = adapter.base_model_name_or_path, adapter.revision
+        name = adapter.base_model_name_or_path
+        revision = adapter.revision
     return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
 def _with_tokens(tokenizer: Any, tokens: Sequence[str]) -> Any:
-    """Rewards see them: new ones are not special, and those that are special already are noted as tags."""
-    if special := set(special_tokens(tokenizer).values()).intersection(tokens):
+    """The tokenizer, or a copy of it with these tokens added.
+
+    Rewards must see them, so new ones are not special, and those that are special already are listed as tags.
+    """
+    special = set(special_tokens(tokenizer).values()).intersection(tokens)
+    if special:
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.init_kwargs[LISTED_TAGS] = sorted(special.union(tokenizer.init_kwargs.get(LISTED_TAGS, ())))
-    if missing := [token for token in tokens if token not in tokenizer.get_added_vocab()]:
+    missing = [token for token in tokens if token not in tokenizer.get_added_vocab()]
+    if missing:
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.add_tokens([AddedToken(token, normalized=False) for token in missing])
     return tokenizer
@@ -138,13 +195,14 @@ def load_tokenizer(name: str) -> Any:
 
 
 def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any) -> Any:
-    """The PEFT config of the adapter to add, if any."""
+    """The PEFT config of the adapter to add, if any. Refuses settings that do not fit the model or each other."""
     if peft_config is not None and (lora.rank or source.adapter):
         raise UserError("peft_config adds an adapter, so lora.rank must be 0 and the model not an adapter already.")
     if source.adapter and lora.rank not in (0, getattr(source.adapter, "r", None)):
         raise UserError(f"lora.rank = {lora.rank} is not the rank of the adapter in `model`. Leave it out.")
-    for name in ("modules_to_save", "use_rslora", "use_dora") if source.adapter else ():
-        if (asked := getattr(lora, name)) and asked != getattr(source.adapter, name, None):
+    for name in ("modules_to_save", "use_rslora", "use_dora"):
+        asked = getattr(lora, name)
+        if source.adapter and asked and asked != getattr(source.adapter, name, None):
             raise UserError(f"lora.{name} = {asked} is not so for the adapter in `model`. Leave it out.")
     adapter = lora_config(lora) if lora.rank and not source.adapter else peft_config
     if source.quantization and not is_bitsandbytes(source.quantization):
@@ -167,12 +225,14 @@ def load_model(source: ModelSource, adapter: Any, precision: Precision, needs_ma
     A frozen base needs no masters, and is read in `precision`. So is all of the model without `needs_masters`.
     """
     base_has_masters = needs_masters and not adapter and not source.adapter
-    model = with_adapter(load_base(source, torch.float32 if base_has_masters else DTYPES[precision]), source, adapter)
+    base = load_base(source, dtype=torch.float32 if base_has_masters else DTYPES[precision])
+    model = with_adapter(base, source, adapter)
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UserError("The model has no trainable weights. Load an adapter with is_trainable=True.")
     packed = {layer.weight for layer in quantized_layers(model)}  # their bits may be stored as floats
     for weight in set(model.parameters()) - packed:
-        if weight.is_floating_point() and ((weight.requires_grad and needs_masters) or precision == "fp32"):
+        is_master = weight.requires_grad and needs_masters
+        if weight.is_floating_point() and (is_master or precision == "fp32"):
             weight.data = weight.data.float()
     if precision == "fp32":  # it may have come loaded in another, and a saved adapter records this one
         model.config.dtype = torch.float32
@@ -180,7 +240,7 @@ def load_model(source: ModelSource, adapter: Any, precision: Precision, needs_ma
 
 
 def load_base(source: ModelSource, dtype: torch.dtype, on_cpu: bool = False) -> Any:
-    """Transformers puts a quantised model straight on this rank's GPU, unless `on_cpu`."""
+    """The model without any adapter. Transformers puts a quantised one straight on this rank's GPU, unless `on_cpu`."""
     model = source.model
     if isinstance(model, str):
         options: dict[str, Any] = {"device_map": {"": "cpu"}} if on_cpu and source.quantization else {}
@@ -198,6 +258,7 @@ def load_base(source: ModelSource, dtype: torch.dtype, on_cpu: bool = False) -> 
 
 
 def with_adapter(base: Any, source: ModelSource, adapter: Any) -> Any:
+    """The base under the adapter that `source` has saved, or under the new `adapter`, or else as it is."""
     with _explained(f"{source.base} with an adapter"):
         if source.adapter and isinstance(source.model, str):
             return add_saved(base, source.model, source.adapter, source.revision)
@@ -206,6 +267,7 @@ def with_adapter(base: Any, source: ModelSource, adapter: Any) -> Any:
 
 @contextmanager
 def _explained(what: str) -> Iterator[None]:
+    """Turns a failure to load `what` into a `UserError`."""
     try:
         yield
     except UserError:
@@ -215,12 +277,12 @@ def _explained(what: str) -> Iterator[None]:
 
 
 def stop_token_ids(model: Any, tokenizer: Any) -> set[int]:
-    """Chat models often end a turn with one token and a document with another, named in different files."""
+    """Every id that ends a response. Chat models often have one for a turn and one for a document, in other files."""
     holders = (tokenizer, getattr(model, "generation_config", None), model.config.get_text_config())
     return {token for holder in holders for token in eos_ids(holder)}
 
 
 def eos_ids(holder: Any) -> list[int]:
-    """Those of a tokenizer or a config, which may name none, one or several."""
+    """The EOS ids of a tokenizer or a config, which may name none, one or several."""
     found = getattr(holder, "eos_token_id", None)
     return [found] if isinstance(found, int) else list(found or [])

@@ -9,6 +9,7 @@ _NARROWEST = 128  # a call costs more than a plain one, which smaller matrices d
 
 
 def suits(weight: Tensor) -> bool:
+    """Whether oneDNN can multiply by this weight, and is worth its overhead."""
     on_x86 = weight.is_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     if not (on_x86 and torch.backends.mkldnn.is_available() and min(weight.shape) >= _NARROWEST):
         return False
@@ -21,5 +22,5 @@ def packed(weight: Tensor) -> Tensor:
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """It has no gradient."""
+    """`nn.functional.linear` through oneDNN, with no gradient."""
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")

@@ -18,7 +18,7 @@ _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_
 
 
 def cast_model(model: Any, dtype: torch.dtype) -> None:
-    """Changes the model in place. Trained weights are rounded without bias.
+    """Puts the model in `dtype`, in place. Trained weights are rounded without bias.
 
     Frozen ones are rounded to nearest, as vLLM and transformers round the base that they load under an adapter.
     """
@@ -75,7 +75,7 @@ def _kept_in_fp32(model: Any, dtype: torch.dtype) -> list[Tensor]:
 
 
 def _dtypes_when_made(config: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
-    """By name, from a model without data. An architecture that transformers does not know has none."""
+    """Each tensor's dtype in a new model, by name. Empty for an architecture that transformers does not know."""
     with suppress(ValueError):
         empty = empty_model(config, dtype)
         return {name: tensor.dtype for name, tensor in (*empty.named_parameters(), *empty.named_buffers())}

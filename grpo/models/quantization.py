@@ -16,11 +16,12 @@ from grpo.runtime.extras import require
 
 
 def check_bitsandbytes(what: str) -> None:
+    """Raises an error that says how to install bitsandbytes, if `what` needs it in vain."""
     require("qlora", "bitsandbytes", user=what)
 
 
 def quantization_of(config: Any) -> dict[str, Any]:
-    """The settings in a model's config; none if it is not quantised."""
+    """The quantisation settings in a model's config; empty if it is not quantised."""
     found = getattr(config, "quantization_config", None) or {}
     return found if isinstance(found, dict) else found.to_dict()
 
@@ -29,17 +30,21 @@ def bitsandbytes_arguments(settings: dict[str, Any]) -> dict[str, Any]:
     """Those of a model's settings that decide its quantised values, as a `BitsAndBytesConfig` takes them."""
     if not is_bitsandbytes(settings):
         return {}
-    four = ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
-    names = ("load_in_8bit",) if kind_of(settings) == "int8" else four
-    return {name: settings[name] for name in (*names, "llm_int8_skip_modules") if settings.get(name) is not None}
+    if kind_of(settings) == "int8":
+        names = ["load_in_8bit", "llm_int8_skip_modules"]
+    else:
+        names = ["load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules"]
+    return {name: settings[name] for name in names if settings.get(name) is not None}
 
 
 def kind_of(settings: dict[str, Any]) -> str:
-    """As `loading.quantization` names it, or else another library's method."""
+    """The kind of quantisation, as `loading.quantization` names it, or else the name of another library's method."""
     if settings.get("load_in_4bit"):
         return settings.get("bnb_4bit_quant_type", "fp4")
+    if settings.get("load_in_8bit"):
+        return "int8"
     method = settings.get("quant_method", "none")
-    return "int8" if settings.get("load_in_8bit") else getattr(method, "value", method)
+    return getattr(method, "value", method)  # it may be an enum
 
 
 def is_bitsandbytes(settings: dict[str, Any]) -> bool:
@@ -53,7 +58,8 @@ def choose_quantization(
 
     `trained_over` are those that a saved adapter records. They hold unless `loading` names another kind.
     """
-    settings, asked = quantization_of(config), loading.quantization
+    settings = quantization_of(config)
+    asked = loading.quantization
     if not settings and asked in ("none", kind_of(trained_over)):
         settings = trained_over
     if asked != "none" and settings and asked != kind_of(settings):
@@ -61,21 +67,31 @@ def choose_quantization(
     if asked != "none" and not settings:
         if is_loaded:
             raise UserError(f"loading.quantization = {asked}, but the model is loaded unquantised. Give its name.")
-        four = {"bnb_4bit_quant_type": asked, "bnb_4bit_use_double_quant": loading.double_quantization}
-        settings = {"load_in_8bit": True} if asked == "int8" else {"load_in_4bit": True, **four}
+        if asked == "int8":
+            settings = {"load_in_8bit": True}
+        else:
+            settings = {
+                "load_in_4bit": True,
+                "bnb_4bit_quant_type": asked,
+                "bnb_4bit_use_double_quant": loading.double_quantization,
+            }
     if is_bitsandbytes(settings):
         check_bitsandbytes(f"A model in {kind_of(settings)}")
     return settings
 
 
 def quantized_layers(model: nn.Module) -> list[Any]:
-    if not (bnb := sys.modules.get("bitsandbytes")):
+    bnb = sys.modules.get("bitsandbytes")
+    if not bnb:  # no layer can be one of its own, and importing it is slow
         return []
     return [module for module in model.modules() if isinstance(module, bnb.nn.Linear4bit | bnb.nn.Linear8bitLt)]
 
 
 def keep_trainable_layout(layers: Sequence[Any]) -> None:
-    """In eval mode on a CPU with AVX-512 bf16, a 4-bit layer repacks itself for a kernel that has no backward pass."""
+    """Keeps 4-bit layers from repacking themselves for a kernel that has no backward pass.
+
+    They would do so in eval mode on a CPU with AVX-512 bf16.
+    """
     for layer in layers:
         if getattr(layer, "support_avx512bf16_for_cpu", False):
             layer.support_avx512bf16_for_cpu = False
@@ -83,7 +99,7 @@ def keep_trainable_layout(layers: Sequence[Any]) -> None:
 
 
 def quantized_forwards(layers: Sequence[Any], dtype: torch.dtype) -> Forwards:
-    """Only the weights are quantised, and the product is in the run's precision.
+    """Forward functions for quantised layers in which only the weights are quantised, and the product is in `dtype`.
 
     LLM.int8() would round the inputs too, apart from outliers that it picks over the whole batch. A token's log-prob
     would then depend on what it is packed with.
@@ -98,12 +114,15 @@ def dequantize(model: Any, dtype: torch.dtype) -> None:
     model.dequantize(dtype)
     for name in transposed:  # transformers leaves these as `Linear`, which GPT-2's checkpoints do not fit
         linear = model.get_submodule(name)
-        model.set_submodule(name, layer := Conv1D(linear.out_features, linear.in_features))
-        layer.weight, layer.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
+        layer = Conv1D(linear.out_features, linear.in_features)
+        model.set_submodule(name, layer)
+        layer.weight = nn.Parameter(linear.weight.T.contiguous())
+        layer.bias = linear.bias
 
 
 def _forward(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
-    weight, bias = layer.weight, None if layer.bias is None else layer.bias.to(dtype)
+    weight = layer.weight
+    bias = None if layer.bias is None else layer.bias.to(dtype)
     if hasattr(weight, "quant_state"):
         outputs = sys.modules["bitsandbytes"].matmul_4bit(inputs.to(dtype), weight, weight.quant_state, bias=bias)
     else:
@@ -114,7 +133,7 @@ def _forward(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
 
 
 class _Int8Product(torch.autograd.Function):
-    """Expands the weight again in the backward pass, where autograd would hold every layer's until then."""
+    """A product with an 8-bit weight. The backward pass expands it again, where autograd would keep every layer's."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:

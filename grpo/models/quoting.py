@@ -15,6 +15,8 @@ BREAK = "\ufdd0"  # a noncharacter, which Unicode keeps for a program's own use
 
 
 class Quoter:
+    """Quotes and encodes text for one tokenizer."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._controls = control_tokens(tokenizer)
@@ -54,8 +56,8 @@ class Quoter:
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         pieces = []
         done = 0
-        for number, (start, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
-            if number in self._controls and end - start > 1:
+        for token_id, (start, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
+            if token_id in self._controls and end - start > 1:
                 pieces += [text[done:start], _broken(text[start:end])]
                 done = end
         return "".join(pieces) + text[done:]
@@ -65,7 +67,7 @@ class Quoter:
 
 
 def _broken(spelling: str) -> str:
-    """The break goes before the first letter, where most tokenizers split words in any case."""
+    """A control token's spelling with a break before its first letter, where most tokenizers split words anyway."""
     letter = re.search(r"(?<=\S)[^\W_]", spelling)
     place = letter.start() if letter else 1
     return spelling[:place] + BREAK + spelling[place:]

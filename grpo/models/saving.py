@@ -13,7 +13,7 @@ from grpo.models.stops import generation_config_as_trained
 
 
 def save_pretrained(model: Any, tokenizer: Any, folder: Path, settings: Mapping[str, Any] | None = None) -> None:
-    """`settings` are those of the run that trained it, as JSON values."""
+    """Writes the model or its adapter, with its tokenizer and stop tokens. `settings` are its run's, as JSON values."""
     language_model = model.get_base_model() if hasattr(model, "get_base_model") else model
     shipped = language_model.generation_config
     # Transformers loads sampling defaults that it then refuses to save, such as a temperature without do_sample.
@@ -30,6 +30,7 @@ def save_pretrained(model: Any, tokenizer: Any, folder: Path, settings: Mapping[
 
 
 def _finish_adapter(model: Any, folder: Path) -> None:
+    """Makes a saved adapter loadable from `folder` itself, and records how its base was loaded."""
     if model.active_adapter != "default":  # PEFT puts it in a subfolder, where its loaders do not look
         own = folder / model.active_adapter
         for file in own.iterdir():

@@ -17,6 +17,8 @@ _LOG2_E = math.log2(math.e)
 
 
 class TokenScores(NamedTuple):
+    """The log-probs of N tokens, and the entropy of the distribution at each."""
+
     logprobs: Tensor  # [N], fp32
     entropy: Tensor  # [N], fp32
 
@@ -33,6 +35,7 @@ Scores = TokenScores | TruncatedScores
 
 
 def joined(parts: Sequence[Scores]) -> Scores:
+    """The scores of several runs of tokens, one after the other."""
     return type(parts[0])(*map(torch.cat, zip(*parts, strict=True)))
 
 
@@ -54,7 +57,7 @@ class Scoring:
         self._log_kept: Tensor | None = None
 
     def __call__(self, logits: Tensor) -> Scores:
-        """`logits` is [N, vocabulary]. The backward pass may overwrite it."""
+        """The scores under `logits`, [N, vocabulary], with gradients. The backward pass may overwrite `logits`."""
         if self._truncation and self._log_kept is None:
             self._log_kept = self._truncate(logits.detach(), self._truncation)
         logprobs, entropy = _Scores.apply(logits, self)
@@ -73,10 +76,12 @@ class Scoring:
         return TokenScores(chosen / self._temperature - lse, entropy.clone())
 
     def backward(self, logits: Tensor, d_logprobs: Tensor | None, d_entropy: Tensor | None) -> Tensor:
-        """A gradient is None if the loss does not depend on that result."""
+        """The gradient of the logits. An incoming gradient is None if the loss does not depend on that result."""
         assert self._sums is not None
         lse, entropy = self._sums
-        columns = [self._targets, lse, torch.zeros_like(lse) if d_logprobs is None else d_logprobs.contiguous()]
+        if d_logprobs is None:
+            d_logprobs = torch.zeros_like(lse)
+        columns = [self._targets, lse, d_logprobs.contiguous()]  # each has a value for each token
         if d_entropy is not None:
             columns += [entropy, d_entropy.contiguous()]
         if self._compiler is not eager and len(logits):
@@ -98,6 +103,7 @@ class Scoring:
 
 
 def _blocks(logits: Tensor) -> Iterator[slice]:
+    """The rows of the logits, a block at a time. There is always one block, if only an empty one."""
     rows, vocabulary = logits.shape
     size = _LOGITS_PER_CORE * torch.get_num_threads() if logits.is_cpu else _LOGITS_ON_GPU
     step = max(1, size // vocabulary)
@@ -105,6 +111,8 @@ def _blocks(logits: Tensor) -> Iterator[slice]:
 
 
 class _Scores(torch.autograd.Function):
+    """Gives autograd the two passes of a `Scoring`."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(logits)
@@ -120,7 +128,7 @@ class _Scores(torch.autograd.Function):
 
 
 def _lse_and_entropy(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """In powers of 2, here and below: a CPU's `exp` is slow where it underflows."""
+    """Each row's log-sum-exp (lse) and entropy. It uses `exp2`, since a CPU's `exp` is slow where it underflows."""
     exponents = logits.to(torch.float32, copy=True)
     peak = exponents.amax(1)
     exponents.sub_(peak[:, None]).mul_(_LOG2_E / temperature)

@@ -26,11 +26,11 @@ class ResponseDecoder:
     def decode(self, ids: Sequence[int]) -> str:
         if self._shown.isdisjoint(ids):
             return self._tokenizer.decode(list(ids), skip_special_tokens=True)
-        return self._tokenizer.decode([one for one in ids if one not in self._hidden], skip_special_tokens=False)
+        return self._tokenizer.decode([token for token in ids if token not in self._hidden], skip_special_tokens=False)
 
 
 def special_tokens(tokenizer: Any) -> dict[int, str]:
-    return {number: str(token) for number, token in _added_tokens(tokenizer).items() if token.special}
+    return {token_id: str(token) for token_id, token in _added_tokens(tokenizer).items() if token.special}
 
 
 def tag_ids(tokenizer: Any) -> set[int]:
@@ -45,15 +45,15 @@ def tag_ids(tokenizer: Any) -> set[int]:
     tags |= set(tokenizer.init_kwargs.get(LISTED_TAGS, ()))
     tags -= set(_turn_markers(tokenizer).values())
     tags |= set(filter(_THINK_OR_ANSWER.search, names))
-    return {number for number, name in specials.items() if name in tags and name in names}
+    return {token_id for token_id, name in specials.items() if name in tags and name in names}
 
 
 def control_tokens(tokenizer: Any) -> dict[int, str]:
-    """Those that give a model's input its structure. Some turn markers, such as DeepSeek's, are not special."""
+    """The tokens that give a model's input its structure. Some turn markers, such as DeepSeek's, are not special."""
     found = special_tokens(tokenizer) | _turn_markers(tokenizer)
     if tokenizer.unk_token_id not in (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id):
         found.pop(tokenizer.unk_token_id, None)  # ordinary text gives it, unless it has other uses too, as in GPT-2
-    return {number: name for number, name in found.items() if not _THINK_OR_ANSWER.search(name)}
+    return {token_id: name for token_id, name in found.items() if not _THINK_OR_ANSWER.search(name)}
 
 
 def _turn_markers(tokenizer: Any) -> dict[int, str]:
@@ -63,15 +63,16 @@ def _turn_markers(tokenizer: Any) -> dict[int, str]:
         with suppress(Exception):  # there may be no template, and one can raise anything at a role
             messages = [{"role": role, "content": "So."} for role in roles]
             rendered += tokenizer.apply_chat_template(messages, tokenize=False)
+    names = {token_id: str(token) for token_id, token in _added_tokens(tokenizer).items()}
     return {
-        number: name
-        for number, name in ((number, str(token)) for number, token in _added_tokens(tokenizer).items())
+        token_id: name
+        for token_id, name in names.items()
         if name in rendered and re.fullmatch(r"\s*[<\[].+[>\]]\s*", name) and not _THINK_OR_ANSWER.search(name)
     }
 
 
 def _added_tokens(tokenizer: Any) -> dict[int, Any]:
-    """Empty for a tokenizer that does not list them, such as Mistral's own."""
+    """The added tokens by id. Empty for a tokenizer that does not list them, such as Mistral's own."""
     try:
         return dict(tokenizer.added_tokens_decoder)
     except (AttributeError, NotImplementedError):

@@ -25,15 +25,17 @@ from grpo.runtime.run_folder import RunFolder
 
 
 def export_checkpoint(config: ExportConfig) -> None:
-    _check_free(target := Path(config.output_dir).expanduser().resolve())
+    """Writes a stored policy to `config.output_dir`, whole or not at all."""
+    target = Path(config.output_dir).expanduser().resolve()
+    _check_free(target)
     stored = StoredPolicy(config.model)
     if not config.merge and not stored.adapter:
         raise UserError(f"merge = false writes an adapter, and {stored.name} is a whole model.")
     settings, metrics = _history(stored)
     model = _load(stored, config)
-    with written_aside(target) as draft:
-        save_pretrained(model, stored.source.tokenizer, draft, settings)
-        write_model_card(draft, settings, metrics, model_name=target.name)
+    with written_aside(target) as unfinished:
+        save_pretrained(model, stored.source.tokenizer, unfinished, settings)
+        write_model_card(unfinished, settings, metrics, model_name=target.name)
         _check_free(target)  # minutes may have passed
     say(f"Exported {stored.name} to {config.output_dir}.")
 
@@ -47,6 +49,7 @@ def _check_free(target: Path) -> None:
 
 
 def _load(stored: StoredPolicy, config: ExportConfig) -> Any:
+    """The policy on the CPU as it is to be saved: in the precision asked for, and with its adapter merged if asked."""
     precision = stored.precision if config.precision == "auto" else config.precision
     trained_in = "fp32" if precision == "fp32" else stored.precision  # in fp32, the masters are what is asked for
     merges = config.merge and bool(stored.adapter)
@@ -70,7 +73,7 @@ def _load(stored: StoredPolicy, config: ExportConfig) -> Any:
 
 
 def _merged(model: Any) -> Any:
-    """An adapter may change one of a tied pair and not the other."""
+    """The base with its adapter merged in. Tied embeddings stay tied only if the adapter changed both alike."""
     base = model.get_base_model()
     was_tied = getattr(base.config, "tie_word_embeddings", False)
     untie(base)
@@ -80,11 +83,13 @@ def _merged(model: Any) -> Any:
             merged = model.merge_and_unload(safe_merge=True)
     except (AttributeError, NotImplementedError, ValueError) as error:
         raise UserError(f"This adapter cannot be merged; use --merge false. {brief(error)}") from None
-    embeddings, head = merged.get_input_embeddings(), merged.get_output_embeddings()
+    embeddings = merged.get_input_embeddings()
+    head = merged.get_output_embeddings()
     is_tied = was_tied and head.weight.equal(embeddings.weight)
     if is_tied:
         head.weight = embeddings.weight
-    merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = is_tied
+    merged.config.tie_word_embeddings = is_tied
+    merged.config.get_text_config().tie_word_embeddings = is_tied
     return merged
 
 

@@ -18,10 +18,14 @@ _ALIGNMENT = 64
 
 
 class Stash:
-    """Pages that are never written cost nothing. What does not fit stays where it is."""
+    """An arena of `size` bytes into which the activations of a forward pass are copied.
+
+    Pages that are never written cost nothing. What does not fit stays where it is.
+    """
 
     def __init__(self, size: int, model: torch.nn.Module) -> None:
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        if trim:
             trim(0)  # glibc holds on to the engine's cache and its snapshot of the weights
         self._block = torch.empty(size, dtype=torch.uint8)
         self._weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
@@ -29,21 +33,26 @@ class Stash:
 
     @contextmanager
     def filling(self) -> Iterator[None]:
-        """Surrounds a forward pass. The last one's backward pass must be over."""
+        """A block for one forward pass, which fills the arena anew. The last one's backward pass must be over."""
         self.used = 0
-        with torch.autograd.graph.saved_tensors_hooks(partial(self._keep, {}), lambda fetch: fetch()):
+        keep = partial(self._keep, {})
+        with torch.autograd.graph.saved_tensors_hooks(pack_hook=keep, unpack_hook=lambda fetch: fetch()):
             yield
 
     def _keep(self, copies: dict[tuple[StorageWeakRef, int], Tensor], tensor: Tensor) -> Callable[[], Tensor]:
-        if remake := getattr(tensor.grad_fn, "remake", None):  # cheap to compute from what its own layer keeps
+        """Keeps a tensor for the backward pass. Returns the function that gives it back."""
+        remake = getattr(tensor.grad_fn, "remake", None)
+        if remake:  # cheap to compute from what its own layer keeps
             return partial(remake, tensor.grad_fn)
         storage = tensor.untyped_storage()
-        # Several layers may keep views of one storage. Its address would not do: that is soon another's.
-        size, key = storage.nbytes(), (StorageWeakRef(storage), tensor._version)
+        size = storage.nbytes()
+        # Several layers may keep views of one storage. Its address would not do as a key: that is soon another's.
+        key = (StorageWeakRef(storage), tensor._version)
         if key not in copies:
             if size not in _SIZES or self.used + size > len(self._block) or storage.data_ptr() in self._weights:
                 return tensor.detach().detach
-            copies[key] = self._block[self.used : self.used + size].copy_(self._block.new_empty(0).set_(storage))
+            as_bytes = self._block.new_empty(0).set_(storage)
+            copies[key] = self._block[self.used : self.used + size].copy_(as_bytes)
             self.used += size + -size % _ALIGNMENT
         copy = copies[key].view(tensor.dtype)
         return partial(copy.as_strided, tensor.shape, tensor.stride(), copy.storage_offset() + tensor.storage_offset())

@@ -10,7 +10,7 @@ from grpo.models.loading import eos_ids, stop_token_ids
 
 
 def generation_config_as_trained(model: Any, tokenizer: Any, settings: Mapping[str, Any]) -> GenerationConfig:
-    """The model's own, with every token that ended responses. `settings` are a run's, as JSON values.
+    """The model's generation config, with every token that ended responses. `settings` are a run's, as JSON values.
 
     A stop string counts if it is one token. A longer one is left out, since `generate` would then demand a tokenizer.
     """

@@ -1,4 +1,4 @@
-"""Arrays on their way to the device."""
+"""Copies arrays to the device without waiting for it."""
 
 from typing import Any
 
@@ -7,5 +7,5 @@ from torch import Tensor
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Unlike `torch.as_tensor(..., device=device)`, it does not wait for the work that a GPU has queued."""
+    """`values` on the device. Unlike `torch.as_tensor(..., device=device)`, it does not wait for queued work."""
     return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)

@@ -17,7 +17,7 @@ class Truncation:
     top_p: float
 
     def log_kept(self, probabilities: Tensor, targets: Tensor) -> Tensor:
-        """[N, vocabulary] to [N]: the log of the probability that each row keeps.
+        """The log of the probability that top-k and top-p keep in each row, from [N, vocabulary] to [N].
 
         `targets` were sampled, so they are kept, even where rounding or newer weights put one past the cut.
         """
@@ -31,7 +31,8 @@ class Truncation:
         if self.top_p < 1:
             total, least = _nucleus(probabilities, self.top_p * total, _FIRST_CANDIDATES)
         own = probabilities.gather(1, targets[:, None])[:, 0]
-        return (total + own * (own < least)).log()
+        is_past_cut = own < least
+        return (total + own * is_past_cut).log()
 
 
 def _nucleus(probabilities: Tensor, wanted: Tensor, candidates: int) -> tuple[Tensor, Tensor]:

@@ -55,7 +55,7 @@ def test_a_fault_in_the_last_attention_kernel_is_not_blamed_on_the_model(monkeyp
     assert choose_path(Policy(make_model()), 200) == "our attention kernel fails on cpu (RuntimeError: needs sm80)"
 
 
-@pytest.mark.parametrize("kernel", [blocks.Products, blocks.CpuFlash])
+@pytest.mark.parametrize("kernel", [blocks.MatmulKernel, blocks.CpuFlash])
 def test_a_lack_of_memory_is_blamed_on_neither(kernel, monkeypatch):
     monkeypatch.setattr(kernel, "forward", raising(torch.OutOfMemoryError("CUDA out of memory")))
     with pytest.raises(RunError, match="too little memory"):

@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from grpo import GRPOConfig, Learner
 from grpo.cli import main
 from grpo.models.card import write_model_card
 from grpo.models.rounding import rounded
@@ -93,12 +94,17 @@ def test_a_model_with_no_name_is_rebuilt(tmp_path):
     )
 
 
-def test_an_older_checkpoint_and_a_final_folder_export(tiny_model, tmp_path):
+def test_a_learners_save_exports_though_it_has_no_settings(tiny_model, tmp_path):
+    learner = Learner(tiny_model, GRPOConfig(precision="fp32"))
+    learner.save(tmp_path / "saved")
+    assert export(tmp_path / "saved", tmp_path / "out") == 0
+    ids = torch.arange(9)[None]
+    found = AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids).logits
+    torch.testing.assert_close(found, AutoModelForCausalLM.from_pretrained(tiny_model)(ids).logits)
+
+
+def test_a_run_and_its_final_folder_export(tiny_model, tmp_path):
     trainer = train(tiny_model, run := tmp_path / "run", lora={"rank": 2}, max_steps=1)
-    document = json.loads((file := run / "checkpoints/step-1/state.json").read_text())
-    del document["state"]["model"], document["state"]["config"]["loading"]
-    file.write_text(json.dumps(document))
-    file.with_name("checksums.json").unlink()
     ids = torch.arange(9)[None]
     for path in (run, run / "final"):
         (out := tmp_path / f"from-{path.name}").mkdir()

@@ -14,6 +14,8 @@ from grpo.models.attention.interface import AttentionOptions, capped
 
 
 class BlockKernel(Protocol):
+    """Computes attention, forwards and backwards, for one block of queries and one block of keys."""
+
     def forward(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """Returns the output and the lse."""
 
@@ -27,14 +29,14 @@ Merged = tuple[Tensor, Tensor]  # the output and the lse over all blocks
 
 
 def merge_into(merged: Merged, output: Tensor, lse: Tensor) -> None:
-    """Adds one more block of keys."""
+    """Merges the output and the lse of one more block of keys into `merged`, in place."""
     total, total_lse = merged
     total.lerp_(output, torch.sigmoid(lse - total_lse)[..., None])
     total_lse.copy_(torch.logaddexp(total_lse, lse))
 
 
-class Products:
-    """Plain matrix products, which serve any device, precision and soft-cap."""
+class MatmulKernel:
+    """A `BlockKernel` of plain matrix products, which serves any device, precision and soft-cap."""
 
     def __init__(self, options: AttentionOptions) -> None:
         self._options = options
@@ -64,7 +66,7 @@ class Products:
 
 
 class CpuFlash:
-    """PyTorch's flash attention for CPUs, which has no soft-cap.
+    """A `BlockKernel` of PyTorch's flash attention for CPUs, which has no soft-cap.
 
     Autograd would drop the gradient of its lse. Given the merged output and lse, its backward kernel is exact.
     """
@@ -87,7 +89,7 @@ class CpuFlash:
 
 def block_kernel(options: AttentionOptions, key: Tensor, value: Tensor, cpu_flash: bool) -> BlockKernel:
     suits_flash = options.softcap is None and key.shape[-1] == value.shape[-1]
-    return CpuFlash(options) if cpu_flash and suits_flash else Products(options)
+    return CpuFlash(options) if cpu_flash and suits_flash else MatmulKernel(options)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -103,5 +105,5 @@ def _biased(scores: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _exp_(exponents: Tensor) -> Tensor:
-    """On a CPU, `exp` is ten times slower where it underflows, as every masked score does, and `exp2` is not."""
+    """`exp` in place, by `exp2`. A CPU's `exp` is ten times slower where it underflows, as every masked score does."""
     return exponents.mul_(math.log2(math.e)).exp2_()

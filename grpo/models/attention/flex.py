@@ -49,7 +49,7 @@ class FlexAttention:
 
 
 def tree_mask(tree: TokenTree, queries: NDArray[np.int64], window: int | None, device: torch.device) -> TreeMask:
-    """Judges each pair of blocks by their extremes, so that no T x T matrix exists."""
+    """The mask of a tree. Each pair of blocks is judged by their extremes, so that no T x T matrix exists."""
     # A padding query repeats the last, so that it sees something. A padding key has no descendants.
     tokens = np.pad(queries, (0, _padding(len(queries))), "edge")
     positions = tree.positions[tokens]
@@ -75,6 +75,8 @@ def tree_mask(tree: TokenTree, queries: NDArray[np.int64], window: int | None, d
 
 
 def block_mask(mask: TreeMask, queries: int, keys: int) -> BlockMask:
+    """The mask as flex attention takes it, for this many padded queries and keys."""
+
     def is_visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         token = mask.query_tokens[query]
         return (key <= token) & (token < mask.key_ends[key]) & (mask.query_positions[query] < mask.key_horizons[key])
@@ -101,12 +103,13 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: fl
 
 
 def _extremes(values: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The least and the greatest value in each block."""
     blocks = values.reshape(-1, BLOCK)
     return blocks.min(1), blocks.max(1)
 
 
 def _padding(length: int) -> int:
-    """Up to whole blocks, and at least two: the compiler would make a kernel of its own for one."""
+    """The tokens to add to get whole blocks, and at least two: the compiler would make another kernel for one."""
     return max(-length % BLOCK, 2 * BLOCK - length)
 
 

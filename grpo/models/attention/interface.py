@@ -39,6 +39,7 @@ def attention_dtype(device: torch.device, compute_dtype: torch.dtype) -> torch.d
 
 
 def capped(scores: Tensor, softcap: float | None) -> Tensor:
+    """The scores after Gemma 2's soft-cap, if there is one."""
     return scores if softcap is None else torch.tanh(scores / softcap) * softcap
 
 

@@ -18,15 +18,17 @@ from grpo.models.transfers import upload
 
 @dataclass(frozen=True)
 class _Tile:
+    """A block of queries and a block of keys, of which some query sees some key."""
+
     rows: slice  # of the queries, with a row for each head that shares the keys
     keys: slice
-    hidden: Tensor | None  # [queries, keys]; None where every query sees every key
+    is_masked: Tensor | None  # [queries, keys]; None where every query sees every key
 
     def bias(self) -> Tensor | None:
-        if self.hidden is None:
+        if self.is_masked is None:
             return None
-        heads = (self.rows.stop - self.rows.start) // len(self.hidden)
-        return (self.hidden * MASKED)[:, None].expand(-1, heads, -1).flatten(0, 1)
+        heads = (self.rows.stop - self.rows.start) // len(self.is_masked)
+        return (self.is_masked * MASKED)[:, None].expand(-1, heads, -1).flatten(0, 1)
 
 
 class TiledAttention:
@@ -53,6 +55,7 @@ class TiledAttention:
         return output[0].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
 
     def _plan(self, window: int | None, group: int) -> Iterator[_Tile]:
+        """The tiles for layers with this sliding window, in which `group` query heads share each key head."""
         positions = self._tree.positions
         for keys in self._key_blocks():
             ends = self._tree.ends[keys]
@@ -62,11 +65,11 @@ class TiledAttention:
                 if window:
                     visible &= positions[queries] - positions[keys] < window
                 if visible.any():
-                    hidden = None if visible.all() else upload(~visible, self._device)
-                    yield _Tile(slice(start * group, stop * group), keys, hidden)
+                    is_masked = None if visible.all() else upload(~visible, self._device)
+                    yield _Tile(slice(start * group, stop * group), keys, is_masked)
 
     def _key_blocks(self) -> Iterator[slice]:
-        """Cuts at the tree's branches, where the set of queries changes, but keeps twigs together."""
+        """Cuts the keys at the tree's branches, where the set of queries changes, but keeps short branches together."""
         ends = self._tree.ends
         cuts = [0]
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), len(ends)]):
@@ -76,7 +79,7 @@ class TiledAttention:
         return (slice(start, stop) for start, stop in pairwise([*cuts, len(ends)]))
 
     def _query_blocks(self, keys: slice) -> Iterator[tuple[int, int]]:
-        """The keys' own tokens, and then their descendants, which seldom need a mask."""
+        """The query ranges that may see these keys: their own tokens, then descendants, which seldom need a mask."""
         bounds = [keys.start, keys.stop, self._tree.ends[keys].max()]
         own, descendants, stop = np.searchsorted(self._queries, bounds).tolist()
         cuts = {own, *range(descendants, stop, self._side), stop}
