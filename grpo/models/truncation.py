@@ -1,4 +1,4 @@
-"""Top-k and top-p, as a share of the probability: what a sampler that applies them divides by."""
+"""Top-k and top-p, as a share of the probability: what an engine that applies them divides by."""
 
 from dataclasses import dataclass
 
