@@ -43,10 +43,6 @@ class Ranks:
         self._is_in_step = False
 
     @property
-    def _is_leading(self) -> bool:
-        return self.is_leading
-
-    @property
     def _channel(self) -> Any:
         return self._channels[0] if self._channels else None
 

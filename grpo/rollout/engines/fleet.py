@@ -50,7 +50,6 @@ class Fleet:
     ) -> None:
         self.library_versions: dict[str, str] = {}
         self.replicas: list[Replica] = []  # those that have started and not yet ended
-        self._samplers = self.replicas
         self.router = Router(self.replicas, config.max_requests)
         self._makers = makers
         self._config = config
