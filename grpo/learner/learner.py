@@ -271,7 +271,15 @@ class Learner:
     def _save(self, folder: Path) -> None:
         check_outside_a_run(folder)
         self._check_finite()
-        write_checkpoint(folder, {"model": describe_model(self.model, self.tokenizer), "learner": self.state_dict()})
+        source = self._loaded.source
+        name = source.model if isinstance(source.model, str) else source.base
+        state = {  # with the keys from which `grpo export` and `grpo eval` make a model
+            "config": self.config.model_dump(mode="json") | {"model": name},
+            "precision": self._loaded.precision,
+            "model": describe_model(self.model, self.tokenizer),
+            "learner": self.state_dict(),
+        }
+        write_checkpoint(folder, state)
 
     def _load(self, folder: Path) -> int:
         if not (folder / "state.json").is_file():

@@ -71,7 +71,7 @@ def load_policy(
 
     # The fast path knows only the position encoding that LongRoPE has before its switch.
     readable = policy.rope_switch if policy.fast and policy.rope_switch else source.context_length
-    limits = SampleLimits(vocabulary=source.rows, max_length=readable)
+    limits = SampleLimits(vocabulary=policy.text_config.vocab_size, max_length=readable)
     return LoadedPolicy(source, added_adapter or source.adapter, precision, sharding, limits, checksums)
 
 

@@ -34,6 +34,14 @@ def run(command, *flags, **options):
     subprocess.run([*command, *map(str, flags)], check=True, **options)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def default_threads():
+    """As in a user's shell, so that a launched run and a plain one have the same threads, and the same bits."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("OMP_NUM_THREADS", raising=False)
+        yield
+
+
 @pytest.fixture(scope="module")
 def project(tiny_model, tmp_path_factory):
     """A user's folder, with an unbroken run in it."""

@@ -13,6 +13,7 @@ from grpo import GRPOConfig, Learner, NotFinite, Sample
 from tests import tiny
 from tests.learner import examples, mishaps
 from tests.learner.mishaps import centred, make_samples, plain_gradient, plain_scores, weighted
+from tests.learner.test_precision import assert_same_bits, export, read_weights
 from tests.runs import train
 from tests.servers import TEMPERATURE
 
@@ -240,7 +241,10 @@ def test_a_new_learner_goes_on_from_a_save_bit_for_bit(tiny_model, tmp_path, pre
     assert step(first) == step(second)
     assert examples.as_vector(first.model).equal(examples.as_vector(second.model))
 
+    second.save(tmp_path / "saved")
     second.save_model(tmp_path / "model")
+    exported = export(tmp_path / "saved", tmp_path / "exported", "--merge", "false" if rank else "true")
+    assert_same_bits(exported, read_weights(tmp_path / "model"))
     dtype = second.model.dtype
     loaded = AutoModelForCausalLM.from_pretrained(tiny_model if rank else tmp_path / "model", dtype=dtype)
     loaded = PeftModel.from_pretrained(loaded, tmp_path / "model") if rank else loaded
