@@ -3,8 +3,9 @@
 import multiprocessing
 import pickle
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 
 import numpy as np
@@ -21,18 +22,31 @@ from tests.runs import wait_for
 from tests.tiny import make_trajectory
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_ray():
-    yield
+@pytest.fixture(scope="module")
+def idle_buffers():
+    """By their arguments. Tests share them, since each takes seconds to start."""
+    idle = defaultdict(list)
+    yield idle
+    for buffers in idle.values():
+        for buffer in buffers:
+            buffer.close()
     ray.shutdown()
 
 
 @pytest.fixture
-def make():
-    made = []
-    yield lambda *arguments: made.append(DetachedReplayBuffer(*arguments)) or made[-1]
-    for buffer in made:
-        buffer.close()
+def make(idle_buffers):
+    taken = []
+
+    def take(size, limit=0):
+        idle = idle_buffers[size, limit]
+        taken.append(idle.pop() if idle else DetachedReplayBuffer(size, limit))
+        return taken[-1]
+
+    yield take
+    for buffer in taken:
+        with suppress(RuntimeError):  # the test closed it
+            buffer.clear()
+            idle_buffers[buffer.sample_batch_size, buffer.limit].append(buffer)
 
 
 @pytest.fixture
@@ -256,7 +270,10 @@ def test_mistakes_are_named_and_add_nothing(make):
 
 def test_our_own_ray_stays_on_loopback(make):
     make(1).get_length()
-    ours = [one for one in psutil.Process().children(recursive=True) if "ray" in " ".join(one.cmdline())]
-    ends = [end for one in ours for link in one.net_connections() for end in (link.laddr, link.raddr) if end]
+    ends = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # the actor of a buffer that was just closed
+            if "ray" in " ".join(process.cmdline()):
+                ends += [end for link in process.net_connections() for end in (link.laddr, link.raddr) if end]
     assert ends
     assert {end.ip.removeprefix("::ffff:") for end in ends} <= {"127.0.0.1", "::1"}

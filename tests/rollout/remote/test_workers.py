@@ -101,6 +101,22 @@ def test_on_policy_workers_give_the_run_of_one_process(tiny_model, tmp_path):
 
 
 @slow
+def test_a_checkpoint_holds_what_a_worker_has_written_and_the_worker_goes_on_from_there(tiny_model, tmp_path):
+    rollout = {**ROLLOUT, "ray": {"workers": 1, "gpus": 0}}
+    train(tiny_model, tmp_path, rollout=rollout, optim=GENTLE, max_steps=8, save_steps=1, save_total_limit=8)
+    checkpoints = RunFolder(tmp_path).checkpoints
+    rows = rollouts(tmp_path)
+    half_written = 0
+    for step in checkpoints.steps():
+        for group in checkpoints.load(step)["scheduler"]["unfinished"]:
+            trained = [row for row in rows if row["group_id"] == group["group_id"]]
+            for draft, row in zip(group["drafts"], trained, strict=True):
+                assert row["completion_ids"][: len(draft["ids"])] == draft["ids"].tolist()
+                half_written += 0 < len(draft["ids"]) < len(row["completion_ids"])
+    assert half_written
+
+
+@slow
 def test_workers_that_keep_dying_stop_the_run_saved(tiny_model, tmp_path):
     async def fatal(completion_ids, trainer_state, **_):
         if trainer_state.global_step == 1:
