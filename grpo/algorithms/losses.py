@@ -77,13 +77,21 @@ def over_token_budget(values: Tensor, tokens: Tokens, totals: Totals) -> Tensor:
     return values / (totals.responses * totals.max_completion_length)
 
 
-# For each `loss.type`: its surrogate, and how that is averaged.
-LOSSES: dict[str, tuple[Callable[..., Surrogate], Callable[[Tensor, Tokens, Totals], Tensor]]] = {
-    "grpo": (clipped_ratios, mean_of_response_means),
-    "dapo": (clipped_ratios, mean_of_tokens),
-    "dr_grpo": (clipped_ratios, over_token_budget),
-    "gspo": (clipped_ratios, mean_of_response_means),
-    "cispo": (clipped_weights, mean_of_tokens),
+class LossType(NamedTuple):
+    """A built-in loss. Its surrogate must be 0 where the advantage is, since such responses get no pass."""
+
+    surrogate: Callable[[Tokens, Tensor, float, float], Surrogate]
+    average: Callable[[Tensor, Tokens, Totals], Tensor]
+    is_per_sequence: bool = False  # whether its ratio always is, whatever `importance_sampling_level`
+
+
+# By the names that `loss.type` takes.
+LOSSES = {
+    "grpo": LossType(clipped_ratios, mean_of_response_means),
+    "dapo": LossType(clipped_ratios, mean_of_tokens),
+    "dr_grpo": LossType(clipped_ratios, over_token_budget),
+    "gspo": LossType(clipped_ratios, mean_of_response_means, is_per_sequence=True),
+    "cispo": LossType(clipped_weights, mean_of_tokens),
 }
 
 
@@ -96,9 +104,9 @@ def policy_loss(
     tokens: Tokens, totals: Totals, config: LossConfig, custom: Callable[[Tokens, Tensor, Totals], Tensor] | None = None
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Each token's share of the loss, and its figures for the metrics. `custom` stands in for dapo's clipped term."""
-    surrogate, average = LOSSES["dapo" if custom else config.type]
-    ratio = ratios(tokens, per_sequence=config.type == "gspo" or config.importance_sampling_level == "sequence")
-    objective, clipped = surrogate(tokens, ratio, 1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon))
+    kind = LOSSES["dapo" if custom else config.type]
+    ratio = ratios(tokens, per_sequence=kind.is_per_sequence or config.importance_sampling_level == "sequence")
+    objective, clipped = kind.surrogate(tokens, ratio, 1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon))
     losses = custom(tokens, ratio, totals) if custom else -objective
     drift = tokens.old - tokens.sampler
     importance = drift.exp()
@@ -115,7 +123,7 @@ def policy_loss(
             figures["kl"] = figures["kl"] * ratios(tokens, per_sequence=False)
         if config.beta:
             losses = losses + config.beta * figures["kl"]
-    loss = average(losses, tokens, totals)
+    loss = kind.average(losses, tokens, totals)
     if config.entropy_coef:
         loss = loss - config.entropy_coef * mean_of_tokens(tokens.entropy, tokens, totals)
     return loss, {name: values.detach() for name, values in figures.items()}

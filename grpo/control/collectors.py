@@ -134,11 +134,13 @@ class Collectors:
         """Waits for the rounds under way. It replaces no collector, since a run that is stopping must save at once."""
         if not self._config.curriculum.parameters:
             return []
-        calls = [actor.curriculum_states.remote() for actor in self._actors]
-        try:
-            self._curricula = [state for number in self._numbers for state in self._answer(number, calls[number])]
-        except _CollectorLost:
-            warn("A collector is gone, so the curriculum is saved as it was at the last checkpoint.")
+        is_replacing = any(self._setup_calls)  # a replacement may be slow to start, or have failed to
+        if not is_replacing:
+            calls = [actor.curriculum_states.remote() for actor in self._actors]
+            with suppress(_CollectorLost):
+                self._curricula = [state for number in self._numbers for state in self._answer(number, calls[number])]
+                return self._curricula
+        warn("A collector is gone, so the curriculum is saved as it was at the last checkpoint.")
         return self._curricula
 
     def load_curriculum(self, states: Sequence[Mapping[str, Any]], number: int) -> None:

@@ -18,7 +18,7 @@ from grpo.learner.loss_scale import LossScale
 from grpo.learner.passes import Job, Passes
 from grpo.learner.results import NotFinite, PassResult, RankResult, join_results
 from grpo.learner.samples import check_same_on_every_rank, checked_samples, share_out
-from grpo.learner.sampling import Generator
+from grpo.learner.sampling import LearnerEngine
 from grpo.learner.state import check_outside_a_run, load_weights, weights_state
 from grpo.models.checkpoints import check_same_model, describe_model
 from grpo.models.saving import save_pretrained
@@ -69,7 +69,7 @@ class Learner:
         self.sharding = self._loaded.sharding
         self.model = self.sharding.policy.model
         self.tokenizer = self._loaded.source.tokenizer
-        self.generator = Generator(self._loaded, config, self._ranks)
+        self.engine = LearnerEngine(self._loaded, config, self._ranks)
         self._loss_scale = LossScale() if self._loaded.precision == "fp16" else None
         self._has_reference = False
         self._has_changed = False  # since it was loaded
@@ -148,7 +148,7 @@ class Learner:
         A prompt is a string, a list of messages, a row of data or a list of ids. The engine starts at the first call,
         and runs until `close`.
         """
-        return self._lead(lambda: self.generator.sample(prompts, n, self.steps))
+        return self._lead(lambda: self.engine.sample(prompts, n, self.steps))
 
     def save(self, path: str | Path) -> None:
         """Writes a folder from which `load` goes on exactly: the trained weights in fp32, and the optimizer's state."""
@@ -166,7 +166,7 @@ class Learner:
 
     def close(self) -> None:
         """Ends the engine that `sample` started, if there is one."""
-        self._lead(self.generator.close)
+        self._lead(self.engine.close)
 
     def __enter__(self) -> Self:
         return self
@@ -175,7 +175,7 @@ class Learner:
         if error is None:
             self.close()
         elif self._ranks.count == 1:  # other ranks may be anywhere, and the engine ends with the process
-            self.generator.close()
+            self.engine.close()
 
     def state_dict(self) -> dict[str, Any]:
         """For a checkpoint, on rank 0 while it leads. A sharded tensor is a function that gathers it."""
@@ -184,18 +184,18 @@ class Learner:
             "loss_scale": asdict(self._loss_scale) if self._loss_scale else None,
             "reference": self._loaded.checksums if self._has_reference else [],
             "steps": self.steps,
-            "responses_sampled": self.generator.responses_sampled,
+            "responses_sampled": self.engine.responses_sampled,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """On rank 0 while it leads. The optimizer's settings stay those of the present config."""
         load_weights(self.sharding, state, self._loaded.checksums if self._has_reference else [])
         self.zero_grad()
-        self.generator.close()  # servers know weights by their version, which may now go back
+        self.engine.close()  # servers know weights by their version, which may now go back
         if self._loss_scale and state.get("loss_scale"):
             self._loss_scale = LossScale(**state["loss_scale"])
         self.steps = state.get("steps", 0)
-        self.generator.responses_sampled = state.get("responses_sampled", 0)
+        self.engine.responses_sampled = state.get("responses_sampled", 0)
         self._has_changed = True
 
     def _checked(self, samples: Iterable[Sample]) -> list[Sample]:

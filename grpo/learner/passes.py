@@ -50,9 +50,10 @@ class _Term:
 
 
 class Passes:
-    """Every rank has one, and all run each of its public methods together.
+    """Runs the model over this rank's samples. All ranks call each of its public methods together.
 
-    It keeps the terms of the gradient until the update. So the gradient can be thrown away and made again: after memory
+    A loss is differentiated in two stages: as far as each token's log-prob and entropy, and then through the model.
+    The first stage's results are kept until the update, so the gradient can be thrown away and made again: after memory
     runs out, after fp16 overflows, and after a call that fails, which then leaves the earlier calls' sum as it was.
     """
 
@@ -179,7 +180,7 @@ class Passes:
         return gradient
 
     def _micro_batches(self, samples: Sequence[Sample], loss: Loss | None) -> list[tuple[MicroBatch, dict[str, Any]]]:
-        """Each with the options of its forward pass.
+        """This rank's micro-batches, each with the options of its forward pass.
 
         ZeRO needs as many on every rank, and stage 3 as many calls of the head in each, so some may be padding. There
         is always one, which gives Adam a zero gradient when no token has a loss.
@@ -241,7 +242,7 @@ def _evaluate(loss: Loss | None, batch: MicroBatch, scores: Scores, result: Resu
 
 
 def _as_terms(batch: MicroBatch, gradient: ScoreGradient) -> Iterator[_Term]:
-    """They have copies of the ids, since the caller may use its arrays again."""
+    """A term for each sample of a micro-batch. The ids are copied, since the caller may use its arrays again."""
     if batch is PADDING:
         return
     start = 0
@@ -253,7 +254,7 @@ def _as_terms(batch: MicroBatch, gradient: ScoreGradient) -> Iterator[_Term]:
 
 
 def _joined_gradient(terms: Sequence[_Term], batch: MicroBatch, scores: Scores) -> ScoreGradient:
-    """That of the micro-batch's samples, which were packed from `terms`."""
+    """The recorded gradient of a micro-batch that was packed from `terms`."""
     gradients = [terms[index].gradient for index in batch.indices]
     if not gradients:
         return ScoreGradient(torch.zeros_like(scores.logprobs))

@@ -30,8 +30,8 @@ _MAX_RESPONSES = 1_000_000
 _LEAST_PROMPT_ROOM = 1024  # in tokens, since a server must start again for a prompt that it has no room for
 
 
-class Generator:
-    """The learner's engine. Every rank makes one, and rank 0 calls it."""
+class LearnerEngine:
+    """Starts an engine when `Learner.sample` first needs one, and keeps it. Every rank makes one; rank 0 calls it."""
 
     def __init__(self, loaded: LoadedPolicy, config: LearnerSettings, ranks: Ranks) -> None:
         sharding = loaded.sharding
@@ -45,10 +45,10 @@ class Generator:
         self._loaded = loaded
         self._config = config
         self._local_ranks = ranks.local_count
-        self._engine = ExitStack()
+        self._running = ExitStack()
         self._room = 0  # the longest sequence that the running engine was planned for
         if ranks.count == 1:  # among ranks, ending it needs the others, and servers end with the process anyway
-            weakref.finalize(self, self._engine.close)
+            weakref.finalize(self, self._running.close)
 
     @property
     def sampling(self) -> Sampling:
@@ -73,7 +73,7 @@ class Generator:
 
     def close(self) -> None:
         self._room = 0
-        self._engine.close()
+        self._running.close()
 
     async def _generate(self, tasks: list[Task], n: int, version: int) -> list[list[Trajectory]]:
         sampling = self.sampling
@@ -102,8 +102,8 @@ class Generator:
         room = min(room, loaded.limits.max_length or room)
         device = loaded.sharding.policy.device
         plan = plan_engine(rollout, loaded.source, loaded.adapter, device, loaded.precision, room, self._local_ranks)
-        folder = Path(self._engine.enter_context(tempfile.TemporaryDirectory(prefix="grpo-")))
-        self._loop, engine = self._engine.enter_context(open_engine(plan, self.policy, folder))
+        folder = Path(self._running.enter_context(tempfile.TemporaryDirectory(prefix="grpo-")))
+        self._loop, engine = self._running.enter_context(open_engine(plan, self.policy, folder))
         self._worker = RolloutWorker(engine, SingleTurnAgent(self.policy.tokenizer))
         self._room = room
 

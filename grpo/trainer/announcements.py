@@ -7,6 +7,7 @@ import torch
 
 from grpo.learner.launch import launcher_precision
 from grpo.learner.learner import Learner
+from grpo.learner.sharding.interface import Sharding
 from grpo.rollout.config import VllmConfig
 from grpo.runtime.console import say, warn
 from grpo.runtime.numbers import counted
@@ -40,21 +41,22 @@ def run_facts(plan: RunPlan, learner: Learner, ranks: Ranks) -> dict[str, Any]:
     }
 
 
-def announce_start(plan: RunPlan, facts: Mapping[str, Any]) -> None:
+def announce_start(plan: RunPlan, learner: Learner, ranks: Ranks) -> None:
     """Says what is trained and how, and which of the user's settings cannot take effect."""
-    say(_summary(facts, plan.model.base))
+    facts = run_facts(plan, learner, ranks)
+    say(_summary(facts, plan.model.base, learner.sharding))
     for notice in _overridden_settings(plan.config, facts):
         warn(notice)
 
 
-def _summary(facts: Mapping[str, Any], model: str) -> str:
+def _summary(facts: Mapping[str, Any], model: str, sharding: Sharding) -> str:
     device = facts["device"]
     if device == "cpu":
         device += f" with {counted(facts['cpu_threads'], 'thread')}"
     path = "fast path" if facts["fast_path"] else "plain path"
     return (
         f"Training {'an adapter on' if facts['adapter'] else 'all weights of'} {model or 'the model'} "
-        f"({_ranks(facts)}, {device}, {facts['precision']}, {_engine(facts)}, {path}) "
+        f"({_ranks(facts['world_size'], sharding)}, {device}, {facts['precision']}, {_engine(facts)}, {path}) "
         f"on {facts['train_prompts'] or 'a stream of'} prompts, with {facts['eval_prompts']} held out. "
         f"Rewards: {', '.join(facts['rewards'])}."
     )
@@ -77,15 +79,14 @@ def _overridden_settings(config: RunConfig, facts: Mapping[str, Any]) -> Iterato
         yield "eval_steps has no effect, since there is no held-out set."
 
 
-def _ranks(facts: Mapping[str, Any]) -> str:
-    ranks = counted(facts["world_size"], "rank")
-    if facts["zero_stage"]:
-        return f"{ranks} under ZeRO-{facts['zero_stage']}"
-    return f"{ranks} under DDP" if facts["world_size"] > 1 else ranks
+def _ranks(count: int, sharding: Sharding) -> str:
+    if count == 1 and sharding.is_replicated:
+        return "1 rank"
+    return f"{counted(count, 'rank')} under {sharding.name}"
 
 
 def _engine(facts: Mapping[str, Any]) -> str:
-    engine = "vLLM engine" if facts["engine"] == "vllm" else "local engine"
+    engine = "vLLM engine" if facts["engine"] == "vllm" else f"{facts['engine']} engine"
     if facts["ray_workers"]:
         engine += f" on {facts['ray_workers']} Ray workers"
     if facts["delivery"]:

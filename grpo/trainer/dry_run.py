@@ -24,7 +24,7 @@ from grpo.runtime.numbers import significant
 from grpo.runtime.progress import times_due
 from grpo.trainer import hub
 from grpo.trainer.logs import batch_metrics
-from grpo.trainer.rollouts import Collector, collecting
+from grpo.trainer.rollouts import RolloutClient, running_rollouts
 from grpo.trainer.trainer import CommandTrainer
 
 _STEPS = 2  # the first also starts the reward workers, and does not yet hold Adam's state
@@ -44,20 +44,20 @@ class DryRun(CommandTrainer):
         with (
             interrupts.caught(),
             tempfile.TemporaryDirectory(prefix=".dry-run-", dir=disk) as scratch,
-            collecting(self._grpo, Path(scratch)) as collector,
+            running_rollouts(self._grpo, Path(scratch)) as rollouts,
             interrupts.allowed(),
         ):
-            collector.deliver_weights()
+            rollouts.deliver_weights()
             failures = Counter[str]()
             for _ in range(min(_STEPS, self.args.max_steps)):
-                groups, seconds = self._timed_step(collector)
-                _, of_rewards = collector.end_step()
+                groups, seconds = self._timed_step(rollouts)
+                logged = rollouts.snapshot_step().logged
                 for reward in self._plan.rewards:
-                    failures[reward.name] += int(of_rewards.get(f"rewards/{reward.name}/failures", 0))
+                    failures[reward.name] += int(logged.get(f"rewards/{reward.name}/failures", 0))
             for name, count in failures.items():
                 if count:
                     warn(f"The reward {name} failed on {count} responses.")
-            lines = [self._time(seconds, self._timed_evaluation(collector)), self._memory()]
+            lines = [self._time(seconds, self._timed_evaluation(rollouts)), self._memory()]
         saved_steps = self._folder.checkpoints.steps()
         disk_use = self._grpo.disk_use(max(saved_steps, default=0), len(saved_steps))
         lines.append(f"Disk: {disk_use}, without the logs; {decimal(shutil.disk_usage(disk).free)} are free.")
@@ -66,26 +66,26 @@ class DryRun(CommandTrainer):
         disk_use.check(self._folder.path)
         say(f"\nThe dry run is over. Nothing was saved in {self._folder.path}.")
 
-    def _timed_step(self, collector: Collector) -> tuple[list[Group], float]:
+    def _timed_step(self, rollouts: RolloutClient) -> tuple[list[Group], float]:
         state = self._grpo
         began = perf_counter()
-        groups = self._plan.advantages(collector.next_batch())
+        groups = self._plan.estimate_advantages(rollouts.next_batch())
         if state.step == 0:
             _show(max(groups, key=lambda group: any(group.advantages)), self.processing_class)
         state.algorithm.learn(groups, state.step)
         state.progress.global_step += 1
         return groups, perf_counter() - began
 
-    def _timed_evaluation(self, collector: Collector) -> float:
+    def _timed_evaluation(self, rollouts: RolloutClient) -> float:
         """Seconds for all the held-out set, from as many responses as a step has."""
         rollout = self.args.rollout
         tasks = self._plan.inputs.held_out
         tried = tasks[: math.ceil(rollout.prompts_per_step * rollout.group_size / rollout.num_generations_eval)]
         if not tried:
             return 0.0
-        collector.deliver_weights()
+        rollouts.deliver_weights()
         began = perf_counter()
-        collector.evaluate(tried)
+        rollouts.evaluate(tried)
         return (perf_counter() - began) * len(tasks) / len(tried)
 
     def _time(self, step: float, evaluation: float) -> str:

@@ -82,7 +82,7 @@ class Inputs:
         return max(len(task.prompt_ids) for task in (*self.tasks, *self.held_out))
 
     def tasks_of(self, rows: Any) -> list[Task]:
-        """Of rows to measure that are given later. `data.eval_size` bounds only a stream."""
+        """Tasks of rows that are given to `evaluate`. `data.eval_size` bounds only a stream."""
         size = None if hasattr(rows, "__len__") else self._config.data.eval_size or None
         table = open_held_out(self._config.data.model_copy(update={"eval_size": size}), self._wanted, rows, Split())
         assert table
@@ -90,7 +90,7 @@ class Inputs:
         return self._make_tasks(table)
 
     def facts(self) -> dict[str, Any]:
-        """For run.json."""
+        """The numbers of prompts, for run.json."""
         rows = sum(len(table.rows) for table in self.prompts.tables)
         return {
             "train_prompts": None if self.prompts.is_endless else len(self.tasks),
@@ -111,14 +111,14 @@ class Inputs:
             self.remake_tasks()
 
     def contents_of(self, checkpoint: Checkpoint) -> dict[str, str]:
-        """Its `contents`. A checkpoint of format 2 knows only how many prompts there were."""
+        """The `contents` that a checkpoint was made with. One of format 2 knows only how many prompts there were."""
         if "inputs" in checkpoint.state:
             return checkpoint.state["inputs"]["contents"]
         size = checkpoint.state["scheduler"]["source"].get("size", len(self.tasks))
         return {} if size == len(self.tasks) else {"the training data": f"{size} rows"}
 
     def scheduler_state(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """The checkpoint's, with its place in the data and its waiting groups carried over to the present inputs."""
+        """The saved scheduler, with its place in the data and waiting groups carried over to the present inputs."""
         state = checkpoint.state["scheduler"]
         moves = self._moves(checkpoint)
         gone = list(moves.values()).count(None)
@@ -173,7 +173,7 @@ class Inputs:
         return f"first rows {digest}" + (f", {file.stat().st_size} bytes" if file.is_file() else "")
 
     def _moves(self, checkpoint: Checkpoint) -> Moves:
-        """Empty where prompt ids are not those of a table's rows, or where it is not known what the rows were."""
+        """Each saved prompt's present id. It is empty for data with no end, or if the saved rows are not known."""
         size = checkpoint.state["scheduler"]["source"].get("size")
         if self.prompts.is_endless or size is None:
             return {}

@@ -2,11 +2,11 @@
 
 from grpo.runtime.run import Run
 from grpo.trainer.monitor import Monitor
-from grpo.trainer.rollouts import Collector
+from grpo.trainer.rollouts import RolloutClient
 from grpo.trainer.state import GRPOState
 
 
-def train_loop(state: GRPOState, collector: Collector, monitor: Monitor, run: Run) -> None:
+def train_loop(state: GRPOState, rollouts: RolloutClient, monitor: Monitor, run: Run) -> None:
     """Trains up to `max_steps`, or until a callback stops it.
 
     A signal lands only in generation, in evaluation, and in learning before the first update. What was under way is
@@ -20,14 +20,15 @@ def train_loop(state: GRPOState, collector: Collector, monitor: Monitor, run: Ru
         monitor.begin_step()
         with run.interruptible(), monitor.profiled():
             with monitor.timed("time/rollout"):
-                groups = collector.next_batch()
-                groups = state.plan.advantages(groups)
+                groups = rollouts.next_batch()
+                groups = state.plan.estimate_advantages(groups)
             with monitor.timed("time/learn"):
                 learned = state.algorithm.learn(groups, version=state.step, before_update=run.begin_update)
 
         with run.updating():
             state.progress.global_step += 1
-            row = monitor.record_step(groups, learned)
+            generated = rollouts.snapshot_step()
+            row = monitor.record_step(groups, learned, generated)
 
         with run.logging(row):
             monitor.end_step()
@@ -37,5 +38,5 @@ def train_loop(state: GRPOState, collector: Collector, monitor: Monitor, run: Ru
 
         if monitor.save_is_due():
             with run.interruptible():
-                collector.snapshot_drafts()
+                rollouts.snapshot_drafts()
             run.save()

@@ -14,7 +14,7 @@ from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.display import Display
 from grpo.trainer.logs import batch_metrics, rollout_rows
-from grpo.trainer.rollouts import Collector
+from grpo.trainer.rollouts import RolloutClient, RolloutFigures
 from grpo.trainer.state import GRPOState
 
 _STEPS_BETWEEN_SAMPLES = 10
@@ -26,7 +26,7 @@ class Monitor:
     def __init__(
         self,
         state: GRPOState,
-        collector: Collector,
+        rollouts: RolloutClient,
         run: Run,
         folder: RunFolder,
         callbacks: Callbacks,
@@ -34,7 +34,7 @@ class Monitor:
     ) -> None:
         self._state = state
         self._config = state.config
-        self._collector = collector
+        self._rollouts = rollouts
         self._run = run
         self._folder = folder
         self._callbacks = callbacks
@@ -68,9 +68,9 @@ class Monitor:
         self._callbacks.fire("on_train_begin")
         if self._state.step < self._config.max_steps:
             with self._run.interruptible():
-                self._collector.deliver_weights()
+                self._rollouts.deliver_weights()
             facts = self._folder.facts()
-            self._folder.write_facts(facts | {"versions": facts["versions"] | self._collector.library_versions})
+            self._folder.write_facts(facts | {"versions": facts["versions"] | self._rollouts.library_versions})
 
     def begin_step(self) -> None:
         epoch = int(self._state.progress.epoch or 0)
@@ -90,11 +90,10 @@ class Monitor:
     def timed(self, metric: str) -> AbstractContextManager[None]:
         return timed(metric, self._state.learner.sharding.policy.device, self._times)
 
-    def record_step(self, groups: Sequence[Group], learned: dict[str, float]) -> Row:
+    def record_step(self, groups: Sequence[Group], learned: dict[str, float], generated: RolloutFigures) -> Row:
         """Writes the step's responses and the curriculum's choices. Returns its metrics."""
         config = self._config
         step = self._state.step
-        of_generation, of_rewards = self._collector.end_step()
         outcomes = self._state.scheduler.outcomes
         self._folder.write_rollouts(step, rollout_rows(groups, step, config.max_logged_tokens))
         self._folder.append_choices(step, outcomes)
@@ -107,8 +106,8 @@ class Monitor:
         tokens = sum(len(trajectory.completion_ids) for group in groups for trajectory in group.trajectories)
         row = {"step": step, "epoch": self._state.progress.epoch}
         row |= batch_metrics(groups, version=step - 1) | choice_metrics(outcomes)
-        row |= learned | self._times | of_generation
-        row |= {name: value for name, value in of_rewards.items() if name not in row}
+        row |= learned | self._times | generated.metrics
+        row |= {name: value for name, value in generated.logged.items() if name not in row}
         return row | {"step_time": seconds, "tokens_per_second": tokens / seconds}
 
     def end_step(self) -> None:
@@ -120,9 +119,9 @@ class Monitor:
         if not self._step_began:  # no step line is there yet to show that the run is alive
             say(f"Evaluating on {len(held_out)} held-out prompts...", "dim")
         with self._run.interruptible():
-            self._early_delivery = self._collector.deliver_weights() if self._state.step else 0.0
+            self._early_delivery = self._rollouts.deliver_weights() if self._state.step else 0.0
             began = time.perf_counter()
-            measured = self._collector.evaluate(held_out)
+            measured = self._rollouts.evaluate(held_out)
             seconds = time.perf_counter() - began
         self._callbacks.report_evaluation(measured)
         return {f"eval/{name}": value for name, value in measured.items()} | {"time/evaluation": seconds}

@@ -14,7 +14,7 @@ from grpo.models.hardware import Precision
 from grpo.models.loading import ModelSource, inspect_model, new_adapter
 from grpo.rewards.functions import Reward, resolve_rewards
 from grpo.rollout.agents.plan import Episodes
-from grpo.rollout.plan import EnginePlan, check_workers, plan_engine
+from grpo.rollout.plan import EnginePlan, check_workers, choose_engine
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.console import say_loading
 from grpo.runtime.errors import UserError
@@ -51,7 +51,7 @@ class RunPlan:
     rewards: list[Reward]
     episodes: Episodes
     engine: EnginePlan
-    advantages: AdvantageEstimator
+    estimate_advantages: AdvantageEstimator
     keeps_group: KeepsGroup | None
     custom_loss: CustomLoss | None
 
@@ -74,7 +74,7 @@ def resolve(config: RunConfig, given: Given, launch: Launch, checkpoint: Checkpo
     rewards = resolve_rewards(given.rewards, config.reward_weights, asked_precision(config))
     reward_weights = {reward.name: reward.weight for reward in rewards}
     loss = custom_loss(config.loss)
-    advantages = AdvantageEstimator(config.loss, reward_weights)
+    estimator = AdvantageEstimator(config.loss, reward_weights)
     keeps_group = choose_filter(config.rollout, reward_weights)
     episodes = Episodes(config.episodes, given.env_factory, given.tools)
     check_workers(config.rollout, rewards, episodes, device, local_ranks)
@@ -100,8 +100,8 @@ def resolve(config: RunConfig, given: Given, launch: Launch, checkpoint: Checkpo
         inputs=inputs,
         rewards=rewards,
         episodes=episodes,
-        engine=plan_engine(config.rollout, model, adapter, device, precision, longest, local_ranks),
-        advantages=advantages,
+        engine=choose_engine(config.rollout, model, adapter, device, precision, longest, local_ranks),
+        estimate_advantages=estimator,
         keeps_group=keeps_group,
         custom_loss=loss,
     )

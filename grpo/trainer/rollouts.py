@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpo.evaluation.held_out import sample_held_out
 from grpo.records import Group, Task
@@ -17,7 +17,14 @@ from grpo.trainer.logs import trajectory_metrics
 from grpo.trainer.state import GRPOState
 
 
-class Collector:
+class RolloutFigures(NamedTuple):
+    """What generation and scoring measured during one step."""
+
+    metrics: dict[str, float]  # the scheduler's and the engine's
+    logged: dict[str, float]  # the agent's and the rewards', whose names a user may have chosen
+
+
+class RolloutClient:
     """Gets batches and evaluations from the rollout worker. Each call waits for the event loop."""
 
     def __init__(self, state: GRPOState, loop: BackgroundLoop, worker: Rollouts) -> None:
@@ -43,15 +50,16 @@ class Collector:
         batch = state.scheduler.next_batch(self._worker, state.step, _for_rewards(state.progress), steps_left)
         return self._loop.run(batch)
 
-    def end_step(self) -> tuple[dict[str, float], dict[str, float]]:
-        """Takes the scheduler's snapshot. Returns the step's metrics of generation, and those that rewards logged."""
+    def snapshot_step(self) -> RolloutFigures:
+        """Takes the snapshot of the scheduler that a checkpoint of this step will hold, and the step's figures."""
         state = self._state
         worker = self._worker
 
-        def at_one_moment() -> tuple[dict[str, float], dict[str, float]]:
+        def at_one_moment() -> RolloutFigures:
             state.scheduler_at_step_end = state.scheduler.state_dict()
             state.progress.epoch = state.plan.inputs.source.epoch
-            return state.scheduler.take_metrics() | worker.engine.take_metrics(), worker.tally.take_metrics()
+            metrics = state.scheduler.take_metrics() | worker.engine.take_metrics()
+            return RolloutFigures(metrics, logged=worker.tally.take_metrics())
 
         return self._loop.call(at_one_moment)
 
@@ -63,7 +71,7 @@ class Collector:
     def evaluate(self, tasks: Sequence[Task]) -> dict[str, Any]:
         """The metrics of held-out tasks. The engine must have the present weights."""
         config = self._state.config
-        sampling = self._state.learner.generator.sampling
+        sampling = self._state.learner.engine.sampling
         if config.rollout.eval_temperature is not None:
             sampling = replace(sampling, temperature=config.rollout.eval_temperature)
         size = config.rollout.num_generations_eval
@@ -73,13 +81,13 @@ class Collector:
 
 
 @contextmanager
-def collecting(state: GRPOState, folder: Path) -> Iterator[Collector]:
+def running_rollouts(state: GRPOState, folder: Path) -> Iterator[RolloutClient]:
     """Starts the engine and the rewards' workers. Afterwards the scheduler is as it was at the end of the last step."""
     plan = state.plan
-    policy = state.learner.generator.policy
+    policy = state.learner.engine.policy
     try:
         with open_rollouts(plan.engine, policy, plan.episodes, plan.rewards, state.config.scoring, folder) as opened:
-            yield Collector(state, *opened)
+            yield RolloutClient(state, *opened)
     finally:
         state.scheduler.load_state_dict(state.scheduler_at_step_end)
 

@@ -93,7 +93,7 @@ class GRPOState:
         return make_scheduler(
             plan.inputs.source,
             self.config.rollout,
-            self.learner.generator.sampling,
+            self.learner.engine.sampling,
             self.config.seed,
             plan.engine.max_staleness,
             plan.keeps_group,

@@ -18,6 +18,7 @@ from grpo.learner.learner import Learner
 from grpo.models.card import write_model_card
 from grpo.models.saving import save_pretrained
 from grpo.rewards.config import RewardConfig
+from grpo.rollout.plan import check_servers
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.config import check_keys_given, validate
 from grpo.runtime.console import say
@@ -34,7 +35,7 @@ from grpo.trainer.loop import train_loop
 from grpo.trainer.monitor import Monitor
 from grpo.trainer.plan import Given, resolve
 from grpo.trainer.resuming import check_edits, find_checkpoint
-from grpo.trainer.rollouts import collecting
+from grpo.trainer.rollouts import running_rollouts
 from grpo.trainer.state import GRPOState
 
 _HOW_TO_RESUME = "Go on with --resume true, or in Python with train()."
@@ -166,6 +167,7 @@ class Trainer:
 
     def _make_plan(self, config: RunConfig, given: Given, launch: Launch) -> _Decided:
         plan = resolve(config, given, launch, self._early_checkpoint(config))
+        check_servers(plan.engine)
         self._plan = plan
         return _Decided(plan.config.max_steps, plan.config.optim.learning_rate, plan.longest)
 
@@ -178,7 +180,7 @@ class Trainer:
 
     def _open_plan(self) -> None:
         self._grpo = GRPOState(self._plan, self._learner, self._ranks, self.state)
-        announce_start(self._plan, run_facts(self._plan, self._learner, self._ranks))
+        announce_start(self._plan, self._learner, self._ranks)
 
     def _train(self, asked: bool | str | Path | None) -> tuple[TrainOutput, list[dict[str, Any]]]:
         began = time.perf_counter()
@@ -191,9 +193,9 @@ class Trainer:
             self._start(run)
             first_step = state.step
             display = Display(run.history, state.step, self.args)
-            with collecting(state, folder.path) as collector, display.bar, run.training():
-                monitor = Monitor(state, collector, run, folder, self._callbacks, display)
-                train_loop(state, collector, monitor, run)
+            with running_rollouts(state, folder.path) as rollouts, display.bar, run.training():
+                monitor = Monitor(state, rollouts, run, folder, self._callbacks, display)
+                train_loop(state, rollouts, monitor, run)
             self._save_final()
             self._callbacks.fire("on_train_end")
         display.show_summary()
@@ -244,9 +246,9 @@ class Trainer:
         tasks = inputs.held_out if rows is None else inputs.tasks_of(rows)
         if not tasks:
             raise UserError("There is nothing to evaluate on. Give an eval_dataset, or set data.eval_size.")
-        with self._folder.locked(), collecting(self._grpo, self._folder.path) as collector:
-            collector.deliver_weights()
-            measured = collector.evaluate(tasks)
+        with self._folder.locked(), running_rollouts(self._grpo, self._folder.path) as rollouts:
+            rollouts.deliver_weights()
+            measured = rollouts.evaluate(tasks)
         self._callbacks.report_evaluation(measured)
         return measured
 

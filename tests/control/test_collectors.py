@@ -2,6 +2,8 @@
 
 import math
 import os
+import signal
+import time
 from contextlib import closing
 
 import pytest
@@ -200,3 +202,31 @@ def test_a_replacement_goes_on_with_the_curriculum_of_the_last_checkpoint(tmp_pa
     (state,) = torch.load(tmp_path / "model_12.pt")["curricula"]
     assert len(chosen(tmp_path)) == 10
     assert [result[-1] for result in state["behavior"]["results"]] == [total for _, total in chosen(tmp_path)]
+
+
+@pytest.mark.parametrize(("fault", "error"), [("raises", OSError), ("hangs", KeyboardInterrupt)])
+def test_a_run_saves_though_its_replacement_never_starts(fault, error, tmp_path):
+    has_died = tmp_path / "has_died"
+    learner = os.getpid()
+
+    def make_env(_number):
+        def step(actions):
+            if len(env.actions) == 7:
+                has_died.touch()
+                os._exit(1)
+            return working(actions)
+
+        if has_died.exists() and fault == "raises":
+            raise OSError("the simulator's licence is still held")
+        if has_died.exists():
+            os.kill(learner, signal.SIGINT)
+            time.sleep(3600)
+        env = Paid()
+        working = env.step
+        env.step = step
+        return env
+
+    runner = curriculum_runner(make_env, tmp_path, collectors={"count": 1, "max_staleness": 0}, save_interval=5)
+    with closing(runner), pytest.raises(error):
+        runner.learn(20)
+    assert len(replay_rows(torch.load(tmp_path / "model_7.pt")["algorithm"])) == 7 * 2

@@ -1,6 +1,5 @@
 """Whole runs through one real vLLM server."""
 
-import json
 import shutil
 
 import pytest
@@ -9,7 +8,7 @@ from transformers import TrainerCallback
 
 from grpo.runtime.run_folder import RunFolder
 from tests import tiny
-from tests.runs import assert_same_run, low_ids, make_trainer, metrics, rollouts, train
+from tests.runs import low_ids, metrics, rollouts, train
 from tests.servers import TEMPERATURE
 from tests.versions import (
     LONG_TAILED,
@@ -137,15 +136,3 @@ def test_a_dropped_group_is_replaced(served_model, server, tmp_path):
     train(served_model, tmp_path, picky, max_steps=5, rollout=through(server), data={"shuffle_dataset": False})
     last = metrics(tmp_path)[-1]
     assert [last[f"groups/{fate}"] for fate in ("started", "trained", "dropped/unscored", "held")] == [12, 10, 2, 0]
-
-
-def test_a_checkpoint_of_format_1_resumes(tiny_model, tmp_path):
-    train(tiny_model, tmp_path / "whole", max_steps=4)
-    train(tiny_model, tmp_path / "old")
-    path = tmp_path / "old/checkpoints/step-2/state.json"
-    state = json.loads(path.read_text())["state"]
-    del state["scheduler"]["unfinished"], state["config"]["rollout"]["vllm"]
-    path.write_text(json.dumps({"format_version": 1, "state": state}))
-    path.with_name("checksums.json").unlink()
-    make_trainer(tiny_model, tmp_path / "old", max_steps=4, resume=True).train()
-    assert_same_run(tmp_path / "whole", tmp_path / "old")

@@ -20,9 +20,14 @@ class Sharding(Weights, ABC):
 
     Every rank calls `backward`, `discard_gradient`, `update` and the reference's methods together. Rank 0 alone calls
     the others, which bring in the rest where they need to.
+
+    From `Weights` it inherits `gather`, `logprobs`, `are_finite` and `empty_policy`, through which engines read the
+    policy. A strategy that splits the policy's own weights, and not only the optimizer's state, sets `is_sharded` and
+    overrides those.
     """
 
-    is_replicated = True  # each rank has all of the state, so rank 0 can save without the others
+    name: str  # for the console
+    is_replicated = True  # each rank has all the weights and optimizer state, so rank 0 can save without the others
     zero_stage = 0  # for run.json
     libraries: tuple[str, ...] = ()  # whose versions go into run.json
 

@@ -23,6 +23,8 @@ class Replicated(Sharding):
     torch's DDP wrapper is not used: it wants a gradient in its weight's dtype, and so would sum in half precision.
     """
 
+    name = "DDP"
+
     def __init__(self, policy: Policy, config: LearnerSettings, launch: Launch) -> None:
         super().__init__(policy, config, launch)
         self._max_grad_norm = config.optim.max_grad_norm or math.inf

@@ -116,6 +116,7 @@ class Zero(Sharding):
         accelerator = launch.accelerator
         self._accelerator = accelerator
         self.zero_stage = accelerator.state.deepspeed_plugin.zero_stage
+        self.name = f"ZeRO-{self.zero_stage}"
         self._is_half = policy.compute_dtype != torch.float32
         exact = {name: weight.detach() for name, weight in policy.named_parameters() if weight.requires_grad}
         if self._is_half:

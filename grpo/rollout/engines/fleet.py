@@ -157,7 +157,8 @@ class Fleet:
 
     async def _open(self, replicas: Sequence[Replica]) -> None:
         """Opens them to requests all at once, or the first would take every one."""
-        await _on_each(replicas, lambda replica: replica.open())
+        checked = [replica for replica in replicas if not replica.lost.done()]
+        await _on_each(checked, lambda replica: replica.open())
         for replica in replicas:
             replica.is_open = not replica.lost.done()
         self.router.dispatch()
