@@ -46,8 +46,9 @@ class TokenSequence:
     def to_sample(self, **arrays: ArrayLike) -> "Sample":
         """The sample that trains on what the policy wrote. An array is a number, or has an entry for each of `ids`."""
 
-        def after_prompt(values: ArrayLike) -> NDArray[Any]:
-            array = np.asarray(values)
+        def after_prompt(values: Any) -> NDArray[Any]:
+            is_tensor = hasattr(values, "detach")
+            array = np.asarray(values.tolist() if is_tensor else values)
             if array.ndim == 0:
                 return array
             return np.concatenate([np.zeros(len(self.prompt_ids), array.dtype), array])

@@ -45,27 +45,14 @@ class GRPO:
     ) -> dict[str, float]:
         """Takes the weights from `version` to the next. Nothing changes until `before_update` is first called."""
         learner = self.learner
-        optim = learner.config.optim
         rate = learner.scheduled_rate(version)
-        count = optim.num_mini_batches
+        count = learner.config.optim.num_mini_batches
         max_length = learner.config.rollout.max_completion_length
         batches = [mini_batch(groups[index::count], self._config, max_length) for index in range(count)]
-        learner.zero_grad()  # an interrupted step may have left a gradient
-
-        if self._needs_reference:
-            for batch in batches:
-                batch.add_array("ref_logprobs", learner.logprobs(batch.samples, reference=True))
-        # Old log-probs are those before any update. The first mini-batch gets them from its own training pass.
-        for batch in batches[1:]:
-            batch.keep_as_old(learner.forward(batch.samples, self._loss(batch)))
-
-        updates = []
-        for _ in range(optim.num_iterations):
-            for batch in batches:
-                result, grad_norm = self._update(batch, rate, before_update)
-                updates.append(self._metrics(batch, result) | {"grad_norm": grad_norm})
-                if optim.num_iterations > 1 and not batch.has_old_logprobs:
-                    batch.keep_as_old(result)
+        try:
+            updates = self._run_updates(batches, rate, before_update)
+        finally:
+            learner.zero_grad()  # a skipped or interrupted update's gradient would take the engine's memory
 
         metrics = {name: fmean(update[name] for update in updates) for name in updates[0]}
         if learner.loss_scale:
@@ -78,6 +65,28 @@ class GRPO:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._skipped = state["skips"]["total"]
         self._skipped_in_a_row = state["skips"]["in_a_row"]
+
+    def _run_updates(
+        self, batches: Sequence[MiniBatch], rate: float, before_update: Callable[[], None]
+    ) -> list[dict[str, float]]:
+        """An update on each mini-batch, `optim.num_iterations` times over. Returns each update's metrics."""
+        learner = self.learner
+        iterations = learner.config.optim.num_iterations
+        if self._needs_reference:
+            for batch in batches:
+                batch.add_array("ref_logprobs", learner.logprobs(batch.samples, reference=True))
+        # Old log-probs are those before any update. The first mini-batch gets them from its own training pass.
+        for batch in batches[1:]:
+            batch.keep_as_old(learner.forward(batch.samples, self._loss(batch)))
+
+        updates = []
+        for _ in range(iterations):
+            for batch in batches:
+                result, grad_norm = self._update(batch, rate, before_update)
+                updates.append(self._metrics(batch, result) | {"grad_norm": grad_norm})
+                if iterations > 1 and not batch.has_old_logprobs:
+                    batch.keep_as_old(result)
+        return updates
 
     def _update(self, batch: MiniBatch, rate: float, before_update: Callable[[], None]) -> tuple[PassResult, float]:
         """Returns the pass's result and the gradient's norm. An update that is not finite is skipped."""

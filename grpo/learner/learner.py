@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -112,15 +113,18 @@ class Learner:
             learning_rate = self.scheduled_rate(self.steps)
         if not 0 <= learning_rate < math.inf:
             raise UserError(f"learning_rate is {learning_rate}, and must be a finite number, 0 or more.")
-        self._has_gradient = False
         norm = self._lead(partial(self._update, learning_rate))
+        self._has_gradient = False
+        if not math.isfinite(norm):
+            raise NotFinite(f"The gradient's norm is {norm}, so it was dropped and no weight has changed.")
         self.steps += 1
         self._has_changed = True
         return {"grad_norm": norm, "learning_rate": learning_rate}
 
     def zero_grad(self) -> None:
         """Drops the gradient of the calls since the last `optim_step`."""
-        self._lead(partial(self._ranks.call, self._passes.zero_grad))
+        if not self._ranks.is_broken:  # or this would hide the failure that broke them
+            self._lead(partial(self._ranks.call, self._passes.zero_grad))
         self._has_gradient = False
 
     def scheduled_rate(self, steps_done: int) -> float:
@@ -256,7 +260,7 @@ class Learner:
         return join_results(parts, len(samples)), parts
 
     def _update(self, learning_rate: float) -> float:
-        """In fp16, repeats an update that overflows at lower scales. If none helps, the scale was not at fault."""
+        """Returns the norm. In fp16 an overflow is repeated at lower scales; if none helps, the scale stays."""
         scale = self._loss_scale
         while True:
             norm = self._ranks.call(self._passes.update, learning_rate, scale.value if scale else 1.0)
@@ -265,7 +269,7 @@ class Learner:
                 return norm
             if not scale or not scale.can_fall:
                 self._ranks.call(self._passes.zero_grad)
-                raise NotFinite(f"The gradient's norm is {norm}, so it was dropped and no weight has changed.")
+                return norm
             scale = scale.after_overflow()
 
     def _save(self, folder: Path) -> None:
@@ -291,6 +295,9 @@ class Learner:
             raise UserError(f"{folder} is not a checkpoint of a language model.")
         check_same_model(state["model"], self.model, self.tokenizer)
         self.load_state_dict(state["learner"])
+        numbered = re.fullmatch(r"step-(\d+)", folder.resolve().name)
+        if "scheduler" in state and numbered:  # a run's schedule counts its steps, which may have several updates
+            self.steps = int(numbered[1])
         return self.steps
 
     def _save_model(self, folder: Path) -> None:

@@ -57,6 +57,7 @@ def load_policy(
     torch.manual_seed(derive_seed(config.seed, "weights"))
     say_loading(f"the weights of {source.base or 'the model'}, and checking the fast path")
     loaded = load_model(source, added_adapter, precision, needs_masters=strategy.is_replicated or is_leader)
+    loaded.zero_grad()  # a model that came loaded may hold a gradient
     trained = [weight for weight in loaded.parameters() if weight.requires_grad]
     checksums = [weight.sum(dtype=torch.float64).item() for weight in trained] if is_leader else []
     ranks.all_gather(None)  # waits with no timeout, however long the others take to load
@@ -71,7 +72,9 @@ def load_policy(
 
     # The fast path knows only the position encoding that LongRoPE has before its switch.
     readable = policy.rope_switch if policy.fast and policy.rope_switch else source.context_length
-    limits = SampleLimits(vocabulary=policy.text_config.vocab_size, max_length=readable)
+    limits = SampleLimits(
+        vocabulary=policy.text_config.vocab_size, max_length=readable, pad_id=source.tokenizer.pad_token_id
+    )
     return LoadedPolicy(source, added_adapter or source.adapter, precision, sharding, limits, checksums)
 
 

@@ -1,7 +1,7 @@
 """A loss as the learner takes it: a function from named tensors to a loss for each token."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +55,9 @@ class Loss:
         """Refuses a function that names an argument which these samples do not all have."""
         arrays = dict.fromkeys(name for sample in samples for name in sample.arrays)
         name = getattr(function, "__name__", type(function).__name__)
-        self._function = UserFunction(f"The loss {name}", function, [*FROM_THE_MODEL, *arrays])
+        self._function = UserFunction(
+            f"The loss {name}", function, [*FROM_THE_MODEL, *arrays], for_kwargs=["logprobs", "entropy", *arrays]
+        )
         self.label = self._function.label
         self._arrays = [name for name in self._function.wanted if name not in FROM_THE_MODEL]
         self.wants_log_kept = "log_kept" in self._function.wanted
@@ -93,19 +95,26 @@ class Loss:
                 metrics[name].append(values.detach().flatten())
 
         joined = torch.cat(losses)
-        if joined.requires_grad:
-            self._differentiate(joined)
-        gradient = ScoreGradient(torch.zeros_like(logprobs) if logprobs.grad is None else logprobs.grad, entropy.grad)
+        of_logprobs, of_entropy = self._differentiate(joined, logprobs, entropy)
         return LossValue(
             losses=joined.detach(),
             metrics={name: torch.cat(values) for name, values in metrics.items()},
-            gradient=gradient,
-            is_differentiable=logprobs.grad is not None or entropy.grad is not None,
+            gradient=ScoreGradient(torch.zeros_like(logprobs) if of_logprobs is None else of_logprobs, of_entropy),
+            is_differentiable=joined.requires_grad,
         )
 
-    def _differentiate(self, losses: Tensor) -> None:
+    def _differentiate(self, losses: Tensor, *scores: Tensor) -> Sequence[Tensor | None]:
+        """The gradient of the losses' sum for each of `scores`; None where they do not depend on it."""
+        if not losses.requires_grad:
+            return [None] * len(scores)
+        for leaf in _leaves(losses):
+            if not any(leaf is own for own in scores):
+                raise RunError(
+                    f"{self.label} depends on a tensor of shape {list(leaf.shape)} that needs a gradient. Only "
+                    "logprobs and entropy get one: detach anything else."
+                )
         try:
-            losses.sum().backward()
+            return torch.autograd.grad(losses.sum(), scores, allow_unused=True)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
@@ -118,7 +127,23 @@ class Loss:
             raise self._function.wrong_result(f"a tensor with a loss for each of the {length} tokens", losses)
         if not isinstance(metrics, Mapping) or not all(isinstance(values, Tensor) for values in metrics.values()):
             raise self._function.wrong_result("its metrics as a dict of tensors", metrics)
+        if "entropy" in metrics:
+            raise RunError(f"{self.label} reports a metric called 'entropy', as the learner does. Rename it.")
         return losses, metrics
+
+
+def _leaves(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensors to which a backward pass from this one would give a gradient."""
+    pending: list[Any] = [tensor.grad_fn]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            yield node.variable
+        pending += [earlier for earlier, _ in node.next_functions]
 
 
 def _scored_values(samples: Sequence[Sample], name: str) -> np.ndarray:

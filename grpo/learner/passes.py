@@ -112,19 +112,13 @@ class Passes:
     def keep_reference(self) -> None:
         self._sharding.keep_reference()
 
-    @torch.no_grad()
     def _forward(self, job: Job) -> RankResult:
-        run = self._sharding.reference_scores if job.by_reference else self._policy
+        model = self._sharding.reference_scores if job.by_reference else self._policy
         result = ResultBuilder(list(job.samples))
-        with self._layers():
-            for batch, options in self._micro_batches(list(job.samples.values()), job.loss):
-                with phase("forward"):
-                    _evaluate(job.loss, batch, run(batch, **options), result)
+        self._score(model, list(job.samples.values()), job.loss, partial(_evaluate, job.loss, result=result))
         return result.build()
 
     def _forward_backward(self, job: Job) -> RankResult:
-        self._restore_gradient(job.loss_scale)
-        self._calls_summed = None
         result = ResultBuilder(list(job.samples))
         terms: list[_Term] = []
 
@@ -133,10 +127,19 @@ class Passes:
             terms.extend(_as_terms(batch, gradient))
             return gradient
 
-        self._accumulate(list(job.samples.values()), differentiate, job.loss_scale, job.loss)
+        samples = list(job.samples.values())
+        # Once the gradient has to be made again, later calls only add their terms, so that it is made again once.
+        is_deferred = bool(self._calls) and self._calls_summed != len(self._calls)
+        if is_deferred:
+            self._score(self._policy, samples, job.loss, differentiate)
+        else:
+            self._restore_gradient(job.loss_scale)
+            self._calls_summed = None
+            self._accumulate(samples, differentiate, job.loss_scale, job.loss)
         built = result.build()
         self._calls.append(terms)
-        self._calls_summed = len(self._calls)
+        if not is_deferred:
+            self._calls_summed = len(self._calls)
         return built
 
     def _restore_gradient(self, loss_scale: float) -> None:
@@ -149,6 +152,20 @@ class Passes:
         for terms in self._calls:
             self._accumulate([term.sample for term in terms], partial(_joined_gradient, terms), loss_scale)
         self._calls_summed = len(self._calls)
+
+    @torch.no_grad()
+    def _score(
+        self,
+        model: Callable[..., Scores],
+        samples: Sequence[Sample],
+        loss: Loss | None,
+        take: Callable[[MicroBatch, Scores], object],
+    ) -> None:
+        """The forward pass of each micro-batch, with no gradient."""
+        with self._layers():
+            for batch, options in self._micro_batches(samples, loss):
+                with phase("forward"):
+                    take(batch, model(batch, **options))
 
     @torch.enable_grad()
     def _accumulate(

@@ -22,6 +22,7 @@ class SampleLimits:
 
     vocabulary: int
     max_length: int | None
+    pad_id: int | None = None
 
 
 def checked_samples(samples: Iterable[Sample], limits: SampleLimits) -> list[Sample]:
@@ -69,6 +70,8 @@ def checked_ids(given: Any, limits: SampleLimits) -> Ids:
         raise UserError(f"ids has {unknown[0]}, and the model's vocabulary runs from 0 to {limits.vocabulary - 1}.")
     if limits.max_length and len(ids) > limits.max_length:
         raise UserError(f"it has {len(ids)} ids, and this learner's model can read {limits.max_length}.")
+    if ids[:2].tolist() == [limits.pad_id] * 2:
+        raise UserError("ids starts with padding, which the model would attend to. Give each sequence unpadded.")
     return ids.astype(np.int32, copy=False)
 
 

@@ -5,6 +5,7 @@ import tempfile
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -59,14 +60,14 @@ class LearnerEngine:
         if isinstance(prompts, str | dict):
             raise UserError("Give sample() a list of prompts, even if there is only one.")
         prompts = list(prompts)
-        if not isinstance(n, int) or n < 1 or n * len(prompts) > _MAX_RESPONSES:
+        if not isinstance(n, Integral) or n < 1 or n * len(prompts) > _MAX_RESPONSES:
             raise UserError(f"n is {n!r}. It must be 1 or more, for at most {_MAX_RESPONSES:,} responses in a call.")
         tasks = self._tasks(prompts)
         if not tasks:
             return []
         try:
             self._make_room(max(len(task.prompt_ids) for task in tasks))
-            return self._loop.run(self._generate(tasks, n, version))
+            return self._loop.run(self._generate(tasks, int(n), version))
         except BaseException:  # requests may be left in flight
             self.close()
             raise

@@ -26,6 +26,7 @@ def load_weights(sharding: Sharding, state: dict[str, Any], reference: list[floa
         raise UserError("The checkpoint holds other weights than this run trains. Use the same model and adapter.")
     if state["reference"] and reference and not np.allclose(state["reference"], reference, rtol=1e-9):
         raise UserError("The KL reference is the model given, and the run started from another. Load it afresh.")
+    sharding.clear_optimizer()  # a weight that had no update yet has no moments to restore
     for name in shapes:
         sharding.restore(name, state["weights"][name], state["optimizer"][name])
 

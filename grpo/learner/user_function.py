@@ -3,9 +3,11 @@
 import inspect
 import traceback
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import cloudpickle
+import torch
 
 from grpo.models.memory import is_out_of_memory
 from grpo.runtime.errors import RunError, UserError, brief
@@ -17,16 +19,23 @@ class UserFunction:
     Arguments go by name, so that more can be offered later without breaking a function.
     """
 
-    def __init__(self, label: str, function: Callable[..., Any], offered: Collection[str]) -> None:
-        """`label` is what errors call it."""
+    def __init__(
+        self, label: str, function: Callable[..., Any], offered: Collection[str], for_kwargs: Collection[str] = ()
+    ) -> None:
+        """`label` is what errors call it. If it takes `**kwargs`, it also gets those of `for_kwargs`."""
         self.label = label
         self._function = function
         if not callable(function):
             raise UserError(f"{label} must be a function, not {type(function).__name__}.")
         if inspect.iscoroutinefunction(function):
             raise UserError(f"{label} is async, which only a reward can be.")
-        named = _named_parameters(function)
-        self.wanted = [one.name for one in named if one.name in offered]
+        parameters = _parameters(function)
+        named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+        wanted = [one.name for one in named if one.name in offered]
+        if any(one.kind == one.VAR_KEYWORD for one in parameters):
+            wanted += [name for name in for_kwargs if name not in wanted]
+        bound = function.keywords if isinstance(function, partial) else {}
+        self.wanted = [name for name in wanted if name not in bound]
         unknown = [one.name for one in named if one.name not in offered and one.default is one.empty]
         if unknown or not self.wanted:
             problem = f"needs {unknown[0]!r}" if unknown else "names no argument"
@@ -62,9 +71,10 @@ class UserFunction:
         return RunError(f"{self.label} must return {expected}, and returned {shape}{result!r:.200}")
 
 
-def _named_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    if isinstance(function, torch.nn.Module):
+        function = function.forward
     try:
-        parameters = inspect.signature(function).parameters.values()
+        return list(inspect.signature(function).parameters.values())
     except ValueError:  # one written in C
         return []
-    return [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]

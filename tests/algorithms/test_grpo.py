@@ -193,6 +193,7 @@ def test_a_nan_never_reaches_the_weights(fault):
     assert grpo.learn(groups, 0)["skipped_updates"] == 1
     assert all(weight.equal(before[name]) for name, weight in model.state_dict().items())
     assert not grpo.learner.sharding.optimizer.state
+    assert all(weight.grad is None for weight in model.parameters())
 
 
 @pytest.mark.parametrize(("kind", "share"), [("dapo", 1), ("grpo", 10 / 11), ("dr_grpo", 10 / 11)])
@@ -269,3 +270,4 @@ def test_a_pass_that_cannot_be_repeated_stops_the_run(error, is_replicated, rais
     with pytest.raises(raised, match=message):
         grpo.learn(make_groups(model), 0)
     assert not grpo.learner.sharding.optimizer.state
+    assert all(weight.grad is None for weight in model.parameters())

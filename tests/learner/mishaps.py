@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from grpo import GRPOConfig, Learner, NotFinite, Sample
+from grpo.runtime.checkpoint import read_checkpoint, write_checkpoint
 from tests import tiny
 from tests.learner.examples import ADAM, saved_vectors
 
@@ -50,10 +51,23 @@ def plain_gradient(model):
     return tiny.take_gradient(model)
 
 
+def write_checkpoint_with_no_moments(learner, folder):
+    """As one process saves before its first update. ZeRO would save zeros."""
+    learner.save(folder.with_name("as saved"))
+    if learner.rank == 0:
+        state = read_checkpoint(folder.with_name("as saved"))
+        state["learner"]["optimizer"] = {name: {} for name in state["learner"]["optimizer"]}
+        write_checkpoint(folder, state)
+
+
 def train_through_mishaps(model, folder):
     config = GRPOConfig(precision="fp32", optim={**ADAM, "tokens_per_micro_batch": 30})
     learner = Learner(model, config, max_length=100)
     learner.keep_reference()
+    write_checkpoint_with_no_moments(learner, folder / "untrained")
+    learner.forward_backward(make_samples(2), weighted)
+    learner.optim_step()
+    learner.load(folder / "untrained")
     learner.forward_backward(make_samples(2), weighted)
     learner.zero_grad()
 

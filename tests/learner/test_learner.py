@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -82,6 +83,7 @@ def test_a_shared_prompt_is_computed_once(learner):
         (Sample([-100, 2], [0, 1]), "has -100"),
         (Sample([1, 2**32 + 1], [0, 1]), "has 4294967297"),
         (Sample([1] * 1025, [0] * 1025), "1025 ids.*can read 1024"),
+        (Sample([tiny.PAD, tiny.PAD, 1, 2], [0, 0, 0, 1]), "starts with padding"),
         (Sample([1, 2, 3], [0, 1]), "loss_mask needs an entry for each of the 3 ids"),
         (Sample([1, 2], [0, 0.5]), "only 0 and 1"),
         (Sample([1, 2], [1, 1]), "on for the first id"),
@@ -110,6 +112,8 @@ def changes_what_it_needs(logprobs):
         (lambda logprobs: None, RuntimeError, "returned None"),
         (lambda logprobs: (logprobs, {"mean": 1}), RuntimeError, "metrics as a dict of tensors"),
         (lambda logprobs: logprobs.detach(), RuntimeError, "has no gradient"),
+        (lambda logprobs: logprobs * torch.ones(1, requires_grad=True), RuntimeError, r"shape \[1\] that needs a"),
+        (lambda logprobs: (logprobs, {"entropy": logprobs}), RuntimeError, "a metric called 'entropy'"),
         (changes_what_it_needs, RuntimeError, "changes_what_it_needs cannot be differentiated"),
         (lambda logprobs: logprobs.log(), NotFinite, "NaN or infinite on sample"),
     ],
@@ -146,7 +150,7 @@ def test_an_overflow_repeats_each_call_as_it_was_though_its_loss_and_arrays_have
     assert tiny.relative_error(10 * examples.saved_vectors(learner, tmp_path)[1], plain_gradient(plain)) < 0.02
 
 
-def test_running_out_of_memory_in_a_later_call_keeps_the_earlier_ones(tiny_model, plain):
+def test_running_out_of_memory_in_a_later_call_keeps_the_earlier_ones(tiny_model, plain, tmp_path):
     learner = make_learner(tiny_model)
     learner.forward_backward(make_samples(0), weighted)
     failures = [torch.OutOfMemoryError()]
@@ -158,7 +162,44 @@ def test_running_out_of_memory_in_a_later_call_keeps_the_earlier_ones(tiny_model
     learner.model.model.layers[0].input_layernorm.weight.register_hook(fail_once)
     learner.forward_backward(make_samples(1), centred)
     assert not failures
-    assert tiny.relative_error(tiny.take_gradient(learner.model).cpu(), plain_gradient(plain)) < 1e-5
+    learner.optim_step()
+    assert tiny.relative_error(10 * examples.saved_vectors(learner, tmp_path)[1], plain_gradient(plain)) < 1e-5
+
+
+class Weighted(torch.nn.Module):
+    def forward(self, logprobs, weight):
+        return weighted(logprobs, weight)
+
+
+def test_a_loss_may_take_kwargs_or_be_a_module_or_a_partial(learner):
+    def total(loss):
+        return learner.forward(make_samples(0), loss).loss
+
+    assert total(lambda logprobs, **rest: -rest.get("weight", 1) * logprobs) == total(Weighted()) == total(weighted)
+    assert total(partial(weighted, weight=0.0)) == 0
+
+
+def test_the_gradient_is_of_this_learners_calls_and_survives_an_update_that_fails(tiny_model, plain):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    model(torch.tensor([[1, 2, 3]])).logits.sum().backward()
+    learner = make_learner(model)
+    learner.forward_backward(make_samples(0), weighted)
+    learner.forward_backward(make_samples(1), centred)
+    with learner.sharding.optimizer.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        learner.optim_step()
+    assert learner.optim_step()["grad_norm"] == pytest.approx(plain_gradient(plain).norm().item(), rel=1e-4)
+
+
+def test_calls_that_fail_cost_one_replay_in_all(tiny_model):
+    learner = make_learner(tiny_model)
+    passes = []
+    learner.model.get_input_embeddings().register_forward_pre_hook(lambda *_: passes.append(1))
+    for _ in range(10):
+        learner.forward_backward(make_samples(0), weighted)
+        with pytest.raises(NotFinite):
+            learner.forward_backward(make_samples(0), lambda logprobs: logprobs.log())
+    learner.optim_step()
+    assert len(passes) == 20 + 10
 
 
 def test_the_schedule_counts_updates_and_a_rate_that_is_given_wins(tiny_model):
@@ -182,7 +223,9 @@ def test_the_schedule_counts_updates_and_a_rate_that_is_given_wins(tiny_model):
 
 def test_a_prompt_may_be_text_messages_a_row_or_ids(learner):
     ids = learner.tokenizer.encode("<s>user:Hi<end>assistant:", add_special_tokens=False)
-    groups = learner.sample(["Hi", [{"role": "user", "content": "Hi"}], {"prompt": "Hi"}, ids, torch.tensor(ids)], n=2)
+    groups = learner.sample(
+        ["Hi", [{"role": "user", "content": "Hi"}], {"prompt": "Hi"}, ids, torch.tensor(ids)], n=np.int64(2)
+    )
     responses = [response for group in groups for response in group]
     assert [one.sequences[0].prompt_ids.tolist() for one in responses] == [ids] * 10
     assert len({one.text for one in responses}) == 10
@@ -229,7 +272,9 @@ def test_sampling_follows_the_weights(engine, served_model, request, tmp_path):
 def test_a_new_learner_goes_on_from_a_save_bit_for_bit(tiny_model, tmp_path, precision, rank):
     def step(learner):
         (group,) = learner.sample(["Hi"], n=3)
-        samples = [one.sequences[0].to_sample(weight=index - 1) for index, one in enumerate(group)]
+        samples = [
+            one.sequences[0].to_sample(weight=torch.tensor(index - 1.0).bfloat16()) for index, one in enumerate(group)
+        ]
         learner.forward_backward(samples, weighted)
         return learner.optim_step(), [one.text for one in group]
 
@@ -252,10 +297,11 @@ def test_a_new_learner_goes_on_from_a_save_bit_for_bit(tiny_model, tmp_path, pre
 
 
 def test_a_runs_checkpoint_loads_and_no_save_destroys_other_files(tiny_model, tmp_path):
-    trainer = train(tiny_model, tmp_path / "run")
+    trainer = train(tiny_model, tmp_path / "run", optim={"num_iterations": 3})
     learner = make_learner(tiny_model)
     learner.load(tmp_path / "run/checkpoints/step-2")
     assert examples.as_vector(learner.model).equal(examples.as_vector(trainer.model))
+    assert learner.steps == 2
     files = sorted(tmp_path.rglob("*"))
     for folder, message in [
         ("run", "would be lost"),

@@ -85,6 +85,10 @@ class Sharding(Weights, ABC):
         # Copies, since pickling a view of a mapped file would send all of the file.
         self._ranks.call(self._restore, name, weight.clone(), {key: value.clone() for key, value in moments.items()})
 
+    def clear_optimizer(self) -> None:
+        """Makes Adam's state what it is before the first update."""
+        self._ranks.call(self._clear_optimizer)
+
     @property
     def optimizer_bytes_to_come(self) -> int:
         """Adam's state is made at its first update."""
@@ -111,6 +115,9 @@ class Sharding(Weights, ABC):
 
     def free_memory(self) -> None:
         self._ranks.call(self._free_memory)
+
+    def _clear_optimizer(self) -> None:
+        self.optimizer.state.clear()
 
     def _point_at(self, values: Named) -> None:
         for name, weight in self.trained.items():

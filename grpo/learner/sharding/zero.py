@@ -206,6 +206,12 @@ class Zero(Sharding):
     def _flat_masters(self) -> list[Tensor]:
         return [master for group in self.optimizer.param_groups for master in group["params"]]
 
+    def _clear_optimizer(self) -> None:
+        """In place, since DeepSpeed holds views of the moments."""
+        for state in self.optimizer.state.values():
+            for value in state.values():
+                value.zero_()
+
     def _own_shard(self) -> dict[str, slice]:
         """The elements of each flattened weight whose masters this rank has."""
         shard = {}
