@@ -17,7 +17,7 @@ from grpo.models.hardware import DTYPES, best_precision
 from grpo.models.packing import pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
-from grpo.rollout.engines.interface import Request, Sampling
+from grpo.rollout.engines.interface import Request, SamplingParams
 from grpo.rollout.engines.local.decoding import Decoding
 
 ROWS = 32
@@ -61,7 +61,7 @@ def per_token(policy: Policy, tokenizer: Any) -> dict[str, Any]:
     """For a batch that is under way."""
     prompts = np.random.default_rng(0).integers(256, size=(ROWS // 8, PROMPT_TOKENS), dtype=np.int32)
     decoding = Decoding(policy, tokenizer)
-    decoding.advance({row: Request(prompts[row // 8], Sampling(NEW_TOKENS), row) for row in range(ROWS)}, 0)
+    decoding.advance({row: Request(prompts[row // 8], SamplingParams(NEW_TOKENS), row) for row in range(ROWS)}, 0)
     before = decoding.tokens_in_flight
     counts = count(lambda: [decoding.advance({}, 0) for _ in range(2)], policy.device)
     tokens = (decoding.tokens_in_flight - before) / ROWS

@@ -15,7 +15,7 @@ from grpo.curriculum.sources import ShuffledTasks
 from grpo.records import Task
 from grpo.rewards.scorer import RolloutMetrics
 from grpo.rollout.agents.single_turn import SingleTurnAgent
-from grpo.rollout.engines.interface import Generation, Request, Sampling
+from grpo.rollout.engines.interface import Generation, Request, SamplingParams
 from grpo.rollout.scheduler import Scheduler
 from grpo.rollout.worker import RolloutWorker
 
@@ -138,13 +138,13 @@ async def run(device: Device, staleness: int, steps: int, seconds_per_trained_to
     tasks = [Task(number, "", np.array([number], np.int32), {}) for number in range(steps * PROMPTS_PER_STEP)]
     scheduler = Scheduler(
         ShuffledTasks(tasks, 0),
-        Sampling(LONGEST),
+        SamplingParams(LONGEST),
         group_size=GROUP_SIZE,
         batch_size=PROMPTS_PER_STEP,
         seed=0,
         max_staleness=staleness,
     )
-    scorer = SimpleNamespace(score=score, tally=RolloutMetrics([]))
+    scorer = SimpleNamespace(score=score, metrics=RolloutMetrics([]))
     worker = RolloutWorker(SimulatedEngine(device), SingleTurnAgent(NO_TEXT), scorer)
     tokens = 0
     lags = []

@@ -15,7 +15,7 @@ from grpo.models.loading import inspect_model
 from grpo.models.weights import Weights
 from grpo.rollout.config import RolloutConfig
 from grpo.rollout.engines.delivery import scratch_folder
-from grpo.rollout.engines.interface import Request, Sampling
+from grpo.rollout.engines.interface import Request, SamplingParams
 from grpo.rollout.engines.vllm.hosts import Managed, serve_command, serve_environment
 from grpo.rollout.engines.vllm.opening import make_engine
 from grpo.rollout.engines.vllm.plan import plan_servers
@@ -26,7 +26,7 @@ from tests.runs import ROOT, wait_for
 
 CPU_VLLM = str(ROOT / ".venv-vllm/bin/vllm")
 TEMPERATURE = 0.7
-SAMPLING = Sampling(max_tokens=12, temperature=TEMPERATURE)
+SAMPLING = SamplingParams(max_tokens=12, temperature=TEMPERATURE)
 CONTEXT = 1024
 # vLLM's attention kernels want heads of 32 or more.
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}

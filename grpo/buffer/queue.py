@@ -24,7 +24,7 @@ class BatchQueue:
         self._changed = asyncio.Condition()
 
     async def put(self, chunk: Any, kind: str, timeout: float | None) -> int:
-        """Returns how many items went in. When time chunks out, those that are still here come out again."""
+        """Returns how many items went in. When time runs out, those that are still here come out again."""
         added = 0
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout), self._producer, self._changed:

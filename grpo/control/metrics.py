@@ -24,7 +24,7 @@ _LINE = {
 }
 
 
-class Episode(NamedTuple):
+class EpisodeTotals(NamedTuple):
     """An episode that has ended."""
 
     total_reward: float
@@ -37,7 +37,7 @@ class Window:
 
     sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
     counts: dict[str, int] = field(default_factory=lambda: defaultdict(int))
-    episodes: list[Episode] = field(default_factory=list)
+    episodes: list[EpisodeTotals] = field(default_factory=list)
     staleness: int = 0
 
     def add(self, name: str, total: float | Tensor, count: int = 1) -> None:
@@ -63,7 +63,7 @@ class Meter:
         running[:, 1] += 1
         dones = step.transitions["dones"].to(running.device)
         if dones.any():
-            window.episodes += map(Episode._make, running[dones].tolist())
+            window.episodes += map(EpisodeTotals._make, running[dones].tolist())
             running[dones] = 0
         self._outcomes += step.outcomes
         for name, values in step.logged:
@@ -97,7 +97,7 @@ def means(windows: Sequence[Window]) -> dict[str, float]:
     return {name: total / whole.counts[name] for name, total in whole.sums.items() if whole.counts[name]}
 
 
-def episode_means(episodes: Sequence[Episode]) -> dict[str, float]:
+def episode_means(episodes: Sequence[EpisodeTotals]) -> dict[str, float]:
     if not episodes:
         return {}
     return {

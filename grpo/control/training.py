@@ -12,7 +12,7 @@ import torch
 from grpo.control.collectors import Collectors
 from grpo.control.config import RunnerConfig
 from grpo.control.envs import LocalEnvs, StepSource
-from grpo.control.metrics import Episode, Meter, episode_means, means
+from grpo.control.metrics import EpisodeTotals, Meter, episode_means, means
 from grpo.control.sac import SAC
 from grpo.curriculum.stream import choice_metrics
 from grpo.runtime.disk import DiskUse, checkpoints_added
@@ -72,7 +72,7 @@ class SACTraining:
         self.checkpoints_to_keep = config.save_total_limit
         self._ranks = ranks
         self._meter = Meter(spec.num_envs, device)
-        self._last_episodes: deque[Episode] = deque(maxlen=episodes_averaged)
+        self._last_episodes: deque[EpisodeTotals] = deque(maxlen=episodes_averaged)
         ranks.serve(self)
         ranks.serve(self._meter)
 

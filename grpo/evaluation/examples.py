@@ -22,7 +22,7 @@ from grpo.models.loading import load_tokenizer
 from grpo.records import Prompt
 from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rewards.text import as_messages, as_text
-from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.agents.plan import AgentPlan
 from grpo.runtime.config import read_yaml, validate
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
@@ -192,7 +192,7 @@ class _Sampled(_Groups):
         assert config.policy
         self._data = config.data
         self._table = open_prompts(config.data, wanted, (), run_of(config.policy), folder)
-        self._subject = Subject(config.policy, config, config.data, self._table, Episodes(EpisodesConfig()))
+        self._subject = Subject(config.policy, config, config.data, self._table, AgentPlan(EpisodesConfig()))
         self.name = self._table.name
         self.count = len(self._subject.tasks)
         self.columns = self._table.columns

@@ -8,10 +8,6 @@ from typing import Any
 
 from grpo.data.rows import Row
 from grpo.evaluation.config import Evaluation
-from grpo.evaluation.digests import digest as digest
-from grpo.evaluation.digests import digest_of_model as digest_of_model
-from grpo.evaluation.digests import digests_of_code as digests_of_code
-from grpo.evaluation.digests import digests_of_rewards as digests_of_rewards
 from grpo.runtime.config import check_keys_given, flatten
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError

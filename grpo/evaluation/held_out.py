@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from grpo.records import Task, Trajectory
-from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.seeds import derive_seed
 
 
 async def sample_group(
-    worker: Rollouts, task: Task, sampling: Sampling, size: int, seed: int, trainer_state: Any
+    worker: Rollouts, task: Task, sampling: SamplingParams, size: int, seed: int, trainer_state: Any
 ) -> list[Trajectory]:
     """`size` scored trajectories of one task.
 
@@ -22,7 +22,7 @@ async def sample_group(
 
 
 async def sample_held_out(
-    worker: Rollouts, tasks: Sequence[Task], sampling: Sampling, group_size: int, seed: int, trainer_state: Any
+    worker: Rollouts, tasks: Sequence[Task], sampling: SamplingParams, group_size: int, seed: int, trainer_state: Any
 ) -> list[Trajectory]:
     """`group_size` scored trajectories of each task, in the order of the tasks."""
     groups = (sample_group(worker, task, sampling, group_size, seed, trainer_state) for task in tasks)

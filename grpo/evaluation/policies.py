@@ -16,7 +16,7 @@ from grpo.evaluation.runs import count_trained_on, open_prompts, prompted_as_tra
 from grpo.evaluation.sampling import Subject, read_groups
 from grpo.evaluation.statistics import doublings, mean_and_interval, pass_at_k, share_interval
 from grpo.rewards.functions import resolve_rewards, wanted_columns
-from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.agents.plan import AgentPlan
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import RunError, UserError
 
@@ -29,7 +29,7 @@ def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
     names = [reward.name for reward in rewards]
     if config.pass_reward not in (None, *names):
         raise UserError(f"pass_reward = {config.pass_reward!r} is none of the rewards: {', '.join(names)}.")
-    episodes = Episodes(config.episodes)
+    episodes = AgentPlan(config.episodes)
     episode_columns = episodes.columns_wanted
     run = _run_that_held_out(config)
     table = open_prompts(config.data, [*wanted_columns(rewards), *episode_columns], episode_columns, run, folder)
@@ -47,7 +47,7 @@ def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
     inputs = {f"the files of {models[log]}": digest_of_model(one.name) for log, one in subjects.items()}
     inputs["the data"] = digest(table.rows.items())
     inputs |= {f"the chat template of {models[log]}": one.digest_of_template() for log, one in subjects.items()}
-    inputs |= digests_of_rewards(rewards, [config.episodes.env, *config.episodes.tools])
+    inputs |= digests_of_rewards(rewards, episodes.code_sources)
     trained_on = {log: count_trained_on(name, table.subset(shared), episode_columns) for log, name in models.items()}
     for log, count in trained_on.items():
         if count:

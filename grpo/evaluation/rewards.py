@@ -20,7 +20,7 @@ from grpo.evaluation.sampling import STATE
 from grpo.rewards.arguments import GroupArguments, call_arguments
 from grpo.rewards.functions import Reward, resolve_rewards
 from grpo.rewards.scorer import Scorer, extras_of, is_failure, total
-from grpo.rewards.service import Outcome
+from grpo.rewards.service import CallOutcome
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError
 from grpo.runtime.event_loop import BackgroundLoop
@@ -95,7 +95,7 @@ def _score_remaining(examples: Examples, roles: _Roles, config: EvalRewardConfig
         BackgroundLoop() as loop,
     ):
 
-        def save(example: Example, outcomes: dict[str, Outcome]) -> None:
+        def save(example: Example, outcomes: dict[str, CallOutcome]) -> None:
             append([_row(example, outcomes, roles)])
             advance()
 
@@ -119,7 +119,7 @@ def in_chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
 
 
 async def score_chunk(
-    scorer: Scorer, chunk: list[Example], save: Callable[[Example, dict[str, Outcome]], None]
+    scorer: Scorer, chunk: list[Example], save: Callable[[Example, dict[str, CallOutcome]], None]
 ) -> None:
     """Scores the examples side by side, and saves them in order."""
     tasks = scorer.start(list(map(_arguments, chunk)))
@@ -143,7 +143,7 @@ def _arguments(example: Example) -> GroupArguments:
     )
 
 
-def _row(example: Example, outcomes: Mapping[str, Outcome], roles: _Roles) -> Row:
+def _row(example: Example, outcomes: Mapping[str, CallOutcome], roles: _Roles) -> Row:
     """An example's row of `scores.jsonl`."""
     indices = range(len(example.completions))
     return {

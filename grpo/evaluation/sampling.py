@@ -29,8 +29,8 @@ from grpo.models.parity import choose_path
 from grpo.models.weights import Weights
 from grpo.records import Task, Trajectory
 from grpo.rewards.functions import Reward
-from grpo.rollout.agents.plan import Episodes
-from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.agents.plan import AgentPlan
+from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.opening import SampledPolicy, open_rollouts
 from grpo.rollout.plan import check_servers, choose_engine
 from grpo.rollout.worker import Rollouts
@@ -45,7 +45,7 @@ _RESPONSES_IN_FLIGHT = 2048
 class Subject:
     """A policy to be evaluated, with its prompts and its engine's plan, checked before any weights load."""
 
-    def __init__(self, name: str, config: Evaluation, data: DataConfig, table: Table, episodes: Episodes) -> None:
+    def __init__(self, name: str, config: Evaluation, data: DataConfig, table: Table, episodes: AgentPlan) -> None:
         self._stored = StoredPolicy(name)
         self._config = config
         self._data_name = table.name
@@ -83,7 +83,7 @@ class Subject:
         say(f"Sampling {self.name} ({self.engine} engine, {self.precision}): {work}.")
         check_servers(self._plan)  # only now, since a finished evaluation needs none
         policy = self._load_policy()
-        sampling = Sampling.configured(self._config.rollout, set(policy.stop_ids))
+        sampling = SamplingParams.configured(self._config.rollout, set(policy.stop_ids))
         with (
             folder.appending(log) as append,
             open_rollouts(self._plan, policy, self._episodes, rewards, self._config.scoring, folder.path) as opened,
@@ -93,7 +93,7 @@ class Subject:
 
             def save(task: Task, trajectories: list[Trajectory]) -> None:
                 append(_row(task, trajectory) for trajectory in trajectories)
-                worker.tally.pop("eval")  # or it would grow
+                worker.metrics.pop("eval")  # or it would grow
                 advance()
 
             loop.run(self._sample(worker, sampling, self.tasks[done:], save))
@@ -106,7 +106,11 @@ class Subject:
         return SampledPolicy(Weights(policy), tokenizer, stop_ids)
 
     async def _sample(
-        self, worker: Rollouts, sampling: Sampling, tasks: list[Task], save: Callable[[Task, list[Trajectory]], None]
+        self,
+        worker: Rollouts,
+        sampling: SamplingParams,
+        tasks: list[Task],
+        save: Callable[[Task, list[Trajectory]], None],
     ) -> None:
         """Keeps many groups in flight, and saves them in the order of their tasks."""
         size = self._config.rollout.group_size

@@ -17,11 +17,11 @@ from grpo.learner.loss import Loss, ScoreGradient
 from grpo.learner.results import RankResult, ResultBuilder
 from grpo.learner.sharding.interface import Sharding
 from grpo.models.accumulation import accumulating_layers
+from grpo.models.activation_arena import ActivationArena
 from grpo.models.forwards import checkpointed_layers, replaced
 from grpo.models.memory import is_out_of_memory
 from grpo.models.packing import PADDING, MicroBatch, pack, scored_tokens
 from grpo.models.scores import Scores
-from grpo.models.stash import Stash
 from grpo.models.truncation import Truncation
 from grpo.records import Sample
 from grpo.runtime.errors import RunError, UserError, brief
@@ -226,7 +226,7 @@ class Passes:
         if not self._tunes_for_cpu:
             return nullcontext
         most_tokens = max((len(batch.tree.ids) for batch in self._batches), default=1)
-        return Stash(self._bytes_per_token * most_tokens, self._policy).filling
+        return ActivationArena(self._bytes_per_token * most_tokens, self._policy).filling
 
     def _within_memory(self, passes: Callable[[], T]) -> T:
         """Runs them again, in smaller micro-batches, for as long as they run out of memory."""

@@ -18,7 +18,7 @@ from grpo.learner.samples import checked_ids
 from grpo.models.loading import stop_token_ids
 from grpo.records import Task, Trajectory
 from grpo.rollout.agents.single_turn import SingleTurnAgent
-from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.engines.local.distributed import DistributedDecoding
 from grpo.rollout.opening import SampledPolicy, open_engine
 from grpo.rollout.plan import plan_engine
@@ -52,9 +52,9 @@ class LearnerEngine:
             weakref.finalize(self, self._running.close)
 
     @property
-    def sampling(self) -> Sampling:
+    def sampling(self) -> SamplingParams:
         """As `config.rollout` has it."""
-        return Sampling.configured(self._config.rollout, set(self.policy.stop_ids))
+        return SamplingParams.configured(self._config.rollout, set(self.policy.stop_ids))
 
     def sample(self, prompts: Sequence[Any], n: int, version: int) -> list[list[Trajectory]]:
         if isinstance(prompts, str | dict):

@@ -21,7 +21,7 @@ Speed and memory
     forwards               replaces modules' forward functions, as fused, accumulation and quantization do
     fused, accumulation    fused norms, gates and rotations; gradients added in place
     compiler, onednn       torch.compile for small functions; a CPU's faster linear layer
-    stash                  one block of memory for the activations that the backward pass keeps
+    activation_arena       one block of memory for the activations that the backward pass keeps
     hardware               the machine's devices, cores and free memory
     memory, transfers      out-of-memory errors; copies to the device
 Tokens

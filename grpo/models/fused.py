@@ -94,7 +94,7 @@ def _normalized(inputs: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
 
 
 class _RmsNorm(torch.autograd.Function):
-    """RMS normalisation for a CPU. `ctx.remake` recomputes its result, which then need not be kept: see stash.py."""
+    """RMS normalisation for a CPU. `ctx.remake` recomputes its result, so an `ActivationArena` need not keep it."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -77,15 +77,15 @@ class Policy(torch.nn.Module):
         itemsize = attention_dtype(self.device, self.compute_dtype).itemsize
         return 2 * config.num_hidden_layers * kv_heads * width * itemsize
 
-    def activation_bytes_per_token(self, checkpointing: bool, stashed: bool) -> int:
-        """An estimate of what the backward pass keeps. A `Stash` leaves out what the fused layers can remake."""
+    def activation_bytes_per_token(self, checkpointing: bool, in_arena: bool) -> int:
+        """An estimate of what the backward pass keeps. An arena leaves out what the fused layers can remake."""
         hidden = self.text_config.hidden_size
         layers = self.text_config.num_hidden_layers
         inner = getattr(self.text_config, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * hidden
         itemsize = self.compute_dtype.itemsize
         if self.kernels.fused_layers:
-            layer = (7 * hidden + 2 * inner if stashed else 9 * hidden + 3 * inner) * itemsize
+            layer = (7 * hidden + 2 * inner if in_arena else 9 * hidden + 3 * inner) * itemsize
         else:
             layer = 16 * hidden + (6 * hidden + 4 * inner) * itemsize
         return 2 * layer + 4 * hidden * layers if checkpointing else layer * layers

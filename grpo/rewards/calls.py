@@ -9,9 +9,9 @@ from typing import Any
 
 from grpo.rewards.functions import Reward, without_partial
 from grpo.rewards.misreading import is_misreading, misreadings
-from grpo.rewards.service import Arguments, Outcome
+from grpo.rewards.service import Arguments, CallOutcome
 
-Called = Outcome | Coroutine[Any, Any, Outcome]  # the latter if the function is asynchronous
+Called = CallOutcome | Coroutine[Any, Any, CallOutcome]  # the latter if the function is asynchronous
 
 
 class Caller:
@@ -32,12 +32,12 @@ class Caller:
         self._watches_for_misreading = False
         with misreadings() as raised:
             called = self._call(arguments)
-        if raised and isinstance(called, Outcome) and len(set(called.scores)) == 1:
+        if raised and isinstance(called, CallOutcome) and len(set(called.scores)) == 1:
             called.wants_messages = True
         return called
 
     def _call(self, arguments: Arguments) -> Called:
-        outcome = Outcome()
+        outcome = CallOutcome()
         offered = {
             **arguments,
             "completions": list(arguments["completions"]),  # they are counted afterwards
@@ -60,7 +60,7 @@ class Caller:
             return _failure(error, arguments)
 
 
-async def _awaited(result: Awaitable[Any], outcome: Outcome, arguments: Arguments) -> Outcome:
+async def _awaited(result: Awaitable[Any], outcome: CallOutcome, arguments: Arguments) -> CallOutcome:
     task = asyncio.current_task()
     assert task
     try:
@@ -88,17 +88,17 @@ def _built_in_options(reward: Reward) -> set[str]:
     return {name for name, default in defaults.items() if default is not None}
 
 
-def _with_scores(result: Any, outcome: Outcome, arguments: Arguments) -> Outcome:
+def _with_scores(result: Any, outcome: CallOutcome, arguments: Arguments) -> CallOutcome:
     """`outcome` with the scores that the function returned, or a failure if there is not one for each completion."""
     count = len(arguments["completions"])
     if isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != count:
-        return Outcome(failure=f"it must return a list of {count} scores, and returned {result!r:.200}")
+        return CallOutcome(failure=f"it must return a list of {count} scores, and returned {result!r:.200}")
     outcome.scores = [None if score is None else float(score) for score in result]
     return outcome
 
 
-def _failure(error: BaseException, arguments: Arguments) -> Outcome:
-    return Outcome(
+def _failure(error: BaseException, arguments: Arguments) -> CallOutcome:
+    return CallOutcome(
         failure=f"it raised:\n{''.join(traceback.format_exception(error)).rstrip()}",
         wants_messages=_has_strings(arguments) and is_misreading(error),
     )

@@ -15,7 +15,7 @@ from grpo.models.hardware import best_precision
 from grpo.records import Prompt
 from grpo.rewards.classifier_inputs import ClassifierInputs
 from grpo.rewards.config import ClassifierConfig
-from grpo.rewards.service import Arguments, Outcome, Service
+from grpo.rewards.service import Arguments, CallOutcome, Service
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
 
@@ -65,14 +65,14 @@ class ClassifierReward(Service):
             warn(f"Padding changes the scores of {name}, so it reads one text at a time, which is exact and slower.")
         self._thread = ThreadPoolExecutor(1, "grpo-classifier")
 
-    async def score(self, groups: Sequence[Arguments]) -> list[Outcome]:
+    async def score(self, groups: Sequence[Arguments]) -> list[CallOutcome]:
         return await asyncio.wrap_future(self._thread.submit(self._score, groups))
 
     def close(self) -> None:
         self._model.close()
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _score(self, groups: Sequence[Arguments]) -> list[Outcome]:
+    def _score(self, groups: Sequence[Arguments]) -> list[CallOutcome]:
         inputs_by_group = [list(map(self._encode, group["prompts"], group["completions"])) for group in groups]
         encodings = [one.encoding for inputs in inputs_by_group for one in inputs if one.encoding]
         all_logits = iter(self._model.logits(encodings))
@@ -89,7 +89,7 @@ class ClassifierReward(Service):
                     failures.append(one.failure if logits is None else brief(logits))
             truncated = [one.is_truncated for one in inputs]
             outcomes.append(
-                Outcome(
+                CallOutcome(
                     scores=scores,
                     metrics=[(f"rewards/{self._name}/truncated", fmean(truncated))],
                     extras={f"{self._name}/truncated": truncated},

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from grpo.rewards.config import RewardConfig
-from grpo.rewards.importing import call_imported as call_imported
 from grpo.rewards.importing import find_function, import_function
 from grpo.rewards.maths import column_of_answers, math_answer
 from grpo.rewards.service import Service

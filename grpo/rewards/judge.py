@@ -16,7 +16,7 @@ import aiohttp
 
 from grpo.records import Prompt
 from grpo.rewards.config import JudgeConfig
-from grpo.rewards.service import Arguments, Outcome, Service
+from grpo.rewards.service import Arguments, CallOutcome, Service
 from grpo.rewards.text import as_logged, as_messages
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError, brief
@@ -96,7 +96,7 @@ class Judge(Service):
         self._name = name
         self._slots = asyncio.Semaphore(self._config.concurrency)
 
-    async def score(self, groups: Sequence[Arguments]) -> list[Outcome]:
+    async def score(self, groups: Sequence[Arguments]) -> list[CallOutcome]:
         return await asyncio.gather(*map(self._score_group, groups))
 
     @property
@@ -177,7 +177,7 @@ class Judge(Service):
             raise ValueError(f"its score {score:g} is not from {self._config.min_score} to {self._config.max_score}")
         return score, reason
 
-    async def _score_group(self, group: Arguments) -> Outcome:
+    async def _score_group(self, group: Arguments) -> CallOutcome:
         columns = {name: group[name][0] for name in self.columns}
         completions = list(map(as_logged, group["completions"]))  # a tool's result can be any object
         keys = [json.dumps(completion) for completion in completions]
@@ -188,7 +188,7 @@ class Judge(Service):
         scores: list[float | None] = [graded[key][0] for key in keys]
         notes = [graded[key][1] for key in keys]
         failure = next((note for score, note in graded.values() if math.isnan(score)), None)
-        return Outcome(scores, extras={f"{self._name}/reason": notes}, failure=failure)
+        return CallOutcome(scores, extras={f"{self._name}/reason": notes}, failure=failure)
 
     async def _grade(self, request: Mapping[str, Any]) -> tuple[float, str]:
         """The reward and the judge's reason, or NaN and the cause."""

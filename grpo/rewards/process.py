@@ -6,7 +6,7 @@ import sys
 from multiprocessing.connection import Connection
 
 from grpo.rewards.calls import Caller
-from grpo.rewards.service import Outcome
+from grpo.rewards.service import CallOutcome
 from grpo.rewards.text import as_json
 from grpo.runtime.errors import brief
 
@@ -25,7 +25,7 @@ def serve(connection: Connection) -> None:
     while True:
         name, arguments = connection.recv()
         called = callers[name](pickle.loads(arguments))
-        outcome = called if isinstance(called, Outcome) else loop.run_until_complete(called)
+        outcome = called if isinstance(called, CallOutcome) else loop.run_until_complete(called)
         outcome.extras = {column: list(map(as_json, values)) for column, values in outcome.extras.items()}
         sys.stdout.flush()
         connection.send(outcome)

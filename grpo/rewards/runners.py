@@ -14,7 +14,7 @@ import cloudpickle
 
 from grpo.rewards.calls import Called, Caller
 from grpo.rewards.functions import Reward
-from grpo.rewards.service import Arguments, Outcome
+from grpo.rewards.service import Arguments, CallOutcome
 from grpo.runtime.console import warn
 from grpo.runtime.errors import brief
 from grpo.runtime.event_loop import on_users_loop
@@ -30,7 +30,7 @@ _ASYNC_CALLS_AT_ONCE = 32
 class Runner(Protocol):
     """A place where reward functions run."""
 
-    async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome: ...
+    async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> CallOutcome: ...
 
 
 class LocalRunner:
@@ -46,12 +46,12 @@ class LocalRunner:
         self._async_slots = asyncio.Semaphore(_ASYNC_CALLS_AT_ONCE)
         self._overran: set[str] = set()
 
-    async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome:
+    async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> CallOutcome:
         if inspect.iscoroutinefunction(reward.function):
             async with self._async_slots:
                 return await _finished(self._callers[reward.name](_own_copy(arguments)), timeout)
         called = await self._on_thread(partial(self._call, reward, arguments, timeout))
-        if isinstance(called, Outcome):
+        if isinstance(called, CallOutcome):
             return called
         async with self._async_slots:
             return await _finished(called, timeout)
@@ -69,9 +69,9 @@ class LocalRunner:
             )
 
 
-async def _finished(called: Called, timeout: float) -> Outcome:
+async def _finished(called: Called, timeout: float) -> CallOutcome:
     """The outcome of a call, awaited for up to `timeout` seconds if the function is asynchronous."""
-    if isinstance(called, Outcome):
+    if isinstance(called, CallOutcome):
         return called
     try:
         return await asyncio.wait_for(on_users_loop(called), timeout)
@@ -116,14 +116,14 @@ class ProcessRunner:
         for process in self._idle:
             self.refused |= process.refused
 
-    async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome:
+    async def score(self, reward: Reward, arguments: Arguments, timeout: float) -> CallOutcome:
         return await asyncio.wrap_future(self._threads.submit(self.call, reward, arguments, timeout))
 
-    def call(self, reward: Reward, arguments: Arguments, timeout: float) -> Outcome:
+    def call(self, reward: Reward, arguments: Arguments, timeout: float) -> CallOutcome:
         try:
             pickled = cloudpickle.dumps(arguments)
         except Exception as error:
-            return Outcome(
+            return CallOutcome(
                 failure=f"its arguments cannot be sent to a worker (set scoring.workers to 0). {brief(error)}"
             )
         with self._lock:
@@ -139,7 +139,7 @@ class ProcessRunner:
         except (TimeoutError, ChildProcessError) as error:
             with self._lock:
                 self._started.discard(process)
-            return _timed_out(timeout) if isinstance(error, TimeoutError) else Outcome(failure=str(error))
+            return _timed_out(timeout) if isinstance(error, TimeoutError) else CallOutcome(failure=str(error))
         with self._lock:
             self._idle.append(process)
         return outcome
@@ -169,5 +169,5 @@ class _RewardProcess(Worker):
         self.refused: dict[str, str] = {}
 
 
-def _timed_out(timeout: float) -> Outcome:
-    return Outcome(failure=f"it took more than scoring.timeout = {timeout:g} s")
+def _timed_out(timeout: float) -> CallOutcome:
+    return CallOutcome(failure=f"it took more than scoring.timeout = {timeout:g} s")

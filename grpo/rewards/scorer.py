@@ -15,7 +15,7 @@ from grpo.rewards.arguments import GroupArguments, call_arguments
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.functions import Reward
 from grpo.rewards.runners import LocalRunner, OnThread, ProcessRunner, Runner
-from grpo.rewards.service import Outcome, Service
+from grpo.rewards.service import CallOutcome, Service
 from grpo.rewards.text import as_json
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import RunError, UserError
@@ -84,7 +84,7 @@ class Scorer:
         self._have_scored: set[str] = set()
         self._told_of_shape: set[str] = set()
         self.names = [reward.name for reward in rewards]
-        self.tally = RolloutMetrics(self.names)
+        self.metrics = RolloutMetrics(self.names)
         self._reported: set[str] = set()
 
     def _start_workers(self, rewards: Sequence[Reward], count: int) -> None:
@@ -118,10 +118,10 @@ class Scorer:
         with phase("rewards"):
             outcomes = await scoring
         for name, outcome in outcomes.items():
-            self.tally.add(split, {name: sum(map(is_failure, outcome.scores))}, outcome.metrics)
+            self.metrics.add(split, {name: sum(map(is_failure, outcome.scores))}, outcome.metrics)
         return [self._scored(trajectory, index, outcomes) for index, trajectory in enumerate(trajectories)]
 
-    def start(self, groups: Sequence[GroupArguments]) -> list[asyncio.Task[dict[str, Outcome]]]:
+    def start(self, groups: Sequence[GroupArguments]) -> list[asyncio.Task[dict[str, CallOutcome]]]:
         """A task for each group, which gives every reward's outcome. A classifier batches across these groups."""
         conversations = [group.for_services for group in groups]
         batched = {
@@ -130,7 +130,7 @@ class Scorer:
             if service.is_batched
         }
 
-        async def call(reward: Reward, place: int) -> Outcome:
+        async def call(reward: Reward, place: int) -> CallOutcome:
             if reward.name in batched:
                 outcome = (await batched[reward.name])[place]
             elif reward.name in self._services:
@@ -145,7 +145,7 @@ class Scorer:
             self._watch_failures(reward.name, outcome)
             return outcome
 
-        async def call_all(place: int) -> dict[str, Outcome]:
+        async def call_all(place: int) -> dict[str, CallOutcome]:
             outcomes = await asyncio.gather(*(call(reward, place) for reward in self._rewards))
             return {reward.name: outcome for reward, outcome in zip(self._rewards, outcomes, strict=True)}
 
@@ -155,7 +155,7 @@ class Scorer:
         for opened in self._to_close:
             opened.close()
 
-    def _explain_shape(self, name: str, outcome: Outcome) -> None:
+    def _explain_shape(self, name: str, outcome: CallOutcome) -> None:
         """Advises a reward that reads a string as messages.
 
         The run goes on if the function has worked on other groups, or may have handled the error on purpose.
@@ -170,7 +170,7 @@ class Scorer:
             self._told_of_shape.add(name)
             warn(advice if outcome.failure else f"{advice} It caught the error, and gave the whole group one score.")
 
-    def _watch_failures(self, name: str, outcome: Outcome) -> None:
+    def _watch_failures(self, name: str, outcome: CallOutcome) -> None:
         """Reports a reward's first failure, and ends the run when it fails on group after group."""
         failed = list(map(is_failure, outcome.scores))
         if all(failed):
@@ -186,7 +186,7 @@ class Scorer:
             self._reported.add(name)
             warn(f"The reward {name} failed, so those responses are left out and counted. The cause: {cause}")
 
-    def _scored(self, trajectory: Trajectory, index: int, outcomes: Mapping[str, Outcome]) -> Trajectory:
+    def _scored(self, trajectory: Trajectory, index: int, outcomes: Mapping[str, CallOutcome]) -> Trajectory:
         taken = set(trajectory.extras)
         if trajectory.messages is not None:
             taken.add("messages")  # logs have them among the extras
@@ -206,14 +206,14 @@ def _runs_in_workers(reward: Reward, config: ScoringConfig, has_signals: bool) -
     return config.workers > 0 or (may_use_signals and not has_signals)
 
 
-def total(rewards: Sequence[Reward], outcomes: Mapping[str, Outcome], index: int) -> float | None:
+def total(rewards: Sequence[Reward], outcomes: Mapping[str, CallOutcome], index: int) -> float | None:
     """The weighted sum of one response's scores. None if no reward applies to it, or if any failed on it."""
     given = ((reward.weight, outcomes[reward.name].scores[index]) for reward in rewards)
     weighted = [weight * score for weight, score in given if score is not None]
     return _finite(sum(weighted)) if weighted else None
 
 
-def extras_of(outcomes: Mapping[str, Outcome], index: int, taken: Collection[str] = ()) -> dict[str, Any]:
+def extras_of(outcomes: Mapping[str, CallOutcome], index: int, taken: Collection[str] = ()) -> dict[str, Any]:
     """What rewards gave `log_extra` for one response. A column that is `taken`, or repeated, is `REWARD/column`."""
     extras: dict[str, Any] = {}
     for name, outcome in outcomes.items():

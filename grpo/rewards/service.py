@@ -9,7 +9,7 @@ Arguments = Mapping[str, Any]  # the keywords of a call over one group
 
 
 @dataclass
-class Outcome:
+class CallOutcome:
     """What one reward gave for one group. A `failure` is the cause of its NaN scores, or of there being none."""
 
     scores: list[float | None] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Service(ABC):
         """Loads what scoring needs. `name` is the reward's name in the logs."""
 
     @abstractmethod
-    async def score(self, groups: Sequence[Arguments]) -> list[Outcome]:
+    async def score(self, groups: Sequence[Arguments]) -> list[CallOutcome]:
         """An outcome for each group, in order."""
 
     def close(self) -> None:  # noqa: B027

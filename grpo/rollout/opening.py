@@ -1,7 +1,7 @@
 """Starts the threads and processes that generate and score, and ends them afterwards."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from grpo.rewards.config import ScoringConfig
 from grpo.rewards.functions import Reward
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.agents.interface import AgentContext
-from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.engines.delivery import scratch_folder
 from grpo.rollout.engines.interface import Engine
 from grpo.rollout.engines.local.decoding import Decoding
@@ -33,34 +33,46 @@ class SampledPolicy:
     decoding: DistributedDecoding | None = None  # if the local engine is to share its work out among ranks
 
 
-@contextmanager
-def open_engine(plan: EnginePlan, policy: SampledPolicy, folder: Path) -> Iterator[tuple[BackgroundLoop, Engine]]:
-    """The local or the vLLM engine, and the event loop that it must be used on.
+RunningEngine = tuple[BackgroundLoop, Engine]
 
-    It generates only after its first `update`. `folder` takes vLLM's logs and the weights in transit.
+
+@contextmanager
+def _open_local(plan: EnginePlan, policy: SampledPolicy, folder: Path) -> Iterator[RunningEngine]:
+    with BackgroundLoop() as loop:
+        if policy.decoding:
+            yield loop, LocalEngine(policy.decoding.emptied(), loop)
+            policy.decoding.forget()  # it outlives this engine, and would keep its caches
+        else:
+            yield loop, LocalEngine(Decoding(policy.weights.policy, policy.tokenizer, plan.config.memory_bytes), loop)
+
+
+@contextmanager
+def _open_vllm(plan: EnginePlan, policy: SampledPolicy, folder: Path) -> Iterator[RunningEngine]:
+    assert plan.vllm
+    reserved = policy.weights.optimizer_bytes_to_come
+    with scratch_folder(plan.vllm.config.weights_dir, folder) as scratch, BackgroundLoop() as loop:
+        yield loop, make_engine(plan.vllm, policy.weights, policy.tokenizer, loop, scratch, folder / "logs", reserved)
+
+
+# By the names that `rollout.engine` takes.
+ENGINES = {"local": _open_local, "vllm": _open_vllm}
+
+
+def open_engine(plan: EnginePlan, policy: SampledPolicy, folder: Path) -> AbstractContextManager[RunningEngine]:
+    """The engine, and the event loop that it must be used on.
+
+    It generates only after its first `update`. `folder` takes its logs and the weights in transit.
     """
     if plan.config.ray.workers:
         raise ValueError("Each Ray worker has an engine of its own. Plan this one with rollout.ray.workers = 0.")
-    weights = policy.weights
-    if plan.vllm:
-        with scratch_folder(plan.vllm.config.weights_dir, folder) as scratch, BackgroundLoop() as loop:
-            logs = folder / "logs"
-            reserved = weights.optimizer_bytes_to_come
-            yield loop, make_engine(plan.vllm, weights, policy.tokenizer, loop, scratch, logs, reserved)
-    elif policy.decoding:
-        with BackgroundLoop() as loop:
-            yield loop, LocalEngine(policy.decoding.emptied(), loop)
-            policy.decoding.forget()  # it outlives this engine, and would keep its caches
-    else:
-        with BackgroundLoop() as loop:
-            yield loop, LocalEngine(Decoding(weights.policy, policy.tokenizer, plan.config.memory_bytes), loop)
+    return ENGINES[plan.name](plan, policy, folder)
 
 
 @contextmanager
 def open_rollouts(
     plan: EnginePlan,
     policy: SampledPolicy,
-    episodes: Episodes,
+    episodes: AgentPlan,
     rewards: Sequence[Reward],
     scoring: ScoringConfig,
     folder: Path,
@@ -71,7 +83,9 @@ def open_rollouts(
     and no episode or reward is still running when the agent and the scorer close.
     """
     make_agent = episodes.agent_factory()
-    context = AgentContext(policy.tokenizer, policy.stop_ids, engine_is_local=not plan.vllm, processes=scoring.workers)
+    context = AgentContext(
+        policy.tokenizer, policy.stop_ids, engine_is_local=plan.name == "local", processes=scoring.workers
+    )
     if plan.config.ray.workers:
         from grpo.rollout.remote.opening import open_pool
 

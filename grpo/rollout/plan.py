@@ -9,7 +9,7 @@ import torch
 from grpo.models.hardware import Precision
 from grpo.models.loading import ModelSource
 from grpo.rewards.functions import Reward
-from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.config import RolloutConfig
 from grpo.rollout.engines.vllm.inspection import check_attached
 from grpo.rollout.engines.vllm.plan import VllmPlan, plan_servers
@@ -20,16 +20,13 @@ from grpo.runtime.extras import require
 
 @dataclass(frozen=True)
 class EnginePlan:
-    """Which engine generates: vLLM as `vllm` describes it, or else the local one."""
+    """Which engine generates, and how."""
 
+    name: str  # a value of `rollout.engine`, never `auto`
     config: RolloutConfig
-    vllm: VllmPlan | None
+    vllm: VllmPlan | None  # if that is the engine
     max_staleness: int
     local_ranks: int  # the learner's on this machine, whose GPUs are taken
-
-    @property
-    def name(self) -> str:
-        return "vllm" if self.vllm else "local"
 
     @property
     def delivery(self) -> str | None:
@@ -75,8 +72,12 @@ def choose_engine(
     stop = max(config.stop_token_ids, default=0)
     if stop >= source.rows:
         raise UserError(f"rollout.stop_token_ids: the model has no token {stop}. Its last is {source.rows - 1}.")
-    vllm = plan_servers(config, source, adapter, device, precision, longest, local_ranks)
-    return EnginePlan(config, vllm, _max_staleness(config, vllm), local_ranks)
+    name: str = config.engine
+    vllm = None
+    if name in ("auto", "vllm"):
+        vllm = plan_servers(config, source, adapter, device, precision, longest, local_ranks)
+        name = "vllm" if vllm else "local"
+    return EnginePlan(name, config, vllm, _max_staleness(config, vllm), local_ranks)
 
 
 def check_servers(plan: EnginePlan) -> None:
@@ -87,7 +88,7 @@ def check_servers(plan: EnginePlan) -> None:
 
 
 def check_workers(
-    config: RolloutConfig, rewards: Sequence[Reward], episodes: Episodes, device: torch.device, local_ranks: int
+    config: RolloutConfig, rewards: Sequence[Reward], episodes: AgentPlan, device: torch.device, local_ranks: int
 ) -> None:
     """Refuses what Ray workers could not run, if there are to be any."""
     if not config.ray.workers:

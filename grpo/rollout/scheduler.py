@@ -14,14 +14,12 @@ from grpo.curriculum.sources import TaskSource
 from grpo.curriculum.stream import Outcome
 from grpo.records import Group, Task, Trajectory
 from grpo.rollout.config import RolloutConfig
-from grpo.rollout.engines.interface import NOTHING, Generation, Sampling
+from grpo.rollout.engines.interface import NOTHING, Generation, SamplingParams
 from grpo.rollout.filtering import NOTHING_FILTERED, GroupFilter
-from grpo.rollout.scheduler_state import STATE_VERSION, upgraded, with_rewards_dropped
+from grpo.rollout.scheduler_state import STATE_VERSION, upgraded
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.errors import RunError
 from grpo.runtime.seeds import derive_seed
-
-__all__ = ["Scheduler", "make_scheduler", "with_rewards_dropped"]
 
 MAX_UNSCORED_GROUPS_IN_A_ROW = 64
 
@@ -48,7 +46,7 @@ class Scheduler:
     def __init__(
         self,
         source: TaskSource,
-        sampling: Sampling,
+        sampling: SamplingParams,
         *,
         group_size: int,
         batch_size: int,
@@ -240,7 +238,7 @@ def _oldest_version(trajectories: Sequence[Trajectory], default: int) -> int:
 def make_scheduler(
     source: TaskSource,
     config: RolloutConfig,
-    sampling: Sampling,
+    sampling: SamplingParams,
     seed: int,
     max_staleness: int,
     keeps: Callable[[Sequence[Trajectory]], bool] | None = None,

@@ -11,7 +11,7 @@ from grpo.records import Task, Trajectory
 from grpo.rewards.scorer import RolloutMetrics, Scorer
 from grpo.rewards.text import as_logged
 from grpo.rollout.agents.interface import Agent, AgentResult, Attempt
-from grpo.rollout.engines.interface import NOTHING, Engine, Generation, Sampling
+from grpo.rollout.engines.interface import NOTHING, Engine, Generation, SamplingParams
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError
 
@@ -25,12 +25,12 @@ class Rollouts(Protocol):
     def engine(self) -> Engine: ...
 
     @property
-    def tally(self) -> RolloutMetrics: ...
+    def metrics(self) -> RolloutMetrics: ...
 
     async def run(
         self,
         task: Task,
-        sampling: Sampling,
+        sampling: SamplingParams,
         seeds: Sequence[int],
         trainer_state: Any,
         drafts: list[Generation] | None = None,
@@ -39,7 +39,7 @@ class Rollouts(Protocol):
         """A trajectory for each seed, scored as one group.
 
         It goes on from `drafts`, one for each seed, and keeps that list up to date. Rewards get `trainer_state`, and
-        `tally` gets the group's metrics under `split`.
+        `metrics` gets the group's metrics under `split`.
         """
 
 
@@ -51,7 +51,7 @@ class RolloutWorker:
 
     def __init__(self, engine: Engine, agent: Agent, scorer: Scorer | None = None) -> None:
         self.engine = engine
-        self.tally = scorer.tally if scorer else RolloutMetrics([])
+        self.metrics = scorer.metrics if scorer else RolloutMetrics([])
         self._agent = agent
         self._scorer = scorer
         self._group_numbers = count()
@@ -61,7 +61,7 @@ class RolloutWorker:
     async def run(
         self,
         task: Task,
-        sampling: Sampling,
+        sampling: SamplingParams,
         seeds: Sequence[int],
         trainer_state: Any = None,
         drafts: list[Generation] | None = None,
@@ -84,7 +84,7 @@ class RolloutWorker:
         ]
         results = await asyncio.gather(*(self._agent.run(attempt) for attempt in attempts))
         for result in results:
-            self.tally.add(split, failures={}, logged=result.metrics)
+            self.metrics.add(split, failures={}, logged=result.metrics)
         self._watch_failures(results)
         trajectories = await self._score(task, results, trainer_state, split)
         return [_with_plain_messages(trajectory) for trajectory in trajectories]

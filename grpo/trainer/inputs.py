@@ -16,7 +16,7 @@ from grpo.data.tables import Table
 from grpo.evaluation.digests import digests_of_code
 from grpo.records import Task
 from grpo.rewards.functions import Reward, wanted_columns
-from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.scheduler_state import with_rewards_dropped
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.errors import UserError
@@ -37,7 +37,7 @@ class Inputs:
         self,
         config: RunConfig,
         rewards: Sequence[Reward],
-        episodes: Episodes,
+        episodes: AgentPlan,
         train_rows: Any,
         eval_rows: Any,
         checkpoint: Checkpoint | None,
@@ -50,9 +50,7 @@ class Inputs:
         self._wanted = [*wanted_columns(rewards), *episodes.columns_wanted]
         self._read(checkpoint)
         # After `_read`, which imports the generator and so makes its neighbours importable.
-        self._code = digests_of_code(
-            rewards, [config.episodes.env, *config.episodes.tools, config.curriculum.generator]
-        )
+        self._code = digests_of_code(rewards, [*episodes.code_sources, config.curriculum.generator])
 
     @property
     def contents(self) -> dict[str, str]:

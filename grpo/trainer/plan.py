@@ -13,7 +13,7 @@ from grpo.learner.sharding import choose_sharding
 from grpo.models.hardware import Precision
 from grpo.models.loading import ModelSource, inspect_model, new_adapter
 from grpo.rewards.functions import Reward, resolve_rewards
-from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.plan import EnginePlan, check_workers, choose_engine
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.console import say_loading
@@ -49,7 +49,7 @@ class RunPlan:
     longest: int  # the most tokens in a prompt and its response
     inputs: Inputs
     rewards: list[Reward]
-    episodes: Episodes
+    episodes: AgentPlan
     engine: EnginePlan
     estimate_advantages: AdvantageEstimator
     keeps_group: KeepsGroup | None
@@ -76,7 +76,7 @@ def resolve(config: RunConfig, given: Given, launch: Launch, checkpoint: Checkpo
     loss = custom_loss(config.loss)
     estimator = AdvantageEstimator(config.loss, reward_weights)
     keeps_group = choose_filter(config.rollout, reward_weights)
-    episodes = Episodes(config.episodes, given.env_factory, given.tools)
+    episodes = AgentPlan(config.episodes, given.env_factory, given.tools)
     check_workers(config.rollout, rewards, episodes, device, local_ranks)
 
     say_loading("the data")

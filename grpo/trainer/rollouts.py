@@ -59,7 +59,7 @@ class RolloutClient:
             state.scheduler_at_step_end = state.scheduler.state_dict()
             state.progress.epoch = state.plan.inputs.source.epoch
             metrics = state.scheduler.take_metrics() | worker.engine.take_metrics()
-            return RolloutFigures(metrics, logged=worker.tally.take_metrics())
+            return RolloutFigures(metrics, logged=worker.metrics.take_metrics())
 
         return self._loop.call(at_one_moment)
 
@@ -77,7 +77,7 @@ class RolloutClient:
         size = config.rollout.num_generations_eval
         progress = _for_rewards(self._state.progress)
         trajectories = self._loop.run(sample_held_out(self._worker, tasks, sampling, size, config.seed, progress))
-        return self._worker.tally.take_metrics("eval") | trajectory_metrics(trajectories)
+        return self._worker.metrics.take_metrics("eval") | trajectory_metrics(trajectories)
 
 
 @contextmanager

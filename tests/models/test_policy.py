@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 
 from grpo.learner.sharding.masters import Masters
 from grpo.models.accumulation import accumulating_layers
+from grpo.models.activation_arena import ActivationArena
 from grpo.models.attention.interface import IMPLEMENTATION
 from grpo.models.forwards import checkpointed_layers, replaced
 from grpo.models.kernels import Kernels
@@ -17,7 +18,6 @@ from grpo.models.packing import PADDING, build_tree, pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.models.scores import Scoring
-from grpo.models.stash import Stash
 from tests import tiny
 from tests.tiny import (
     as_samples,
@@ -264,19 +264,19 @@ def test_bf16_gradients_added_in_place_are_those_of_autograd(kind, monkeypatch):
 @pytest.mark.parametrize("room", [20_000, 10**7])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gpt2"])
 def test_stashed_activations_give_the_same_gradient(kind, room, monkeypatch):
-    monkeypatch.setattr("grpo.models.stash._SIZES", range(1, 2**25))
+    monkeypatch.setattr("grpo.models.activation_arena._SIZES", range(1, 2**25))
     policy = make_policy(make_model(kind))
-    stash, layers = Stash(room, policy), accumulating_layers(policy)
-    assert_matches_plain(policy, uneven_responses(), budget=60, keeping=stash.filling, layers=layers, head_chunks=2)
-    assert 0 < stash.used < room + 64
+    arena, layers = ActivationArena(room, policy), accumulating_layers(policy)
+    assert_matches_plain(policy, uneven_responses(), budget=60, keeping=arena.filling, layers=layers, head_chunks=2)
+    assert 0 < arena.used < room + 64
 
 
 def test_a_stash_holds_no_weight_no_tensor_twice_and_nothing_that_is_cheap_to_remake():
     policy = make_policy(make_model(intermediate_size=96))
     (batch,) = pack([tiny.make_sample([5] * 1024, [6])], 2000)
-    stash = Stash(10**8, policy)
-    with policy.running(), replaced(accumulating_layers(policy)), stash.filling():
+    arena = ActivationArena(10**8, policy)
+    with policy.running(), replaced(accumulating_layers(policy)), arena.filling():
         policy(batch)
     # A layer: two norms' inputs, queries, keys and values, attention's result in two layouts, and the MLP's two halves.
     floats = 2 * (2 * 32 + 32 + 16 + 16 + 2 * 32 + 2 * 96) + 32
-    assert stash.used == 1024 * floats * 4
+    assert arena.used == 1024 * floats * 4

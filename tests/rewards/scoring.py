@@ -19,7 +19,7 @@ def score_texts(texts, prompt="Why?", columns=None, precision="fp32", **reward):
     responses = [replace(make_trajectory([1], [2]), text=text) for text in texts]
     with closing(Scorer(rewards, ScoringConfig())) as scorer:
         scored = asyncio.run(scorer.score(Task(0, prompt, None, columns or {}), responses, None))
-    return scored, scorer.tally.take_metrics()
+    return scored, scorer.metrics.take_metrics()
 
 
 def rewards_of(*args, **options):

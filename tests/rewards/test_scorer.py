@@ -32,7 +32,7 @@ def score(rewards, weights=None, prompt="hi", groups=("007",), **settings):
         return await asyncio.gather(*(scorer.score(task, responses, SimpleNamespace(global_step=5)) for task in tasks))
 
     with closing(Scorer(resolve_rewards(rewards, weights), ScoringConfig(**settings))) as scorer:
-        return [one for group in asyncio.run(score_all(scorer)) for one in group], scorer.tally.take_metrics()
+        return [one for group in asyncio.run(score_all(scorer)) for one in group], scorer.metrics.take_metrics()
 
 
 def totals(*args, **settings):

@@ -12,7 +12,7 @@ from grpo.records import Task
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rewards.functions import Reward, resolve_rewards
 from grpo.rewards.scorer import Scorer
-from grpo.rewards.service import Outcome, Service
+from grpo.rewards.service import CallOutcome, Service
 from grpo.runtime.errors import UserError
 from grpo.runtime.event_loop import BackgroundLoop
 from tests.evaluation.commands import results, write_rows
@@ -81,7 +81,7 @@ def test_a_reward_model_or_judge_gets_the_conversation():
             pass
 
         async def score(self, groups):
-            return [Outcome([1], extras={"service": [[*one["prompts"], *one["completions"]]]}) for one in groups]
+            return [CallOutcome([1], extras={"service": [[*one["prompts"], *one["completions"]]]}) for one in groups]
 
     task = Task(0, [SYSTEM, *MESSAGES], None, {}, string_prompt="Why?")
     scorer = Scorer([Reward("service", Echo()), Reward("function", echo)], ScoringConfig())

@@ -13,7 +13,7 @@ from grpo import GRPOConfig
 from grpo.algorithms.filters import choose_filter
 from grpo.curriculum.sources import ShuffledTasks
 from grpo.records import Task
-from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.scheduler import make_scheduler
 from grpo.runtime.errors import RunError
 from tests.runs import assert_same_run, low_ids, metrics, read_lines, rollouts, train
@@ -58,7 +58,7 @@ def schedule(steps, staleness=0, timing=0, **rollout):
     settings = {"group_size": 2, "prompts_per_step": 3, "group_filter": "not_flat", "group_filter_reward": "accuracy"}
     source = Listening([Task(number, "", np.ones(1, np.int32), {}) for number in range(999)], 0, shuffle=False)
     config = GRPOConfig(rollout=settings | rollout).rollout
-    scheduler = make_scheduler(source, config, Sampling(1), 0, staleness, choose_filter(config, ["accuracy"]))
+    scheduler = make_scheduler(source, config, SamplingParams(1), 0, staleness, choose_filter(config, ["accuracy"]))
     return asyncio.run(all_steps())
 
 

@@ -16,8 +16,9 @@ import pytest
 
 from grpo.curriculum.sources import ShuffledTasks
 from grpo.records import Task, TokenSequence, Trajectory
-from grpo.rollout.engines.interface import Sampling
-from grpo.rollout.scheduler import Scheduler, with_rewards_dropped
+from grpo.rollout.engines.interface import SamplingParams
+from grpo.rollout.scheduler import Scheduler
+from grpo.rollout.scheduler_state import with_rewards_dropped
 from grpo.runtime.checkpoint import Checkpoints
 
 NEW = Trajectory("", (TokenSequence(*[np.ones(1, np.int32)] * 5),), "stop", text="new")
@@ -26,7 +27,7 @@ NEW = Trajectory("", (TokenSequence(*[np.ones(1, np.int32)] * 5),), "stop", text
 def make_scheduler(state):
     tasks = [Task(number, f"Q{number}", np.array([1, number], np.int32), {}) for number in range(9)]
     source = ShuffledTasks(tasks, 0, shuffle=False)
-    scheduler = Scheduler(source, Sampling(4), group_size=2, batch_size=3, seed=0, max_staleness=1)
+    scheduler = Scheduler(source, SamplingParams(4), group_size=2, batch_size=3, seed=0, max_staleness=1)
     scheduler.load_state_dict(state)
     return scheduler
 

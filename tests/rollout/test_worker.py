@@ -12,7 +12,7 @@ from grpo.rewards.functions import resolve_rewards
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.agents.interface import AgentResult, Failure
 from grpo.rollout.agents.single_turn import SingleTurnAgent
-from grpo.rollout.engines.interface import NOTHING, Generation, Sampling
+from grpo.rollout.engines.interface import NOTHING, Generation, SamplingParams
 from grpo.rollout.worker import RolloutWorker
 from tests.tiny import make_tokenizer
 
@@ -37,7 +37,7 @@ def test_a_response_goes_on_after_each_abort_and_from_its_draft_and_needs_no_sco
     engine = AbortingEngine()
     drafts = [NOTHING, Generation(np.array([7], np.int32), np.zeros(1, np.float32), np.zeros(1, np.int32), "abort")]
     worker = RolloutWorker(engine, SingleTurnAgent(make_tokenizer()))
-    trajectories = asyncio.run(worker.run(TASK, Sampling(3), [10, 20], drafts=drafts))
+    trajectories = asyncio.run(worker.run(TASK, SamplingParams(3), [10, 20], drafts=drafts))
     assert [one.completion_ids.tolist() for one in trajectories] == [[10, 11, 12], [7, 21, 22]]
     assert [draft.ids.tolist() for draft in drafts] == [[10, 11, 12], [7, 21, 22]]
     assert [request.generated for request in engine.requests if request.seed == 20] == [(7,), (7, 21)]
@@ -65,10 +65,10 @@ def test_another_agents_trajectories_of_several_sequences_are_scored_unless_they
 
     with closing(Scorer(resolve_rewards([total]), ScoringConfig())) as scorer:
         worker = RolloutWorker(AbortingEngine(), TwoContexts(make_tokenizer()), scorer)
-        trajectories = asyncio.run(worker.run(replace(TASK, prompt=[]), Sampling(1), [1, 0, 2]))
+        trajectories = asyncio.run(worker.run(replace(TASK, prompt=[]), SamplingParams(1), [1, 0, 2]))
     assert [one.reward for one in trajectories] == [1 + 101, None, 2 + 102]
     assert trajectories[1].scores == {"total": None}
     assert trajectories[0].extras == {"total/messages": "set"}
     assert not isinstance(trajectories[0].messages[0]["content"], set)
-    assert worker.tally.take_metrics() == {"contexts": 2, "rewards/total/failures": 0}
+    assert worker.metrics.take_metrics() == {"contexts": 2, "rewards/total/failures": 0}
     assert "The program failed" in capsys.readouterr().out

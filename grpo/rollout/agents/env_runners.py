@@ -29,7 +29,7 @@ class EnvRunner(Protocol):
     def close(self) -> None: ...
 
 
-class ThreadRunner:
+class EnvThreadRunner:
     """Calls each environment in threads of its own. A call that overruns `timeout` is a crash, and keeps its thread."""
 
     def __init__(self, timeout: float | None) -> None:
@@ -70,7 +70,7 @@ class ThreadRunner:
             raise _crash_with_traceback() from None
 
 
-class ProcessRunner(ThreadRunner):
+class EnvProcessRunner(EnvThreadRunner):
     """For a pool whose environments are processes. They start side by side, and each keeps its own time."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from grpo.envs.config import EpisodesConfig
 from grpo.envs.pool import EnvPool, Factory, Lease
 from grpo.rewards.text import reply_text
-from grpo.rollout.agents.env_runners import CallingThreadRunner, EnvRunner, ProcessRunner, ThreadRunner
+from grpo.rollout.agents.env_runners import CallingThreadRunner, EnvProcessRunner, EnvRunner, EnvThreadRunner
 from grpo.rollout.agents.interface import AgentContext, Attempt
 from grpo.rollout.agents.multi_turn import EnvironmentCrashed, MultiTurnAgent, Session, Step
 from grpo.rollout.agents.template import Template
@@ -48,11 +48,11 @@ class EnvironmentAgent(MultiTurnAgent):
             raise UserError(f"The environment cannot be made from a scenario and a seed. {brief(error)}") from None
         self._runner: EnvRunner
         if config.processes:
-            self._runner = ProcessRunner()
+            self._runner = EnvProcessRunner()
         elif needs_main_thread:
             self._runner = CallingThreadRunner(config.timeout)
         else:
-            self._runner = ThreadRunner(config.timeout)
+            self._runner = EnvThreadRunner(config.timeout)
         self._episodes_running = 0
         self._envs_ordered = 1  # made, or being made
 

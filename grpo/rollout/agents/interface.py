@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from grpo.records import Task, Trajectory
-from grpo.rollout.engines.interface import NOTHING, Engine, Generation, Request, Sampling
+from grpo.rollout.engines.interface import NOTHING, Engine, Generation, Request, SamplingParams
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Attempt:
 
     engine: Engine
     task: Task
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int
     group: int  # for `Request.group`
     group_seed: int  # the same for every attempt of the group

@@ -26,8 +26,8 @@ from grpo.runtime.errors import UserError, brief
 _USERS_OF_SIGNALS = {"signal", "math_verify", "timeout_decorator"}
 
 
-class Episodes:
-    """What replies to a run's policy: an environment, tools, or nothing, in which case this is false.
+class AgentPlan:
+    """Which agent a run has, by what replies to its policy: an environment, tools, or nothing.
 
     `env_factory` and `tools` are given from Python, in place of the settings.
     """
@@ -53,10 +53,11 @@ class Episodes:
             raise UserError("Two tools have the same name, so the policy could call only one.")
         if self._env_factory and self._tools:
             raise UserError("Give either an environment or tools.")
-        if not self and config != EpisodesConfig():
+        if not self.is_multi_turn and config != EpisodesConfig():
             raise UserError("The settings under `episodes` need episodes.env or episodes.tools.")
 
-    def __bool__(self) -> bool:
+    @property
+    def is_multi_turn(self) -> bool:
         return bool(self._env_factory or self._tools)
 
     def agent_factory(self) -> AgentFactory:
@@ -88,6 +89,11 @@ class Episodes:
         return {f"The tool {name}": tool for name, tool in self._tools.items()}
 
     @property
+    def code_sources(self) -> list[str | None]:
+        """The settings' names for the user's code that it runs. A resume notices if that code has changed."""
+        return [self._config.env, *self._config.tools]
+
+    @property
     def columns_wanted(self) -> list[str]:
         """The data columns that the agent reads."""
         return [*self._config.columns, "seed"] if self._env_factory else []
@@ -112,7 +118,7 @@ class Episodes:
             if name not in table.columns:
                 raise UserError(f"episodes.columns: {table.name} has no {name!r}. It has: {', '.join(table.columns)}.")
         tasks = make_tasks(table, data, tokenizer, limit, self.schemas)
-        if self:
+        if self.is_multi_turn:
             _check_prompts(tasks, table)
         if self._env_factory:
             _check_seeds(tasks, table)
@@ -120,7 +126,7 @@ class Episodes:
 
     def _prepare(self, tokenizer: Any, data: DataConfig) -> None:
         set_chat_template(tokenizer, data)
-        if self:  # making one refuses a template that cannot serve
+        if self.is_multi_turn:  # making one refuses a template that cannot serve
             Template(tokenizer, stop_ids=(), tools=self.schemas, variables=data.chat_template_kwargs)
         self._prepared_tokenizer = tokenizer
         self._template_variables = data.chat_template_kwargs

@@ -12,7 +12,7 @@ from grpo.rollout.config import GenerationConfig
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """How to choose a response's tokens, and when to stop."""
 
     max_tokens: int
@@ -50,7 +50,7 @@ class Request:
     """What is asked of an engine: one response to one prompt."""
 
     prompt_ids: Ids
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int
     generated: tuple[int, ...] = ()  # an interrupted response to go on with; it counts towards `max_tokens`
     group: int = 0  # requests with the same number share a prompt, and a lower number is needed sooner
@@ -101,14 +101,14 @@ class Engine(Protocol):
 
     It must keep three promises:
 
-    1. Each log-prob is that of the sampled id under the weights that its version names. Only the request's `Sampling`
-       applies, never a default that ships with the model, such as a repetition penalty.
+    1. Each log-prob is that of the sampled id under the weights that its version names. Only the request's settings
+       apply, never a default that ships with the model, such as a repetition penalty.
     2. A request that it cannot finish, as when the weights change or a server dies, returns what it has with the
        reason `abort`. The caller sends it again with those ids in `generated`. An exception ends the run.
     3. It never blocks the event loop. Work on the learner's tensors goes to the `compute` executor that the engine is
        made with, which runs it on the learner's thread.
 
-    To add an engine, write one of these, and return it from `open_engine` in rollout/opening.py. Refuse what it
+    To add an engine, write one of these, and give it a name in `ENGINES` in rollout/opening.py. Refuse what it
     cannot do in rollout/plan.py, which runs before any weights load.
 
     - One that runs in this process implements this protocol, as `LocalEngine` does in local/engine.py.

@@ -11,7 +11,7 @@ from grpo.models.loading import context_length
 from grpo.models.rope import rope_switch
 from grpo.models.weights import Weights
 from grpo.records import Sample
-from grpo.rollout.engines.interface import Generation, Request, Sampling
+from grpo.rollout.engines.interface import Generation, Request, SamplingParams
 from grpo.rollout.engines.replica import Replica
 from grpo.runtime.errors import RunError
 
@@ -36,7 +36,7 @@ class Probe:
         length = probe_length(model)
         new_tokens = min(_NEW_TOKENS, length // 2)
         prompt = np.random.default_rng(0).integers(min(vocabulary, model.vocab_size), size=length - new_tokens)
-        self._request = Request(prompt.astype(np.int32), Sampling(new_tokens, temperature), seed=0)
+        self._request = Request(prompt.astype(np.int32), SamplingParams(new_tokens, temperature), seed=0)
 
     async def check(self, replica: Replica, likely_fault: str) -> float:
         """Returns the mean gap."""

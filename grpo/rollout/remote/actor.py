@@ -21,7 +21,7 @@ from grpo.rewards.config import ScoringConfig
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.agents.interface import Agent, AgentContext
 from grpo.rollout.engines.delivery import new_version_folder
-from grpo.rollout.engines.interface import Generation, Sampling
+from grpo.rollout.engines.interface import Generation, SamplingParams
 from grpo.rollout.engines.replica import Facts
 from grpo.rollout.engines.vllm.opening import managed_host
 from grpo.rollout.engines.vllm.plan import VllmPlan, find_program
@@ -51,7 +51,7 @@ class GroupJob:
 
     ticket: int
     task: Task
-    sampling: Sampling
+    sampling: SamplingParams
     seeds: Sequence[int]
     trainer_state: Any
     drafts: list[Generation]
@@ -129,6 +129,8 @@ class RolloutActor:
 
     async def sampler(self, method: str, /, *arguments: Any, **options: Any) -> Any:
         """Calls a method of the sampler itself, past the gate."""
+        if method == "generate":
+            return await self._engine.generate_past_gate(*arguments)
         return await getattr(self._sampler, method)(*arguments, **options)
 
     async def sees(self, folder: str, listing: Listing) -> bool:
@@ -178,4 +180,4 @@ class RolloutActor:
     async def _run(self, job: GroupJob) -> None:
         worker = self._worker
         trajectories = await worker.run(job.task, job.sampling, job.seeds, job.trainer_state, job.drafts, job.split)
-        await asyncio.to_thread(self._setup.buffer.append, [(job.ticket, trajectories, worker.tally.pop(job.split))])
+        await asyncio.to_thread(self._setup.buffer.append, [(job.ticket, trajectories, worker.metrics.pop(job.split))])

@@ -25,6 +25,10 @@ class GatedEngine:
     async def generate(self, request: Request) -> Generation:
         while not self._open.is_set():  # it may close again before a waiter wakes
             await self._open.wait()
+        return await self.generate_past_gate(request)
+
+    async def generate_past_gate(self, request: Request) -> Generation:
+        """For the trainer's probe. It is counted as any request is, so that a hang in it is noticed."""
         self.requests_in_sampler += 1
         try:
             return await self._sampler.generate(request)

@@ -18,7 +18,7 @@ from grpo.rewards.config import ScoringConfig
 from grpo.rewards.functions import Reward
 from grpo.rewards.scorer import RolloutMetrics
 from grpo.rollout.agents.interface import AgentContext, AgentFactory
-from grpo.rollout.agents.plan import Episodes
+from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.config import RolloutConfig
 from grpo.rollout.engines.delivery import Delivery, scratch_folder
 from grpo.rollout.engines.fleet import Fleet
@@ -37,7 +37,7 @@ from grpo.runtime.event_loop import BackgroundLoop
 
 
 def check_workers(
-    rollout: RolloutConfig, rewards: Sequence[Reward], episodes: Episodes, device: torch.device, local_ranks: int
+    rollout: RolloutConfig, rewards: Sequence[Reward], episodes: AgentPlan, device: torch.device, local_ranks: int
 ) -> None:
     """Refuses user code that cannot be sent to a worker, and workers that a Ray of our own could never place."""
     user_code = {f"The reward {reward.name}": reward.portable() for reward in rewards} | episodes.user_code

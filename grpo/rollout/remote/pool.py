@@ -10,7 +10,7 @@ from grpo.buffer import DetachedReplayBuffer
 from grpo.records import Task, Trajectory
 from grpo.rewards.scorer import RolloutMetrics
 from grpo.rollout.engines.fleet import Fleet
-from grpo.rollout.engines.interface import NOTHING, Generation, Sampling
+from grpo.rollout.engines.interface import NOTHING, Generation, SamplingParams
 from grpo.rollout.engines.replica import Lost
 from grpo.rollout.remote.actor import GroupJob
 from grpo.rollout.remote.handle import RemoteWorker
@@ -24,9 +24,9 @@ class WorkerPool:
     worker's groups are handed out again under the same tickets, and the first of a ticket to arrive counts.
     """
 
-    def __init__(self, engine: Fleet, buffer: DetachedReplayBuffer, tally: RolloutMetrics) -> None:
+    def __init__(self, engine: Fleet, buffer: DetachedReplayBuffer, metrics: RolloutMetrics) -> None:
         self.engine = engine
-        self.tally = tally
+        self.metrics = metrics
         self._buffer = buffer
         self._tickets = count()
         self._expected: dict[int, tuple[asyncio.Future[list[Trajectory]], str]] = {}  # with each one's split
@@ -35,7 +35,7 @@ class WorkerPool:
     async def run(
         self,
         task: Task,
-        sampling: Sampling,
+        sampling: SamplingParams,
         seeds: Sequence[int],
         trainer_state: Any,
         drafts: list[Generation] | None = None,
@@ -72,5 +72,5 @@ class WorkerPool:
             ticket, trajectories, (failures, logged) = handed_in
             if ticket in self._expected:
                 arrival, split = self._expected.pop(ticket)
-                self.tally.add(split, failures, logged)
+                self.metrics.add(split, failures, logged)
                 arrival.set_result(trajectories)

@@ -199,7 +199,7 @@ def test_a_resumed_runs_rewards_get_results_as_they_did_before(tmp_path, monkeyp
 
     with monkeypatch.context() as patch:
         if is_old:  # its checkpoint says nothing of them
-            patch.setattr("grpo.rollout.agents.plan.Episodes.state_dict", lambda _: None)
+            patch.setattr("grpo.rollout.agents.plan.AgentPlan.state_dict", lambda _: None)
         train_calling(tmp_path, ["count"], tools=[count])
     for steps in (2, 3):
         results = train_calling(tmp_path, ["count"], tools=[count], max_steps=steps, resume=True)

@@ -13,7 +13,7 @@ from grpo.models.forwards import replaced
 from grpo.models.kernel_checks import AttentionLayer
 from grpo.models.kernels import Kernels
 from grpo.models.policy import Policy
-from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.engines.local.checks import check_decode_attention
 from grpo.rollout.engines.local.kv_cache import KVCache, Tier
 from grpo.rollout.engines.local.projections import decoding_projections
@@ -53,7 +53,7 @@ class OnOneDevice(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gemma2", "phi"])
-@pytest.mark.parametrize("sampling", [Sampling(9, 0.0), Sampling(9, 0.7, top_p=0.9, top_k=5)])
+@pytest.mark.parametrize("sampling", [SamplingParams(9, 0.0), SamplingParams(9, 0.7, top_p=0.9, top_k=5)])
 def test_a_step_reads_no_value_on_the_host(kind, sampling):
     """Meta tensors have no values, so any wait for one would raise."""
     adapter = LoraConfig(r=4, target_modules="all-linear")

@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from grpo.models.kernels import Kernels
-from grpo.rollout.engines.interface import Request, Sampling
+from grpo.rollout.engines.interface import Request, SamplingParams
 from grpo.rollout.engines.local import steps
 from grpo.rollout.engines.local.decoding import Decoding
 from grpo.rollout.engines.local.engine import LocalEngine
@@ -24,7 +24,7 @@ from tests.tiny import make_model, make_policy, make_tokenizer, plain_distributi
 
 TOKENIZER = make_tokenizer()
 # A tenth of the vocabulary stops, so that responses end at uneven times.
-UNEVEN = Sampling(max_tokens=20, temperature=0.7, stop_token_ids=frozenset(range(26)))
+UNEVEN = SamplingParams(max_tokens=20, temperature=0.7, stop_token_ids=frozenset(range(26)))
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def checked_engine(loop, policy, memory=None):
     """One whose check of its kernels is behind it, so that every pass from now on serves a request."""
     decoding = Decoding(policy, TOKENIZER, memory)
     engine = LocalEngine(decoding, loop)
-    loop.run(engine.generate(Request(np.array([1], np.int32), Sampling(1), 0)))
+    loop.run(engine.generate(Request(np.array([1], np.int32), SamplingParams(1), 0)))
     loop.run(engine.update(0))
     return engine, decoding.kernels
 
@@ -111,7 +111,7 @@ def test_every_kernel_of_the_device_as_the_batch_shrinks(loop, kind, precision, 
     if adapter:
         model = tiny.shake(get_peft_model(model, LoraConfig(r=4, **adapter)), 0.1)
     engine, kernels = checked_engine(loop, make_policy(model.to(device), precision))
-    sampling = Sampling(70, 0.7, top_p=0.95, stop_token_ids=frozenset(range(10)))
+    sampling = SamplingParams(70, 0.7, top_p=0.95, stop_token_ids=frozenset(range(10)))
     requests = [replace(one, seed=5 * one.seed + more) for one in make_requests(sampling) for more in range(5)]
     results = loop.run(generate_all(engine, requests))
     assert kernels.joined_projections
@@ -253,8 +253,8 @@ def test_new_responses_join_as_others_leave_within_the_budget():
 
 
 def test_late_requests_that_do_not_fit_the_running_batch(loop):
-    policy, early = make_policy(make_model()), make_requests(Sampling(12))
-    late = [*early[:2], Request(np.array([5], np.int32), Sampling(30, 0.5), 0), *make_requests(lead=40)[:3]]
+    policy, early = make_policy(make_model()), make_requests(SamplingParams(12))
+    late = [*early[:2], Request(np.array([5], np.int32), SamplingParams(30, 0.5), 0), *make_requests(lead=40)[:3]]
     engine = LocalEngine(Decoding(policy, TOKENIZER), loop)
 
     async def staggered():
@@ -268,7 +268,7 @@ def test_late_requests_that_do_not_fit_the_running_batch(loop):
 
 def test_a_batch_made_for_the_first_group_grows_when_more_arrive():
     policy = make_policy(make_model())
-    requests = make_requests(Sampling(12))
+    requests = make_requests(SamplingParams(12))
     decoding = Decoding(policy, TOKENIZER)
     finished = decoding.advance(dict(enumerate(requests[:4])), 0)
     finished |= decoding.advance(dict(enumerate(requests[4:], 4)), 0)
@@ -280,7 +280,7 @@ def test_a_batch_made_for_the_first_group_grows_when_more_arrive():
 
 def test_running_out_of_memory_once_in_a_small_batch_leaves_room_for_large_ones():
     policy = make_policy(make_model())
-    requests = make_requests(Sampling(12))
+    requests = make_requests(SamplingParams(12))
     decoding = Decoding(policy, TOKENIZER)
     decoding.advance({0: requests[0]}, 0)
     passes = count_tokens(policy)
@@ -311,7 +311,7 @@ def test_after_a_large_update_it_samples_the_new_weights_and_not_the_old(loop, t
 
 @pytest.mark.parametrize("kind", ["mistral", "lfm2"])
 def test_an_interrupted_response_continues_from_its_ids(loop, kind):
-    policy, request = make_policy(make_model(kind)), make_requests(Sampling(20))[0]
+    policy, request = make_policy(make_model(kind)), make_requests(SamplingParams(20))[0]
     (whole,) = generate(loop, policy, [request])
     engine, passes = checked_engine(loop, policy)[0], []
 
@@ -331,7 +331,7 @@ def test_an_interrupted_response_continues_from_its_ids(loop, kind):
 
 
 def test_stopping(loop):
-    policy, request = make_policy(make_model()), make_requests(Sampling(40, temperature=2.0))[0]
+    policy, request = make_policy(make_model()), make_requests(SamplingParams(40, temperature=2.0))[0]
     ids = generate(loop, policy, [request])[0].ids.tolist()
 
     def stopped(**settings):
@@ -348,9 +348,9 @@ def test_stopping(loop):
 
 def test_greedy_and_truncated_sampling_report_untruncated_logprobs(loop):
     policy = make_policy(make_model())
-    requests = make_requests(Sampling(10, 0.7, top_p=0.5, top_k=3))
+    requests = make_requests(SamplingParams(10, 0.7, top_p=0.5, top_k=3))
     assert largest_gap(policy.model, requests, generate(loop, policy, requests)) < 1e-4
-    (greedy,) = generate(loop, policy, [replace(requests[0], sampling=Sampling(10, 0.0))])
+    (greedy,) = generate(loop, policy, [replace(requests[0], sampling=SamplingParams(10, 0.0))])
     assert (
         plain_distributions(policy.model, requests[0].prompt_ids, greedy.ids).argmax(-1).tolist() == greedy.ids.tolist()
     )
@@ -370,7 +370,7 @@ def test_greedy_and_truncated_sampling_report_untruncated_logprobs(loop):
 )
 def test_even_draws_give_the_distribution(settings, weights):
     logits = torch.tensor([0.0, math.log(4), -math.inf, math.log(2), math.log(3)]).repeat(1000, 1)
-    tokens, _ = sample(logits, Sampling(1, **settings), torch.arange(1000, dtype=torch.float64) / 1000)
+    tokens, _ = sample(logits, SamplingParams(1, **settings), torch.arange(1000, dtype=torch.float64) / 1000)
     counts = tokens.bincount(minlength=5).numpy()
     assert np.abs(counts - 1000 * np.array(weights) / sum(weights)).max() <= 1.01
     assert not counts[np.array(weights) == 0].any()
@@ -383,7 +383,7 @@ def test_draws_in_a_large_vocabulary_pick_the_tokens_that_a_running_sum_does(voc
     weights[:300] = weights[520:790] = weights[-3:] = 0
     draws = np.array([0, 1 - 2**-53, *generator.random(500)])
     logits = torch.tensor(weights).log().float().repeat(len(draws), 1)
-    tokens, _ = sample(logits, Sampling(1), torch.tensor(draws))
+    tokens, _ = sample(logits, SamplingParams(1), torch.tensor(draws))
     assert tokens.tolist() == np.searchsorted(weights.cumsum(), draws * weights.cumsum()[-1], "right").tolist()
 
 

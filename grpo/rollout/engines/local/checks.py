@@ -21,7 +21,7 @@ from grpo.models.kernel_checks import (
 from grpo.models.kernels import Kernels
 from grpo.models.policy import Policy
 from grpo.models.transfers import upload
-from grpo.rollout.engines.interface import Request, Sampling
+from grpo.rollout.engines.interface import Request, SamplingParams
 from grpo.rollout.engines.local.attention import AttentionMetadata, FlashDecodeAttention, decode_attention
 from grpo.rollout.engines.local.graphs import on_trial
 from grpo.rollout.engines.local.kv_cache import KVCache, Tier
@@ -95,7 +95,7 @@ def check_replay(policy: Policy, memory: int) -> None:
 def _decode_examples(policy: Policy, kernels: Kernels, memory: int) -> list[RequestState]:
     """Decodes two small groups of equal lengths. Their shapes, and so their rounding, are the same with any kernels."""
     prompts = [np.array([1, 2, last], np.int32) for last in (3, 4)]
-    sampling = Sampling(max_tokens=5)
+    sampling = SamplingParams(max_tokens=5)
     requests = [RequestState(Request(prompts[seed // 2], sampling, seed), decode=str) for seed in range(4)]
     decoder = SharedPrefixDecoder(policy, kernels, deque(requests), memory)
     while not all(request.finish_reason for request in requests):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from grpo.models.transfers import upload
-from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.engines.local.request_state import RequestState
 
 # Sampling holds a row's logits, probabilities and a padded copy; top-p sorts them too.
@@ -24,7 +24,7 @@ def extend(requests: Sequence[RequestState], logits: Tensor) -> None:
         request.append(token, logprob)
 
 
-def sample(logits: Tensor, sampling: Sampling, draws: Tensor) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, sampling: SamplingParams, draws: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's token and its log-prob. The token is where the cumulative distribution passes the draw, in [0, 1)."""
     tempered = logits if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
     probabilities = tempered.softmax(-1, dtype=torch.float32)
@@ -62,7 +62,7 @@ def _search(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
     return column, ((points - start) / (end - start)).clamp_(max=1 - 2**-53)
 
 
-def _truncated(probabilities: Tensor, sampling: Sampling) -> Tensor:
+def _truncated(probabilities: Tensor, sampling: SamplingParams) -> Tensor:
     """Zeroes what top-k cuts, and then what top-p cuts of the rest. Tokens that tie with the last one kept are kept."""
     if not sampling.top_k and sampling.top_p == 1:
         return probabilities

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from grpo.models.policy import Policy
-from grpo.rollout.engines.interface import Sampling
+from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.engines.local.attention import AttentionMetadata, decode_attention
 from grpo.rollout.engines.local.graphs import StepGraphs
 from grpo.rollout.engines.local.kv_cache import OWN, PROMPTS, KVCache
@@ -35,7 +35,7 @@ class RowState(NamedTuple):
 class StepRunner:
     """Runs a batch's decoding steps. All that they read and write is allocated once, so that graphs can replay it."""
 
-    def __init__(self, policy: Policy, cache: KVCache, sampling: Sampling, most_readers: int) -> None:
+    def __init__(self, policy: Policy, cache: KVCache, sampling: SamplingParams, most_readers: int) -> None:
         """`most_readers` bounds the rows that share one prompt."""
         device = policy.device
         rows = cache.tiers[OWN].sequences

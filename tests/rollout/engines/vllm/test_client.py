@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from grpo.rollout.config import VllmConfig
-from grpo.rollout.engines.interface import Request, Sampling
+from grpo.rollout.engines.interface import Request, SamplingParams
 from grpo.rollout.engines.replica import Lost
 from grpo.rollout.engines.vllm.client import Client
 
@@ -30,7 +30,7 @@ async def page(_):
 
 
 def sample(client):
-    return client.sample(Request(np.arange(3), Sampling(max_tokens=7), seed=0), "label", 0)
+    return client.sample(Request(np.arange(3), SamplingParams(max_tokens=7), seed=0), "label", 0)
 
 
 @pytest.mark.parametrize(

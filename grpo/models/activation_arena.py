@@ -17,7 +17,7 @@ _SIZES = range(2**16, 2**25)
 _ALIGNMENT = 64
 
 
-class Stash:
+class ActivationArena:
     """An arena of `size` bytes into which the activations of a forward pass are copied.
 
     Pages that are never written cost nothing. What does not fit stays where it is.
