@@ -83,7 +83,7 @@ class Trajectory:
     @property
     def sampled_tokens(self) -> int:
         """How many tokens the policy wrote."""
-        return sum(int(sequence.loss_mask.sum()) for sequence in self.sequences)
+        return sum(int(np.count_nonzero(sequence.loss_mask)) for sequence in self.sequences)
 
 
 @dataclass(frozen=True, eq=False)

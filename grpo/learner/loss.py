@@ -78,7 +78,7 @@ class Loss:
         }
         lengths = [scored_tokens(sample) for sample in batch.samples]
         for name in self._arrays:
-            given[name] = upload(_scored_values(batch.samples, name), logprobs.device)
+            given[name] = upload(_scored_values(batch.samples, name, lengths), logprobs.device)
         if "sample_index" in self._function.wanted:
             given["sample_index"] = upload(np.repeat(np.arange(len(lengths)), lengths), logprobs.device)
             lengths = [sum(lengths)]
@@ -146,10 +146,17 @@ def _leaves(tensor: Tensor) -> Iterator[Tensor]:
         pending += [earlier for earlier, _ in node.next_functions]
 
 
-def _scored_values(samples: Sequence[Sample], name: str) -> np.ndarray:
+def _scored_values(samples: Sequence[Sample], name: str, lengths: Sequence[int]) -> np.ndarray:
     """An array's entries for the ids whose mask is on, sample after sample."""
-    parts = [np.broadcast_to(sample.arrays[name], sample.ids.shape)[sample.loss_mask] for sample in samples]
-    values = np.concatenate(parts)
+    if all(sample.arrays[name].ndim == 0 for sample in samples):
+        values = np.repeat([sample.arrays[name] for sample in samples], lengths)
+    else:
+        values = np.concatenate([_for_each_id(sample, name)[sample.loss_mask] for sample in samples])
     if values.dtype.kind == "f":
         return values.astype(np.float32, copy=False)
     return values if values.dtype == np.bool_ else values.astype(np.int64, copy=False)
+
+
+def _for_each_id(sample: Sample, name: str) -> np.ndarray:
+    array = sample.arrays[name]
+    return array if array.ndim else np.full(len(sample.ids), array)

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -14,13 +14,14 @@ import torch
 from grpo.learner.budget import TokenBudget
 from grpo.learner.config import LearnerSettings
 from grpo.learner.loss import Loss, ScoreGradient
+from grpo.learner.replay import RecordedCall, Replay
 from grpo.learner.results import RankResult, ResultBuilder
 from grpo.learner.sharding.interface import Sharding
 from grpo.models.accumulation import accumulating_layers
 from grpo.models.activation_arena import ActivationArena
 from grpo.models.forwards import checkpointed_layers, replaced
 from grpo.models.memory import is_out_of_memory
-from grpo.models.packing import PADDING, MicroBatch, pack, scored_tokens
+from grpo.models.packing import PADDING, MicroBatch, pack
 from grpo.models.scores import Scores
 from grpo.models.truncation import Truncation
 from grpo.records import Sample
@@ -39,14 +40,6 @@ class Job:
     loss: Loss | None
     loss_scale: float = 1.0
     by_reference: bool = False
-
-
-@dataclass(frozen=True)
-class _Term:
-    """A sample's part of the gradient, in a form that can be computed again without its loss function."""
-
-    sample: Sample
-    gradient: ScoreGradient
 
 
 class Passes:
@@ -73,7 +66,7 @@ class Passes:
         self._bytes_per_token = policy.activation_bytes_per_token(is_checkpointed, self._tunes_for_cpu)
         self._budget = TokenBudget(sharding, config.optim, self._bytes_per_token, can_repeat=is_alone)
         self._batches: list[MicroBatch] = []  # those being run
-        self._calls: list[list[_Term]] = []  # since the last update
+        self._calls: list[RecordedCall] = []  # since the last update
         self._calls_summed: int | None = 0  # how many of them the gradient holds; None if it holds anything else
         ranks.serve(self)
 
@@ -120,15 +113,15 @@ class Passes:
 
     def _forward_backward(self, job: Job) -> RankResult:
         result = ResultBuilder(list(job.samples))
-        terms: list[_Term] = []
+        recorded = RecordedCall()
 
         def differentiate(batch: MicroBatch, scores: Scores) -> ScoreGradient:
             gradient = _evaluate(job.loss, batch, scores, result)
-            terms.extend(_as_terms(batch, gradient))
+            recorded.add(batch, gradient)
             return gradient
 
         samples = list(job.samples.values())
-        # Once the gradient has to be made again, later calls only add their terms, so that it is made again once.
+        # Once the gradient has to be made again, later calls are only recorded, so that it is made again once.
         is_deferred = bool(self._calls) and self._calls_summed != len(self._calls)
         if is_deferred:
             self._score(self._policy, samples, job.loss, differentiate)
@@ -137,7 +130,7 @@ class Passes:
             self._calls_summed = None
             self._accumulate(samples, differentiate, job.loss_scale, job.loss)
         built = result.build()
-        self._calls.append(terms)
+        self._calls.append(recorded)
         if not is_deferred:
             self._calls_summed = len(self._calls)
         return built
@@ -149,8 +142,9 @@ class Passes:
         if self._calls_summed is None:
             self._sharding.discard_gradient()
         self._calls_summed = None
-        for terms in self._calls:
-            self._accumulate([term.sample for term in terms], partial(_joined_gradient, terms), loss_scale)
+        for recorded in self._calls:
+            replay = Replay(recorded)
+            self._accumulate(replay.samples, replay.gradient, loss_scale)
         self._calls_summed = len(self._calls)
 
     @torch.no_grad()
@@ -256,27 +250,3 @@ def _evaluate(loss: Loss | None, batch: MicroBatch, scores: Scores, result: Resu
                 result.add_loss(value)
                 return value.gradient
     return ScoreGradient(torch.zeros_like(scores.logprobs))
-
-
-def _as_terms(batch: MicroBatch, gradient: ScoreGradient) -> Iterator[_Term]:
-    """A term for each sample of a micro-batch. The ids are copied, since the caller may use its arrays again."""
-    if batch is PADDING:
-        return
-    start = 0
-    for sample in batch.samples:
-        own = slice(start, start + scored_tokens(sample))
-        entropy = None if gradient.entropy is None else gradient.entropy[own]
-        yield _Term(Sample(sample.ids.copy(), sample.loss_mask.copy()), ScoreGradient(gradient.logprobs[own], entropy))
-        start = own.stop
-
-
-def _joined_gradient(terms: Sequence[_Term], batch: MicroBatch, scores: Scores) -> ScoreGradient:
-    """The recorded gradient of a micro-batch that was packed from `terms`."""
-    gradients = [terms[index].gradient for index in batch.indices]
-    if not gradients:
-        return ScoreGradient(torch.zeros_like(scores.logprobs))
-    logprobs = torch.cat([gradient.logprobs for gradient in gradients])
-    if all(gradient.entropy is None for gradient in gradients):
-        return ScoreGradient(logprobs)
-    entropies = [torch.zeros_like(one.logprobs) if one.entropy is None else one.entropy for one in gradients]
-    return ScoreGradient(logprobs, torch.cat(entropies))

@@ -112,8 +112,12 @@ def join_results(parts: Sequence[RankResult], sample_count: int) -> PassResult:
         for part, array in zip(parts, arrays, strict=True):
             if not part.order:
                 continue
-            for index, values in zip(part.order, torch.from_numpy(array).split(part.lengths), strict=True):
-                tensors[index] = values.clone()  # a view would be pickled with all the others' values
+            assert array is not None
+            start = 0
+            for index, length in zip(part.order, part.lengths, strict=True):
+                # Sliced by NumPy: a tensor's slice would be pickled with all the others' values.
+                tensors[index] = torch.from_numpy(array[start : start + length])
+                start += length
         return tensors
 
     sums: dict[str, float] = defaultdict(float)

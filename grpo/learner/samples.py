@@ -10,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from grpo.learner.loss import FROM_THE_MODEL
-from grpo.models.packing import model_inputs, split_evenly
+from grpo.models.packing import model_inputs, scored_tokens, split_evenly
 from grpo.records import Ids, Sample
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks
@@ -52,7 +52,7 @@ def check_same_on_every_rank(samples: Sequence[Sample], ranks: Ranks) -> None:
 
 def share_out(samples: Sequence[Sample], ranks: int) -> list[dict[int, Sample]]:
     """Each rank's samples, by index, with about as many tokens to compute. Those that score no token go to none."""
-    scored = [index for index, sample in enumerate(samples) if sample.loss_mask.any()]
+    scored = [index for index, sample in enumerate(samples) if scored_tokens(sample)]
     if ranks == 1:
         return [{index: samples[index] for index in scored}]
     shares = split_evenly([model_inputs(samples[index]) for index in scored], ranks)
@@ -65,9 +65,11 @@ def checked_ids(given: Any, limits: SampleLimits) -> Ids:
         raise UserError(f"ids must be one sequence of tokens, and has shape {list(ids.shape)}.")
     if ids.dtype.kind not in "iu":
         raise UserError(f"ids must be integers, and has {ids.dtype}.")
-    unknown = ids[(ids < 0) | (ids >= limits.vocabulary)]
-    if len(unknown):
-        raise UserError(f"ids has {unknown[0]}, and the model's vocabulary runs from 0 to {limits.vocabulary - 1}.")
+    is_unknown = (ids < 0) | (ids >= limits.vocabulary)
+    if np.count_nonzero(is_unknown):
+        raise UserError(
+            f"ids has {ids[is_unknown][0]}, and the model's vocabulary runs from 0 to {limits.vocabulary - 1}."
+        )
     if limits.max_length and len(ids) > limits.max_length:
         raise UserError(f"it has {len(ids)} ids, and this learner's model can read {limits.max_length}.")
     if ids[:2].tolist() == [limits.pad_id] * 2:

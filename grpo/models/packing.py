@@ -60,7 +60,7 @@ class _Cost(NamedTuple):
 def shared_length(first: Ids, second: Ids) -> int:
     """The length of their common prefix."""
     length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
+    differences = (first[:length] != second[:length]).nonzero()[0]
     return int(differences[0]) if len(differences) else length
 
 
