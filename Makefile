@@ -5,9 +5,8 @@ GSM8K ?= $(wildcard ../shared/data/gsm8k)
 # A folder with LLMBar's natural.json and adversarial_neighbor.json.
 LLMBAR ?= $(wildcard ../shared/data/llmbar)
 export GSM8K LLMBAR
-# Two workers of one thread each: most tests are too small for a second thread to help. The runs that they launch
-# may take more, which then sleep when idle and leave the other worker its core.
-PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadgroup
+# Two workers of one thread each: most tests are too small for a second thread to help.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: install vllm-cpu quickstart lint checked test test-all bench gpu-check
 

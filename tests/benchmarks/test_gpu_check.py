@@ -40,6 +40,7 @@ def test_a_checkout_trains_without_being_installed(tiny_model, tmp_path, monkeyp
     assert RunFolder(tmp_path).facts()["versions"]["grpo"] == installed
 
 
+@pytest.mark.slow
 def test_the_gpu_check_in_its_tiny_form(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--tiny", "--output", tmp_path / "results.json"]
     run([*command, "--stages", "grpo", "trl"] if torch.cuda.is_available() else command, ROOT)

@@ -102,6 +102,7 @@ def test_the_recipe_does_not_hide_the_package_from_its_own_folder():
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
 
 
+@pytest.mark.slow
 def test_the_quickstart_starts_on_the_real_model(tmp_path):
     run(LAUNCH, "--output_dir", tmp_path, "--max_steps", 1, "--data.eval_size", 8, "--precision", "fp32")
     assert RunFolder(tmp_path).facts()["fast_path"]

@@ -63,12 +63,13 @@ def started(command, folder):
     )
 
 
+@slow
 @pytest.mark.parametrize(
     ("rank", "stages"),
     [
         (0, [("zero3", 2), ("zero2", 3)]),
-        pytest.param(4, [("zero2", 2), ("ddp", 2), ("zero3", 3)], marks=slow),
-        pytest.param(0, [("ddp", 2), ("zero1", 2), ("zero3_offload", 2), ("zero3", 1)], marks=slow),
+        (4, [("zero2", 2), ("ddp", 2), ("zero3", 3)]),
+        (0, [("ddp", 2), ("zero1", 2), ("zero3_offload", 2), ("zero3", 1)]),
     ],
     ids=["all weights", "an adapter", "the other layouts"],
 )
