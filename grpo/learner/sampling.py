@@ -21,7 +21,7 @@ from grpo.rollout.agents.single_turn import SingleTurnAgent
 from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.engines.local.distributed import DistributedDecoding
 from grpo.rollout.opening import SampledPolicy, open_engine
-from grpo.rollout.plan import plan_engine
+from grpo.rollout.plan import check_servers, choose_engine
 from grpo.rollout.worker import RolloutWorker
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks
@@ -102,7 +102,8 @@ class LearnerEngine:
         room = prompt_room + rollout.max_completion_length
         room = min(room, loaded.limits.max_length or room)
         device = loaded.sharding.policy.device
-        plan = plan_engine(rollout, loaded.source, loaded.adapter, device, loaded.precision, room, self._local_ranks)
+        plan = choose_engine(rollout, loaded.source, loaded.adapter, device, loaded.precision, room, self._local_ranks)
+        check_servers(plan)
         folder = Path(self._running.enter_context(tempfile.TemporaryDirectory(prefix="grpo-")))
         self._loop, engine = self._running.enter_context(open_engine(plan, self.policy, folder))
         self._worker = RolloutWorker(engine, SingleTurnAgent(self.policy.tokenizer))

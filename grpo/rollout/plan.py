@@ -41,21 +41,6 @@ class EnginePlan:
         return bool(self.vllm and self.vllm.truncation)
 
 
-def plan_engine(
-    config: RolloutConfig,
-    source: ModelSource,
-    adapter: Any,
-    device: torch.device,
-    precision: Precision,
-    longest: int,
-    local_ranks: int = 1,
-) -> EnginePlan:
-    """`choose_engine`, and then `check_servers`."""
-    plan = choose_engine(config, source, adapter, device, precision, longest, local_ranks)
-    check_servers(plan)
-    return plan
-
-
 def choose_engine(
     config: RolloutConfig,
     source: ModelSource,
