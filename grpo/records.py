@@ -6,6 +6,8 @@ are a `Group`. An algorithm turns groups into `Sample`s, which are all that the 
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import sha256
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +17,21 @@ Ids = NDArray[np.int32]
 Message = dict[str, Any]
 Prompt = str | list[Message]
 FinishReason = Literal["stop", "length", "abort"]
+# [tokens read, expert layers, experts for each token]: the experts that the sampler chose, or -1 where it is not known.
+Routing = NDArray[np.int16]
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """A picture in a context. The context's ids have a placeholder token for each of its embeddings."""
+
+    data: bytes = field(repr=False)  # a PNG or JPEG file, upright and in RGB, so that every reader sees the same pixels
+    places: NDArray[np.int64]  # where its placeholders are among the ids, in order
+
+    @cached_property
+    def digest(self) -> str:
+        """What tells one picture from another."""
+        return sha256(self.data).hexdigest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +44,14 @@ class Task:
     columns: Mapping[str, Any]
     completion_prefix: str = ""  # a tag that the template or a prefill opened, and the rest of the prompt after it
     string_prompt: str | None = None  # what reward functions get, where `data.chat: auto` made messages of a string
+    images: tuple[Image, ...] = ()  # of the prompt, in order
 
 
 @dataclass(frozen=True, eq=False)
 class TokenSequence:
     """One context as the model saw it: a prompt and the tokens that followed.
 
-    `logprobs`, `versions` and `loss_mask` have an entry for each of `ids`. Whatever else the model reads in a context,
-    such as images, belongs here and on `Sample`.
+    `logprobs`, `versions` and `loss_mask` have an entry for each of `ids`.
     """
 
     prompt_ids: Ids
@@ -42,6 +59,8 @@ class TokenSequence:
     logprobs: NDArray[np.float32]  # the sampler's
     versions: NDArray[np.int32]  # of the weights that wrote each token
     loss_mask: NDArray[np.bool_]  # off for what the policy did not write, such as a tool's reply
+    images: tuple[Image, ...] = ()  # in order; their places count from the start of the prompt
+    routing: Routing | None = None  # of the prompt and `ids`, less the last token, which nothing read
 
     def to_sample(self, **arrays: ArrayLike) -> "Sample":
         """The sample that trains on what the policy wrote. An array is a number, or has an entry for each of `ids`."""
@@ -57,6 +76,8 @@ class TokenSequence:
             ids=np.concatenate([self.prompt_ids, self.ids]),
             loss_mask=after_prompt(self.loss_mask),
             arrays={name: after_prompt(values) for name, values in arrays.items()},
+            images=self.images,
+            routing=self.routing,
         )
 
 
@@ -112,8 +133,12 @@ class Sample:
         ids: The whole sequence, its prompt included.
         loss_mask: For each id, whether it has a loss. The first id has none, since nothing predicts it.
         arrays: What a loss may ask for by name. Each has an entry for each id, or is one number for all of them.
+        images: The pictures that `ids` has placeholders for, in order.
+        routing: For a mixture of experts, the sampler's choice of experts, which the learner then repeats.
     """
 
     ids: Any
     loss_mask: Any
     arrays: Mapping[str, Any] = field(default_factory=dict)
+    images: tuple[Image, ...] = ()
+    routing: Routing | None = None

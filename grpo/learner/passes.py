@@ -19,6 +19,7 @@ from grpo.learner.results import RankResult, ResultBuilder
 from grpo.learner.sharding.interface import Sharding
 from grpo.models.accumulation import accumulating_layers
 from grpo.models.activation_arena import ActivationArena
+from grpo.models.footprint import activation_bytes_per_token
 from grpo.models.forwards import checkpointed_layers, replaced
 from grpo.models.memory import is_out_of_memory
 from grpo.models.packing import PADDING, MicroBatch, pack
@@ -63,7 +64,7 @@ class Passes:
         # Among ranks a failed pass leaves the others inside a collective, and a sharded gradient half reduced.
         is_alone = ranks.count == 1 and sharding.is_replicated
         self._tunes_for_cpu = is_alone and policy.fast and policy.device.type == "cpu"
-        self._bytes_per_token = policy.activation_bytes_per_token(is_checkpointed, self._tunes_for_cpu)
+        self._bytes_per_token = activation_bytes_per_token(policy, is_checkpointed, self._tunes_for_cpu)
         self._budget = TokenBudget(sharding, config.optim, self._bytes_per_token, can_repeat=is_alone)
         self._batches: list[MicroBatch] = []  # those being run
         self._calls: list[RecordedCall] = []  # since the last update

@@ -1,6 +1,5 @@
 """A causal language model as a policy: the log-probs of given tokens, on the fast path or the plain one."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -19,13 +17,14 @@ from grpo.models.forwards import Forwards, replaced
 from grpo.models.fused import fused_layers
 from grpo.models.hardware import DTYPES, Precision
 from grpo.models.kernels import Kernels
-from grpo.models.packing import MicroBatch, model_inputs
+from grpo.models.packing import MicroBatch
+from grpo.models.plain import score_plainly
 from grpo.models.quantization import keep_trainable_layout, quantized_forwards, quantized_layers
 from grpo.models.rope import rope_switch
 from grpo.models.scores import Scores, Scoring, joined
 from grpo.models.transfers import upload
 from grpo.models.truncation import Truncation
-from grpo.records import Ids, Sample
+from grpo.models.vision.interface import Vision
 
 
 class Policy(torch.nn.Module):
@@ -34,9 +33,10 @@ class Policy(torch.nn.Module):
     `fast` and `kernels` are off until `parity.choose_path` has shown that they give the model's own results.
     """
 
-    def __init__(self, model: Any, precision: Precision = "fp32") -> None:
+    def __init__(self, model: Any, precision: Precision = "fp32", vision: Vision | None = None) -> None:
         super().__init__()
         self.model = model.eval()
+        self.vision = vision
         self.compute_dtype = DTYPES[precision]
         self.text_config = self.config = model.config.get_text_config()  # Accelerate sizes ZeRO's buffers by `config`
         self.rope_switch = rope_switch(model.config)
@@ -77,19 +77,6 @@ class Policy(torch.nn.Module):
         itemsize = attention_dtype(self.device, self.compute_dtype).itemsize
         return 2 * config.num_hidden_layers * kv_heads * width * itemsize
 
-    def activation_bytes_per_token(self, checkpointing: bool, in_arena: bool) -> int:
-        """An estimate of what the backward pass keeps. An arena leaves out what the fused layers can remake."""
-        hidden = self.text_config.hidden_size
-        layers = self.text_config.num_hidden_layers
-        inner = getattr(self.text_config, "intermediate_size", None)
-        inner = inner if isinstance(inner, int) else 4 * hidden
-        itemsize = self.compute_dtype.itemsize
-        if self.kernels.fused_layers:
-            layer = (7 * hidden + 2 * inner if in_arena else 9 * hidden + 3 * inner) * itemsize
-        else:
-            layer = 16 * hidden + (6 * hidden + 4 * inner) * itemsize
-        return 2 * layer + 4 * hidden * layers if checkpointing else layer * layers
-
     @contextmanager
     def running(self) -> Iterator[None]:
         """Surrounds every pass, and a backward pass that recomputes layers. Outside it the model is as loaded."""
@@ -115,8 +102,8 @@ class Policy(torch.nn.Module):
 
     def hidden_states(self, ids: Any, positions: Any, attend: Attend) -> Tensor:
         """[T] ids and positions to [T, hidden]."""
-        ids = self._indices(ids)[None]
-        positions = self._indices(positions)[None]
+        ids = self.indices(ids)[None]
+        positions = self.indices(positions)[None]
         backbone = self.language_model.base_model
         return backbone(input_ids=ids, position_ids=positions, use_cache=False, attend=attend)[0][0]
 
@@ -143,8 +130,7 @@ class Policy(torch.nn.Module):
         with self.running():
             if self.fast:
                 return joined(self._score_tree(batch, scoring, head_chunks))
-            in_step = head_chunks is not None
-            return joined([part for sample in batch.samples for part in self._score_alone(sample, scoring, in_step)])
+            return joined(score_plainly(self, batch, scoring, head_chunks))
 
     def _score_tree(
         self, batch: MicroBatch, make_scoring: Callable[..., Scoring], head_chunks: int | None
@@ -163,35 +149,13 @@ class Policy(torch.nn.Module):
             return scoring(self.logits(rows))
 
         # Unlike `index_select`, this sums the gradients of a shared token in a fixed order on a GPU too.
-        rows = torch.nn.functional.embedding(self._indices(places), hidden).tensor_split(chunks)
+        rows = torch.nn.functional.embedding(self.indices(places), hidden).tensor_split(chunks)
         scorings = [
-            make_scoring(ids, compiler=self.kernels.compiler) for ids in self._indices(targets).tensor_split(chunks)
+            make_scoring(ids, compiler=self.kernels.compiler) for ids in self.indices(targets).tensor_split(chunks)
         ]
         # A chunk's logits are freed at once and made again in the backward pass, which starts with the last chunk.
         *earlier, last = zip(rows, scorings, strict=True)
         return [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier] + [score(*last)]
 
-    def _score_alone(self, sample: Sample, make_scoring: Callable[..., Scoring], in_step: bool) -> list[Scores]:
-        """A pass for each side of LongRoPE's switch that has tokens; for both sides if ranks must keep `in_step`."""
-        inputs = model_inputs(sample)
-        targets = sample.ids[sample.loss_mask]
-        contexts = np.flatnonzero(sample.loss_mask)  # each target's, in tokens
-        if self.rope_switch is None:
-            return [self._score_after(inputs, contexts, make_scoring(self._indices(targets)))]
-        is_short = contexts <= self.rope_switch
-        sides = [side for side in (is_short, ~is_short) if in_step or side.any()] or [is_short]
-        return [self._score_after(inputs, contexts[side], make_scoring(self._indices(targets[side]))) for side in sides]
-
-    def _score_after(self, inputs: Ids, contexts: NDArray[np.int64], scoring: Scoring) -> Scores:
-        """Scores what follows the starts of `inputs` that have these lengths. The model sees only the longest."""
-        end = int(contexts.max(initial=1))
-        start = int(contexts.min(initial=end))
-        count = end - start + 1
-        can_trim = "logits_to_keep" in inspect.signature(self.language_model.forward).parameters
-        trim = {"logits_to_keep": count} if can_trim else {}
-        ids = self._indices(inputs[:end])[None]
-        logits = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **trim).logits
-        return scoring(logits[0, -count:][self._indices(contexts - start)])
-
-    def _indices(self, values: Any) -> Tensor:
+    def indices(self, values: Any) -> Tensor:
         return upload(values, self.device, torch.long)

@@ -7,7 +7,7 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo.records import FinishReason, Ids
+from grpo.records import FinishReason, Ids, Image, Routing
 from grpo.rollout.config import GenerationConfig
 
 
@@ -55,6 +55,7 @@ class Request:
     generated: tuple[int, ...] = ()  # an interrupted response to go on with; it counts towards `max_tokens`
     group: int = 0  # requests with the same number share a prompt, and a lower number is needed sooner
     conversation: int | None = None  # requests with the same number are the turns of one episode
+    images: tuple[Image, ...] = ()  # of the prompt
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,7 @@ class Generation:
     logprobs: NDArray[np.float32]  # one for each id
     versions: NDArray[np.int32]  # for each id, the version of the weights that sampled it
     finish_reason: FinishReason
+    routing: Routing | None = None  # of the whole context and `ids`, less the last token, if the engine gives it
 
     def followed_by(self, rest: "Generation") -> "Generation":
         return Generation(
