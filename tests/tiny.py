@@ -35,8 +35,63 @@ FAST = {
     "cohere": {"logit_scale": 0.25},
     "phi": {},
 }
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+GATED_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
+# Hybrids and mixtures of experts, and attention with sinks, shared keys or a latent cache. All are on the fast path.
+RECENT = {
+    "qwen3_5_text": GATED_DELTA,
+    "qwen3_5_moe_text": {"num_experts": 4, "shared_expert_intermediate_size": 16, **GATED_DELTA, **EXPERTS},
+    "qwen3_moe": {"num_experts": 4, "norm_topk_prob": True, **EXPERTS},
+    "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
+    "granitemoehybrid": {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "mamba_n_heads": 4,
+        "mamba_d_head": 16,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 6,
+        "mamba_chunk_size": 16,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "shared_intermediate_size": 16,
+        "logits_scaling": 2.0,
+    },
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, **SLIDING},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": 2 * SLIDING["layer_types"],
+        "sliding_window": WINDOW,
+        "global_head_dim": 16,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+        "final_logit_softcapping": 3.0,
+    },
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "head_dim": 4,
+        "kv_lora_rank": 16,
+        "q_lora_rank": 16,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 6,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 8,
+        "n_group": 2,
+        "topk_group": 1,
+        **EXPERTS,
+    },
+}
 PLAIN = {
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "bloom": {},
     "mamba": {"state_size": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": WINDOW},
@@ -72,7 +127,7 @@ def make_model(kind="llama", seed=0, **overrides):
         "bos_token_id": BOS,
         "eos_token_id": EOS,
         "pad_token_id": PAD,
-        **{**FAST, **PLAIN}.get(kind, {}),
+        **{**FAST, **RECENT, **PLAIN}.get(kind, {}),
         **overrides,
     }
     if kind in ("gpt2", "bloom", "gpt_neo"):

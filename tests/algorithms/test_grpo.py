@@ -92,7 +92,7 @@ def plain_loss(model, groups, kind="dapo", reference=None, beta=0.0):
 
 
 @pytest.mark.parametrize("kind", ["grpo", "dapo", "dr_grpo", "gspo", "cispo"])
-@pytest.mark.parametrize("architecture", ["mistral", "lfm2"])
+@pytest.mark.parametrize("architecture", ["mistral", "mamba"])
 def test_the_gradient_depends_on_the_batch_alone(kind, architecture, monkeypatch):
     model = make_model(architecture)
     groups, grpo = make_groups(model), make_grpo(model, {"type": kind}, learning_rate=0)

@@ -36,7 +36,7 @@ CASES = {
     "several updates, with KL": SEVERAL_UPDATES,
     "an adapter, with KL": {"adapter": True, **SEVERAL_UPDATES},
     "activation checkpointing": {"optim": {"activation_checkpointing": True}},
-    "the plain path": {"kind": "lfm2"},
+    "the plain path": {"kind": "mamba"},
     "a NaN on one rank": {"spoil": 1},
     "bf16": {"precision": "bf16"},
     "an adapter in bf16": {"adapter": True, "precision": "bf16", "loss": {"beta": 0.1}},

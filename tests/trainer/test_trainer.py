@@ -72,7 +72,7 @@ def test_a_run_learns_and_leaves_the_documented_folder(tiny_model, tmp_path, cap
     assert all(text in printed for text in ("ETA", "prompt: Question", f"{steps[-1]['eval/reward']:.3f}", "before"))
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "lfm2"])
+@pytest.mark.parametrize("kind", ["gpt2", "mamba"])
 def test_the_learner_trains_on_the_ids_and_distribution_that_were_sampled(kind, tmp_path, capsys):
     """With dropout, shipped sampling defaults, pad sampled mid-response, and several stop tokens."""
     model, tokenizer, stops = tiny.make_model(kind), tiny.make_tokenizer(), [tiny.EOS, *range(8)]
@@ -83,7 +83,7 @@ def test_the_learner_trains_on_the_ids_and_distribution_that_were_sampled(kind, 
     vars(model.generation_config).update(top_k=2, repetition_penalty=2.0, temperature=0.1)
     rollout = {"temperature": 0.7, "group_size": 16, "prompts_per_step": 7, "max_completion_length": 24}
     train(model.train(), tmp_path, arguments={"processing_class": tokenizer}, max_steps=1, rollout=rollout)
-    assert capsys.readouterr().out.count("takes the plain path") == (kind == "lfm2")
+    assert capsys.readouterr().out.count("takes the plain path") == (kind == "mamba")
     responses, plain, entropy = rollouts(tmp_path), tiny.make_model(kind), 0
     tokens = sum(len(one["completion_ids"]) for one in responses)
     for one in responses:

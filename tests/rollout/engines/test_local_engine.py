@@ -214,7 +214,7 @@ def fail_passes(policy, is_too_large, error):
     policy.model.get_input_embeddings().register_forward_hook(hook)
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "mamba"])
 def test_running_out_of_memory_lowers_the_batch_and_loses_nothing(loop, kind, capsys):
     """From the fourth pass on, so that half-written responses must go on."""
     policy = make_policy(make_model(kind))
@@ -228,7 +228,7 @@ def test_running_out_of_memory_lowers_the_batch_and_loses_nothing(loop, kind, ca
     assert "goes on from where it was in smaller batches" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+@pytest.mark.parametrize("kind", ["llama", "mamba"])
 def test_running_out_of_memory_with_one_response_says_what_to_change(loop, kind):
     policy = make_policy(make_model(kind))
     engine, _ = checked_engine(loop, policy)
@@ -309,7 +309,7 @@ def test_after_a_large_update_it_samples_the_new_weights_and_not_the_old(loop, t
     assert {version for result in results for version in result.versions} == {7}
 
 
-@pytest.mark.parametrize("kind", ["mistral", "lfm2"])
+@pytest.mark.parametrize("kind", ["mistral", "mamba"])
 def test_an_interrupted_response_continues_from_its_ids(loop, kind):
     policy, request = make_policy(make_model(kind)), make_requests(SamplingParams(20))[0]
     (whole,) = generate(loop, policy, [request])
