@@ -49,10 +49,12 @@ def choose_engine(
     precision: Precision,
     longest: int,
     local_ranks: int = 1,
+    has_images: bool = False,
 ) -> EnginePlan:
     """Makes the plan, asking no server.
 
     `adapter` is the PEFT config of what is trained, if any, and `longest` the most tokens in a sequence.
+    `has_images` says whether any prompt may have one.
     """
     stop = max(config.stop_token_ids, default=0)
     if stop >= source.rows:
@@ -60,7 +62,7 @@ def choose_engine(
     name: str = config.engine
     vllm = None
     if name in ("auto", "vllm"):
-        vllm = plan_servers(config, source, adapter, device, precision, longest, local_ranks)
+        vllm = plan_servers(config, source, adapter, device, precision, longest, local_ranks, has_images)
         name = "vllm" if vllm else "local"
     return EnginePlan(name, config, vllm, _max_staleness(config, vllm), local_ranks)
 

@@ -72,16 +72,32 @@ class Generation:
     routing: Routing | None = None  # of the whole context and `ids`, less the last token, if the engine gives it
 
     def followed_by(self, rest: "Generation") -> "Generation":
+        """Its tokens and then those of `rest`, whose context was this one's context and tokens."""
         return Generation(
             np.concatenate([self.ids, rest.ids]),
             np.concatenate([self.logprobs, rest.logprobs]),
             np.concatenate([self.versions, rest.versions]),
             rest.finish_reason,
+            self._routing_with(rest),
         )
 
     def cut(self, length: int, finish_reason: FinishReason) -> "Generation":
         """Its first `length` tokens."""
-        return Generation(self.ids[:length], self.logprobs[:length], self.versions[:length], finish_reason)
+        ids = self.ids[:length]
+        routing = self.routing
+        if routing is not None:
+            dropped = len(self.ids) - len(ids)
+            routing = routing[: len(routing) - dropped]
+        return Generation(ids, self.logprobs[:length], self.versions[:length], finish_reason, routing)
+
+    def _routing_with(self, rest: "Generation") -> Routing | None:
+        """The routing of both. Where both know a token's experts, the first holds: its log-probs came from those."""
+        if self.routing is None:
+            return rest.routing
+        routing = np.pad(self.routing, [(0, len(rest.ids)), (0, 0), (0, 0)], constant_values=-1)
+        if rest.routing is None:
+            return routing
+        return np.where(routing >= 0, routing, rest.routing)
 
 
 # The answer to a request that was aborted before its first token.

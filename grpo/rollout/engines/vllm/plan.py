@@ -40,6 +40,7 @@ class VllmPlan:
     context: int  # the longest sequence that will be asked for
     rope_switch: int | None  # a server with a longer context would use LongRoPE's long frequencies throughout
     precision: Precision
+    has_images: bool
 
     @property
     def config(self) -> VllmConfig:
@@ -75,6 +76,7 @@ def plan_servers(
     precision: Precision,
     longest: int,
     local_ranks: int = 1,
+    has_images: bool = False,
 ) -> VllmPlan | None:
     """The plan for vLLM, or None if the local engine is to run.
 
@@ -86,6 +88,7 @@ def plan_servers(
         precision: The learner's.
         longest: The most tokens that a prompt and its response can take.
         local_ranks: How many of the learner's ranks are on this machine.
+        has_images: Whether any prompt may have an image.
     """
     config = rollout.vllm
     on_ray = rollout.ray.workers > 0
@@ -124,6 +127,7 @@ def plan_servers(
         context=max(longest, probe_length(source.config)),
         rope_switch=rope_switch(source.config),
         precision=precision,
+        has_images=has_images,
     )
 
 
