@@ -1,6 +1,7 @@
 """Puts a PEFT adapter, new or saved, on a base model."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import peft
@@ -10,21 +11,42 @@ from transformers import GenerationConfig
 from grpo.models.base_record import find_file
 from grpo.models.config import LoraConfig
 from grpo.models.embeddings import embedding_layers, is_tied, resize
+from grpo.models.lora_targets import default_targets, named_targets
 from grpo.models.quantization import quantized_layers
+from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
 
 
-def lora_config(lora: LoraConfig) -> Any:
-    """PEFT's config for a run's `lora` settings."""
+def lora_config(lora: LoraConfig, model: Any = None, towers: Sequence[Any] = ()) -> Any:
+    """PEFT's config for a run's `lora` settings on `model`, which need have no weights.
+
+    `towers` are the modules outside the text model that the default also adapts.
+    """
+    targets: dict[str, Any]
+    if model is None:
+        targets = {
+            "target_modules": "all-linear" if lora.target_modules in ([], ["all-linear"]) else lora.target_modules
+        }
+    elif lora.target_modules:
+        targets = named_targets(model, lora.target_modules)
+    else:
+        targets = default_targets(model, towers)
+        if lora.use_dora and targets.pop("target_parameters", None):
+            warn("lora.use_dora: PEFT has no DoRA for fused experts, so the routed experts are not adapted.")
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
-        target_modules="all-linear" if lora.target_modules in ([], ["all-linear"]) else lora.target_modules,
         modules_to_save=list(lora.modules_to_save) or None,
         use_rslora=lora.use_rslora,
         use_dora=lora.use_dora,
+        **targets,
     )
+
+
+def stored_adapter(settings: dict[str, Any]) -> Any:
+    """PEFT's config for the adapter that a checkpoint describes, ready to train on."""
+    return peft.PeftConfig.from_peft_type(**settings | {"inference_mode": False})
 
 
 def trained_tokens(adapter: Any) -> set[int]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from grpo.models.config import LoadingConfig
+from grpo.models.experts.modules import fused_expert_weights
 from grpo.models.forwards import Forwards
 from grpo.runtime.errors import UserError
 from grpo.runtime.extras import require
@@ -78,6 +79,31 @@ def choose_quantization(
     if is_bitsandbytes(settings):
         check_bitsandbytes(f"A model in {kind_of(settings)}")
     return settings
+
+
+def check_can_quantize(model: nn.Module, kind: str) -> None:
+    """Refuses to quantise a model whose experts are fused: bitsandbytes would leave them as they are.
+
+    `model` need have no weights.
+    """
+    in_experts = fused_expert_weights(model)
+    if in_experts:
+        total = sum(weight.numel() for weight in model.parameters())
+        raise UserError(
+            f"loading.quantization = {kind} cannot quantise this model's experts, which are {in_experts / total:.0%} "
+            f"of its weights and would still take {2 * in_experts / 1e9:.3g} GB in bf16. Leave it out, and train an "
+            "adapter (lora.rank), under ZeRO-3 if one GPU cannot hold the model."
+        )
+
+
+def untrainable_quantization(model: nn.Module, name: str, kind: str) -> UserError:
+    """The refusal of a model that another library has quantised, with what to take in its place."""
+    remedy = "Take its unquantised version, with loading.quantization nf4."
+    if fused_expert_weights(model):
+        remedy = "Take a bf16 version of it, and train an adapter (lora.rank): its experts cannot be quantised here."
+    if kind == "mxfp4":
+        remedy += " To make one, load it with Mxfp4Config(dequantize=True) and save it."
+    return UserError(f"{name} is quantised by {kind}, which cannot be trained here. {remedy}")
 
 
 def quantized_layers(model: nn.Module) -> list[Any]:

@@ -1,0 +1,1 @@
+"""Mixtures of experts: their products, the LoRA on them, and their routing."""
