@@ -1,7 +1,7 @@
 """Turns groups into the samples of one update."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -26,7 +26,7 @@ class MiniBatch:
         for index, (sample, own) in enumerate(zip(self.samples, values, strict=True)):
             array = np.zeros(len(sample.ids), np.float32)
             array[sample.loss_mask] = own.numpy()
-            self.samples[index] = Sample(sample.ids, sample.loss_mask, {**sample.arrays, name: array})
+            self.samples[index] = replace(sample, arrays={**sample.arrays, name: array})
 
     def keep_as_old(self, result: PassResult) -> None:
         """Makes a pass's log-probs the ones that later ratios are taken against."""

@@ -21,7 +21,7 @@ from grpo.records import Group
 from grpo.runtime import cluster
 
 _NAMESPACE = "grpo"
-_STATE_VERSION = 2  # 1 could hold no `Group` or `Trajectory`, and is read as it is
+_STATE_VERSION = 3  # 2 held no images or routing, and 1 no `Group` or `Trajectory`. Both are read as they are.
 _SECONDS_PER_WAIT = 10.0
 _OPEN: dict[str, Any] = {}  # Ray ends an actor once its first handle is collected, whatever copies are in use
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from grpo.buffer.ledger import GroupLedger, is_scored
-from grpo.records import Group, TokenSequence, Trajectory
+from grpo.records import Group, Image, TokenSequence, Trajectory
 
 
 class GroupBuffer(GroupLedger[Group]):
@@ -49,7 +49,7 @@ class GroupBuffer(GroupLedger[Group]):
 
 
 def group_to_state(group: Group) -> dict[str, Any]:
-    """A group as the dicts, lists and arrays that a checkpoint can hold."""
+    """A group as the dicts, lists, arrays and bytes that a checkpoint can hold."""
     return vars(group) | {"trajectories": [trajectory_to_state(trajectory) for trajectory in group.trajectories]}
 
 
@@ -59,9 +59,19 @@ def group_from_state(stored: dict[str, Any]) -> Group:
 
 
 def trajectory_to_state(trajectory: Trajectory) -> dict[str, Any]:
-    return vars(trajectory) | {"sequences": [dict(vars(sequence)) for sequence in trajectory.sequences]}
+    return vars(trajectory) | {"sequences": [_sequence_to_state(sequence) for sequence in trajectory.sequences]}
 
 
 def trajectory_from_state(stored: dict[str, Any]) -> Trajectory:
-    sequences = tuple(TokenSequence(**sequence) for sequence in stored["sequences"])
+    sequences = tuple(_sequence_from_state(sequence) for sequence in stored["sequences"])
     return replace(Trajectory(**stored), sequences=sequences)
+
+
+def _sequence_to_state(sequence: TokenSequence) -> dict[str, Any]:
+    return vars(sequence) | {"images": [{"data": image.data, "places": image.places} for image in sequence.images]}
+
+
+def _sequence_from_state(stored: dict[str, Any]) -> TokenSequence:
+    """A state of format 2 has no `images` or `routing`."""
+    images = tuple(Image(**image) for image in stored.get("images", ()))
+    return replace(TokenSequence(**stored), images=images)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 
 _DROP_REASONS = ("overflow", "stale", "expired", "unscored", "filtered")
 

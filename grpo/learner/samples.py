@@ -1,17 +1,19 @@
 """Checks the samples that a learner is given, puts them in the one form that it computes with, and shares them out."""
 
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 import xxhash
 from numpy.typing import NDArray
 
 from grpo.learner.loss import FROM_THE_MODEL
 from grpo.models.packing import model_inputs, scored_tokens, split_evenly
-from grpo.records import Ids, Sample
+from grpo.records import Ids, Image, Routing, Sample
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks
 
@@ -46,6 +48,8 @@ def check_same_on_every_rank(samples: Sequence[Sample], ranks: Ranks) -> None:
     for sample in samples:
         digest.update(sample.ids.tobytes())
         digest.update(sample.loss_mask.tobytes())
+        for image in sample.images:
+            digest.update(image.digest.encode())
     if len(set(ranks.all_gather(digest.intdigest()))) > 1:
         raise UserError("The ranks were given different samples. Give each all of them: the learner shares them out.")
 
@@ -81,7 +85,14 @@ def _checked(sample: Sample, limits: SampleLimits) -> Sample:
     if not isinstance(sample, Sample):
         raise UserError(f"it is a {type(sample).__name__}, not a grpo.Sample.")
     ids = checked_ids(sample.ids, limits)
-    return Sample(ids, _checked_mask(sample.loss_mask, len(ids)), _checked_arrays(sample.arrays, len(ids)))
+    loss_mask = _checked_mask(sample.loss_mask, len(ids))
+    return Sample(
+        ids=ids,
+        loss_mask=loss_mask,
+        arrays=_checked_arrays(sample.arrays, len(ids)),
+        images=_checked_images(sample.images, loss_mask),
+        routing=_checked_routing(sample.routing, len(ids)),
+    )
 
 
 def _checked_mask(given: Any, length: int) -> NDArray[np.bool_]:
@@ -107,6 +118,57 @@ def _checked_arrays(given: Any, length: int) -> dict[str, NDArray[Any]]:
         if arrays[name].ndim:
             _check_length(f"the array {name!r}", arrays[name], length)
     return arrays
+
+
+def _checked_images(given: Any, loss_mask: NDArray[np.bool_]) -> tuple[Image, ...]:
+    if not isinstance(given, list | tuple):
+        raise UserError(f"its images must be a list, not a {type(given).__name__}.")
+    images = []
+    first_free = 0  # the first place after the images so far
+    for index, image in enumerate(given):
+        try:
+            images.append(_checked_image(image, loss_mask, first_free))
+        except UserError as error:
+            raise UserError(f"image {index}: {error}") from None
+        first_free = int(images[-1].places[-1]) + 1
+    return tuple(images)
+
+
+def _checked_image(image: Any, loss_mask: NDArray[np.bool_], first_free: int) -> Image:
+    if not isinstance(image, Image):
+        raise UserError(
+            f"it is a {type(image).__module__}.{type(image).__name__}, not a grpo.records.Image. "
+            "The sequences that Learner.sample gives have theirs."
+        )
+    try:
+        PIL.Image.open(io.BytesIO(image.data), formats=("PNG", "JPEG"))  # which reads only the header
+    except (OSError, TypeError, PIL.Image.DecompressionBombError):
+        raise UserError("its data must be the bytes of a PNG or JPEG file.") from None
+    places = _as_array("places", image.places)
+    if places.ndim != 1 or not len(places) or places.dtype.kind not in "iu":
+        raise UserError(f"places must list the indices of its placeholders among the ids, and is {image.places!r:.60}.")
+    places = places.astype(np.int64, copy=False)
+    if places.min() < 0 or places.max() >= len(loss_mask):
+        raise UserError(f"places runs from {places.min()} to {places.max()}, and there are {len(loss_mask)} ids.")
+    if places.max() == len(loss_mask) - 1:
+        raise UserError("it has a placeholder at the last id, which the model never reads.")
+    if places[0] < first_free or (np.diff(places) <= 0).any():
+        raise UserError("places must rise, and come after those of the image before.")
+    if loss_mask[places].any():
+        raise UserError("loss_mask is on for its placeholders, which the model does not write. Turn it off there.")
+    return image if places is image.places else Image(image.data, places)
+
+
+def _checked_routing(given: Any, length: int) -> Routing | None:
+    if given is None:
+        return None
+    routing = _as_array("routing", given)
+    if routing.ndim != 3 or len(routing) != length - 1 or routing.dtype.kind not in "iu":
+        raise UserError(
+            f"routing must be integers of shape [{length - 1}, expert layers, experts for each token], with a row "
+            f"for each id but the last. It has {routing.dtype} and shape {list(routing.shape)}."
+        )
+    return routing.astype(np.int16, copy=False)
 
 
 def _as_array(label: str, values: Any) -> NDArray[Any]:

@@ -112,6 +112,7 @@ class Scheduler:
                 "group_id": group_id,
                 "prompt_id": group.task.prompt_id,
                 "prompt_ids": group.task.prompt_ids,
+                "image_digests": [image.digest for image in group.task.images],
                 "drafts": [vars(draft) for draft in group.drafts],
             }
             for group_id, group in self._unfinished.items()
@@ -127,7 +128,7 @@ class Scheduler:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Unfinished groups go on at the next `next_batch`: from their drafts, unless the prompt's ids have changed."""
+        """Unfinished groups go on at the next `next_batch`: from their drafts, unless their prompt has changed."""
         state = upgraded(state)
         self.source.load_state_dict(state["source"])
         self.buffer.load_state_dict(state["buffer"])
@@ -137,7 +138,7 @@ class Scheduler:
         self._unfinished = {}
         for saved in state["unfinished"]:
             task = self.source.get(saved["prompt_id"])
-            is_same_prompt = np.array_equal(task.prompt_ids, saved["prompt_ids"])
+            is_same_prompt = _is_same_prompt(task, saved)
             drafts = [Generation(**draft) if is_same_prompt else NOTHING for draft in saved["drafts"]]
             self._unfinished[saved["group_id"]] = _UnfinishedGroup(task, drafts)
 
@@ -227,6 +228,12 @@ class Scheduler:
         if not self._running:
             self._idle_seconds += now - self._idle_counted_until
         self._idle_counted_until = now
+
+
+def _is_same_prompt(task: Task, saved: dict[str, Any]) -> bool:
+    """Whether an unfinished group's drafts were written for this task. Two pictures may have the same ids."""
+    has_same_images = [image.digest for image in task.images] == saved["image_digests"]
+    return has_same_images and np.array_equal(task.prompt_ids, saved["prompt_ids"])
 
 
 def _oldest_version(trajectories: Sequence[Trajectory], default: int) -> int:

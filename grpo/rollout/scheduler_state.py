@@ -1,10 +1,10 @@
 """Changes to a scheduler's stored state: bringing an earlier layout up to date, and dropping its rewards.
 
-The layout of format 2:
+The layout of format 3:
 
 - `source`: the task source's state
 - `buffer`: the `GroupBuffer`'s. A group that is still being generated is there with no trajectories.
-- `unfinished`: for each such group its `group_id`, `prompt_id`, `prompt_ids` and `drafts`
+- `unfinished`: for each such group its `group_id`, `prompt_id`, `prompt_ids`, `image_digests` and `drafts`
 - `filter`: the group filter's state, if the run has one
 """
 
@@ -12,25 +12,31 @@ from typing import Any
 
 from grpo.buffer import ledger
 from grpo.curriculum.sources import Moves
+from grpo.records import Image
 from grpo.rollout.engines.interface import NOTHING
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 
 State = dict[str, Any]
 
 
 def upgraded(state: State) -> State:
     """A scheduler's state in the present layout. Format 1, which checkpoints of formats 2 and 3 hold, has no number."""
-    if "format_version" in state:
-        return state
-    old = state["buffer"]
-    buffer = {
+    version = state.get("format_version", 1)
+    if version < 2:
+        state = state | {"buffer": _upgraded_buffer(state["buffer"])}
+    if version < 3:  # it had no images or routing
+        state = state | {"unfinished": [saved | {"image_digests": []} for saved in state["unfinished"]]}
+    return state | {"format_version": STATE_VERSION}
+
+
+def _upgraded_buffer(old: State) -> State:
+    return {
         "format_version": ledger.STATE_VERSION,
         "group_size": old["group_size"],
         "groups": [_upgraded_group(group) for group in old["groups"]],
         "counts": old["counts"],
     }
-    return state | {"format_version": STATE_VERSION, "buffer": buffer}
 
 
 def _upgraded_group(group: State) -> State:
@@ -78,9 +84,11 @@ def with_rewards_dropped(state: State, moves: Moves) -> State:
 
 def _as_unfinished(group: State) -> State:
     trajectories = group["trajectories"]
+    sequence = trajectories[0]["sequences"][0]
     return {
         "group_id": group["group_id"],
-        "prompt_ids": trajectories[0]["sequences"][0]["prompt_ids"],
+        "prompt_ids": sequence["prompt_ids"],
+        "image_digests": [Image(**image).digest for image in sequence.get("images", ())],
         "drafts": [_as_draft(trajectory) for trajectory in trajectories],
     }
 
@@ -94,4 +102,5 @@ def _as_draft(trajectory: State) -> State:
         "logprobs": sequence["logprobs"],
         "versions": sequence["versions"],
         "finish_reason": trajectory["finish_reason"],
+        "routing": sequence.get("routing"),
     }

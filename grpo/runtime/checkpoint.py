@@ -19,9 +19,10 @@ from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.files import check_format, clear_leftovers, discard, written_aside
 
-# The owner of each part of a state reads its earlier layouts. Format 3 had another layout for the scheduler's groups.
+# The owner of each part of a state reads its earlier layouts. Format 4 held no bytes, and so no images.
+# Format 3 also had another layout for the scheduler's groups.
 # Format 2 also had no `inputs`, `episodes` or `rewards_get_messages`, and masked no keys.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _OLDEST_FORMAT = 2
 
 _BYTES_PER_FILE = 2**30
@@ -42,7 +43,7 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """The `step-N` folders under `root`. A state is a tree of dicts, lists, JSON values, tensors and arrays.
+    """The `step-N` folders under `root`. A state is a tree of dicts, lists, JSON values, bytes, tensors and arrays.
 
     A function stands for the tensor that it gives, so that one too large for memory can be gathered as it is written.
     """
@@ -179,12 +180,20 @@ class _TensorFiles:
         self._files_written = 0
         self._held: dict[str, torch.Tensor] = {}
         self._bytes = 0
+        self._names_of_bytes: dict[bytes, str] = {}
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
         if self._bytes > _BYTES_PER_FILE:
             self.flush()
         self._held[name] = tensor.detach().cpu().contiguous()
         self._bytes += tensor.nbytes
+
+    def add_bytes(self, name: str, data: bytes) -> str:
+        """Returns the name that they are stored under. Equal bytes, such as a group's image, are stored once."""
+        if data not in self._names_of_bytes:
+            self._names_of_bytes[data] = name
+            self.add(name, torch.from_numpy(np.frombuffer(data, np.uint8).copy()))
+        return self._names_of_bytes[data]
 
     def flush(self) -> None:
         suffix = f"-{self._files_written}" if self._files_written else ""
@@ -195,13 +204,15 @@ class _TensorFiles:
 
 
 def _split(value: Any, name: str, tensors: _TensorFiles) -> Any:
-    """The JSON form of a state. Each tensor or array goes to `tensors`, and leaves its name in its place."""
+    """The JSON form of a state. Tensors, arrays and bytes go to `tensors`, and leave their names in their places."""
     if isinstance(value, torch.Tensor) or callable(value):
         tensors.add(name, value() if callable(value) else value)
         return {"$tensor": name}
     if isinstance(value, np.ndarray):
         tensors.add(name, torch.from_numpy(value.copy()))
         return {"$array": name}
+    if isinstance(value, bytes):
+        return {"$bytes": tensors.add_bytes(name, value)}
     if isinstance(value, dict):
         return {key: _split(item, f"{name}/{key}", tensors) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -209,13 +220,17 @@ def _split(value: Any, name: str, tensors: _TensorFiles) -> Any:
     return value
 
 
-def _join(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+def _join(value: Any, tensors: dict[str, Any]) -> Any:
     """The inverse of `_split`."""
     match value:
         case {"$tensor": name}:
             return tensors[name]
         case {"$array": name}:
             return tensors[name].numpy()
+        case {"$bytes": name}:
+            if isinstance(tensors[name], torch.Tensor):  # from here on, every place that names it shares one object
+                tensors[name] = tensors[name].numpy().tobytes()
+            return tensors[name]
         case dict():
             return {key: _join(item, tensors) for key, item in value.items()}
         case list():

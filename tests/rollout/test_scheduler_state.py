@@ -72,7 +72,8 @@ def test_held_groups_come_back_whole_and_an_unfinished_one_goes_on(state):
     assert (response.messages, response.extras) == (None, {"messages": "a reward's column"})
     assert response.scores == {"right": 1}
     (sequence,) = response.sequences
-    assert {name: array.tolist() for name, array in vars(sequence).items()} == {
+    assert (sequence.images, sequence.routing) == ((), None)
+    assert {name: array.tolist() for name, array in vars(sequence).items() if isinstance(array, np.ndarray)} == {
         "prompt_ids": [1, 3],
         "ids": [31, 9],
         "logprobs": [-0.25, -2],

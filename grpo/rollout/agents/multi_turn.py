@@ -11,7 +11,7 @@ import numpy as np
 
 from grpo.envs.config import EpisodesConfig
 from grpo.models.special_tokens import ResponseDecoder
-from grpo.records import FinishReason, Ids, Message, Prompt, TokenSequence, Trajectory
+from grpo.records import FinishReason, Ids, Image, Message, Prompt, TokenSequence, Trajectory
 from grpo.rollout.agents.interface import AgentContext, AgentResult, Attempt, Failure, generate_to_end
 from grpo.rollout.agents.template import Template
 from grpo.rollout.agents.turn_batcher import TurnBatcher
@@ -45,6 +45,7 @@ class Episode:
 
     prompt: Prompt
     prompt_ids: Ids
+    images: tuple[Image, ...]  # of the prompt; a reply has none
     tokens: Generation = NOTHING  # all that followed the prompt
     loss_mask: list[bool] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
@@ -100,7 +101,7 @@ class MultiTurnAgent(ABC):
     def close(self) -> None: ...
 
     async def run(self, attempt: Attempt) -> AgentResult:
-        episode = Episode(attempt.task.prompt, attempt.task.prompt_ids)
+        episode = Episode(attempt.task.prompt, attempt.task.prompt_ids, attempt.task.images)
         failure = None
         try:
             async with self._batcher.slot(), self.session(attempt) as session:
@@ -152,6 +153,7 @@ class MultiTurnAgent(ABC):
             seed=derive_seed(attempt.seed, episode.turns),
             group=attempt.group,
             conversation=attempt.seed,
+            images=episode.images,
         )
         await self._batcher.wait_for_batch(order=(attempt.group, attempt.seed))
         return await generate_to_end(attempt.engine, request)
@@ -163,6 +165,8 @@ class MultiTurnAgent(ABC):
             logprobs=episode.tokens.logprobs,
             versions=episode.tokens.versions,
             loss_mask=np.array(episode.loss_mask, np.bool_),
+            images=episode.images,
+            routing=episode.tokens.routing,
         )
         extras: dict[str, Any] = {"env_reward": episode.reward, "end": episode.end}
         if episode.completion_prefix:

@@ -18,7 +18,7 @@ class SingleTurnAgent:
 
     async def run(self, attempt: Attempt) -> AgentResult:
         task = attempt.task
-        request = Request(task.prompt_ids, attempt.sampling, attempt.seed, group=attempt.group)
+        request = Request(task.prompt_ids, attempt.sampling, attempt.seed, group=attempt.group, images=task.images)
         response = await generate_to_end(attempt.engine, request, attempt.draft, attempt.save_draft)
         sequence = TokenSequence(
             prompt_ids=task.prompt_ids,
@@ -26,6 +26,8 @@ class SingleTurnAgent:
             logprobs=response.logprobs,
             versions=response.versions,
             loss_mask=np.ones(len(response.ids), np.bool_),
+            images=task.images,
+            routing=response.routing,
         )
         trajectory = Trajectory(
             prompt=task.prompt,
