@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import ProcessorMixin
 
 from grpo.learner.config import LearnerSettings
 from grpo.learner.launch import Launch, choose_precision
 from grpo.learner.samples import SampleLimits
 from grpo.learner.sharding import choose_sharding
 from grpo.learner.sharding.interface import Sharding
+from grpo.models.config import LoadingConfig
 from grpo.models.hardware import Precision
 from grpo.models.loading import ModelSource, inspect_model, load_model, new_adapter
 from grpo.models.parity import choose_path
@@ -52,6 +54,8 @@ def load_policy(
         source = model
     else:
         source = inspect_model(str(model) if isinstance(model, Path) else model, tokenizer, config.loading)
+        if not _asks_for_images(tokenizer, config.loading) and isinstance(source.model, str) and not source.adapter:
+            source = source.text_model()
     added_adapter = new_adapter(source, config.lora, peft_config)
 
     torch.manual_seed(derive_seed(config.seed, "weights"))
@@ -62,7 +66,7 @@ def load_policy(
     checksums = [weight.sum(dtype=torch.float64).item() for weight in trained] if is_leader else []
     ranks.all_gather(None)  # waits with no timeout, however long the others take to load
 
-    policy = Policy(loaded, precision)
+    policy = Policy(loaded, precision, source.open_vision(loaded))
     sharding = strategy(policy, config, launch)
     longest = max_length or source.context_length or sys.maxsize
     reasons = [reason for reason in ranks.all_gather(choose_path(policy, longest)) if reason]
@@ -76,6 +80,11 @@ def load_policy(
         vocabulary=policy.text_config.vocab_size, max_length=readable, pad_id=source.tokenizer.pad_token_id
     )
     return LoadedPolicy(source, added_adapter or source.adapter, precision, sharding, limits, checksums)
+
+
+def _asks_for_images(tokenizer: Any, loading: LoadingConfig) -> bool:
+    """Whether a script, whose samples are not known yet, has shown that it means to give the model images."""
+    return isinstance(tokenizer, ProcessorMixin) or loading.train_vision or bool(loading.processor_kwargs)
 
 
 def _check_whole(model: Any) -> None:

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import peft
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig
+from transformers import CONFIG_MAPPING, GenerationConfig
 
+from grpo.models.architectures import auto_class
 from grpo.models.config import LoadingConfig
 from grpo.models.hardware import DTYPES, Precision, precision_of
 from grpo.models.loading import ModelSource, inspect_model, load_model, load_tokenizer
@@ -23,6 +24,8 @@ from grpo.models.precision import cast_model, policy_dtypes
 from grpo.models.quantization import check_bitsandbytes, choose_quantization, quantization_of, quantized_layers
 from grpo.models.rounding import round_into, rounded
 from grpo.models.stops import generation_config_as_trained
+from grpo.models.vision.loading import has_processor, read_processor
+from grpo.models.vision.processor import Processor
 from grpo.runtime.checkpoint import Checkpoints, read_checkpoint
 from grpo.runtime.config import read_yaml
 from grpo.runtime.errors import UserError
@@ -36,7 +39,7 @@ _DEFINING = {
 }
 
 
-def describe_model(model: Any, tokenizer: Any) -> dict[str, Any]:
+def describe_model(model: Any, tokenizer: Any, processor: Processor | None = None) -> dict[str, Any]:
     """What a checkpoint needs, beside its config and weights, to be a model again. Python may have given any of it."""
     adapter = getattr(model, "active_peft_config", None)
     generation = getattr(model, "generation_config", None)
@@ -49,7 +52,8 @@ def describe_model(model: Any, tokenizer: Any) -> dict[str, Any]:
         "adapter_name": model.active_adapter if adapter else None,
     }
     as_json = json.dumps(description, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
-    return json.loads(as_json) | {"tokenizer": _tokenizer_files(tokenizer), "frozen": _frozen_fingerprints(model)}
+    files = _tokenizer_files(tokenizer, processor)
+    return json.loads(as_json) | {"tokenizer": files, "frozen": _frozen_fingerprints(model)}
 
 
 def check_same_model(saved: dict[str, Any], model: Any, tokenizer: Any) -> None:
@@ -71,7 +75,8 @@ def check_same_model(saved: dict[str, Any], model: Any, tokenizer: Any) -> None:
 class StoredPolicy:
     """A policy on disk or on the Hub, inspected but not yet loaded. A run folder stands for its newest checkpoint.
 
-    A checkpoint holds only the weights that were trained, and names the model that has the rest.
+    A checkpoint holds only the weights that were trained, and names the model that has the rest. Code that comes with
+    any of it runs only under `trust_remote_code`, whatever the stored settings say.
 
     Attributes:
         source: The model to load, on which `new_adapter` is then put if it is not None.
@@ -80,12 +85,13 @@ class StoredPolicy:
         precision: That of the run that trained it, or for a whole model that of its files.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         path = Path(name).expanduser()
         if (path / "run.json").exists():
             path = _newest_in_run(path, name)
             name = str(path)
         self.name = name
+        self._trust = trust_remote_code
         self.new_adapter: Any = None
         self.settings: dict[str, Any] = {}
         self._run_settings: dict[str, Any] = {}  # of the run that wrote the checkpoint, or that holds this final/
@@ -101,7 +107,7 @@ class StoredPolicy:
         """The policy as it was trained, computing in `precision`."""
         model = load_model(self.source, self.new_adapter, self.precision_to_read(precision), needs_masters=False)
         cast_model(model, DTYPES[precision])
-        return Policy(self.restore(model, self.precision), precision)
+        return Policy(self.restore(model, self.precision), precision, self.source.open_vision(model))
 
     def precision_to_read(self, wanted: Precision) -> Precision:
         """The precision in which to read the weights, for a model that will compute in `wanted`.
@@ -172,7 +178,7 @@ class StoredPolicy:
 
         A `final/` of the first release records neither its stop tokens nor its base's quantisation, but its run does.
         """
-        source = inspect_model(self.name)
+        source = inspect_model(self.name, loading=LoadingConfig(trust_remote_code=self._trust))
         run = path.absolute().parent
         if path.name != "final" or not (run / "run.json").exists() or not (run / "config.yaml").exists():
             return source
@@ -194,20 +200,31 @@ class StoredPolicy:
         self.settings = state.get("config", {})  # `Learner.save` writes none
         self._run_settings = self.settings
         model = self.settings.get("model") or self._from_config()
-        loading = LoadingConfig(revision=self.settings.get("loading", {}).get("revision"))
-        source = inspect_model(model, _read_tokenizer(description["tokenizer"]), loading)
+        revision = self.settings.get("loading", {}).get("revision")
+        loading = LoadingConfig(revision=revision, trust_remote_code=self._trust)
+        source = inspect_model(model, _read_tokenizer(description["tokenizer"], self._trust), loading)
+        if description["config"]["model_type"] != source.config.model_type:
+            source = source.text_model()
         if description["adapter"] and not source.adapter:
             self.new_adapter = peft.PeftConfig.from_peft_type(**description["adapter"] | {"inference_mode": False})
         if description["quantization"]:
             check_bitsandbytes(f"{self.name}, whose base was quantised,")
-        return replace(source, rows=description["rows"], new_tokens=(), quantization=description["quantization"])
+        return replace(
+            source,
+            rows=description["rows"],
+            new_tokens=(),
+            quantization=description["quantization"],
+            train_vision=self.settings.get("loading", {}).get("train_vision", False),
+        )
 
     def _from_config(self) -> Any:
         """Builds a model that was made in Python and so has no name. The checkpoint must hold all of its weights."""
         config = self._description["config"]
         if not self._description["adapter"] and config["model_type"] in CONFIG_MAPPING:
             architecture = CONFIG_MAPPING[config["model_type"]].from_dict(config)
-            model = AutoModelForCausalLM.from_config(architecture, dtype=torch.float32)
+            model = auto_class(architecture).from_config(
+                architecture, dtype=torch.float32, trust_remote_code=self._trust
+            )
             if all(name in self._trained for name, _ in model.named_parameters("model")):
                 return model
         raise UserError(f"{self.name} holds part of a model that has no name or folder. Use that run's final/ folder.")
@@ -260,15 +277,18 @@ def _differs(fingerprint: torch.Tensor, saved: torch.Tensor) -> bool:
     return bool((fingerprint - saved).norm() > _ROUNDING * saved.norm())
 
 
-def _tokenizer_files(tokenizer: Any) -> dict[str, np.ndarray]:
-    """The tokenizer's files by name, as arrays of bytes, which stay out of the checkpoint's JSON."""
+def _tokenizer_files(tokenizer: Any, processor: Processor | None) -> dict[str, np.ndarray]:
+    """The tokenizer's and the processor's files by name, as byte arrays, which stay out of the checkpoint's JSON."""
     with TemporaryDirectory() as folder:
+        if processor:
+            processor.save(Path(folder))
         tokenizer.save_pretrained(folder)
         files = (path for path in Path(folder).rglob("*") if path.is_file())
         return {path.relative_to(folder).as_posix(): np.fromfile(path, np.uint8) for path in files}
 
 
-def _read_tokenizer(files: dict[str, np.ndarray]) -> Any:
+def _read_tokenizer(files: dict[str, np.ndarray], trust_remote_code: bool) -> Any:
+    """The tokenizer in a checkpoint's files, or the processor around it if they have one."""
     with TemporaryDirectory() as folder:
         for name, content in files.items():
             path = Path(folder, name).resolve()
@@ -276,4 +296,7 @@ def _read_tokenizer(files: dict[str, np.ndarray]) -> Any:
                 raise UserError(f"The checkpoint is damaged: {name!r} is not a tokenizer's file.")
             path.parent.mkdir(parents=True, exist_ok=True)
             content.tofile(path)
-        return load_tokenizer(folder)
+        tokenizer = load_tokenizer(folder, trust_remote_code)
+        if has_processor(folder, revision=None):
+            return read_processor(folder, revision=None, tokenizer=tokenizer, trust_remote_code=trust_remote_code)
+        return tokenizer

@@ -1,6 +1,6 @@
 """The settings for loading a model, for its adapter, and for `grpo export`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -16,6 +16,12 @@ class LoadingConfig(Section):
     """In 4 bits, quantises the scales too, which saves 0.37 bits per weight."""
     added_tokens: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     """Tokens to add to the tokenizer. Their embeddings are trained, under an adapter too."""
+    train_vision: bool = False
+    """Also trains a vision-language model's tower and projector: all their weights, or LoRA on their linear layers."""
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Settings for the image processor, such as `do_image_splitting` or `max_pixels`. They are saved with the model."""
+    trust_remote_code: bool = False
+    """Runs the Python code that a model or its tokenizer comes with. Read that code first."""
 
 
 class LoraConfig(Section):
@@ -51,3 +57,5 @@ class ExportConfig(Section):
     """Merges an adapter into its base; false writes the adapter alone."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is the run's own. `fp32` gives a checkpoint's master weights; the others round without bias."""
+    trust_remote_code: bool = False
+    """Runs the Python code that the model or its tokenizer comes with, whatever the run's own settings say."""

@@ -33,7 +33,7 @@ class Export:
         if head.weight is self._model.get_input_embeddings().weight and not self._with_tied_head:
             path = next(name for name, module in self._model.named_modules() if module is head)
             weights.pop(f"{path}.weight", None)
-        return {name.replace(".base_layer.", "."): weight for name, weight in weights.items() if ".lora_" not in name}
+        return {name.replace(".base_layer", ""): weight for name, weight in weights.items() if ".lora_" not in name}
 
     def _as_in_checkpoint(self, weights: Named) -> Named:
         return revert_weight_conversion(self._model, weights)

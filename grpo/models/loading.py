@@ -1,30 +1,24 @@
 """Loads a model or an adapter for training, in two stages.
 
-`inspect_model` reads what is cheap and can be wrong: the config, the tokenizer and the adapter's config. Only then does
-`load_model` read the weights.
+`inspect_model` reads what is cheap and can be wrong: the config, the tokenizer, the processor and the adapter's config.
+Only then does `load_model` read the weights.
 """
 
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 from safetensors import SafetensorError
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AddedToken,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    BitsAndBytesConfig,
-)
+from transformers import AddedToken, AutoConfig, AutoTokenizer, BitsAndBytesConfig, ProcessorMixin
 from transformers.utils import find_adapter_config_file
 
 from grpo.models.adapters import add_new, add_saved, check_beside_new_tokens, lora_config, trained_tokens
+from grpo.models.architectures import auto_class, is_language_model, is_multimodal, text_part
 from grpo.models.base_record import BaseRecord, find_file, read_base_record
 from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.models.embeddings import resize
@@ -32,6 +26,11 @@ from grpo.models.hardware import DTYPES, Precision
 from grpo.models.precision import empty_model
 from grpo.models.quantization import choose_quantization, is_bitsandbytes, kind_of, quantization_of, quantized_layers
 from grpo.models.special_tokens import LISTED_TAGS, special_tokens
+from grpo.models.vision import open_vision
+from grpo.models.vision.interface import Vision
+from grpo.models.vision.loading import Origin, load_processor
+from grpo.models.vision.processor import Processor
+from grpo.models.vision.tower import tower_weights
 from grpo.runtime.errors import UserError, brief
 
 
@@ -49,6 +48,12 @@ class ModelSource:
     quantization: dict[str, Any] = field(default_factory=dict)  # the model's own settings, or those to load it with
     revision: str | None = None  # of `model`
     base_record: BaseRecord | None = None  # if `model` is an adapter that we saved
+    processor: Processor | None = None  # None if the model cannot see
+    why_blind: str = "it is a text model"  # if there is no processor
+    reads_images: bool = False  # whether the policy is to be shown any
+    is_part_of_checkpoint: bool = False  # whether only the text model of a multimodal checkpoint is loaded
+    train_vision: bool = False
+    trust_remote_code: bool = False
 
     @property
     def base_revision(self) -> str | None:
@@ -62,12 +67,35 @@ class ModelSource:
     def context_length(self) -> int | None:
         return context_length(self.config)
 
-    @property
-    def is_part_of_checkpoint(self) -> bool:
-        """Whether transformers loads only the text model of a larger checkpoint, such as a vision-language one."""
-        if not isinstance(self.model, str) or self.config.get_text_config() is self.config:
-            return False
-        return MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)].__name__ not in (self.config.architectures or [])
+    def open_vision(self, model: Any) -> Vision | None:
+        """The image side of the model that was loaded from this source, if it is to be shown images."""
+        return open_vision(model, self.processor) if self.processor and self.reads_images else None
+
+    def for_text(self) -> "ModelSource":
+        """The source for a run without images. Where transformers can load the text model alone, only that is loaded.
+
+        What is saved then loads with `AutoModelForCausalLM`. An adapter that was saved on the whole model stays on it.
+        """
+        if self.train_vision:
+            raise UserError("loading.train_vision is on, and there are no images to train the vision tower on.")
+        source = replace(self, reads_images=False)
+        if self.adapter or not isinstance(self.model, str):
+            return source
+        return source.text_model()
+
+    def text_model(self) -> "ModelSource":
+        """The source that loads what `AutoModelForCausalLM` does, which for Qwen3.5 leaves out the vision tower."""
+        config = text_part(self.config)
+        if config is None:
+            return self
+        return replace(
+            self,
+            config=config,
+            processor=None,
+            why_blind="only its text model is loaded, as it was trained on text alone",
+            reads_images=False,
+            is_part_of_checkpoint=True,
+        )
 
 
 def context_length(config: Any) -> int | None:
@@ -77,8 +105,16 @@ def context_length(config: Any) -> int | None:
 
 
 def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | None = None) -> ModelSource:
-    """Reads all but the weights of a Hub id, a folder or a loaded model. `tokenizer` replaces the model's own."""
+    """Reads all but the weights of a Hub id, a folder or a loaded model.
+
+    `tokenizer`, which may be a processor, replaces the model's own.
+    """
     loading = loading or LoadingConfig()
+    trust = loading.trust_remote_code
+    given_processor = tokenizer if isinstance(tokenizer, ProcessorMixin) else None
+    if given_processor:
+        tokenizer = given_processor.tokenizer
+    keeps_template = given_processor is None and tokenizer is not None and bool(tokenizer.chat_template)
     is_loaded = isinstance(model, torch.nn.Module)
     name = model.config.name_or_path if is_loaded else str(Path(model).expanduser())
     is_hub_id = not is_loaded and not Path(name).is_dir()
@@ -94,20 +130,21 @@ def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | No
             config = model.config
             adapter = getattr(model, "active_peft_config", None)
         else:
-            base, config, adapter = _read_configs(name, revision)
+            base, config, adapter = _read_configs(name, revision, trust)
         if tokenizer is None:
-            tokenizer = _own_tokenizer(name, revision, adapter)
+            tokenizer = _own_tokenizer(name, revision, adapter, trust)
         record = read_base_record(name, revision) if adapter and not is_loaded else None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
+        _check_trust(name, error)
         how = ": there is no such folder, so it was taken for a Hub id" if is_hub_id else ""
         raise UserError(f"Cannot load the model or tokenizer {name!r}{how}. {brief(error)}") from None
-    if not is_loaded and (config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
+    if not is_loaded and not is_language_model(config):
         raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
 
     rows = config.get_text_config().vocab_size
     size_as_given = len(tokenizer)
     # Some models, such as Gemma 3, come with more tokens than embeddings. Those are new only if the user added more.
-    is_extended = size_as_given > rows and size_as_given > _own_tokenizer_size(name, revision, adapter)
+    is_extended = size_as_given > rows and size_as_given > _own_tokenizer_size(name, revision, adapter, trust)
     tokenizer = _with_tokens(tokenizer, loading.added_tokens)
     unknown = set(range(size_as_given, len(tokenizer)))
     if is_extended:
@@ -119,7 +156,7 @@ def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | No
         new_tokens = unknown.union(tokenizer.convert_tokens_to_ids(loading.added_tokens))
 
     trained_over = record.quantization if record else {}
-    return ModelSource(
+    source = ModelSource(
         model=model if is_loaded else name,
         base=base,
         config=config,
@@ -130,10 +167,60 @@ def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | No
         quantization=choose_quantization(config, loading, is_loaded, trained_over),
         revision=revision,
         base_record=record,
+        train_vision=loading.train_vision,
+        trust_remote_code=trust,
     )
+    if source.adapter and not is_loaded and text_part(config) and _is_on_text_model(name, revision):
+        source = source.text_model()
+    if is_multimodal(source.config):
+        source = _with_processor(source, name, given_processor, loading, keeps_template)
+    elif text_part(source.config) and not is_loaded:  # what else it has, such as an audio encoder, has no use here
+        source = source.text_model()
+    for setting in ("train_vision", "processor_kwargs"):
+        if getattr(loading, setting) and source.processor is None:
+            raise UserError(f"loading.{setting} is for a model that sees, and this one does not: {source.why_blind}.")
+    return source
 
 
-def _read_configs(name: str, revision: str | None) -> tuple[str, Any, Any]:
+def _is_on_text_model(adapter: str, revision: str | None) -> bool:
+    """Whether a saved adapter's tensors are named for the text model alone, and not for the whole multimodal one."""
+    with _explained(f"the adapter {adapter}"):
+        names = peft.load_peft_weights(adapter, "cpu", revision=revision)
+    return not any(".language_model." in name for name in names)
+
+
+def _with_processor(
+    source: ModelSource, name: str, given: Any, loading: LoadingConfig, keeps_template: bool
+) -> ModelSource:
+    """The source with its processor. A model whose processor does not load still trains on text."""
+    try:
+        processor = load_processor(
+            given=given,
+            own=Origin(name, source.revision),
+            base=Origin(source.base, source.base_revision),
+            config=source.config,
+            tokenizer=source.tokenizer,
+            loading=loading,
+        )
+    except UserError:
+        raise
+    except Exception as error:  # transformers raises many kinds, above all where a library is missing
+        return replace(source, why_blind=f"its processor does not load ({brief(error)})")
+    if processor.wrapped.chat_template and not keeps_template:
+        source.tokenizer.chat_template = processor.wrapped.chat_template
+    return replace(source, processor=processor, reads_images=True)
+
+
+def _check_trust(name: str, error: Exception) -> None:
+    """Names our setting, where transformers has refused to run the code that a model comes with."""
+    if "trust_remote_code" in str(error):
+        raise UserError(
+            f"{name} comes with Python code of its own, which must run to load it. If you trust that code, set "
+            "loading.trust_remote_code to true (for `grpo eval` and `grpo export`: --trust_remote_code true)."
+        ) from None
+
+
+def _read_configs(name: str, revision: str | None, trust: bool) -> tuple[str, Any, Any]:
     """The base's name, the base's config, and the adapter's config or None, for a folder or a Hub id."""
     base = name
     base_revision = revision
@@ -142,7 +229,7 @@ def _read_configs(name: str, revision: str | None) -> tuple[str, Any, Any]:
         adapter = peft.PeftConfig.from_pretrained(name, revision=revision)
         base = adapter.base_model_name_or_path
         base_revision = adapter.revision
-    return base, AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=False), adapter
+    return base, AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=trust), adapter
 
 
 def _check_adapter_knows(tokens: set[int], adapter: Any, tokenizer: Any) -> None:
@@ -155,20 +242,20 @@ def _check_adapter_knows(tokens: set[int], adapter: Any, tokenizer: Any) -> None
         )
 
 
-def _own_tokenizer_size(name: str, revision: str | None, adapter: Any) -> int:
+def _own_tokenizer_size(name: str, revision: str | None, adapter: Any, trust: bool) -> int:
     """How many tokens the model's own tokenizer has; 0 if there is none to load."""
     if name:
         with suppress(OSError, ValueError):
-            return len(_own_tokenizer(name, revision, adapter))
+            return len(_own_tokenizer(name, revision, adapter, trust))
     return 0
 
 
-def _own_tokenizer(name: str, revision: str | None, adapter: Any) -> Any:
+def _own_tokenizer(name: str, revision: str | None, adapter: Any, trust: bool) -> Any:
     """The tokenizer that a model comes with. An adapter that has none takes its base's."""
     if adapter and not find_file(name, "tokenizer_config.json", revision):
         name = adapter.base_model_name_or_path
         revision = adapter.revision
-    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust)
 
 
 def _with_tokens(tokenizer: Any, tokens: Sequence[str]) -> Any:
@@ -187,10 +274,11 @@ def _with_tokens(tokenizer: Any, tokens: Sequence[str]) -> Any:
     return tokenizer
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
+        _check_trust(name, error)
         raise UserError(f"Cannot load the tokenizer {name!r}. {brief(error)}") from None
 
 
@@ -223,10 +311,14 @@ def load_model(source: ModelSource, adapter: Any, precision: Precision, needs_ma
     """The model with its trained weights in fp32, to be the masters. `cast_model` then puts it in `precision`.
 
     A frozen base needs no masters, and is read in `precision`. So is all of the model without `needs_masters`.
+    A vision tower is frozen, with any adapter's layers in it, unless `source.train_vision`.
     """
     base_has_masters = needs_masters and not adapter and not source.adapter
     base = load_base(source, dtype=torch.float32 if base_has_masters else DTYPES[precision])
     model = with_adapter(base, source, adapter)
+    if not source.train_vision:
+        for weight in tower_weights(model):
+            weight.requires_grad = False
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UserError("The model has no trainable weights. Load an adapter with is_trainable=True.")
     packed = {layer.weight for layer in quantized_layers(model)}  # their bits may be stored as floats
@@ -249,8 +341,12 @@ def load_base(source: ModelSource, dtype: torch.dtype, on_cpu: bool = False) -> 
                 source.quantization | {"bnb_4bit_compute_dtype": dtype}
             )
         with _explained(source.base):
-            model = AutoModelForCausalLM.from_pretrained(
-                source.base, revision=source.base_revision, dtype=dtype, trust_remote_code=False, **options
+            model = auto_class(source.config).from_pretrained(
+                source.base,
+                revision=source.base_revision,
+                dtype=dtype,
+                trust_remote_code=source.trust_remote_code,
+                **options,
             )
     if source.is_resized:
         resize(model, source.rows)
@@ -272,7 +368,8 @@ def _explained(what: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        _check_trust(what, error)
         raise UserError(f"Cannot load {what}. {brief(error)}") from None
 
 

@@ -10,10 +10,20 @@ from grpo.models.base_record import BaseRecord
 from grpo.models.hardware import precision_of
 from grpo.models.quantization import bitsandbytes_arguments, quantization_of
 from grpo.models.stops import generation_config_as_trained
+from grpo.models.vision.processor import Processor
 
 
-def save_pretrained(model: Any, tokenizer: Any, folder: Path, settings: Mapping[str, Any] | None = None) -> None:
-    """Writes the model or its adapter, with its tokenizer and stop tokens. `settings` are its run's, as JSON values."""
+def save_pretrained(
+    model: Any,
+    tokenizer: Any,
+    folder: Path,
+    settings: Mapping[str, Any] | None = None,
+    processor: Processor | None = None,
+) -> None:
+    """Writes the model or its adapter, with its tokenizer, processor and stop tokens.
+
+    `settings` are its run's, as JSON values.
+    """
     language_model = model.get_base_model() if hasattr(model, "get_base_model") else model
     shipped = language_model.generation_config
     # Transformers loads sampling defaults that it then refuses to save, such as a temperature without do_sample.
@@ -26,6 +36,8 @@ def save_pretrained(model: Any, tokenizer: Any, folder: Path, settings: Mapping[
     generation.to_json_file(folder / "generation_config.json")
     if language_model is not model:
         _finish_adapter(model, folder)
+    if processor:
+        processor.save(folder)
     tokenizer.save_pretrained(folder)
 
 

@@ -28,13 +28,13 @@ def export_checkpoint(config: ExportConfig) -> None:
     """Writes a stored policy to `config.output_dir`, whole or not at all."""
     target = Path(config.output_dir).expanduser().resolve()
     _check_free(target)
-    stored = StoredPolicy(config.model)
+    stored = StoredPolicy(config.model, config.trust_remote_code)
     if not config.merge and not stored.adapter:
         raise UserError(f"merge = false writes an adapter, and {stored.name} is a whole model.")
     settings, metrics = _history(stored)
     model = _load(stored, config)
     with written_aside(target) as unfinished:
-        save_pretrained(model, stored.source.tokenizer, unfinished, settings)
+        save_pretrained(model, stored.source.tokenizer, unfinished, settings, stored.source.processor)
         write_model_card(unfinished, settings, metrics, model_name=target.name)
         _check_free(target)  # minutes may have passed
     say(f"Exported {stored.name} to {config.output_dir}.")

@@ -1,7 +1,7 @@
 """What the policy asks of a model that sees. The tree, the engine and the learner know no more of images than this."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,11 +9,14 @@ from torch import Tensor
 
 from grpo.records import Ids, Image, Sample
 
+Bidirectional = Literal["none", "sliding", "all"]
+
 
 class Vision(Protocol):
     """The image side of one loaded model."""
 
-    is_bidirectional: bool  # whether an image's tokens attend to its later ones too, as in Gemma 3
+    # The layers in which a run of adjacent placeholders attends to all of itself: Gemma 3's, or Gemma 4's sliding ones.
+    bidirectional: Bidirectional
 
     def positions(self, ids: Ids, images: Sequence[Image]) -> NDArray[np.int64]:
         """One sequence's rotary positions, as [axes, tokens]. There are three axes in Qwen-VL, and one in most models.
@@ -32,6 +35,3 @@ class Vision(Protocol):
 
     def probe(self) -> list[Sample]:
         """A few short samples with small images, on which to check the fast path."""
-
-    def forget(self) -> None:
-        """Frees all that was computed from the present weights."""

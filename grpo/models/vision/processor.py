@@ -1,0 +1,143 @@
+"""Turns messages with pictures into token ids, and pictures into pixels, with the model's own processor."""
+
+import io
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from torch import Tensor
+
+from grpo.records import Ids, Image, Message
+from grpo.runtime.errors import UserError, brief
+
+Size = tuple[int, int]  # width and height, in pixels
+
+_WORD = "grpo7probe"  # one that no template holds, trims or escapes
+_SIZES_KEPT = 2**16
+# How a picture is cut up depends on its size alone, so its tokens are counted without the work on its pixels.
+_WITHOUT_PIXEL_WORK = {"do_rescale": False, "do_normalize": False, "resample": PIL.Image.Resampling.NEAREST}
+
+
+class Processor:
+    """A transformers processor for images and text. It shares the policy's tokenizer, and that one's chat template.
+
+    Attributes:
+        placeholder_id: The token that stands in the ids for each of an image's embeddings.
+        marker: What the chat template writes for an image, and `encode` expands.
+        arguments: The image processor's settings that differ from the base model's, for a server that loads those.
+    """
+
+    def __init__(self, wrapped: Any, placeholder_id: int, arguments: Mapping[str, Any] | None = None) -> None:
+        self.wrapped = wrapped
+        self.placeholder_id = placeholder_id
+        self.marker = str(wrapped.image_token)
+        self.arguments = dict(arguments or {})
+        self._expansions: dict[Size, str] = {}
+        self._takes_strings: dict[str, bool] = {}  # by chat template
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.wrapped.tokenizer
+
+    def render(self, messages: Sequence[Message], **template_arguments: Any) -> str:
+        """The chat template's text, with a marker for each `{"type": "image"}` part."""
+        if not self._template_takes_strings():
+            messages = [_with_parts(message) for message in messages]
+        return self.tokenizer.apply_chat_template(list(messages), **template_arguments | {"tokenize": False})
+
+    def encode(self, text: str, pictures: Sequence[bytes]) -> tuple[Ids, tuple[Image, ...]]:
+        """The ids of a rendered prompt, each marker expanded for its picture, and where each picture is among them.
+
+        Only the pictures' headers are read, and the processor runs once for each new size.
+        """
+        markers = text.count(self.marker)
+        if markers != len(pictures):
+            raise UserError(
+                f"The prompt has {len(pictures)} images, and {self.marker!r}, which marks one, {markers} times."
+            )
+        sizes = [PIL.Image.open(io.BytesIO(picture)).size for picture in pictures]
+        starts_itself = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+        if not sizes or self._expands_each_alone:
+            ids = self.tokenizer.encode(self._expand(text, sizes), add_special_tokens=not starts_itself)
+        else:
+            ids = self._ids(text, sizes, add_special_tokens=not starts_itself)
+        ids = np.asarray(ids, np.int32)
+        if not sizes:
+            return ids, ()
+
+        placeholder = self.tokenizer.convert_ids_to_tokens(self.placeholder_id)
+        counts = [self._expansion(size).count(placeholder) for size in sizes]
+        places = np.flatnonzero(ids == self.placeholder_id)
+        if len(places) != sum(counts):
+            raise UserError(
+                f"The prompt has {len(places)} {placeholder!r} tokens, and its images account for {sum(counts)}. "
+                "Take that token out of its text."
+            )
+        return ids, tuple(map(Image, pictures, np.split(places, np.cumsum(counts)[:-1])))
+
+    def pixels(self, images: Sequence[Image]) -> dict[str, Tensor]:
+        """What the processor makes of one sequence's images, on the host: `pixel_values`, and what describes them."""
+        pictures = [PIL.Image.open(io.BytesIO(image.data)).convert("RGB") for image in images]
+        with torch.inference_mode(False):  # a backward pass may need what the sampler asked for
+            inputs = self.wrapped(images=[pictures], text=[self.marker * len(images)], return_tensors="pt")
+        return {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
+
+    def save(self, folder: Path) -> None:
+        """Writes the processor, with its tokenizer and its settings."""
+        self.wrapped.chat_template = self.tokenizer.chat_template
+        self.wrapped.save_pretrained(folder)
+
+    def _template_takes_strings(self) -> bool:
+        """Whether a message's content may be a string. Some templates read lists of parts alone, and would drop it."""
+        template = str(self.tokenizer.chat_template)
+        if template not in self._takes_strings:
+            try:
+                text = self.tokenizer.apply_chat_template([{"role": "user", "content": _WORD}], tokenize=False)
+            except Exception:  # a template can raise anything, and will again if the parts do not suit it
+                text = ""
+            self._takes_strings[template] = _WORD in text
+        return self._takes_strings[template]
+
+    @cached_property
+    def _expands_each_alone(self) -> bool:
+        """Whether a marker's expansion is the same wherever it stands. Some processors number the images."""
+        text = f"One\n{self.marker} and {self.marker}\ntwo"
+        sizes = [(96, 64), (64, 128)]
+        joined = self.tokenizer.encode(self._expand(text, sizes), add_special_tokens=False)
+        return joined == self._ids(text, sizes, add_special_tokens=False)
+
+    def _expand(self, text: str, sizes: Sequence[Size]) -> str:
+        first, *rest = text.split(self.marker)
+        return first + "".join(self._expansion(size) + after for size, after in zip(sizes, rest, strict=True))
+
+    def _expansion(self, size: Size) -> str:
+        """The text that takes a marker's place, for a picture of this size."""
+        if size not in self._expansions:
+            if len(self._expansions) == _SIZES_KEPT:
+                self._expansions.clear()
+            ids = self._ids(self.marker, [size], add_special_tokens=False)
+            self._expansions[size] = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return self._expansions[size]
+
+    def _ids(self, text: str, sizes: Sequence[Size], add_special_tokens: bool) -> list[int]:
+        """The processor's own ids for `text`, with blank pictures of these sizes."""
+        blanks = [PIL.Image.new("RGB", size) for size in sizes]
+        try:
+            inputs = self.wrapped(
+                images=[blanks], text=[text], add_special_tokens=add_special_tokens, images_kwargs=_WITHOUT_PIXEL_WORK
+            )
+        except (ValueError, ZeroDivisionError) as error:
+            shown = ", ".join(f"{width} x {height}" for width, height in sizes)
+            raise UserError(f"The model's processor cannot take an image of {shown} pixels. {brief(error)}") from None
+        return [int(token) for token in inputs["input_ids"][0]]
+
+
+def _with_parts(message: Message) -> Message:
+    content = message.get("content")
+    if not isinstance(content, str):
+        return message
+    return message | {"content": [{"type": "text", "text": content}]}
