@@ -225,14 +225,14 @@ def _gemma4(text):
     processor = transformers.Gemma4Processor(
         feature_extractor=transformers.Gemma4AudioFeatureExtractor(),
         image_processor=_image_processor(
-            "Gemma4ImageProcessor", patch_size=4, pooling_kernel_size=1, max_soft_tokens=70
+            "Gemma4ImageProcessor", patch_size=4, pooling_kernel_size=2, max_soft_tokens=70
         ),
         tokenizer=tokenizer,
         video_processor=_video_processor("Gemma4VideoProcessor"),
         chat_template=_template("<|image|>"),
     )
     per_layer = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 4, "global_head_dim": 16}
-    tower = {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 4, "pooling_kernel_size": 1}
+    tower = {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 4, "pooling_kernel_size": 2}
     config = AutoConfig.for_model(
         "gemma4",
         text_config=tiny.SLIDING | per_layer | text,

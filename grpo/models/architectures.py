@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -14,6 +15,17 @@ from transformers import (
 def auto_class(config: Any) -> Any:
     """The auto class that makes all of this config's model, a vision tower included."""
     return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
+
+
+def empty_model(config: Any, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False) -> Any:
+    """The architecture's modules, with tensors that have no data.
+
+    Transformers remembers a model's own classes once it has been trusted to import them, and needs no trust again.
+    """
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return auto_class(config).from_config(
+            copy.deepcopy(config), dtype=dtype, attn_implementation="eager", trust_remote_code=trust_remote_code
+        )
 
 
 def is_multimodal(config: Any) -> bool:

@@ -18,19 +18,18 @@ from transformers import AddedToken, AutoConfig, AutoTokenizer, BitsAndBytesConf
 from transformers.utils import find_adapter_config_file
 
 from grpo.models.adapters import add_new, add_saved, check_beside_new_tokens, lora_config, trained_tokens
-from grpo.models.architectures import auto_class, is_language_model, is_multimodal, text_part
+from grpo.models.architectures import auto_class, empty_model, is_language_model, is_multimodal, text_part
 from grpo.models.base_record import BaseRecord, find_file, read_base_record
 from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.models.embeddings import resize
 from grpo.models.hardware import DTYPES, Precision
-from grpo.models.precision import empty_model
 from grpo.models.quantization import choose_quantization, is_bitsandbytes, kind_of, quantization_of, quantized_layers
 from grpo.models.special_tokens import LISTED_TAGS, special_tokens
 from grpo.models.vision import open_vision
 from grpo.models.vision.interface import Vision
 from grpo.models.vision.loading import Origin, load_processor
 from grpo.models.vision.processor import Processor
-from grpo.models.vision.tower import tower_weights
+from grpo.models.vision.tower import tower_modules, tower_weights
 from grpo.runtime.errors import UserError, brief
 
 
@@ -66,6 +65,13 @@ class ModelSource:
     @property
     def context_length(self) -> int | None:
         return context_length(self.config)
+
+    def outline(self) -> Any:
+        """The model's modules: a loaded model itself, and otherwise one without weights."""
+        if not isinstance(self.model, str):
+            return self.model
+        with _explained(self.base):
+            return empty_model(self.config, trust_remote_code=self.trust_remote_code)
 
     def open_vision(self, model: Any) -> Vision | None:
         """The image side of the model that was loaded from this source, if it is to be shown images."""
@@ -292,7 +298,11 @@ def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any) -> Any:
         asked = getattr(lora, name)
         if source.adapter and asked and asked != getattr(source.adapter, name, None):
             raise UserError(f"lora.{name} = {asked} is not so for the adapter in `model`. Leave it out.")
-    adapter = lora_config(lora) if lora.rank and not source.adapter else peft_config
+    adapter = peft_config
+    if lora.rank and not source.adapter:
+        outline = source.outline()
+        towers = list(tower_modules(outline).values()) if source.train_vision else []
+        adapter = lora_config(lora, outline, towers)
     if source.quantization and not is_bitsandbytes(source.quantization):
         raise UserError(
             f"{source.base} is quantised by {kind_of(source.quantization)}, which cannot be trained here. "
@@ -303,7 +313,7 @@ def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any) -> Any:
     if adapter and source.new_tokens and not isinstance(adapter, peft.LoraConfig):
         raise UserError(f"New tokens can be trained beside LoRA, and peft_config is a {type(adapter).__name__}.")
     if adapter and source.new_tokens:
-        check_beside_new_tokens(adapter, empty_model(source.config) if isinstance(source.model, str) else source.model)
+        check_beside_new_tokens(adapter, source.outline())
     return adapter
 
 
