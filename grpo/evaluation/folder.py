@@ -18,7 +18,7 @@ from grpo.runtime.secrets import masked
 from grpo.runtime.versions import versions
 from grpo.runtime.yaml_text import dump_yaml
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no images, and is read as it is
 
 RESPONSES = "responses.jsonl"
 BASELINE_RESPONSES = "baseline_responses.jsonl"

@@ -44,8 +44,13 @@ def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
     if not shared:
         raise UserError("No prompt is short enough for both policies.")
 
+    if subjects[RESPONSES].has_images:
+        for reward in rewards:
+            reward.check_takes_images()
+
     inputs = {f"the files of {models[log]}": digest_of_model(one.name) for log, one in subjects.items()}
     inputs["the data"] = digest(table.rows.items())
+    inputs |= subjects[RESPONSES].digests_of_images()
     inputs |= {f"the chat template of {models[log]}": one.digest_of_template() for log, one in subjects.items()}
     inputs |= digests_of_rewards(rewards, episodes.code_sources)
     trained_on = {log: count_trained_on(name, table.subset(shared), episode_columns) for log, name in models.items()}

@@ -35,6 +35,7 @@ from grpo.rollout.opening import SampledPolicy, open_rollouts
 from grpo.rollout.plan import check_servers, choose_engine
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.console import say
+from grpo.runtime.thumbnails import logged_images, write_thumbnails
 
 # What rewards get as `trainer_state`: the end of a run, for those that follow a schedule.
 STATE = SimpleNamespace(**vars(TrainerState(global_step=1, max_steps=1)))
@@ -58,14 +59,26 @@ class Subject:
         self._longest = max(len(task.prompt_ids) for task in self.tasks) + rollout.max_completion_length
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.precision = best_precision(self._device) if config.precision == "auto" else config.precision
+        self.has_images = any(task.images for task in self.tasks)
         self._plan = choose_engine(
-            rollout.as_in_training(), source, self._stored.adapter, self._device, self.precision, self._longest
+            rollout.as_in_training(),
+            source,
+            self._stored.adapter,
+            self._device,
+            self.precision,
+            self._longest,
+            has_images=self.has_images,
         )
         self.engine = self._plan.name
 
     def digest_of_template(self) -> str:
         """A digest of the chat template's text, since a setting may only name its file."""
         return digest([self._stored.source.tokenizer.chat_template])
+
+    def digests_of_images(self) -> dict[str, str]:
+        """The input by which a resume tells that a picture has changed, since a row may only name its file."""
+        digests = [image.digest for task in self.tasks for image in task.images]
+        return {"the images": digest(digests)} if digests else {}
 
     def give_messages(self) -> None:
         """Has reward functions get messages wherever the chat template applies, for folders that were begun so."""
@@ -92,6 +105,7 @@ class Subject:
             loop, worker = opened
 
             def save(task: Task, trajectories: list[Trajectory]) -> None:
+                write_thumbnails(folder.path, task.images)
                 append(_row(task, trajectory) for trajectory in trajectories)
                 worker.metrics.pop("eval")  # or it would grow
                 advance()
@@ -149,6 +163,7 @@ def _row(task: Task, trajectory: Trajectory) -> dict[str, Any]:
         "prompt_id": task.prompt_id,
         "prompt": trajectory.prompt,
         "string_prompt": trajectory.string_prompt,
+        **logged_images(task.images),
         "completion": trajectory.text,
         "reward": trajectory.reward,
         "finish_reason": trajectory.finish_reason,

@@ -48,6 +48,7 @@ class LearnerEngine:
         self._local_ranks = ranks.local_count
         self._running = ExitStack()
         self._room = 0  # the longest sequence that the running engine was planned for
+        self._takes_images = False  # whether it was planned for images
         if ranks.count == 1:  # among ranks, ending it needs the others, and servers end with the process anyway
             weakref.finalize(self, self._running.close)
 
@@ -66,7 +67,7 @@ class LearnerEngine:
         if not tasks:
             return []
         try:
-            self._make_room(max(len(task.prompt_ids) for task in tasks))
+            self._make_room(max(len(task.prompt_ids) for task in tasks), any(task.images for task in tasks))
             return self._loop.run(self._generate(tasks, int(n), version))
         except BaseException:  # requests may be left in flight
             self.close()
@@ -89,10 +90,12 @@ class LearnerEngine:
         await self._worker.engine.release()
         return trajectories
 
-    def _make_room(self, prompt_length: int) -> None:
-        """Starts an engine for prompts of this length, unless the running one has room for them."""
+    def _make_room(self, prompt_length: int, has_images: bool) -> None:
+        """Starts an engine for such prompts, unless the running one can take them."""
         rollout = self._config.rollout
-        if prompt_length + rollout.max_completion_length <= self._room:
+        if has_images and not self._takes_images:  # a server that was started for text has no vision tower
+            self._takes_images = True
+        elif prompt_length + rollout.max_completion_length <= self._room:
             return
         if rollout.ray.workers:
             raise UserError("Learner.sample does not use Ray workers. Set rollout.ray.workers to 0.")
@@ -102,7 +105,16 @@ class LearnerEngine:
         room = prompt_room + rollout.max_completion_length
         room = min(room, loaded.limits.max_length or room)
         device = loaded.sharding.policy.device
-        plan = choose_engine(rollout, loaded.source, loaded.adapter, device, loaded.precision, room, self._local_ranks)
+        plan = choose_engine(
+            rollout,
+            loaded.source,
+            loaded.adapter,
+            device,
+            loaded.precision,
+            room,
+            self._local_ranks,
+            self._takes_images,
+        )
         check_servers(plan)
         folder = Path(self._running.enter_context(tempfile.TemporaryDirectory(prefix="grpo-")))
         self._loop, engine = self._running.enter_context(open_engine(plan, self.policy, folder))

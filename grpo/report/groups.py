@@ -11,6 +11,7 @@ from jinja2.utils import htmlsafe_json_dumps
 
 from grpo.data.messages import are_messages
 from grpo.report.runs import Json, LoggedRun, finite
+from grpo.rewards.images import marked_text
 
 _BYTES = 8_000_000  # in the page, for all runs
 _STEPS = 250  # over which a long run's share is spread
@@ -44,7 +45,7 @@ def _sample(run: LoggedRun, logs: Sequence[str], room: int) -> Json:
     """
     kept: dict[int, list[Json]] = {}  # by the log's index
     is_whole = True
-    for visited, index in enumerate(_coarse_to_fine(len(logs))):
+    for visited, index in enumerate(coarse_to_fine(len(logs))):
         if visited >= _STEPS and not is_whole:
             break
         logs_left = max(1, min(len(logs), _STEPS) - visited)
@@ -63,7 +64,7 @@ def _sample(run: LoggedRun, logs: Sequence[str], room: int) -> Json:
     return {"groups": [group for index in sorted(kept) for group in kept[index]], "is_whole": is_whole}
 
 
-def _coarse_to_fine(count: int) -> list[int]:
+def coarse_to_fine(count: int) -> list[int]:
     """The indices below `count` in an order of which any start spans them: the ends, the middle, the quarters..."""
     last = count - 1
     indices = []
@@ -83,6 +84,7 @@ def _groups_of_responses(rows: Iterable[Json]) -> Iterator[Json]:
             "title": f"{step}prompt {first.get('prompt_id')}",
             "step": finite(first.get("step")),
             "prompt": _text(first.get("prompt")),
+            **_images(first),
             **_capped(responses),
         }
 
@@ -112,7 +114,14 @@ def _group_of_example(row: Json) -> Json:
         for index, (text, score, truth) in enumerate(scored)
     ]
     subset = f" of {row['subset']}" if row.get("subset") else ""
-    return {"title": f"example {row.get('id')}{subset}", "prompt": _text(row.get("prompt")), **_capped(responses)}
+    title = f"example {row.get('id')}{subset}"
+    return {"title": title, "prompt": _text(row.get("prompt")), **_images(row), **_capped(responses)}
+
+
+def _images(row: Json) -> Json:
+    """The digests of a prompt's pictures, if it has any."""
+    digests = row.get("images")
+    return {"images": list(map(str, digests))} if digests and isinstance(digests, list) else {}
 
 
 def _capped(responses: Sequence[Json]) -> Json:
@@ -153,7 +162,7 @@ def _text(given: Any) -> str:
 def _text_of_turn(turn: Json) -> str:
     parts = [f"{turn.get('role')}:"]
     if turn.get("content") not in (None, ""):  # a tool's result may be 0, False or []
-        parts.append(str(turn["content"]))
+        parts.append(str(turn["content"]) if turn.get("role") == "tool" else marked_text(turn["content"]))
     if turn.get("tool_calls"):
         parts.append(str(turn["tool_calls"]))
     return " ".join(parts)

@@ -15,6 +15,7 @@ from grpo.report.curves import curves
 from grpo.report.fates import fates
 from grpo.report.groups import collections
 from grpo.report.overview import overview
+from grpo.report.pictures import pictures
 from grpo.report.results import results
 from grpo.report.runs import LoggedRun, open_runs
 from grpo.report.settings import settings
@@ -59,13 +60,14 @@ def _is_report_or_empty(path: Path) -> bool:
 
 
 def _render(runs: Sequence[LoggedRun]) -> str:
+    groups = collections(runs)
     sections = {
         "results": list(results(runs)),
         "curves": list(curves(runs)),
         "time": [panel for run in runs for panel in timing(run)],
         "fates": [panel for run in runs for panel in fates(run)],
         "curriculum": [panel for run in runs for panel in choices(run)],
-        "groups": collections(runs),
+        "groups": groups,
         "settings": list(settings(runs)),
     }
     assets = files("grpo.report") / "assets"
@@ -75,6 +77,7 @@ def _render(runs: Sequence[LoggedRun]) -> str:
     return templates.get_template("page.html").render(
         overviews=list(map(overview, runs)),
         sections=sections,
+        pictures=pictures(runs, groups),
         damage=_damage(runs),
         written=datetime.now().astimezone(),
         scripts=scripts,

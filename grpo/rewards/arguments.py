@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grpo.records import Prompt
+from grpo.records import Image, Prompt
+from grpo.rewards.images import columns_with_images, prompt_with_images
 from grpo.rewards.service import Arguments
 from grpo.rewards.text import as_messages
 
@@ -25,13 +26,17 @@ def call_arguments(
     trainer_state: Any,
     string_prompt: str | None = None,
     extras: Sequence[Mapping[str, Any]] = (),
+    images: Sequence[Image] = (),
 ) -> GroupArguments:
     """The keywords with which rewards are called for one group.
 
     `ids` are the completions' token ids, and `columns` the row's other cells. `string_prompt` is the row's own string,
-    if `prompt` is messages that were made of it. `extras` are each response's, from the rollout.
+    if `prompt` is messages that were made of it. `extras` are each response's, from the rollout. `images` are
+    the prompt's.
     """
     count = len(completions)
+    prompt = prompt_with_images(prompt, images)
+    columns = columns_with_images(columns, images)
     shared = {column: [value] * count for column, value in columns.items()}
     shared |= {"completion_ids": ids, "trainer_state": trainer_state}
     if extras and "env_reward" in extras[0]:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from grpo.rewards.functions import Reward, without_partial
+from grpo.rewards.images import keywords_opened
 from grpo.rewards.misreading import is_misreading, misreadings
 from grpo.rewards.service import Arguments, CallOutcome
 
@@ -50,7 +51,7 @@ class Caller:
             if name not in self._fixed_keywords and self._reward.accepts(name)
         }
         try:
-            result = self._function(**(keywords | dict(self._reward.options)))
+            result = self._function(**(keywords_opened(keywords) | dict(self._reward.options)))
             if inspect.isawaitable(result):
                 return _awaited(result, outcome, arguments)
             return _with_scores(result, outcome, arguments)

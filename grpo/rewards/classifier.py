@@ -15,6 +15,7 @@ from grpo.models.hardware import best_precision
 from grpo.records import Prompt
 from grpo.rewards.classifier_inputs import ClassifierInputs
 from grpo.rewards.config import ClassifierConfig
+from grpo.rewards.images import image_parts, prompt_without_images
 from grpo.rewards.service import Arguments, CallOutcome, Service
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
@@ -66,7 +67,16 @@ class ClassifierReward(Service):
         self._thread = ThreadPoolExecutor(1, "grpo-classifier")
 
     async def score(self, groups: Sequence[Arguments]) -> list[CallOutcome]:
+        if any(image_parts(prompt) for group in groups for prompt in group["prompts"][:1]):
+            self.check_takes_images()
         return await asyncio.wrap_future(self._thread.submit(self._score, groups))
+
+    def check_takes_images(self) -> None:
+        if not self._config.ignore_images and self._input_mode != "response":
+            raise UserError(
+                f"The reward model {self._config.model} reads only text, and the prompts have images. "
+                "To have it score them by their text alone, set its ignore_images to true."
+            )
 
     def close(self) -> None:
         self._model.close()
@@ -100,7 +110,7 @@ class ClassifierReward(Service):
 
     def _encode(self, prompt: Prompt, completion: Prompt) -> _Input:
         try:
-            encoding, is_truncated = self._inputs.encode(prompt, completion)
+            encoding, is_truncated = self._inputs.encode(prompt_without_images(prompt), completion)
         except Exception as error:  # a template can raise anything
             return _Input(failure=brief(error))
         if is_truncated and not self._has_warned_of_truncation:

@@ -60,6 +60,8 @@ class ClassifierConfig(Section):
     """Default: the command's `precision`."""
     tokens_per_batch: PositiveInt | None = None
     """Tokens in one forward pass. Default: 512 on a CPU, 16,384 on a GPU."""
+    ignore_images: bool = False
+    """Scores a prompt with images by its text alone. Without this, or `input: response`, such a prompt is refused."""
 
 
 class JudgeConfig(Section):
@@ -77,6 +79,8 @@ class JudgeConfig(Section):
     """The best verdict, which gives the reward 1."""
     columns: list[str] = Field(default_factory=list)
     """Data columns to show the judge, such as a reference answer."""
+    ignore_images: bool = False
+    """Leaves a prompt's images out of the request, for a judge that reads only text. It is told that they are."""
     explain: bool = True
     """Whether the judge gives a reason before its score."""
     structured: bool = True

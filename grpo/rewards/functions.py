@@ -82,6 +82,11 @@ class Reward:
                     f"Every reward is also given {', '.join(_GIVEN_TO_ALL)}."
                 )
 
+    def check_takes_images(self) -> None:
+        """Refuses data with images, if the reward would score their prompts as if they had none."""
+        if isinstance(self.function, Service):
+            self.function.check_takes_images()
+
     def needed(self, columns: Collection[str]) -> list[str]:
         """The keywords that it cannot do without, in data that has `columns`."""
         names = [name for name, is_needed in self.parameters.items() if is_needed]

@@ -113,6 +113,7 @@ class Scorer:
             trainer_state=trainer_state,
             string_prompt=task.string_prompt,
             extras=[one.extras for one in trajectories],
+            images=task.images,
         )
         (scoring,) = self.start([arguments])
         with phase("rewards"):

@@ -38,5 +38,8 @@ class Service(ABC):
     async def score(self, groups: Sequence[Arguments]) -> list[CallOutcome]:
         """An outcome for each group, in order."""
 
+    def check_takes_images(self) -> None:  # noqa: B027
+        """Raises a `UserError` if it would score a prompt with images as if it had none."""
+
     def close(self) -> None:  # noqa: B027
         """Frees what `open` took."""

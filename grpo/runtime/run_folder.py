@@ -11,17 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
+from grpo.records import Image
 from grpo.runtime.config import flatten
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import DiskFull, UserError
 from grpo.runtime.files import append_text, check_format, clear_leftovers, json_line, needing_room, write_text
 from grpo.runtime.secrets import masked
+from grpo.runtime.thumbnails import write_thumbnails
 from grpo.runtime.yaml_text import dump_yaml
 
 if TYPE_CHECKING:
     from grpo.runtime.checkpoint import Checkpoints
 
-FORMAT_VERSION = 2  # 1 had no split.json and masked no keys, and is read as it is
+FORMAT_VERSION = 3  # 2 had no images, and 1 also no split.json and no masked keys. Both are read as they are.
 
 _OURS = ("config.yaml", "metrics.jsonl", "curriculum.jsonl", "rollouts", "checkpoints", "final")
 _ANOTHER_TRAINERS = ("checkpoint-*", "model*.safetensors", "adapter_model.safetensors")
@@ -153,6 +155,10 @@ class RunFolder:
 
     def write_rollouts(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         self._write_or_defer(partial(write_text, self._rollouts / f"step-{step:06d}.jsonl", list(map(json_line, rows))))
+
+    def write_thumbnails(self, images: Sequence[Image]) -> None:
+        if images:
+            self._write_or_defer(partial(write_thumbnails, self.path, images))
 
     def flush_logs(self) -> None:
         """Makes the pending writes, in order. Raises `DiskFull` if there is still no room."""

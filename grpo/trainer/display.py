@@ -8,6 +8,7 @@ from rich.table import Table
 from grpo.evaluation.diagnoses import Diagnosis, judge
 from grpo.evaluation.history import History, Row, mean, values
 from grpo.records import Group
+from grpo.rewards.images import marked_text
 from grpo.runtime.console import console, say, warn
 from grpo.runtime.numbers import counted, decimal_places, told_apart
 from grpo.runtime.progress import StepBar, figures
@@ -52,7 +53,7 @@ class Display:
         ranked = sorted(scored, key=lambda trajectory: trajectory.reward or 0, reverse=True)
         count = min(count, len(ranked))
         prompt = ranked[0].prompt
-        say(f"  prompt: {_excerpt(prompt if isinstance(prompt, str) else str(prompt[-1]['content']))}", "dim")
+        say(f"  prompt: {_excerpt(prompt if isinstance(prompt, str) else marked_text(prompt[-1]['content']))}", "dim")
         chosen = [ranked[index * (len(ranked) - 1) // max(count - 1, 1)] for index in range(count)]
         for response, reward in zip(chosen, told_apart([one.reward or 0 for one in chosen]), strict=True):
             say(f"  {reward:>6}: {_excerpt(response.text)}", "dim")

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from grpo.algorithms.rewards import is_flat
-from grpo.records import Group, Trajectory
+from grpo.records import Group, Image, Trajectory
+from grpo.runtime.thumbnails import logged_images
 
 
 def trajectory_metrics(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
@@ -51,6 +52,7 @@ def rollout_rows(groups: Sequence[Group], step: int, max_tokens: int) -> Iterato
                 "prompt_id": group.prompt_id,
                 "prompt": trajectory.prompt,
                 "string_prompt": trajectory.string_prompt,
+                **logged_images(sequence.images),
                 "completion": trajectory.text,
                 "reward": trajectory.reward,
                 "advantage": trajectory.advantage,
@@ -63,6 +65,12 @@ def rollout_rows(groups: Sequence[Group], step: int, max_tokens: int) -> Iterato
                 "versions": sequence.versions.tolist(),
                 "loss_mask": sequence.loss_mask.astype(int).tolist(),
             }
+
+
+def rollout_images(groups: Sequence[Group], max_tokens: int) -> list[Image]:
+    """The pictures that `rollout_rows` names."""
+    logged = _groups_to_log(groups, max_tokens)
+    return [image for group in logged for image in group.trajectories[0].sequences[0].images]
 
 
 def _groups_to_log(groups: Sequence[Group], max_tokens: int) -> list[Group]:

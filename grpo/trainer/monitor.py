@@ -13,7 +13,7 @@ from grpo.runtime.run import Row, Run
 from grpo.runtime.run_folder import RunFolder
 from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.display import Display
-from grpo.trainer.logs import batch_metrics, rollout_rows
+from grpo.trainer.logs import batch_metrics, rollout_images, rollout_rows
 from grpo.trainer.rollouts import RolloutClient, RolloutFigures
 from grpo.trainer.state import GRPOState
 
@@ -95,6 +95,7 @@ class Monitor:
         config = self._config
         step = self._state.step
         outcomes = self._state.scheduler.outcomes
+        self._folder.write_thumbnails(rollout_images(groups, config.max_logged_tokens))
         self._folder.write_rollouts(step, rollout_rows(groups, step, config.max_logged_tokens))
         self._folder.append_choices(step, outcomes)
         if config.num_completions_to_print and (step in (1, config.max_steps) or _every(_STEPS_BETWEEN_SAMPLES, step)):

@@ -58,7 +58,7 @@ def test_a_run_learns_and_leaves_the_documented_folder(tiny_model, tmp_path, cap
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-16", "step-20", "step-8"]
     facts = json.loads((tmp_path / "run.json").read_text())
     assert [facts[key] for key in ("format_version", "engine", "precision", "world_size", "zero_stage")] == [
-        2,
+        3,
         "local",
         "fp32",
         1,

@@ -3,6 +3,9 @@
 if (document.getElementById("collections")) {
   const [search, filter, paired] = ["search", "filter", "paired"].map((id) => document.getElementById(id));
   const collections = JSON.parse(document.getElementById("collections").textContent);
+  const pictures = new Map(Object.entries(JSON.parse(document.getElementById("pictures").textContent)));
+  // What makes two groups' prompts the same: one question may be asked of many pictures.
+  const promptKey = (group) => group && JSON.stringify([group.prompt, group.images]);
   const rewards = (group) => new Set(group.responses.map((one) => one.reward).filter((reward) => reward !== null));
   const filters = {
     all: () => true,
@@ -59,6 +62,12 @@ if (document.getElementById("collections")) {
       element("pre", "", ...marked(one.text)),
       element("div", "quiet", notes.join(" · ")),
     );
+  };
+
+  const picture = (digest, index) => {
+    const name = `Image ${index + 1}`;
+    if (!pictures.has(digest)) return element("span", "quiet", `${name} is not in this page.`);
+    return Object.assign(element("img", ""), { src: pictures.get(digest), alt: name });
   };
 
   class Pane {
@@ -123,6 +132,7 @@ if (document.getElementById("collections")) {
       }
       this.part(".title").textContent = group ? group.title : "No group matches.";
       this.part(".place").textContent = notes.filter(Boolean).join(" · ");
+      this.part(".pictures").replaceChildren(...(group?.images ?? []).map(picture));
       this.part(".prompt").replaceChildren(...marked(group?.prompt ?? ""));
       const ranked = [...(group?.responses ?? [])].sort((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity));
       this.part(".responses").replaceChildren(...ranked.map((one) => card(one, ranked)));
@@ -130,7 +140,7 @@ if (document.getElementById("collections")) {
   }
 
   let secondByPrompt; // the second pane's groups, by their prompt
-  const twins = (group) => (secondByPrompt.get(group?.prompt) ?? []).filter((other) => other !== group);
+  const twins = (group) => (secondByPrompt.get(promptKey(group)) ?? []).filter((other) => other !== group);
 
   // Fills the second pane: with the groups that match, or, when paired, with those of the first pane's prompt.
   const follow = () => {
@@ -146,11 +156,11 @@ if (document.getElementById("collections")) {
 
   // Fills both panes after a control has changed. A pair is offered if either of its sides matches.
   const refresh = () => {
-    secondByPrompt = new Map(second.collection.groups.map((group) => [group.prompt, []]));
-    second.collection.groups.forEach((group) => secondByPrompt.get(group.prompt).push(group));
-    const foundInSecond = new Set(second.collection.groups.filter(matches).map((group) => group.prompt));
-    const hasLater = (group) => (secondByPrompt.get(group.prompt)?.at(-1) ?? group) !== group;
-    const pairMatches = (group) => hasLater(group) && (matches(group) || foundInSecond.has(group.prompt));
+    secondByPrompt = new Map(second.collection.groups.map((group) => [promptKey(group), []]));
+    second.collection.groups.forEach((group) => secondByPrompt.get(promptKey(group)).push(group));
+    const foundInSecond = new Set(second.collection.groups.filter(matches).map(promptKey));
+    const hasLater = (group) => (secondByPrompt.get(promptKey(group))?.at(-1) ?? group) !== group;
+    const pairMatches = (group) => hasLater(group) && (matches(group) || foundInSecond.has(promptKey(group)));
     first.offer(first.collection.groups.filter(paired.checked ? pairMatches : matches), 0);
     follow();
   };

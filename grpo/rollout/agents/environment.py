@@ -8,8 +8,10 @@ from typing import Any
 
 from grpo.envs.config import EpisodesConfig
 from grpo.envs.pool import EnvPool, Factory, Lease
+from grpo.rewards.images import columns_with_images, opened
 from grpo.rewards.text import reply_text
 from grpo.rollout.agents.env_runners import CallingThreadRunner, EnvProcessRunner, EnvRunner, EnvThreadRunner
+from grpo.rollout.agents.images import check_no_image
 from grpo.rollout.agents.interface import AgentContext, Attempt
 from grpo.rollout.agents.multi_turn import EnvironmentCrashed, MultiTurnAgent, Session, Step
 from grpo.rollout.agents.template import Template
@@ -58,8 +60,8 @@ class EnvironmentAgent(MultiTurnAgent):
 
     @asynccontextmanager
     async def session(self, attempt: Attempt) -> AsyncIterator[Session]:
-        columns = attempt.task.columns
-        options = {name: columns[name] for name in self._config.columns if name != "seed"}
+        columns = columns_with_images(attempt.task.columns, attempt.task.images)
+        options = {name: opened(columns[name]) for name in self._config.columns if name != "seed"}
         lease = self._pool.lease(_reset_seed(attempt), timeout=None, **options)
         self._episodes_running += 1
         try:
@@ -70,7 +72,7 @@ class EnvironmentAgent(MultiTurnAgent):
                 observation = lease.observation
                 if isinstance(observation, tuple):  # Gymnasium's comes with an info
                     observation = observation[0]
-                yield Session(reply_text(observation or ""), partial(self._step, lease))
+                yield Session(_as_reply(observation or ""), partial(self._step, lease))
         finally:
             self._episodes_running -= 1
 
@@ -81,8 +83,13 @@ class EnvironmentAgent(MultiTurnAgent):
     async def _step(self, lease: Lease, ids: Sequence[int]) -> Step:
         text = self._template.words(ids)
         observation, reward, is_over = _checked(await self._runner.step(lease, text))
-        replies = [] if is_over else [{"role": "user", "content": reply_text(observation)}]
+        replies = [] if is_over else [{"role": "user", "content": _as_reply(observation)}]
         return Step({"role": "assistant", "content": text}, replies, reward)
+
+
+def _as_reply(observation: Any) -> str:
+    check_no_image(observation, giver="The environment")
+    return reply_text(observation)
 
 
 def _reset_seed(attempt: Attempt) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from grpo.envs.config import EpisodesConfig
 from grpo.models.special_tokens import ResponseDecoder
 from grpo.records import FinishReason, Ids, Image, Message, Prompt, TokenSequence, Trajectory
+from grpo.rollout.agents.images import check_no_image, opening_with_images
 from grpo.rollout.agents.interface import AgentContext, AgentResult, Attempt, Failure, generate_to_end
 from grpo.rollout.agents.template import Template
 from grpo.rollout.agents.turn_batcher import TurnBatcher
@@ -113,7 +114,10 @@ class MultiTurnAgent(ABC):
 
     async def _play(self, episode: Episode, session: Session, attempt: Attempt) -> None:
         began = time.monotonic()
-        if session.first_observation:
+        if session.first_observation and episode.images:
+            opening = opening_with_images(self._template, attempt.task, session.first_observation)
+            episode.prompt, episode.prompt_ids = opening
+        elif session.first_observation:
             assert not isinstance(episode.prompt, str)
             episode.prompt, ids = self._template.opening(episode.prompt, session.first_observation)
             episode.prompt_ids = np.array(ids, np.int32)
@@ -127,6 +131,9 @@ class MultiTurnAgent(ABC):
             episode.add_turn(turn)
             tokens_left -= len(turn.ids)
             step = await session.step(turn.ids.tolist())
+            for reply in step.replies:
+                if reply["role"] == "tool":
+                    check_no_image(reply["content"], giver=f"The tool {reply['name']}")
             episode.add_step(step)
             if not step.replies:
                 is_cut_off = turn.finish_reason == "length" and tokens_left == 0

@@ -69,6 +69,10 @@ class Template:
 
         return joined(observation), self._quoter.encode(self._render(joined(self._quoter.quote(observation))))
 
+    def encode_prompt(self, prompt: Sequence[Message]) -> list[int]:
+        """The ids of a prompt of text, as `opening` would give them with nothing added."""
+        return self._quoter.encode(self._render(prompt))
+
     def between_turns(self, replies: Sequence[Message], last_id: int) -> list[int]:
         """The ids from the end of the policy's turn, whose last token is `last_id`, to the start of its next."""
         marked = [self._quoted(reply) for reply in replies]
