@@ -70,7 +70,7 @@ class Processor:
             return ids, ()
 
         placeholder = self.tokenizer.convert_ids_to_tokens(self.placeholder_id)
-        counts = [self._expansion(size).count(placeholder) for size in sizes]
+        counts = [self.expansion(size).count(placeholder) for size in sizes]
         places = np.flatnonzero(ids == self.placeholder_id)
         if len(places) != sum(counts):
             raise UserError(
@@ -78,6 +78,15 @@ class Processor:
                 "Take that token out of its text."
             )
         return ids, tuple(map(Image, pictures, np.split(places, np.cumsum(counts)[:-1])))
+
+    def expansion(self, size: Size) -> str:
+        """The text that takes a marker's place, for a picture of this size."""
+        if size not in self._expansions:
+            if len(self._expansions) == _SIZES_KEPT:
+                self._expansions.clear()
+            ids = self._ids(self.marker, [size], add_special_tokens=False)
+            self._expansions[size] = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return self._expansions[size]
 
     def pixels(self, images: Sequence[Image]) -> dict[str, Tensor]:
         """What the processor makes of one sequence's images, on the host: `pixel_values`, and what describes them."""
@@ -112,16 +121,7 @@ class Processor:
 
     def _expand(self, text: str, sizes: Sequence[Size]) -> str:
         first, *rest = text.split(self.marker)
-        return first + "".join(self._expansion(size) + after for size, after in zip(sizes, rest, strict=True))
-
-    def _expansion(self, size: Size) -> str:
-        """The text that takes a marker's place, for a picture of this size."""
-        if size not in self._expansions:
-            if len(self._expansions) == _SIZES_KEPT:
-                self._expansions.clear()
-            ids = self._ids(self.marker, [size], add_special_tokens=False)
-            self._expansions[size] = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return self._expansions[size]
+        return first + "".join(self.expansion(size) + after for size, after in zip(sizes, rest, strict=True))
 
     def _ids(self, text: str, sizes: Sequence[Size], add_special_tokens: bool) -> list[int]:
         """The processor's own ids for `text`, with blank pictures of these sizes."""
