@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -38,4 +39,9 @@ def checkpointed_layers(model: nn.Module) -> Forwards:
     Transformers' own switch works only in training mode, which would turn dropout on.
     """
     layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
-    return {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers}
+    return {layer: partial(_checkpointed, layer.forward) for layer in layers}
+
+
+def _checkpointed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """The layer is recomputed after its pass has ended, and on a GPU in another thread, so it keeps its context."""
+    return checkpoint(copy_context().run, forward, *arguments, use_reentrant=False, **keywords)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo.models.attention.interface import Attend, AttentionOptions
+from grpo.models.attention.interface import AttentionOptions
 from grpo.models.compiler import Compiler, Function
 from grpo.models.forwards import Forwards, is_replaced
+from grpo.models.mixing.interface import current_mixing
 
 # These have Llama's layers under their own names. The check at start-up covers the replacements too.
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -65,7 +66,6 @@ def _attention(
     layer: Any,
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
-    attend: Attend,
     **_: Any,
 ) -> tuple[Tensor, None]:
     by_head = (hidden_states.shape[1], -1, layer.head_dim)
@@ -80,7 +80,7 @@ def _attention(
     # Qwen's layers each have a window or none, and Mistral's share the config's.
     window_holder = layer.config if type(layer).__name__ == "MistralAttention" else layer
     window = getattr(window_holder, "sliding_window", None)
-    output = attend(query, key, value, AttentionOptions(layer.scaling, window))
+    output = current_mixing.get().attend(query, key, value, AttentionOptions(layer.scaling, window))
     return layer.o_proj(output.flatten(1)[None]), None
 
 

@@ -1,21 +1,26 @@
 """Tries each kernel on a model's own sizes, forwards and backwards, against the formula that it stands for."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from grpo.models.attention.flex import NARROWEST_HEAD
-from grpo.models.attention.interface import AttentionOptions, capped
+from grpo.models.attention.interface import Attend, AttentionOptions, capped
 from grpo.models.fused import gated, rms_norm, rotated
 from grpo.models.kernels import Kernels
 from grpo.models.memory import is_out_of_memory
+from grpo.models.mixing.interface import Mixing, Recurrence
+from grpo.models.mixing.layers import kernel_packages
+from grpo.models.mixing.tree import TreeRecurrence
 from grpo.models.packing import TokenTree, build_tree
 from grpo.models.policy import Policy
 from grpo.models.scores import Scoring
+from grpo.models.survey import AttentionLayer, Survey
 from grpo.runtime.console import warn
 from grpo.runtime.errors import brief
 
@@ -30,52 +35,23 @@ class Mismatch(Exception):
     """A kernel ran, and gave a wrong result."""
 
 
-@dataclass(frozen=True)
-class AttentionLayer:
-    """The sizes of one kind of attention layer."""
-
-    heads: int
-    kv_heads: int
-    key_width: int
-    value_width: int
-    options: AttentionOptions
-
-    def shapes(self, tokens: int) -> list[tuple[int, int, int]]:
-        """The shapes of its query, key and value."""
-        return [
-            (tokens, self.heads, self.key_width),
-            (tokens, self.kv_heads, self.key_width),
-            (tokens, self.kv_heads, self.value_width),
-        ]
-
-
-def attention_layers(policy: Policy) -> list[AttentionLayer]:
-    """The model's distinct kinds of attention layer, as a pass over two tokens shows them. Configs vary too much."""
-    layers = []
-
-    def note(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        layers.append(AttentionLayer(query.shape[1], key.shape[1], key.shape[2], value.shape[2], options))
-        return value.repeat_interleave(query.shape[1] // key.shape[1], 1)
-
-    with torch.no_grad(), policy.using(Kernels()), policy.running():
-        policy.hidden_states([0, 0], [0, 1], note)
-    return list(dict.fromkeys(layers))
-
-
 def choose_kernels(policy: Policy, trains: bool) -> None:
     """Turns on the kernels of a pass over a tree that suit the device and are right on it."""
-    layers = attention_layers(policy)
+    layers = policy.survey.attention_layers
     attention = partial(check_attention, layers=layers, trains=trains)
     is_fused = policy.kernels.fused_layers
     policy.kernels = Kernels()
     if is_fused:
-        try_kernel(policy, "fused_layers", partial(_check_fused, layer=layers[0], trains=trains))
+        try_kernel(policy, "fused_layers", partial(_check_fused, trains=trains))
     if policy.device.type == "cpu":
         try_kernel(policy, "cpu_flash_attention", attention)
     if policy.device.type == "cuda":
-        try_kernel(policy, "compiled_layers", partial(_check_compiled, layer=layers[0], trains=trains))
+        try_kernel(policy, "compiled_layers", partial(_check_compiled, trains=trains))
         if all(min(layer.key_width, layer.value_width) >= NARROWEST_HEAD for layer in layers):
             try_kernel(policy, "flex_attention", attention)
+        is_installed = kernel_packages(policy.recurrent_layers)
+        if any(is_installed.values()) and policy.compute_dtype != torch.float32:
+            try_kernel(policy, "recurrent_packages", partial(check_recurrences, trains=trains))
 
 
 def try_kernel(policy: Policy, name: str, check: Callable[[Policy], None]) -> None:
@@ -106,15 +82,17 @@ def random_tensors(policy: Policy, *shapes: Sequence[int]) -> list[Tensor]:
     return [torch.randn(*shape, generator=generator).to(policy.device, policy.compute_dtype) for shape in shapes]
 
 
-def dense_attention(tree: TokenTree, options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def dense_attention(tree: TokenTree, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     """Attention over a tree by its definition, with a T x T mask."""
     tokens = np.arange(len(tree.ids))[:, None]
     visible = (tokens >= tokens.T) & (tokens < tree.ends)
     visible &= tree.positions[:, None] - tree.positions < (options.window or np.inf)
     key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
     scores = capped(torch.einsum("qhd,khd->hqk", query, key) * options.scale, options.softcap)
-    weights = scores.masked_fill(~torch.from_numpy(visible).to(query.device), -torch.inf).softmax(-1)
-    return torch.einsum("hqk,khd->qhd", weights, value)
+    scores = scores.masked_fill(~torch.from_numpy(visible).to(query.device), -torch.inf)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks[:, None, None].expand(-1, len(query), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(key)], value)
 
 
 def check_attention(policy: Policy, layers: Sequence[AttentionLayer], trains: bool) -> None:
@@ -122,18 +100,67 @@ def check_attention(policy: Policy, layers: Sequence[AttentionLayer], trains: bo
 
     The tree has several blocks, some seen wholly and some in part, and the window is short enough to cut through it.
     """
-    lead = np.zeros(280, np.int32)
-    tree = build_tree([np.append(lead, np.full(size, size, np.int32)) for size in (5, 130, 20)])
+    tree = _branching_tree()
     tokens = len(tree.ids)
+
+    def run(
+        attend: Attend, options: AttentionOptions, query: Tensor, key: Tensor, value: Tensor, *sinks: Tensor
+    ) -> Tensor:
+        return attend(query, key, value, replace(options, sinks=sinks[0] if sinks else None))
+
     for layer in layers:
         options = replace(layer.options, window=300 if layer.options.window else None)
-        inputs = random_tensors(policy, *layer.shapes(tokens))
+        sink_shapes = [(layer.heads,)] if layer.has_sinks else []
+        inputs = random_tensors(policy, *layer.shapes(tokens), *sink_shapes)
         inputs[0] /= options.scale * layer.key_width**0.5  # scores of about 1
         attend = policy.kernels.tree_attention(tree, np.arange(tokens), policy.device)
-        _compare("attention", partial(attend, options=options), partial(dense_attention, tree, options), inputs, trains)
+        formula = partial(run, partial(dense_attention, tree), options)
+        _compare("attention", partial(run, attend, options), formula, inputs, trains)
 
 
-def _check_fused(policy: Policy, layer: AttentionLayer, trains: bool) -> None:
+def check_recurrences(policy: Policy, trains: bool) -> None:
+    """The policy's recurrences must equal transformers' PyTorch forms, over a tree and in a decoding step."""
+    tree = _branching_tree()
+    recur = TreeRecurrence(tree, np.arange(len(tree.ids)), policy.device)
+    found = _first_recurrences(policy, tree)
+    with policy.using(Kernels()):
+        expected = _first_recurrences(policy, tree)
+    for (recurrence, inputs), (reference, _) in zip(found, expected, strict=True):
+        what = type(recurrence).__name__
+        _compare(what, partial(recur, recurrence), partial(recur, reference), inputs, trains)
+        _compare(f"{what} step", partial(_two_steps, recurrence), partial(_two_steps, reference), inputs, trains=False)
+
+
+def _first_recurrences(policy: Policy, tree: TokenTree) -> list[tuple[Recurrence, Sequence[Tensor]]]:
+    """The model's first recurrence of each kind, with the inputs that a pass over the tree gives it."""
+    first: dict[type, tuple[Recurrence, Sequence[Tensor]]] = {}
+    recur = TreeRecurrence(tree, np.arange(len(tree.ids)), policy.device)
+
+    def note(recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+        weights = {name: one.clone() for name, one in vars(recurrence).items() if isinstance(one, Tensor)}
+        own: Any = recurrence
+        first.setdefault(type(recurrence), (replace(own, **weights), inputs))  # ZeRO-3 frees the layer's own
+        return recur(recurrence, *inputs)
+
+    ids = np.random.default_rng(0).integers(policy.text_config.vocab_size, size=len(tree.ids))
+    with torch.no_grad(), policy.running():
+        policy.hidden_states(ids, tree.positions[None], Mixing(Survey().attend, note))
+    return list(first.values())
+
+
+def _two_steps(recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+    """The output of a second decoding step, which reads the state that the first one wrote."""
+    state = torch.stack([recurrence.empty_state(inputs)] * 3)
+    recurrence.step([part[:3] for part in inputs], state)
+    return recurrence.step([part[3:6] for part in inputs], state)
+
+
+def _branching_tree() -> TokenTree:
+    lead = np.zeros(280, np.int32)
+    return build_tree([np.append(lead, np.full(size, size, np.int32)) for size in (5, 130, 20)])
+
+
+def _check_fused(policy: Policy, trains: bool) -> None:
     """The fused norm, gate and rotation must equal their formulas."""
     compiler = policy.kernels.compiler
     hidden = policy.text_config.hidden_size
@@ -150,6 +177,7 @@ def _check_fused(policy: Policy, layer: AttentionLayer, trains: bool) -> None:
     inputs = random_tensors(policy, (_TOKENS, inner), (_TOKENS, inner))
     _compare("gate", partial(gated, compiler=compiler), plain_gate, inputs, trains)
 
+    layer = policy.survey.attention_layers[0]
     width = layer.key_width
     shapes = (_TOKENS, layer.heads, width), (_TOKENS, layer.kv_heads, width), (_TOKENS, width // 2)
     *inputs, angles = random_tensors(policy, *shapes)
@@ -164,10 +192,10 @@ def _check_fused(policy: Policy, layer: AttentionLayer, trains: bool) -> None:
     _compare("rotation", partial(rotated, cos=cos, sin=sin, compiler=compiler), plain_rotation, inputs, trains)
 
 
-def _check_compiled(policy: Policy, layer: AttentionLayer, trains: bool) -> None:
+def _check_compiled(policy: Policy, trains: bool) -> None:
     """The compiled layers and the compiled log-probs must equal their formulas."""
     if policy.kernels.fused_layers:
-        _check_fused(policy, layer, trains)
+        _check_fused(policy, trains)
     vocabulary = policy.text_config.vocab_size
     targets = torch.arange(_TOKENS, device=policy.device) % vocabulary
 

@@ -24,6 +24,7 @@ class Kernels:
     compiled_layers: bool = False  # those gates and rotations, and the scores of the head, as one kernel each
     flex_attention: bool = False
     cpu_flash_attention: bool = False
+    recurrent_packages: bool = False  # fla, causal_conv1d and mamba_ssm, for hybrids
     # For decoding:
     joined_projections: bool = False
     flash_decoding: bool = False

@@ -9,7 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo.records import Ids, Sample
+from grpo.records import Ids, Image, Sample
+
+# A sequence's ids, but for a negative number at each image's placeholders, which stands for that picture.
+# Two sequences share what the model computes for as long as their keys are equal.
+Keys = NDArray[np.int32 | np.int64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,12 +21,22 @@ class TokenTree:
     """Sequences merged into a prefix tree and laid out depth first in one row of T tokens.
 
     A token's descendants directly follow it, so token i attends to token j exactly when j <= i < ends[j].
+    `starts` has the one exception.
     """
 
-    ids: Ids  # [T]
+    ids: Keys  # [T]
     positions: NDArray[np.int64]  # [T]
     ends: NDArray[np.int64]  # [T]
     paths: list[NDArray[np.int64]]  # for each sequence, where in the row its tokens are
+    # For layers in which an image's tokens see its later ones too: [T], the first token that attends to each.
+    image_starts: NDArray[np.int64] | None = None
+    starts_need_window: bool = False  # whether only the layers with a sliding window do that
+
+    def starts(self, window: int | None) -> NDArray[np.int64]:
+        """[T], the first token that attends to each, in a layer with this window."""
+        if self.image_starts is None or (self.starts_need_window and not window):
+            return np.arange(len(self.ids))
+        return self.image_starts
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +52,7 @@ class MicroBatch:
     @property
     def tree(self) -> TokenTree:
         """Built at each use: a whole step's trees would be several times the size of its samples."""
-        return build_tree([model_inputs(sample) for sample in self.samples])
+        return build_tree([input_keys(sample) for sample in self.samples])
 
     @property
     def scored_tokens(self) -> int:
@@ -57,14 +71,29 @@ class _Cost(NamedTuple):
     added: int  # to a tree that holds the sequence before it
 
 
-def shared_length(first: Ids, second: Ids) -> int:
+def prefix_keys(ids: Ids, images: Sequence[Image]) -> Keys:
+    """The keys of a sequence. Every picture has the same placeholder ids, so those alone would not tell two apart."""
+    if not images:
+        return ids
+    keys = ids.astype(np.int64)
+    for image in images:
+        keys[image.places] = -1 - int(image.digest, 16) % 2**63
+    return keys
+
+
+def as_bytes(keys: Keys) -> bytes:
+    """The keys in a form that can be hashed, and that sorts those with a common prefix together."""
+    return keys.astype(np.int64, copy=False).tobytes()
+
+
+def shared_length(first: Keys, second: Keys) -> int:
     """The length of their common prefix."""
     length = min(len(first), len(second))
     differences = (first[:length] != second[:length]).nonzero()[0]
     return int(differences[0]) if len(differences) else length
 
 
-def build_tree(sequences: Sequence[Ids]) -> TokenTree:
+def build_tree(sequences: Sequence[Keys]) -> TokenTree:
     """Merges the sequences, so that each prefix which some of them share is there once."""
     pieces = []
     positions = []
@@ -86,7 +115,7 @@ def build_tree(sequences: Sequence[Ids]) -> TokenTree:
     return TokenTree(np.concatenate(pieces), np.concatenate(positions), ends[:size], paths)
 
 
-def split_by_budget(sequences: Sequence[Ids], budget: int) -> list[list[int]]:
+def split_by_budget(sequences: Sequence[Keys], budget: int) -> list[list[int]]:
     """Indices, in parts whose trees have at most `budget` tokens. A sequence longer than that is a part alone.
 
     A cut has what its two sides share computed twice, so the cuts fall where that costs least in all.
@@ -114,7 +143,7 @@ def split_by_budget(sequences: Sequence[Ids], budget: int) -> list[list[int]]:
     return parts[::-1]
 
 
-def split_evenly(sequences: Sequence[Ids], count: int) -> list[list[int]]:
+def split_evenly(sequences: Sequence[Keys], count: int) -> list[list[int]]:
     """Indices, in `count` parts of neighbours, the largest of whose trees is as small as can be. Some may be empty."""
     costs = _costs(sequences)
     budgets = range(sum(map(len, sequences)) + 1)
@@ -128,19 +157,24 @@ def model_inputs(sample: Sample) -> Ids:
     return sample.ids[:-1]
 
 
+def input_keys(sample: Sample) -> Keys:
+    """The keys of the ids that the model reads."""
+    return prefix_keys(sample.ids, sample.images)[:-1]
+
+
 def scored_tokens(sample: Sample) -> int:
     return int(np.count_nonzero(sample.loss_mask))
 
 
 def pack(samples: Sequence[Sample], budget: int) -> list[MicroBatch]:
     """Micro-batches of at most `budget` tokens each, a shared prefix counted once."""
-    parts = split_by_budget([model_inputs(sample) for sample in samples], budget)
+    parts = split_by_budget([input_keys(sample) for sample in samples], budget)
     return [MicroBatch(part, [samples[index] for index in part]) for part in parts]
 
 
-def _costs(sequences: Sequence[Ids]) -> list[_Cost]:
+def _costs(sequences: Sequence[Keys]) -> list[_Cost]:
     costs = []
-    previous = np.empty(0, np.int32)
+    previous: Keys = np.empty(0, np.int32)
     for index in _neighbours_first(sequences):
         sequence = sequences[index]
         costs.append(_Cost(index, alone=len(sequence), added=len(sequence) - shared_length(previous, sequence)))
@@ -161,6 +195,6 @@ def _cut(costs: list[_Cost], budget: int) -> list[list[int]]:
     return parts
 
 
-def _neighbours_first(sequences: Sequence[Ids]) -> list[int]:
+def _neighbours_first(sequences: Sequence[Keys]) -> list[int]:
     """In dictionary order, a sequence shares no more with any earlier one than with the one just before it."""
-    return sorted(range(len(sequences)), key=lambda index: sequences[index].astype(np.int32, copy=False).tobytes())
+    return sorted(range(len(sequences)), key=lambda index: as_bytes(sequences[index]))

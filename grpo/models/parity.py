@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from grpo.models.kernel_checks import Mismatch, attention_layers, check_attention, choose_kernels, try_kernel
+from grpo.models.kernel_checks import Mismatch, check_attention, choose_kernels, try_kernel
 from grpo.models.kernels import Kernels
 from grpo.models.memory import is_out_of_memory
+from grpo.models.mixing.layers import has_mamba_1
 from grpo.models.packing import MicroBatch, pack
 from grpo.models.policy import Policy
 from grpo.records import Sample
@@ -21,6 +22,9 @@ from grpo.runtime.errors import RunError, brief
 _TOLERANCE = 2e-4  # the mean error allowed in fp32 log-probs, as a share of their spread
 _SHORTEST_PROBE = 48
 _RESPONSE_LENGTH = 12
+# The values of a config's `layer_types` that the fast path serves. The last two mix no tokens.
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "mlp", "moe")
+_RECURRENT_LAYERS = ("linear_attention", "conv", "hybrid")
 
 
 def choose_path(policy: Policy, longest_sequence: int, trains: bool = True) -> str | None:
@@ -41,7 +45,10 @@ def choose_path(policy: Policy, longest_sequence: int, trains: bool = True) -> s
 def _known_obstacle(policy: Policy, longest_sequence: int) -> str | None:
     """What a short probe could miss."""
     config = policy.text_config
-    others = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
+    known = {*_ATTENTION_LAYERS, *_RECURRENT_LAYERS} if policy.recurrent_layers else set(_ATTENTION_LAYERS)
+    others = set(getattr(config, "layer_types", None) or []) - known
+    if has_mamba_1(policy.recurrent_layers):
+        return "it has Mamba-1 layers, whose scan cannot start from a state"
     if others:
         return f"it has {', '.join(sorted(others))} layers"
     if policy.rope_switch and longest_sequence > policy.rope_switch:
@@ -55,13 +62,14 @@ def _known_obstacle(policy: Policy, longest_sequence: int) -> str | None:
 def _difference(policy: Policy, longest_sequence: int) -> str | None:
     """Also turns the fused layers on, if they give what the model's own do."""
     policy.fast = True
-    cause = _failure(lambda: attention_layers(policy))
+    cause = _failure(lambda: policy.survey)
     if cause:
         return f"its layers do not take shared-prefix attention ({cause})"
-    layers = attention_layers(policy)
-    if not layers:
+    layers = policy.survey.attention_layers
+    if not layers and not policy.recurrent_layers:
         return "its layers do not take shared-prefix attention"
-    (probe,) = pack(_probe(policy, longest_sequence), budget=2**62)
+    pictured = policy.vision.probe() if policy.vision else []
+    (probe,) = pack(_probe(policy, longest_sequence) + pictured, budget=2**62)
     policy.fast = False
     try:
         plain = _fp32_logprobs(policy, probe)
@@ -101,17 +109,18 @@ def _failure(work: Callable[[], Any]) -> str | None:
 
 
 def _fp32_logprobs(policy: Policy, batch: MicroBatch) -> Tensor:
-    """Rounding hides faults, so the probe is in fp32 whatever the precision of the weights."""
-    with torch.no_grad(), _computing_in(policy, torch.float32), _Widening():
+    with torch.no_grad(), computing_in_fp32(policy):
         return policy(batch).logprobs
 
 
 @contextmanager
-def _computing_in(policy: Policy, dtype: torch.dtype) -> Iterator[None]:
+def computing_in_fp32(policy: Policy) -> Iterator[None]:
+    """A block for a check. Rounding hides faults, so passes in it are in fp32 whatever the precision of the weights."""
     own = policy.compute_dtype
-    policy.compute_dtype = dtype
+    policy.compute_dtype = torch.float32
     try:
-        yield
+        with _Widening():
+            yield
     finally:
         policy.compute_dtype = own
 
@@ -119,9 +128,8 @@ def _computing_in(policy: Policy, dtype: torch.dtype) -> Iterator[None]:
 class _Widening(TorchFunctionMode):
     """Casts each weight to fp32 for the one operation that reads it. Element-wise operations do so by themselves."""
 
-    _OPERATIONS = frozenset(
-        ["embedding", "linear", "addmm", "matmul", "bmm", "einsum", "_grouped_mm", "conv1d", "layer_norm", "rms_norm"]
-    )
+    _PRODUCTS = ("linear", "addmm", "matmul", "bmm", "einsum", "_grouped_mm", "conv1d", "conv2d", "conv3d")
+    _OPERATIONS = frozenset([*_PRODUCTS, "embedding", "layer_norm", "rms_norm"])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in self._OPERATIONS:

@@ -1,9 +1,9 @@
 """A causal language model as a policy: the log-probs of given tokens, on the fast path or the plain one."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,20 +11,26 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from grpo.models.attention.interface import IMPLEMENTATION, Attend, attention_dtype, capped
+from grpo.models.attention.interface import attention_dtype, capped
 from grpo.models.compiler import Compiler, compiled, eager
 from grpo.models.forwards import Forwards, replaced
 from grpo.models.fused import fused_layers
 from grpo.models.hardware import DTYPES, Precision
+from grpo.models.inputs import Context, tree_inputs
 from grpo.models.kernels import Kernels
-from grpo.models.packing import MicroBatch
+from grpo.models.mixing.interface import IMPLEMENTATION, Mixing, mixing_by
+from grpo.models.mixing.layers import recurrent_forwards, recurrent_layers
+from grpo.models.mixing.tree import TreeRecurrence
+from grpo.models.packing import MicroBatch, model_inputs
 from grpo.models.plain import score_plainly
 from grpo.models.quantization import keep_trainable_layout, quantized_forwards, quantized_layers
 from grpo.models.rope import rope_switch
 from grpo.models.scores import Scores, Scoring, joined
+from grpo.models.survey import Survey
 from grpo.models.transfers import upload
 from grpo.models.truncation import Truncation
 from grpo.models.vision.interface import Vision
+from grpo.records import Image
 
 
 class Policy(torch.nn.Module):
@@ -44,12 +50,19 @@ class Policy(torch.nn.Module):
         self.kernels = Kernels()
         self.quantized = quantized_layers(model)
         keep_trainable_layout(self.quantized)
+        self.recurrent_layers = recurrent_layers(model)
         self._fused: dict[Compiler, Forwards] = {one: fused_layers(model, one) for one in (eager, compiled)}
 
     @property
     def language_model(self) -> Any:
         """The transformers model. An adapter's layers are inside it."""
         return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+
+    @property
+    def text_model(self) -> Any:
+        """The part between the embeddings and the head. A multimodal model has its towers beside it."""
+        model = self.language_model
+        return model.base_model if model.config is self.text_config else model.get_decoder()
 
     @property
     def device(self) -> torch.device:
@@ -68,14 +81,19 @@ class Policy(torch.nn.Module):
         size = batch.scored_tokens * self.text_config.vocab_size * self.compute_dtype.itemsize
         return max(1, math.ceil(size / self.head_chunk_bytes))
 
+    @cached_property
+    def survey(self) -> Survey:
+        """What the fast path finds in the model. It takes a pass over two tokens, which all ranks make together."""
+        survey = Survey()
+        with torch.no_grad(), self.using(Kernels()), self.running():
+            self.hidden_states([0, 0], [[0, 1]], Mixing(survey.attend, survey.recur))
+        return survey
+
     @property
     def cache_bytes_per_token(self) -> int:
-        config = self.text_config
-        heads = getattr(config, "num_attention_heads", None) or 1
-        width = getattr(config, "head_dim", None) or config.hidden_size // heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        itemsize = attention_dtype(self.device, self.compute_dtype).itemsize
-        return 2 * config.num_hidden_layers * kv_heads * width * itemsize
+        """The size of a token's keys and values. On the plain path it is an estimate from the config."""
+        numbers = self.survey.cached_per_token if self.fast else _cached_per_token(self.text_config)
+        return max(numbers, 1) * attention_dtype(self.device, self.compute_dtype).itemsize
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -86,7 +104,10 @@ class Policy(torch.nn.Module):
         try:
             self.text_config._attn_implementation = IMPLEMENTATION if self.fast else own
             fused = self._fused[self.kernels.compiler] if self.fast and self.kernels.fused_layers else {}
-            with replaced({**fused, **quantized_forwards(self.quantized, self.compute_dtype)}):
+            # The packages' kernels round fp32 products, which would blur the check at start-up.
+            uses_packages = self.kernels.recurrent_packages if self.fast else self.compute_dtype != torch.float32
+            recurrent = recurrent_forwards(self.recurrent_layers, uses_packages)
+            with replaced({**fused, **recurrent, **quantized_forwards(self.quantized, self.compute_dtype)}):
                 yield
         finally:
             self.text_config._attn_implementation = own
@@ -100,12 +121,14 @@ class Policy(torch.nn.Module):
         finally:
             self.kernels = own
 
-    def hidden_states(self, ids: Any, positions: Any, attend: Attend) -> Tensor:
-        """[T] ids and positions to [T, hidden]."""
+    def hidden_states(self, ids: Any, positions: Any, mixing: Mixing, images: Sequence[Image] = ()) -> Tensor:
+        """A row of [T] ids, with [axes, T] positions and the images that have places in it, to [T, hidden]."""
         ids = self.indices(ids)[None]
-        positions = self.indices(positions)[None]
-        backbone = self.language_model.base_model
-        return backbone(input_ids=ids, position_ids=positions, use_cache=False, attend=attend)[0][0]
+        positions = self.indices(positions)
+        position_ids = positions if len(positions) == 1 else positions[:, None]
+        inputs = self.vision.text_inputs(ids, images) if self.vision and images else {"input_ids": ids}
+        with mixing_by(mixing):
+            return self.text_model(**inputs, position_ids=position_ids, use_cache=False)[0][0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The output head, and what models do to its result: Cohere and Granite scale it, Gemma 2 caps it."""
@@ -136,8 +159,14 @@ class Policy(torch.nn.Module):
         self, batch: MicroBatch, make_scoring: Callable[..., Scoring], head_chunks: int | None
     ) -> list[Scores]:
         tree = batch.tree
-        attend = self.kernels.tree_attention(tree, np.arange(len(tree.ids)), self.device)
-        hidden = self.hidden_states(tree.ids, tree.positions, attend)
+        queries = np.arange(len(tree.ids))
+        contexts = [Context(model_inputs(sample), sample.images) for sample in batch.samples]
+        inputs = tree_inputs(tree, contexts, queries, self.vision)
+        mixing = Mixing(
+            attend=self.kernels.tree_attention(inputs.tree, queries, self.device),
+            recur=TreeRecurrence(tree, queries, self.device),
+        )
+        hidden = self.hidden_states(inputs.ids, inputs.positions, mixing, inputs.images)
         # A token is predicted at the place of the one before it.
         places = np.concatenate(
             [path[sample.loss_mask[1:]] for path, sample in zip(tree.paths, batch.samples, strict=True)]
@@ -159,3 +188,15 @@ class Policy(torch.nn.Module):
 
     def indices(self, values: Any) -> Tensor:
         return upload(values, self.device, torch.long)
+
+
+def _cached_per_token(config: Any) -> int:
+    """The numbers in a token's keys and values, if every layer has them."""
+    layers = config.per_layer_config if config.is_heterogeneous else [config] * config.num_hidden_layers
+    total = 0
+    for layer in layers:
+        heads = getattr(layer, "num_attention_heads", None) or 1
+        width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        kv_heads = getattr(layer, "num_key_value_heads", None) or heads
+        total += 2 * kv_heads * width
+    return total

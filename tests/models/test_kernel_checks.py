@@ -7,7 +7,7 @@ from grpo.models import fused, scores
 from grpo.models.attention import blocks
 from grpo.models.compiler import eager
 from grpo.models.hardware import DTYPES
-from grpo.models.kernel_checks import _check_compiled, attention_layers, try_kernel
+from grpo.models.kernel_checks import _check_compiled, try_kernel
 from grpo.models.kernels import Kernels
 from grpo.models.packing import pack
 from grpo.models.parity import choose_path
@@ -74,7 +74,7 @@ def test_the_functions_for_the_compiler_are_checked_and_exact(traced, is_faulty,
     if is_faulty:
         monkeypatch.setattr(scores, "_fused_gradient", lambda logits, *_: torch.zeros_like(logits))
     policy = make_policy(make_model())
-    try_kernel(policy, "compiled_layers", lambda one: _check_compiled(one, attention_layers(one)[0], trains=True))
+    try_kernel(policy, "compiled_layers", lambda one: _check_compiled(one, trains=True))
     assert policy.kernels.compiled_layers != is_faulty
     assert ("log-prob's gradient is off" in capsys.readouterr().out) == is_faulty
     assert_matches_plain(policy, uneven_responses(), head_chunks=2)

@@ -11,9 +11,9 @@ from transformers import AttentionInterface
 from grpo.learner.sharding.masters import Masters
 from grpo.models.accumulation import accumulating_layers
 from grpo.models.activation_arena import ActivationArena
-from grpo.models.attention.interface import IMPLEMENTATION
 from grpo.models.forwards import checkpointed_layers, replaced
 from grpo.models.kernels import Kernels
+from grpo.models.mixing.interface import IMPLEMENTATION, Mixing, mixing_by
 from grpo.models.packing import PADDING, build_tree, pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
@@ -65,7 +65,7 @@ def assert_matches_plain(policy, responses, budget=10_000, tolerance=1e-5, keepi
     assert relative_error(tiny.take_gradient(policy), gradient) < tolerance
 
 
-@pytest.mark.parametrize("kind", tiny.FAST)
+@pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.RECENT])
 def test_fast_path_equals_plain_transformers(kind, device):
     model = make_model(kind).to(device)
     policy = make_policy(model)
@@ -142,7 +142,8 @@ def test_large_attention_scores_are_not_rounded_to_bf16(is_fastest, device):
     query[..., 0], key[..., 0] = 8, 200
     kernels = Kernels(**{"flex_attention" if device == "cuda" else "cpu_flash_attention": is_fastest})
     attend = kernels.tree_attention(build_tree([np.arange(40, dtype=np.int32)]), np.arange(40), torch.device(device))
-    found, _ = AttentionInterface()[IMPLEMENTATION](None, query, key, value, None, attend=attend)
+    with mixing_by(Mixing(attend, recur=None)):
+        found, _ = AttentionInterface()[IMPLEMENTATION](None, query, key, value, None)
     expected = torch.nn.functional.scaled_dot_product_attention(
         query.double(), key.double(), value.double(), is_causal=True
     )

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from grpo.models.attention.interface import AttentionOptions, capped
 from grpo.models.compiler import compiled
@@ -23,6 +23,7 @@ class TreeMask(NamedTuple):
 
     query_tokens: Tensor  # [Q], each query's place in the tree
     query_positions: Tensor  # [Q]
+    key_starts: Tensor  # [K], the first place that sees a key
     key_ends: Tensor  # [K], the place past a key's descendants
     key_horizons: Tensor  # [K], the first position whose window has left the key behind
     # In the order of BlockMask's arguments: for each query block its key blocks, partly and wholly seen; then reversed.
@@ -44,7 +45,8 @@ class FlexAttention:
         mask = self._masks[options.window]
         for lists in mask.block_lists[1::2]:
             torch._dynamo.maybe_mark_dynamic(lists, 1)
-        output = compiled(_attend)(_padded(query), _padded(key), _padded(value), mask, options.scale, options.softcap)
+        padded = [_padded(part) for part in (query, key, value)]
+        output = compiled(_attend)(*padded, mask, options.scale, options.softcap, options.sinks)
         return output[: len(query)]
 
 
@@ -53,16 +55,17 @@ def tree_mask(tree: TokenTree, queries: NDArray[np.int64], window: int | None, d
     # A padding query repeats the last, so that it sees something. A padding key has no descendants.
     tokens = np.pad(queries, (0, _padding(len(queries))), "edge")
     positions = tree.positions[tokens]
+    starts = np.pad(tree.starts(window), (0, _padding(len(tree.ends))), "edge")
     ends = np.pad(tree.ends, (0, _padding(len(tree.ends))))
     horizons = np.pad(tree.positions + (window or _NO_WINDOW), (0, _padding(len(tree.ends))))
 
     first_token, last_token = (extreme[:, None] for extreme in _extremes(tokens))
     lowest, highest = (extreme[:, None] for extreme in _extremes(positions))
-    first_key, last_key = _extremes(np.arange(len(ends)))
+    first_start, last_start = _extremes(starts)
     first_end, last_end = _extremes(ends)
     nearest, furthest = _extremes(horizons)
-    some = (first_key <= last_token) & (first_token < last_end) & (lowest < furthest)
-    whole = (last_key <= first_token) & (last_token < first_end) & (highest < nearest)
+    some = (first_start <= last_token) & (first_token < last_end) & (lowest < furthest)
+    whole = (last_start <= first_token) & (last_token < first_end) & (highest < nearest)
     partial = some & ~whole
 
     def on_device(array: NDArray[np.int64]) -> Tensor:
@@ -71,7 +74,14 @@ def tree_mask(tree: TokenTree, queries: NDArray[np.int64], window: int | None, d
     block_lists = []
     for blocks in (partial, whole, partial.T, whole.T):
         block_lists += [on_device(blocks.sum(1)), on_device(np.argsort(~blocks, axis=1, kind="stable"))]
-    return TreeMask(on_device(tokens), on_device(positions), on_device(ends), on_device(horizons), block_lists)
+    return TreeMask(
+        query_tokens=on_device(tokens),
+        query_positions=on_device(positions),
+        key_starts=on_device(starts),
+        key_ends=on_device(ends),
+        key_horizons=on_device(horizons),
+        block_lists=block_lists,
+    )
 
 
 def block_mask(mask: TreeMask, queries: int, keys: int) -> BlockMask:
@@ -79,17 +89,20 @@ def block_mask(mask: TreeMask, queries: int, keys: int) -> BlockMask:
 
     def is_visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         token = mask.query_tokens[query]
-        return (key <= token) & (token < mask.key_ends[key]) & (mask.query_positions[query] < mask.key_horizons[key])
+        is_on_path = (mask.key_starts[key] <= token) & (token < mask.key_ends[key])
+        return is_on_path & (mask.query_positions[query] < mask.key_horizons[key])
 
     block_lists = [lists[None, None] for lists in mask.block_lists]
     return BlockMask((queries, keys), *block_lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=is_visible)  # type: ignore
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float, softcap: float | None) -> Tensor:
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
     def cap(score: Tensor, _batch: Tensor, _head: Tensor, _query: Tensor, _key: Tensor) -> Tensor:
         return capped(score, softcap)
 
-    output = flex_attention(  # type: ignore[call-overload]
+    output, extra = flex_attention(  # type: ignore[call-overload]
         query.transpose(0, 1)[None],
         key.transpose(0, 1)[None],
         value.transpose(0, 1)[None],
@@ -98,7 +111,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: fl
         scale=scale,
         enable_gqa=True,
         kernel_options={"BACKEND": "TRITON", "IS_DIVISIBLE": True},
+        return_aux=AuxRequest(lse=sinks is not None),
     )
+    if sinks is not None:  # a sink takes its share of the weight from the keys
+        output = (output * torch.sigmoid(extra.lse - sinks[:, None])[..., None]).to(output.dtype)
     return output[0].transpose(0, 1)
 
 

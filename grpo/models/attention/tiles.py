@@ -51,17 +51,22 @@ class TiledAttention:
         tiles = self._tiles[options.window, group]
         kernel = block_kernel(options, key, value, self._cpu_flash)
         rows = query.unflatten(1, (kv_heads, group)).transpose(0, 1).flatten(1, 2)
-        output = _Attention.apply(rows[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None], tiles, kernel)
+        sinks = None if options.sinks is None else options.sinks.float().view(1, kv_heads, group).tile(len(query))
+        output = _Attention.apply(
+            rows[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None], sinks, tiles, kernel
+        )
         return output[0].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
 
     def _plan(self, window: int | None, group: int) -> Iterator[_Tile]:
         """The tiles for layers with this sliding window, in which `group` query heads share each key head."""
         positions = self._tree.positions
+        all_starts = self._tree.starts(window)
         for keys in self._key_blocks():
+            starts = all_starts[keys]
             ends = self._tree.ends[keys]
-            for start, stop in self._query_blocks(keys):
+            for start, stop in self._query_blocks(keys, first=starts.min()):
                 queries = self._queries[start:stop, None]
-                visible = (np.arange(keys.start, keys.stop) <= queries) & (queries < ends)
+                visible = (starts <= queries) & (queries < ends)
                 if window:
                     visible &= positions[queries] - positions[keys] < window
                 if visible.any():
@@ -78,35 +83,46 @@ class TiledAttention:
             cuts.extend(range(cuts[-1] + self._side, stop, self._side))
         return (slice(start, stop) for start, stop in pairwise([*cuts, len(ends)]))
 
-    def _query_blocks(self, keys: slice) -> Iterator[tuple[int, int]]:
+    def _query_blocks(self, keys: slice, first: int) -> Iterator[tuple[int, int]]:
         """The query ranges that may see these keys: their own tokens, then descendants, which seldom need a mask."""
-        bounds = [keys.start, keys.stop, self._tree.ends[keys].max()]
+        bounds = [first, keys.stop, self._tree.ends[keys].max()]
         own, descendants, stop = np.searchsorted(self._queries, bounds).tolist()
         cuts = {own, *range(descendants, stop, self._side), stop}
         return pairwise(sorted(cuts))
 
 
 class _Attention(torch.autograd.Function):
-    """Merges the tiles, and recomputes each for the backward pass. The shapes are a `BlockKernel`'s."""
+    """Merges the tiles, and recomputes each for the backward pass. The shapes are a `BlockKernel`'s.
+
+    A sink is a first tile, whose output is zero and whose lse is the sink's score.
+    """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[_Tile], kernel: BlockKernel) -> Tensor:
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        tiles: list[_Tile],
+        kernel: BlockKernel,
+    ) -> Tensor:
         inputs = query, key, value
         query, key, value = _for_kernel(*inputs)
         output = query.new_zeros((*query.shape[:3], value.shape[3]), dtype=torch.float32)
-        lse = output.new_full(query.shape[:3], MASKED)
+        lse = output.new_full(query.shape[:3], MASKED) if sinks is None else sinks.clone()
         for tile in tiles:
             own = kernel.forward(query[:, :, tile.rows], key[:, :, tile.keys], value[:, :, tile.keys], tile.bias())
             merge_into((output[:, :, tile.rows], lse[:, :, tile.rows]), *own)
         output = output.to(inputs[0].dtype)
-        ctx.save_for_backward(*inputs, output, lse)
+        ctx.save_for_backward(*inputs, output, lse, sinks)
         ctx.tiles = tiles
         ctx.kernel = kernel
         return output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, lse = ctx.saved_tensors
+        *saved, lse, sinks = ctx.saved_tensors
         query, key, value, output, d_rows = _for_kernel(*saved, d_output)
         totals = [torch.zeros_like(part, dtype=torch.float32) for part in (query, key, value)]
         for tile in ctx.tiles:
@@ -116,7 +132,8 @@ class _Attention(torch.autograd.Function):
             shares = ctx.kernel.backward(d_rows[rows], query[rows], key[keys], value[keys], tile.bias(), merged)
             for total, place, share in zip(totals, (rows, keys, keys), shares, strict=True):
                 total[place].add_(share)
-        return *(total.to(d_output.dtype) for total in totals), None, None
+        d_sinks = None if sinks is None else -(sinks - lse).exp() * (d_rows.float() * output).sum(-1)
+        return *(total.to(d_output.dtype) for total in totals), d_sinks, None, None
 
 
 def _for_kernel(*tensors: Tensor) -> list[Tensor]:

@@ -10,13 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo.models.attention.interface import AttentionOptions
 from grpo.models.forwards import replaced
-from grpo.models.kernel_checks import AttentionLayer
 from grpo.models.kernels import Kernels
 from grpo.models.policy import Policy
+from grpo.models.survey import AttentionLayer
 from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.engines.local.checks import check_decode_attention
 from grpo.rollout.engines.local.kv_cache import KVCache, Tier
 from grpo.rollout.engines.local.projections import decoding_projections
+from grpo.rollout.engines.local.recurrent_states import RecurrentStates
 from grpo.rollout.engines.local.steps import RowState, StepRunner
 from tests.tiny import make_model
 
@@ -64,7 +65,7 @@ def test_a_step_reads_no_value_on_the_host(kind, sampling):
     cache = KVCache([Tier(1, 5), Tier(2, 4), Tier(20, 9)], policy.device)
     like = torch.empty(0, 2, 8, dtype=torch.bfloat16, device="meta")
     cache.allocate([(like, like)] * 2)
-    steps = StepRunner(policy, cache, sampling, most_readers=3)
+    steps = StepRunner(policy, cache, RecurrentStates(20, policy.device), sampling, most_readers=3)
     steps._upload([RowState(1, 0, 4, 2)] * 3, np.zeros((3, 1)))
     rows = steps._padded_metadata(3)
     with torch.no_grad(), policy.running(), replaced(decoding_projections(model, 2**30)), OnOneDevice():

@@ -74,7 +74,7 @@ def largest_gap(model, requests, results):
         )
 
 
-@pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.PLAIN])
+@pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.RECENT, *tiny.PLAIN])
 def test_logprobs_are_the_models_own_whatever_defaults_it_ships(loop, kind, device):
     model = make_model(kind).to(device)
     model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=3.0, temperature=0.2, min_new_tokens=9)

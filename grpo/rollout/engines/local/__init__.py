@@ -7,6 +7,7 @@ A request passes through these modules, from the outside in:
 - `shared`: the decoder of the fast path. `plain` is the other one, for any model that `generate` can run.
 - `batch`: continuous batching. A prompt enters through `prefill`, and leaves its keys in the `prefix_cache`.
 - `steps`: one decoding step on the device, which is `attention` over the batch's `kv_cache`, and then `sampling`.
+  A hybrid's other layers step through its `recurrent_states`.
 
 `projections` and `graphs` make a step faster, and `checks` tries them at start-up.
 """

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from grpo.models.attention.blocks import block_kernel
 from grpo.models.attention.interface import MASKED, AttentionOptions
-from grpo.models.kernel_checks import AttentionLayer
 from grpo.models.kernels import Kernels
+from grpo.models.survey import AttentionLayer
 from grpo.rollout.engines.local.kv_cache import LEAD, OWN, PROMPTS, KVCache, TieredTensor
 
 # Flash attention gives each span one multiprocessor. With few rows, long spans are cut so that all have work.
@@ -37,6 +37,7 @@ class AttentionMetadata:
     reader_places: Tensor  # each row's column in `readers`
     longest_prompt: int  # a bound on `prompt_lengths` that the host knows
     longest_own: int  # the same for `own_lengths`, with the new token
+    position_shifts: Tensor | int = 0  # what the position encoding adds to each token's index
 
 
 class Spans(NamedTuple):
@@ -59,9 +60,12 @@ class DecodeAttention(ABC):
         self.positions = cache.tiers[LEAD].length + metadata.prompt_lengths + metadata.own_lengths
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        keys, values = self._cache.layers[next(self._layer)]
-        for cached, new in ((keys, key), (values, value)):
-            cached.tiers[OWN][self._row_indices, :, self._metadata.own_lengths] = new.to(cached.flat.dtype)
+        if options.keys_from is None:
+            keys, values = self._cache.layers[next(self._layer)]
+            for cached, new in ((keys, key), (values, value)):
+                cached.tiers[OWN][self._row_indices, :, self._metadata.own_lengths] = new.to(cached.flat.dtype)
+        else:
+            keys, values = self._cache.layers[options.keys_from]
         grouped = query.unflatten(1, (key.shape[1], -1)).to(keys.flat.dtype)
         return self._attend(grouped, keys, values, options).flatten(1, 2).to(query.dtype)
 
@@ -108,7 +112,7 @@ class SharedDecodeAttention(DecodeAttention):
             output, lse = kernel.forward(self._by_sequence(tier, query), key, value, bias)
             outputs.append(self._by_row(tier, output, group))
             lses.append(self._by_row(tier, lse, group))
-        return _merged(torch.stack(outputs), torch.stack(lses))
+        return _merged(torch.stack(outputs), torch.stack(lses), options.sinks)
 
     def _make_biases(self, window: int | None, group: int) -> dict[int, Tensor]:
         """For each tier, what is added to the scores to mask the keys outside each row's span."""
@@ -186,7 +190,7 @@ class FlashDecodeAttention(DecodeAttention):
         )
         outputs = outputs.view(queries.shape).transpose(0, 1)  # the compiler wants the rows first
         lses = lses.view(queries.shape[:-1]).transpose(0, 1)
-        return self._kernels.compiler(_merged_spans)(outputs, lses, plan.key_counts.transpose(0, 1))
+        return self._kernels.compiler(_merged_spans)(outputs, lses, plan.key_counts.transpose(0, 1), options.sinks)
 
     def _plan(self, window: int | None, kv_heads: int, group: int) -> _FlashPlan:
         """Cuts each row's spans into equal parts, and finds each part's keys in the flat tensor of the cache."""
@@ -218,12 +222,20 @@ def decode_attention(cache: KVCache, metadata: AttentionMetadata, kernels: Kerne
     return SharedDecodeAttention(cache, metadata, kernels)
 
 
-def _merged(outputs: Tensor, lses: Tensor) -> Tensor:
+def _merged(outputs: Tensor, lses: Tensor, sinks: Tensor | None) -> Tensor:
     """Merges the tiers' outputs, stacked in the first dimension, by the log-sum-exp (lse) of their scores."""
-    return outputs.mul_(lses.softmax(0)[..., None]).sum(0)
+    return outputs.mul_(_shares(lses, 0, sinks)[..., None]).sum(0)
 
 
-def _merged_spans(outputs: Tensor, lses: Tensor, key_counts: Tensor) -> Tensor:
+def _merged_spans(outputs: Tensor, lses: Tensor, key_counts: Tensor, sinks: Tensor | None) -> Tensor:
     """Merges the spans' outputs, in the second dimension. Flash attention gives a span of no keys an infinite lse."""
-    weights = lses.masked_fill(key_counts[..., None] == 0, MASKED).softmax(1)
+    weights = _shares(lses.masked_fill(key_counts[..., None] == 0, MASKED), 1, sinks)
     return (outputs * weights[..., None]).sum(1).to(outputs.dtype)
+
+
+def _shares(lses: Tensor, dim: int, sinks: Tensor | None) -> Tensor:
+    """Each block's share of the attention, where the blocks are in `dim`. A sink takes a share too."""
+    if sinks is None:
+        return lses.softmax(dim)
+    total = torch.logaddexp(lses.logsumexp(dim, keepdim=True), sinks.float().view(lses.shape[-2:]))
+    return (lses - total).exp()

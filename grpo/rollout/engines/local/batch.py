@@ -1,6 +1,6 @@
 """Continuous batching: requests leave and join a running batch, in which each prompt is computed and stored once."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo.models.packing import shared_length
+from grpo.models.inputs import Context
+from grpo.models.packing import Keys, shared_length
 from grpo.models.policy import Policy
-from grpo.records import Ids
 from grpo.rollout.engines.local.attention import MOST_ROWS
 from grpo.rollout.engines.local.kv_cache import LEAD, OWN, PROMPTS, KVCache, Tier, TierIndex
 from grpo.rollout.engines.local.prefill import Prefilled, prefill
 from grpo.rollout.engines.local.prefix_cache import PrefixCache
+from grpo.rollout.engines.local.recurrent_states import RecurrentStates
 from grpo.rollout.engines.local.request_state import RequestState
 from grpo.rollout.engines.local.sampling import BYTES_PER_LOGIT, extend
 from grpo.rollout.engines.local.steps import RowState, StepRunner
@@ -27,6 +28,8 @@ class _Prompt:
 
     sequence: int  # in the prompts' tier
     hidden: Tensor  # of its last token, from which each of its responses draws its first
+    states: list[Tensor]  # of each recurrent layer, from which each of its responses starts
+    position_shift: int
 
 
 class Batch:
@@ -44,12 +47,13 @@ class Batch:
         self._waiting = waiting
         self._distribution = waiting[0].distribution
         requests = [request for request in waiting if request.distribution == self._distribution]
-        self._lead = _lead_of([request.context for request in requests])
+        self._lead = _lead_of([request.keys for request in requests])
         self._cache = KVCache(self._tiers_within(memory, requests), policy.device)
+        self._states = RecurrentStates(self.capacity, policy.device)
         self._could_be_larger = self.capacity == len(requests)
         readers = Counter(request.context_key for request in requests)  # a prompt's readers are the rows that share it
         self._most_readers = min(max(readers.values()), self.capacity)
-        self._runner = StepRunner(policy, self._cache, requests[0].sampling, self._most_readers)
+        self._runner = StepRunner(policy, self._cache, self._states, requests[0].sampling, self._most_readers)
         self._prompts: dict[bytes, _Prompt] = {}
 
     @property
@@ -106,8 +110,11 @@ class Batch:
         return tiers
 
     def _bytes_of(self, tiers: Sequence[Tier]) -> int:
-        logits = tiers[OWN].sequences * self._policy.text_config.vocab_size
-        return sum(tier.tokens for tier in tiers) * self._policy.cache_bytes_per_token + logits * BYTES_PER_LOGIT
+        policy = self._policy
+        keys = sum(tier.tokens for tier in tiers) * policy.cache_bytes_per_token
+        states = (tiers[PROMPTS].sequences + tiers[OWN].sequences) * policy.survey.state_bytes
+        logits = tiers[OWN].sequences * policy.text_config.vocab_size * BYTES_PER_LOGIT
+        return keys + states + logits
 
     def _admit(self) -> list[RequestState]:
         """Gives rows to waiting requests, in their order, and prefills the new prompts. Returns those that joined."""
@@ -131,20 +138,38 @@ class Batch:
             readers[request.context_key] += 1
             self.running.append(self._waiting.popleft())
         self._prefill(list(new.values()), free)
+        self._load_states(first_row)
         return self.running[first_row:]
 
     def _prefill(self, requests: Sequence[RequestState], free: Sequence[int]) -> None:
         """Computes the requests' contexts, which all differ, into the `free` sequences of the prompts' tier."""
-        for prefilled in prefill(self._policy, self._prefixes, [request.context for request in requests]):
+        contexts = [Context(request.context, request.images) for request in requests]
+        for prefilled in prefill(self._policy, self._prefixes, contexts):
             self.tokens_computed += prefilled.tokens_computed
             self._load(prefilled, [free[index] for index in prefilled.indices])
-            for index, hidden in zip(prefilled.indices, prefilled.hidden, strict=True):
-                self._prompts[requests[index].context_key] = _Prompt(free[index], hidden)
+            for index, hidden, states in zip(prefilled.indices, prefilled.hidden, prefilled.states, strict=True):
+                shift = self._position_shift(contexts[index])
+                self._prompts[requests[index].context_key] = _Prompt(free[index], hidden, states, shift)
+
+    def _position_shift(self, context: Context) -> int:
+        """The position of the token that follows the context, less its index."""
+        vision = self._policy.vision
+        if not (vision and context.images):
+            return 0
+        return int(vision.positions(context.ids, context.images).max()) + 1 - len(context)
+
+    def _load_states(self, first_row: int) -> None:
+        """Starts the rows from `first_row` on from their prompts' recurrent states."""
+        readers = defaultdict(list)
+        for row in range(first_row, len(self.running)):
+            readers[self.running[row].context_key].append(row)
+        for key, rows in readers.items():
+            self._states.load(rows, self._prompts[key].states)
 
     def _fits(self, request: RequestState) -> bool:
         lead, prompts, own = self._cache.tiers
         has_room = 0 < len(request.context) - lead.length <= prompts.length and request.tokens_left - 1 <= own.length
-        has_lead = np.array_equal(request.context[: lead.length], self._lead)
+        has_lead = np.array_equal(request.keys[: lead.length], self._lead)
         return has_room and has_lead and request.distribution == self._distribution
 
     def _load(self, prefilled: Prefilled, sequences: list[int]) -> None:
@@ -167,6 +192,7 @@ class Batch:
                 prompt=self._prompts[request.context_key].sequence,
                 prompt_length=len(request.context) - len(self._lead),
                 own_length=len(request.ids_past_context) - 1,
+                position_shift=self._prompts[request.context_key].position_shift,
             )
             for request in self.running
         ]
@@ -182,13 +208,15 @@ class Batch:
         finished = [row for row, request in enumerate(self.running) if request.finish_reason]
         if not finished:
             return
-        self._remember(finished)
+        if not self._policy.recurrent_layers:  # a row's state may have run on, so a next turn reads this one again
+            self._remember(finished)
         staying = len(self.running) - len(finished)
         holes = [row for row in finished if row < staying]
         movers = [row for row in range(staying, len(self.running)) if not self.running[row].finish_reason]
         if holes:
             longest = max(len(self.running[row].ids_past_context) for row in movers)
             self._cache.move_rows(sources=movers, targets=holes, length=longest)
+            self._states.move_rows(sources=movers, targets=holes)
         for hole, mover in zip(holes, movers, strict=True):
             self.running[hole] = self.running[mover]
         del self.running[staying:]
@@ -204,8 +232,8 @@ class Batch:
             needed = len(read)
             if request.context_key not in contexts:
                 needed += len(request.context) - len(self._lead)
-            if read and needed <= room and len(self._prefixes.find(request.context)) == len(request.context):
-                sequences[row] = np.concatenate([request.context, np.array(read, np.int32)])
+            if read and needed <= room and len(self._prefixes.find(request.keys)) == len(request.context):
+                sequences[row] = np.concatenate([request.keys, np.array(read, np.int32)])
                 contexts.add(request.context_key)
                 room -= needed
         if not sequences:
@@ -221,7 +249,7 @@ class Batch:
         self._cache.store(TierIndex(owners[new], offsets[new]), self._prefixes, placement.slots[new])
 
 
-def _lead_of(contexts: Sequence[Ids]) -> Ids:
+def _lead_of(contexts: Sequence[Keys]) -> Keys:
     """The prefix that all contexts share, or none if that is under a third of the longest.
 
     A tier costs every step more than a short lead saves.

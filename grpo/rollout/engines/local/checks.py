@@ -11,15 +11,14 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from grpo.models.kernel_checks import (
-    AttentionLayer,
     Mismatch,
-    attention_layers,
     check_close,
     random_tensors,
     try_kernel,
 )
 from grpo.models.kernels import Kernels
 from grpo.models.policy import Policy
+from grpo.models.survey import AttentionLayer
 from grpo.models.transfers import upload
 from grpo.rollout.engines.interface import Request, SamplingParams
 from grpo.rollout.engines.local.attention import AttentionMetadata, FlashDecodeAttention, decode_attention
@@ -33,7 +32,7 @@ from grpo.rollout.engines.local.shared import SharedPrefixDecoder
 @torch.no_grad()
 def decoding_kernels(policy: Policy, memory: int) -> Kernels:
     """The policy's kernels, with those for decoding that suit the device and are right on it."""
-    layers = attention_layers(policy)
+    layers = policy.survey.attention_layers
     with policy.using(policy.kernels):
         try_kernel(policy, "joined_projections", partial(_check_projections, memory=memory))
         if all(FlashDecodeAttention.suits(layer, policy.device, policy.compute_dtype) for layer in layers):
@@ -71,8 +70,9 @@ def check_decode_attention(policy: Policy, layers: Sequence[AttentionLayer]) -> 
     )
     cache = KVCache([Tier(1, 520), Tier(2, 40), Tier(3, 560)], policy.device)
     for layer in layers:
-        options = replace(layer.options, window=300 if layer.options.window else None)
-        query, key, value = random_tensors(policy, *layer.shapes(tokens=3))
+        query, key, value, sinks = random_tensors(policy, *layer.shapes(tokens=3), (layer.heads,))
+        window = 300 if layer.options.window else None
+        options = replace(layer.options, window=window, sinks=sinks if layer.has_sinks else None)
         cache.allocate(like=[(key, value)])
         keys, values = cache.layers[0]
         random_keys, random_values = random_tensors(policy, keys.flat.shape, values.flat.shape)

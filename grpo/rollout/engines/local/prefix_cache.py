@@ -1,7 +1,7 @@
 """The prefix cache: the keys and values of the sequences that the engine has seen since the weights last changed."""
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from grpo.models.packing import TokenTree, build_tree, shared_length
+from grpo.models.packing import Keys, TokenTree, as_bytes, build_tree, shared_length
 from grpo.models.transfers import upload
-from grpo.records import Ids
 
 Slots = NDArray[np.int64]
 
@@ -22,7 +21,7 @@ _NO_SLOTS = np.empty(0, np.int64)
 class _Entry:
     """One cached sequence."""
 
-    ids: Ids
+    ids: Keys
     slots: Slots  # one for each id
 
 
@@ -39,11 +38,15 @@ class PrefixCache:
     """A pool of keys and values with a slot for each token. Sequences share slots as far as they share a prefix.
 
     It grows up to `limit` tokens, and then forgets the sequences that were added longest ago.
+
+    A hybrid can go on only from a token whose recurrent states are here too. Those are large, so few slots have them.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.limit = 0
         self.layers: list[tuple[Tensor, Tensor]] = []  # keys and values, as [slots, kv_heads, D]
+        self.states: dict[int, list[Tensor]] = {}  # each recurrent layer's state after a slot's token; oldest first
+        self.state_limit = 0
         self._device = device
         self._entries: dict[bytes, _Entry] = {}  # oldest first
         self._sorted: list[bytes] = []  # in this order a sequence shares most with one of its neighbours
@@ -54,14 +57,14 @@ class PrefixCache:
     def capacity(self) -> int:
         return len(self._refcounts)
 
-    def find(self, ids: Ids) -> Slots:
+    def find(self, ids: Keys) -> Slots:
         """The slots of the longest prefix of `ids` that is cached."""
-        place = bisect_left(self._sorted, _key(ids))
+        place = bisect_left(self._sorted, as_bytes(ids))
         neighbours = [self._entries[key] for key in self._sorted[max(0, place - 1) : place + 1]]
         matches = [entry.slots[: shared_length(entry.ids, ids)] for entry in neighbours]
         return max(matches, key=len, default=_NO_SLOTS)
 
-    def add(self, sequences: Sequence[Ids]) -> Placement:
+    def add(self, sequences: Sequence[Keys]) -> Placement:
         """Gives each of their tokens a slot, past the limit if need be. The caller must write the new slots."""
         tree = build_tree(sequences)
         slots = np.full(len(tree.ids), -1)
@@ -85,15 +88,26 @@ class PrefixCache:
             self.layers.append((keys, values))
         return self.layers[index]
 
-    def limit_to(self, tokens: int) -> None:
-        """Sets the limit, and frees any memory past it by evicting sequences and compacting the rest."""
+    def add_states(self, states: Mapping[int, list[Tensor]]) -> None:
+        """Keeps the states of these slots, the last of them longest, and forgets the oldest past `state_limit`."""
+        for slot, own in states.items():
+            self.states.pop(slot, None)
+            self.states[slot] = own
+        while len(self.states) > self.state_limit:
+            del self.states[next(iter(self.states))]
+
+    def limit_to(self, tokens: int, states: int = 0) -> None:
+        """Sets the limits, and frees any memory past them by evicting sequences and compacting the rest."""
         self.limit = tokens
+        self.state_limit = states
+        self.add_states({})
         if self.capacity <= tokens:
             return
         self._evict_until(free=self.capacity - tokens)
         held = np.flatnonzero(self._refcounts)
         moved_to = np.cumsum(self._refcounts > 0) - 1
         self._entries = {key: _Entry(entry.ids, moved_to[entry.slots]) for key, entry in self._entries.items()}
+        self.states = {int(moved_to[slot]): own for slot, own in self.states.items()}
         self._refcounts = self._refcounts[held]
         self._free = []
         places = upload(held, self._device)
@@ -124,7 +138,7 @@ class PrefixCache:
 
     def _insert(self, entry: _Entry) -> None:
         """Adds an entry, in place of any that it repeats or continues."""
-        key = _key(entry.ids)
+        key = as_bytes(entry.ids)
         self._refcounts[entry.slots] += 1
         place = bisect_left(self._sorted, key)
         for neighbour in self._sorted[max(0, place - 1) : place + 1]:
@@ -137,8 +151,7 @@ class PrefixCache:
         slots = self._entries.pop(key).slots
         del self._sorted[bisect_left(self._sorted, key)]
         self._refcounts[slots] -= 1
-        self._free += slots[self._refcounts[slots] == 0].tolist()
-
-
-def _key(ids: Ids) -> bytes:
-    return ids.astype(np.int32, copy=False).tobytes()
+        freed = slots[self._refcounts[slots] == 0].tolist()
+        self._free += freed
+        for slot in self.states.keys() & freed:
+            del self.states[slot]

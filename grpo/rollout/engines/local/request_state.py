@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from grpo.models.packing import as_bytes, prefix_keys
 from grpo.records import FinishReason
 from grpo.rollout.engines.interface import Request
 
@@ -14,11 +15,12 @@ class RequestState:
     """A request in flight. It has a random number for each position, so its draws do not depend on its batch.
 
     Its `context` is what prefill reads: the prompt, and what had been written when it last joined the queue.
-    Requests with equal contexts have the same `context_key`.
+    Requests with equal contexts and images have the same `context_key`.
     """
 
     def __init__(self, request: Request, decode: Callable[[list[int]], str]) -> None:
         self.sampling = request.sampling
+        self.images = request.images
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self._request = request
@@ -32,7 +34,8 @@ class RequestState:
         """Makes all that it has written part of its context, to be read again."""
         written = np.array([*self._earlier, *self.ids], np.int32)
         self.context = np.concatenate([self._request.prompt_ids, written], dtype=np.int32)
-        self.context_key = self.context.tobytes()
+        self.keys = prefix_keys(self.context, self.images)
+        self.context_key = as_bytes(self.keys)
         self._ids_in_context = len(self.ids)
 
     @property

@@ -17,6 +17,7 @@ from grpo.rollout.engines.local.request_state import RequestState, requeue
 # second share of the rest, which leaves the cache room to grow.
 _MOST_FOR_REUSE = 2 / 3
 _MOST_FOR_A_BATCH = 3 / 4
+_MOST_FOR_STATES = 1 / 2  # of the prefix cache, in a hybrid
 
 
 class SharedPrefixDecoder:
@@ -63,9 +64,12 @@ class SharedPrefixDecoder:
         bytes_per_token = self._policy.cache_bytes_per_token
         is_reused = np.zeros(self.prefixes.capacity, np.bool_)
         for request in self._waiting:
-            is_reused[self.prefixes.find(request.context)] = True
+            is_reused[self.prefixes.find(request.keys)] = True
         reuse_bytes = min(int(is_reused.sum()) * bytes_per_token, _MOST_FOR_REUSE * self.memory)
         batch_bytes = int(_MOST_FOR_A_BATCH * (self.memory - reuse_bytes))
         self.batch = Batch(self._policy, self.prefixes, self._waiting, memory=batch_bytes)
-        self.prefixes.limit_to(max(0, self.memory - self.batch.bytes_needed) // bytes_per_token)
+        room = max(0, self.memory - self.batch.bytes_needed)
+        state_bytes = self._policy.survey.state_bytes
+        states = int(_MOST_FOR_STATES * room) // state_bytes if state_bytes else 0
+        self.prefixes.limit_to((room - states * state_bytes) // bytes_per_token, states)
         return self.batch

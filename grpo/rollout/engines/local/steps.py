@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from grpo.models.mixing.interface import Mixing
 from grpo.models.policy import Policy
 from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.engines.local.attention import AttentionMetadata, decode_attention
 from grpo.rollout.engines.local.graphs import StepGraphs
 from grpo.rollout.engines.local.kv_cache import OWN, PROMPTS, KVCache
+from grpo.rollout.engines.local.recurrent_states import RecurrentStates
 from grpo.rollout.engines.local.sampling import BYTES_PER_LOGIT, sample
 
 # A row that stops within a burst runs on as padding until its end. A CPU has no wait to save.
@@ -30,18 +32,22 @@ class RowState(NamedTuple):
     prompt: int  # its sequence in the prompts' tier
     prompt_length: int
     own_length: int
+    position_shift: int = 0  # an image may take fewer positions than it has tokens
 
 
 class StepRunner:
     """Runs a batch's decoding steps. All that they read and write is allocated once, so that graphs can replay it."""
 
-    def __init__(self, policy: Policy, cache: KVCache, sampling: SamplingParams, most_readers: int) -> None:
+    def __init__(
+        self, policy: Policy, cache: KVCache, states: RecurrentStates, sampling: SamplingParams, most_readers: int
+    ) -> None:
         """`most_readers` bounds the rows that share one prompt."""
         device = policy.device
         rows = cache.tiers[OWN].sequences
         self.longest_burst = BURST_TOKENS.get(device.type, 1)
         self._policy = policy
         self._cache = cache
+        self._recurrent_states = states
         self._sampling = sampling
         scratch_bytes = rows * policy.text_config.vocab_size * BYTES_PER_LOGIT
         self._graphs = StepGraphs(device, scratch_bytes) if policy.kernels.cuda_graphs else None
@@ -72,7 +78,9 @@ class StepRunner:
         count = len(metadata.prompts)
         last_tokens = self._state[0, :count]
         attend = decode_attention(self._cache, metadata, self._policy.kernels)
-        hidden = self._policy.hidden_states(last_tokens, attend.positions, attend)
+        positions = attend.positions + metadata.position_shifts
+        mixing = Mixing(attend, self._recurrent_states.one_step())
+        hidden = self._policy.hidden_states(last_tokens, positions[None], mixing)
         draws = self._draws.index_select(0, self._step_index)[0, :count]
         tokens, logprobs = sample(self._policy.logits(hidden), self._sampling, draws)
         sampled = torch.stack([tokens.double(), logprobs.double()])
@@ -98,12 +106,13 @@ class StepRunner:
 
     def _exact_metadata(self, rows: Sequence[RowState], steps: int) -> AttentionMetadata:
         """The metadata of these rows alone, with bounds that hold for this burst."""
-        _, prompts, prompt_lengths, own_lengths, reader_places = self._state[:, : len(rows)]
+        _, prompts, prompt_lengths, own_lengths, position_shifts, reader_places = self._state[:, : len(rows)]
         readers = Counter(row.prompt for row in rows)
         return AttentionMetadata(
             prompts=prompts,
             prompt_lengths=prompt_lengths,
             own_lengths=own_lengths,
+            position_shifts=position_shifts,
             readers=self._readers[: max(readers) + 1, : max(readers.values())],
             reader_places=reader_places,
             longest_prompt=max(row.prompt_length for row in rows),
@@ -114,11 +123,12 @@ class StepRunner:
         """The metadata of `count` rows padded to a bucket, with bounds that hold for as long as the batch lasts."""
         rounded_up = count + -count % _BUCKET_STEP
         bucket = next((size for size in _SMALL_BUCKETS if count <= size), rounded_up)
-        _, prompts, prompt_lengths, own_lengths, reader_places = self._state[:, :bucket]
+        _, prompts, prompt_lengths, own_lengths, position_shifts, reader_places = self._state[:, :bucket]
         return AttentionMetadata(
             prompts=prompts,
             prompt_lengths=prompt_lengths,
             own_lengths=own_lengths,
+            position_shifts=position_shifts,
             readers=self._readers,
             reader_places=reader_places,
             longest_prompt=self._cache.tiers[PROMPTS].length,
