@@ -126,7 +126,7 @@ class Policy(torch.nn.Module):
         ids = self.indices(ids)[None]
         positions = self.indices(positions)
         position_ids = positions if len(positions) == 1 else positions[:, None]
-        inputs = self.vision.text_inputs(ids, images) if self.vision and images else {"input_ids": ids}
+        inputs = self.vision.text_inputs(ids, images) if self.vision else {"input_ids": ids}
         with mixing_by(mixing):
             return self.text_model(**inputs, position_ids=position_ids, use_cache=False)[0][0]
 
