@@ -18,6 +18,7 @@ _COMMANDS = {
     "export": "turn a checkpoint into a Hugging Face model, merged or as an adapter",
     "sac": "train SAC on a Gymnasium task",
     "report": "write one HTML page about runs or evaluations",
+    "coverage": "check which types of model train, and on which path",
     "recipes": "copy the recipes and launch files into a folder",
 }
 
