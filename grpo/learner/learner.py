@@ -280,7 +280,7 @@ class Learner:
         state = {  # with the keys from which `grpo export` and `grpo eval` make a model
             "config": self.config.model_dump(mode="json") | {"model": name},
             "precision": self._loaded.precision,
-            "model": describe_model(self.model, self.tokenizer),
+            "model": describe_model(self.model, self.tokenizer, source.processor),
             "learner": self.state_dict(),
         }
         write_checkpoint(folder, state)
@@ -302,7 +302,8 @@ class Learner:
 
     def _save_model(self, folder: Path) -> None:
         self._check_finite()
-        save_pretrained(self.sharding.model_to_save(), self.tokenizer, folder, self.config.model_dump(mode="json"))
+        settings = self.config.model_dump(mode="json")
+        save_pretrained(self.sharding.model_to_save(), self.tokenizer, folder, settings, self._loaded.source.processor)
         follow_umask(folder)
 
     def _check_finite(self) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from grpo.learner.loss import ScoreGradient
 from grpo.models.packing import PADDING, MicroBatch, scored_tokens
 from grpo.models.scores import Scores
-from grpo.records import Ids, Sample
+from grpo.records import Ids, Image, Routing, Sample
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class _RecordedBatch:
     ids: Ids
     loss_mask: NDArray[np.bool_]
     lengths: list[int]
+    images: list[tuple[Image, ...]]
+    routings: list[Routing | None]  # not copied, for their size
     gradient: ScoreGradient
 
 
@@ -33,7 +35,15 @@ class RecordedCall:
             return
         ids = [sample.ids for sample in batch.samples]
         loss_mask = np.concatenate([sample.loss_mask for sample in batch.samples])
-        self.batches.append(_RecordedBatch(np.concatenate(ids), loss_mask, list(map(len, ids)), gradient))
+        recorded = _RecordedBatch(
+            ids=np.concatenate(ids),
+            loss_mask=loss_mask,
+            lengths=list(map(len, ids)),
+            images=[sample.images for sample in batch.samples],
+            routings=[sample.routing for sample in batch.samples],
+            gradient=gradient,
+        )
+        self.batches.append(recorded)
 
 
 class Replay:
@@ -60,8 +70,11 @@ class Replay:
         cuts = np.cumsum(batch.lengths)[:-1]
         gradient = batch.gradient
         start = 0
-        for ids, loss_mask in zip(np.split(batch.ids, cuts), np.split(batch.loss_mask, cuts), strict=True):
-            sample = Sample(ids, loss_mask)
+        parts = zip(
+            np.split(batch.ids, cuts), np.split(batch.loss_mask, cuts), batch.images, batch.routings, strict=True
+        )
+        for ids, loss_mask, images, routing in parts:
+            sample = Sample(ids, loss_mask, images=images, routing=routing)
             own = slice(start, start + scored_tokens(sample))
             entropy = None if gradient.entropy is None else gradient.entropy[own]
             self.samples.append(sample)

@@ -11,23 +11,18 @@ from transformers import GenerationConfig
 from grpo.models.base_record import find_file
 from grpo.models.config import LoraConfig
 from grpo.models.embeddings import embedding_layers, is_tied, resize
-from grpo.models.lora_targets import default_targets, named_targets
+from grpo.models.lora_targets import default_targets, named_targets, outside_pattern
 from grpo.models.quantization import quantized_layers
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
 
 
-def lora_config(lora: LoraConfig, model: Any = None, towers: Sequence[Any] = ()) -> Any:
+def lora_config(lora: LoraConfig, model: Any, towers: Sequence[Any] = ()) -> Any:
     """PEFT's config for a run's `lora` settings on `model`, which need have no weights.
 
-    `towers` are the modules outside the text model that the default also adapts.
+    `towers` are the modules outside the text model that may be adapted too.
     """
-    targets: dict[str, Any]
-    if model is None:
-        targets = {
-            "target_modules": "all-linear" if lora.target_modules in ([], ["all-linear"]) else lora.target_modules
-        }
-    elif lora.target_modules:
+    if lora.target_modules:
         targets = named_targets(model, lora.target_modules)
     else:
         targets = default_targets(model, towers)
@@ -40,6 +35,7 @@ def lora_config(lora: LoraConfig, model: Any = None, towers: Sequence[Any] = ())
         modules_to_save=list(lora.modules_to_save) or None,
         use_rslora=lora.use_rslora,
         use_dora=lora.use_dora,
+        exclude_modules=outside_pattern(model, towers),
         **targets,
     )
 

@@ -19,9 +19,7 @@ def default_targets(model: Any, towers: Sequence[nn.Module] = ()) -> dict[str, A
     They leave out the head, the routers, and the layers that an adapter would not reach.
     """
     paths = {module: path for path, module in model.named_modules()}
-    is_multimodal = model.config.get_text_config() is not model.config
-    roots = [model.get_decoder(), *towers] if is_multimodal else [model]
-    inside = {module for root in roots for module in root.modules()}
+    inside = {module for root in _roots(model, towers) for module in root.modules()}
     head = model.get_output_embeddings()
     linear = {module for module in paths if isinstance(module, nn.Linear | Conv1D) and module is not head}
     adapted = (linear & inside) - _left_alone(model)
@@ -30,14 +28,10 @@ def default_targets(model: Any, towers: Sequence[nn.Module] = ()) -> dict[str, A
         return {"target_modules": _ALL_LINEAR}
 
     others = [paths[module] for module in inside - adapted]
-    targets: dict[str, Any] = {
+    return {
         "target_modules": _endings([paths[module] for module in adapted], others),
         "target_parameters": _endings(matrices, others=[]) or None,
     }
-    if len(inside) < len(paths):
-        beginnings = "|".join(re.escape(paths[root]) for root in roots)
-        targets["exclude_modules"] = rf"(?!({beginnings})(\.|$)).*"
-    return targets
 
 
 def named_targets(model: Any, names: Sequence[str]) -> dict[str, Any]:
@@ -51,6 +45,21 @@ def named_targets(model: Any, names: Sequence[str]) -> dict[str, Any]:
         "target_modules": [name for name in names if name not in parameters],
         "target_parameters": parameters or None,
     }
+
+
+def outside_pattern(model: Any, towers: Sequence[nn.Module]) -> str | None:
+    """PEFT's `exclude_modules` for the parts of a multimodal model beside its text model, its head and `towers`."""
+    roots = _roots(model, towers)
+    if model in roots:
+        return None
+    roots.append(model.get_output_embeddings())
+    paths = [re.escape(path) for path, module in model.named_modules() if module in roots]
+    return rf"(?!({'|'.join(paths)})(\.|$)).*"
+
+
+def _roots(model: Any, towers: Sequence[nn.Module]) -> list[nn.Module]:
+    is_text_only = model.config.get_text_config() is model.config
+    return [model] if is_text_only else [model.get_decoder(), *towers]
 
 
 def _left_alone(model: Any) -> set[nn.Module]:

@@ -1,14 +1,13 @@
 """Puts a model in a run's precision, with the dtypes that transformers would load it in."""
 
-import copy
 import re
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
+from grpo.models.architectures import empty_model
 from grpo.models.hardware import DTYPES
 from grpo.models.quantization import quantized_layers
 from grpo.models.rounding import rounded
@@ -47,14 +46,6 @@ def policy_dtypes(model: Any, dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
     if dtype != torch.float32:
         dtypes |= {tensor: torch.float32 for tensor in _kept_in_fp32(language_model, dtype) if dtypes[tensor] == dtype}
     return dtypes | {layer.weight: layer.weight.dtype for layer in quantized_layers(model)}
-
-
-def empty_model(config: Any, dtype: torch.dtype = torch.float32) -> Any:
-    """The architecture's modules, with tensors that have no data."""
-    with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        return AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=dtype, attn_implementation="eager", trust_remote_code=False
-        )
 
 
 def _kept_in_fp32(model: Any, dtype: torch.dtype) -> list[Tensor]:
