@@ -40,7 +40,13 @@ class LoadedPolicy:
 
 
 def load_policy(
-    model: Any, config: LearnerSettings, launch: Launch, tokenizer: Any, peft_config: Any, max_length: int | None
+    model: Any,
+    config: LearnerSettings,
+    launch: Launch,
+    tokenizer: Any,
+    peft_config: Any,
+    max_length: int | None,
+    resumed_adapter: dict[str, Any] | None = None,
 ) -> LoadedPolicy:
     """Every rank calls it. `model` may be a `ModelSource`, where the caller has inspected it already."""
     ranks = launch.ranks
@@ -56,13 +62,15 @@ def load_policy(
         source = inspect_model(str(model) if isinstance(model, Path) else model, tokenizer, config.loading)
         if not _asks_for_images(tokenizer, config.loading) and isinstance(source.model, str) and not source.adapter:
             source = source.text_model()
-    added_adapter = new_adapter(source, config.lora, peft_config)
+    added_adapter = new_adapter(source, config.lora, peft_config, resumed_adapter)
 
     torch.manual_seed(derive_seed(config.seed, "weights"))
     say_loading(f"the weights of {source.base or 'the model'}, and checking the fast path")
     loaded = load_model(source, added_adapter, precision, needs_masters=strategy.is_replicated or is_leader)
     loaded.zero_grad()  # a model that came loaded may hold a gradient
     trained = [weight for weight in loaded.parameters() if weight.requires_grad]
+    if not trained:
+        raise UserError("All that would be trained is in the vision tower, which is frozen. Set loading.train_vision.")
     checksums = [weight.sum(dtype=torch.float64).item() for weight in trained] if is_leader else []
     ranks.all_gather(None)  # waits with no timeout, however long the others take to load
 
@@ -74,12 +82,27 @@ def load_policy(
     if reasons and is_leader:
         warn(f"This model takes the plain path, which is exact and slower: {reasons[0]}.")
 
+    why_blind = _why_blind(source, sharding)
+    if why_blind and source.reads_images and isinstance(model, ModelSource):  # its caller has seen images in the data
+        raise UserError(f"The policy cannot be shown images: {why_blind}.")
+
     # The fast path knows only the position encoding that LongRoPE has before its switch.
     readable = policy.rope_switch if policy.fast and policy.rope_switch else source.context_length
     limits = SampleLimits(
         vocabulary=policy.text_config.vocab_size, max_length=readable, pad_id=source.tokenizer.pad_token_id
     )
     return LoadedPolicy(source, added_adapter or source.adapter, precision, sharding, limits, checksums)
+
+
+def _why_blind(source: ModelSource, sharding: Sharding) -> str | None:
+    """Why samples may not have images, if they may not."""
+    if source.processor is None:
+        return source.why_blind
+    if not source.reads_images:
+        return "it was loaded for a run without images"
+    if sharding.is_sharded and not sharding.policy.fast:
+        return "on the plain path, ZeRO-3's ranks would not call the vision tower in step. Use launch/zero2.yaml"
+    return None
 
 
 def _asks_for_images(tokenizer: Any, loading: LoadingConfig) -> bool:

@@ -25,9 +25,11 @@ _SETTINGS = (
     "rollout.temperature",
     "loading.quantization",
     "loading.added_tokens",
+    "loading.processor_kwargs.",
+    "loading.train_vision",
     "lora.",
 )
-_NOT_QUANTISED = ("loading.quantization", "none")
+_NOT_WORTH_A_ROW = (("loading.quantization", "none"), ("loading.train_vision", False))
 _METRICS = ("reward", "eval/reward", "completions/mean_length")
 
 
@@ -47,10 +49,12 @@ def write_model_card(
     base = adapter.get("base_model_name_or_path") or settings.get("model")
     data = dataset_name or settings.get("data.path")
     title = model_name or settings.get("run_name") or Path(settings.get("output_dir") or "model").name
-    record = read_base_record(str(folder)) if adapter else None
-    code = _adapter_code(record) if record else _plain_code(is_adapter=bool(adapter))
+    sees = (folder / "processor_config.json").exists()
+    code = _loading_code(
+        folder, is_adapter=bool(adapter), sees=sees, has_own_code=bool(settings.get("loading.trust_remote_code"))
+    )
     parts = [
-        _header(base, data, tags, is_adapter=bool(adapter)),
+        _header(base, data, tags, is_adapter=bool(adapter), sees=sees),
         f"# {_literal(title)}",
         _summary(base, data, metrics, is_adapter=bool(adapter)),
         f"```python\n{code}\n```",
@@ -61,13 +65,13 @@ def write_model_card(
     write_text(folder / "README.md", ["\n\n".join(filter(None, parts)), "\n"])
 
 
-def _header(base: Any, data: Any, tags: str | Sequence[str] | None, is_adapter: bool) -> str:
+def _header(base: Any, data: Any, tags: str | Sequence[str] | None, is_adapter: bool, sees: bool) -> str:
     """The YAML front matter that the Hub reads."""
     if isinstance(tags, str):
         tags = [tags]
     header = {
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if sees else "text-generation",
         "tags": list(dict.fromkeys(["grpo", *(tags or [])])),
     }
     if _is_hub_id(base):
@@ -94,43 +98,74 @@ def _shown_settings(settings: dict[str, Any], adapter: Mapping[str, Any]) -> lis
         settings = settings | {"lora.rank": adapter.get("r"), "lora.alpha": adapter.get("lora_alpha")}
     rows = []
     for key, value in settings.items():
-        if not key.startswith(_SETTINGS) or value in (None, []) or (key, value) == _NOT_QUANTISED:
+        if not key.startswith(_SETTINGS) or value in (None, []) or (key, value) in _NOT_WORTH_A_ROW:
             continue
         may_be_path = key.startswith("loss.") and isinstance(value, str)
         rows.append((key, Path(value).name if may_be_path else value))
     return rows
 
 
-def _plain_code(is_adapter: bool) -> str:
-    library = "peft" if is_adapter else "transformers"
-    kind = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
-    return f'from {library} import {kind}\n\nmodel = {kind}.from_pretrained("FOLDER_OR_HUB_ID")'
+def _loading_code(folder: Path, is_adapter: bool, sees: bool, has_own_code: bool) -> str:
+    """Python that loads the saved model as it was trained, with transformers and PEFT alone."""
+    record = read_base_record(str(folder)) if is_adapter else None
+    arguments = _base_arguments(record) if record else []
+    if has_own_code:
+        arguments.append("trust_remote_code=True,")
+
+    from_peft = []
+    from_transformers = []
+    statements = ['name = "FOLDER_OR_HUB_ID"']
+    if sees and is_adapter:  # PEFT has no auto class for such a model
+        from_peft += ["PeftConfig", "PeftModel"]
+        from_transformers += ["AutoModelForImageTextToText"]
+        base = ["adapter.base_model_name_or_path,", "revision=adapter.revision,"]
+        statements += [
+            "adapter = PeftConfig.from_pretrained(name)",
+            _call("base = AutoModelForImageTextToText.from_pretrained", [*base, *arguments]),
+            "model = PeftModel.from_pretrained(base, name)",
+        ]
+    elif is_adapter:
+        from_peft += ["AutoPeftModelForCausalLM"]
+        statements += [_call("model = AutoPeftModelForCausalLM.from_pretrained", ["name,", *arguments])]
+    else:
+        kind = "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM"
+        from_transformers += [kind]
+        statements += [_call(f"model = {kind}.from_pretrained", ["name,", *arguments])]
+    if sees:
+        from_transformers.append("AutoProcessor")
+        statements.append("processor = AutoProcessor.from_pretrained(name)")
+    if record and record.quantization:
+        from_transformers.append("BitsAndBytesConfig")
+    if record:
+        from_transformers.append("GenerationConfig")
+
+    imports = ["import torch"] if record else []
+    for library, names in (("peft", from_peft), ("transformers", from_transformers)):
+        if names:
+            imports.append(f"from {library} import {', '.join(names)}")
+    return "\n".join([*imports, "", *statements])
 
 
-def _adapter_code(record: BaseRecord) -> str:
-    """Code that loads an adapter as it was trained. PEFT alone would load the base, and its stops, as published."""
+def _base_arguments(record: BaseRecord) -> list[str]:
+    """Lines of arguments that load the base as in training. PEFT alone would load it, and its stops, as published."""
     dtype = DTYPES[record.precision]
-    imports = "BitsAndBytesConfig, GenerationConfig" if record.quantization else "GenerationConfig"
-    lines = [
-        "import torch",
-        "from peft import AutoPeftModelForCausalLM",
-        f"from transformers import {imports}",
-        "",
-        'name = "FOLDER_OR_HUB_ID"',
-        "model = AutoPeftModelForCausalLM.from_pretrained(",
-        "    name,",
-        f"    dtype={dtype},",
-        "    generation_config=GenerationConfig.from_pretrained(name),",
-    ]
+    lines = [f"dtype={dtype},", "generation_config=GenerationConfig.from_pretrained(name),"]
     if record.quantization:
-        lines.append("    quantization_config=BitsAndBytesConfig(")
-        lines += [f"        {name}={value!r}," for name, value in record.quantization.items()]
+        lines.append("quantization_config=BitsAndBytesConfig(")
+        lines += [f"    {name}={value!r}," for name, value in record.quantization.items()]
         if record.quantization.get("load_in_8bit"):
-            lines.append("        llm_int8_threshold=1e-7,  # as in training, only the weights are rounded")
+            lines.append("    llm_int8_threshold=1e-7,  # as in training, only the weights are rounded")
         else:
-            lines.append(f"        bnb_4bit_compute_dtype={dtype},")
-        lines.append("    ),")
-    return "\n".join([*lines, ")"])
+            lines.append(f"    bnb_4bit_compute_dtype={dtype},")
+        lines.append("),")
+    return lines
+
+
+def _call(function: str, lines: Sequence[str]) -> str:
+    """A call whose arguments are these lines, each ending in a comma."""
+    if len(lines) == 1:
+        return f"{function}({lines[0].removesuffix(',')})"
+    return "\n".join([f"{function}(", *(f"    {line}" for line in lines), ")"])
 
 
 def _usage(config: Mapping[str, Any]) -> str:

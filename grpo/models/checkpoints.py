@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import peft
 import torch
 from transformers import CONFIG_MAPPING, GenerationConfig
 
+from grpo.models.adapters import stored_adapter
 from grpo.models.architectures import auto_class
 from grpo.models.config import LoadingConfig
 from grpo.models.hardware import DTYPES, Precision, precision_of
@@ -26,6 +26,7 @@ from grpo.models.rounding import round_into, rounded
 from grpo.models.stops import generation_config_as_trained
 from grpo.models.vision.loading import has_processor, read_processor
 from grpo.models.vision.processor import Processor
+from grpo.models.vision.tower import tower_modules
 from grpo.runtime.checkpoint import Checkpoints, read_checkpoint
 from grpo.runtime.config import read_yaml
 from grpo.runtime.errors import UserError
@@ -70,6 +71,26 @@ def check_same_model(saved: dict[str, Any], model: Any, tokenizer: Any) -> None:
     for name, fingerprint in saved["frozen"].items():
         if name in live["frozen"] and _differs(live["frozen"][name], fingerprint):
             raise UserError(f"The run being resumed was trained over other frozen weights: {name} differs.")
+
+
+def without_idle_tower(state: dict[str, Any], policy: Policy) -> dict[str, Any]:
+    """A learner's state, less the weights of a vision tower that is now frozen, if they never had a gradient.
+
+    Some checkpoints of runs on text hold those. Their checksums of the reference include them, and so go too.
+    """
+    paths = {module: path for path, module in policy.named_modules()}
+    tower = tuple(f"{paths[module]}." for module in tower_modules(policy.language_model).values())
+    trained = {name for name, weight in policy.named_parameters() if weight.requires_grad}
+
+    def is_idle(name: str) -> bool:
+        moments = [value for key, value in state["optimizer"][name].items() if key != "step"]
+        return not any(moment.any() for moment in moments)
+
+    idle = {name for name in state["weights"] if name.startswith(tower) and name not in trained and is_idle(name)}
+    if not idle:
+        return state
+    weights = {name: weight for name, weight in state["weights"].items() if name not in idle}
+    return state | {"weights": weights, "reference": []}
 
 
 class StoredPolicy:
@@ -206,16 +227,10 @@ class StoredPolicy:
         if description["config"]["model_type"] != source.config.model_type:
             source = source.text_model()
         if description["adapter"] and not source.adapter:
-            self.new_adapter = peft.PeftConfig.from_peft_type(**description["adapter"] | {"inference_mode": False})
+            self.new_adapter = stored_adapter(description["adapter"])
         if description["quantization"]:
             check_bitsandbytes(f"{self.name}, whose base was quantised,")
-        return replace(
-            source,
-            rows=description["rows"],
-            new_tokens=(),
-            quantization=description["quantization"],
-            train_vision=self.settings.get("loading", {}).get("train_vision", False),
-        )
+        return replace(source, rows=description["rows"], new_tokens=(), quantization=description["quantization"])
 
     def _from_config(self) -> Any:
         """Builds a model that was made in Python and so has no name. The checkpoint must hold all of its weights."""
@@ -252,7 +267,8 @@ def _newest_quantization(checkpoints: Checkpoints) -> dict[str, Any]:
 def _frozen_fingerprints(model: Any) -> dict[str, torch.Tensor]:
     """A fingerprint of each frozen weight, which is enough to notice another base.
 
-    Packed bits are left out, and so is what an adapter stands in for or may rewrite.
+    Packed bits are left out, and so is what an adapter stands in for or may rewrite. So is its own LoRA in a frozen
+    vision tower, which is drawn afresh and does nothing.
     """
     adapter = getattr(model, "active_peft_config", None)
     if getattr(adapter, "init_lora_weights", True) not in (True, False, "gaussian"):  # PiSSA and others change the base
@@ -264,7 +280,7 @@ def _frozen_fingerprints(model: Any) -> dict[str, torch.Tensor]:
         if weight.numel()  # ZeRO-3 leaves it empty
         and not weight.requires_grad
         and weight not in packed
-        and not re.search(r"\.(original_module|token_adapter)\.", name)
+        and not re.search(r"\.(original_module|token_adapter|lora_\w+)\.", name)
     }
 
 

@@ -30,7 +30,7 @@ class LoraConfig(Section):
     alpha: PositiveInt | None = None
     """The adapter's output is scaled by alpha / rank. Default: twice the rank."""
     target_modules: list[str] = Field(default_factory=list)
-    """The modules to adapt. Default: every linear layer but the head."""
+    """The modules to adapt. Default: the text model's linear layers and experts, but not its head or routers."""
     modules_to_save: list[str] = Field(default_factory=list)
     """Modules to train whole, and save with the adapter."""
     use_rslora: bool = False

@@ -5,6 +5,7 @@ Only then does `load_model` read the weights.
 """
 
 import copy
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -17,13 +18,28 @@ from safetensors import SafetensorError
 from transformers import AddedToken, AutoConfig, AutoTokenizer, BitsAndBytesConfig, ProcessorMixin
 from transformers.utils import find_adapter_config_file
 
-from grpo.models.adapters import add_new, add_saved, check_beside_new_tokens, lora_config, trained_tokens
+from grpo.models.adapters import (
+    add_new,
+    add_saved,
+    check_beside_new_tokens,
+    lora_config,
+    stored_adapter,
+    trained_tokens,
+)
 from grpo.models.architectures import auto_class, empty_model, is_language_model, is_multimodal, text_part
 from grpo.models.base_record import BaseRecord, find_file, read_base_record
 from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.models.embeddings import resize
 from grpo.models.hardware import DTYPES, Precision
-from grpo.models.quantization import choose_quantization, is_bitsandbytes, kind_of, quantization_of, quantized_layers
+from grpo.models.quantization import (
+    check_can_quantize,
+    choose_quantization,
+    is_bitsandbytes,
+    kind_of,
+    quantization_of,
+    quantized_layers,
+    untrainable_quantization,
+)
 from grpo.models.special_tokens import LISTED_TAGS, special_tokens
 from grpo.models.vision import open_vision
 from grpo.models.vision.interface import Vision
@@ -31,6 +47,11 @@ from grpo.models.vision.loading import Origin, load_processor
 from grpo.models.vision.processor import Processor
 from grpo.models.vision.tower import tower_modules, tower_weights
 from grpo.runtime.errors import UserError, brief
+
+_TEXT_MODEL_ALONE = (
+    "only its text model is loaded, as it is for an adapter or a checkpoint of a run on text, and for a Learner "
+    "whose `tokenizer` is not the processor"
+)
 
 
 @dataclass(frozen=True)
@@ -98,7 +119,7 @@ class ModelSource:
             self,
             config=config,
             processor=None,
-            why_blind="only its text model is loaded, as it was trained on text alone",
+            why_blind=_TEXT_MODEL_ALONE,
             reads_images=False,
             is_part_of_checkpoint=True,
         )
@@ -192,7 +213,7 @@ def _is_on_text_model(adapter: str, revision: str | None) -> bool:
     """Whether a saved adapter's tensors are named for the text model alone, and not for the whole multimodal one."""
     with _explained(f"the adapter {adapter}"):
         names = peft.load_peft_weights(adapter, "cpu", revision=revision)
-    return not any(".language_model." in name for name in names)
+    return any(re.match(r"base_model\.model\.model\.(layers|embed_tokens)\.", name) for name in names)
 
 
 def _with_processor(
@@ -288,8 +309,11 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
         raise UserError(f"Cannot load the tokenizer {name!r}. {brief(error)}") from None
 
 
-def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any) -> Any:
-    """The PEFT config of the adapter to add, if any. Refuses settings that do not fit the model or each other."""
+def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any, resumed: dict[str, Any] | None = None) -> Any:
+    """The PEFT config of the adapter to add, if any. Refuses settings that do not fit the model or each other.
+
+    `resumed` is the adapter that a checkpoint describes, whose targets hold whatever the default is.
+    """
     if peft_config is not None and (lora.rank or source.adapter):
         raise UserError("peft_config adds an adapter, so lora.rank must be 0 and the model not an adapter already.")
     if source.adapter and lora.rank not in (0, getattr(source.adapter, "r", None)):
@@ -300,14 +324,11 @@ def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any) -> Any:
             raise UserError(f"lora.{name} = {asked} is not so for the adapter in `model`. Leave it out.")
     adapter = peft_config
     if lora.rank and not source.adapter:
-        outline = source.outline()
-        towers = list(tower_modules(outline).values()) if source.train_vision else []
-        adapter = lora_config(lora, outline, towers)
+        adapter = stored_adapter(resumed) if resumed else _lora_for(source, lora)
     if source.quantization and not is_bitsandbytes(source.quantization):
-        raise UserError(
-            f"{source.base} is quantised by {kind_of(source.quantization)}, which cannot be trained here. "
-            "Take its unquantised version, with loading.quantization nf4."
-        )
+        raise untrainable_quantization(source.outline(), source.base, kind_of(source.quantization))
+    if source.quantization and not (quantization_of(source.config) or source.adapter or resumed):
+        check_can_quantize(source.outline(), kind_of(source.quantization))
     if source.quantization and not adapter and not source.adapter:
         raise UserError(f"Weights in {kind_of(source.quantization)} are frozen, so train an adapter: set lora.rank.")
     if adapter and source.new_tokens and not isinstance(adapter, peft.LoraConfig):
@@ -315,6 +336,12 @@ def new_adapter(source: ModelSource, lora: LoraConfig, peft_config: Any) -> Any:
     if adapter and source.new_tokens:
         check_beside_new_tokens(adapter, source.outline())
     return adapter
+
+
+def _lora_for(source: ModelSource, lora: LoraConfig) -> Any:
+    outline = source.outline()
+    towers = list(tower_modules(outline).values()) if source.train_vision else []
+    return lora_config(lora, outline, towers)
 
 
 def load_model(source: ModelSource, adapter: Any, precision: Precision, needs_masters: bool = True) -> Any:
@@ -326,11 +353,11 @@ def load_model(source: ModelSource, adapter: Any, precision: Precision, needs_ma
     base_has_masters = needs_masters and not adapter and not source.adapter
     base = load_base(source, dtype=torch.float32 if base_has_masters else DTYPES[precision])
     model = with_adapter(base, source, adapter)
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise UserError("The model has no trainable weights. Load an adapter with is_trainable=True.")
     if not source.train_vision:
         for weight in tower_weights(model):
             weight.requires_grad = False
-    if not any(weight.requires_grad for weight in model.parameters()):
-        raise UserError("The model has no trainable weights. Load an adapter with is_trainable=True.")
     packed = {layer.weight for layer in quantized_layers(model)}  # their bits may be stored as floats
     for weight in set(model.parameters()) - packed:
         is_master = weight.requires_grad and needs_masters

@@ -145,6 +145,11 @@ class Zero(Sharding):
     def check(cls, config: LearnerSettings) -> None:
         if config.loading.quantization != "none":
             raise UserError(_NOT_QUANTIZED)
+        if config.loading.train_vision:
+            raise UserError(
+                "loading.train_vision does not work under DeepSpeed, whose ranks must all compute the same gradients "
+                "in each pass, and a micro-batch may have no image. Use launch/ddp.yaml."
+            )
         if config.optim.optimizer == "adamw_8bit":
             raise UserError(
                 "optim.optimizer = adamw_8bit cannot be sharded by DeepSpeed. Use adamw, or launch/ddp.yaml."
@@ -282,6 +287,8 @@ class Zero3(Zero):
 
     def _place(self) -> None:
         """A tensor at a time: left to itself, DeepSpeed would first move the whole model to the device."""
+        if self.policy.vision:  # the ranks have other images, so they cannot gather a sharded tower in step
+            self.policy.vision.copy_tower(self._accelerator.device)
         settings = self._accelerator.state.deepspeed_plugin.deepspeed_config
         decided = {key: value for key, value in settings["zero_optimization"].items() if value != "auto"}
         deepspeed.zero.Init(self.policy, config_dict_or_path={**settings, "zero_optimization": decided})

@@ -1,5 +1,6 @@
 """Runs the vision tower, and keeps what need not be computed again."""
 
+import copy
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -62,6 +63,12 @@ class ImageEncoder:
         if moved["pixel_values"].is_floating_point():
             moved["pixel_values"] = moved["pixel_values"].to(self._backbone.dtype)
         return moved
+
+    def copy_tower(self, device: torch.device) -> None:
+        """Goes on with a copy of the backbone that has no text model."""
+        left_out = {id(self._backbone.get_decoder()): None}
+        self._backbone = copy.deepcopy(self._backbone, left_out).to(device)
+        self._weights = list(self._backbone.parameters())
 
     def _encode(self, image: Image, pixels: Tensors) -> Tensor:
         get_features = self._backbone.get_image_features

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -35,3 +36,6 @@ class Vision(Protocol):
 
     def probe(self) -> list[Sample]:
         """A few short samples with small images, on which to check the fast path."""
+
+    def copy_tower(self, device: torch.device) -> None:
+        """From now on `text_inputs` runs a copy of the frozen tower, which stays whole if the model is then sharded."""

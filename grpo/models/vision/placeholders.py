@@ -10,14 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from grpo.models.vision.cache import TensorCache
 from grpo.models.vision.encoder import ImageEncoder
 from grpo.models.vision.interface import Bidirectional
 from grpo.models.vision.processor import Processor
 from grpo.records import Ids, Image, Sample
 
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # what processors call the mask of the placeholders
-_GRID_BYTES = 2**20
 
 
 class PlaceholderVision:
@@ -75,6 +73,9 @@ class PlaceholderVision:
             self._sample(f"Look: {marker} and {marker} Alike?", [wide, tall], "Not at all."),
         ]
 
+    def copy_tower(self, device: torch.device) -> None:
+        self.encoder.copy_tower(device)
+
     def _sample(self, prompt: str, pictures: list[bytes], response: str) -> Sample:
         prompt_ids, images = self.processor.encode(prompt, pictures)
         response_ids = self.processor.tokenizer.encode(response, add_special_tokens=False)
@@ -85,27 +86,16 @@ class PlaceholderVision:
 class GridVision(PlaceholderVision):
     """An image's tokens have positions on its grid, in time, height and width. That is Qwen-VL's M-RoPE."""
 
-    def __init__(self, model: Any, processor: Processor) -> None:
-        super().__init__(model, processor)
-        self._grids = TensorCache(_GRID_BYTES)
-
     def positions(self, ids: Ids, images: Sequence[Image]) -> NDArray[np.int64]:
         if not images:
             return np.tile(np.arange(len(ids)), (3, 1))
+        grids = [self.processor.grid(image) for image in images]
         positions, _ = self._model.base_model.get_rope_index(
             input_ids=torch.tensor(ids, dtype=torch.long)[None],
             mm_token_type_ids=_token_types(ids, images),
-            image_grid_thw=torch.cat([self._grid(image) for image in images]),
+            image_grid_thw=torch.cat([grid for grid in grids if grid is not None]),
         )
         return positions[:, 0].numpy()
-
-    def _grid(self, image: Image) -> Tensor:
-        """[1, 3]: the image's patches along each axis. It outlasts the pixels, which are far larger."""
-        kept = self._grids.get(image.digest)
-        if kept is None:
-            kept = {"grid": self.encoder.pixels([image])["image_grid_thw"]}
-            self._grids.add(image.digest, kept)
-        return kept["grid"]
 
 
 def _bidirectional(config: Any) -> Bidirectional:

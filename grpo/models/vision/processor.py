@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,14 @@ _SIZES_KEPT = 2**16
 _WITHOUT_PIXEL_WORK = {"do_rescale": False, "do_normalize": False, "resample": PIL.Image.Resampling.NEAREST}
 
 
+@dataclass(frozen=True)
+class _Layout:
+    """What the processor makes of any picture of one size."""
+
+    expansion: str
+    grid: Tensor | None
+
+
 class Processor:
     """A transformers processor for images and text. It shares the policy's tokenizer, and that one's chat template.
 
@@ -36,7 +45,7 @@ class Processor:
         self.placeholder_id = placeholder_id
         self.marker = str(wrapped.image_token)
         self.arguments = dict(arguments or {})
-        self._expansions: dict[Size, str] = {}
+        self._layouts: dict[Size, _Layout] = {}
         self._takes_strings: dict[str, bool] = {}  # by chat template
 
     @property
@@ -59,12 +68,12 @@ class Processor:
             raise UserError(
                 f"The prompt has {len(pictures)} images, and {self.marker!r}, which marks one, {markers} times."
             )
-        sizes = [PIL.Image.open(io.BytesIO(picture)).size for picture in pictures]
+        sizes = [_size(picture) for picture in pictures]
         starts_itself = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         if not sizes or self._expands_each_alone:
             ids = self.tokenizer.encode(self._expand(text, sizes), add_special_tokens=not starts_itself)
         else:
-            ids = self._ids(text, sizes, add_special_tokens=not starts_itself)
+            ids = self._on_blanks(text, sizes, add_special_tokens=not starts_itself)["input_ids"][0].tolist()
         ids = np.asarray(ids, np.int32)
         if not sizes:
             return ids, ()
@@ -81,12 +90,11 @@ class Processor:
 
     def expansion(self, size: Size) -> str:
         """The text that takes a marker's place, for a picture of this size."""
-        if size not in self._expansions:
-            if len(self._expansions) == _SIZES_KEPT:
-                self._expansions.clear()
-            ids = self._ids(self.marker, [size], add_special_tokens=False)
-            self._expansions[size] = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        return self._expansions[size]
+        return self._layout(size).expansion
+
+    def grid(self, image: Image) -> Tensor | None:
+        """[1, 3]: the image's patches in time, height and width, if the processor gives those, as Qwen-VL's does."""
+        return self._layout(_size(image.data)).grid
 
     def pixels(self, images: Sequence[Image]) -> dict[str, Tensor]:
         """What the processor makes of one sequence's images, on the host: `pixel_values`, and what describes them."""
@@ -117,23 +125,41 @@ class Processor:
         text = f"One\n{self.marker} and {self.marker}\ntwo"
         sizes = [(96, 64), (64, 128)]
         joined = self.tokenizer.encode(self._expand(text, sizes), add_special_tokens=False)
-        return joined == self._ids(text, sizes, add_special_tokens=False)
+        return joined == self._on_blanks(text, sizes)["input_ids"][0].tolist()
 
     def _expand(self, text: str, sizes: Sequence[Size]) -> str:
         first, *rest = text.split(self.marker)
         return first + "".join(self.expansion(size) + after for size, after in zip(sizes, rest, strict=True))
 
-    def _ids(self, text: str, sizes: Sequence[Size], add_special_tokens: bool) -> list[int]:
-        """The processor's own ids for `text`, with blank pictures of these sizes."""
+    def _layout(self, size: Size) -> _Layout:
+        layout = self._layouts.get(size)
+        if layout is None:
+            inputs = self._on_blanks(self.marker, [size])
+            expansion = self.tokenizer.decode(inputs["input_ids"][0], clean_up_tokenization_spaces=False)
+            layout = _Layout(expansion, inputs.get("image_grid_thw"))
+            if len(self._layouts) == _SIZES_KEPT:
+                self._layouts.clear()
+            self._layouts[size] = layout
+        return layout
+
+    def _on_blanks(self, text: str, sizes: Sequence[Size], add_special_tokens: bool = False) -> Mapping[str, Tensor]:
+        """The processor's own tensors for `text`, with blank pictures of these sizes."""
         blanks = [PIL.Image.new("RGB", size) for size in sizes]
         try:
-            inputs = self.wrapped(
-                images=[blanks], text=[text], add_special_tokens=add_special_tokens, images_kwargs=_WITHOUT_PIXEL_WORK
+            return self.wrapped(
+                images=[blanks],
+                text=[text],
+                add_special_tokens=add_special_tokens,
+                images_kwargs=_WITHOUT_PIXEL_WORK,
+                return_tensors="pt",
             )
         except (ValueError, ZeroDivisionError) as error:
             shown = ", ".join(f"{width} x {height}" for width, height in sizes)
             raise UserError(f"The model's processor cannot take an image of {shown} pixels. {brief(error)}") from None
-        return [int(token) for token in inputs["input_ids"][0]]
+
+
+def _size(picture: bytes) -> Size:
+    return PIL.Image.open(io.BytesIO(picture)).size
 
 
 def _with_parts(message: Message) -> Message:
