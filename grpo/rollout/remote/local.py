@@ -1,10 +1,12 @@
 """The local engine in a Ray worker: its copy of the model, and the delivery that keeps that up to date."""
 
 import asyncio
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 from safetensors.torch import load_file
 
@@ -17,6 +19,16 @@ from grpo.rollout.engines.interface import Generation, Request
 from grpo.rollout.engines.local.decoding import Decoding
 from grpo.rollout.engines.local.engine import LocalEngine
 from grpo.rollout.engines.replica import Facts
+
+
+def send_own_code_by_value() -> None:
+    """Makes pickles hold the classes that a trusted model or tokenizer came with, which a worker could not import."""
+    import ray.cloudpickle
+
+    own_code = sys.modules.get("transformers_modules")
+    if own_code:
+        cloudpickle.register_pickle_by_value(own_code)
+        ray.cloudpickle.register_pickle_by_value(own_code)
 
 
 class TrainedDelivery(Delivery):
