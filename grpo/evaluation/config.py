@@ -36,6 +36,8 @@ class Evaluation(Section):
     """Decides the sampled responses."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """For policies and reward models. `auto` takes bf16 where the hardware has it, else fp16 on a GPU."""
+    trust_remote_code: bool = False
+    """Runs the Python code that a policy or its tokenizer comes with, whatever its run's own settings say."""
     scoring: ScoringConfig = Field(default_factory=ScoringConfig)
     """Where reward functions run."""
     rollout: SamplingConfig = Field(default_factory=SamplingConfig)

@@ -109,7 +109,7 @@ class _Preferences(Examples):
         self.columns = list(self._blank)
         self._chosen = sample(self.count, config.data.eval_size) if config.data.eval_size else range(self.count)
         self.count = len(self._chosen)
-        self._tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer else None
+        self._tokenizer = load_tokenizer(config.tokenizer, config.trust_remote_code) if config.tokenizer else None
 
     def __iter__(self) -> Iterator[Example]:
         for number, example in enumerate(read_preferences(self._data, self._wanted)):

@@ -42,6 +42,7 @@ _FREE_TO_CHANGE = {
     "scoring",
     "timeout",
     "tokens_per_batch",
+    "trust_remote_code",
     "vllm",
 }
 

@@ -47,7 +47,7 @@ class Subject:
     """A policy to be evaluated, with its prompts and its engine's plan, checked before any weights load."""
 
     def __init__(self, name: str, config: Evaluation, data: DataConfig, table: Table, episodes: AgentPlan) -> None:
-        self._stored = StoredPolicy(name)
+        self._stored = StoredPolicy(name, config.trust_remote_code)
         self._config = config
         self._data_name = table.name
         self._episodes = episodes
@@ -60,6 +60,8 @@ class Subject:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.precision = best_precision(self._device) if config.precision == "auto" else config.precision
         self.has_images = any(task.images for task in self.tasks)
+        if not self.has_images:  # which spares the check of the fast path on images
+            self._stored.source = replace(source, reads_images=False)
         self._plan = choose_engine(
             rollout.as_in_training(),
             source,

@@ -25,6 +25,8 @@ class SampleLimits:
     vocabulary: int
     max_length: int | None
     pad_id: int | None = None
+    placeholder_id: int | None = None  # the token that stands for each of an image's embeddings
+    why_blind: str | None = None  # if it takes no images
 
 
 def checked_samples(samples: Iterable[Sample], limits: SampleLimits) -> list[Sample]:
@@ -90,7 +92,7 @@ def _checked(sample: Sample, limits: SampleLimits) -> Sample:
         ids=ids,
         loss_mask=loss_mask,
         arrays=_checked_arrays(sample.arrays, len(ids)),
-        images=_checked_images(sample.images, loss_mask),
+        images=_checked_images(sample.images, ids, loss_mask, limits),
         routing=_checked_routing(sample.routing, len(ids)),
     )
 
@@ -120,21 +122,25 @@ def _checked_arrays(given: Any, length: int) -> dict[str, NDArray[Any]]:
     return arrays
 
 
-def _checked_images(given: Any, loss_mask: NDArray[np.bool_]) -> tuple[Image, ...]:
+def _checked_images(given: Any, ids: Ids, loss_mask: NDArray[np.bool_], limits: SampleLimits) -> tuple[Image, ...]:
     if not isinstance(given, list | tuple):
         raise UserError(f"its images must be a list, not a {type(given).__name__}.")
+    if given and limits.why_blind:
+        raise UserError(f"it has images, and this learner's model cannot see: {limits.why_blind}.")
     images = []
     first_free = 0  # the first place after the images so far
     for index, image in enumerate(given):
         try:
-            images.append(_checked_image(image, loss_mask, first_free))
+            checked = _checked_image(image, len(ids), first_free)
+            _check_placeholders(ids[checked.places], loss_mask[checked.places], limits.placeholder_id)
         except UserError as error:
             raise UserError(f"image {index}: {error}") from None
-        first_free = int(images[-1].places[-1]) + 1
+        images.append(checked)
+        first_free = int(checked.places[-1]) + 1
     return tuple(images)
 
 
-def _checked_image(image: Any, loss_mask: NDArray[np.bool_], first_free: int) -> Image:
+def _checked_image(image: Any, length: int, first_free: int) -> Image:
     if not isinstance(image, Image):
         raise UserError(
             f"it is a {type(image).__module__}.{type(image).__name__}, not a grpo.records.Image. "
@@ -148,15 +154,22 @@ def _checked_image(image: Any, loss_mask: NDArray[np.bool_], first_free: int) ->
     if places.ndim != 1 or not len(places) or places.dtype.kind not in "iu":
         raise UserError(f"places must list the indices of its placeholders among the ids, and is {image.places!r:.60}.")
     places = places.astype(np.int64, copy=False)
-    if places.min() < 0 or places.max() >= len(loss_mask):
-        raise UserError(f"places runs from {places.min()} to {places.max()}, and there are {len(loss_mask)} ids.")
-    if places.max() == len(loss_mask) - 1:
+    if places.min() < 0 or places.max() >= length:
+        raise UserError(f"places runs from {places.min()} to {places.max()}, and there are {length} ids.")
+    if places.max() == length - 1:
         raise UserError("it has a placeholder at the last id, which the model never reads.")
     if places[0] < first_free or (np.diff(places) <= 0).any():
         raise UserError("places must rise, and come after those of the image before.")
-    if loss_mask[places].any():
-        raise UserError("loss_mask is on for its placeholders, which the model does not write. Turn it off there.")
     return image if places is image.places else Image(image.data, places)
+
+
+def _check_placeholders(ids: Ids, loss_mask: NDArray[np.bool_], placeholder_id: int | None) -> None:
+    """`ids` and `loss_mask` are those at an image's places."""
+    if placeholder_id is not None and (ids != placeholder_id).any():
+        other = ids[ids != placeholder_id][0]
+        raise UserError(f"one of its places has the id {other}, and the model's placeholder is {placeholder_id}.")
+    if loss_mask.any():
+        raise UserError("loss_mask is on for its placeholders, which the model does not write. Turn it off there.")
 
 
 def _checked_routing(given: Any, length: int) -> Routing | None:

@@ -52,7 +52,7 @@ class GRPOState:
         return {
             "config": self.config.model_dump(mode="json"),
             "precision": self.plan.precision,
-            "model": describe_model(self.learner.model, self.learner.tokenizer),
+            "model": describe_model(self.learner.model, self.learner.tokenizer, self.plan.model.processor),
             "learner": self.learner.state_dict() | self.algorithm.state_dict(),
             "inputs": self.plan.inputs.state_dict(),
             "scheduler": self.scheduler_at_step_end,

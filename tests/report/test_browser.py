@@ -8,6 +8,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.evaluation.commands import write_rows
 from tests.report.pages import Page, response, write_run
+from tests.report.test_pictures import write_image_run
 
 pytestmark = pytest.mark.slow
 
@@ -210,3 +211,14 @@ def test_on_a_phone_every_table_fits_and_text_has_room(visit, trained, evaluated
     assert min(filter(None, widths)) > 300
     worse = tab.locator("td", has_text="7 <b>bad")
     assert worse.evaluate("cell => getComputedStyle(cell, '::before').content") == '"Worse: "'
+
+
+def test_a_group_shows_its_pictures_and_is_paired_by_them(visit, tmp_path):
+    folder, digests = write_image_run(tmp_path / "run", [40, 200, 40, 90])
+    (folder / f"thumbnails/{digests[3]}.jpg").unlink()
+    tab = visit(folder)
+    tab.wait_for_selector("#first .pictures img")
+    assert tab.locator("#first .pictures img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 256
+    assert texts(tab, "#second .pictures") == ["Image 1 is not in this page."]
+    tab.check("#paired")
+    assert texts(tab, ".response pre") == ["at 1", "at 3"]

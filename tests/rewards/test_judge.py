@@ -32,7 +32,8 @@ def faulty_judge(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            response = json.loads(body["messages"][1]["content"])["response"]
+            content = body["messages"][1]["content"]
+            response = json.loads(content if isinstance(content, str) else content[0]["text"])["response"]
             seen.append({**body, "response": response, "key": self.headers["Authorization"], "time": time.monotonic()})
             is_trial = response == "Hello."
             status, reply = (
