@@ -54,7 +54,8 @@ class GRPO:
         finally:
             learner.zero_grad()  # a skipped or interrupted update's gradient would take the engine's memory
 
-        metrics = {name: fmean(update[name] for update in updates) for name in updates[0]}
+        names = dict.fromkeys(name for update in updates for name in update)  # one with no tokens has no `experts/*`
+        metrics = {name: fmean(update[name] for update in updates if name in update) for name in names}
         if learner.loss_scale:
             metrics["loss_scale"] = learner.loss_scale
         return metrics | {"learning_rate": rate, "skipped_updates": self._skipped}
@@ -114,7 +115,8 @@ class GRPO:
         """Where every token was masked, the means are 0."""
         names = [*PolicyLoss.METRICS, "kl"] if self._needs_reference else PolicyLoss.METRICS
         means = {name: result.metrics.get(name, 0.0) for name in names}
-        return {"loss": result.loss, **means, "entropy": self._entropy(batch, result)}
+        load = {name: value for name, value in result.metrics.items() if name.startswith("experts/")}
+        return {"loss": result.loss, **means, "entropy": self._entropy(batch, result), **load}
 
     def _entropy(self, batch: MiniBatch, result: PassResult) -> float:
         """For a response that had no pass, the surprise of its sampled tokens estimates the entropy.

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from grpo.learner.loss import LossValue
+from grpo.models.experts.load import ExpertLoad
 from grpo.models.packing import MicroBatch, scored_tokens
 from grpo.models.scores import Scores, TruncatedScores
 from grpo.runtime.errors import RunError
@@ -21,7 +24,7 @@ class PassResult:
     """The outcome of `Learner.forward` or `forward_backward`. Tensors are on the CPU, with no gradient."""
 
     loss: float  # the sum over all tokens
-    metrics: dict[str, float]  # the mean `entropy`, and the mean of each tensor that the loss reported
+    metrics: dict[str, float]  # the mean `entropy`, the mean of each tensor that the loss reported, and `experts/*`
     logprobs: list[Tensor]  # for each sample, of the ids whose mask is on
     log_kept: list[Tensor] | None = None  # likewise, if the loss named it
 
@@ -48,6 +51,7 @@ class RankResult:
     not_finite: int | None  # a sample whose loss is not
     is_differentiable: bool
     failure: RunError | None  # of the loss function
+    expert_load: ExpertLoad | None = None
 
 
 class ResultBuilder:
@@ -65,6 +69,7 @@ class ResultBuilder:
         self._sums: dict[str, Any] = defaultdict(float)
         self._counts = Counter[str]()
         self._is_differentiable = False
+        self._load: ExpertLoad | None = None
 
     def add_scores(self, batch: MicroBatch, scores: Scores) -> None:
         self._order += [self._indices[place] for place in batch.indices]
@@ -79,6 +84,9 @@ class ResultBuilder:
         self._is_differentiable |= value.is_differentiable
         for name, values in value.metrics.items():
             self._add_metric(name, values)
+
+    def add_load(self, load: ExpertLoad) -> None:
+        self._load = self._load + load if self._load else load
 
     def build(self) -> RankResult:
         losses = _on_host(self._losses)
@@ -97,6 +105,7 @@ class ResultBuilder:
             not_finite=not_finite,
             is_differentiable=self._is_differentiable,
             failure=self.failure,
+            expert_load=self._load.on_host() if self._load else None,
         )
 
     def _add_metric(self, name: str, values: Tensor) -> None:
@@ -126,10 +135,14 @@ def join_results(parts: Sequence[RankResult], sample_count: int) -> PassResult:
         counts.update(part.counts)
         for name, total in part.sums.items():
             sums[name] += total
+    metrics = {name: total / max(counts[name], 1) for name, total in sums.items()}
+    loads = [part.expert_load for part in parts if part.expert_load]
+    if loads:
+        metrics |= reduce(add, loads).metrics()
     has_log_kept = any(part.log_kept is not None for part in parts)
     return PassResult(
         loss=sum(part.loss for part in parts),
-        metrics={name: total / max(counts[name], 1) for name, total in sums.items()},
+        metrics=metrics,
         logprobs=by_sample([part.logprobs for part in parts]),
         log_kept=by_sample([part.log_kept for part in parts]) if has_log_kept else None,
     )

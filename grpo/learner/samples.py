@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from grpo.learner.loss import FROM_THE_MODEL
-from grpo.models.packing import model_inputs, scored_tokens, split_evenly
+from grpo.models.packing import input_keys, scored_tokens, split_evenly
 from grpo.records import Ids, Image, Routing, Sample
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks
@@ -61,7 +61,7 @@ def share_out(samples: Sequence[Sample], ranks: int) -> list[dict[int, Sample]]:
     scored = [index for index, sample in enumerate(samples) if scored_tokens(sample)]
     if ranks == 1:
         return [{index: samples[index] for index in scored}]
-    shares = split_evenly([model_inputs(samples[index]) for index in scored], ranks)
+    shares = split_evenly([input_keys(samples[index]) for index in scored], ranks)
     return [{scored[place]: samples[scored[place]] for place in share} for share in shares]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from grpo.learner.sharding.interface import Sharding
+from grpo.models.checkpoints import without_idle_tower
 from grpo.models.weights import whole_shape
 from grpo.runtime.errors import UserError
 
@@ -20,10 +21,16 @@ def weights_state(sharding: Sharding) -> dict[str, Any]:
 
 def load_weights(sharding: Sharding, state: dict[str, Any], reference: list[float]) -> None:
     """`reference` is the checksums of the reference model, if one is kept. It is not stored, so it must be the same."""
+    state = without_idle_tower(state, sharding.policy)
     saved_shapes = {name: whole_shape(weight) for name, weight in state["weights"].items()}
     shapes = {name: whole_shape(weight) for name, weight in sharding.trained.items()}
     if saved_shapes != shapes:
-        raise UserError("The checkpoint holds other weights than this run trains. Use the same model and adapter.")
+        advice = "Use the same model and adapter."
+        if any(".lora_" in name for name in saved_shapes) and any(".experts." in name for name in shapes):
+            advice += (
+                " A mixture of experts saved with LoRA on all linear layers needs lora.target_modules [all-linear]."
+            )
+        raise UserError(f"The checkpoint holds other weights than this run trains. {advice}")
     if state["reference"] and reference and not np.allclose(state["reference"], reference, rtol=1e-9):
         raise UserError("The KL reference is the model given, and the run started from another. Load it afresh.")
     sharding.clear_optimizer()  # a weight that had no update yet has no moments to restore

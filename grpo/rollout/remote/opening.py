@@ -29,7 +29,7 @@ from grpo.rollout.engines.vllm.plan import VllmPlan, worker_gpus
 from grpo.rollout.plan import EnginePlan
 from grpo.rollout.remote.actor import Setup
 from grpo.rollout.remote.handle import RemoteWorker
-from grpo.rollout.remote.local import TrainedDelivery
+from grpo.rollout.remote.local import TrainedDelivery, send_own_code_by_value
 from grpo.rollout.remote.pool import WorkerPool
 from grpo.runtime import cluster
 from grpo.runtime.errors import UserError, brief
@@ -73,6 +73,7 @@ def open_pool(
     folder: Path,
 ) -> Iterator[tuple[BackgroundLoop, WorkerPool]]:
     """The pool, and the event loop that it must be used on. Its workers start at the engine's first `update`."""
+    send_own_code_by_value()
     with (
         scratch_folder(plan.config.vllm.weights_dir, folder) as scratch,
         _connected(plan, weights.policy.device),

@@ -190,7 +190,9 @@ def test_tools_are_in_the_prompt_and_their_replies_are_masked(tiny_model, tmp_pa
     call = tokenizer.encode(
         '<call>{"name": "calculator", "arguments": {"expression": "6*7"}}', add_special_tokens=False
     )
-    monkeypatch.setattr(Template, "read_calls", lambda self, ids: read(self, ids if ids[0] % 2 else call))
+    monkeypatch.setattr(
+        Template, "read_calls", lambda self, ids, **options: read(self, ids if ids[0] % 2 else call, **options)
+    )
     arguments = {"tools": [calculator], "processing_class": tokenizer}
     train(tiny_model, tmp_path, arguments=arguments, **settings(env=None, max_turns=3))
     for row in (rows := rollouts(tmp_path)):
