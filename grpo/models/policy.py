@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from grpo.models.attention.interface import attention_dtype, capped
 from grpo.models.compiler import Compiler, compiled, eager
+from grpo.models.experts.mixture import Mixture
 from grpo.models.forwards import Forwards, replaced
 from grpo.models.fused import fused_layers
 from grpo.models.hardware import DTYPES, Precision
@@ -51,6 +52,7 @@ class Policy(torch.nn.Module):
         self.quantized = quantized_layers(model)
         keep_trainable_layout(self.quantized)
         self.recurrent_layers = recurrent_layers(model)
+        self.experts = Mixture(model)
         self._fused: dict[Compiler, Forwards] = {one: fused_layers(model, one) for one in (eager, compiled)}
 
     @property
@@ -107,7 +109,9 @@ class Policy(torch.nn.Module):
             # The packages' kernels round fp32 products, which would blur the check at start-up.
             uses_packages = self.kernels.recurrent_packages if self.fast else self.compute_dtype != torch.float32
             recurrent = recurrent_forwards(self.recurrent_layers, uses_packages)
-            with replaced({**fused, **recurrent, **quantized_forwards(self.quantized, self.compute_dtype)}):
+            experts = self.experts.forwards(self.compute_dtype)
+            quantized = quantized_forwards(self.quantized, self.compute_dtype)
+            with replaced({**fused, **recurrent, **experts, **quantized}):
                 yield
         finally:
             self.text_config._attn_implementation = own

@@ -5,7 +5,6 @@ Transformers gives every model with one kind of layer the same few functions, un
 """
 
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.util import find_spec
@@ -20,8 +19,15 @@ from grpo.models.mixing.interface import current_mixing
 from grpo.models.mixing.recurrences import Convolution, GatedDelta, Kernel, StateSpace
 
 
+class _Kernels(NamedTuple):
+    """The functions that one kind of recurrence runs on."""
+
+    scan: Kernel
+    step: Kernel | None
+
+
 def _convolve(
-    kernels: Sequence[Kernel],
+    kernels: _Kernels,
     hidden_states: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -29,13 +35,12 @@ def _convolve(
     dilation: int = 1,
     **_: Any,
 ) -> Tensor:
-    (convolve,) = kernels
-    convolution = Convolution(convolve, weight, bias, activation, dilation)
+    convolution = Convolution(kernels.scan, weight, bias, activation, dilation)
     return current_mixing.get().recur(convolution, hidden_states[0].T).T[None]
 
 
 def _gated_delta(
-    kernels: Sequence[Kernel],
+    kernels: _Kernels,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -44,13 +49,12 @@ def _gated_delta(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    chunked, recurrent = kernels
-    rule = GatedDelta(chunked, recurrent, normalizes=use_qk_l2norm_in_kernel)
+    rule = GatedDelta(kernels.scan, kernels.step, normalizes=use_qk_l2norm_in_kernel)
     return current_mixing.get().recur(rule, query[0], key[0], value[0], g[0], beta[0])[None], None
 
 
 def _state_space(
-    kernels: Sequence[Kernel],
+    kernels: _Kernels,
     hidden_states: Tensor,
     dt: Tensor,
     A: Tensor,
@@ -62,37 +66,30 @@ def _state_space(
     dt_limit: Sequence[float] = (0.0, torch.inf),
     **_: Any,
 ) -> Tensor:
-    chunked, recurrent = kernels
     time_step = nn.functional.softplus(dt[0].float() + dt_bias).clamp(*dt_limit)
-    model = StateSpace(chunked, recurrent, A, D, chunk_size)
+    model = StateSpace(kernels.scan, kernels.step, A, D, chunk_size)
     return current_mixing.get().recur(model, hidden_states[0], time_step, B[0], C[0])[None]
 
 
 class _Kind(NamedTuple):
     """One kind of recurrence, as transformers has it."""
 
-    functions: tuple[str, ...]  # the one that a pass with no cache calls, and any for decoding
-    ours: Callable[..., Any]  # takes the place of the first
+    scan: str  # the function that a pass with no cache calls
+    step: str | None  # the one for decoding
+    ours: Callable[..., Any]  # takes the place of `scan`
     package: str  # has its kernels for a GPU
-    distribution: str  # that package's name for pip
 
 
 _KINDS = (
-    _Kind(("causal_conv1d_fn",), _convolve, "causal_conv1d", "causal-conv1d"),
-    _Kind(
-        ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
-        _gated_delta,
-        "fla",
-        "flash-linear-attention",
-    ),
-    _Kind(
-        ("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"), _gated_delta, "fla", "flash-linear-attention"
-    ),
-    _Kind(("mamba2_chunk_scan", "mamba2_selective_state_update"), _state_space, "mamba_ssm", "mamba-ssm"),
+    _Kind("causal_conv1d_fn", None, _convolve, "causal_conv1d"),
+    _Kind("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule", _gated_delta, "fla"),
+    _Kind("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention", _gated_delta, "fla"),
+    _Kind("mamba2_chunk_scan", "mamba2_selective_state_update", _state_space, "mamba_ssm"),
 )
+_NAMES_FOR_PIP = {"causal_conv1d": "causal-conv1d", "fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm"}
 # Functions that stand between a layer and those above.
 _BETWEEN = ("causal_conv1d_forward", "mamba2_scan_forward")
-_NAMES = {*_BETWEEN, *(kind.functions[0] for kind in _KINDS)}
+_NAMES = {*_BETWEEN, *(kind.scan for kind in _KINDS)}
 
 
 def recurrent_layers(model: nn.Module) -> list[nn.Module]:
@@ -110,8 +107,8 @@ def recurrent_forwards(layers: Sequence[nn.Module], uses_packages: bool) -> Forw
 
 def kernel_packages(layers: Sequence[nn.Module]) -> dict[str, bool]:
     """The packages that have GPU kernels for these layers, by their names for pip, and whether each is installed."""
-    names = {name for layer in layers for name in vars(sys.modules[_own_forward(type(layer)).__module__])}
-    return {kind.distribution: find_spec(kind.package) is not None for kind in _KINDS if kind.functions[0] in names}
+    names = {name for layer in layers for name in _own_forward(type(layer)).__globals__}
+    return {_NAMES_FOR_PIP[kind.package]: bool(find_spec(kind.package)) for kind in _KINDS if kind.scan in names}
 
 
 def has_mamba_1(layers: Sequence[nn.Module]) -> bool:
@@ -135,15 +132,19 @@ def _rebound_forward(forward: Any, uses_packages: bool) -> Callable[..., Any]:
     for name in names.keys() & _BETWEEN:
         names[name] = _rebound(_pytorch_form(names[name]), names)
     for kind in _KINDS:
-        if kind.functions[0] in names:
-            kernels = [names[name] if uses_packages else _pytorch_form(names[name]) for name in kind.functions]
-            names[kind.functions[0]] = partial(_mix, kind, kernels)
+        if kind.scan not in names:
+            continue
+        if uses_packages and find_spec(kind.package):
+            kernels = _Kernels(names[kind.scan], names.get(kind.step))
+        else:
+            kernels = _Kernels(_pytorch_form(names[kind.scan]), step=None)
+        names[kind.scan] = partial(_mix, kind, kernels)
     return _rebound(forward, names)
 
 
-def _mix(kind: _Kind, kernels: Sequence[Kernel], *arguments: Any, **keywords: Any) -> Any:
+def _mix(kind: _Kind, kernels: _Kernels, *arguments: Any, **keywords: Any) -> Any:
     if current_mixing.get(None) is None:
-        return kernels[0](*arguments, **keywords)
+        return kernels.scan(*arguments, **keywords)
     return kind.ours(kernels, *arguments, **keywords)
 
 

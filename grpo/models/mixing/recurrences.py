@@ -1,6 +1,7 @@
 """The kinds of `Recurrence`: a short convolution, the gated delta rule, and Mamba-2's state space model.
 
-Each runs on transformers' own functions, which it is given.
+Each scans with transformers' own function, which it is given. A decoding step takes a package's kernel if there is one.
+Otherwise it is written here, in place: transformers' PyTorch forms copy the whole state several times for each token.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.activations import ACT2FN
 
 Kernel = Callable[..., Any]
 
@@ -35,17 +37,17 @@ class Convolution:
         tokens = torch.cat([state, inputs[0]], 1)
         sequences = torch.arange(len(tokens), device=tokens.device)[:, None]
         last = lengths[:, None] + torch.arange(self.reach, device=tokens.device)
-        return self._convolved(tokens), tokens[sequences, last]
+        outputs = self.convolve(tokens.mT, self.weight, self.bias, activation=self.activation, dilation=self.dilation)
+        return outputs.mT[:, self.reach :], tokens[sequences, last]
 
     def step(self, inputs: Sequence[Tensor], state: Tensor) -> Tensor:
         tokens = torch.cat([state, inputs[0][:, None]], 1)
         state.copy_(tokens[:, 1:])
-        return self._convolved(tokens)[:, 0]
-
-    def _convolved(self, tokens: Tensor) -> Tensor:
-        """The outputs of the tokens that follow the state, in [batch, reach + L, channels]."""
-        outputs = self.convolve(tokens.mT, self.weight, self.bias, activation=self.activation, dilation=self.dilation)
-        return outputs.mT[:, self.reach :]
+        outputs = (tokens[:, :: self.dilation] * self.weight.T.float()).sum(1)
+        if self.bias is not None:
+            outputs += self.bias
+        outputs = outputs.to(tokens.dtype)
+        return ACT2FN[self.activation](outputs) if self.activation else outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +58,7 @@ class GatedDelta:
     """
 
     chunked: Kernel
-    recurrent: Kernel
+    recurrent: Kernel | None
     normalizes: bool  # the query and the key
 
     def empty_state(self, inputs: Sequence[Tensor]) -> Tensor:
@@ -68,9 +70,21 @@ class GatedDelta:
         return self._run(self.chunked, inputs, state)
 
     def step(self, inputs: Sequence[Tensor], state: Tensor) -> Tensor:
-        outputs, new_state = self._run(self.recurrent, [part[:, None] for part in inputs], state)
-        state.copy_(new_state)
-        return outputs[:, 0]
+        if self.recurrent:
+            outputs, new_state = self._run(self.recurrent, [part[:, None] for part in inputs], state)
+            state.copy_(new_state)
+            return outputs[:, 0]
+        query, key, value, log_decay, beta = (part.float() for part in inputs)
+        readers = torch.stack([query, key], 2).repeat_interleave(value.shape[1] // key.shape[1], 1)
+        if self.normalizes:
+            readers *= (readers.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        query, key = readers.unbind(2)
+        state *= log_decay.exp().view(*state.shape[:2], -1, 1)
+        by_query, by_key = (readers @ state).unbind(2)
+        delta = (value - by_key) * beta[..., None]
+        state.addcmul_(key[..., None], delta[:, :, None])
+        outputs = by_query + (query * key).sum(-1, keepdim=True) * delta  # what the query reads from the new state
+        return (outputs * query.shape[-1] ** -0.5).to(inputs[0].dtype)
 
     def _run(self, kernel: Kernel, inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
         query, key, value, log_decay, beta = inputs
@@ -94,7 +108,7 @@ class StateSpace:
     """
 
     chunked: Kernel
-    recurrent: Kernel
+    recurrent: Kernel | None
     A: Tensor  # [heads]
     D: Tensor  # [heads]
     chunk_size: int
@@ -112,7 +126,12 @@ class StateSpace:
 
     def step(self, inputs: Sequence[Tensor], state: Tensor) -> Tensor:
         x, dt, B, C = inputs
-        A = self.A[:, None, None].expand(state.shape[1:])
-        D = self.D[:, None].expand(x.shape[1:])
-        no_bias = dt.new_zeros(x.shape[1], 1).expand(x.shape[1:])  # mamba_ssm's kernel reads its strides
-        return self.recurrent(state, x, dt[..., None].expand(x.shape), A, B, C, D, dt_bias=no_bias)
+        if self.recurrent:
+            A = self.A[:, None, None].expand(state.shape[1:])
+            D = self.D[:, None].expand(x.shape[1:])
+            no_bias = dt.new_zeros(x.shape[1], 1).expand(x.shape[1:])  # mamba_ssm's kernel reads its strides
+            return self.recurrent(state, x, dt[..., None].expand(x.shape), A, B, C, D, dt_bias=no_bias)
+        B, C = (part.float().repeat_interleave(x.shape[1] // part.shape[1], 1) for part in (B, C))
+        state *= (dt * self.A).exp()[..., None, None]
+        state.addcmul_((dt[..., None] * x)[..., None], B[:, :, None])
+        return ((state @ C[..., None])[..., 0] + self.D.float()[:, None] * x).to(x.dtype)

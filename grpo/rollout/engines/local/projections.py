@@ -91,7 +91,7 @@ def _groups(module: nn.Module) -> Iterator[list[Any]]:
     for child in children.values():
         if _is_dense(child) or _is_plain_lora(child):
             yield [child]
-        else:
+        elif not hasattr(child, "parameter_name"):  # an adapter on experts, whose matrices are never called as layers
             yield from _groups(child)
 
 
