@@ -46,6 +46,7 @@ RENAMED: dict[str, tuple[str, Any]] = {
     "max_prompt_length": ("data.max_prompt_length", None),
     "model_name_or_path": ("model", None),
     "model_revision": ("loading.revision", None),
+    "trust_remote_code": ("loading.trust_remote_code", False),
     "dataset_name": ("data.path", None),
     "dataset_config": ("data.subset", None),
     "dataset_train_split": ("data.split", "train"),
@@ -182,7 +183,6 @@ LACKING: dict[str, Any] = {
     "train_sampling_strategy": "random",
     "ignore_data_skip": False,
     "load_best_model_at_end": False,
-    "trust_remote_code": False,
     "lora_target_parameters": None,
     "lora_task_type": "CAUSAL_LM",
     "hub_revision": None,
@@ -197,7 +197,6 @@ ADVICE = {
         "final/ holds the last step. Early stopping works without it: trainer.state.best_global_step is the best "
         "step, and `grpo export` makes a model of its checkpoint."
     ),
-    "trust_remote_code": "Load the model yourself, and give it to GRPOTrainer.",
 }
 
 DEFAULTS = {name: default for name, (_, default) in RENAMED.items()}

@@ -31,7 +31,7 @@ class GRPOTrainer(Trainer):
         args: A `grpo.GRPOConfig` or a `trl.GRPOConfig`. The trainer keeps its own copy, in our form, as `args`.
         train_dataset: A `datasets.Dataset` or `IterableDataset`, or a list of dicts.
         eval_dataset: The same, held out.
-        processing_class: A tokenizer to use instead of the model's.
+        processing_class: A tokenizer or a processor, to use instead of the model's.
         callbacks: Transformers' `TrainerCallback`s.
         peft_config: An adapter to add and train, for more control than `args.lora` gives.
         tools: Functions that the policy may call.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from grpo.compat.table import ADVICE, DEFAULTS, REASONS, RENAMED
+from grpo.compat.table import DEFAULTS, REASONS, RENAMED
 from grpo.compat.trl_settings import TrlSettings
 from grpo.runtime.errors import UserError
 
@@ -29,6 +29,7 @@ _STOPS = {
     "eos_token_id": "rollout.stop_token_ids",
     "stop_token_ids": "rollout.stop_token_ids",
 }
+_LOAD_IT_YOURSELF = "Load the model yourself, and give it to GRPOTrainer."
 _DTYPE_KEYWORDS = ("dtype", "torch_dtype")
 # Keywords of `from_pretrained` that choose only where and how fast a model runs.
 _SPEED_KEYWORDS = ("attn_implementation", "device_map", "low_cpu_mem_usage", "use_cache", "use_kernels")
@@ -95,7 +96,7 @@ def quantization_settings(config: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping) or given.keys().isdisjoint(("load_in_4bit", "load_in_8bit")):
         raise UserError("quantization_config must be a BitsAndBytesConfig.")
     if given.get("llm_int8_skip_modules") or given.get("llm_int8_threshold", 6) != 6:
-        raise UserError(f"quantization_config: the llm_int8 settings are not supported. {ADVICE['trust_remote_code']}")
+        raise UserError(f"quantization_config: the llm_int8 settings are not supported. {_LOAD_IT_YOURSELF}")
     if given.get("load_in_4bit"):
         return {
             "quantization": given.get("bnb_4bit_quant_type", "fp4"),
@@ -288,8 +289,8 @@ def _loading(trl: TrlSettings, ours: Translation) -> None:
     for name, value in trl.mapping("model_init_kwargs").items():
         if value is None:  # TRL's scripts pass every option, set or not
             continue
-        if name == "revision":
-            ours["loading.revision"] = value
+        if name in ("revision", "trust_remote_code"):
+            ours[f"loading.{name}"] = value
         elif name == "quantization_config":
             quantization = value or quantization
         elif name in _DTYPE_KEYWORDS:
@@ -298,7 +299,7 @@ def _loading(trl: TrlSettings, ours: Translation) -> None:
         elif name in _SPEED_KEYWORDS:
             ours.note(f"model_init_kwargs: {name} has no effect.")
         elif value:
-            raise UserError(f"model_init_kwargs: {name} is not supported. {ADVICE['trust_remote_code']}")
+            raise UserError(f"model_init_kwargs: {name} is not supported. {_LOAD_IT_YOURSELF}")
     for name, value in quantization_settings(quantization).items():
         ours[f"loading.{name}"] = value
 

@@ -1,11 +1,12 @@
 """Reads rows from Parquet and Arrow files, a batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import datasets
 from pyarrow import parquet
 
+from grpo.data.arrow_images import dataset_rows, decoded_rows
 from grpo.data.rows import MAX_COLUMNS, MAX_ROW_CHARACTERS, PlacedRow, Row, too_long, too_many_columns
 from grpo.runtime.errors import UserError, brief
 
@@ -13,10 +14,13 @@ _ROWS_PER_BATCH = 64
 _MAX_CELL_BYTES = 4 * MAX_ROW_CHARACTERS  # in UTF-8
 
 
-def read_arrow(path: Path) -> Iterator[PlacedRow]:
-    """The rows of a file, with the types that it stores."""
+def read_arrow(path: Path, undecoded: Collection[str] = ()) -> Iterator[PlacedRow]:
+    """The rows of a file, with the types that it stores. Images in the `undecoded` columns are left as files."""
     try:
-        rows = datasets.Dataset.from_file(str(path)) if path.suffix.lower() == ".arrow" else _parquet_rows(path)
+        if path.suffix.lower() == ".arrow":
+            rows = dataset_rows(datasets.Dataset.from_file(str(path)), undecoded)
+        else:
+            rows = _parquet_rows(path, undecoded)
         for number, row in enumerate(rows, 1):
             if len(row) > MAX_COLUMNS:
                 raise too_many_columns(str(path))
@@ -29,12 +33,12 @@ def read_arrow(path: Path) -> Iterator[PlacedRow]:
         raise UserError(f"Cannot load the data set {path}. {brief(error)}") from None
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _parquet_rows(path: Path, undecoded: Collection[str]) -> Iterator[Row]:
     with parquet.ParquetFile(path) as file:
         _check_sizes(file.metadata, path)
         features = datasets.Features.from_arrow_schema(file.schema_arrow)
-        for batch in file.iter_batches(_ROWS_PER_BATCH):
-            yield from map(features.decode_example, batch.to_pylist())
+        rows = (row for batch in file.iter_batches(_ROWS_PER_BATCH) for row in batch.to_pylist())
+        yield from decoded_rows(rows, features, undecoded)
 
 
 def _check_sizes(metadata: parquet.FileMetaData, path: Path) -> None:

@@ -9,6 +9,7 @@ from grpo.runtime.errors import UserError
 
 # Arguments of `apply_chat_template` that say how to render, and are not a template's variables.
 _NOT_VARIABLES = ("add_generation_prompt", "chat_template", "continue_final_message", "tokenize", "tools")
+_PILLOWS_MAX_PIXELS = 178_956_970  # it opens no larger file
 
 
 class FewShotExample(Section):
@@ -68,6 +69,12 @@ class DataConfig(Section):
     """Solved examples put before each prompt."""
     max_prompt_length: PositiveInt | None = None
     """Longer prompts, in tokens, are counted and left out. Default: the context less `max_completion_length`."""
+    image_columns: list[str] = Field(default_factory=lambda: ["image", "images"])
+    """The columns whose images the model is shown, in order. With `[]`, columns of those names are ordinary data."""
+    max_images: PositiveInt = 16
+    """A row with more images is refused."""
+    max_image_pixels: int = Field(default=50_000_000, gt=0, le=_PILLOWS_MAX_PIXELS)
+    """An image with more pixels is refused, before it is decoded."""
     shuffle_dataset: bool = True
     """Whether each epoch takes the prompts in a new order."""
     eval_path: str | None = None

@@ -6,22 +6,22 @@ from typing import Any
 
 import xxhash
 
-from grpo.data.messages import role_of
+from grpo.data.messages import role_of, text_in
 from grpo.data.rows import Row
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]{8,}(?=>)")  # in an object's repr, where it differs between processes
 
 
-def prompt_key(prompt: Any, cells: Sequence[Any] = ()) -> int:
+def prompt_key(prompt: Any, cells: Sequence[Any] = (), pictures: Sequence[str] = ()) -> int:
     """The hash by which a run knows a prompt.
 
     Copies have the same, whatever their white space, and whether they are a string or one user's message. `cells` are
-    the row's other values that make it a different problem.
+    the row's other values that make it a different problem, and `pictures` are the keys of its images.
     """
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    words = [(role_of(turn), str(turn.get("content")).split()) for turn in turns]
+    words = [(role_of(turn), text_in(turn.get("content")).split()) for turn in turns]
     texts = ["" if cell is None else str(cell).strip() for cell in cells]
-    return _hash((words, texts))
+    return _hash((words, [*texts, *pictures]))
 
 
 def cells_key(row: Row, prompt_column: str) -> int:

@@ -1,6 +1,6 @@
 """Decides which prompts a run holds out, and remembers it.
 
-A prompt is known by its key, a hash of its content, so it stays on its side when rows are added or moved.
+A prompt is known by its key, a hash of its words and images, so it stays on its side when rows are added or moved.
 """
 
 from collections import Counter
@@ -73,7 +73,11 @@ class Split:
     def keys(self, table: Table) -> Keys:
         """The key of each row's prompt."""
         return {
-            number: prompt_key(row[table.prompt_column], [row.get(name) for name in self.key_columns])
+            number: prompt_key(
+                row[table.prompt_column],
+                cells=[row.get(name) for name in self.key_columns],
+                pictures=[picture.key for picture in table.pictures.get(number, ())],
+            )
             for number, row in table.rows.items()
         }
 

@@ -1,6 +1,7 @@
 """Chat messages: recognises them in a cell, and brings them to the one form that every chat template reads.
 
-That form is a list of dicts, each with a `role` and with a string as its `content`.
+That form is a list of dicts, each with a `role` and with a string as its `content`. Only a message with images has
+a list of parts: `{"type": "text", "text": ...}` and `{"type": "image"}`, the latter with any image as `image`.
 """
 
 import ast
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from grpo.data.rows import BadRow, column_key, is_blank, is_nan
-from grpo.records import Message
+from grpo.records import Message, Prompt
 
 _ROLE_OF_SPEAKER = {  # ShareGPT's names
     "human": "user",
@@ -28,6 +29,8 @@ _ROLE_OF_SPEAKER = {  # ShareGPT's names
     "system": "system",
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "base64")  # under which such a part holds its image
 _MEDIA = ("image", "audio", "video")
 _MEDIA_KEYS = tuple(kind + ending for kind in _MEDIA for ending in ("", "s", "_url"))
 
@@ -66,6 +69,14 @@ def is_prefilled(prompt: Any) -> bool:
     return isinstance(prompt, list) and role_of(prompt[-1]) == "assistant"
 
 
+def image_parts(prompt: Prompt) -> list[dict[str, Any]]:
+    """The image parts of standardized messages, in order."""
+    if isinstance(prompt, str):
+        return []
+    lists = [turn["content"] for turn in prompt if isinstance(turn["content"], list)]
+    return [part for parts in lists for part in parts if isinstance(part, dict) and part.get("type") == "image"]
+
+
 def unpacked(cell: Any) -> Any:
     """The messages that a cell holds as an array, or as a string of JSON or of Python. Any other cell is unchanged."""
     if isinstance(cell, np.ndarray):  # as pandas gives Parquet's lists
@@ -73,7 +84,7 @@ def unpacked(cell: Any) -> Any:
     may_hold_messages = isinstance(cell, str) and _START_OF_OBJECTS.match(cell) and ("role" in cell or "from" in cell)
     if not may_hold_messages:
         return cell
-    value = _parsed(cell.strip())
+    value = parsed(cell.strip())
     if value is None and _START_OF_MESSAGES.match(cell):
         raise BadRow(
             f"{cell!r:.60} looks like messages saved as text, and cannot be read. Save them as JSON; "
@@ -85,12 +96,12 @@ def unpacked(cell: Any) -> Any:
 
 
 def standardized(cell: Any) -> Any:
-    """A cell's messages, each with a role and with plain text as its content. Any other cell is unchanged."""
+    """A cell's messages, each with a role and with its content in the standard form. Any other cell is unchanged."""
     if is_sharegpt(cell):
         cell = [_from_sharegpt(turn) for turn in cell]
     if not are_messages(cell):
         return cell
-    return [_with_text(turn) for turn in cell]
+    return [_with_standard_content(turn) for turn in cell]
 
 
 def check_text(cell: Any) -> None:
@@ -100,9 +111,16 @@ def check_text(cell: Any) -> None:
         if turn["content"] is None and str(turn["role"]).strip().lower() in ("user", "system"):
             raise BadRow(f"the {turn['role']}'s message has no content")
         try:
-            str(turn["content"]).encode()
+            text_in(turn["content"]).encode()
         except UnicodeEncodeError as error:
             raise BadRow(f"{error.object[error.start]!a} is half of a character, as when an emoji is cut") from None
+
+
+def text_in(content: Any) -> str:
+    """The words of a standardized message's content, without its images."""
+    if isinstance(content, list) and any(map(_is_image_part, content)):
+        return "".join(part.get("text", "") for part in content)
+    return str(content)
 
 
 def _are_dicts_with(value: Any, first_key: str, second_key: str) -> bool:
@@ -111,7 +129,7 @@ def _are_dicts_with(value: Any, first_key: str, second_key: str) -> bool:
     return all(isinstance(turn, dict) and first_key in turn and second_key in turn for turn in value)
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
     """The value that `text` spells in JSON or in Python, or None. Prose that only opens with JSON stays text."""
     with suppress(ValueError, RecursionError):
         value, end = json.JSONDecoder(strict=False).raw_decode(text)
@@ -130,20 +148,49 @@ def _from_sharegpt(turn: dict[str, Any]) -> Message:
     return {"role": role, "content": turn["value"]}
 
 
-def _with_text(turn: Message) -> Message:
-    """The message with its content as one string, where that was a number or a list of parts."""
+def _with_standard_content(turn: Message) -> Message:
+    """The message with its content as one string, where that was a number or a list of parts with no image."""
+    if not is_blank(turn.get("images")) and isinstance(turn["content"], str):  # Ollama's form
+        images = [{"type": "image", "image": image} for image in _as_list(turn["images"])]
+        turn = {key: value for key, value in turn.items() if key != "images"} | {"content": [*images, turn["content"]]}
     _check_no_attachments(turn)
     content = turn["content"]
     if content is None or isinstance(content, str):
         return turn
-    parts = list(content) if isinstance(content, list | tuple | np.ndarray) else [content]
+    parts = _as_list(content)
     if role_of(turn) == "tool" and not any(map(_is_content_part, parts)):
         return turn  # a tool's result, which the template writes as JSON
     if isinstance(content, int | float) and not is_nan(content):
         return turn | {"content": str(content)}
+    if any(map(_is_image_part, parts)):
+        if role_of(turn) == "assistant":
+            raise BadRow("the assistant's message has an image, which the model could not have written")
+        return turn | {"content": [_standard_part(part) for part in parts]}
     # Nothing goes between parts, as in the templates that read them.
     text = "".join(map(_text_of, parts)) if parts else None
     return turn | {"content": text}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+
+
+def _is_image_part(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return False
+    if part.get("type"):
+        return part["type"] in _IMAGE_PARTS
+    return not is_blank(part.get("image")) or not is_blank(part.get("image_url"))
+
+
+def _standard_part(part: Any) -> dict[str, Any]:
+    if not _is_image_part(part):
+        return {"type": "text", "text": _text_of(part)}
+    key = next((key for key in _IMAGE_KEYS if not is_blank(part.get(key))), None)
+    if key is None:
+        return {"type": "image"}
+    is_bare_base64 = key == "base64" and not str(part[key]).startswith("data:")
+    return {"type": "image", "image": f"data:;base64,{part[key]}" if is_bare_base64 else part[key]}
 
 
 def _is_content_part(value: Any) -> bool:
@@ -174,4 +221,6 @@ def _check_no_attachments(holder: dict[str, Any]) -> None:
 
 
 def _unseen_media(kind: str) -> BadRow:
-    return BadRow(f"a message has {kind} content, which the model would not see. Only text is supported")
+    return BadRow(
+        f"a message has {kind} content, which the model would not see. Only text and image parts are supported"
+    )

@@ -20,14 +20,17 @@ def joined(tables: Sequence[Table], weights: Sequence[float]) -> Table:
     blank_row: Row = dict.fromkeys(column for table in tables for column in (*table.columns, "prompt"))
     rows: list[Row] = []
     places = []
+    pictures = {}
     parts = []
     for table, weight in zip(tables, weights, strict=True):
         start = len(rows)
         for number, row in table.rows.items():
+            if number in table.pictures:
+                pictures[len(rows)] = table.pictures[number]
             rows.append(blank_row | row | {"prompt": row[table.prompt_column]})
             places.append(table.places[number])
         parts.append(MixturePart(table.name, weight, numbers=range(start, len(rows))))
-    return Table("data.mixture", list(blank_row), dict(enumerate(rows)), places, parts=tuple(parts))
+    return Table("data.mixture", list(blank_row), dict(enumerate(rows)), places, parts=tuple(parts), pictures=pictures)
 
 
 def next_set(weights: Sequence[float], taken: Sequence[int]) -> int:

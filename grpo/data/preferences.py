@@ -11,7 +11,7 @@ from typing import Any
 from grpo.data.config import PreferenceConfig
 from grpo.data.folders import files_in, is_readable, splits_named, was_saved_to_disk, without_suffixes
 from grpo.data.implicit_prompts import split_prompt
-from grpo.data.messages import are_messages, check_text, role_of, standardized, unpacked
+from grpo.data.messages import are_messages, check_text, image_parts, role_of, standardized, unpacked
 from grpo.data.preference_formats import (
     PreferenceFormat,
     RowPerResponse,
@@ -158,6 +158,8 @@ def _stated_prompt(row: Row, columns: Sequence[str]) -> Prompt:
 def _as_text_or_messages(cell: Any) -> Prompt:
     """The prompt or the response that a cell holds."""
     cell = standardized([cell] if isinstance(cell, dict) else unpacked(cell))
+    if are_messages(cell) and image_parts(cell):
+        raise BadRow("a message has image content, and preference data must be text")
     check_text(cell)
     if cell and are_messages(cell):
         return [{**turn, "role": role_of(turn)} for turn in cell]

@@ -1,17 +1,20 @@
 """Turns rows into tasks: builds each prompt, renders it with the chat template, and tokenizes it, once."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from grpo.data.chat_template import check_not_templated, role_left_out
 from grpo.data.config import DataConfig
+from grpo.data.encoders import Encoder, TextEncoder
 from grpo.data.messages import is_prefilled
+from grpo.data.pictures import Picture, as_written, with_digests, with_image_parts
+from grpo.data.rows import BadRow
+from grpo.data.sight import check_can_be_shown, check_needs_no_sight
 from grpo.data.tables import Table
 from grpo.data.tags import completion_prefix
-from grpo.records import Prompt, Task
+from grpo.records import Ids, Image, Message, Prompt, Task
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
 
@@ -30,6 +33,7 @@ class _Rendered(NamedTuple):
     number: int  # the row's
     prompt: Prompt  # with the system prompt and the few-shot examples
     text: str  # after the chat template, with the prefill
+    pictures: tuple[Picture, ...]  # that the model is shown
 
 
 def prompt_limit(config: DataConfig, context: int | None, max_completion_length: int) -> int | None:
@@ -46,21 +50,36 @@ def prompt_limit(config: DataConfig, context: int | None, max_completion_length:
 
 
 def make_tasks(
-    table: Table, config: DataConfig, tokenizer: Any, limit: int | None, tools: Sequence[Any] = ()
+    table: Table,
+    config: DataConfig,
+    tokenizer: Any,
+    limit: int | None,
+    tools: Sequence[Any] = (),
+    encoder: Encoder | None = None,
 ) -> list[Task]:
     """A task for each row. Prompts of more than `limit` tokens are counted and left out.
 
-    `tools` are JSON schemas, for the chat template.
+    `tools` are JSON schemas, for the chat template. Without an `encoder`, the model reads only text.
     """
+    encoder = encoder or TextEncoder(tokenizer)
     _check_escapes(config)
     check_not_templated(table, config, tokenizer)
+    if encoder.why_blind:
+        check_needs_no_sight(table, encoder.why_blind)
+    else:
+        check_can_be_shown(table, config)
     tasks = []
-    for batch in _in_batches(_rendered_rows(table, config, tokenizer, limit, tools)):
-        for rendered, ids in zip(batch, _tokenize(batch, tokenizer), strict=True):
-            if not ids:
+    for batch in _in_batches(_rendered_rows(table, config, tokenizer, limit, tools, encoder)):
+        tokenized = _tokenize(batch, tokenizer)
+        for rendered, text_ids in zip(batch, tokenized, strict=True):
+            ids = np.array(text_ids, dtype=np.int32)
+            images: tuple[Image, ...] = ()
+            if rendered.pictures or encoder.is_quoted(rendered.text):
+                ids, images = _encode_with(encoder, rendered, tokenizer, table.place(rendered.number))
+            if not len(ids):
                 raise UserError(f"{table.place(rendered.number)}: the tokenizer gives no tokens for this prompt.")
             if limit is None or len(ids) <= limit:
-                tasks.append(_task(rendered, ids, table, config))
+                tasks.append(_task(rendered, ids, images, table, config))
     rows = len(table.rows)
     if not tasks:
         raise AllTooLong(
@@ -111,18 +130,43 @@ def _check_escapes(config: DataConfig) -> None:
 
 
 def _rendered_rows(
-    table: Table, config: DataConfig, tokenizer: Any, limit: int | None, tools: Sequence[Any]
+    table: Table, config: DataConfig, tokenizer: Any, limit: int | None, tools: Sequence[Any], encoder: Encoder
 ) -> Iterator[_Rendered]:
     """Each row's prompt, but for those that are plainly over the limit."""
     chat = bool(tokenizer.chat_template) if config.chat == "auto" else config.chat
     for number, row in table.rows.items():
-        prompt = with_lead(row[table.prompt_column], config, chat)
-        text = _render(prompt, config, tokenizer, table.place(number), tools)
+        place = table.place(number)
+        pictures = () if encoder.why_blind else table.pictures.get(number, ())
+        written = row[table.prompt_column]
+        if pictures:
+            written = _showing(written, len(pictures), chat, place)
+        prompt = with_lead(written, config, chat)
+        text = _render(encoder.quote(prompt), config, tokenizer, place, tools, encoder)
         if not limit or not _is_far_too_long(text, limit, tokenizer):
-            yield _Rendered(number, prompt, text)
+            yield _Rendered(number, prompt, text, pictures)
 
 
-def _render(prompt: Prompt, config: DataConfig, tokenizer: Any, place: str, tools: Sequence[Any]) -> str:
+def _showing(prompt: Prompt, count: int, chat: bool, place: str) -> list[Message]:
+    """A row's prompt, as messages with a part for each of its `count` images."""
+    if isinstance(prompt, str) and not chat:
+        raise UserError(
+            f"{place}: only a chat template can give an image its place. "
+            "Leave data.chat at auto, and give a model that has no template one in data.chat_template."
+        )
+    try:
+        return with_image_parts(prompt, count)
+    except BadRow as error:
+        raise UserError(f"{place}: {error}.") from None
+
+
+def _render(
+    prompt: Prompt,
+    config: DataConfig,
+    tokenizer: Any,
+    place: str,
+    tools: Sequence[Any],
+    encoder: Encoder,
+) -> str:
     """The text that the model reads.
 
     `data.prefill` does not go through the template, which may trim it or, as Qwen3's does, close a `<think>`.
@@ -135,14 +179,16 @@ def _render(prompt: Prompt, config: DataConfig, tokenizer: Any, place: str, tool
             "or use string prompts, with data.chat auto or false."
         )
     has_own_prefill = is_prefilled(prompt)
-    render = partial(
-        tokenizer.apply_chat_template,
-        tools=tools or None,
-        tokenize=False,
-        add_generation_prompt=not has_own_prefill,
-        continue_final_message=has_own_prefill,
-        **config.chat_template_kwargs,
-    )
+
+    def render(messages: list[Message]) -> str:
+        return encoder.render(
+            messages,
+            tools=tools or None,
+            add_generation_prompt=not has_own_prefill,
+            continue_final_message=has_own_prefill,
+            **config.chat_template_kwargs,
+        )
+
     try:
         text = render(prompt)
         left_out = role_left_out(prompt, text, render)
@@ -200,15 +246,34 @@ def _encode(texts: list[str], tokenizer: Any, add_special_tokens: bool) -> list[
     return tokenizer(texts, add_special_tokens=add_special_tokens, truncation=False, verbose=False)["input_ids"]
 
 
-def _task(rendered: _Rendered, ids: list[int], table: Table, config: DataConfig) -> Task:
+def _encode_with(encoder: Encoder, rendered: _Rendered, tokenizer: Any, place: str) -> tuple[Ids, tuple[Image, ...]]:
+    """The ids and images of a prompt that the tokenizer alone cannot encode."""
+    try:
+        ids, images = encoder.encode(rendered.text, rendered.pictures)
+    except Exception as error:  # a processor can raise anything, as at an image that is too narrow for it
+        raise UserError(f"{place}: {error if isinstance(error, BadRow) else brief(error)}") from None
+    if _needs_special_tokens(rendered.prompt, tokenizer.bos_token):
+        (opening,) = _encode([""], tokenizer, add_special_tokens=True)
+        ids = np.concatenate([np.array(opening, np.int32), ids])
+    return ids, images
+
+
+def _task(rendered: _Rendered, ids: Ids, images: tuple[Image, ...], table: Table, config: DataConfig) -> Task:
     row = table.rows[rendered.number]
+    if images:
+        row = with_digests(
+            row, {picture: image.digest for picture, image in zip(rendered.pictures, images, strict=True)}
+        )
+    elif not rendered.pictures:
+        row = {name: as_written(cell) for name, cell in row.items()}
     return Task(
         prompt_id=rendered.number,
         prompt=_with_prefill(rendered.prompt, config.prefill),
-        prompt_ids=np.array(ids, dtype=np.int32),
+        prompt_ids=ids,
         columns={name: value for name, value in row.items() if name != "prompt"},
         completion_prefix=completion_prefix(rendered.text, _own_prefill(rendered.prompt) or config.prefill),
         string_prompt=_string_prompt(row[table.prompt_column], rendered.prompt, config),
+        images=images,
     )
 
 

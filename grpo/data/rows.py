@@ -16,10 +16,28 @@ MAX_ROW_CHARACTERS = 16_000_000
 MAX_COLUMNS = 1000
 CONVERSATIONS = "conversations"  # ShareGPT's column, which stands in for `prompt`
 
-_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+IMAGE_COLUMNS = ("image", "images")
+_MEDIA_COLUMNS = (*IMAGE_COLUMNS, "video", "videos", "audio", "audios")
 
 Row = dict[str, Any]
 PlacedRow = tuple[str, Row]  # a row after its place, such as "line 7", by which an error names it
+
+
+class FilePlace(str):
+    """The place of a row of a file, which also knows the folder that the row's relative paths start from."""
+
+    folder: Path
+
+    @classmethod
+    def in_folder(cls, place: str, folder: Path) -> "FilePlace":
+        made = cls(place)
+        made.folder = folder
+        return made
+
+
+def folder_of(place: str) -> Path:
+    """The folder that a row's relative paths start from: its file's, or else the working one."""
+    return place.folder if isinstance(place, FilePlace) else Path.cwd()
 
 
 class BadRow(ValueError):
@@ -55,7 +73,7 @@ def check_no_media(row: Row, wanted: Collection[str]) -> None:
             continue
         if not is_blank(cell) and str(cell) != "[]":  # as CSV writes an empty list
             raise BadRow(
-                f"the model would not see the column {column!r}, since only text is supported. Remove the column; "
+                f"the model would not see the column {column!r}. Remove the column; "
                 "or, if it is only for a reward or an environment, name it as a parameter there"
             )
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import datasets
 
 from grpo.data.arrow_files import read_arrow
+from grpo.data.arrow_images import dataset_rows
 from grpo.data.builtin import BUILT_IN
 from grpo.data.cards import declared_splits, declared_subsets
 from grpo.data.csv_files import read_csv
@@ -25,12 +27,14 @@ from grpo.data.folders import (
     was_saved_to_disk,
 )
 from grpo.data.json_files import read_json
-from grpo.data.rows import PlacedRow, Row, column_key
+from grpo.data.rows import FilePlace, PlacedRow, Row, column_key, folder_of
 from grpo.data.text_files import format_of
 from grpo.runtime.errors import UserError, brief
 
 _SPLITS_TO_MEASURE_ON = ("test", "filtered", "validation")  # RewardBench's is `filtered`
 _FORMATS = f"A data file's name must end in one of {', '.join(SUFFIXES)}, and a text file's may add .gz."
+
+_ReadFile = Callable[[Path], Iterable[PlacedRow]]
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,18 @@ def has_splits(path: str | None) -> bool:
 
 
 def read_rows(
-    source: str, subset: str | None, split: str, header_names: Collection[str], streaming: bool = False
+    source: str,
+    subset: str | None,
+    split: str,
+    header_names: Collection[str],
+    streaming: bool = False,
+    undecoded: Collection[str] = (),
 ) -> Iterable[PlacedRow]:
-    """The rows of whatever `data.path` may name. A CSV file's header is the line that has most of `header_names`."""
+    """The rows of whatever `data.path` may name. A CSV file's header is the line that has most of `header_names`.
+
+    Images that Arrow stores in the `undecoded` columns are left as files.
+    """
+    read_file = partial(_read_file, header_names=header_names, undecoded=undecoded)
     path = Path(source).expanduser()
     if source in BUILT_IN:
         return numbered(BUILT_IN[source](), source)
@@ -77,15 +90,16 @@ def read_rows(
         if not files:
             raise UserError(f"No data file matches {source} (looked from {Path.cwd()}). {_FORMATS}")
         folder = Path(os.path.commonpath([file.parent for file in files]))
-        return _read_files(files, folder, header_names)
+        return _read_files(files, folder, read_file)
     if path.is_file():
-        return _read_file(path, header_names)
+        return read_file(path)
     if not has_splits(source):
         raise UserError(f"There is no file {source} (looked from {Path.cwd()}).")
     splits = splits_of_folder(path, subset)
     if splits:
-        return _read_split(path, splits, split, header_names)
-    return numbered(_load_with_datasets(source, subset, split, streaming), source)
+        return _read_split(path, splits, split, read_file)
+    rows = numbered(_load_with_datasets(source, subset, split, streaming), source, undecoded)
+    return _in_folder(rows, path) if path.is_dir() else rows
 
 
 def splits_of_folder(folder: Path, subset: str | None) -> FilesBySplit | None:
@@ -109,13 +123,18 @@ def splits_of_folder(folder: Path, subset: str | None) -> FilesBySplit | None:
     return splits
 
 
-def _read_file(path: Path, header_names: Collection[str]) -> Iterable[PlacedRow]:
+def _read_file(path: Path, header_names: Collection[str], undecoded: Collection[str]) -> Iterable[PlacedRow]:
     _check_format(path)
     if format_of(path) in (".csv", ".tsv"):
-        return read_csv(path, header_names)
+        return _in_folder(read_csv(path, header_names), path.parent)
     if format_of(path) in TEXT_SUFFIXES:
-        return read_json(path)
-    return read_arrow(path)
+        return _in_folder(read_json(path), path.parent)
+    return _in_folder(read_arrow(path, undecoded), path.parent)
+
+
+def _in_folder(rows: Iterable[PlacedRow], folder: Path) -> Iterable[PlacedRow]:
+    folder = folder.absolute()
+    return ((FilePlace.in_folder(place, folder), row) for place, row in rows)
 
 
 def _check_format(path: Path) -> None:
@@ -123,21 +142,21 @@ def _check_format(path: Path) -> None:
         raise UserError(f"Cannot read {path}. {_FORMATS}")
 
 
-def _read_files(files: Sequence[Path], folder: Path, header_names: Collection[str]) -> Iterable[PlacedRow]:
+def _read_files(files: Sequence[Path], folder: Path, read_file: _ReadFile) -> Iterable[PlacedRow]:
     """The rows of one file after another. A row's place starts with its file's path from `folder`."""
     for file in files:  # before the first row, since a stream may reach the last file hours later
         _check_format(file)
     for file in files:
         name = os.path.relpath(file, folder)
-        for place, row in _read_file(file, header_names):
-            yield f"{name}, {place}", row
+        for place, row in read_file(file):
+            yield FilePlace.in_folder(f"{name}, {place}", folder_of(place)), row
 
 
-def _read_split(folder: Path, splits: FilesBySplit, split: str, header_names: Collection[str]) -> Iterable[PlacedRow]:
+def _read_split(folder: Path, splits: FilesBySplit, split: str, read_file: _ReadFile) -> Iterable[PlacedRow]:
     """The rows of a folder's `split`, which may slice and join splits as in `datasets`: `train[:10%]+validation`."""
 
     def rows(name: str) -> Iterable[PlacedRow]:
-        return _read_files(splits[_chosen_split(str(folder), splits, name)], folder, header_names)
+        return _read_files(splits[_chosen_split(str(folder), splits, name)], folder, read_file)
 
     if "[" not in split and "+" not in split:
         yield from rows(split)
@@ -182,10 +201,12 @@ def _load_with_datasets(source: str, subset: str | None, split: str, streaming: 
     return loaded
 
 
-def numbered(rows: Any, name: str) -> Iterable[PlacedRow]:
-    """Rows from Python, each with its number as its place."""
+def numbered(rows: Any, name: str, undecoded: Collection[str] = ()) -> Iterable[PlacedRow]:
+    """Rows from Python, each with its number as its place. `undecoded` is as for `read_rows`."""
     if isinstance(rows, str) or not isinstance(rows, Sequence | datasets.Dataset | datasets.IterableDataset):
         raise UserError(f"{name} must be a Dataset, an IterableDataset or a list of dicts, not {type(rows).__name__}.")
+    if not isinstance(rows, Sequence):
+        rows = dataset_rows(rows, undecoded)
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 

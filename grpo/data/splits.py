@@ -11,6 +11,7 @@ from grpo.data.config import DataConfig, EvalDataConfig
 from grpo.data.held_out import Split
 from grpo.data.messages import is_prefilled
 from grpo.data.mixtures import joined, settings_of_set
+from grpo.data.rows import CONVERSATIONS
 from grpo.data.sources import RowStream, has_splits, numbered, read_rows
 from grpo.data.tables import Table, checked_table
 from grpo.data.templates import PromptTemplate
@@ -129,8 +130,8 @@ def _settings_to_measure(config: DataConfig) -> DataConfig:
 
 def _from_python(rows: Any, name: str, config: DataConfig, wanted: Collection[str]) -> Table | RowStream:
     if isinstance(rows, datasets.IterableDataset):
-        return RowStream(name, partial(numbered, rows, name))
-    return checked_table(name, numbered(rows, name), config, wanted)
+        return RowStream(name, partial(numbered, rows, name, _with_images(config)))
+    return checked_table(name, numbered(rows, name, _with_images(config)), config, wanted)
 
 
 def _from_settings(config: DataConfig, wanted: Collection[str], name: str | None = None) -> Table | RowStream:
@@ -153,8 +154,23 @@ def _open_stream(config: DataConfig, name: str | None = None) -> RowStream:
     header_names = [config.prompt_column]
     if config.prompt_template:  # with two names or more, a missing column is left for the template to explain
         header_names += PromptTemplate(config.prompt_template).names
-    read = partial(read_rows, config.path, config.subset, config.split, header_names, streaming=config.streaming)
+    read = partial(
+        read_rows,
+        config.path,
+        config.subset,
+        config.split,
+        header_names,
+        streaming=config.streaming,
+        undecoded=_with_images(config),
+    )
     return RowStream(name or config.path, read)
+
+
+def _with_images(config: DataConfig) -> list[str]:
+    """The columns in which a row may have images for the model."""
+    if config.prompt_template:
+        return config.image_columns
+    return [*config.image_columns, config.prompt_column, CONVERSATIONS]
 
 
 def _in_memory(rows: Table | RowStream, size: int, config: DataConfig, wanted: Collection[str], split: Split) -> Table:

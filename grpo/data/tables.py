@@ -1,27 +1,39 @@
 """`Table`: a data set's rows in memory, each with a prompt that has been checked."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from grpo.data.config import DataConfig
-from grpo.data.messages import are_messages, check_text, is_prefilled, is_sharegpt, role_of, standardized, unpacked
+from grpo.data.messages import (
+    are_messages,
+    check_text,
+    image_parts,
+    is_prefilled,
+    is_sharegpt,
+    role_of,
+    standardized,
+    unpacked,
+)
+from grpo.data.pictures import Picture, PictureFinder, check_pictures, in_order
 from grpo.data.rows import (
     CONVERSATIONS,
+    IMAGE_COLUMNS,
     MAX_COLUMNS,
     BadRow,
     PlacedRow,
     Row,
     check_no_media,
     column_key,
+    folder_of,
     missing_column,
     too_many_columns,
 )
 from grpo.data.sources import RowStream, tidied
 from grpo.data.templates import PromptTemplate
-from grpo.records import Message
+from grpo.records import Message, Prompt
 from grpo.runtime.errors import UserError
 
 
@@ -44,6 +56,7 @@ class Table:
     prompt_column: str = "prompt"
     parts: tuple[MixturePart, ...] = ()  # of a mixture, whose rows are numbered one set after another
     stream: RowStream | None = None  # of streamed data, of which `rows` are only the first
+    pictures: Mapping[int, tuple[Picture, ...]] = field(default_factory=dict)  # by number, of the rows that have any
 
     def subset(self, numbers: Iterable[int]) -> "Table":
         """The table with only these rows, which keep their numbers."""
@@ -63,61 +76,121 @@ def sample(rows: int, size: int) -> set[int]:
     return set(np.random.default_rng(0).permutation(rows)[:size].tolist())
 
 
+class _CheckedRow(NamedTuple):
+    """A row with its prompt, and the pictures that were taken out of its messages and its columns."""
+
+    row: Row
+    of_messages: list[Picture | None]
+    of_columns: list[Picture]
+
+
+class _RowChecker:
+    """Finds the prompt and the pictures in each row of one data set."""
+
+    def __init__(self, name: str, config: DataConfig, wanted: Collection[str]) -> None:
+        self._name = name
+        self._config = config
+        self._template = PromptTemplate(config.prompt_template) if config.prompt_template else None
+        is_prompt_made = self._template is not None or column_key(config.prompt_column) == CONVERSATIONS
+        self.prompt_column = "prompt" if is_prompt_made else config.prompt_column
+        inputs_of_prompt = self._template.names if self._template else [config.prompt_column]
+        self._used_columns = [CONVERSATIONS, *IMAGE_COLUMNS, *config.image_columns, *wanted, *inputs_of_prompt]
+        self._finder = PictureFinder(config, wanted, text=inputs_of_prompt)
+
+    def check_columns(self, columns: Collection[str]) -> None:
+        """Refuses a data set in which no row has what a prompt is made from."""
+        if self._template:
+            self._template.check(columns, self._name)
+        elif not any(column in columns for column in _prompt_columns(self._config)):
+            raise missing_column(self._name, self._config.prompt_column, columns)
+
+    def checked(self, place: str, row: Row) -> _CheckedRow:
+        try:
+            check_no_media(row, self._used_columns)
+            folder = folder_of(place)
+            of_columns = self._finder.in_columns(row, folder)
+            column, prompt = self._prompt_of(row, place)
+            of_messages = self._finder.in_messages(prompt, folder)
+        except BadRow as error:
+            raise UserError(f"{self._name}, {place}: {error}.") from None
+        if any(of_messages) and column != self.prompt_column:  # the whole conversation stays, without its images
+            row[column] = standardized(unpacked(row[column]))
+            for part in image_parts(row[column]):
+                part.pop("image", None)
+        row[self.prompt_column] = prompt
+        return _CheckedRow(row, of_messages, of_columns)
+
+    def _prompt_of(self, row: Row, place: str) -> tuple[str, Prompt]:
+        """The column that gives a row's prompt, and the prompt."""
+        if self._template:
+            column = "prompt"
+            prompt = self._template.fill(row, f"{self._name}, {place}")
+        else:
+            column = _prompt_column_of(row, self._config)
+            prompt = _prompt_in(row, column, self._config)
+        _check_prompt(prompt, column)
+        return column, prompt
+
+
 def checked_table(name: str, placed: Iterable[PlacedRow], config: DataConfig, wanted: Collection[str]) -> Table:
     """Reads rows into a table, and refuses any without a usable prompt. `wanted` columns are asked for by name.
 
     A prompt that is made from a template or from `conversations` goes in the column `prompt`. The other columns stay
-    as written.
+    as written, but for images, whose bytes are not held.
     """
-    template = PromptTemplate(config.prompt_template) if config.prompt_template else None
-    is_prompt_made = template is not None or column_key(config.prompt_column) == CONVERSATIONS
-    prompt_column = "prompt" if is_prompt_made else config.prompt_column
-    inputs_of_prompt = template.names if template else [config.prompt_column]
-
-    tidy_rows = tidied(name, placed, [CONVERSATIONS, *wanted, prompt_column])
-    places, rows, columns = _collect(name, tidy_rows, used_columns=[CONVERSATIONS, *wanted, *inputs_of_prompt])
-    if template:
-        template.check(columns, name)
-    elif not any(column in columns for column in _prompt_columns(config)):
-        raise missing_column(name, config.prompt_column, columns)
-
-    blank_row = dict.fromkeys([*columns, prompt_column])
-    for number, row in enumerate(rows):
-        place = f"{name}, {places[number]}"
-        try:
-            if template:
-                column = "prompt"
-                prompt = template.fill(row, place)
-            else:
-                column = _prompt_column_of(row, config)
-                prompt = _prompt_in(row, column, config)
-            _check_prompt(prompt, column)
-        except BadRow as error:
-            raise UserError(f"{place}: {error}.") from None
-        rows[number] = blank_row | row | {prompt_column: prompt}
-    return Table(name, list(blank_row), dict(enumerate(rows)), places, prompt_column)
+    checker = _RowChecker(name, config, wanted)
+    tidy_rows = tidied(name, placed, [CONVERSATIONS, *wanted, checker.prompt_column])
+    places, checked, columns = _collect(name, tidy_rows, checker)
+    pictures = _checked_pictures(name, places, checked, config)
+    blank_row = dict.fromkeys([*columns, checker.prompt_column])
+    if any(any(one.of_messages) for one in checked):
+        blank_row["images"] = None  # where rewards get them
+    rows = {number: blank_row | one.row for number, one in enumerate(checked)}
+    return Table(name, list(blank_row), rows, places, checker.prompt_column, pictures=pictures)
 
 
 def _collect(
-    name: str, placed: Iterable[PlacedRow], used_columns: Collection[str]
-) -> tuple[list[str], list[Row], list[str]]:
+    name: str, placed: Iterable[PlacedRow], checker: _RowChecker
+) -> tuple[list[str], list[_CheckedRow], list[str]]:
     """The places, the rows, and the columns that any row has."""
     places = []
     rows = []
     columns: dict[str, None] = {}  # a set that keeps its order
+    mistake = None  # the first in a row. It waits for the check of the columns, since a missing one would explain it.
     for place, row in placed:
-        try:
-            check_no_media(row, used_columns)  # before the other rows' images are decoded
-        except BadRow as error:
-            raise UserError(f"{name}, {place}: {error}.") from None
         places.append(place)
-        rows.append(row)
         columns |= dict.fromkeys(row)
         if len(columns) > MAX_COLUMNS:  # every row will be given every column
             raise too_many_columns(f"{name}, {place}")
-    if not rows:
+        if mistake:
+            continue
+        try:
+            rows.append(checker.checked(place, row))
+        except UserError as error:
+            mistake = error
+    if not places:
         raise UserError(f"{name} has no rows.")
+    checker.check_columns(columns)
+    if mistake:
+        raise mistake
     return places, rows, list(columns)
+
+
+def _checked_pictures(
+    name: str, places: Sequence[str], rows: Sequence[_CheckedRow], config: DataConfig
+) -> dict[int, tuple[Picture, ...]]:
+    """The pictures of the rows that have any, by the row's number."""
+    found = [picture for row in rows for picture in (*row.of_messages, *row.of_columns) if picture]
+    check_pictures(found, config.max_image_pixels)
+    pictures = {}
+    for number, row in enumerate(rows):
+        try:
+            own = in_order(row.of_messages, row.of_columns)
+        except BadRow as error:
+            raise UserError(f"{name}, {places[number]}: {error}.") from None
+        if own:
+            pictures[number] = own
+    return pictures
 
 
 def _prompt_columns(config: DataConfig) -> list[str]:

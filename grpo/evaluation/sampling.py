@@ -30,6 +30,7 @@ from grpo.models.weights import Weights
 from grpo.records import Task, Trajectory
 from grpo.rewards.functions import Reward
 from grpo.rollout.agents.plan import AgentPlan
+from grpo.rollout.encoders import encoder_of
 from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.opening import SampledPolicy, open_rollouts
 from grpo.rollout.plan import check_servers, choose_engine
@@ -55,7 +56,7 @@ class Subject:
         source = self._stored.source
         rollout = config.rollout
         limit = prompt_limit(data, source.context_length, rollout.max_completion_length)
-        self.tasks = episodes.make_tasks(table, data, source.tokenizer, limit)
+        self.tasks = episodes.make_tasks(table, data, source.tokenizer, limit, encoder_of(source))
         self._longest = max(len(task.prompt_ids) for task in self.tasks) + rollout.max_completion_length
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.precision = best_precision(self._device) if config.precision == "auto" else config.precision

@@ -18,6 +18,7 @@ from grpo.learner.samples import checked_ids
 from grpo.models.loading import stop_token_ids
 from grpo.records import Task, Trajectory
 from grpo.rollout.agents.single_turn import SingleTurnAgent
+from grpo.rollout.encoders import encoder_of
 from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.engines.local.distributed import DistributedDecoding
 from grpo.rollout.opening import SampledPolicy, open_engine
@@ -45,6 +46,7 @@ class LearnerEngine:
         self.responses_sampled = 0  # so that each has a seed of its own
         self._loaded = loaded
         self._config = config
+        self._encoder = encoder_of(loaded.source)
         self._local_ranks = ranks.local_count
         self._running = ExitStack()
         self._room = 0  # the longest sequence that the running engine was planned for
@@ -145,7 +147,7 @@ class LearnerEngine:
         data = self._config.data
         row = prompt if isinstance(prompt, dict) else {data.prompt_column: prompt}
         table = checked_table("the prompts", [(f"prompt {index}", row)], data, wanted=())
-        return make_tasks(table, data, self.policy.tokenizer, limit=None)[0]
+        return make_tasks(table, data, self.policy.tokenizer, limit=None, encoder=self._encoder)[0]
 
     def _ids_task(self, index: int, prompt: Any) -> Task:
         try:

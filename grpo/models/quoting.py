@@ -15,14 +15,18 @@ BREAK = "\ufdd0"  # a noncharacter, which Unicode keeps for a program's own use
 
 
 class Quoter:
-    """Quotes and encodes text for one tokenizer."""
+    """Quotes and encodes text for one tokenizer. `controls` are the tokens to guard, by id: by default, all of them."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, controls: Mapping[int, str] | None = None) -> None:
         self._tokenizer = tokenizer
-        self._controls = control_tokens(tokenizer)
+        self._controls = control_tokens(tokenizer) if controls is None else controls
         spellings = sorted(map(re.escape, self._controls.values()), key=len, reverse=True)
         self._spelling = re.compile("|".join(spellings) or "(?!)")
         self._newline = self._ids("\n")
+
+    def is_spelled_in(self, text: str) -> bool:
+        """Whether text spells a guarded token letter for letter."""
+        return bool(self._spelling.search(text))
 
     def quote(self, value: Any) -> Any:
         """A string, or the strings in messages, with a break in every control token that they spell."""

@@ -30,7 +30,7 @@ class ResponseDecoder:
 
 
 def special_tokens(tokenizer: Any) -> dict[int, str]:
-    return {token_id: str(token) for token_id, token in _added_tokens(tokenizer).items() if token.special}
+    return {token_id: str(token) for token_id, token in added_tokens(tokenizer).items() if token.special}
 
 
 def tag_ids(tokenizer: Any) -> set[int]:
@@ -63,7 +63,7 @@ def _turn_markers(tokenizer: Any) -> dict[int, str]:
         with suppress(Exception):  # there may be no template, and one can raise anything at a role
             messages = [{"role": role, "content": "So."} for role in roles]
             rendered += tokenizer.apply_chat_template(messages, tokenize=False)
-    names = {token_id: str(token) for token_id, token in _added_tokens(tokenizer).items()}
+    names = {token_id: str(token) for token_id, token in added_tokens(tokenizer).items()}
     return {
         token_id: name
         for token_id, name in names.items()
@@ -71,7 +71,7 @@ def _turn_markers(tokenizer: Any) -> dict[int, str]:
     }
 
 
-def _added_tokens(tokenizer: Any) -> dict[int, Any]:
+def added_tokens(tokenizer: Any) -> dict[int, Any]:
     """The added tokens by id. Empty for a tokenizer that does not list them, such as Mistral's own."""
     try:
         return dict(tokenizer.added_tokens_decoder)

@@ -8,10 +8,12 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import PIL.Image
 import psutil
 import torch
 from rich.filesize import decimal
@@ -71,7 +73,7 @@ class DryRun(CommandTrainer):
         began = perf_counter()
         groups = self._plan.estimate_advantages(rollouts.next_batch())
         if state.step == 0:
-            _show(max(groups, key=lambda group: any(group.advantages)), self.processing_class)
+            _show(max(groups, key=lambda group: any(group.advantages)), self._learner.tokenizer)
         state.algorithm.learn(groups, state.step)
         state.progress.global_step += 1
         return groups, perf_counter() - began
@@ -122,9 +124,18 @@ def _show(group: Group, tokenizer: Any) -> None:
     def text(ids: Any) -> str:
         return tokenizer.decode(ids.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    ids = group.trajectories[0].sequences[0].prompt_ids
+    first = group.trajectories[0].sequences[0]
+    ids = first.prompt_ids
     say(f"\nPrompt {group.prompt_id} as the model sees it, in {len(ids)} tokens", "bold")
-    say(f"{text(ids)}[the response starts here]")
+    shown = ""
+    start = 0
+    for number, image in enumerate(first.images, 1):
+        if image.places[0] < len(ids):
+            width, height = PIL.Image.open(BytesIO(image.data)).size
+            shown += text(ids[start : image.places[0]])
+            shown += f"[image {number}: {width} x {height} pixels, {len(image.places)} tokens]"
+            start = image.places[-1] + 1
+    say(f"{shown}{text(ids[start:])}[the response starts here]")
     say("\nIts group", "bold")
     for trajectory in group.trajectories:
         scores = ", ".join(f"{name} {_number(score)}" for name, score in trajectory.scores.items())

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from grpo.curriculum.sources import Moves, ShuffledTasks
+from grpo.curriculum.outlined import OutlinedTasks
+from grpo.curriculum.sources import Moves, ShuffledTasks, TaskSource
 from grpo.data.digests import digest_of
 from grpo.data.held_out import Split
 from grpo.data.saved_splits import read_split
@@ -23,14 +24,18 @@ from grpo.runtime.errors import UserError
 from grpo.trainer.config import RunConfig
 from grpo.trainer.tasks import Prompts
 
+MakeTasks = Callable[[Table], list[Task]]
+
 
 class Inputs:
     """A run's training and held-out tasks, and digests of its data and of the user's code.
 
     Making it reads and checks the data, with the split of the `checkpoint` to resume. `tokenize` then makes the tasks.
+    A training row with images has only an outline in `tasks`, and `source` gives its whole task.
     """
 
     prompts: Prompts
+    source: TaskSource
     _split_from: Checkpoint | None  # until its place in the data has been checked
 
     def __init__(
@@ -57,17 +62,27 @@ class Inputs:
         """Describes what the settings only name: the data and the user's code. A resume reports changes."""
         return self._code | self._data
 
-    def tokenize(self, make_tasks: Callable[[Table], list[Task]]) -> None:
+    @property
+    def has_images(self) -> bool:
+        """Whether any row has images. Where the data has no end, its first rows decide."""
+        return any(table.pictures for table in self.prompts.tables)
+
+    def tokenize(self, make_tasks: MakeTasks, make_outlines: MakeTasks) -> None:
+        """`make_outlines` is as `make_tasks`, but reads no image, and gives such a prompt's length alone."""
+        self._make_outlines = make_outlines
         self._make_tasks = make_tasks
         self.remake_tasks()
 
     def remake_tasks(self) -> None:
         """Makes the tasks and their source, from the rows and settings as they now are."""
-        make_tasks = self._make_tasks
-        self.tasks, *held_out = map(make_tasks, self.prompts.tables)
-        self.held_out = held_out[0] if held_out else []
-        self.source = self.prompts.source(self.tasks, make_tasks)
-        keys = self.prompts.split.keys(self.prompts.tables[0])
+        training, *held_out = self.prompts.tables
+        self.tasks = self._make_outlines(training)
+        self.held_out = self._make_tasks(held_out[0]) if held_out else []
+        self._order = self.prompts.source(self.tasks, self._make_tasks)
+        self.source = self._order
+        if training.pictures and not self.prompts.is_endless:
+            self.source = OutlinedTasks(self._order, training, self._make_tasks)
+        keys = self.prompts.split.keys(training)
         self._task_keys = np.array([(task.prompt_id, keys[task.prompt_id]) for task in self.tasks], np.int64)
         if self._split_from:  # so that a place that does not fit is refused before the weights load
             self.source.load_state_dict(self.scheduler_state(self._split_from)["source"])
@@ -127,8 +142,8 @@ class Inputs:
             )
         has_moved = bool(moves) and list(moves.items()) != [(task.prompt_id, task.prompt_id) for task in self.tasks]
         if has_moved:
-            assert isinstance(self.source, ShuffledTasks)
-            state = state | {"source": self.source.carried_over(state["source"], moves)}
+            assert isinstance(self._order, ShuffledTasks)
+            state = state | {"source": self._order.carried_over(state["source"], moves)}
         if has_moved or self._scores_differently(checkpoint):
             state = with_rewards_dropped(state, moves)
         return state
@@ -164,7 +179,8 @@ class Inputs:
         return split
 
     def _described(self, table: Table) -> str:
-        digest = digest_of(table.rows.values())[:8]
+        pictures = [picture.key for number in table.rows for picture in table.pictures.get(number, ())]
+        digest = digest_of([*table.rows.values(), *pictures])[:8]
         if not self.prompts.is_endless or table is not self.prompts.tables[0]:
             return f"{len(table.rows)} rows, {digest}"
         file = Path(self._config.data.path or "").expanduser()

@@ -12,8 +12,10 @@ from grpo.learner.launch import Launch, asked_precision, choose_precision
 from grpo.learner.sharding import choose_sharding
 from grpo.models.hardware import Precision
 from grpo.models.loading import ModelSource, inspect_model, new_adapter
+from grpo.models.prompt_encoder import OutlineEncoder
 from grpo.rewards.functions import Reward, resolve_rewards
 from grpo.rollout.agents.plan import AgentPlan
+from grpo.rollout.encoders import encoder_of
 from grpo.rollout.plan import EnginePlan, check_workers, choose_engine
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.console import say_loading
@@ -84,9 +86,19 @@ def resolve(config: RunConfig, given: Given, launch: Launch, checkpoint: Checkpo
 
     say_loading("the tokenizer, and tokenizing the prompts")
     model = inspect_model(given.model, given.tokenizer, config.loading)
+    if not inputs.has_images:
+        model = model.for_text()
+    if model.reads_images:
+        for reward in rewards:
+            reward.check_takes_images()
     adapter = new_adapter(model, config.lora, given.peft_config) or model.adapter
     limit = prompt_limit(config.data, model.context_length, config.rollout.max_completion_length)
-    inputs.tokenize(partial(episodes.make_tasks, data=config.data, tokenizer=model.tokenizer, limit=limit))
+    make_tasks = partial(episodes.make_tasks, data=config.data, tokenizer=model.tokenizer, limit=limit)
+    encoder = encoder_of(model)
+    outlines = OutlineEncoder(model.processor, limit) if model.processor and model.reads_images else encoder
+    inputs.tokenize(
+        make_tasks=partial(make_tasks, encoder=encoder), make_outlines=partial(make_tasks, encoder=outlines)
+    )
 
     config.optim.learning_rate = config.optim.peak_rate(is_adapter=adapter is not None)
     resolve_schedule(config, None if inputs.prompts.is_endless else len(inputs.tasks))
@@ -100,7 +112,9 @@ def resolve(config: RunConfig, given: Given, launch: Launch, checkpoint: Checkpo
         inputs=inputs,
         rewards=rewards,
         episodes=episodes,
-        engine=choose_engine(config.rollout, model, adapter, device, precision, longest, local_ranks),
+        engine=choose_engine(
+            config.rollout, model, adapter, device, precision, longest, local_ranks, has_images=model.reads_images
+        ),
         estimate_advantages=estimator,
         keeps_group=keeps_group,
         custom_loss=loss,

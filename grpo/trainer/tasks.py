@@ -67,8 +67,11 @@ class Prompts:
         def make_unless_too_long(prompt_id: int, placed: tuple[str, Row]) -> Task | None:
             made = checked_table(table.name, [placed], config.data, self._wanted)
             row = dict.fromkeys(table.columns) | made.rows[0]
+            pictures = {prompt_id: made.pictures.get(0, ())}
             try:
-                return make_tasks(replace(table, rows={prompt_id: row}, places={prompt_id: placed[0]}))[0]
+                return make_tasks(
+                    replace(table, rows={prompt_id: row}, places={prompt_id: placed[0]}, pictures=pictures)
+                )[0]
             except AllTooLong:
                 return None
 

@@ -9,13 +9,14 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
-from transformers import TrainerState
+from transformers import ProcessorMixin, TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from grpo.data.saved_splits import write_split
 from grpo.learner.launch import Launch, join_ranks
 from grpo.learner.learner import Learner
 from grpo.models.card import write_model_card
+from grpo.models.loading import ModelSource, inspect_model
 from grpo.models.saving import save_pretrained
 from grpo.rewards.config import RewardConfig
 from grpo.rollout.plan import check_servers
@@ -47,6 +48,7 @@ class _Decided(NamedTuple):
     max_steps: int
     learning_rate: float | None
     longest: int
+    reads_images: bool
 
 
 class Trainer:
@@ -69,8 +71,9 @@ class Trainer:
         config.max_steps = decided.max_steps
         config.optim.learning_rate = decided.learning_rate
         self.args = config
+        self._source = self._plan.model if is_leader else _source_like_the_leaders(given, config, decided)
         self._learner = Learner(
-            self._plan.model if is_leader else given.model,
+            self._source,
             config,
             tokenizer=given.tokenizer,
             peft_config=given.peft_config,
@@ -80,6 +83,8 @@ class Trainer:
         self.accelerator = launch.accelerator
         self.model = self._learner.model
         self.processing_class = self._learner.tokenizer
+        if self._source.processor and isinstance(given.tokenizer, ProcessorMixin):
+            self.processing_class = self._source.processor.wrapped
         self.hub_model_id = config.hub_model_id or self._folder.path.resolve().name
         self.state = TrainerState(max_steps=config.max_steps, is_world_process_zero=is_leader)
         self._callbacks = Callbacks(
@@ -169,7 +174,7 @@ class Trainer:
         plan = resolve(config, given, launch, self._early_checkpoint(config))
         check_servers(plan.engine)
         self._plan = plan
-        return _Decided(plan.config.max_steps, plan.config.optim.learning_rate, plan.longest)
+        return _Decided(plan.config.max_steps, plan.config.optim.learning_rate, plan.longest, plan.model.reads_images)
 
     def _early_checkpoint(self, config: RunConfig) -> Checkpoint | None:
         """The checkpoint to resume, if that is known yet. The data is then read with its split."""
@@ -270,8 +275,9 @@ class Trainer:
             self._write_card(draft, **card)
 
     def _save_to(self, folder: Path) -> None:
+        model = self._learner.sharding.model_to_save()
         save_pretrained(
-            self._learner.sharding.model_to_save(), self.processing_class, folder, self.args.model_dump(mode="json")
+            model, self._learner.tokenizer, folder, self.args.model_dump(mode="json"), self._source.processor
         )
 
     def _write_card(self, folder: Path, **card: Any) -> None:
@@ -282,6 +288,12 @@ class CommandTrainer(Trainer):
     """The trainer of a command. That has only its settings, so a folder with a run in it is refused at once."""
 
     _checks_resume_early = True
+
+
+def _source_like_the_leaders(given: Given, config: RunConfig, decided: _Decided) -> ModelSource:
+    """The model as another rank loads it. Only rank 0 has read the data, and knows whether that has images."""
+    source = inspect_model(given.model, given.tokenizer, config.loading)
+    return source if decided.reads_images else source.for_text()
 
 
 def _merged(config: RunConfig, given: Given) -> tuple[RunConfig, Given]:

@@ -169,7 +169,6 @@ def test_a_scripts_own_fields_are_left_to_it_and_trls_unknown_ones_are_refused()
     [
         ("load_best_model_at_end", True, "load_best_model_at_end is not supported. final/ holds the last step"),
         ("sync_ref_model", True, "sync_ref_model is not supported"),
-        ("trust_remote_code", True, "trust_remote_code is not supported"),
         ("save_strategy", "best", "save_strategy = 'best' is not supported"),
         ("deepspeed", "ds.json", "deepspeed is not supported"),
         ("per_device_train_batch_size", 16, "generation_batch_size = 8 is not"),

@@ -109,7 +109,7 @@ def test_a_file_is_read_and_keywords_win(tmp_path, capsys):
         ({"per_device_train_batch_size": 2, "steps_per_generation": 4}, "at least one whole group"),
         ({"use_vllm": True, "vllm_importance_sampling_mode": "token_mask"}, "vllm_importance_sampling_mode"),
         ({"generation_kwargs": {"num_beams": 2}}, "num_beams"),
-        ({"model_init_kwargs": {"trust_remote_code": True}}, "trust_remote_code is not supported"),
+        ({"model_init_kwargs": {"gguf_file": "a.gguf"}}, "gguf_file is not supported"),
         ({"hub_token": "secret"}, "^hub_token is not supported. Set HF_TOKEN(?!.*secret)"),
         ({"use_peft": True, "lora_r": 0}, "lora_r must be"),
         ({"max_completion_length": None}, "max_completion_length must be"),
@@ -121,3 +121,9 @@ def test_a_file_is_read_and_keywords_win(tmp_path, capsys):
 def test_what_would_change_the_result_is_refused_by_name(given, message):
     with pytest.raises(UserError, match=message):
         from_trl(**given)
+
+
+@pytest.mark.parametrize("given", [{"trust_remote_code": True}, {"model_init_kwargs": {"trust_remote_code": True}}])
+def test_remote_code_is_trusted_only_when_asked(given):
+    assert GRPOConfig.from_trl(**given).loading.trust_remote_code
+    assert not GRPOConfig.from_trl().loading.trust_remote_code

@@ -95,11 +95,11 @@ def test_what_datasets_saved_and_its_files(tmp_path):
     assert prompts(tmp_path, "test") == prompts(tmp_path / "test") == prompts(tmp_path / "test/*.arrow") == ["test"]
 
 
-def test_a_folder_of_images_is_refused(tmp_path):
-    Image.new("L", (1, 1)).save(tmp_path / "a.png")
+def test_a_folder_of_images_gives_them(tmp_path):
+    Image.new("L", (2, 1)).save(tmp_path / "a.png")
     (tmp_path / "metadata.jsonl").write_text('{"file_name": "a.png", "prompt": "What is this?"}')
-    with pytest.raises(UserError, match="not see the column 'image'"):
-        open_tables(DataConfig(path=tmp_path, streaming=True))
+    table, _ = open_tables(DataConfig(path=tmp_path, streaming=True))
+    assert [picture.size for picture in table.pictures[0]] == [(2, 1)]
 
 
 def test_a_glob_gives_all_that_it_matches_whatever_the_names(tmp_path):

@@ -109,12 +109,12 @@ def test_sharegpt_keeps_its_last_answer_for_the_rewards(settings):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": [user([{"type": "image"}, *PARTS])]}, "image content"),
+        ({"prompt": [user([{"type": "image"}, *PARTS])]}, "1 image parts to fill"),
         ({"prompt": [user([{"type": "image_url", "image_url": {"url": "a.png"}}])]}, "image content"),
         ({"prompt": [user([{"image": "a.png"}, *PARTS])]}, "image content"),
         ({"prompt": json.dumps([user([{"type": "input_audio"}])])}, "audio content"),
         ({"prompt": [user("q"), {"role": "tool", "content": [{"type": "video"}]}]}, "video content"),
-        ({"prompt": [user("q") | {"images": ["a.png"]}]}, "images content"),
+        ({"prompt": [user("q") | {"images": ["a.png"]}]}, "image content"),
         ({"prompt": [user([{"type": "file", "file": "a.pdf"}])]}, "a part of a message must be"),
         ({"prompt": [user([{"type": "text"}])]}, "a part of a message must be"),
         ({"prompt": [user([])]}, "has no content"),
@@ -126,7 +126,7 @@ def test_sharegpt_keeps_its_last_answer_for_the_rewards(settings):
 )
 def test_what_the_model_would_not_see_is_refused_by_row(row, message):
     with pytest.raises(UserError, match=f"row 2: .*{message}"):
-        table_of([{"prompt": "q"}, row])
+        seen(table_of([{"prompt": "q"}, row]))
 
 
 def test_an_image_column_that_is_empty_or_asked_for_is_no_fault():
@@ -142,7 +142,7 @@ def test_a_column_of_other_media_is_refused(column):
 
 def test_images_in_a_parquet_file_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"row 1: .*not see the column 'image'"):
-        table_of([{"prompt": "q", "image": Image.new("L", (1, 1))}], "parquet", tmp_path)
+        seen(table_of([{"prompt": "q", "image": Image.new("L", (1, 1))}], "parquet", tmp_path))
 
 
 def test_rows_that_pandas_read_from_parquet(tmp_path):

@@ -8,6 +8,7 @@ from transformers.utils import get_json_schema
 
 from grpo.data.chat_template import set_chat_template
 from grpo.data.config import DataConfig
+from grpo.data.encoders import Encoder
 from grpo.data.prompts import make_tasks
 from grpo.data.tables import Table, is_prefilled
 from grpo.envs.config import EpisodesConfig
@@ -110,14 +111,16 @@ class AgentPlan:
         """A checkpoint without one is of a run whose rewards got tools' results as text, and they go on doing so."""
         self._results_as_text = state["results_as_text"] if state else True
 
-    def make_tasks(self, table: Table, data: DataConfig, tokenizer: Any, limit: int | None) -> list[Task]:
+    def make_tasks(
+        self, table: Table, data: DataConfig, tokenizer: Any, limit: int | None, encoder: Encoder | None = None
+    ) -> list[Task]:
         """A table's rows as tasks, with the tools in their prompts. Also gives the tokenizer `data.chat_template`."""
         if tokenizer is not self._prepared_tokenizer:  # a stream comes here with each row
             self._prepare(tokenizer, data)
         for name in self._config.columns:
             if name not in table.columns:
                 raise UserError(f"episodes.columns: {table.name} has no {name!r}. It has: {', '.join(table.columns)}.")
-        tasks = make_tasks(table, data, tokenizer, limit, self.schemas)
+        tasks = make_tasks(table, data, tokenizer, limit, self.schemas, encoder)
         if self.is_multi_turn:
             _check_prompts(tasks, table)
         if self._env_factory:

@@ -1,0 +1,128 @@
+"""The forms in which a cell or a message gives an image, each brought to one that is read only when it is needed."""
+
+import base64
+import binascii
+import os
+import re
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from PIL import Image
+
+from grpo.data.rows import BadRow
+from grpo.runtime.errors import brief
+
+MAX_FILE_BYTES = 256_000_000
+_BYTES_IN_MEMORY = 64_000_000  # of a table's embedded images; more than that go to a temporary file
+_URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
+_DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageCell:
+    """An image that has not been read. Its repr, which goes into a row's digest, is the same in every process."""
+
+    name: str  # for errors
+    read: Callable[[], bytes | Image.Image] = field(repr=False)
+    as_written: Callable[[Any], Any] = field(repr=False)  # from what `read` gives, to the cell that the row had
+    is_embedded: bool = False  # whether `read` holds a file's bytes in memory
+    is_from_python: bool = False  # whether `read` gives a PIL image
+
+
+class Spool:
+    """Holds the image files that are embedded in a data file, on disk if they are many. It lasts while a cell does."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def keep(self, cell: ImageCell) -> ImageCell:
+        """The cell with its bytes moved here."""
+        if not cell.is_embedded:
+            return cell
+        data = cell.read()
+        assert isinstance(data, bytes)
+        with self._lock:
+            start = self._file.seek(0, os.SEEK_END)
+            try:
+                self._file.write(data)
+            except OSError as error:
+                raise BadRow(
+                    f"cannot keep its image in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR"
+                ) from None
+        return replace(cell, read=partial(self._read, start, len(data)), is_embedded=False)
+
+    def _read(self, start: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(size)
+
+
+def image_cell(value: Any, folder: Path) -> ImageCell | None:
+    """The image that a value gives, or None if no image has that form. A relative path starts from `folder`."""
+    if isinstance(value, ImageCell):
+        return value
+    if isinstance(value, Image.Image):
+        return ImageCell("given from Python", read=lambda: value, as_written=_itself, is_from_python=True)
+    if isinstance(value, bytes | bytearray):
+        return embedded(bytes(value), as_written=_itself)
+    if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
+        others = value | {"bytes": None}
+        return embedded(value["bytes"], as_written=lambda data: others | {"bytes": data})
+    location = value
+    if isinstance(value, dict):
+        location = value.get("path") or value.get("url")
+    if not isinstance(location, str | Path):
+        return None
+    text = str(location).strip()
+    if _DATA_URL.match(text):
+        return _from_data_url(text)
+    return ImageCell(f"{text!r:.200}", read=partial(read_file, text, folder), as_written=lambda _: value)
+
+
+def embedded(data: bytes, as_written: Callable[[bytes], Any]) -> ImageCell:
+    return ImageCell("in the data", read=lambda: data, as_written=as_written, is_embedded=True)
+
+
+def is_url(text: str) -> bool:
+    return bool(_URL.match(text) or _DATA_URL.match(text))
+
+
+def read_file(location: str, folder: Path) -> bytes:
+    """The bytes at a path or a `file:` URL."""
+    if location.lower().startswith("file://"):
+        location = unquote(urlsplit(location).path)
+    elif _URL.match(location):
+        raise BadRow("it is a URL, and nothing is fetched from the network. Download it, and give its path")
+    try:
+        path = folder / Path(location).expanduser()
+        if not path.exists():
+            path = folder / location.replace("\\", "/")  # as written on Windows
+        if not path.is_file():
+            raise BadRow(f"there is no such file (looked from {folder})")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise BadRow(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+        return path.read_bytes()
+    except (OSError, RuntimeError) as error:  # the latter for `~` and a user who does not exist
+        raise BadRow(f"it cannot be read ({brief(error)})") from None
+
+
+def _from_data_url(url: str) -> ImageCell:
+    header, _, text = url.partition(",")
+    try:
+        data = base64.b64decode(text)
+    except (binascii.Error, ValueError):
+        data = b""  # which is then refused as any broken image is
+    return embedded(data, as_written=lambda data: f"{header},{base64.b64encode(data).decode()}")
+
+
+def _itself(value: Any) -> Any:
+    return value

@@ -1,0 +1,218 @@
+"""A row's pictures: finds them in its columns and messages, checks each, and gives them their places in the prompt.
+
+A table is read before the model is known, and a column called `image` may be meant for a reward alone. So a picture's
+problem is only recorded here. `prompts` refuses it, if a model is to see it.
+"""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from grpo.data.config import DataConfig
+from grpo.data.image_cells import ImageCell, Spool, image_cell, is_url
+from grpo.data.image_files import SUFFIXES, Size, check_pixels, checked_size, plain_file, upright_size
+from grpo.data.messages import image_parts, parsed, role_of
+from grpo.data.rows import BadRow, Row, column_key, is_blank
+from grpo.records import Message, Prompt
+from grpo.runtime.errors import brief
+
+_MAX_THREADS = 16
+_PICTURES_PER_JOB = 32
+
+
+@dataclass(eq=False)
+class Picture:
+    """One image of a row. It holds no pixels, and reads them again for each task."""
+
+    cell: ImageCell
+    column: str | None = None  # None if a message holds it
+    is_asked_for: bool = False  # whether a reward or an environment names its column, and so has a use for it unseen
+    is_doubtful: bool = False  # whether it may as well be other data, such as the name of a Docker image
+    # What `check_pictures` finds:
+    size: Size = (0, 0)
+    key: str = ""  # a hash of its content
+    problem: str | None = None
+
+    def load(self) -> bytes:
+        """A PNG or JPEG file of it, upright and in RGB."""
+        try:
+            source = self.cell.read()
+            if _key_of(source) != self.key:
+                raise BadRow("it has changed since the run began")
+            return plain_file(source)
+        except BadRow as error:
+            raise BadRow(f"the image {self.cell.name}: {error}") from None
+        except Exception as error:  # each of Pillow's decoders has errors of its own
+            raise BadRow(f"the image {self.cell.name}: it is broken ({brief(error)})") from None
+
+
+class PictureFinder:
+    """Takes the pictures out of one table's rows. `wanted` columns are asked for by name, and `text` ones are text."""
+
+    def __init__(self, config: DataConfig, wanted: Collection[str], text: Collection[str]) -> None:
+        text_keys = set(map(column_key, text))
+        self._keys = [key for key in dict.fromkeys(map(column_key, config.image_columns)) if key not in text_keys]
+        self._wanted = set(map(column_key, wanted))
+        self._spool = Spool()
+
+    def in_columns(self, row: Row, folder: Path) -> list[Picture]:
+        """The pictures of a row's image columns. A cell that holds their bytes or pixels is left with `ImageCell`s."""
+        pictures = []
+        columns = {column_key(str(column)): column for column in row}
+        for key in self._keys:
+            if key in columns:
+                pictures += self._in_column(row, columns[key], folder)
+        return pictures
+
+    def in_messages(self, prompt: Prompt, folder: Path) -> list[Picture | None]:
+        """For each image part of standardized messages, the picture that is taken out of it. None if it holds none."""
+        pictures: list[Picture | None] = []
+        for part in image_parts(prompt):
+            value = part.pop("image", None)
+            if value is None:
+                pictures.append(None)
+                continue
+            cell = image_cell(value, folder)
+            if not cell:
+                raise BadRow(f"a message's image must be a path, a data: URL, bytes or a PIL image, not {value!r:.60}")
+            pictures.append(Picture(self._spool.keep(cell)))
+        return pictures
+
+    def _in_column(self, row: Row, column: str, folder: Path) -> list[Picture]:
+        is_asked_for = column_key(column) in self._wanted
+        values = [value for value in _values_in(row[column]) if not is_blank(value)]
+        found = [image_cell(value, folder) for value in values]
+        if None in found and is_asked_for:
+            return []
+        if None in found:
+            raise BadRow(
+                f"{column!r} must hold a path, a data: URL, bytes or a PIL image, or a list of them, not "
+                f"{row[column]!r:.60}. If it is not for the model to see, leave it out of data.image_columns"
+            )
+        cells = [self._spool.keep(cell) for cell in found if cell]
+        if not all(map(_is_location, values)):
+            is_list = isinstance(row[column], list | tuple | np.ndarray) or len(cells) > 1
+            row[column] = cells if is_list else cells[0]
+        return [
+            Picture(cell, column, is_asked_for, is_doubtful=is_asked_for and not _is_surely_an_image(value))
+            for cell, value in zip(cells, values, strict=True)
+        ]
+
+
+def check_pictures(pictures: Sequence[Picture], max_pixels: int) -> None:
+    """Reads each picture once, and records its size and key, or its problem."""
+    check = partial(_check_each, max_pixels=max_pixels)
+    if len(pictures) <= _PICTURES_PER_JOB:
+        check(pictures)
+        return
+    # Rows may share a PIL image, which two threads must not load at once.
+    from_python = [picture for picture in pictures if picture.cell.is_from_python]
+    files = [picture for picture in pictures if not picture.cell.is_from_python]
+    check(from_python)
+    jobs = [files[start : start + _PICTURES_PER_JOB] for start in range(0, len(files), _PICTURES_PER_JOB)]
+    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as threads:
+        list(threads.map(check, jobs))
+
+
+def in_order(of_messages: Sequence[Picture | None], of_columns: Sequence[Picture]) -> tuple[Picture, ...]:
+    """A row's pictures as the model meets them. Those of its columns fill the image parts that hold none."""
+    given = [picture for picture in of_columns if not (picture.is_doubtful and picture.problem)]
+    if not of_messages:
+        return tuple(given)
+    empty_parts = of_messages.count(None)
+    if empty_parts != len(given):
+        raise BadRow(
+            f"its messages have {empty_parts} image parts to fill, and its columns have {len(given)} images. "
+            "The columns that are looked in are data.image_columns"
+        )
+    return tuple(picture or given.pop(0) for picture in of_messages)
+
+
+def with_image_parts(prompt: Prompt, count: int) -> list[Message]:
+    """Messages with `count` image parts. Unless they have them, these go before the first words of the user."""
+    turns: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if image_parts(turns):
+        return turns
+    for index, turn in enumerate(turns):
+        if role_of(turn) == "user":
+            images = [{"type": "image"} for _ in range(count)]
+            turns[index] = turn | {"content": [*images, {"type": "text", "text": turn["content"]}]}
+            return turns
+    raise BadRow("it has images, and no message from the user to put them in")
+
+
+def as_written(cell: Any) -> Any:
+    """The value that a row had where it now has an `ImageCell`, or a list of them."""
+    if isinstance(cell, ImageCell):
+        return cell.as_written(cell.read())
+    if isinstance(cell, list) and cell and isinstance(cell[0], ImageCell):
+        return [as_written(item) for item in cell]
+    return cell
+
+
+def with_digests(row: Row, digests: Mapping[Picture, str]) -> Row:
+    """A row in which each cell that gave pictures has their digests. Those of its messages are in `images`."""
+    cells: dict[str, list[str]] = {}
+    for picture, digest in digests.items():
+        if picture.column:
+            cells.setdefault(picture.column, []).append(digest)
+    row = dict(row)
+    for column, own in cells.items():
+        is_list = column_key(column) == "images" or isinstance(row[column], list) or len(own) > 1
+        row[column] = own if is_list else own[0]
+    has_own_images = "images" in cells or not is_blank(row.get("images"))
+    if not has_own_images and not all(picture.column for picture in digests):
+        row["images"] = list(digests.values())
+    return row
+
+
+def _values_in(cell: Any) -> list[Any]:
+    """A cell's items. CSV has a list as text, and pandas as an array."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        listed = parsed(cell.strip())
+        return listed if isinstance(listed, list) else [cell]
+    if isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1):
+        return list(cell)
+    return [cell]
+
+
+def _is_location(value: Any) -> bool:
+    return isinstance(value, str | Path) and not str(value).lstrip().startswith("data:")
+
+
+def _is_surely_an_image(value: Any) -> bool:
+    if not isinstance(value, str | Path):
+        return True
+    text = str(value).strip()
+    return is_url(text) or text.lower().endswith(SUFFIXES)
+
+
+def _check_each(pictures: Sequence[Picture], max_pixels: int) -> None:
+    for picture in pictures:
+        try:
+            source = picture.cell.read()
+            if isinstance(source, bytes):
+                picture.size = checked_size(source, max_pixels)
+            else:
+                check_pixels(source.size, max_pixels)
+                picture.size = upright_size(source)
+            picture.key = _key_of(source)
+        except BadRow as error:
+            picture.problem = str(error)
+        except (OSError, ValueError) as error:  # a PIL image reads its file only now
+            picture.problem = f"it is broken ({brief(error)})"
+
+
+def _key_of(source: Any) -> str:
+    if isinstance(source, bytes):
+        return xxhash.xxh3_128_hexdigest(source)
+    hasher = xxhash.xxh3_128(source.tobytes())
+    hasher.update(repr((source.mode, source.size, source.getpalette())).encode())
+    return hasher.hexdigest()

@@ -1,0 +1,13 @@
+"""Chooses what renders and encodes a model's prompts."""
+
+from grpo.data.encoders import Encoder, TextEncoder
+from grpo.models.loading import ModelSource
+from grpo.models.prompt_encoder import PromptEncoder
+
+_LOADED_FOR_TEXT = "it was loaded for text alone, as the run's data (of a stream, the first rows) had no image"
+
+
+def encoder_of(source: ModelSource) -> Encoder:
+    if not source.processor:
+        return TextEncoder(source.tokenizer, source.why_blind)
+    return PromptEncoder(source.processor, why_blind=None if source.reads_images else _LOADED_FOR_TEXT)

@@ -1,0 +1,79 @@
+"""Runs on rows with images, from the data's side: what is read when, and what a resume notices."""
+
+import json
+
+import datasets
+import pytest
+
+from grpo.cli import main
+from grpo.data.pictures import Picture
+from grpo.runtime.errors import UserError
+from tests.runs import low_ids, make_trainer, metrics, train
+from tests.tiny_vision import load_vlm, picture, save_vlm
+
+
+@pytest.fixture(scope="module")
+def vlm(tmp_path_factory):
+    return save_vlm(tmp_path_factory.mktemp("vlm"))
+
+
+def write_rows(folder, count):
+    """Each row's picture is as wide as its column `width` says."""
+    rows = [{"prompt": "What?", "image": f"{number}.png", "width": 40 + number} for number in range(count)]
+    for row in rows:
+        (folder / row["image"]).write_bytes(picture(width=row["width"]))
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return folder / "rows.jsonl"
+
+
+def has_its_picture(image, width, **_):
+    return [float(one.width == expected) for one, expected in zip(image, width, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"data": {"streaming": True}},
+        {"curriculum": {"parameters": {"width": {"min_value": 40, "max_value": 59, "integer": True}}}},
+    ],
+    ids=["stream", "curriculum"],
+)
+def test_each_task_has_its_own_image(vlm, tmp_path, settings):
+    data = {"path": write_rows(tmp_path, 20), "eval_size": 2, **settings.get("data", {})}
+    train(vlm, tmp_path / "run", [low_ids, has_its_picture], rows=None, **settings | {"data": data, "max_steps": 1})
+    assert metrics(tmp_path / "run")[-1]["rewards/has_its_picture/mean"] == 1
+
+
+def test_a_training_image_is_loaded_when_it_is_drawn_and_a_resume_notices_a_change(vlm, tmp_path, monkeypatch, capsys):
+    loaded = []
+    load = Picture.load
+    monkeypatch.setattr(Picture, "load", lambda self: loaded.append(self) or load(self))
+    settings = {"rows": None, "data": {"path": write_rows(tmp_path, 20), "eval_size": 2}}
+    _, processor = load_vlm(vlm)
+    trainer = make_trainer(vlm, tmp_path / "run", arguments={"processing_class": processor}, max_steps=1, **settings)
+    assert len(loaded) == 2  # the held-out ones
+    assert type(trainer.processing_class) is type(processor)
+    trainer.train()
+    assert len(loaded) == 4
+    assert type(load_vlm(tmp_path / "run/final")[1]) is type(processor)
+
+    (tmp_path / loaded[-1].cell.name.strip("'")).write_bytes(picture(seed=1))
+    capsys.readouterr()
+    train(vlm, tmp_path / "run", resume=True, **settings)
+    assert "the training data" in capsys.readouterr().out
+    assert metrics(tmp_path / "run")[-1]["step"] == 2
+
+
+def test_a_stream_that_began_with_text_refuses_a_later_image(vlm, tmp_path):
+    rows = [{"prompt": f"Why {number}?", "image": picture() if number == 32 else None} for number in range(40)]
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
+    source = make_trainer(vlm, tmp_path, rows=stream)._plan.inputs.source
+    with pytest.raises(UserError, match=r"row 33: .*loaded for text alone"):
+        [source.next() for _ in rows]
+
+
+def test_a_dry_run_shows_where_the_image_is(vlm, tmp_path, capsys):
+    flags = f"--model {vlm} --data.path {write_rows(tmp_path, 1)} --output_dir {tmp_path}/run --dry_run --max_steps 1"
+    flags += " --rewards [grpo.rewards:length] --scoring.workers 0 --rollout.max_completion_length 2"
+    assert main(["train", *flags.split(), "--rollout.prompts_per_step", "1"]) == 0
+    assert "[image 1: 40 x 32 pixels, " in " ".join(capsys.readouterr().out.split())
