@@ -4,7 +4,7 @@ import math
 import pickle
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -22,9 +22,11 @@ from grpo.learner.samples import check_same_on_every_rank, checked_samples, shar
 from grpo.learner.sampling import LearnerEngine
 from grpo.learner.state import check_outside_a_run, load_weights, weights_state
 from grpo.models.checkpoints import check_same_model, describe_model
+from grpo.models.experts.routing import agreed_routing
 from grpo.models.saving import save_pretrained
 from grpo.records import Sample, Trajectory
 from grpo.runtime.checkpoint import read_checkpoint, write_checkpoint
+from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.files import follow_umask
 
@@ -45,6 +47,7 @@ class Learner:
         peft_config: An adapter to add and train, for more control than `config.lora` gives.
         max_length: The most ids that a sample will have, for the check of the fast path. Default: the model's context.
         launch: The ranks, if the caller has joined them already.
+        resumed_adapter: The adapter's settings in a checkpoint that will be loaded. They replace `config.lora`'s.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Learner:
         peft_config: Any = None,
         max_length: int | None = None,
         launch: Launch | None = None,
+        resumed_adapter: dict[str, Any] | None = None,
     ) -> None:
         if not hasattr(config, "optim") or not hasattr(config, "rollout"):
             raise UserError(f"A Learner's config must be a grpo.GRPOConfig, not a {type(config).__name__}.")
@@ -65,7 +69,7 @@ class Learner:
         self.steps = 0  # the updates that have been applied
         self._ranks = launch.ranks
         with self._ranks.in_step():
-            self._loaded = load_policy(model, config, launch, tokenizer, peft_config, max_length)
+            self._loaded = load_policy(model, config, launch, tokenizer, peft_config, max_length, resumed_adapter)
             self._passes = Passes(self._loaded.sharding, config, self._ranks)
         self.sharding = self._loaded.sharding
         self.model = self.sharding.policy.model
@@ -75,6 +79,7 @@ class Learner:
         self._has_reference = False
         self._has_changed = False  # since it was loaded
         self._has_gradient = False
+        self._has_warned_of_routing = False
 
     def logprobs(self, samples: Iterable[Sample], *, reference: bool = False) -> list[Tensor]:
         """For each sample, the log-probs of the ids whose mask is on, at `rollout.temperature`. No gradient is kept.
@@ -254,10 +259,23 @@ class Learner:
         self, method: Callable[[Job], RankResult], samples: list[Sample], loss: Loss | None, by_reference: bool = False
     ) -> tuple[PassResult, list[RankResult]]:
         """Has every rank run `method` on its share. Returns the whole result, and each rank's part."""
-        shares = share_out(samples, self._ranks.count)
+        shares = share_out(self._routed(samples, by_reference), self._ranks.count)
         jobs = [Job(share, loss, self.loss_scale or 1.0, by_reference) for share in shares]
         parts = self._ranks.each(method, jobs)
         return join_results(parts, len(samples)), parts
+
+    def _routed(self, samples: list[Sample], by_reference: bool) -> list[Sample]:
+        """The samples with the routing to replay. The reference is another model, and chooses its own experts."""
+        if all(sample.routing is None for sample in samples):
+            return samples
+        experts = self.sharding.policy.experts
+        if experts.replay_obstacle and not self._has_warned_of_routing:
+            warn(f"The sampler's routing is not replayed: {experts.replay_obstacle}.")
+            self._has_warned_of_routing = True
+        if experts.replay_obstacle or by_reference:
+            return [replace(sample, routing=None) for sample in samples]
+        experts.check_routing(samples)
+        return agreed_routing(samples)
 
     def _update(self, learning_rate: float) -> float:
         """Returns the norm. In fp16 an overflow is repeated at lower scales; if none helps, the scale stays."""

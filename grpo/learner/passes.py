@@ -2,8 +2,8 @@
 
 import gc
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -64,6 +64,7 @@ class Passes:
         # Among ranks a failed pass leaves the others inside a collective, and a sharded gradient half reduced.
         is_alone = ranks.count == 1 and sharding.is_replicated
         self._tunes_for_cpu = is_alone and policy.fast and policy.device.type == "cpu"
+        policy.experts.check(policy, policy.fast)
         self._bytes_per_token = activation_bytes_per_token(policy, is_checkpointed, self._tunes_for_cpu)
         self._budget = TokenBudget(sharding, config.optim, self._bytes_per_token, can_repeat=is_alone)
         self._batches: list[MicroBatch] = []  # those being run
@@ -109,7 +110,7 @@ class Passes:
     def _forward(self, job: Job) -> RankResult:
         model = self._sharding.reference_scores if job.by_reference else self._policy
         result = ResultBuilder(list(job.samples))
-        self._score(model, list(job.samples.values()), job.loss, partial(_evaluate, job.loss, result=result))
+        self._score(model, list(job.samples.values()), job.loss, partial(_evaluate, job.loss, result=result), result)
         return result.build()
 
     def _forward_backward(self, job: Job) -> RankResult:
@@ -125,11 +126,11 @@ class Passes:
         # Once the gradient has to be made again, later calls are only recorded, so that it is made again once.
         is_deferred = bool(self._calls) and self._calls_summed != len(self._calls)
         if is_deferred:
-            self._score(self._policy, samples, job.loss, differentiate)
+            self._score(self._policy, samples, job.loss, differentiate, result)
         else:
             self._restore_gradient(job.loss_scale)
             self._calls_summed = None
-            self._accumulate(samples, differentiate, job.loss_scale, job.loss)
+            self._accumulate(samples, differentiate, job.loss_scale, job.loss, result)
         built = result.build()
         self._calls.append(recorded)
         if not is_deferred:
@@ -155,11 +156,12 @@ class Passes:
         samples: Sequence[Sample],
         loss: Loss | None,
         take: Callable[[MicroBatch, Scores], object],
+        result: ResultBuilder,
     ) -> None:
         """The forward pass of each micro-batch, with no gradient."""
         with self._layers():
             for batch, options in self._micro_batches(samples, loss):
-                with phase("forward"):
+                with phase("forward"), self._routing(batch, result):
                     take(batch, model(batch, **options))
 
     @torch.enable_grad()
@@ -169,18 +171,31 @@ class Passes:
         differentiate: Callable[[MicroBatch, Scores], ScoreGradient],
         loss_scale: float,
         loss: Loss | None = None,
+        result: ResultBuilder | None = None,
     ) -> None:
         """The forward and backward pass of each micro-batch."""
         batches = self._micro_batches(samples, loss)
         keeping_activations = self._activation_store()
         with self._policy.running(), replaced(self._checkpointed_layers), self._layers():
             for batch, options in batches:
-                with phase("forward"):
-                    with keeping_activations():
-                        scores = self._sharding.module(batch, **options)
-                    gradient = self._alike_on_every_rank(differentiate(batch, scores))
-                with phase("backward"):
-                    self._sharding.backward(gradient.linear_loss(scores), loss_scale)
+                with self._routing(batch, result):
+                    with phase("forward"):
+                        with keeping_activations():
+                            scores = self._sharding.module(batch, **options)
+                        gradient = self._alike_on_every_rank(differentiate(batch, scores))
+                    with phase("backward"):
+                        self._sharding.backward(gradient.linear_loss(scores), loss_scale)
+
+    @contextmanager
+    def _routing(self, batch: MicroBatch, result: ResultBuilder | None) -> Iterator[None]:
+        """A block for a micro-batch's passes, which replay its routing. The experts' load then goes to `result`."""
+        with self._policy.experts.following(batch) as routed:
+            yield
+        if routed is None or result is None:
+            return
+        load = routed.load()
+        if load:
+            result.add_load(load)
 
     def _alike_on_every_rank(self, gradient: ScoreGradient) -> ScoreGradient:
         """With sharded weights all ranks must walk the same graph, so all go through the entropy if one does."""

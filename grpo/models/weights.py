@@ -51,7 +51,9 @@ class Weights:
     @torch.no_grad()
     def logprobs(self, sample: Sample, temperature: float) -> Tensor:
         """Of the sample's ids whose mask is on, to check a copy of the weights against."""
-        return self.policy(pack([sample], budget=0)[0], temperature).logprobs.cpu()
+        (batch,) = pack([sample], budget=0)
+        with self.policy.experts.following(batch):
+            return self.policy(batch, temperature).logprobs.cpu()
 
     def are_finite(self) -> bool:
         sums = [weight.sum(dtype=torch.float32) for weight in self.trained.values()]
