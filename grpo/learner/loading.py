@@ -89,7 +89,11 @@ def load_policy(
     # The fast path knows only the position encoding that LongRoPE has before its switch.
     readable = policy.rope_switch if policy.fast and policy.rope_switch else source.context_length
     limits = SampleLimits(
-        vocabulary=policy.text_config.vocab_size, max_length=readable, pad_id=source.tokenizer.pad_token_id
+        vocabulary=policy.text_config.vocab_size,
+        max_length=readable,
+        pad_id=source.tokenizer.pad_token_id,
+        placeholder_id=source.processor.placeholder_id if source.processor else None,
+        why_blind=why_blind,
     )
     return LoadedPolicy(source, added_adapter or source.adapter, precision, sharding, limits, checksums)
 

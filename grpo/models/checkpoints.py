@@ -5,6 +5,7 @@ A checkpoint's description of its model, which that needs, is written and checke
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,7 +25,7 @@ from grpo.models.precision import cast_model, policy_dtypes
 from grpo.models.quantization import check_bitsandbytes, choose_quantization, quantization_of, quantized_layers
 from grpo.models.rounding import round_into, rounded
 from grpo.models.stops import generation_config_as_trained
-from grpo.models.vision.loading import has_processor, read_processor
+from grpo.models.vision.loading import has_processor, read_processor, with_settings
 from grpo.models.vision.processor import Processor
 from grpo.models.vision.tower import tower_modules
 from grpo.runtime.checkpoint import Checkpoints, read_checkpoint
@@ -97,7 +98,8 @@ class StoredPolicy:
     """A policy on disk or on the Hub, inspected but not yet loaded. A run folder stands for its newest checkpoint.
 
     A checkpoint holds only the weights that were trained, and names the model that has the rest. Code that comes with
-    any of it runs only under `trust_remote_code`, whatever the stored settings say.
+    any of it runs only under `trust_remote_code`, whatever the stored settings say. If it has a processor,
+    `processor_kwargs` go over that one's settings.
 
     Attributes:
         source: The model to load, on which `new_adapter` is then put if it is not None.
@@ -106,7 +108,9 @@ class StoredPolicy:
         precision: That of the run that trained it, or for a whole model that of its files.
     """
 
-    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, name: str, trust_remote_code: bool = False, processor_kwargs: Mapping[str, Any] | None = None
+    ) -> None:
         path = Path(name).expanduser()
         if (path / "run.json").exists():
             path = _newest_in_run(path, name)
@@ -120,6 +124,8 @@ class StoredPolicy:
         self._description: dict[str, Any] = {}  # a checkpoint's, from `describe_model`
         state = read_checkpoint(path) if (path / "state.json").exists() else None
         self.source = self._open_folder(path) if state is None else self._open_checkpoint(state)
+        if self.source.processor and processor_kwargs:
+            self.source = replace(self.source, processor=with_settings(self.source.processor, processor_kwargs))
         self.adapter = self.new_adapter or self.source.adapter
         self._is_whole_model = state is None and not self.adapter
         self.precision = self._own_precision(path, state or {})

@@ -282,7 +282,14 @@ def _own_tokenizer(name: str, revision: str | None, adapter: Any, trust: bool) -
     if adapter and not find_file(name, "tokenizer_config.json", revision):
         name = adapter.base_model_name_or_path
         revision = adapter.revision
-    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust)
+    return _read_tokenizer(name, revision, trust)
+
+
+def _read_tokenizer(name: str, revision: str | None, trust: bool) -> Any:
+    """Where vLLM has installed `mistral-common`, transformers would prefer that, which has no chat template."""
+    has_both_formats = all(find_file(name, file, revision) for file in ("tekken.json", "tokenizer.json"))
+    options = {"mistral_format": False} if has_both_formats else {}
+    return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust, **options)
 
 
 def _with_tokens(tokenizer: Any, tokens: Sequence[str]) -> Any:
@@ -303,7 +310,7 @@ def _with_tokens(tokenizer: Any, tokens: Sequence[str]) -> Any:
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=trust_remote_code)
+        return _read_tokenizer(str(Path(name).expanduser()), revision=None, trust=trust_remote_code)
     except (OSError, ValueError) as error:
         _check_trust(name, error)
         raise UserError(f"Cannot load the tokenizer {name!r}. {brief(error)}") from None

@@ -34,17 +34,17 @@ class ImageEncoder:
         self._features = TensorCache(_FEATURE_BYTES)
         self._pixels = TensorCache(_PIXEL_BYTES)
 
-    def features(self, image: Image) -> Tensor:
-        """On the model's device."""
+    def features(self, image: Image, dtype: torch.dtype) -> Tensor:
+        """On the model's device, in the `dtype` of this pass's embeddings. A check runs any model in fp32."""
         if any(weight.requires_grad for weight in self._weights):
-            return self._encode(image, self.pixels([image]))
-        key = (image.digest, self._weights[0].dtype)  # the start-up check runs in fp32 for a while
+            return self._encode(image, self.pixels([image])).to(dtype)
+        key = (image.digest, dtype)
         kept = self._features.get(key)
         if kept is not None:
             return kept["features"].to(self._weights[0].device)
         pixels = self._pixels.get((image.digest,)) or self._processor.pixels([image])
         with torch.no_grad():
-            features = self._encode(image, pixels)
+            features = self._encode(image, pixels).to(dtype)
         self._features.add(key, {"features": features.cpu()})
         return features
 

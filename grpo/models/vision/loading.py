@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import PIL.Image
+from huggingface_hub.dataclasses import validate_typed_dict
 from transformers import AutoProcessor, ProcessorMixin
 from transformers.utils import PushToHubMixin, is_torchvision_available
 
@@ -68,9 +70,35 @@ def load_processor(
         raise ValueError("the model has no processor_config.json or preprocessor_config.json")
     if not _reads_images(found) or getattr(config, "image_token_id", None) is None:
         raise ValueError(f"{type(found).__name__} does not put placeholders for images among the text's tokens")
-    wrapped = _with_settings(found, loading.processor_kwargs)
+    wrapped = copy.copy(found)
     wrapped.tokenizer = tokenizer
-    return Processor(wrapped, config.image_token_id, _changed_settings(wrapped, original or wrapped))
+    processor = Processor(wrapped, config.image_token_id, _changed_settings(wrapped, original or wrapped))
+    return with_settings(processor, loading.processor_kwargs)
+
+
+def with_settings(processor: Processor, settings: Mapping[str, Any]) -> Processor:
+    """The processor with these settings in its image processor, which saves them with itself."""
+    if not settings:
+        return processor
+    wrapped = copy.copy(processor.wrapped)
+    own = wrapped.image_processor
+    fixed = getattr(wrapped, "images_kwargs", {})  # the processor passes these at each call, whatever is saved
+    known = sorted(set(own.valid_kwargs.__annotations__) - set(fixed))
+    for name in settings:
+        if name not in known:
+            raise UserError(
+                f"processor_kwargs: {type(own).__name__} saves no setting {name!r}. It has {', '.join(known)}."
+            )
+    try:
+        wrapped.image_processor = type(own).from_dict(copy.deepcopy(own.to_dict() | dict(settings)))
+        validate_typed_dict(own.valid_kwargs, dict(settings))
+        wrapped.image_processor(PIL.Image.new("RGB", (64, 64)))
+    except Exception as error:  # the check has error classes of its own
+        raise UserError(
+            f"processor_kwargs: the image processor does not take {dict(settings)}. {brief(error)}"
+        ) from None
+    arguments = processor.arguments | _changed_settings(wrapped, processor.wrapped)
+    return Processor(wrapped, processor.placeholder_id, arguments)
 
 
 def has_processor(name: str, revision: str | None) -> bool:
@@ -90,26 +118,6 @@ def _reads_images(processor: Any) -> bool:
     """Whether this is a transformers processor that puts placeholders for images among the text's tokens."""
     has_parts = all(getattr(processor, part, None) for part in ("image_processor", "image_token"))
     return isinstance(processor, ProcessorMixin) and has_parts
-
-
-def _with_settings(processor: Any, settings: Mapping[str, Any]) -> Any:
-    """A copy of the processor whose image processor has `loading.processor_kwargs`, and saves them with itself."""
-    processor = copy.copy(processor)
-    if not settings:
-        return processor
-    own = processor.image_processor
-    fixed = getattr(processor, "images_kwargs", {})  # the processor passes these at each call, whatever is saved
-    known = sorted(set(own.valid_kwargs.__annotations__) - set(fixed))
-    for name in settings:
-        if name not in known:
-            raise UserError(
-                f"loading.processor_kwargs: {type(own).__name__} saves no setting {name!r}. It has {', '.join(known)}."
-            )
-    try:
-        processor.image_processor = type(own).from_dict(own.to_dict() | copy.deepcopy(dict(settings)))
-    except (TypeError, ValueError) as error:
-        raise UserError(f"loading.processor_kwargs: {brief(error)}") from None
-    return processor
 
 
 def _changed_settings(processor: Any, original: Any) -> dict[str, Any]:

@@ -43,8 +43,8 @@ class PlaceholderVision:
             return inputs
 
         distinct = {image.digest: image for image in images}
-        encoded = {digest: self.encoder.features(image) for digest, image in distinct.items()}
-        features = torch.cat([encoded[image.digest] for image in images], dim=1).to(embeddings.dtype)
+        encoded = {digest: self.encoder.features(image, embeddings.dtype) for digest, image in distinct.items()}
+        features = torch.cat([encoded[image.digest] for image in images], dim=1)
         inputs["inputs_embeds"] = embeddings.index_copy(1, places, features[:1])
         if len(features) > 1:
             inputs["visual_pos_masks"] = torch.zeros_like(ids, dtype=torch.bool).index_fill(1, places, True)
