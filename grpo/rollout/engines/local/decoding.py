@@ -14,6 +14,8 @@ from grpo.models.policy import Policy
 from grpo.rollout.engines.interface import Generation, Request
 from grpo.rollout.engines.local.checks import decoding_kernels
 from grpo.rollout.engines.local.plain import PlainDecoder
+from grpo.rollout.engines.local.plain_batch import Batching
+from grpo.rollout.engines.local.plain_check import choose_batching
 from grpo.rollout.engines.local.request_state import RequestState, requeue
 from grpo.rollout.engines.local.shared import SharedPrefixDecoder
 from grpo.runtime.console import warn
@@ -50,6 +52,7 @@ class Decoding:
     def __init__(self, policy: Policy, tokenizer: Any, memory: int | None = None) -> None:
         self.policy = policy
         self.kernels: Kernels | None = None  # checked at the first request
+        self.batching: Batching | None = None  # the same, on the plain path
         self.tokens_computed = 0
         self.is_interrupted = False  # set from another thread, to end a long step early
         self._tokenizer = tokenizer
@@ -125,7 +128,8 @@ class Decoding:
 
     def _new_decoder(self) -> Decoder:
         if not self.policy.fast:
-            return PlainDecoder(self.policy, self._waiting, self._budget(), lambda: self.is_interrupted)
+            self.batching = self.batching or choose_batching(self.policy, self._waiting)
+            return PlainDecoder(self.policy, self.batching, self._waiting, self._budget(), lambda: self.is_interrupted)
         self.kernels = self.kernels or decoding_kernels(self.policy, self._budget())
         return SharedPrefixDecoder(self.policy, self.kernels, self._waiting, self._budget())
 

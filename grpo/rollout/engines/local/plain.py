@@ -1,86 +1,94 @@
-"""Decoding on the plain path, through `generate`, which knows every model's own kind of cache."""
+"""Decoding on the plain path: one batch after another, through the model's own forward pass."""
 
 from collections import deque
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from collections.abc import Callable, Sequence
 
 from grpo.models.policy import Policy
+from grpo.rollout.engines.local.plain_batch import Batching, ImageInputs, PlainBatch, image_inputs, layout
 from grpo.rollout.engines.local.request_state import RequestState, requeue
-from grpo.rollout.engines.local.sampling import BYTES_PER_LOGIT, extend
+from grpo.rollout.engines.local.sampling import BYTES_PER_LOGIT
 from grpo.runtime.phases import phase
+
+_PREFILL_BYTES_PER_UNIT = 128  # an allowance for one layer's activations, for each token and hidden unit
 
 
 class PlainDecoder:
-    """The `Decoder` for any model. It batches only prompts of equal length, since some are not exact under padding."""
+    """The `Decoder` for any model. A batch is the first waiting request, and those nearest to it in length."""
 
     def __init__(
-        self, policy: Policy, waiting: deque[RequestState], memory: int, interrupted: Callable[[], bool]
+        self,
+        policy: Policy,
+        batching: Batching,
+        waiting: deque[RequestState],
+        memory: int,
+        interrupted: Callable[[], bool],
     ) -> None:
         self._policy = policy
+        self._batching = batching
         self._waiting = waiting
         self.memory = memory
         self._interrupted = interrupted
+        self._cache_bytes_per_token = policy.cache_bytes_per_token
         self.running: list[RequestState] = []
         self.bytes_needed = 0
         self.tokens_computed = 0
 
     def step(self) -> None:
-        """Runs one batch to its end, or to LongRoPE's switch, where it is read again as a prompt."""
-        first = self._waiting[0]
-        row_bytes = (len(first.context) + first.tokens_left) * self._policy.cache_bytes_per_token
-        row_bytes += self._policy.text_config.vocab_size * BYTES_PER_LOGIT
-        kind = len(first.context), first.distribution
-        alike = [request for request in list(self._waiting) if (len(request.context), request.distribution) == kind]
-        self.running = alike[: max(1, self.memory // row_bytes)]
-        self.bytes_needed = row_bytes * len(self.running)
-        for request in self.running:
-            self._waiting.remove(request)
+        """Runs one batch. A request that it leaves unfinished, as at LongRoPE's switch, is read again as a prompt."""
+        inputs = self._take_batch()
+        batch = PlainBatch(self._policy, self._batching, self.running)
         with phase("decode"):
-            self._generate()
-        self.tokens_computed += sum(
-            len(request.context) + len(request.ids_past_context) - 1 for request in self.running
-        )
+            batch.run(inputs, self._interrupted)
+        self.tokens_computed += batch.tokens_computed
         requeue(self.running, self._waiting)
         self.running = []
 
-    def _new_tokens(self) -> int:
-        """The most tokens that the batch may write with one cache."""
-        tokens_left = max(request.tokens_left for request in self.running)
-        length = len(self.running[0].context)
-        switch = self._policy.rope_switch
-        return min(tokens_left, switch - length + 1) if switch and length <= switch else tokens_left
+    def _take_batch(self) -> list[ImageInputs]:
+        """Moves requests from the queue to `running`. Returns their image inputs."""
+        first = self._waiting[0]
+        batch = [first]
+        inputs = [image_inputs(self._policy, first)]
+        for request in self._candidates(first):
+            if self._bytes([*batch, request]) > self.memory:
+                break
+            if not (self._batching.is_padded or _can_join_unpadded(batch, request)):
+                continue
+            own = image_inputs(self._policy, request)
+            if layout(own, len(request.context)) == layout(inputs[0], len(first.context)):
+                batch.append(request)
+                inputs.append(own)
+        for request in batch:
+            self._waiting.remove(request)
+        self.running = batch
+        self.bytes_needed = self._bytes(batch)
+        return inputs
 
-    def _generate(self) -> None:
-        policy = self._policy
-        ids = torch.as_tensor(np.stack([request.context for request in self.running]), device=policy.device).long()
-        # `generate` would apply the checkpoint's own top-k or repetition penalty, which the learner does not.
-        shipped = policy.language_model.generation_config
-        policy.language_model.generation_config = GenerationConfig()
-        try:
-            with policy.running():
-                policy.model.generate(
-                    input_ids=ids,
-                    attention_mask=torch.ones_like(ids),
-                    max_new_tokens=self._new_tokens(),
-                    logits_processor=LogitsProcessorList([self._choose]),
-                    stopping_criteria=StoppingCriteriaList([self._finished]),
-                )
-        finally:
-            policy.language_model.generation_config = shipped
+    def _candidates(self, first: RequestState) -> list[RequestState]:
+        """The other requests that sample as `first` does, on its side of LongRoPE's switch, the nearest first."""
+        if self._batching.is_alone:
+            return []
+        switch = self._policy.rope_switch or 0
 
-    def _choose(self, _ids: Tensor, logits: Tensor) -> Tensor:
-        """A logits processor that samples each row's token, and leaves greedy search no other to take."""
-        rows = [row for row, request in enumerate(self.running) if not request.finish_reason]
-        extend([self.running[row] for row in rows], logits[rows])
-        chosen = torch.tensor([request.ids[-1:] for request in self.running], device=logits.device)
-        return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
+        def kind(request: RequestState) -> object:
+            return request.distribution, len(request.context) <= switch, len(request.images)
 
-    def _finished(self, ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        """A stopping criterion: whether each row is done."""
-        done = [bool(request.finish_reason) or self._interrupted() for request in self.running]
-        return torch.tensor(done, device=ids.device)
+        alike = [request for request in self._waiting if request is not first and kind(request) == kind(first)]
+        return sorted(alike, key=lambda request: abs(len(request.context) - len(first.context)))
+
+    def _bytes(self, batch: Sequence[RequestState]) -> int:
+        """The memory of a batch. Every row is as long as the longest."""
+        config = self._policy.text_config
+        longest_context = max(len(request.context) for request in batch)
+        longest_end = max(len(request.context) + request.tokens_left for request in batch)
+        cache = longest_end * self._cache_bytes_per_token
+        prefill = longest_context * getattr(config, "hidden_size", 0) * _PREFILL_BYTES_PER_UNIT
+        return len(batch) * (cache + prefill + config.vocab_size * BYTES_PER_LOGIT)
+
+
+def _can_join_unpadded(batch: Sequence[RequestState], request: RequestState) -> bool:
+    """Whether it adds no more steps than its own batch would take, and prefill still reads past every image."""
+    lengths = [len(one.context) for one in batch]
+    length = len(request.context)
+    added_steps = max(min(lengths) - length, length - max(lengths))
+    last_image_place = max((one.images[-1].places[-1] for one in (*batch, request) if one.images), default=-1)
+    return added_steps <= request.tokens_left and last_image_place + 1 < min(*lengths, length)
