@@ -6,16 +6,21 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from grpo.data.tags import completion_prefix, first_tag
-from grpo.models.quoting import Quoter
-from grpo.models.special_tokens import ResponseDecoder, special_tokens
+from grpo.models.packing import shared_length
+from grpo.models.quoting import BREAK, Quoter
+from grpo.models.special_tokens import ResponseDecoder, control_tokens
 from grpo.records import Ids, Message
 from grpo.rewards.text import as_text
-from grpo.rollout.agents.tool_calls import READERS, Schemas, ToolCall
+from grpo.rollout.agents.tool_calls import Schemas, ToolCall
+from grpo.rollout.agents.turn_readers import MALFORMED, SampleTurn, find_readers
 from grpo.runtime.errors import UserError, brief
 
 _MARK = "grpo7mark"  # a word that no template changes
-_TAIL_TOKENS = 64  # more than a tag takes
+_RESULT = "grpo7reply"  # another
+_TAIL_TOKENS = 64  # more than a turn's header takes
 _QUESTION = {"role": "user", "content": "Go on."}
 
 
@@ -32,15 +37,12 @@ class Template:
                 "Give it one in data.chat_template."
             )
         self._tokenizer = tokenizer
-        self._stop_ids = stop_ids
+        self.stop_ids = frozenset(stop_ids)  # with tools, also the token that ends a turn of calls
         self._tools = list(tools)
         self._variables = dict(variables or {})
-        self._stop = _any_of(tokenizer.decode([one]) for one in stop_ids)
-        specials = special_tokens(tokenizer)
-        self._special = _any_of(specials.values())
         self._quoter = Quoter(tokenizer)  # or a web page in a reply could end its own turn
         self._decoder = ResponseDecoder(tokenizer)
-        self._call_tag = ""  # what stands before each call, such as <tool_call>
+        self._end_of_calls = ""  # the token that ends a turn of calls, such as <|call|>
         try:
             self.between_turns([{"role": "user", "content": "So."}], -1)
             if tools:
@@ -51,14 +53,12 @@ class Template:
             raise UserError(
                 f"The model's chat template refuses {'tools' if tools else 'a second turn'}. {brief(error)}"
             ) from None
-        in_call_tag = [number for number, token in specials.items() if token in self._call_tag]
-        self._decoder_of_calls = ResponseDecoder(tokenizer, kept=in_call_tag)
 
     @cached_property
     def takes_several_calls(self) -> bool:
-        """Whether one turn may hold several calls. Llama's template raises if it does."""
+        """Whether one turn may hold several calls. Llama's template raises if it does, and gpt-oss's shows one."""
         with suppress(Exception):
-            return bool(self._render([_QUESTION, assistant_message("", [ToolCall("tool", {})] * 2)]))
+            return self._render_calls([_result("tool", 0), _result("tool", 1)]).count(_MARK) == 2
         return False
 
     def opening(self, prompt: Sequence[Message], observation: str) -> tuple[list[Message], list[int]]:
@@ -76,20 +76,19 @@ class Template:
     def between_turns(self, replies: Sequence[Message], last_id: int) -> list[int]:
         """The ids from the end of the policy's turn, whose last token is `last_id`, to the start of its next."""
         marked = [self._quoted(reply) for reply in replies]
-        if replies[0]["role"] == "tool":
-            turn = assistant_message("", [ToolCall(reply["name"], {"text": _MARK}) for reply in marked])
+        is_result = replies[0]["role"] == "tool"
+        if is_result:
+            whole = self._render_calls(marked)
         else:
-            turn = {"role": "assistant", "content": _MARK}
-        _, found, after = self._render([_QUESTION, turn, *marked]).rpartition(_MARK)
+            whole = self._render([_QUESTION, {"role": "assistant", "content": _MARK}, *marked])
+        _, found, after = whole.rpartition(_MARK)
         if not found:
             raise UserError("The model's chat template leaves out an assistant's turn that is given as a string.")
-        if replies[0]["role"] == "tool":  # the policy has written the rest of its call
-            end_of_turn = self._stop.search(after) or self._special.search(after)
-            if end_of_turn:
-                after = after[end_of_turn.start() :]
+        if is_result:  # the policy has written the rest of its call
+            after = after[max(after.find(self._end_of_calls), 0) :]
         ids = self._quoter.encode(after)
         # A turn that ended itself is not ended again. Some templates close one with two tokens.
-        if last_id in self._stop_ids and last_id in ids[:2]:
+        if last_id in self.stop_ids and last_id in ids[:2]:
             return ids[ids.index(last_id) + 1 :]
         return ids
 
@@ -101,44 +100,89 @@ class Template:
         """The tag that the template opened for the turn that follows these ids, if any."""
         return completion_prefix(self._tokenizer.decode(context[-_TAIL_TOKENS:].tolist()))
 
-    def read_calls(self, ids: Sequence[int]) -> tuple[str, list[ToolCall]]:
-        """The words of a turn, and its calls. Raises ValueError if it begins a call that cannot be read."""
-        text = self._decoder_of_calls.decode(ids[:-1] if self._ends_turn(ids) else ids)
-        thought, end_of_thought, text = text.rpartition("</think>")
-        if self._call_tag:
-            words, *calls = text.split(self._call_tag)
-        elif re.match(r'\s*[\[{]\s*\{?\s*"name"', text):  # Llama's call is a turn that is all JSON
-            words = ""
-            calls = [text]
-        else:
-            words = text
-            calls = []
-        words = (thought + end_of_thought + words).strip()
-        return words, [call for piece in calls for call in self._read(piece, self._tools)]
+    def read_calls(self, ids: Sequence[int], follows_result: bool = False) -> tuple[str, list[ToolCall]]:
+        """The words of a turn, and its calls. Raises ValueError if it begins a call that cannot be read.
+
+        A template may begin the turn for the policy, and do so in another way if it `follows_result` of a tool.
+        """
+        header = self._header_after_result if follows_result else self._first_header
+        body = ids[:-1] if self._ends_turn(ids) else ids
+        awaits_result = self._answers_end_otherwise and self._tokenizer.decode(list(ids[-1:])) == self._end_of_calls
+        for reader in self._readers:
+            words, calls = reader.read(body, header)
+            if calls or not awaits_result:
+                return words.strip(), calls
+        raise ValueError(MALFORMED)
 
     def _ends_turn(self, ids: Sequence[int]) -> bool:
         """Whether the last is a stop token that is no tag. A run may stop at `</answer>`, which rewards must see."""
-        return bool(ids) and ids[-1] in self._stop_ids and not first_tag(self._decoder.decode(ids[-1:]))
+        return bool(ids) and ids[-1] in self.stop_ids and not first_tag(self._decoder.decode(ids[-1:]))
 
     def _learn_calls(self, name: str) -> None:
-        """Renders a call of the tool `name`, and finds the reader that gets it back and the tag before it."""
-        call = ToolCall(name, {"text": _MARK})
-        reply = {"role": "tool", "name": name, "tool_call_id": call_id(0), "content": "grpo7reply"}
+        """Renders a call of the tool `name`. Finds the token that ends its turn, and the readers that get it back."""
         prompt = self._render([_QUESTION])
-        whole = self._render([_QUESTION, assistant_message("", [call]), reply])
-        if name not in prompt or _MARK not in whole or reply["content"] not in whole:
+        whole = self._render_calls([_result(name, 0)])
+        if name not in prompt or _MARK not in whole or _RESULT not in whole:
             raise UserError("This model's chat template has no place for tools. Use one that was tuned to call them.")
-        named = whole.rindex(name, 0, whole.rindex(_MARK))
-        for beginning, read in READERS.items():
-            start = whole.rfind(beginning, 0, named)
-            with suppress(ValueError):
-                if start >= 0 and read(whole[start:], self._tools) == [call]:
-                    self._read = read
-                    self._call_tag = _call_tag(prompt, before_call=whole[:start])
-                    return
-        raise UserError("This model's chat template writes a tool call in a form that is not read: see the manual.")
+        before, _, after = whole.rpartition(_MARK)
+        closing = after.partition(_RESULT)[0]
+        self._end_of_calls = self._find_end_of_calls(closing)
+        if self._end_of_calls:
+            closing = closing.partition(self._end_of_calls)[0]
+        answered = self._render([_QUESTION, {"role": "assistant", "content": _MARK}, _QUESTION]).rpartition(_MARK)[2]
+        self._answers_end_otherwise = self._end_of_calls not in answered
+        self._first_header = self._quoter.encode(prompt)[-_TAIL_TOKENS:]
+        self._header_after_result = self._quoter.encode(whole)[-_TAIL_TOKENS:]
+
+        sample = self._sample_turn(name, prompt, with_call=before + _MARK + closing)
+        self._readers = find_readers(self._tokenizer, self._tools, sample)
+
+    def _sample_turn(self, name: str, prompt: str, with_call: str) -> SampleTurn:
+        """The turn in `with_call`, which begins where that parts from the `prompt`."""
+        header = prompt.rpartition(_QUESTION["content"])[2]
+        turn = with_call.rpartition(_QUESTION["content"])[2]
+        if turn.startswith(header):  # then no token may span the two, as none would in a sampled turn
+            turn = header + BREAK + turn.removeprefix(header)
+        ids = self._quoter.encode(turn)
+        header_ids = _common_start(self._quoter.encode(header), ids)
+        return SampleTurn(call=ToolCall(name, {"text": _MARK}), header=header_ids, ids=ids[len(header_ids) :])
+
+    def _find_end_of_calls(self, closing: str) -> str:
+        """The token that ends a turn of calls, which joins `stop_ids`. `closing` lies between an argument and a result.
+
+        It is the first stop token there. Not every checkpoint lists it as one, so else it is the first control token
+        that does not follow every call of several.
+        """
+        stop = _any_of(self._tokenizer.decode([one]) for one in self.stop_ids).search(closing)
+        if stop:
+            return stop[0]
+        ids = self._quoter.encode(closing)
+        if self.takes_several_calls:
+            between_calls = self._render_calls([_result("tool", 0), _result("tool", 1)]).split(_MARK)[1]
+            ids = ids[len(_common_start(ids, self._quoter.encode(between_calls))) :]
+        controls = control_tokens(self._tokenizer)
+        end = next((token for token in ids if token in controls), None)
+        if end is None:
+            return ""
+        self.stop_ids |= {end}
+        return controls[end]
+
+    def _render_calls(self, results: Sequence[Message]) -> str:
+        """A question, a turn with a call for each of these results, whose argument is `_MARK`, and the results."""
+        calls = [ToolCall(result["name"], {"text": _MARK}, result.get("tool_call_id")) for result in results]
+        return self._render([_QUESTION, assistant_message("", calls), *results])
+
+    @cached_property
+    def _takes_strings(self) -> bool:
+        """Whether a message's content may be a string. SmolVLM's template reads lists of parts alone."""
+        with suppress(Exception):
+            return _QUESTION["content"] in self._apply([_QUESTION])
+        return False
 
     def _render(self, messages: Sequence[Message]) -> str:
+        return self._apply(messages if self._takes_strings else [_with_parts(message) for message in messages])
+
+    def _apply(self, messages: Sequence[Message]) -> str:
         options = {"tools": self._tools or None, "tokenize": False, "add_generation_prompt": True}
         return self._tokenizer.apply_chat_template(list(messages), **options, **self._variables)
 
@@ -153,22 +197,37 @@ def assistant_message(words: str, calls: Sequence[ToolCall]) -> Message:
     message: Message = {"role": "assistant", "content": words}
     if calls:
         message["tool_calls"] = [
-            {"id": call_id(number), "type": "function", "function": call._asdict()} for number, call in enumerate(calls)
+            {
+                "id": _call_id(call, number),
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for number, call in enumerate(calls)
         ]
     return message
 
 
-def call_id(number: int) -> str:
-    """The id of a turn's nth call. Mistral's template wants nine characters."""
-    return f"call{number:05d}"
+def tool_message(call: ToolCall, number: int, content: Any) -> Message:
+    """The result of a turn's nth call."""
+    return {"role": "tool", "name": call.name, "tool_call_id": _call_id(call, number), "content": content}
 
 
-def _call_tag(prompt: str, before_call: str) -> str:
-    """The last word that stands before a call and not before every turn, if there is one."""
-    turn_header = prompt.rpartition(_QUESTION["content"])[2]
-    lead = before_call.rpartition(_QUESTION["content"])[2].removeprefix(turn_header)
-    words = lead.rpartition("</think>")[2].rstrip().removesuffix("[").split()
-    return words[-1] if words else ""
+def _call_id(call: ToolCall, number: int) -> str:
+    """The policy's own id for a turn's nth call, or one of the nine characters that Mistral's template wants."""
+    return call.id or f"call{number:05d}"
+
+
+def _with_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _result(name: str, number: int) -> Message:
+    return tool_message(ToolCall(name, {}), number, _RESULT)
+
+
+def _common_start(first: list[int], second: list[int]) -> list[int]:
+    return first[: shared_length(np.array(first), np.array(second))]
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:

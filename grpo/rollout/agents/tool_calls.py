@@ -1,17 +1,38 @@
-"""The forms in which models write a tool call. Each reader raises ValueError with what to tell the policy."""
+"""A tool call, and the notations that follow a tag such as `<tool_call>`.
 
+Each notation's function reads the text after the tag, or raises ValueError with what to tell the policy.
+"""
+
+import ast
 import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 Schemas = Sequence[Mapping[str, Any]]
 
+_STRING = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+
 
 class ToolCall(NamedTuple):
+    """One call of a tool, as the policy wrote it."""
+
     name: str
     arguments: dict[str, Any]
+    id: str | None = None  # Mistral's models give each call one, which its result repeats
+
+
+def checked_call(call: Any) -> ToolCall:
+    """The call that a parsed object describes. Its id is kept if Mistral's templates would take it."""
+    arguments = call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
+    if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
+        raise ValueError("a tool call is a JSON object with the tool's name and an object of its arguments")
+    own_id = call.get("id")
+    is_usable = isinstance(own_id, str) and re.fullmatch("[A-Za-z0-9]{9}", own_id)
+    return ToolCall(call["name"], arguments, own_id if is_usable else None)
 
 
 def read_json_calls(text: str, _: Schemas) -> list[ToolCall]:
@@ -21,13 +42,7 @@ def read_json_calls(text: str, _: Schemas) -> list[ToolCall]:
     except (ValueError, RecursionError):
         raise ValueError("the tool call is not valid JSON") from None
     objects = found if isinstance(found, list) and found else [found]
-    calls = []
-    for call in objects:
-        arguments = call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
-        if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
-            raise ValueError("a tool call is a JSON object with the tool's name and an object of its arguments")
-        calls.append(ToolCall(call["name"], arguments))
-    return calls
+    return [checked_call(call) for call in objects]
 
 
 def read_tagged_call(text: str, tools: Schemas) -> list[ToolCall]:
@@ -51,4 +66,33 @@ def read_tagged_call(text: str, tools: Schemas) -> list[ToolCall]:
     return [ToolCall(call[1], arguments)]
 
 
-READERS = {"<function=": read_tagged_call, "{": read_json_calls}  # by how a call begins
+def read_python_calls(text: str, _: Schemas) -> list[ToolCall]:
+    """Reads calls in Python's notation: a list of them, as LFM2 writes, or one a line, as OLMo 3 does. Nothing runs."""
+    before_closing_tag = re.match(rf"""(?:{_STRING}|[^<"'])*""", text, re.DOTALL)
+    assert before_closing_tag is not None
+    source = re.sub(_STRING, lambda string: string[0].replace("\n", "\\n"), before_closing_tag[0], flags=re.DOTALL)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of an unknown escape in a string
+            lines: Any = ast.parse(source.strip()).body
+        nodes = [node for line in lines for node in getattr(line.value, "elts", [line.value])]
+        return [_python_call(node) for node in nodes or [None]]
+    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
+        raise ValueError("a tool call is NAME(ARGUMENT=VALUE, ...), and each value is a literal") from None
+
+
+def _python_call(node: Any) -> ToolCall:
+    if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
+        raise ValueError("not a call with named arguments")
+    arguments = {one.arg: ast.literal_eval(_JsonConstants().visit(one.value)) for one in node.keywords}
+    return ToolCall(ast.unparse(node.func), json.loads(json.dumps(arguments)))  # JSON's types, as in other notations
+
+
+class _JsonConstants(ast.NodeTransformer):
+    """Reads `true`, `false` and `null`, which templates mix with Python's own."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
+
+
+# Each by what stands first in a call, before the tool's name.
+NOTATIONS = {"<function=": read_tagged_call, "{": read_json_calls, "": read_python_calls}

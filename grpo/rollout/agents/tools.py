@@ -3,15 +3,15 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from functools import partial
+from itertools import count
 from typing import Any
 
 from grpo.envs.config import EpisodesConfig
-from grpo.records import Message, Trajectory
+from grpo.records import Trajectory
 from grpo.rewards.text import reply_text
-from grpo.rollout.agents.interface import AgentContext, Attempt
+from grpo.rollout.agents.interface import AgentContext, AgentResult, Attempt
 from grpo.rollout.agents.multi_turn import Episode, MultiTurnAgent, Session, Step
-from grpo.rollout.agents.template import Template, assistant_message, call_id
+from grpo.rollout.agents.template import Template, assistant_message, tool_message
 from grpo.rollout.agents.tool_calls import Schemas, ToolCall
 from grpo.rollout.agents.tool_process import Tool, ToolResult
 from grpo.rollout.agents.tool_runner import DEFAULT_PROCESSES, ToolRunner
@@ -44,26 +44,40 @@ class ToolAgent(MultiTurnAgent):
             processes = processes or DEFAULT_PROCESSES
         self._runner = ToolRunner(tools, processes, config.timeout)
 
+    async def run(self, attempt: Attempt) -> AgentResult:
+        """Also stops a turn at the end of its calls, or the policy would go on to write their results."""
+        stop_ids = attempt.sampling.stop_token_ids | self._template.stop_ids
+        return await super().run(replace(attempt, sampling=replace(attempt.sampling, stop_token_ids=stop_ids)))
+
     @asynccontextmanager
     async def session(self, attempt: Attempt) -> AsyncIterator[Session]:
-        yield Session(first_observation="", step=partial(self._step, self._runner.for_episode()))
+        call_tool = self._runner.for_episode()
+        turns = count()
+
+        async def step(ids: Sequence[int]) -> Step:
+            return await self._step(call_tool, ids, follows_result=next(turns) > 0)
+
+        yield Session(first_observation="", step=step)
 
     def close(self) -> None:
         self._runner.close()
 
-    async def _step(self, call_tool: Callable[[ToolCall], Awaitable[ToolResult]], ids: Sequence[int]) -> Step:
+    async def _step(
+        self, call_tool: Callable[[ToolCall], Awaitable[ToolResult]], ids: Sequence[int], follows_result: bool
+    ) -> Step:
         try:
-            words, calls = self._template.read_calls(ids)
+            words, calls = self._template.read_calls(ids, follows_result=follows_result)
             self._check_count(calls)
         except ValueError as error:
             turn = assistant_message(self._template.words(ids), calls=[])
-            return Step(turn, [_tool_message(0, "unknown", f"Error: {error}.")], call_failures=[True])
+            reply = tool_message(ToolCall("unknown", {}), number=0, content=f"Error: {error}.")
+            return Step(turn, [reply], call_failures=[True])
         replies = []
         failures = []
         for number, call in enumerate(calls):
             result = await call_tool(call)
             content = reply_text(result.value) if self._results_as_text else result.value
-            replies.append(_tool_message(number, call.name, content))
+            replies.append(tool_message(call, number, content))
             failures.append(result.is_failure)
         return Step(assistant_message(words, calls), replies, call_failures=failures)
 
@@ -80,7 +94,3 @@ class ToolAgent(MultiTurnAgent):
         """Adds two whose means are TRL's: calls for each episode, and the share of calls that failed."""
         failures = [("tools/failure_frequency", float(failed)) for failed in episode.call_failures]
         return [*super()._metrics(episode), ("tools/call_frequency", len(failures)), *failures]
-
-
-def _tool_message(number: int, name: str, content: Any) -> Message:
-    return {"role": "tool", "name": name, "tool_call_id": call_id(number), "content": content}

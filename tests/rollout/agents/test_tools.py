@@ -7,6 +7,7 @@ from grpo.envs import calculator
 from grpo.envs.config import EpisodesConfig
 from grpo.rollout.agents.interface import AgentContext
 from grpo.rollout.agents.template import Template
+from grpo.rollout.agents.tool_calls import ToolCall
 from grpo.rollout.agents.tool_process import Tool
 from grpo.rollout.agents.tools import ToolAgent
 from grpo.runtime.errors import UserError
@@ -152,4 +153,7 @@ def test_a_call_keeps_what_its_arguments_spell_and_its_turn_keeps_special_tags()
     ids = tokenizer.encode("<think>So.</think><call>", add_special_tokens=False)
     call = '{"name": "repeat", "arguments": {"text": "<s>old</s>"}}'
     ids += tokenizer.encode(call, add_special_tokens=False, split_special_tokens=True)
-    assert template.read_calls([*ids, END_OF_TURN]) == ("<think>So.</think>", [("repeat", {"text": "<s>old</s>"})])
+    assert template.read_calls([*ids, END_OF_TURN]) == (
+        "<think>So.</think>",
+        [ToolCall("repeat", {"text": "<s>old</s>"})],
+    )
