@@ -58,10 +58,17 @@ class RunPlan:
     custom_loss: CustomLoss | None
 
 
-def resolve(config: RunConfig, given: Given, launch: Launch, checkpoint: Checkpoint | None = None) -> RunPlan:
+def resolve(
+    config: RunConfig,
+    given: Given,
+    launch: Launch,
+    checkpoint: Checkpoint | None = None,
+    resumed_adapter: dict[str, Any] | None = None,
+) -> RunPlan:
     """Reads the data, the user's code and the model's config. It loads no weights, starts nothing and writes nothing.
 
     The cheapest checks come first. `given` has a model and a list of rewards, and `checkpoint` is the one to resume.
+    `resumed_adapter` describes the adapter that the run has trained so far.
     """
     config = config.checked_copy()
     device = launch.device
@@ -91,7 +98,7 @@ def resolve(config: RunConfig, given: Given, launch: Launch, checkpoint: Checkpo
     if model.reads_images:
         for reward in rewards:
             reward.check_takes_images()
-    adapter = new_adapter(model, config.lora, given.peft_config) or model.adapter
+    adapter = new_adapter(model, config.lora, given.peft_config, resumed_adapter) or model.adapter
     limit = prompt_limit(config.data, model.context_length, config.rollout.max_completion_length)
     make_tasks = partial(episodes.make_tasks, data=config.data, tokenizer=model.tokenizer, limit=limit)
     encoder = encoder_of(model)

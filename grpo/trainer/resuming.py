@@ -1,5 +1,6 @@
 """Which checkpoint a run goes on from, and whether it may."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,35 @@ def find_checkpoint(
     if not config.num_train_epochs and checkpoint.step > config.max_steps:
         place = checkpoint.path if isinstance(asked, str | Path) else folder.path
         raise UserError(f"max_steps = {config.max_steps}, but {place} is already at step {checkpoint.step}.")
-    check_unchanged(checkpoint.state["config"], config, (*_FIXED, *curriculum.FIXED_ON_RESUME))
+    check_unchanged(
+        _with_targets_named(checkpoint.state["config"], config), config, (*_FIXED, *curriculum.FIXED_ON_RESUME)
+    )
     return checkpoint
+
+
+def adapter_to_resume(folder: RunFolder, config: RunConfig, checkpoint: Checkpoint | None) -> dict[str, Any] | None:
+    """The description of the adapter that the run has trained, whose targets hold even where the default now differs.
+
+    A script says only later that it resumes, so without a `checkpoint` the folder's newest is asked.
+    """
+    if not config.lora.rank:
+        return None
+    if checkpoint:
+        return checkpoint.state.get("model", {}).get("adapter")
+    for step in reversed(folder.checkpoints.steps()):
+        with suppress(UserError):  # damaged, or of another run: `train` says so
+            state = folder.checkpoints.load(step, verify=False)
+            check_unchanged(state["config"], config, ("model", "loading.", "lora."))
+            return state.get("model", {}).get("adapter")
+    return None
+
+
+def _with_targets_named(saved: dict[str, Any], config: RunConfig) -> dict[str, Any]:
+    """Saved settings, in which default LoRA targets may since have been named. The weights' names are checked later."""
+    lora = saved.get("lora", {})
+    if lora.get("target_modules") or config.lora.target_modules != ["all-linear"]:
+        return saved
+    return saved | {"lora": lora | {"target_modules": ["all-linear"]}}
 
 
 def check_edits(before: dict[str, Any], config: RunConfig) -> None:

@@ -35,7 +35,7 @@ from grpo.trainer.display import Display
 from grpo.trainer.loop import train_loop
 from grpo.trainer.monitor import Monitor
 from grpo.trainer.plan import Given, resolve
-from grpo.trainer.resuming import check_edits, find_checkpoint
+from grpo.trainer.resuming import adapter_to_resume, check_edits, find_checkpoint
 from grpo.trainer.rollouts import running_rollouts
 from grpo.trainer.state import GRPOState
 
@@ -49,6 +49,7 @@ class _Decided(NamedTuple):
     learning_rate: float | None
     longest: int
     reads_images: bool
+    resumed_adapter: dict[str, Any] | None
 
 
 class Trainer:
@@ -79,6 +80,7 @@ class Trainer:
             peft_config=given.peft_config,
             max_length=decided.longest,
             launch=launch,
+            resumed_adapter=decided.resumed_adapter,
         )
         self.accelerator = launch.accelerator
         self.model = self._learner.model
@@ -171,10 +173,18 @@ class Trainer:
         self._callbacks.add(callback)
 
     def _make_plan(self, config: RunConfig, given: Given, launch: Launch) -> _Decided:
-        plan = resolve(config, given, launch, self._early_checkpoint(config))
+        checkpoint = self._early_checkpoint(config)
+        resumed_adapter = adapter_to_resume(self._folder, config, checkpoint)
+        plan = resolve(config, given, launch, checkpoint, resumed_adapter)
         check_servers(plan.engine)
         self._plan = plan
-        return _Decided(plan.config.max_steps, plan.config.optim.learning_rate, plan.longest, plan.model.reads_images)
+        return _Decided(
+            plan.config.max_steps,
+            plan.config.optim.learning_rate,
+            plan.longest,
+            plan.model.reads_images,
+            resumed_adapter,
+        )
 
     def _early_checkpoint(self, config: RunConfig) -> Checkpoint | None:
         """The checkpoint to resume, if that is known yet. The data is then read with its split."""
