@@ -1,7 +1,16 @@
 """The recipes' own prompts, which `data.path` names as `builtin:NAME`."""
 
 import random
+from collections.abc import Callable
+from io import BytesIO
 from itertools import product
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+_PAGE = 256  # the side of a picture, in pixels
+_CELLS = 3  # along each side of it. A circle stays within its cell, so that no two touch.
+_COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 
 
 def sums() -> list[dict[str, str]]:
@@ -55,4 +64,34 @@ def games() -> list[dict[str, str]]:
     return [{"prompt": "Let's play a game. Answer briefly.", "seed": str(seed)} for seed in range(10_000)]
 
 
-BUILT_IN = {"builtin:games": games, "builtin:sums": sums, "builtin:mixed_sums": mixed_sums, "builtin:reviews": reviews}
+def circles() -> list[dict[str, Any]]:
+    """Pictures of one to six circles, 100 of each. Only the picture tells the answer: a blind guess is right 1 in 6."""
+    generator = random.Random(0)
+    question = "How many circles are there? Answer with a number."
+    counts = [1, 2, 3, 4, 5, 6] * 100
+    return [{"prompt": question, "image": _draw_circles(count, generator), "answer": str(count)} for count in counts]
+
+
+def _draw_circles(count: int, generator: random.Random) -> bytes:
+    """A PNG file."""
+    page = Image.new("RGB", (_PAGE, _PAGE), "white")
+    pen = ImageDraw.Draw(page)
+    colour = generator.choice(_COLOURS)
+    side = _PAGE // _CELLS
+    for cell in generator.sample(range(_CELLS**2), count):
+        row, column = divmod(cell, _CELLS)
+        x = (column + 0.5) * side + generator.randint(-6, 6)
+        y = (row + 0.5) * side + generator.randint(-6, 6)
+        pen.circle((x, y), radius=generator.randint(22, 32), fill=colour)
+    file = BytesIO()
+    page.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+BUILT_IN: dict[str, Callable[[], list[dict[str, Any]]]] = {
+    "builtin:circles": circles,
+    "builtin:games": games,
+    "builtin:sums": sums,
+    "builtin:mixed_sums": mixed_sums,
+    "builtin:reviews": reviews,
+}

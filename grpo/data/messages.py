@@ -73,7 +73,7 @@ def image_parts(prompt: Prompt) -> list[dict[str, Any]]:
     """The image parts of standardized messages, in order."""
     if isinstance(prompt, str):
         return []
-    lists = [turn["content"] for turn in prompt if isinstance(turn["content"], list)]
+    lists = [turn["content"] for turn in prompt if isinstance(turn.get("content"), list)]
     return [part for parts in lists for part in parts if isinstance(part, dict) and part.get("type") == "image"]
 
 
