@@ -6,9 +6,12 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from grpo.data.config import DataConfig, EvalDataConfig, PreferenceConfig
+from grpo.data.pictures import as_written, with_digests
 from grpo.data.preferences import Example, read_preferences
-from grpo.data.rows import Row
+from grpo.data.rows import BadRow, Row
 from grpo.data.saved_splits import is_within
 from grpo.data.splits import open_table_to_measure
 from grpo.data.tables import Table, sample
@@ -19,8 +22,9 @@ from grpo.evaluation.folder import RESPONSES, EvaluationFolder
 from grpo.evaluation.runs import open_prompts, run_of
 from grpo.evaluation.sampling import Subject, read_groups
 from grpo.models.loading import load_tokenizer
-from grpo.records import Prompt
+from grpo.records import Image
 from grpo.rewards.functions import Reward, wanted_columns
+from grpo.rewards.images import image_parts
 from grpo.rewards.text import as_messages, as_text
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.runtime.config import read_yaml, validate
@@ -38,6 +42,7 @@ class StoredGroup(Example):
 
     string_prompt: str | None = None
     extras: Sequence[Row] = ()
+    images: Sequence[Image] = ()
 
 
 class Examples:
@@ -47,6 +52,7 @@ class Examples:
     count: int
     columns: Collection[str]
     prompt_column = "prompt"
+    has_images = False
     digests: dict[str, str]  # by which a resume tells that they are the same
 
     def prepare(self, folder: EvaluationFolder) -> None:
@@ -67,6 +73,8 @@ def open_examples(config: EvalRewardConfig, rewards: Sequence[Reward], folder: E
         examples = _Preferences(config, wanted)
     for reward in rewards:
         reward.check(examples.columns, examples.name, examples.prompt_column)
+        if examples.has_images:
+            reward.check_takes_images()
         if isinstance(examples, _Preferences) and reward.parameters.get("completion_ids") and not config.tokenizer:
             raise UserError(
                 f"The reward {reward.name} reads completion_ids, and preference data has only text. "
@@ -122,7 +130,7 @@ class _Preferences(Examples):
 
 
 class _Groups(Examples):
-    """Groups read from logs of responses. Logs hold no data columns, so each is joined to its row by `prompt_id`."""
+    """Groups from logs of responses. Logs hold no columns or pictures, so each is joined to its row by `prompt_id`."""
 
     _files: list[Path]
     _table: Table | None
@@ -140,7 +148,7 @@ class _Groups(Examples):
 
     def _example(self, group: list[Row]) -> StoredGroup:
         first = group[0]
-        columns = self._columns(first)
+        columns, images = self._columns_and_images(first)
         subset = columns.get(self._data.subset_column)
         return StoredGroup(
             id=first.get("group_id", first["prompt_id"]),
@@ -153,36 +161,75 @@ class _Groups(Examples):
             completion_ids=[row["completion_ids"] for row in group],
             string_prompt=first.get("string_prompt"),
             extras=list(map(_extras_of_the_rollout, group)),
+            images=images,
         )
 
-    def _columns(self, response: Row) -> Row:
+    def _columns_and_images(self, response: Row) -> tuple[Row, list[Image]]:
+        """What a response's rewards got of its row."""
         if not self._table:
-            return {}
-        row = self._table.rows.get(response["prompt_id"])
-        if not row or not is_within(row[self._table.prompt_column], response["prompt"]):
-            row = self._row_with(response["prompt"]) if self._rows_have_moved else None
-        if not row:
+            return {}, []
+        number = self._row_number(response)
+        row = self._table.rows[number]
+        images = self._images(number) if "images" in response else []
+        if images:
+            digests = (image.digest for image in images)
+            row = with_digests(row, dict(zip(self._table.pictures[number], digests, strict=True)))
+        return {name: as_written(value) for name, value in row.items() if name != "prompt"}, images
+
+    def _row_number(self, response: Row) -> int:
+        assert self._table
+        number = response["prompt_id"]
+        row = self._table.rows.get(number)
+        has_its_text = row and is_within(row[self._table.prompt_column], response["prompt"])
+        if has_its_text and self._has_the_images(number, response):
+            return number
+        moved_to = self._moved_row(response) if self._rows_have_moved else None
+        if moved_to is None:
             raise UserError(
-                f"Row {response['prompt_id'] + 1} of {self._table.name} is not the prompt that the run had there. "
+                f"Row {number + 1} of {self._table.name} is not the prompt that the run had there. "
                 "Set data.path to the data as it was."
             )
-        return {name: value for name, value in row.items() if name != "prompt"}
+        return moved_to
 
-    def _row_with(self, logged: Prompt) -> Row | None:
-        """The row whose prompt ends with one of the logged turns, unless different rows do."""
-        for turn in reversed(as_messages(logged, "user")):
-            rows = self._rows_by_last_turn.get(as_text([turn]))
-            if rows:
-                return rows[0] if all(row == rows[0] for row in rows) else None
+    def _moved_row(self, response: Row) -> int | None:
+        """The row that has the logged images and ends with one of the logged turns, unless different rows do."""
+        assert self._table
+        rows = self._table.rows
+        for turn in reversed(as_messages(response["prompt"], "user")):
+            with_the_text = self._numbers_by_last_turn.get(as_text([turn]), [])
+            numbers = [number for number in with_the_text if self._has_the_images(number, response)]
+            if numbers:
+                return numbers[0] if all(rows[number] == rows[numbers[0]] for number in numbers) else None
         return None
 
     @cached_property
-    def _rows_by_last_turn(self) -> dict[str, list[Row]]:
+    def _numbers_by_last_turn(self) -> dict[str, list[int]]:
         assert self._table
-        rows = defaultdict(list)
-        for row in self._table.rows.values():
-            rows[as_text(as_messages(row[self._table.prompt_column], "user")[-1:])].append(row)
-        return rows
+        numbers = defaultdict(list)
+        for number, row in self._table.rows.items():
+            numbers[as_text(as_messages(row[self._table.prompt_column], "user")[-1:])].append(number)
+        return numbers
+
+    def _has_the_images(self, number: int, response: Row) -> bool:
+        """Whether a row has the pictures that the policy was shown. One question may be asked of many."""
+        if "images" not in response:
+            return True
+        if number not in self._image_digests:
+            self._image_digests[number] = [image.digest for image in self._images(number)]
+        return bool(self._image_digests[number] == response["images"])
+
+    @cached_property
+    def _image_digests(self) -> dict[int, list[str]]:
+        """Those of the rows whose pictures have been read, by number."""
+        return {}
+
+    def _images(self, number: int) -> list[Image]:
+        """A row's pictures. They have no places, which rewards do not read."""
+        assert self._table
+        try:
+            return [Image(picture.load(), np.empty(0, np.int64)) for picture in self._table.pictures.get(number, ())]
+        except BadRow as error:
+            raise UserError(f"{self._table.place(number)}: {error}.") from None
 
 
 class _Sampled(_Groups):
@@ -198,6 +245,8 @@ class _Sampled(_Groups):
         self.columns = self._table.columns
         self.digests = {"the data": digest(self._table.rows.items()), "the policy": digest_of_model(self._subject.name)}
         self.digests["the chat template"] = self._subject.digest_of_template()
+        self.digests |= self._subject.digests_of_images()
+        self.has_images = self._subject.has_images
         self.prompt_column = self._table.prompt_column
 
     def prepare(self, folder: EvaluationFolder) -> None:
@@ -238,7 +287,12 @@ class _Logged(_Groups):
         self.prompt_column = self._data.prompt_column
         changes = RunFolder(run).facts().get("changes", [])
         self._rows_have_moved = any(change["setting"] == "the training data" for change in changes)
-        self.count = sum(1 for _ in self)
+        self.count = 0
+        for group in self:
+            self.count += 1
+            self.has_images |= bool(image_parts(group.prompt))
+        if self.has_images and not self._table:
+            warn(f"{run} has no data.path from which to read its images, so no reward is shown them.")
         if not self.count:
             raise UserError(f"rollouts: {config.rollouts} holds no responses.")
         if config.data.eval_size:

@@ -17,6 +17,7 @@ from grpo.evaluation.folder import SCORES, EvaluationFolder
 from grpo.evaluation.ranking import Ranking
 from grpo.evaluation.runs import policy_prompted_as_trained
 from grpo.evaluation.sampling import STATE
+from grpo.records import Image
 from grpo.rewards.arguments import GroupArguments, call_arguments
 from grpo.rewards.functions import Reward, resolve_rewards
 from grpo.rewards.scorer import Scorer, extras_of, is_failure, total
@@ -24,6 +25,7 @@ from grpo.rewards.service import CallOutcome
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError
 from grpo.runtime.event_loop import BackgroundLoop
+from grpo.runtime.thumbnails import logged_images, write_thumbnails
 
 _TEXTS_AT_A_TIME = 128  # enough for a classifier to find texts of like length, and little to lose to an interrupt
 
@@ -96,6 +98,7 @@ def _score_remaining(examples: Examples, roles: _Roles, config: EvalRewardConfig
     ):
 
         def save(example: Example, outcomes: dict[str, CallOutcome]) -> None:
+            write_thumbnails(folder.path, _images(example))
             append([_row(example, outcomes, roles)])
             advance()
 
@@ -140,7 +143,12 @@ def _arguments(example: Example) -> GroupArguments:
         trainer_state=STATE,
         string_prompt=example.string_prompt if isinstance(example, StoredGroup) else None,
         extras=example.extras if isinstance(example, StoredGroup) else (),
+        images=_images(example),
     )
+
+
+def _images(example: Example) -> Sequence[Image]:
+    return example.images if isinstance(example, StoredGroup) else ()
 
 
 def _row(example: Example, outcomes: Mapping[str, CallOutcome], roles: _Roles) -> Row:
@@ -156,6 +164,7 @@ def _row(example: Example, outcomes: Mapping[str, CallOutcome], roles: _Roles) -
         "failed": any(is_failure(score) for outcome in outcomes.values() for score in outcome.scores),
         "extras": [extras_of(outcomes, index) for index in indices],
         "prompt": example.prompt,
+        **logged_images(_images(example)),
         "completions": example.completions,
     }
 

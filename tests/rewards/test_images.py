@@ -31,7 +31,7 @@ def flat_image(red, file_format="PNG"):
 FIRST = flat_image(10)
 SECOND = flat_image(200)
 PROMPT = [{"role": "user", "content": [{"type": "image"}, {"type": "image"}, {"type": "text", "text": "Why?"}]}]
-COLUMNS = {"image": FIRST, "images": [FIRST, SECOND], "base": "python:3", "answer": "7"}
+COLUMNS = {"image": FIRST.digest, "images": [FIRST.digest, SECOND.digest], "base": "python:3", "answer": "7"}
 TASK = Task(0, PROMPT, None, COLUMNS, images=(FIRST, SECOND))
 
 

@@ -1,0 +1,96 @@
+"""What an agent passes between a task, its requests and its sequence: images and routing."""
+
+import asyncio
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import PIL.Image
+import pytest
+
+from grpo.envs.config import EpisodesConfig
+from grpo.records import Image, Task
+from grpo.rollout.agents.environment import EnvironmentAgent
+from grpo.rollout.agents.images import check_no_image, opening_with_images
+from grpo.rollout.agents.interface import AgentContext
+from grpo.rollout.agents.single_turn import SingleTurnAgent
+from grpo.rollout.agents.template import Template
+from grpo.rollout.engines.interface import Generation, SamplingParams
+from grpo.rollout.worker import RolloutWorker
+from grpo.runtime.errors import UserError
+from tests.envs.toys import Chatter
+from tests.tiny import EOS, make_tokenizer
+from tests.tiny_vision import make_vlm, our_processor, picture, plain_inputs
+
+QUESTION = [{"role": "user", "content": "Why?"}]
+
+
+def attempt(agent, task, finish_reasons):
+    """The sequence and the requests. Each call samples two tokens, and routes all that it reads to its own number."""
+    requests = []
+
+    async def generate(request):
+        read = len(request.prompt_ids) + len(request.generated) + 1
+        routing = np.full((read, 1, 1), len(requests), np.int16)
+        requests.append(request)
+        two = np.ones(2, np.int32)
+        return Generation(70 * two, two.astype(np.float32), two, finish_reasons[len(requests) - 1], routing)
+
+    with closing(agent):
+        worker = RolloutWorker(SimpleNamespace(generate=generate), agent)
+        (trajectory,) = asyncio.run(worker.run(task, SamplingParams(200), seeds=[0]))
+    return trajectory.sequences[0], requests
+
+
+def test_a_response_that_is_aborted_keeps_its_images_and_each_tokens_first_routing():
+    task = Task(0, "", np.arange(3, dtype=np.int32), {}, images=(Image(b"file", np.array([1])),))
+    sequence, requests = attempt(SingleTurnAgent(make_tokenizer()), task, ["abort", "stop"])
+    assert [request.images for request in requests] == [task.images] * 2
+    sample = sequence.to_sample()
+    assert sample.images == task.images
+    assert sample.routing.ravel().tolist() == [0, 0, 0, 0, 1, 1]
+
+
+def test_in_an_episode_a_reply_has_the_routing_of_the_turn_that_read_it():
+    tokenizer = make_tokenizer()
+    context = AgentContext(tokenizer, stop_ids={EOS}, engine_is_local=False, processes=0)
+    agent = EnvironmentAgent(context, EpisodesConfig(max_turns=2), Chatter, False, {})
+    ids = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True).input_ids
+    sequence, _ = attempt(agent, Task(0, QUESTION, np.array(ids, np.int32), {}), ["stop", "stop"])
+    first_turn = len(sequence.prompt_ids) + 1
+    assert sequence.routing.ravel().tolist() == [0] * first_turn + [1] * (len(sequence.ids) - 2)
+
+
+IMAGE = {"type": "image"}
+WORDS = {"type": "text", "text": "Why?"}
+
+
+@pytest.mark.parametrize(
+    "contents", [[[IMAGE, WORDS]], [[WORDS, IMAGE]], [[IMAGE]], [[IMAGE, WORDS], "So.", "And?"]], ids=range(4)
+)
+def test_an_environments_first_words_join_a_prompt_with_images_as_the_processor_would_have_it(contents):
+    model, theirs = make_vlm("smolvlm")
+    processor = our_processor(model, theirs)
+    prompt = [{"role": ("user", "assistant")[turn % 2], "content": content} for turn, content in enumerate(contents)]
+    ids, images = processor.encode(processor.render(prompt, add_generation_prompt=True), [picture()])
+    task = Task(0, prompt, ids, {}, images=images)
+    joined, joined_ids = opening_with_images(Template(processor.tokenizer, stop_ids=()), task, "Hello")
+    assert "\n\nHello" in processor.render(joined)
+    assert joined_ids.tolist() == plain_inputs(theirs, joined, [picture()])["input_ids"][0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("reply", "has_image"),
+    [
+        ({"screen": [PIL.Image.new("RGB", (1, 1))]}, True),
+        ([{"type": "image", "image": "a.png"}, WORDS], True),
+        ([{"type": "image", "title": "A search result"}], False),
+        ({"type": ["image"]}, False),
+    ],
+)
+def test_a_reply_may_speak_of_an_image_and_may_not_hold_one(reply, has_image):
+    if has_image:
+        with pytest.raises(UserError, match="The tool look gave an image"):
+            check_no_image(reply, "The tool look")
+    else:
+        check_no_image(reply, "The tool look")
