@@ -21,7 +21,7 @@ def activation_bytes_per_token(policy: Policy, checkpointing: bool, in_arena: bo
         for layer in policy.experts.layers
     ]
     layers = sparse + [_dense_bytes(policy, inner, in_arena)] * (layer_count - len(sparse))
-    recurrences = [_recurrent_bytes(policy, layer) for layer in policy.recurrent_layers]
+    recurrences = [_recurrent_bytes(policy, layer) for layer in policy.mixing_layers.recurrent]
     if checkpointing:
         return 2 * (max(layers) + max(recurrences, default=0)) + 4 * hidden * layer_count
     return sum(layers) + sum(recurrences)

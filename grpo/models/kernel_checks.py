@@ -14,8 +14,8 @@ from grpo.models.attention.interface import Attend, AttentionOptions, capped
 from grpo.models.fused import gated, rms_norm, rotated
 from grpo.models.kernels import Kernels
 from grpo.models.memory import is_out_of_memory
+from grpo.models.mixing.hybrids import kernel_packages
 from grpo.models.mixing.interface import Mixing, Recurrence
-from grpo.models.mixing.layers import kernel_packages
 from grpo.models.mixing.tree import TreeRecurrence
 from grpo.models.packing import TokenTree, build_tree
 from grpo.models.policy import Policy
@@ -47,9 +47,10 @@ def choose_kernels(policy: Policy, trains: bool) -> None:
         try_kernel(policy, "cpu_flash_attention", attention)
     if policy.device.type == "cuda":
         try_kernel(policy, "compiled_layers", partial(_check_compiled, trains=trains))
-        if all(min(layer.key_width, layer.value_width) >= NARROWEST_HEAD for layer in layers):
+        is_wide_enough = all(min(layer.key_width, layer.value_width) >= NARROWEST_HEAD for layer in layers)
+        if is_wide_enough and not policy.survey.is_sparse:
             try_kernel(policy, "flex_attention", attention)
-        is_installed = kernel_packages(policy.recurrent_layers)
+        is_installed = kernel_packages(policy.mixing_layers.recurrent)
         if any(is_installed.values()) and policy.compute_dtype != torch.float32:
             try_kernel(policy, "recurrent_packages", partial(check_recurrences, trains=trains))
 

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_map_only
 from grpo.models.kernel_checks import Mismatch, check_attention, choose_kernels, try_kernel
 from grpo.models.kernels import Kernels
 from grpo.models.memory import is_out_of_memory
-from grpo.models.mixing.layers import has_mamba_1
 from grpo.models.packing import MicroBatch, pack
 from grpo.models.policy import Policy
 from grpo.records import Sample
@@ -22,9 +21,6 @@ from grpo.runtime.errors import RunError, brief
 _TOLERANCE = 2e-4  # the mean error allowed in fp32 log-probs, as a share of their spread
 _SHORTEST_PROBE = 48
 _RESPONSE_LENGTH = 12
-# The values of a config's `layer_types` that the fast path serves. The last two mix no tokens.
-_ATTENTION_LAYERS = ("full_attention", "sliding_attention", "mlp", "moe")
-_RECURRENT_LAYERS = ("linear_attention", "conv", "hybrid")
 
 
 def choose_path(policy: Policy, longest_sequence: int, trains: bool = True) -> str | None:
@@ -44,19 +40,12 @@ def choose_path(policy: Policy, longest_sequence: int, trains: bool = True) -> s
 
 def _known_obstacle(policy: Policy, longest_sequence: int) -> str | None:
     """What a short probe could miss."""
-    config = policy.text_config
-    known = {*_ATTENTION_LAYERS, *_RECURRENT_LAYERS} if policy.recurrent_layers else set(_ATTENTION_LAYERS)
-    others = set(getattr(config, "layer_types", None) or []) - known
-    if has_mamba_1(policy.recurrent_layers):
-        return "it has Mamba-1 layers, whose scan cannot start from a state"
-    if others:
-        return f"it has {', '.join(sorted(others))} layers"
     if policy.rope_switch and longest_sequence > policy.rope_switch:
         return (
             f"its position encoding (LongRoPE) changes past {policy.rope_switch} tokens, which a prompt and "
             "rollout.max_completion_length exceed"
         )
-    return None
+    return policy.mixing_layers.obstacle(policy.text_config)
 
 
 def _difference(policy: Policy, longest_sequence: int) -> str | None:
@@ -66,7 +55,7 @@ def _difference(policy: Policy, longest_sequence: int) -> str | None:
     if cause:
         return f"its layers do not take shared-prefix attention ({cause})"
     layers = policy.survey.attention_layers
-    if not layers and not policy.recurrent_layers:
+    if not layers and not policy.survey.state_bytes:
         return "its layers do not take shared-prefix attention"
     pictured = policy.vision.probe() if policy.vision else []
     (probe,) = pack(_probe(policy, longest_sequence) + pictured, budget=2**62)
@@ -145,6 +134,7 @@ def _probe(policy: Policy, longest_sequence: int) -> list[Sample]:
     """Two responses to a prompt that outruns any window which the run can reach, and one to a part of it."""
     config = policy.text_config
     windows = [getattr(config, name, None) for name in ("sliding_window", "window_size", "attention_window_size")]
+    windows += [layer.budget or layer.options.window for layer in policy.survey.attention_layers]
     reached = [window * 3 // 2 for window in windows if isinstance(window, int) and window < longest_sequence]
     length = max(_SHORTEST_PROBE, *reached, 0) + _RESPONSE_LENGTH
     length = min(length, max(longest_sequence, 4)) if reached else length

@@ -20,7 +20,7 @@ from grpo.models.hardware import DTYPES, Precision
 from grpo.models.inputs import Context, tree_inputs
 from grpo.models.kernels import Kernels
 from grpo.models.mixing.interface import IMPLEMENTATION, Mixing, mixing_by
-from grpo.models.mixing.layers import recurrent_forwards, recurrent_layers
+from grpo.models.mixing.layers import MixingLayers
 from grpo.models.mixing.tree import TreeRecurrence
 from grpo.models.packing import MicroBatch, model_inputs
 from grpo.models.plain import score_plainly
@@ -51,7 +51,7 @@ class Policy(torch.nn.Module):
         self.kernels = Kernels()
         self.quantized = quantized_layers(model)
         keep_trainable_layout(self.quantized)
-        self.recurrent_layers = recurrent_layers(model)
+        self.mixing_layers = MixingLayers(model)
         self.experts = Mixture(model)
         self._fused: dict[Compiler, Forwards] = {one: fused_layers(model, one) for one in (eager, compiled)}
 
@@ -108,10 +108,10 @@ class Policy(torch.nn.Module):
             fused = self._fused[self.kernels.compiler] if self.fast and self.kernels.fused_layers else {}
             # The packages' kernels round fp32 products, which would blur the check at start-up.
             uses_packages = self.kernels.recurrent_packages if self.fast else self.compute_dtype != torch.float32
-            recurrent = recurrent_forwards(self.recurrent_layers, uses_packages)
+            mixing = self.mixing_layers.forwards(self.fast, uses_packages)
             experts = self.experts.forwards(self.compute_dtype)
             quantized = quantized_forwards(self.quantized, self.compute_dtype)
-            with replaced({**fused, **recurrent, **experts, **quantized}):
+            with replaced({**fused, **mixing, **experts, **quantized}):
                 yield
         finally:
             self.text_config._attn_implementation = own

@@ -8,7 +8,7 @@ import torch
 from grpo.learner.launch import launcher_precision
 from grpo.learner.learner import Learner
 from grpo.learner.sharding.interface import Sharding
-from grpo.models.mixing.layers import kernel_packages
+from grpo.models.mixing.hybrids import kernel_packages
 from grpo.rollout.config import VllmConfig
 from grpo.runtime.console import say, warn
 from grpo.runtime.numbers import counted
@@ -48,7 +48,7 @@ def announce_start(plan: RunPlan, learner: Learner, ranks: Ranks) -> None:
     say(_summary(facts, plan.model.base, learner.sharding))
     for notice in _overridden_settings(plan.config, facts):
         warn(notice)
-    packages = kernel_packages(learner.sharding.policy.recurrent_layers)
+    packages = kernel_packages(learner.sharding.policy.mixing_layers.recurrent)
     missing = [name for name, is_installed in packages.items() if not is_installed]
     if missing and facts["device"] == "cuda":
         warn(f"This hybrid's recurrent layers run in plain PyTorch. For their kernels: pip install {' '.join(missing)}")

@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from grpo.models.attention.selection import Index
+
 # Finite, so that a query which sees none of a block's keys gives that block no weight rather than NaN.
 MASKED = -1e30
 
@@ -19,6 +21,7 @@ class AttentionOptions:
     softcap: float | None = None
     sinks: Tensor | None = field(default=None, compare=False)  # [heads], the score of a key whose value is zero
     keys_from: int | None = None  # the earlier layer whose keys and values it reads, among those that make their own
+    index: Index | None = None  # by which sparse attention chooses its keys
 
 
 class Attend(Protocol):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from grpo.models.attention.blocks import BlockKernel, block_kernel, merge_into
 from grpo.models.attention.interface import MASKED, AttentionOptions, attention_dtype
+from grpo.models.attention.selection import Index, choose_in_tree
 from grpo.models.packing import TokenTree
 from grpo.models.transfers import upload
 
@@ -49,6 +50,8 @@ class TiledAttention:
         if (options.window, group) not in self._tiles:
             self._tiles[options.window, group] = list(self._plan(options.window, group))
         tiles = self._tiles[options.window, group]
+        if options.index and self._tree.positions.max() >= options.index.budget:
+            tiles = list(self._sparse(tiles, options.index, group))
         kernel = block_kernel(options, key, value, self._cpu_flash)
         rows = query.unflatten(1, (kv_heads, group)).transpose(0, 1).flatten(1, 2)
         sinks = None if options.sinks is None else options.sinks.float().view(1, kv_heads, group).tile(len(query))
@@ -56,6 +59,14 @@ class TiledAttention:
             rows[None], key.transpose(0, 1)[None], value.transpose(0, 1)[None], sinks, tiles, kernel
         )
         return output[0].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+
+    def _sparse(self, tiles: list[_Tile], index: Index, group: int) -> Iterator[_Tile]:
+        """The tiles, with the keys that the index does not choose masked too."""
+        is_left_out = ~choose_in_tree(index, self._tree, self._queries)
+        key_groups = upload(self._tree.positions // index.group_size, self._device)
+        for tile in tiles:
+            is_masked = is_left_out[tile.rows.start // group : tile.rows.stop // group, key_groups[tile.keys]]
+            yield _Tile(tile.rows, tile.keys, is_masked if tile.is_masked is None else is_masked | tile.is_masked)
 
     def _plan(self, window: int | None, group: int) -> Iterator[_Tile]:
         """The tiles for layers with this sliding window, in which `group` query heads share each key head."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from grpo.models.attention.interface import Attend, AttentionOptions
+from grpo.models.attention.selection import Index
 
 IMPLEMENTATION = "grpo"
 
@@ -84,6 +85,7 @@ def _call_attend(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    indices: Index | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """What the model's attention layers call, with [1, heads, T, D]."""
@@ -96,9 +98,10 @@ def _call_attend(
         softcap=softcap,
         sinks=s_aux,
         keys_from=mixing.source_of(key, value),
+        index=indices,
     )
     query, key, value = (part[0].transpose(0, 1).to(value.dtype) for part in (query, key, value))
-    return mixing.attend(query, key, value, options)[None], None
+    return mixing.attend(query, key, value, options).contiguous()[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _call_attend)

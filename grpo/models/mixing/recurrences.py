@@ -1,4 +1,4 @@
-"""The kinds of `Recurrence`: a short convolution, the gated delta rule, and Mamba-2's state space model.
+"""The kinds of `Recurrence`: the last few inputs, a convolution of those, the gated delta rule, and Mamba-2's scan.
 
 Each scans with transformers' own function, which it is given. A decoding step takes a package's kernel if there is one.
 Otherwise it is written here, in place: transformers' PyTorch forms copy the whole state several times for each token.
@@ -13,6 +13,33 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 Kernel = Callable[..., Any]
+
+
+def _after_state(inputs: Tensor, state: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """For a state that is the last few inputs: it and the [batch, L, channels] inputs joined, and the last state."""
+    tokens = torch.cat([state, inputs], 1)
+    sequences = torch.arange(len(tokens), device=tokens.device)[:, None]
+    last = lengths[:, None] + torch.arange(state.shape[1], device=tokens.device)
+    return tokens, tokens[sequences, last]
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Gives each token the last `size` inputs, as [size, channels], with zeros before a sequence's first."""
+
+    size: int
+
+    def empty_state(self, inputs: Sequence[Tensor]) -> Tensor:
+        return inputs[0].new_zeros(self.size - 1, inputs[0].shape[1])
+
+    def scan(self, inputs: Sequence[Tensor], state: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, last_state = _after_state(inputs[0], state, lengths)
+        return tokens.unfold(1, self.size, 1).mT, last_state
+
+    def step(self, inputs: Sequence[Tensor], state: Tensor) -> Tensor:
+        tokens = torch.cat([state, inputs[0][:, None]], 1)
+        state.copy_(tokens[:, 1:])
+        return tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,15 +61,12 @@ class Convolution:
         return inputs[0].new_zeros(self.reach, len(self.weight))
 
     def scan(self, inputs: Sequence[Tensor], state: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        tokens = torch.cat([state, inputs[0]], 1)
-        sequences = torch.arange(len(tokens), device=tokens.device)[:, None]
-        last = lengths[:, None] + torch.arange(self.reach, device=tokens.device)
+        tokens, last_state = _after_state(inputs[0], state, lengths)
         outputs = self.convolve(tokens.mT, self.weight, self.bias, activation=self.activation, dilation=self.dilation)
-        return outputs.mT[:, self.reach :], tokens[sequences, last]
+        return outputs.mT[:, self.reach :], last_state
 
     def step(self, inputs: Sequence[Tensor], state: Tensor) -> Tensor:
-        tokens = torch.cat([state, inputs[0][:, None]], 1)
-        state.copy_(tokens[:, 1:])
+        tokens = Window(self.reach + 1).step(inputs, state)
         outputs = (tokens[:, :: self.dilation] * self.weight.T.float()).sum(1)
         if self.bias is not None:
             outputs += self.bias

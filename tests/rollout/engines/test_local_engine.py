@@ -221,6 +221,7 @@ def test_running_out_of_memory_lowers_the_batch_and_loses_nothing(loop, kind, ca
     requests = make_requests()
     expected = generate(loop, policy, requests)
     decoding = Decoding(policy, TOKENIZER)
+    decoding.advance({0: Request(np.array([1], np.int32), SamplingParams(1), 0)}, 0)  # its checks come first
     passes = count_tokens(policy)
     fail_passes(policy, lambda _: len(passes) > 3 and len(decoding._decoder.running) > 3, torch.OutOfMemoryError())
     results = loop.run(generate_all(LocalEngine(decoding, loop), requests))

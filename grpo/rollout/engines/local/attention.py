@@ -4,7 +4,7 @@ Nothing here reads a tensor's values on the host, so a step can be recorded as a
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, count
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from grpo.models.attention.blocks import block_kernel
 from grpo.models.attention.interface import MASKED, AttentionOptions
+from grpo.models.attention.selection import Index
 from grpo.models.kernels import Kernels
 from grpo.models.survey import AttentionLayer
 from grpo.rollout.engines.local.kv_cache import LEAD, OWN, PROMPTS, KVCache, TieredTensor
@@ -46,6 +47,7 @@ class Spans(NamedTuple):
     sequences: Tensor
     starts: Tensor
     stops: Tensor
+    first_positions: Tensor  # of the sequences' first tokens
 
 
 class DecodeAttention(ABC):
@@ -56,18 +58,26 @@ class DecodeAttention(ABC):
         self._metadata = metadata
         self._kernels = kernels
         self._layer = count()
+        self._attention_layers: list[tuple[TieredTensor, TieredTensor]] = []
         self._row_indices = torch.arange(len(metadata.prompts), device=metadata.prompts.device)
         self.positions = cache.tiers[LEAD].length + metadata.prompt_lengths + metadata.own_lengths
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if options.index:
+            index_keys, _ = self._store(options.index.key, options.index.key[..., :0])
+            options = replace(options, index=replace(options.index, key=index_keys.flat[:, None]))
         if options.keys_from is None:
-            keys, values = self._cache.layers[next(self._layer)]
-            for cached, new in ((keys, key), (values, value)):
-                cached.tiers[OWN][self._row_indices, :, self._metadata.own_lengths] = new.to(cached.flat.dtype)
-        else:
-            keys, values = self._cache.layers[options.keys_from]
+            self._attention_layers.append(self._store(key, value))
+        keys, values = self._attention_layers[-1 if options.keys_from is None else options.keys_from]
         grouped = query.unflatten(1, (key.shape[1], -1)).to(keys.flat.dtype)
         return self._attend(grouped, keys, values, options).flatten(1, 2).to(query.dtype)
+
+    def _store(self, key: Tensor, value: Tensor) -> tuple[TieredTensor, TieredTensor]:
+        """Writes to the cache's next layer, and returns that. An index's keys are a layer whose values are empty."""
+        layer = self._cache.layers[next(self._layer)]
+        for cached, new in zip(layer, (key, value), strict=True):
+            cached.tiers[OWN][self._row_indices, :, self._metadata.own_lengths] = new.to(cached.flat.dtype)
+        return layer
 
     @abstractmethod
     def _attend(self, query: Tensor, keys: TieredTensor, values: TieredTensor, options: AttentionOptions) -> Tensor:
@@ -81,7 +91,7 @@ class DecodeAttention(ABC):
         first_seen = self.positions + 1 - window if window else zeros
 
         def spans(sequences: Tensor, first_position: Tensor, lengths: Tensor) -> Spans:
-            return Spans(sequences, (first_seen - first_position).clamp_(zeros, lengths), lengths)
+            return Spans(sequences, (first_seen - first_position).clamp_(zeros, lengths), lengths, first_position)
 
         tiers = {
             LEAD: spans(zeros, zeros, lead),
@@ -105,7 +115,10 @@ class SharedDecodeAttention(DecodeAttention):
         kernel = block_kernel(options, keys.flat, values.flat, self._kernels.cpu_flash_attention)
         outputs = []
         lses = []
-        for tier, bias in self._biases[options.window, group].items():
+        biases = self._biases[options.window, group]
+        if options.index and sum(self._longest) > options.index.budget:
+            biases = self._make_biases(options.window, group, options.index)
+        for tier, bias in biases.items():
             sequences, _, _, length = bias.shape
             key = keys.tiers[tier][:sequences, :, :length]
             value = values.tiers[tier][:sequences, :, :length]
@@ -114,16 +127,35 @@ class SharedDecodeAttention(DecodeAttention):
             lses.append(self._by_row(tier, lse, group))
         return _merged(torch.stack(outputs), torch.stack(lses), options.sinks)
 
-    def _make_biases(self, window: int | None, group: int) -> dict[int, Tensor]:
-        """For each tier, what is added to the scores to mask the keys outside each row's span."""
-        longest = self._cache.tiers[LEAD].length, self._metadata.longest_prompt, self._metadata.longest_own
+    @property
+    def _longest(self) -> tuple[int, int, int]:
+        """For each tier, a bound on the keys that a row has in it."""
+        return self._cache.tiers[LEAD].length, self._metadata.longest_prompt, self._metadata.longest_own
+
+    def _make_biases(self, window: int | None, group: int, index: Index | None = None) -> dict[int, Tensor]:
+        """For each tier, what is added to the scores to mask the keys outside each row's span, or not chosen."""
+        is_chosen = self._choose(index) if index else None
         biases = {}
         for tier, spans in self._spans(window).items():
-            offsets = torch.arange(longest[tier], device=spans.starts.device)
+            offsets = torch.arange(self._longest[tier], device=spans.starts.device)
             is_masked = (offsets < spans.starts[:, None]) | (offsets >= spans.stops[:, None])
+            if is_chosen is not None:
+                is_masked |= ~is_chosen.gather(1, spans.first_positions[:, None] + offsets)
             bias = (is_masked * MASKED)[:, None, None].expand(-1, 1, group, -1)
             biases[tier] = self._by_sequence(tier, bias)
         return biases
+
+    def _choose(self, index: Index) -> Tensor:
+        """[rows, positions], the keys that each row reads. The index's keys are the cache's, tier after tier."""
+        size = index.group_size
+        group_ends = torch.arange(size - 1, sum(self._longest), size, device=self.positions.device)
+        places = torch.zeros_like(group_ends)
+        tiers = self._cache.tiers
+        for tier, spans in self._spans(window=None).items():
+            offsets = group_ends - spans.first_positions[:, None]
+            starts = sum(earlier.tokens for earlier in tiers[:tier]) + spans.sequences[:, None] * tiers[tier].length
+            places = torch.where((offsets >= 0) & (offsets < spans.stops[:, None]), starts + offsets, places)
+        return index.choose(self._row_indices, self.positions, index.key[places, 0]).repeat_interleave(size, 1)
 
     def _by_sequence(self, tier: int, by_row: Tensor) -> Tensor:
         """Regroups [rows, kv_heads, group, X] as [the tier's sequences, kv_heads, readers * group, X]."""
@@ -165,7 +197,7 @@ class FlashDecodeAttention(DecodeAttention):
         if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
             return False
         has_its_width = layer.key_width == layer.value_width <= 256 and layer.key_width % 8 == 0
-        return has_its_width and layer.kv_heads <= _MOST_KV_HEADS and layer.options.softcap is None
+        return has_its_width and layer.kv_heads <= _MOST_KV_HEADS and layer.options.softcap is None and not layer.budget
 
     def _attend(self, query: Tensor, keys: TieredTensor, values: TieredTensor, options: AttentionOptions) -> Tensor:
         _, kv_heads, group, width = query.shape

@@ -208,7 +208,7 @@ class Batch:
         finished = [row for row, request in enumerate(self.running) if request.finish_reason]
         if not finished:
             return
-        if not self._policy.recurrent_layers:  # a row's state may have run on, so a next turn reads this one again
+        if not self._policy.survey.state_bytes:  # a row's state may have run on, so a next turn reads this one again
             self._remember(finished)
         staying = len(self.running) - len(finished)
         holes = [row for row in finished if row < staying]

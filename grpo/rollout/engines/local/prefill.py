@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
@@ -63,7 +63,7 @@ def _compute(policy: Policy, cache: PrefixCache, contexts: Sequence[Context], in
 def _reusable(policy: Policy, cache: PrefixCache, context: Context) -> int:
     """How many of the context's tokens need not be computed. The last one must: the cache has no hidden states."""
     slots = cache.find(context.keys)[: len(context) - 1]
-    can_go_on = np.isin(slots, list(cache.states)) if policy.recurrent_layers else np.ones(len(slots), np.bool_)
+    can_go_on = np.isin(slots, list(cache.states)) if policy.survey.state_bytes else np.ones(len(slots), np.bool_)
     for image in context.images:  # which is read whole
         can_go_on[image.places[0] : image.places[-1]] = False
     return int(np.flatnonzero(can_go_on).max(initial=-1)) + 1
@@ -102,17 +102,27 @@ class _CachedAttention:
         self._all_slots = upload(slots, policy.device)
         self._computed_slots = upload(slots[queries], policy.device)
         self._layer = count()
+        self._attention_layers: list[tuple[Tensor, Tensor]] = []
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if options.index:
+            index_key, _ = self._of_tree(self._store(options.index.key, options.index.key[..., :0]))
+            options = replace(options, index=replace(options.index, key=index_key))
         if options.keys_from is None:
-            keys, values = self._cache.layer(next(self._layer), key, value)
-            keys.index_copy_(0, self._computed_slots, key)
-            values.index_copy_(0, self._computed_slots, value)
-        else:
-            keys, values = self._cache.layers[options.keys_from]
-        return self._attend(
-            query, keys.index_select(0, self._all_slots), values.index_select(0, self._all_slots), options
-        )
+            self._attention_layers.append(self._store(key, value))
+        cached = self._attention_layers[-1 if options.keys_from is None else options.keys_from]
+        return self._attend(query, *self._of_tree(cached), options)
+
+    def _store(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Writes to the cache's next layer, and returns that. An index's keys are a layer whose values are empty."""
+        keys, values = self._cache.layer(next(self._layer), key, value)
+        keys.index_copy_(0, self._computed_slots, key)
+        values.index_copy_(0, self._computed_slots, value)
+        return keys, values
+
+    def _of_tree(self, cached: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        keys, values = cached
+        return keys.index_select(0, self._all_slots), values.index_select(0, self._all_slots)
 
 
 class _CachedRecurrence:
