@@ -23,14 +23,15 @@ def default_targets(model: Any, towers: Sequence[nn.Module] = ()) -> dict[str, A
     head = model.get_output_embeddings()
     linear = {module for module in paths if isinstance(module, nn.Linear | Conv1D) and module is not head}
     adapted = (linear & inside) - _left_alone(model)
-    matrices = [name for name in expert_matrices(model) if model.get_submodule(name.rpartition(".")[0]) in inside]
+    all_matrices = list(expert_matrices(model))
+    matrices = [name for name in all_matrices if model.get_submodule(name.rpartition(".")[0]) in inside]
     if adapted == linear and not matrices:
         return {"target_modules": _ALL_LINEAR}
 
     others = [paths[module] for module in inside - adapted]
     return {
         "target_modules": _endings([paths[module] for module in adapted], others),
-        "target_parameters": _endings(matrices, others=[]) or None,
+        "target_parameters": _endings(matrices, [name for name in all_matrices if name not in matrices]) or None,
     }
 
 
@@ -63,9 +64,11 @@ def _roots(model: Any, towers: Sequence[nn.Module]) -> list[nn.Module]:
 
 
 def _left_alone(model: Any) -> set[nn.Module]:
-    """The routers' layers, and those of Mamba's that it does not call or PEFT does not take."""
+    """The routers' layers, and others that the model does not call as linear layers or PEFT does not take."""
     left = {module for router in routers(model) for module in router.modules()}
     for parent in model.modules():
+        if type(parent).__name__.endswith("GroupedLinear"):  # its weight is several matrices, as in DeepSeek-V4
+            left.add(parent)
         children = dict(parent.named_children())
         if "x_proj" in children and "dt_proj" in children:
             left.add(children["dt_proj"])  # the mixer reads its weight
@@ -83,7 +86,7 @@ def _endings(paths: Sequence[str], others: Sequence[str]) -> list[str]:
     taken = {ending for other in others for ending in _all_endings(other)}
     chosen = set()
     for path in paths:
-        shortest = 0 if re.search(r"\.\d+\.\w+$", path) else 1
+        shortest = 0 if re.search(r"layers\.\d+\.\w+$", path) else 1
         free = [ending for ending in _all_endings(path)[shortest:] if ending not in taken]
         chosen.add(free[0] if free else path)
     return sorted(chosen)

@@ -1,7 +1,7 @@
 """Whole runs of a mixture of experts: what they log and save, resume, export and refuse."""
 
 import pytest
-from peft import AutoPeftModelForCausalLM
+from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from grpo.models import adapters
@@ -30,7 +30,7 @@ def test_the_adapter_that_sampled_loads_in_peft_and_merges(kind, tmp_path):
     assert first["experts/max_load"] >= 1
 
     assert export(run / "checkpoints/step-1", tmp_path / "adapter", "--merge", "false") == 0
-    adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "adapter")
     assert all(weight.any() for name, weight in adapted.named_parameters() if ".experts." in name and "lora_B" in name)
     assert_sampled_step_2(adapted, run)
     assert export(run / "checkpoints/step-1", tmp_path / "merged") == 0
