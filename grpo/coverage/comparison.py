@@ -15,6 +15,7 @@ from grpo.rollout.engines.interface import Generation, Request, SamplingParams
 from grpo.rollout.engines.local.decoding import Decoding
 
 LONGEST_SEQUENCE = 2 * WINDOW
+_PAD = 0  # a model may sample it, and some models treat it apart
 _FIRST_ORDINARY_ID = 3  # after PAD, BOS and EOS
 _SAMPLING = SamplingParams(max_tokens=4)
 
@@ -51,6 +52,7 @@ def _branching_samples() -> list[Sample]:
     """A tree that forks after the window, again two tokens later, and near its root. One sample has a root apart."""
     ids = _RandomIds(seed=2)
     trunk = ids.take(WINDOW + 39)
+    trunk[WINDOW] = _PAD
     samples = []
     for shared, added in [(len(trunk), 0), (WINDOW + 13, 17), (WINDOW + 15, 5), (2, 19), (0, 7)]:
         branch = np.concatenate([trunk[:shared], ids.take(added)])
@@ -81,6 +83,7 @@ def _sampling_error(policy: Policy, tokenizer: Any, reference: Any) -> float:
     """Samples from prompts of uneven length, one of them twice, and then a second turn of two of the responses."""
     ids = _RandomIds(seed=3)
     lead = ids.take(9)
+    lead[4] = _PAD
     short, medium, long = (np.concatenate([lead, ids.take(size)]) for size in (2, WINDOW - 11, WINDOW + 18))
     decoding = Decoding(policy, tokenizer)
     first_turns = _sample(decoding, [short, medium, long, long])

@@ -1,20 +1,17 @@
 """Decides whether the fast path serves a model, by comparing it with the model's own forward pass."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from grpo.models.causality import check_causal
 from grpo.models.kernel_checks import Mismatch, check_attention, choose_kernels, try_kernel
 from grpo.models.kernels import Kernels
 from grpo.models.memory import is_out_of_memory
-from grpo.models.packing import MicroBatch, pack
+from grpo.models.packing import pack
 from grpo.models.policy import Policy
+from grpo.models.widening import fp32_logprobs
 from grpo.records import Sample
 from grpo.runtime.errors import RunError, brief
 
@@ -24,13 +21,18 @@ _RESPONSE_LENGTH = 12
 
 
 def choose_path(policy: Policy, longest_sequence: int, trains: bool = True) -> str | None:
-    """Sets `policy.fast` and `policy.kernels`. Returns why the model takes the plain path, if it does."""
+    """Sets `policy.fast` and `policy.kernels`. Returns why the model takes the plain path, if it does.
+
+    A model that neither path can serve is refused.
+    """
     policy.kernels = Kernels()
     try:
         reason = _known_obstacle(policy, longest_sequence) or _difference(policy, longest_sequence)
         policy.fast = reason is None
         if policy.fast:
             choose_kernels(policy, trains)
+        else:
+            check_causal(policy, trains)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -51,25 +53,25 @@ def _known_obstacle(policy: Policy, longest_sequence: int) -> str | None:
 def _difference(policy: Policy, longest_sequence: int) -> str | None:
     """Also turns the fused layers on, if they give what the model's own do."""
     policy.fast = True
-    cause = _failure(lambda: policy.survey)
+    cause = _failure(policy.take_survey)
     if cause:
         return f"its layers do not take shared-prefix attention ({cause})"
     layers = policy.survey.attention_layers
     if not layers and not policy.survey.state_bytes:
         return "its layers do not take shared-prefix attention"
-    pictured = policy.vision.probe() if policy.vision else []
-    (probe,) = pack(_probe(policy, longest_sequence) + pictured, budget=2**62)
     policy.fast = False
     try:
-        plain = _fp32_logprobs(policy, probe)
-    except RuntimeError as error:
+        pictured = policy.vision.probe() if policy.vision else []
+        (probe,) = pack(_probe(policy, longest_sequence) + pictured, budget=2**62)
+        plain = fp32_logprobs(policy, probe)
+    except Exception as error:  # an architecture, or its processor, can reject the call in any way
         if is_out_of_memory(error):
             raise
         return f"its own forward pass does not run in fp32, to be compared with ({brief(error)})"
     policy.fast = True
 
     def check(policy: Policy) -> None:
-        error = (_fp32_logprobs(policy, probe) - plain).abs().mean().item()
+        error = (fp32_logprobs(policy, probe) - plain).abs().mean().item()
         if not error <= _TOLERANCE * plain.std().item():
             raise Mismatch(f"shared-prefix log-probs differ from its own by {error:.2g}")
 
@@ -95,39 +97,6 @@ def _failure(work: Callable[[], Any]) -> str | None:
             raise
         return brief(error)
     return None
-
-
-def _fp32_logprobs(policy: Policy, batch: MicroBatch) -> Tensor:
-    with torch.no_grad(), computing_in_fp32(policy):
-        return policy(batch).logprobs
-
-
-@contextmanager
-def computing_in_fp32(policy: Policy) -> Iterator[None]:
-    """A block for a check. Rounding hides faults, so passes in it are in fp32 whatever the precision of the weights."""
-    own = policy.compute_dtype
-    policy.compute_dtype = torch.float32
-    try:
-        with _Widening():
-            yield
-    finally:
-        policy.compute_dtype = own
-
-
-class _Widening(TorchFunctionMode):
-    """Casts each weight to fp32 for the one operation that reads it. Element-wise operations do so by themselves."""
-
-    _PRODUCTS = ("linear", "addmm", "matmul", "bmm", "einsum", "_grouped_mm", "conv1d", "conv2d", "conv3d")
-    _OPERATIONS = frozenset([*_PRODUCTS, "embedding", "layer_norm", "rms_norm"])
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in self._OPERATIONS:
-            args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
-        return func(*args, **(kwargs or {}))
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
 
 
 def _probe(policy: Policy, longest_sequence: int) -> list[Sample]:

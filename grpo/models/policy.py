@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from grpo.models.attention.interface import attention_dtype, capped
+from grpo.models.attention.interface import attention_dtype
 from grpo.models.compiler import Compiler, compiled, eager
 from grpo.models.experts.mixture import Mixture
 from grpo.models.forwards import Forwards, replaced
 from grpo.models.fused import fused_layers
 from grpo.models.hardware import DTYPES, Precision
+from grpo.models.head import Head
 from grpo.models.inputs import Context, tree_inputs
 from grpo.models.kernels import Kernels
 from grpo.models.mixing.interface import IMPLEMENTATION, Mixing, mixing_by
@@ -24,6 +25,7 @@ from grpo.models.mixing.layers import MixingLayers
 from grpo.models.mixing.tree import TreeRecurrence
 from grpo.models.packing import MicroBatch, model_inputs
 from grpo.models.plain import score_plainly
+from grpo.models.positions import Positions
 from grpo.models.quantization import keep_trainable_layout, quantized_forwards, quantized_layers
 from grpo.models.rope import rope_switch
 from grpo.models.scores import Scores, Scoring, joined
@@ -52,6 +54,9 @@ class Policy(torch.nn.Module):
         self.quantized = quantized_layers(model)
         keep_trainable_layout(self.quantized)
         self.mixing_layers = MixingLayers(model)
+        self._head = Head(self.language_model)
+        self._positions = Positions(self.text_model)
+        self._survey: Survey | None = None
         self.experts = Mixture(model)
         self._fused: dict[Compiler, Forwards] = {one: fused_layers(model, one) for one in (eager, compiled)}
 
@@ -83,12 +88,17 @@ class Policy(torch.nn.Module):
         size = batch.scored_tokens * self.text_config.vocab_size * self.compute_dtype.itemsize
         return max(1, math.ceil(size / self.head_chunk_bytes))
 
-    @cached_property
+    @property
     def survey(self) -> Survey:
-        """What the fast path finds in the model. It takes a pass over two tokens, which all ranks make together."""
+        """What the fast path finds in the model."""
+        return self._survey or self.take_survey()
+
+    def take_survey(self) -> Survey:
+        """Makes the survey, in a pass over two tokens, which all ranks make together."""
         survey = Survey()
         with torch.no_grad(), self.using(Kernels()), self.running():
             self.hidden_states([0, 0], [[0, 1]], Mixing(survey.attend, survey.recur))
+        self._survey = survey
         return survey
 
     @property
@@ -129,17 +139,14 @@ class Policy(torch.nn.Module):
         """A row of [T] ids, with [axes, T] positions and the images that have places in it, to [T, hidden]."""
         ids = self.indices(ids)[None]
         positions = self.indices(positions)
-        position_ids = positions if len(positions) == 1 else positions[:, None]
+        position_ids = self._positions.position_ids(ids[0], positions, mixing.recur)
         inputs = self.vision.text_inputs(ids, images) if self.vision else {"input_ids": ids}
-        with mixing_by(mixing):
+        with mixing_by(mixing), replaced(self._positions.forwards(positions)):
             return self.text_model(**inputs, position_ids=position_ids, use_cache=False)[0][0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The output head, and what models do to its result: Cohere and Granite scale it, Gemma 2 caps it."""
-        config = self.text_config
-        logits = self.language_model.get_output_embeddings()(hidden)
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        return capped(logits if scale == 1 else logits * scale, getattr(config, "final_logit_softcapping", None))
+        """[N, hidden] to [N, vocabulary]."""
+        return self._head(hidden)
 
     def forward(
         self,
@@ -196,6 +203,8 @@ class Policy(torch.nn.Module):
 
 def _cached_per_token(config: Any) -> int:
     """The numbers in a token's keys and values, if every layer has them."""
+    if not hasattr(config, "num_hidden_layers"):  # a model of several stacks, each with its own config
+        return sum(_cached_per_token(getattr(config, name)) for name in config.sub_configs)
     layers = config.per_layer_config if config.is_heterogeneous else [config] * config.num_hidden_layers
     total = 0
     for layer in layers:

@@ -115,3 +115,13 @@ def test_a_model_that_reads_ahead_is_wrong_unless_it_is_refused(monkeypatch):
     result = check_type("cpmant")
     assert result.verdict == "wrong"
     assert "reads later tokens" in result.cause
+
+
+@pytest.mark.parametrize("model_type", ["bart", "roberta", "falcon_h1"])
+def test_models_with_their_own_positions_or_head_are_fast(model_type):
+    assert check_type(model_type).verdict == "fast"
+
+
+@pytest.mark.parametrize("model_type", ["cpmant", "prophetnet", "reformer"])
+def test_models_that_cannot_be_policies_are_refused(model_type):
+    assert check_type(model_type).verdict == "refused"

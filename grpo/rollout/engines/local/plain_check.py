@@ -9,8 +9,8 @@ import torch
 
 from grpo.models.memory import is_out_of_memory
 from grpo.models.packing import MicroBatch
-from grpo.models.parity import computing_in_fp32
 from grpo.models.policy import Policy
+from grpo.models.widening import computing_in_fp32
 from grpo.records import Sample
 from grpo.rollout.engines.interface import Request, SamplingParams
 from grpo.rollout.engines.local.plain_batch import Batching, PlainBatch, image_inputs
