@@ -16,10 +16,12 @@ from grpo.learner.sharding.interface import Sharding
 from grpo.models.config import LoadingConfig
 from grpo.models.hardware import Precision
 from grpo.models.loading import ModelSource, inspect_model, load_model, new_adapter
+from grpo.models.memory import is_out_of_memory
+from grpo.models.packing import pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.runtime.console import say_loading, warn
-from grpo.runtime.errors import UserError
+from grpo.runtime.errors import UserError, brief
 from grpo.runtime.seeds import derive_seed
 
 
@@ -76,13 +78,16 @@ def load_policy(
 
     policy = Policy(loaded, precision, source.open_vision(loaded))
     sharding = strategy(policy, config, launch)
+    misfit = _processor_misfit(policy)
+    if misfit:
+        policy.vision = None
     longest = max_length or source.context_length or sys.maxsize
     reasons = [reason for reason in ranks.all_gather(choose_path(policy, longest)) if reason]
     policy.fast = not reasons
     if reasons and is_leader:
         warn(f"This model takes the plain path, which is exact and slower: {reasons[0]}.")
 
-    why_blind = _why_blind(source, sharding)
+    why_blind = misfit or _why_blind(source, sharding)
     if why_blind and source.reads_images and isinstance(model, ModelSource):  # its caller has seen images in the data
         raise UserError(f"The policy cannot be shown images: {why_blind}.")
 
@@ -96,6 +101,20 @@ def load_policy(
         why_blind=why_blind,
     )
     return LoadedPolicy(source, added_adapter or source.adapter, precision, sharding, limits, checksums)
+
+
+def _processor_misfit(policy: Policy) -> str | None:
+    """Why the model's own forward pass does not take an image as its processor gives it, if it does not."""
+    if policy.vision is None:
+        return None
+    try:
+        with torch.no_grad():
+            policy(pack(policy.vision.probe()[:1], budget=0)[0])
+    except Exception as error:  # an architecture can reject the call in any way
+        if is_out_of_memory(error):
+            raise
+        return f"the model does not take what its processor gives; check loading.processor_kwargs ({brief(error)})"
+    return None
 
 
 def _why_blind(source: ModelSource, sharding: Sharding) -> str | None:

@@ -19,7 +19,7 @@ class LoadingConfig(Section):
     train_vision: bool = False
     """Also trains a vision-language model's tower and projector: all their weights, or LoRA on their linear layers."""
     processor_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Settings for the image processor, such as `do_image_splitting` or `max_pixels`. They are saved with the model."""
+    """Settings for the model's processor, such as `do_image_splitting` or `max_pixels`. `final/` keeps them."""
     trust_remote_code: bool = False
     """Runs the Python code that a model or its tokenizer comes with. Read that code first."""
 

@@ -29,7 +29,10 @@ from tests.tiny_vision import load_vlm, picture, plain_logprobs, save_vlm, user_
 MESSAGES = user_turn("What is it?")
 RESPONSE = [5, 6, 7, 8, 9]
 TEXT = tiny.make_sample(range(10), RESPONSE)
-SETTINGS = {"smolvlm": {"do_image_splitting": False}, "qwen3_vl": {"max_pixels": 1024}}
+SETTINGS = {
+    "smolvlm": {"do_image_splitting": False, "max_image_size": {"longest_edge": 16}, "image_seq_len": 1},
+    "qwen3_vl": {"max_pixels": 1024},
+}
 
 
 def make_learner(model, tokenizer=None, **settings):
@@ -170,6 +173,14 @@ def test_a_checkpoint_whose_tower_was_trainable_but_idle_resumes(tmp_path, rank)
     first.save(tmp_path / "trained")
     with pytest.raises(UserError, match="holds other weights"):
         second.load(tmp_path / "trained")
+
+
+def test_settings_that_give_the_model_too_many_placeholders_are_refused_before_training(tmp_path):
+    (tmp_path / "0.png").write_bytes(picture())
+    rows = [{"prompt": "What is it?", "image": str(tmp_path / "0.png")}] * 2
+    loading = {"processor_kwargs": {"image_seq_len": 5}}
+    with pytest.raises(UserError, match=r"does not take what its processor gives; check loading\.processor_kwargs"):
+        train(save_vlm(tmp_path / "base"), tmp_path / "run", rows=rows, loading=loading)
 
 
 def test_a_model_without_its_processor_is_a_text_model(tmp_path):

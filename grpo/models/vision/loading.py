@@ -1,6 +1,7 @@
 """Loads a model's processor, with or without torchvision, and gives it the user's settings."""
 
 import copy
+import inspect
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -77,28 +78,35 @@ def load_processor(
 
 
 def with_settings(processor: Processor, settings: Mapping[str, Any]) -> Processor:
-    """The processor with these settings in its image processor, which saves them with itself."""
+    """The processor with these settings, its own or its image processor's, which it then saves with itself."""
     if not settings:
         return processor
-    wrapped = copy.copy(processor.wrapped)
-    own = wrapped.image_processor
-    fixed = getattr(wrapped, "images_kwargs", {})  # the processor passes these at each call, whatever is saved
-    known = sorted(set(own.valid_kwargs.__annotations__) - set(fixed))
+    old = processor.wrapped
+    known = _settings_of(old)
     for name in settings:
         if name not in known:
             raise UserError(
-                f"processor_kwargs: {type(own).__name__} saves no setting {name!r}. It has {', '.join(known)}."
+                f"processor_kwargs: {type(old).__name__} saves no setting {name!r}. It has {', '.join(sorted(known))}."
             )
     try:
-        wrapped.image_processor = type(own).from_dict(copy.deepcopy(own.to_dict() | dict(settings)))
-        validate_typed_dict(own.valid_kwargs, dict(settings))
-        wrapped.image_processor(PIL.Image.new("RGB", (64, 64)))
-    except Exception as error:  # the check has error classes of its own
-        raise UserError(
-            f"processor_kwargs: the image processor does not take {dict(settings)}. {brief(error)}"
-        ) from None
-    arguments = processor.arguments | _changed_settings(wrapped, processor.wrapped)
-    return Processor(wrapped, processor.placeholder_id, arguments)
+        new = _rebuilt(old, settings)
+    except Exception as error:  # the checks have error classes of their own
+        raise UserError(f"processor_kwargs: the processor does not take {dict(settings)}. {brief(error)}") from None
+    return Processor(new, processor.placeholder_id, processor.arguments | _changed_settings(new, old))
+
+
+def _rebuilt(processor: Any, settings: Mapping[str, Any]) -> Any:
+    """A new processor with these settings, which has been tried on a picture."""
+    old = processor.image_processor
+    for_images = {name: value for name, value in settings.items() if name in old.valid_kwargs.__annotations__}
+    validate_typed_dict(old.valid_kwargs, for_images)
+    arguments = _constructor_arguments(processor)
+    arguments |= {name: value for name, value in settings.items() if name in arguments}
+    arguments["image_processor"] = type(old).from_dict(copy.deepcopy(old.to_dict() | for_images))
+    with accepting_video_settings():
+        new = type(processor)(**arguments)
+    new(images=[[PIL.Image.new("RGB", (64, 64))]], text=[str(new.image_token)])
+    return new
 
 
 def has_processor(name: str, revision: str | None) -> bool:
@@ -120,12 +128,24 @@ def _reads_images(processor: Any) -> bool:
     return isinstance(processor, ProcessorMixin) and has_parts
 
 
+def _constructor_arguments(processor: Any) -> dict[str, Any]:
+    names = inspect.signature(type(processor).__init__).parameters
+    return {name: getattr(processor, name) for name in names if hasattr(processor, name)}
+
+
+def _settings_of(processor: Any) -> dict[str, Any]:
+    """All that can be set and saved in the processor and its image processor, as JSON values."""
+    images = processor.image_processor
+    saved = json.loads(images.to_json_string())
+    fixed = getattr(processor, "images_kwargs", {})  # the processor passes these at each call, whatever is saved
+    settings = {name: saved.get(name) for name in images.valid_kwargs.__annotations__ if name not in fixed}
+    numbers = {name: value for name, value in _constructor_arguments(processor).items() if isinstance(value, int)}
+    return settings | numbers
+
+
 def _changed_settings(processor: Any, original: Any) -> dict[str, Any]:
-    """The settings of `processor`'s image processor that are not `original`'s, as JSON values."""
-    now = json.loads(processor.image_processor.to_json_string())
-    before = json.loads(original.image_processor.to_json_string())
-    known = processor.image_processor.valid_kwargs.__annotations__
-    return {name: value for name, value in now.items() if name in known and value != before.get(name)}
+    before = _settings_of(original)
+    return {name: value for name, value in _settings_of(processor).items() if value != before.get(name)}
 
 
 def _video_settings(name: str, revision: str | None) -> dict[str, Any]:

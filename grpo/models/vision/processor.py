@@ -37,7 +37,7 @@ class Processor:
     Attributes:
         placeholder_id: The token that stands in the ids for each of an image's embeddings.
         marker: What the chat template writes for an image, and `encode` expands.
-        arguments: The image processor's settings that differ from the base model's, for a server that loads those.
+        arguments: The processor's settings that differ from the base model's, for a server that loads those.
     """
 
     def __init__(self, wrapped: Any, placeholder_id: int, arguments: Mapping[str, Any] | None = None) -> None:
