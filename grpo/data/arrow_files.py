@@ -38,7 +38,7 @@ def _parquet_rows(path: Path, undecoded: Collection[str]) -> Iterator[Row]:
         _check_sizes(file.metadata, path)
         features = datasets.Features.from_arrow_schema(file.schema_arrow)
         rows = (row for batch in file.iter_batches(_ROWS_PER_BATCH) for row in batch.to_pylist())
-        yield from decoded_rows(rows, features, undecoded)
+        yield from decoded_rows(rows, features, undecoded, path.parent.absolute())
 
 
 def _check_sizes(metadata: parquet.FileMetaData, path: Path) -> None:

@@ -4,12 +4,15 @@ import copy
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import datasets
 
-from grpo.data.image_cells import embedded
+from grpo.data.image_cells import ImageCell, image_cell
 from grpo.data.rows import Row, column_key
+
+_ReadRow = Callable[[], Row]
 
 
 def dataset_rows(dataset: Any, undecoded: Collection[str]) -> Iterable[Row]:
@@ -21,20 +24,25 @@ def dataset_rows(dataset: Any, undecoded: Collection[str]) -> Iterable[Row]:
     if isinstance(dataset, datasets.IterableDataset):
         for column, feature in changed.items():
             dataset = dataset.cast_column(column, feature)
-        return (_with_cells(row, features, changed) for row in dataset)
+        return (_with_cells(row, features, changed, Path.cwd()) for row in dataset)
     if dataset.format["type"] == "custom":  # the user's transform expects PIL images
         return dataset
     view = copy.deepcopy(dataset)  # which shares the table, where `cast` would write all of it again
     view.info.features = datasets.Features({**features, **changed})
-    return (_with_cells(row, features, changed, partial(view.__getitem__, index)) for index, row in enumerate(view))
+    return (
+        _with_cells(row, features, changed, Path.cwd(), read_row=partial(view.__getitem__, index))
+        for index, row in enumerate(view)
+    )
 
 
-def decoded_rows(stored: Iterable[Row], features: datasets.Features, undecoded: Collection[str]) -> Iterator[Row]:
+def decoded_rows(
+    stored: Iterable[Row], features: datasets.Features, undecoded: Collection[str], folder: Path
+) -> Iterator[Row]:
     """Rows as Arrow stores them, decoded by their features but for the images of the `undecoded` columns."""
     changed = _changed_features(features, undecoded)
     decode = datasets.Features({**features, **changed}).decode_example
     for row in stored:
-        yield _with_cells(decode(row), features, changed)
+        yield _with_cells(decode(row), features, changed, folder)
 
 
 def _changed_features(features: Any, undecoded: Collection[str]) -> dict[str, Any]:
@@ -54,14 +62,16 @@ def _without_decoding(feature: Any) -> Any:
     return feature
 
 
-def _with_cells(row: Row, features: Any, columns: Collection[str], read_row: Callable[[], Row] | None = None) -> Row:
-    """The row with an `ImageCell` for each image whose bytes it holds. With `read_row`, the cell does not hold them."""
+def _with_cells(
+    row: Row, features: Any, columns: Collection[str], folder: Path, read_row: _ReadRow | None = None
+) -> Row:
+    """The row with an `ImageCell` for each image of these columns. With `read_row`, no cell holds its bytes."""
 
-    def cell(stored: Any, feature: datasets.Image, *keys: str | int) -> Any:
-        if not stored or not stored["bytes"]:
-            return stored
-        made = embedded(stored["bytes"], as_written=partial(_decoded, feature))
-        return replace(made, read=partial(_bytes_in, read_row, keys), is_embedded=False) if read_row else made
+    def cell(stored: Any, feature: datasets.Image, *keys: str | int) -> ImageCell | None:
+        made = image_cell(stored, folder)
+        if made and made.is_embedded and read_row:
+            made = replace(made, read=partial(_bytes_in, read_row, keys), is_embedded=False)
+        return replace(made, restore=partial(_decoded, feature)) if made else None
 
     for column in columns:
         feature = features[column]
@@ -78,7 +88,7 @@ def _decoded(feature: datasets.Image, data: bytes) -> Any:
     return feature.decode_example({"bytes": data, "path": None})
 
 
-def _bytes_in(read_row: Callable[[], Row], keys: Iterable[str | int]) -> bytes:
+def _bytes_in(read_row: _ReadRow, keys: Iterable[str | int]) -> bytes:
     stored: Any = read_row()
     for key in keys:
         stored = stored[key]

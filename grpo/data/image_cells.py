@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 import threading
+import unicodedata
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -31,9 +32,13 @@ class ImageCell:
 
     name: str  # for errors
     read: Callable[[], bytes | Image.Image] = field(repr=False)
-    as_written: Callable[[Any], Any] = field(repr=False)  # from what `read` gives, to the cell that the row had
+    restore: Callable[[Any], Any] = field(repr=False)  # from what `read` gives, to the value that the row had
     is_embedded: bool = False  # whether `read` holds a file's bytes in memory
     is_from_python: bool = False  # whether `read` gives a PIL image
+
+    def as_written(self) -> Any:
+        """The value that the row had."""
+        return self.restore(self.read())
 
 
 class Spool:
@@ -71,25 +76,29 @@ def image_cell(value: Any, folder: Path) -> ImageCell | None:
     if isinstance(value, ImageCell):
         return value
     if isinstance(value, Image.Image):
-        return ImageCell("given from Python", read=lambda: value, as_written=_itself, is_from_python=True)
+        return ImageCell("given from Python", read=lambda: value, restore=_itself, is_from_python=True)
     if isinstance(value, bytes | bytearray):
-        return embedded(bytes(value), as_written=_itself)
+        return embedded(bytes(value), restore=_itself)
     if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):
         others = value | {"bytes": None}
-        return embedded(value["bytes"], as_written=lambda data: others | {"bytes": data})
-    location = value
-    if isinstance(value, dict):
-        location = value.get("path") or value.get("url")
-    if not isinstance(location, str | Path):
+        return embedded(value["bytes"], restore=lambda data: others | {"bytes": data})
+    location = location_in(value)
+    if location is None:
         return None
-    text = str(location).strip()
-    if _DATA_URL.match(text):
-        return _from_data_url(text)
-    return ImageCell(f"{text!r:.200}", read=partial(read_file, text, folder), as_written=lambda _: value)
+    if _DATA_URL.match(location):
+        return _from_data_url(location)
+    return ImageCell(f"{location!r:.200}", read=partial(read_file, location, folder), restore=lambda _: value)
 
 
-def embedded(data: bytes, as_written: Callable[[bytes], Any]) -> ImageCell:
-    return ImageCell("in the data", read=lambda: data, as_written=as_written, is_embedded=True)
+def location_in(value: Any) -> str | None:
+    """The path or URL that a value is, or has under `path` or `url`. None if it has the image itself, or neither."""
+    if isinstance(value, dict) and not isinstance(value.get("bytes"), bytes):
+        value = value.get("path") or value.get("url")
+    return str(value).strip() if isinstance(value, str | Path) else None
+
+
+def embedded(data: bytes, restore: Callable[[bytes], Any]) -> ImageCell:
+    return ImageCell("in the data", read=lambda: data, restore=restore, is_embedded=True)
 
 
 def is_url(text: str) -> bool:
@@ -103,10 +112,9 @@ def read_file(location: str, folder: Path) -> bytes:
     elif _URL.match(location):
         raise BadRow("it is a URL, and nothing is fetched from the network. Download it, and give its path")
     try:
-        path = folder / Path(location).expanduser()
-        if not path.exists():
-            path = folder / location.replace("\\", "/")  # as written on Windows
-        if not path.is_file():
+        paths = (folder / Path(spelling).expanduser() for spelling in _spellings(location))
+        path = next((path for path in paths if path.is_file()), None)
+        if not path:
             raise BadRow(f"there is no such file (looked from {folder})")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise BadRow(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
@@ -115,13 +123,19 @@ def read_file(location: str, folder: Path) -> bytes:
         raise BadRow(f"it cannot be read ({brief(error)})") from None
 
 
+def _spellings(location: str) -> list[str]:
+    """A path as it is, and as it may be meant if it was written on Windows, or with macOS's form of accents."""
+    with_slashes = location.replace("\\", "/")
+    return [location, unicodedata.normalize("NFC", with_slashes), unicodedata.normalize("NFD", with_slashes)]
+
+
 def _from_data_url(url: str) -> ImageCell:
     header, _, text = url.partition(",")
     try:
         data = base64.b64decode(text)
     except (binascii.Error, ValueError):
         data = b""  # which is then refused as any broken image is
-    return embedded(data, as_written=lambda data: f"{header},{base64.b64encode(data).decode()}")
+    return embedded(data, restore=lambda data: f"{header},{base64.b64encode(data).decode()}")
 
 
 def _itself(value: Any) -> Any:

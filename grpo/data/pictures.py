@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 
 from grpo.data.config import DataConfig
-from grpo.data.image_cells import ImageCell, Spool, image_cell, is_url
+from grpo.data.image_cells import ImageCell, Spool, image_cell, is_url, location_in
 from grpo.data.image_files import SUFFIXES, Size, check_pixels, checked_size, plain_file, upright_size
 from grpo.data.messages import image_parts, parsed, role_of
 from grpo.data.rows import BadRow, Row, column_key, is_blank
@@ -97,9 +97,10 @@ class PictureFinder:
                 f"{row[column]!r:.60}. If it is not for the model to see, leave it out of data.image_columns"
             )
         cells = [self._spool.keep(cell) for cell in found if cell]
-        if not all(map(_is_location, values)):
-            is_list = isinstance(row[column], list | tuple | np.ndarray) or len(cells) > 1
-            row[column] = cells if is_list else cells[0]
+        if not all(map(_is_elsewhere, values)):
+            kept = [value if _is_elsewhere(value) else cell for cell, value in zip(cells, values, strict=True)]
+            is_list = isinstance(row[column], list | tuple | np.ndarray) or len(kept) > 1
+            row[column] = kept if is_list else kept[0]
         return [
             Picture(cell, column, is_asked_for, is_doubtful=is_asked_for and not _is_surely_an_image(value))
             for cell, value in zip(cells, values, strict=True)
@@ -151,8 +152,8 @@ def with_image_parts(prompt: Prompt, count: int) -> list[Message]:
 def as_written(cell: Any) -> Any:
     """The value that a row had where it now has an `ImageCell`, or a list of them."""
     if isinstance(cell, ImageCell):
-        return cell.as_written(cell.read())
-    if isinstance(cell, list) and cell and isinstance(cell[0], ImageCell):
+        return cell.as_written()
+    if isinstance(cell, list) and any(isinstance(item, ImageCell) for item in cell):
         return [as_written(item) for item in cell]
     return cell
 
@@ -183,15 +184,15 @@ def _values_in(cell: Any) -> list[Any]:
     return [cell]
 
 
-def _is_location(value: Any) -> bool:
-    return isinstance(value, str | Path) and not str(value).lstrip().startswith("data:")
+def _is_elsewhere(value: Any) -> bool:
+    """Whether a value only says where its image is."""
+    location = location_in(value)
+    return location is not None and not location.startswith("data:")
 
 
 def _is_surely_an_image(value: Any) -> bool:
-    if not isinstance(value, str | Path):
-        return True
-    text = str(value).strip()
-    return is_url(text) or text.lower().endswith(SUFFIXES)
+    location = location_in(value)
+    return location is None or is_url(location) or location.lower().endswith(SUFFIXES)
 
 
 def _check_each(pictures: Sequence[Picture], max_pixels: int) -> None:
@@ -206,7 +207,7 @@ def _check_each(pictures: Sequence[Picture], max_pixels: int) -> None:
             picture.key = _key_of(source)
         except BadRow as error:
             picture.problem = str(error)
-        except (OSError, ValueError) as error:  # a PIL image reads its file only now
+        except Exception as error:  # a PIL image reads its file only now, which may be broken or closed
             picture.problem = f"it is broken ({brief(error)})"
 
 

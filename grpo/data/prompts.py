@@ -264,8 +264,11 @@ def _task(rendered: _Rendered, ids: Ids, images: tuple[Image, ...], table: Table
         row = with_digests(
             row, {picture: image.digest for picture, image in zip(rendered.pictures, images, strict=True)}
         )
-    elif not rendered.pictures:
-        row = {name: as_written(cell) for name, cell in row.items()}
+    elif not rendered.pictures and rendered.number in table.pictures:
+        try:
+            row = {name: as_written(cell) for name, cell in row.items()}
+        except (BadRow, OSError) as error:
+            raise UserError(f"{table.place(rendered.number)}: an image cannot be read: {error}.") from None
     return Task(
         prompt_id=rendered.number,
         prompt=_with_prefill(rendered.prompt, config.prefill),

@@ -26,6 +26,7 @@ PlacedRow = tuple[str, Row]  # a row after its place, such as "line 7", by which
 class FilePlace(str):
     """The place of a row of a file, which also knows the folder that the row's relative paths start from."""
 
+    __slots__ = ("folder",)
     folder: Path
 
     @classmethod

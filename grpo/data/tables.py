@@ -145,7 +145,10 @@ def checked_table(name: str, placed: Iterable[PlacedRow], config: DataConfig, wa
     blank_row = dict.fromkeys([*columns, checker.prompt_column])
     if any(any(one.of_messages) for one in checked):
         blank_row["images"] = None  # where rewards get them
-    rows = {number: blank_row | one.row for number, one in enumerate(checked)}
+    rows = {number: one.row for number, one in enumerate(checked)}
+    del checked  # so that each row is freed as it is replaced
+    for number, row in rows.items():
+        rows[number] = blank_row | row
     return Table(name, list(blank_row), rows, places, checker.prompt_column, pictures=pictures)
 
 
@@ -158,7 +161,7 @@ def _collect(
     columns: dict[str, None] = {}  # a set that keeps its order
     mistake = None  # the first in a row. It waits for the check of the columns, since a missing one would explain it.
     for place, row in placed:
-        places.append(place)
+        places.append(str(place))
         columns |= dict.fromkeys(row)
         if len(columns) > MAX_COLUMNS:  # every row will be given every column
             raise too_many_columns(f"{name}, {place}")

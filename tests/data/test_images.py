@@ -65,7 +65,7 @@ def folder(tmp_path, monkeypatch):
     """Has a.png and b.png, and so does `data/` in it, where they are swapped."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
-    for name, file in {"a.png": A, "b.png": B, "data/a.png": B, "data/b.png": A}.items():
+    for name, file in {"a.png": A, "\u00e9.png": A, "b.png": B, "data/a.png": B, "data/b.png": A}.items():
         (tmp_path / name).write_bytes(file)
     return tmp_path
 
@@ -76,6 +76,7 @@ def folder(tmp_path, monkeypatch):
         {"prompt": "What?", "image": "a.png"},
         {"prompt": "What?", "Image ": " a.png"},
         {"prompt": "What?", "image": "data\\b.png"},
+        {"prompt": "What?", "image": "e\u0301.png"},
         {"prompt": "What?", "image": pil(A)},
         {"prompt": "What?", "image": A},
         {"prompt": "What?", "image": URL},
@@ -192,12 +193,21 @@ def test_a_column_called_image_may_be_other_data(folder):
     assert_shows(task, user_turn("What?", images=2), [A, B])
 
 
-@pytest.mark.parametrize("cell", ["gone.png", URL, A, [A, "b.png"], {"bytes": A, "path": "a.png"}, pil(A)], ids=type)
+@pytest.mark.parametrize(
+    "cell", ["gone.png", {"path": "gone"}, URL, A, [A, "gone.png"], {"bytes": A, "path": "a.png"}, pil(A)], ids=type
+)
 def test_a_text_model_leaves_an_image_to_the_reward_that_asks_for_it(folder, cell):
     table, _ = open_tables(DataConfig(), ["image"], [{"prompt": "Draw it.", "image": cell}])
     (task,) = make_tasks(table, DataConfig(), make_tokenizer(), None)
     assert pickle.loads(pickle.dumps(task.columns)) == {"image": cell}
     assert task.images == ()
+
+
+def test_a_text_models_reward_gets_the_image_feature_decoded(folder):
+    rows = datasets.Dataset.from_dict({"prompt": ["Draw it."] * 2, "image": [{"path": "a.png"}, {"bytes": B}]})
+    table, _ = open_tables(DataConfig(), ["image"], rows.cast_column("image", datasets.Image()))
+    tasks = make_tasks(table, DataConfig(), make_tokenizer(), None)
+    assert [task.columns["image"].size for task in tasks] == [(48, 32), (32, 64)]
 
 
 @pytest.mark.parametrize("kind", KINDS)
