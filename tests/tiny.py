@@ -91,6 +91,23 @@ RECENT = {
         **EXPERTS,
     },
 }
+# Sparse attention. With many heads, few of an indexer's scores are tied at zero.
+SPARSE = {
+    "deepseek_v32": {**RECENT["deepseek_v3"], "index_topk": 12, "index_n_heads": 24, "index_head_dim": 8},
+    "qwen4_exp_text": {
+        **RECENT["qwen3_5_moe_text"],
+        "layer_types": ["linear_attention", "indexed_attention", "linear_attention"],
+        "indexer_n_heads": 24,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 12,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [1],
+        "ple_embed_dim": 32,
+        "ngram_vocab_size_base": 101,
+    },
+}
+HYBRIDS = ["qwen3_5_text", "lfm2", "granitemoehybrid"]
 PLAIN = {
     "bloom": {},
     "mamba": {"state_size": 4},
@@ -127,7 +144,7 @@ def make_model(kind="llama", seed=0, **overrides):
         "bos_token_id": BOS,
         "eos_token_id": EOS,
         "pad_token_id": PAD,
-        **{**FAST, **RECENT, **PLAIN}.get(kind, {}),
+        **{**FAST, **RECENT, **SPARSE, **PLAIN}.get(kind, {}),
         **overrides,
     }
     if kind in ("gpt2", "bloom", "gpt_neo"):
@@ -135,7 +152,11 @@ def make_model(kind="llama", seed=0, **overrides):
     torch.manual_seed(seed)
     eager = {"attn_implementation": "eager"}  # the only one that applies Gemma 2's soft-cap
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings), **eager).eval()
-    return shake(model, 0.2)
+    shake(model, 0.2)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # a hybrid's state would otherwise forget a token at once
+            weight.data.uniform_(-5, -1)
+    return model
 
 
 def shake(model, size):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -77,6 +79,46 @@ def test_the_forward_pass_of_flex_attention_on_a_cpu(options, cached, monkeypatc
     tree, queries, inputs = make_case(cached)
     found = flex.FlexAttention(tree, queries, torch.device("cpu"))(*inputs, options)
     assert relative_error(found, dense(tree, queries, options, *inputs)) < 1e-5
+
+
+def with_images(tree):
+    """Two blocks whose tokens see each other, one of them across the edges of tiles."""
+    starts = np.arange(len(tree.ids))
+    starts[3:9] = 3
+    starts[100:290] = 100
+    return replace(tree, image_starts=starts)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("window", [None, 50])
+@pytest.mark.parametrize("is_flex", [False, True])
+def test_sinks_and_images_that_attend_both_ways(is_flex, window, monkeypatch):
+    monkeypatch.setattr(flex, "compiled", eager)
+    torch.manual_seed(0)
+    lead = np.zeros(300, np.int32)
+    tree = with_images(build_tree([np.append(lead, np.full(size, size)) for size in (5, 40)]))
+    tokens = np.arange(len(tree.ids))
+    inputs = [torch.randn(len(tokens), heads, 16) for heads in (6, 2, 2)] + [torch.randn(6) + 3]
+    query, key, value, sinks = (part.requires_grad_(not is_flex) for part in inputs)
+    seen = seen_by_path(tree, window)
+    for start, stop in ((3, 9), (100, 290)):
+        block = tokens[start:stop]
+        seen[np.ix_(block, block)] = block[:, None] - block < (window or np.inf)
+    weights = (torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(3, 1)) / 4).exp() * torch.tensor(seen)
+    weights = weights / (weights.sum(-1, keepdim=True) + sinks.exp()[:, None, None])
+    expected = torch.einsum("hqk,khd->qhd", weights, value.repeat_interleave(3, 1))
+
+    attend = Kernels(flex_attention=is_flex, cpu_flash_attention=True).tree_attention(tree, tokens, query.device)
+    found = attend(query, key, value, AttentionOptions(0.25, window, sinks=sinks))
+    assert relative_error(found, expected) < 1e-5
+    if is_flex:  # which has no backward pass on a CPU
+        lists = [one.numpy() for one in flex.tree_mask(tree, tokens, window, query.device).block_lists]
+        is_listed = listed(*lists[:2]) | listed(*lists[2:4])
+        assert is_listed[tuple(places // flex.BLOCK for places in seen.nonzero())].all()
+        return
+    slopes = torch.randn_like(found)
+    gradients = [torch.autograd.grad(output, inputs, slopes) for output in (found, expected)]
+    assert all(relative_error(own, exact) < 1e-5 for own, exact in zip(*gradients, strict=True))
 
 
 def listed(counts, indices):

@@ -65,7 +65,7 @@ def assert_matches_plain(policy, responses, budget=10_000, tolerance=1e-5, keepi
     assert relative_error(tiny.take_gradient(policy), gradient) < tolerance
 
 
-@pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.RECENT])
+@pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.RECENT, *tiny.SPARSE])
 def test_fast_path_equals_plain_transformers(kind, device):
     model = make_model(kind).to(device)
     policy = make_policy(model)
@@ -99,7 +99,7 @@ def test_adapter_with_dropout():
     assert_matches_plain(policy, uneven_responses())
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "lfm2"])
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "mamba", "qwen3_5_text", "gemma4_text", "deepseek_v32"])
 def test_activation_checkpointing_keeps_less_and_changes_nothing(kind):
     policy = make_policy(make_model(kind))
     layers = checkpointed_layers(policy)

@@ -1,5 +1,6 @@
 """What only a GPU runs, as far as a CPU can take it."""
 
+from collections import deque
 from itertools import pairwise
 
 import numpy as np
@@ -13,13 +14,15 @@ from grpo.models.forwards import replaced
 from grpo.models.kernels import Kernels
 from grpo.models.policy import Policy
 from grpo.models.survey import AttentionLayer
-from grpo.rollout.engines.interface import SamplingParams
+from grpo.rollout.engines.interface import Request, SamplingParams
 from grpo.rollout.engines.local.checks import check_decode_attention
 from grpo.rollout.engines.local.kv_cache import KVCache, Tier
 from grpo.rollout.engines.local.projections import decoding_projections
 from grpo.rollout.engines.local.recurrent_states import RecurrentStates
+from grpo.rollout.engines.local.request_state import RequestState
+from grpo.rollout.engines.local.shared import SharedPrefixDecoder
 from grpo.rollout.engines.local.steps import RowState, StepRunner
-from tests.tiny import make_model
+from tests.tiny import make_model, make_policy
 
 
 def flash_by_its_definition(query, key, value, query_starts, key_starts, *, scale, seqused_k, max_q, max_k, **_):
@@ -37,12 +40,12 @@ def flash_by_its_definition(query, key, value, query_starts, key_starts, *, scal
 
 
 @pytest.mark.parametrize("window", [None, 300])
-@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (3, 3)])
-def test_the_spans_given_to_flash_attention_are_each_rows_keys(heads, kv_heads, window, monkeypatch):
+@pytest.mark.parametrize(("heads", "kv_heads", "has_sinks"), [(6, 2, False), (6, 2, True), (3, 3, False)])
+def test_the_spans_given_to_flash_attention_are_each_rows_keys(heads, kv_heads, has_sinks, window, monkeypatch):
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_by_its_definition)
     policy = Policy(make_model())
     policy.kernels = Kernels(flash_decoding=True)
-    check_decode_attention(policy, [AttentionLayer(heads, kv_heads, 16, 16, AttentionOptions(0.25, window))])
+    check_decode_attention(policy, [AttentionLayer(heads, kv_heads, 16, 16, AttentionOptions(0.25, window), has_sinks)])
 
 
 class OnOneDevice(TorchDispatchMode):
@@ -71,3 +74,36 @@ def test_a_step_reads_no_value_on_the_host(kind, sampling):
     with torch.no_grad(), policy.running(), replaced(decoding_projections(model, 2**30)), OnOneDevice():
         steps._step(rows)
     assert len(rows.prompts) == 16
+
+
+class WithoutWaits(TorchDispatchMode):
+    """Refuses the operations whose result or shape a host must wait for."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags) or (
+            func is torch.ops.aten.index.Tensor and all(one is None or one.dtype != torch.bool for one in args[1])
+        ), func
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("qwen3_5_text", {}),
+        ("lfm2", {}),
+        ("granitemoehybrid", {"num_local_experts": 0}),
+        ("gemma4_text", {}),
+        ("deepseek_v32", {"first_k_dense_replace": 2}),
+    ],
+)
+def test_the_newer_layers_wait_for_nothing_in_a_step(kind, changes):
+    requests = [RequestState(Request(np.arange(20, dtype=np.int32), SamplingParams(9), seed), str) for seed in range(3)]
+    policy = make_policy(make_model(kind, **changes))
+    decoder = SharedPrefixDecoder(policy, Kernels(), deque(requests), 2**24)
+    decoder.step()
+    runner = decoder.batch._runner
+    rows = runner._padded_metadata(3)
+    runner._step_index.zero_()
+    with torch.no_grad(), policy.running(), WithoutWaits():
+        runner._step(rows)
+    assert rows.own_lengths.tolist() == [2, 2, 2]

@@ -74,7 +74,7 @@ def largest_gap(model, requests, results):
         )
 
 
-@pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.RECENT, *tiny.PLAIN])
+@pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.RECENT, *tiny.SPARSE, *tiny.PLAIN])
 def test_logprobs_are_the_models_own_whatever_defaults_it_ships(loop, kind, device):
     model = make_model(kind).to(device)
     model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=3.0, temperature=0.2, min_new_tokens=9)
@@ -141,9 +141,9 @@ class Launched:
         self.steps.setdefault(rows, step)()
 
 
-@pytest.mark.parametrize("memory", [None, 400_000])
-def test_the_static_step_in_bursts_and_buckets_gives_the_same_responses(loop, memory, monkeypatch):
-    policy = make_policy(make_model("qwen2"))
+@pytest.mark.parametrize(("kind", "memory"), [("qwen2", None), ("qwen2", 400_000), ("qwen4_exp_text", 4_000_000)])
+def test_the_static_step_in_bursts_and_buckets_gives_the_same_responses(loop, kind, memory, monkeypatch):
+    policy = make_policy(make_model(kind))
     requests = [replace(one, seed=5 * one.seed + more) for one in make_requests() for more in range(5)]
     expected = generate(loop, policy, requests)
     monkeypatch.setattr(steps, "StepGraphs", Launched)
@@ -197,9 +197,43 @@ def test_twenty_turns_read_each_token_once(loop, kind, device):
     assert 0.85 < engine.take_metrics()["rollout/tokens_computed"] / sum(map(len, contexts)) < 1
 
 
-@pytest.mark.parametrize("memory", [1, 60_000, 200_000])
-def test_conversations_that_outgrow_the_memory_go_on_exactly(loop, memory):
-    policy = make_policy(make_model("mistral"))
+@pytest.mark.parametrize("kind", tiny.HYBRIDS)
+def test_a_hybrids_turn_reads_only_the_last_turn_again(loop, kind):
+    policy = make_policy(make_model(kind))
+    engine, _ = checked_engine(loop, policy)
+    requests, results, _ = converse(loop, engine, turns=4)
+    assert largest_gap(policy.model, requests, results) < 1e-4
+    prompts = 12 + (1 + 9 + 4 + 4)
+    written = sum(len(result.ids) - 1 for result in results)
+    read_again = sum(len(result.ids) + 3 for result in results[:-8])
+    assert engine.take_metrics()["rollout/tokens_computed"] <= prompts + written + read_again
+
+
+def test_a_hybrids_later_prompts_start_from_the_state_after_the_lead(loop):
+    policy = make_policy(make_model("qwen3_5_text"))
+    engine, _ = checked_engine(loop, policy)
+    requests = make_requests(SamplingParams(1), lead=200)
+    loop.run(generate_all(engine, requests[:8]))
+    assert engine.take_metrics()["rollout/tokens_computed"] == 200 + 1 + 9
+    assert largest_gap(policy.model, requests[8:], loop.run(generate_all(engine, requests[8:]))) < 1e-4
+    assert engine.take_metrics()["rollout/tokens_computed"] == 4 + 4
+
+
+def test_layers_that_share_keys_cache_them_once():
+    """Of four layers, one makes keys and values of 8 numbers for two heads, and one of 16."""
+    policy = make_policy(make_model("gemma4_text"))
+    waiting = deque(RequestState(request, TOKENIZER.decode) for request in make_requests())
+    decoder = SharedPrefixDecoder(policy, Kernels(), waiting, 2**24)
+    decoder.step()
+    assert len(decoder.prefixes.layers) == 2
+    assert policy.cache_bytes_per_token == 2 * 2 * (8 + 16) * 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "memory"), [("mistral", 1), ("mistral", 60_000), ("mistral", 200_000), ("lfm2", 1), ("lfm2", 40_000)]
+)
+def test_conversations_that_outgrow_the_memory_go_on_exactly(loop, kind, memory):
+    policy = make_policy(make_model(kind))
     _, _, expected = converse(loop, checked_engine(loop, policy)[0], turns=12)
     requests, results, contexts = converse(loop, checked_engine(loop, policy, memory)[0], turns=12)
     assert [ids.tolist() for ids in contexts] == [ids.tolist() for ids in expected]
@@ -310,7 +344,7 @@ def test_after_a_large_update_it_samples_the_new_weights_and_not_the_old(loop, t
     assert {version for result in results for version in result.versions} == {7}
 
 
-@pytest.mark.parametrize("kind", ["mistral", "mamba"])
+@pytest.mark.parametrize("kind", ["mistral", "mamba", "lfm2"])
 def test_an_interrupted_response_continues_from_its_ids(loop, kind):
     policy, request = make_policy(make_model(kind)), make_requests(SamplingParams(20))[0]
     (whole,) = generate(loop, policy, [request])
