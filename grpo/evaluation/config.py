@@ -1,6 +1,6 @@
 """The settings of `grpo eval` and `grpo eval-reward`. Imports nothing heavy, so that `--help` is instant."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
@@ -38,6 +38,8 @@ class Evaluation(Section):
     """For policies and reward models. `auto` takes bf16 where the hardware has it, else fp16 on a GPU."""
     trust_remote_code: bool = False
     """Runs the Python code that a policy or its tokenizer comes with, whatever its run's own settings say."""
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Settings for a policy's image processor. Default: its run's `loading.processor_kwargs`, for a baseline too."""
     scoring: ScoringConfig = Field(default_factory=ScoringConfig)
     """Where reward functions run."""
     rollout: SamplingConfig = Field(default_factory=SamplingConfig)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from grpo.data.config import DataConfig, EvalDataConfig, PreferenceConfig
+from grpo.data.messages import image_parts
 from grpo.data.pictures import as_written, with_digests
 from grpo.data.preferences import Example, read_preferences
 from grpo.data.rows import BadRow, Row
@@ -24,7 +25,6 @@ from grpo.evaluation.sampling import Subject, read_groups
 from grpo.models.loading import load_tokenizer
 from grpo.records import Image
 from grpo.rewards.functions import Reward, wanted_columns
-from grpo.rewards.images import image_parts
 from grpo.rewards.text import as_messages, as_text
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.runtime.config import read_yaml, validate

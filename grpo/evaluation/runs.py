@@ -11,7 +11,7 @@ from grpo.data.sources import has_splits
 from grpo.data.splits import has_prompts, open_table_to_measure
 from grpo.data.tables import Table
 from grpo.envs.config import EpisodesConfig
-from grpo.evaluation.config import EvalConfig, EvalRewardConfig
+from grpo.evaluation.config import EvalConfig, EvalRewardConfig, Evaluation
 from grpo.evaluation.digests import digest
 from grpo.evaluation.folder import EvaluationFolder
 from grpo.runtime.checkpoint import read_checkpoint
@@ -54,7 +54,7 @@ def prompted_as_trained(config: EvalConfig) -> EvalConfig:
         if differing:
             warn(f"Both policies get the same prompts, though {other} was trained with another data.{differing[0]}.")
     episodes = _inherited_episodes(config.episodes, settings.get("episodes", {}), name)
-    return config.model_copy(update={"data": data, "episodes": episodes})
+    return config.model_copy(update={"data": data, "episodes": episodes, **_inherited_processor(config, settings)})
 
 
 def policy_prompted_as_trained(config: EvalRewardConfig) -> EvalRewardConfig:
@@ -65,7 +65,7 @@ def policy_prompted_as_trained(config: EvalRewardConfig) -> EvalRewardConfig:
     if not settings:
         return config
     data = _inherited_data(config.data, settings["data"], _AROUND_THE_PROMPT, config.policy)
-    return config.model_copy(update={"data": data})
+    return config.model_copy(update={"data": data, **_inherited_processor(config, settings)})
 
 
 def open_prompts(
@@ -129,6 +129,13 @@ def _inherited_data(ours: Data, theirs: Mapping[str, Any], keys: Collection[str]
     if taken:
         say(f"As in the run of {name}: {', '.join(f'data.{key}' for key in taken)}.")
     return validate(type(ours), given | taken)
+
+
+def _inherited_processor(ours: Evaluation, theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """`processor_kwargs`: those of the run whose settings are `theirs`, unless the user has set them."""
+    if "processor_kwargs" in ours.model_fields_set:
+        return {}
+    return {"processor_kwargs": theirs.get("loading", {}).get("processor_kwargs", {})}
 
 
 def _inherited_episodes(ours: EpisodesConfig, theirs: Mapping[str, Any], name: str) -> EpisodesConfig:

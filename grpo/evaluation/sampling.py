@@ -48,7 +48,7 @@ class Subject:
     """A policy to be evaluated, with its prompts and its engine's plan, checked before any weights load."""
 
     def __init__(self, name: str, config: Evaluation, data: DataConfig, table: Table, episodes: AgentPlan) -> None:
-        self._stored = StoredPolicy(name, config.trust_remote_code)
+        self._stored = StoredPolicy(name, config.trust_remote_code, config.processor_kwargs)
         self._config = config
         self._data_name = table.name
         self._episodes = episodes
@@ -79,9 +79,9 @@ class Subject:
         return digest([self._stored.source.tokenizer.chat_template])
 
     def digests_of_images(self) -> dict[str, str]:
-        """The input by which a resume tells that a picture has changed, since a row may only name its file."""
+        """The input by which a resume tells that the pictures have changed, or how the policy is shown them."""
         digests = [image.digest for task in self.tasks for image in task.images]
-        return {"the images": digest(digests)} if digests else {}
+        return {"the images": digest([self._config.processor_kwargs, *digests])} if digests else {}
 
     def give_messages(self) -> None:
         """Has reward functions get messages wherever the chat template applies, for folders that were begun so."""

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
+from grpo.data.messages import image_parts
 from grpo.models.classifier import Classifier, Encoding, inspect_classifier
 from grpo.models.hardware import best_precision
 from grpo.records import Prompt
 from grpo.rewards.classifier_inputs import ClassifierInputs
 from grpo.rewards.config import ClassifierConfig
-from grpo.rewards.images import image_parts, prompt_without_images
+from grpo.rewards.images import prompt_without_images
 from grpo.rewards.service import Arguments, CallOutcome, Service
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief

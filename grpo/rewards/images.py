@@ -10,15 +10,9 @@ from typing import Any
 
 import PIL.Image
 
+from grpo.data.messages import image_parts
 from grpo.records import Image, Message, Prompt
 from grpo.rewards.text import as_text
-
-
-def image_parts(prompt: Prompt) -> list[dict[str, Any]]:
-    """The `{"type": "image"}` parts of a prompt's messages, in order."""
-    if isinstance(prompt, str):
-        return []
-    return [part for turn in prompt for part in _parts(turn) if _is_image(part)]
 
 
 def prompt_with_images(prompt: Prompt, images: Sequence[Any]) -> Prompt:

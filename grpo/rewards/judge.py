@@ -15,9 +15,9 @@ from typing import Any
 
 import aiohttp
 
+from grpo.data.messages import image_parts
 from grpo.records import Image, Prompt
 from grpo.rewards.config import JudgeConfig
-from grpo.rewards.images import image_parts
 from grpo.rewards.service import Arguments, CallOutcome, Service
 from grpo.rewards.text import as_logged, as_messages
 from grpo.runtime.console import say

@@ -15,7 +15,7 @@ import PIL.Image
 import pytest
 import torch
 
-from grpo import GRPOConfig, Learner
+from grpo import GRPOConfig, Learner, Sample
 from grpo.cli import main
 from grpo.learner.sharding.replicated import Replicated
 from grpo.runtime.checkpoint import Checkpoints
@@ -123,7 +123,7 @@ def test_an_image_in_a_reply_is_refused(vlm, data, tmp_path):
         train(vlm, tmp_path / "run", low_ids, None, data=data, episodes=episodes, rollout={"max_completion_length": 60})
 
 
-def test_a_script_samples_from_pictures_and_trains_on_them(vlm):
+def test_a_script_samples_from_pictures_and_trains_on_them(vlm, tiny_model):
     config = GRPOConfig(**SMALL)
     with Learner(vlm, config, tokenizer=load_vlm(vlm)[1]) as learner:
         groups = learner.sample(["What?", *({"prompt": "What?", "image": data} for data in PICTURES[:2])])
@@ -132,8 +132,8 @@ def test_a_script_samples_from_pictures_and_trains_on_them(vlm):
         for found, sequence in zip(learner.logprobs(samples), sequences, strict=True):
             assert found.tolist() == pytest.approx(sequence.logprobs, abs=2e-4)
     assert [[image.digest for image in sample.images] for sample in samples] == [[], DIGESTS[:1], DIGESTS[1:2]]
-    with pytest.raises(UserError, match="Sample 1: it has images, and this learner's model cannot see"):
-        Learner(vlm, config).logprobs(samples)
+    with pytest.raises(UserError, match="Sample 0: it has images, and this learner's model cannot see"):
+        Learner(tiny_model, config).logprobs([Sample([1, 2, 3], [0, 0, 1], images=samples[1].images)])
 
 
 @pytest.mark.slow
@@ -161,6 +161,17 @@ def test_a_run_is_evaluated_ranked_and_reported_with_its_pictures(vlm, data, tmp
     (tmp_path / "0.png").write_bytes(picture(9))
     assert "differs in the images" in error(capsys, "eval", tmp_path / "eval", **settings)
     assert "Row 1 of" in error(capsys, "eval-reward", tmp_path / "again", **ranking)
+
+
+@pytest.mark.slow
+def test_a_baseline_is_shown_the_pictures_as_the_run_showed_them(tmp_path, data):
+    base = save_vlm(tmp_path / "base", "smolvlm")
+    loading = {"processor_kwargs": {"do_image_splitting": False}}
+    train(base, tmp_path / "run", low_ids, None, data=data, loading=loading, max_steps=1, optim={"learning_rate": 0})
+    settings = {"data": data, "rewards": ["tests.runs:low_ids"], "rollout": {"max_completion_length": 8}}
+    beside = results("eval", tmp_path / "beside", model=str(tmp_path / "run"), baseline=base, **settings)
+    alone = results("eval", tmp_path / "alone", model=base, **settings)
+    assert beside["reward"] == beside["baseline"]["reward"] != alone["reward"]
 
 
 KILLER = """

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
+from grpo.data.messages import image_parts
 from grpo.records import Ids, Message, Task
-from grpo.rewards.images import image_parts, prompt_without_images
+from grpo.rewards.images import prompt_without_images
 from grpo.rollout.agents.template import Template
 from grpo.runtime.errors import UserError
 
