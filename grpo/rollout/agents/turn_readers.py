@@ -78,11 +78,13 @@ class ParsingReader:
     def read(self, ids: Sequence[int], header: Sequence[int]) -> tuple[str, list[ToolCall]]:
         """The words keep a thought that is between tags, since rewards look for those."""
         try:
-            message = self._tokenizer.parse_response(list(ids), self._template, prefix=list(header), tools=self._tools)
+            message = self._parse(ids, header)
             calls = [_parsed_call(call) for call in _flattened(message.get("tool_calls") or [])]
-            content = "".join(_flattened(message.get("content") or []))
+            content = _content(message)
         except Exception:  # a parser can raise anything, and its words would repeat the whole call
             raise ValueError(MALFORMED) from None
+        with suppress(Exception):  # a parser that finds no start of a turn in the header takes all of that for words
+            content = content.removeprefix(_content(self._parse([], header)))
         _, content = _split_off_thought(content)
         if any(name in content for name in self._call_tokens):  # a call that the parser did not take for one
             raise ValueError(MALFORMED)
@@ -90,6 +92,9 @@ class ParsingReader:
             content = content.replace(name, "")
         thought, _ = _split_off_thought(self._decoder.decode(ids))
         return thought + content, calls
+
+    def _parse(self, ids: Sequence[int], header: Sequence[int]) -> Mapping[str, Any]:
+        return self._tokenizer.parse_response(list(ids), self._template, prefix=list(header), tools=self._tools)
 
 
 class TagReader:
@@ -134,6 +139,10 @@ def _split_off_thought(text: str) -> tuple[str, str]:
     found = _UP_TO_END_OF_THOUGHT.fullmatch(text)
     assert found is not None
     return found[1] or "", found[2]
+
+
+def _content(message: Mapping[str, Any]) -> str:
+    return "".join(_flattened(message.get("content") or []))
 
 
 def _parsed_call(parsed: Mapping[str, Any]) -> ToolCall:

@@ -229,6 +229,7 @@ def test_a_result_repeats_the_id_of_its_call(form, written, own_id, told_id):
     tokenizer.add_tokens(["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"], special_tokens=True)
     trajectory = play(tokenizer, [written % own_id + "<end>", "So.<end>"], stop="<end>")
     assert f"tool{told_id}:found 'a'" in trajectory.text
+    assert [message["content"] for message in trajectory.messages[::2]] == ["", "So."]
 
 
 def test_the_tokenizers_own_parser_reads_a_form_that_nothing_else_does():
@@ -265,6 +266,13 @@ def test_a_turn_that_awaits_a_result_gets_one_though_the_tokenizers_parser_finds
     ]
     replies = [message["content"] for message in play(tokenizer, turns, stop="<|return|>").messages[1::2]]
     assert replies == ["found 'a' 1 1 True 0", "Error: the tool call is malformed, and nothing was run."]
+
+
+def test_a_thought_that_the_template_opens_after_a_result_is_no_part_of_the_answer():
+    tokenizer = real_tokenizer("gemma4_v5")
+    template = Template(tokenizer, [], SCHEMAS, variables={"enable_thinking": True})
+    ids = tokenizer.encode("So.<channel|>It is 4.", add_special_tokens=False)
+    assert template.read_calls(ids, follows_result=True) == ("It is 4.", [])
 
 
 def test_a_template_that_reads_only_lists_of_parts():
