@@ -94,7 +94,8 @@ class ParsingReader:
         return thought + content, calls
 
     def _parse(self, ids: Sequence[int], header: Sequence[int]) -> Mapping[str, Any]:
-        return self._tokenizer.parse_response(list(ids), self._template, prefix=list(header), tools=self._tools)
+        """As a batch of one, since an empty turn would be taken for an empty batch."""
+        return self._tokenizer.parse_response([list(ids)], self._template, prefix=[list(header)], tools=self._tools)[0]
 
 
 class TagReader:

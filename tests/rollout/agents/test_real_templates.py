@@ -275,6 +275,12 @@ def test_a_thought_that_the_template_opens_after_a_result_is_no_part_of_the_answ
     assert template.read_calls(ids, follows_result=True) == ("It is 4.", [])
 
 
+def test_an_empty_turn_ends_the_episode():
+    assert play(real_tokenizer("gemma4"), ["<turn|>"], stop="<turn|>").messages == [
+        {"role": "assistant", "content": ""}
+    ]
+
+
 def test_a_template_that_reads_only_lists_of_parts():
     tokenizer = make_tokenizer()
     parts = "{% for part in turn.content %}{{ part.text }}{% endfor %}"
