@@ -90,6 +90,12 @@ def test_prompts_of_any_length_share_their_passes(batching, passes):
     assert largest_gap(policy.model, requests, results) < 1e-4
 
 
+def test_layers_that_cut_a_long_context_into_blocks_get_no_padding():
+    experts = {"num_local_experts": 2, "intermediate_size_mlp": 48}
+    model = make_model("llama4_text", attention_chunk_size=64, floor_scale=64, no_rope_layers=[1, 0], **experts)
+    assert decode(Policy(model), uneven_requests([5]))[1].batching == UNPADDED
+
+
 def test_no_row_runs_past_the_last_position():
     """As turns of episodes do, a long prompt has few tokens left and a short one many."""
     model = make_model("gpt_neo", max_position_embeddings=32)

@@ -32,6 +32,8 @@ _TOLERANCE_WHEN_ROUNDED = 0.1
 _ROUNDING_OF_A_LOGPROB = 3e-6
 _SAMPLING = SamplingParams(max_tokens=6, temperature=4.0)  # hot, so that even a confident model's log-probs spread
 _SHORTEST_PROBE = 40
+# Layers on which a short probe shows all that padding does. Others cut long contexts into blocks, which padding shifts.
+_PROBED_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "mlp", "moe"}
 
 
 def choose_batching(policy: Policy, waiting: Iterable[RequestState]) -> Batching:
@@ -57,6 +59,9 @@ def _fault(policy: Policy, batching: Batching, probes: Sequence[Sequence[Request
     Padding can do a little harm, which rounding would hide, so it is judged in fp32. The other ways are right unless
     the model's code is broken, and giving one up is dear, so they are judged as the run will use them.
     """
+    unprobed = set(getattr(policy.text_config, "layer_types", None) or []) - _PROBED_LAYERS
+    if batching.is_padded and unprobed:
+        return f"padding could change what its {', '.join(sorted(unprobed))} layers read of a long context"
     is_exact = batching.is_padded or (policy.compute_dtype == torch.float32 and policy.device.type == "cpu")
     tolerance = _TOLERANCE_IN_FP32 if is_exact else _TOLERANCE_WHEN_ROUNDED
     try:
