@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import closing
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import numpy as np
 import PIL.Image
@@ -13,12 +14,15 @@ from grpo.records import Image, Task
 from grpo.rollout.agents.environment import EnvironmentAgent
 from grpo.rollout.agents.images import check_no_image, opening_with_images
 from grpo.rollout.agents.interface import AgentContext
+from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.agents.single_turn import SingleTurnAgent
 from grpo.rollout.agents.template import Template
 from grpo.rollout.engines.interface import Generation, SamplingParams
 from grpo.rollout.worker import RolloutWorker
 from grpo.runtime.errors import UserError
+from grpo.runtime.event_loop import BackgroundLoop
 from tests.envs.toys import Chatter
+from tests.rollout.agents.test_tools import FORMS, tool_tokenizer
 from tests.tiny import EOS, make_tokenizer
 from tests.tiny_vision import make_vlm, our_processor, picture, plain_inputs
 
@@ -59,6 +63,37 @@ def test_in_an_episode_a_reply_has_the_routing_of_the_turn_that_read_it():
     sequence, _ = attempt(agent, Task(0, QUESTION, np.array(ids, np.int32), {}), ["stop", "stop"])
     first_turn = len(sequence.prompt_ids) + 1
     assert sequence.routing.ravel().tolist() == [0] * first_turn + [1] * (len(sequence.ids) - 2)
+
+
+def look(as_image: bool) -> object:
+    """Looks.
+
+    Args:
+        as_image: Whether to give a picture.
+    """
+    return PIL.Image.new("RGB", (1, 1)) if as_image else "A cat."
+
+
+@pytest.mark.parametrize("as_image", ["false", "true"])
+def test_each_turn_with_a_tool_has_the_prompts_images_and_the_tool_may_give_none(as_image):
+    tokenizer = tool_tokenizer(FORMS["between tags"])
+    call = f'<call>\n{{"name": "look", "arguments": {{"as_image": {as_image}}}}}\n</call>'
+    ids = np.array(tokenizer.encode(call, add_special_tokens=False), np.int32)
+    engine = AsyncMock()
+    engine.generate.return_value = Generation(ids, ids, ids, "stop")
+    task = Task(0, QUESTION, np.arange(3, dtype=np.int32), {}, images=(Image(b"file", np.array([1])),))
+    context = AgentContext(tokenizer, stop_ids={EOS}, engine_is_local=False, processes=0)
+    agent = AgentPlan(EpisodesConfig(max_turns=2), tools=[look]).agent_factory()(context)
+    with closing(agent), BackgroundLoop() as loop:
+        episode = RolloutWorker(engine, agent).run(task, SamplingParams(500), seeds=[0])
+        if as_image == "true":
+            with pytest.raises(UserError, match="The tool look gave an image"):
+                loop.run(episode)
+            return
+        (trajectory,) = loop.run(episode)
+    assert trajectory.messages[1]["content"] == "A cat."
+    assert [call.args[0].images for call in engine.generate.call_args_list] == [task.images] * 2
+    assert trajectory.sequences[0].images == task.images
 
 
 IMAGE = {"type": "image"}
