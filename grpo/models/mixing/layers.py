@@ -13,6 +13,7 @@ from grpo.models.mixing.rebinding import names_called
 # Values of a config's `layer_types`. The last two mix no tokens.
 _ALWAYS_SERVED = ("full_attention", "sliding_attention", "mlp", "moe")
 _RECURRENT = ("linear_attention", "conv", "hybrid", "hybrid_sliding")
+_MAMBA_1 = {"mamba_scan_forward", "mamba_selective_scan"}
 
 
 class MixingLayers:
@@ -33,7 +34,7 @@ class MixingLayers:
 
     def obstacle(self, config: Any) -> str | None:
         """Why the fast path cannot serve the model with this text config, if its kinds of layer say so."""
-        if any("mamba_scan_forward" in names_called(layer) for layer in self.recurrent):
+        if any(_MAMBA_1 & names_called(layer) for layer in self.recurrent):
             return "it has Mamba-1 layers, whose scan cannot start from a state"
         others = set(getattr(config, "layer_types", None) or []).difference(_ALWAYS_SERVED)
         if self.recurrent:
