@@ -25,10 +25,10 @@ def send_own_code_by_value() -> None:
     """Makes pickles hold the classes that a trusted model or tokenizer came with, which a worker could not import."""
     import ray.cloudpickle
 
-    own_code = sys.modules.get("transformers_modules")
-    if own_code:
-        cloudpickle.register_pickle_by_value(own_code)
-        ray.cloudpickle.register_pickle_by_value(own_code)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("transformers_modules."):
+            cloudpickle.register_pickle_by_value(module)
+            ray.cloudpickle.register_pickle_by_value(module)
 
 
 class TrainedDelivery(Delivery):
