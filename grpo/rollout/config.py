@@ -72,6 +72,10 @@ class VllmConfig(FleetConfig):
     """Servers that you run, such as http://127.0.0.1:8000. The trainer then starts none, and replaces their weights."""
     delivery: Literal["auto", "files", "nccl"] = "auto"
     """How all weights reach the servers; an adapter goes as files. `auto` takes NCCL between separate GPUs."""
+    merge_adapter: Literal["auto"] | bool = "auto"
+    """Whether to send all the weights with the adapter added in. `auto`: where vLLM would not run all of it."""
+    routing_replay: Literal["auto"] | bool = "auto"
+    """Whether the learner repeats the servers' choice of experts. `auto`: where they are known to report it."""
     weights_dir: str | None = None
     """Where files for servers and Ray workers go, at a path that servers see too. Default: the run folder."""
 

@@ -8,6 +8,7 @@ import torch
 
 from grpo.models.hardware import Precision
 from grpo.models.loading import ModelSource
+from grpo.models.vision.processor import Processor
 from grpo.rewards.functions import Reward
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.config import RolloutConfig
@@ -27,6 +28,7 @@ class EnginePlan:
     vllm: VllmPlan | None  # if that is the engine
     max_staleness: int
     local_ranks: int  # the learner's on this machine, whose GPUs are taken
+    processor: Processor | None = None  # if prompts have images
 
     @property
     def delivery(self) -> str | None:
@@ -60,11 +62,12 @@ def choose_engine(
     if stop >= source.rows:
         raise UserError(f"rollout.stop_token_ids: the model has no token {stop}. Its last is {source.rows - 1}.")
     name: str = config.engine
+    processor = source.processor if has_images else None
     vllm = None
     if name in ("auto", "vllm"):
-        vllm = plan_servers(config, source, adapter, device, precision, longest, local_ranks, has_images)
+        vllm = plan_servers(config, source, adapter, device, precision, longest, local_ranks, processor)
         name = "vllm" if vllm else "local"
-    return EnginePlan(name, config, vllm, _max_staleness(config, vllm), local_ranks)
+    return EnginePlan(name, config, vllm, _max_staleness(config, vllm), local_ranks, processor)
 
 
 def check_servers(plan: EnginePlan) -> None:

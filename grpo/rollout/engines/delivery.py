@@ -25,6 +25,9 @@ class Delivery(ABC):
     async def send(self, replica: Any, label: str) -> None:
         """Loads the staged version into a replica, which is paused."""
 
+    async def check(self, replica: Any, label: str) -> None:  # noqa: B027
+        """Looks for faults that the probe cannot show, on a replica that runs its first version and has no requests."""
+
     async def leave(self, replica: Any) -> None:  # noqa: B027
         """Frees what is held for a replica that is lost, or whose run is ending."""
 

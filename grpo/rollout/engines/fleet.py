@@ -151,6 +151,8 @@ class Fleet:
         await self._delivery.send(replica, label)
         await replica.resume(label, self._version)
         replica.version = self._version
+        if not replica.deliveries:
+            await self._delivery.check(replica, label)
         gap = await self._probe.check(replica, self._delivery.likely_fault)
         self._metrics["sampling/probe_gap"] = max(gap, self._metrics.get("sampling/probe_gap", 0))
         replica.deliveries += 1

@@ -1,16 +1,20 @@
 """A version is checked, not trusted: a replica's log-probs on a long prompt against the learner's."""
 
 import asyncio
+import io
 from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
+import PIL.Image
 
+from grpo.models.experts.modules import routers
 from grpo.models.hardware import precision_of
 from grpo.models.loading import context_length
 from grpo.models.rope import rope_switch
+from grpo.models.vision.processor import Processor
 from grpo.models.weights import Weights
-from grpo.records import Sample
+from grpo.records import Ids, Image, Sample
 from grpo.rollout.engines.interface import Generation, Request, SamplingParams
 from grpo.rollout.engines.replica import Replica
 from grpo.runtime.errors import RunError
@@ -18,6 +22,9 @@ from grpo.runtime.errors import RunError
 PROBE_LENGTH = 264  # long enough to be served from the prefix cache, which a stale one would spoil
 
 _NEW_TOKENS = 8
+_NEW_TOKENS_OF_MIXTURES = 32  # enough for a median
+_IMAGE_SIZE = (96, 64)
+_RESAMPLING = 0.02  # the two sides may resize an image with different libraries
 
 
 def probe_length(config: Any) -> int:
@@ -25,46 +32,74 @@ def probe_length(config: Any) -> int:
     return min(PROBE_LENGTH, context_length(config) or PROBE_LENGTH, rope_switch(config) or PROBE_LENGTH)
 
 
-class Probe:
-    """Checks a replica's weights. The prompt never changes, so a prefix cache of older weights would show."""
+def image_probe_length(processor: Processor | None) -> int:
+    """The most that the probe with an image takes; 0 in a run without images."""
+    return len(_image_prompt(processor)[0]) + _NEW_TOKENS_OF_MIXTURES if processor else 0
 
-    def __init__(self, weights: Weights, vocabulary: int, temperature: float, compute: Executor) -> None:
+
+class Probe:
+    """Checks a replica's weights. The prompts never change, so a cache of older weights would show.
+
+    With a `processor` it also checks on a prompt with an image, which covers the vision tower.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        vocabulary: int,
+        temperature: float,
+        compute: Executor,
+        processor: Processor | None = None,
+    ) -> None:
         self._weights = weights
         self._temperature = temperature
         self._compute = compute
+        self._is_mixture = bool(routers(weights.policy.model))
         model = weights.policy.text_config
         length = probe_length(model)
-        new_tokens = min(_NEW_TOKENS, length // 2)
+        new_tokens = min(_NEW_TOKENS_OF_MIXTURES if self._is_mixture else _NEW_TOKENS, length // 2)
+        sampling = SamplingParams(new_tokens, temperature)
         prompt = np.random.default_rng(0).integers(min(vocabulary, model.vocab_size), size=length - new_tokens)
-        self._request = Request(prompt.astype(np.int32), SamplingParams(new_tokens, temperature), seed=0)
+        self._requests = [Request(prompt.astype(np.int32), sampling, seed=0)]
+        if processor:
+            ids, images = _image_prompt(processor)
+            self._requests.append(Request(ids, sampling, seed=0, images=images))
 
     async def check(self, replica: Replica, likely_fault: str) -> float:
-        """Returns the mean gap."""
+        """Returns the largest of the prompts' gaps."""
+        return max([await self._check(replica, request, likely_fault) for request in self._requests])
+
+    async def _check(self, replica: Replica, request: Request, likely_fault: str) -> float:
         replica.load += 1  # so that a hang is noticed
         try:
-            sampled = await replica.generate(self._request)
+            sampled = await replica.generate(request)
         finally:
             replica.load -= 1
         if sampled.finish_reason != "length":
             raise replica.lose("somebody else aborted our request")
-        gap = await asyncio.wrap_future(self._compute.submit(self._gap, sampled))
-        tolerance = replica.config.probe_tolerance or self._rounding(replica)
+        gap = await asyncio.wrap_future(self._compute.submit(self._gap, request, sampled))
+        tolerance = replica.config.probe_tolerance or self._rounding(replica, request)
         if not gap <= tolerance:
+            where = " after an image" if request.images else ""
             raise RunError(
-                f"{replica.name} is not running version {replica.version} of the weights: its log-probs differ from "
-                f"the learner's by {gap:.2g}, and rounding explains {tolerance:.2g}. {likely_fault}, or it may "
+                f"{replica.name} is not running version {replica.version} of the weights: its log-probs{where} differ "
+                f"from the learner's by {gap:.2g}, and rounding explains {tolerance:.2g}. {likely_fault}, or it may "
                 f"compute this model differently. If it is quantized, raise {replica.config.key}.probe_tolerance."
             )
         return gap
 
-    def _gap(self, sampled: Generation) -> float:
-        prompt = self._request.prompt_ids
-        ids = np.concatenate([prompt, sampled.ids])
-        sample = Sample(ids, loss_mask=np.arange(len(ids)) >= len(prompt))
-        own = self._weights.logprobs(sample, self._temperature).numpy()
-        return float(np.abs(own - sampled.logprobs).mean())
+    def _gap(self, request: Request, sampled: Generation) -> float:
+        """The mean difference of log-probs, or for a mixture of experts the median.
 
-    def _rounding(self, replica: Replica) -> float:
+        There, rounding gives a few tokens other experts, which moves them far. Wrong weights move all the tokens.
+        """
+        ids = np.concatenate([request.prompt_ids, sampled.ids])
+        is_new = np.arange(len(ids)) >= len(request.prompt_ids)
+        sample = Sample(ids, loss_mask=is_new, images=request.images, routing=sampled.routing)
+        differences = np.abs(self._weights.logprobs(sample, self._temperature).numpy() - sampled.logprobs)
+        return float(np.median(differences) if self._is_mixture else differences.mean())
+
+    def _rounding(self, replica: Replica, request: Request) -> float:
         precisions = {precision_of(self._weights.policy.compute_dtype), replica.facts.precision}
         if "bf16" in precisions:
             rounding = 0.25
@@ -72,4 +107,15 @@ class Probe:
             rounding = 0.06
         else:
             rounding = 0.02 if replica.facts.is_on_gpu else 5e-4  # a GPU's attention kernels round to TF32
+        if request.images:
+            rounding = max(rounding, _RESAMPLING)
         return rounding / min(self._temperature, 1)
+
+
+def _image_prompt(processor: Processor) -> tuple[Ids, tuple[Image, ...]]:
+    """A question about a picture of a few random colours. They blend smoothly, so that resizing it changes little."""
+    colours = np.random.default_rng(0).integers(256, size=(2, 3, 3), dtype=np.uint8)
+    file = io.BytesIO()
+    PIL.Image.fromarray(colours).resize(_IMAGE_SIZE, PIL.Image.Resampling.BILINEAR).save(file, "PNG")
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}
+    return processor.encode(processor.render([question], add_generation_prompt=True), [file.getvalue()])

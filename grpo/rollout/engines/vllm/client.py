@@ -1,6 +1,8 @@
 """The HTTP client of one vLLM server."""
 
 import asyncio
+import base64
+import io
 import json
 import os
 import re
@@ -10,6 +12,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
+from grpo.records import Routing
 from grpo.rollout.config import VllmConfig
 from grpo.rollout.engines.interface import Generation, Request
 from grpo.rollout.engines.replica import Link, Lost
@@ -21,6 +24,7 @@ GENERATE = "/inference/v1/generate"
 MAX_REPLY_BYTES = 16_000_000
 # Many responses are read at once, so each has a limit of its own: this much for each token, and for 100 more.
 MAX_BYTES_PER_TOKEN = 1000
+MAX_ROUTING_BYTES = 100  # more for each token, for each layer of a mixture of experts
 
 _NOT_A_LOGPROB = -9999.0  # what vLLM sends for NaN and minus infinity
 _TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\S* .*$", re.MULTILINE)
@@ -32,6 +36,12 @@ class Refused(RunError):
     status = 0  # the HTTP status
 
 
+class OtherPrompt(RunError):
+    """A server made other ids of a prompt with images than the learner has."""
+
+    place = 0  # of the first that differs
+
+
 class Client(Link):
     """Calls one vLLM server. A failed connection, a timeout or an unreadable reply marks the server as lost."""
 
@@ -40,6 +50,8 @@ class Client(Link):
         self.url = url
         self.model = ""  # the name to sample from: the base's, or an adapter's
         self.takes_seeds = True
+        self.expert_layers: tuple[int, ...] = ()  # of the model, if its routing is wanted
+        self.routed_layers = 0  # how many layers a reply may have routing for, wanted or not
         key = os.environ.get("VLLM_API_KEY")
         self._session = aiohttp.ClientSession(
             # The server drops idle connections, and one dropped just as it is reused would look like a crash.
@@ -64,25 +76,35 @@ class Client(Link):
     async def post(self, route: str, **body: Any) -> str:
         return await self._call("POST", route, body)
 
-    async def sample(self, request: Request, label: str, version: int) -> Generation:
-        """Samples a response, and checks that it is from the weights of `version`, which the server calls `label`."""
+    async def sample(self, request: Request, label: str, version: int, **fields: Any) -> Generation:
+        """Samples a response, and checks that it is from the weights of `version`, which the server calls `label`.
+
+        `fields` go in the request's body, and replace those of the same name.
+        """
         context = [*request.prompt_ids.tolist(), *request.generated]
         tokens_left = request.sampling.max_tokens - len(request.generated)
-        body = {"model": self.model, "token_ids": context, "sampling_params": self._parameters(request, tokens_left)}
-        limit = MAX_BYTES_PER_TOKEN * (len(context) + tokens_left + 100)
+        parameters = self._parameters(request, tokens_left)
+        body = {"model": self.model, "token_ids": context, "sampling_params": parameters, **fields}
+        if request.images:
+            body["return_token_ids"] = True
+        bytes_per_token = MAX_BYTES_PER_TOKEN + MAX_ROUTING_BYTES * self.routed_layers
+        limit = bytes_per_token * (len(context) + tokens_left + 100)
         try:
-            reply = await self._call("POST", GENERATE, body, is_timed=False, limit=limit)
-            (choice,) = json.loads(reply)["choices"]
+            reply = json.loads(await self._call("POST", GENERATE, body, is_timed=False, limit=limit))
+            (choice,) = reply["choices"]
             ids = choice["token_ids"] or []
+            if ids and request.images:
+                self._check_prompt(context, reply["prompt_token_ids"])
             reason = choice["finish_reason"]
             tokens = choice["logprobs"]["content"] if ids else []
             logprobs = np.array([token["logprob"] for token in tokens], np.float32)
             labels = {span["version"] for span in choice.get("weight_versions") or []}
+            routing = self._routing(choice.get("routed_experts"), request, len(ids))
         except Refused as refusal:
             if refusal.status == 404:  # our adapter is gone
                 raise self.lose(str(refusal)) from None
             raise
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, EOFError, RecursionError) as error:
             raise self.lose(f"its reply to {GENERATE} cannot be read ({brief(error)})") from None
         if ids and labels != {label}:
             raise self.lose(f"it sampled from the weights {sorted(labels)}, not {label!r}; it restarted, or is shared")
@@ -95,11 +117,37 @@ class Client(Link):
             logprobs=logprobs,
             versions=np.full(len(ids), version, np.int32),
             finish_reason=reason,
+            routing=routing,
         )
 
     async def token_counters(self) -> list[str]:
         """The lines of the server's metrics that count the tokens it has read and written."""
         return _TOKEN_COUNTERS.findall(await self.get("/metrics"))
+
+    def _check_prompt(self, ours: list[int], theirs: list[int]) -> None:
+        if theirs == ours:
+            return
+        shared = min(len(ours), len(theirs))
+        place = next((place for place in range(shared) if ours[place] != theirs[place]), shared)
+        error = OtherPrompt(
+            f"The vLLM server at {self.url} made {len(theirs)} tokens of a prompt with images, which differ from the "
+            f"learner's {len(ours)} at token {place}. It needs the same processor, with the same settings. "
+            "The other choice is --rollout.engine local."
+        )
+        error.place = place
+        raise error
+
+    def _routing(self, encoded: str | None, request: Request, new_tokens: int) -> Routing | None:
+        """The experts in a reply. vLLM sends a NumPy file with a column for every layer, the dense ones too."""
+        if not (encoded and new_tokens and self.expert_layers):
+            return None
+        sent = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
+        skipped = _routed_before(request)
+        read = len(request.prompt_ids) + len(request.generated) + new_tokens - 1
+        if sent.ndim != 3 or skipped + len(sent) != read:
+            raise ValueError(f"the routed experts have the shape {sent.shape}, for {read - skipped} tokens")
+        routing = sent[:, list(self.expert_layers)].astype(np.int16)
+        return np.pad(routing, [(skipped, 0), (0, 0), (0, 0)], constant_values=-1)
 
     def _parameters(self, request: Request, max_tokens: int) -> dict[str, Any]:
         """vLLM's sampling parameters. They name every setting that could otherwise take the model's own default."""
@@ -114,6 +162,7 @@ class Client(Link):
             # The same seed would give the rest of a response the random numbers that its start had.
             "seed": derive_seed(request.seed, len(request.generated)) if self.takes_seeds else None,
             "logprobs": 0,
+            "routed_experts_prompt_start": _routed_before(request),
             "ignore_eos": True,  # so that only our stop tokens count
             "stop_token_ids": sorted(sampling.stop_token_ids),
             "stop": sampling.stop_strings,
@@ -148,3 +197,8 @@ class Client(Link):
             if reply is None:
                 raise self.lose(f"it answered {route} with more than the limit of {limit:,} bytes")
             return response.status, reply.decode(errors="replace")
+
+
+def _routed_before(request: Request) -> int:
+    """How many tokens' routing the caller has, from the response that it goes on with."""
+    return len(request.prompt_ids) + len(request.generated) - 1 if request.generated else 0

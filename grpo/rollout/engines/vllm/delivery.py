@@ -1,23 +1,37 @@
 """Deliveries of weights to vLLM through files. It answers 200 to an incomplete set, so each is checked here."""
 
+import asyncio
 import json
+import re
+import shutil
+from collections import defaultdict
 from pathlib import Path
 
+import torch
 from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
 
 from grpo.models.export import Export
-from grpo.models.weights import Weights, check_complete, write_pieces, written_shapes
+from grpo.models.weights import Shapes, Weights, check_complete, write_pieces, written_shapes
 from grpo.rollout.engines.delivery import LABEL_PREFIX, Delivery, new_version_folder
+from grpo.rollout.engines.replica import Lost
+from grpo.rollout.engines.vllm.client import GENERATE
 from grpo.rollout.engines.vllm.server import Server
+from grpo.runtime.console import warn
+from grpo.runtime.errors import UserError
+
+_OTHER_WAY = "To send it merged into all the weights, set rollout.vllm.merge_adapter to true."
+_CONFIG_FILE = "adapter_config.json"
+_WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 class FileDelivery(Delivery):
     """Writes all the weights to a folder, and has each server reload them from it."""
 
-    def __init__(self, weights: Export, folder: Path) -> None:
+    def __init__(self, weights: Export, folder: Path, has_experts: bool = False) -> None:
         self._weights = weights
         self._folder = folder
+        self._has_experts = has_experts
 
     def stage(self, label: str) -> None:
         folder = new_version_folder(self._folder, label)
@@ -26,7 +40,9 @@ class FileDelivery(Delivery):
 
     async def send(self, server: Server, label: str) -> None:
         path = await server.mirror(self._folder / label)
-        await server.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": path})
+        needs_extension = self._has_experts and not server.facts.is_on_gpu
+        method = "reload_with_experts" if needs_extension else "reload_weights"
+        await server.post("/collective_rpc", method=method, kwargs={"weights_path": path})
 
 
 class AdapterDelivery(Delivery):
@@ -37,10 +53,13 @@ class AdapterDelivery(Delivery):
 
     likely_fault = "Its base weights must be those of `model`, unchanged by an earlier run"
 
-    def __init__(self, weights: Weights, folder: Path) -> None:
+    def __init__(self, weights: Weights, folder: Path, has_experts: bool = False) -> None:
+        """`has_experts` says that it adapts fused experts, whose factors PEFT stacks in a layout of their own."""
         self._weights = weights
+        self._has_experts = has_experts
         self._model = weights.policy.model
         self._folder = folder
+        self._writing = asyncio.Lock()  # servers are checked side by side, on the same files
 
     def stage(self, label: str) -> None:
         # A server may read its adapter again at any time, and dies if the folder is gone.
@@ -55,7 +74,7 @@ class AdapterDelivery(Delivery):
             self._model, state_dict=self._weights.gather(weights), adapter_name=adapter, save_embedding_layers=False
         )
         on_cpu = {name: weight.cpu().contiguous() for name, weight in saved.items()}
-        save_file(on_cpu, folder / "adapter_model.safetensors")
+        save_file(on_cpu, folder / _WEIGHTS_FILE)
         self._model.peft_config[adapter].save_pretrained(str(folder))
         # In its files, PEFT leaves the adapter's name out of each weight's.
         expected = {"".join(name.rsplit(f".{adapter}", 1)): weight for name, weight in weights.items()}
@@ -63,11 +82,69 @@ class AdapterDelivery(Delivery):
 
     async def send(self, server: Server, label: str) -> None:
         await self.leave(server)
-        path = await server.mirror(self._folder / label)
-        await server.post("/v1/load_lora_adapter", lora_name=label, lora_path=path)
+        try:
+            await self._load(server, label, self._folder / label)
+        except Lost:
+            if not server.deliveries:
+                warn(f"{server.name} did not load the adapter. {_OTHER_WAY}")
+            raise
+
+    async def check(self, server: Server, label: str) -> None:
+        """Refuses a server that ignores part of the adapter. The probe would not notice: a new adapter changes nothing.
+
+        Each kind of layer gets an adapter of its own, with large random weights, which must change the log-probs.
+        """
+        base = json.loads(await server.get("/v1/models"))["data"][0]["id"]
+        unadapted = await _some_logprobs(server, base)
+        for number, (layer, shapes) in enumerate(_one_of_each_kind(written_shapes(self._folder / label)).items()):
+            name = f"{label}-trial-{number}"
+            folder = self._folder / f"trial-{number}"
+            async with self._writing:
+                if not folder.exists():
+                    await asyncio.to_thread(_write_trial, folder, shapes, self._folder / label / _CONFIG_FILE)
+            await self._load(server, name, folder)
+            adapted = await _some_logprobs(server, name)
+            await server.post("/v1/unload_lora_adapter", lora_name=name)
+            if adapted == unadapted:
+                raise UserError(f"{server.name} ignores the adapter on {layer}. {_OTHER_WAY}")
 
     async def leave(self, server: Server) -> None:
         """Unloads our adapters, those of a run that was killed too."""
         for model in json.loads(await server.get("/v1/models"))["data"]:
             if model["parent"] and model["id"].startswith(LABEL_PREFIX):
                 await server.post("/v1/unload_lora_adapter", lora_name=model["id"])
+
+    async def _load(self, server: Server, name: str, folder: Path) -> None:
+        path = await server.mirror(folder)
+        await server.post("/v1/load_lora_adapter", lora_name=name, lora_path=path, is_3d_lora_weight=self._has_experts)
+
+
+def _one_of_each_kind(shapes: Shapes) -> dict[str, Shapes]:
+    """An adapter's tensors by the layer that they adapt, for the first of the layers that differ only in number."""
+    layers: dict[str, Shapes] = defaultdict(dict)
+    for name, shape in shapes.items():
+        path = name.partition(".lora_")[0].removeprefix("base_model.model.")
+        layers[path.removesuffix(".base_layer")][name] = shape
+    firsts: dict[str, str] = {}
+    for layer in sorted(layers):
+        firsts.setdefault(re.sub(r"\.\d+\.", ".", layer), layer)
+    return {layer: layers[layer] for layer in firsts.values()}
+
+
+def _write_trial(folder: Path, shapes: Shapes, config: Path) -> None:
+    """Writes an adapter whose output is about as large as its input."""
+    folder.mkdir()
+    generator = torch.Generator().manual_seed(0)
+    weights = {name: torch.randn(shape, generator=generator) / shape[-1] ** 0.5 for name, shape in shapes.items()}
+    save_file(weights, folder / _WEIGHTS_FILE)
+    shutil.copy(config, folder)
+
+
+async def _some_logprobs(server: Server, model: str) -> list[float]:
+    """Of a few greedy tokens, after a prompt too short for the prefix cache: the same weights give the same numbers."""
+    parameters = {"max_tokens": 4, "temperature": 0, "logprobs": 0, "ignore_eos": True, "detokenize": False}
+    reply = await server.post(GENERATE, model=model, token_ids=list(range(11, 19)), sampling_params=parameters)
+    (choice,) = json.loads(reply)["choices"]
+    if choice["finish_reason"] != "length":
+        raise server.lose("somebody else aborted our request")
+    return [token["logprob"] for token in choice["logprobs"]["content"]]

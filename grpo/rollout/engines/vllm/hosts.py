@@ -1,5 +1,6 @@
 """Where a vLLM server comes from: a process that we start, or an address of the user's."""
 
+import json
 import os
 import re
 import shlex
@@ -10,15 +11,19 @@ from pathlib import Path
 from typing import Protocol
 
 from grpo.models.hardware import DTYPES, cpu_cores
-from grpo.rollout.engines.vllm.inspection import NCCL_FLAG
+from grpo.rollout.engines.vllm import extension
+from grpo.rollout.engines.vllm.inspection import EXPERT_LORA_FLAG, NCCL_FLAG, ROUTING_FLAG
 from grpo.rollout.engines.vllm.plan import VllmPlan
 from grpo.runtime.processes import Child
 from grpo.runtime.secrets import masked, redact_log
 
 # With these a server would take itself for one of the trainer's ranks, or wait on the launcher's store.
 _LAUNCHER_VARIABLES = re.compile(r"(TORCHELASTIC|GROUP|ROLE|MASTER|ACCELERATE)_.*|(LOCAL_)?(RANK|WORLD_SIZE)")
-_EXCEPTION = re.compile(r"(^|[\])] )[\w.]+Error: ")
+# Not FastAPI's, which it logs for the empty request that `inspect_server` sends.
+_EXCEPTION = re.compile(r"(^|[\])] )(?!fastapi)[\w.]+Error: ")
 _EXIT_NOISE = re.compile(r"nanobind|^ - (leaked|\.\.\.)")  # Triton's, longer than the whole tail that we show
+# vLLM fails to start unless its cache has a state for each sequence that it may run, by default up to 1,024.
+_HYBRID_SEQUENCES = 256
 _SECONDS_TO_EXIT = 8
 _LOG_BYTES = 200_000
 _LOG_LINES = 25
@@ -129,17 +134,53 @@ def serve_command(plan: VllmPlan, gpus: Sequence[str], exported: Path, gpu_share
     command += ["--dtype", str(DTYPES[plan.precision]).removeprefix("torch."), "--max-model-len", str(plan.context)]
     command += ["--logprobs-mode", plan.logprobs_mode, "--generation-config", "vllm"]
     command += ["--enable-scale-out", "--disable-uvicorn-access-log"]
+    if plan.trust_remote_code:
+        command += ["--trust-remote-code"]
+    command += _image_arguments(plan)
     if plan.delivery == "lora":
         command += ["--enable-lora", "--max-lora-rank", str(plan.lora_rank)]
+    if plan.adapts_experts:
+        command += [EXPERT_LORA_FLAG]
+    if plan.replays_routing:
+        command += [ROUTING_FLAG]
     if plan.delivery == "nccl":
         command += NCCL_FLAG
     if plan.shares_gpu:
         command += ["--enable-sleep-mode"]
     if gpus:
         command += ["--tensor-parallel-size", str(len(gpus)), "--gpu-memory-utilization", f"{gpu_share:.2f}"]
+        if plan.architecture.is_hybrid:
+            command += ["--max-num-seqs", str(_HYBRID_SEQUENCES)]
     else:
-        command += ["--enforce-eager", "--no-enable-chunked-prefill"]  # which would cost us the seeds
+        command += _cpu_arguments(plan)
     return [*command, *plan.config.extra_args]
+
+
+def _cpu_arguments(plan: VllmPlan) -> list[str]:
+    """Arguments that keep clear of the faults of vLLM's CPU build."""
+    architecture = plan.architecture
+    arguments = ["--enforce-eager"]
+    if not architecture.is_hybrid:  # whose prefix cache needs chunks
+        arguments += ["--no-enable-chunked-prefill"]  # chunks would cost us the seeds
+    if architecture.expert_layers:
+        arguments += ["--worker-extension-cls", extension.CPU_EXPERTS]
+    if architecture.kind in ("lfm2", "lfm2_moe"):  # the rotary kernel gets their queries wrong
+        arguments += ["--compilation-config", json.dumps({"custom_ops": ["-rotary_embedding"]})]
+    if architecture.has_mamba2:  # its scan fails on a prompt of several chunks, and their size changes no result
+        arguments += ["--hf-overrides", json.dumps({"mamba_chunk_size": plan.context})]
+    return arguments
+
+
+def _image_arguments(plan: VllmPlan) -> list[str]:
+    """Arguments that have a multimodal model read images as the learner does, and keep no memory for other media."""
+    if not plan.architecture.has_tower:
+        return []
+    if not plan.processor:
+        return ["--language-model-only"]
+    arguments = ["--limit-mm-per-prompt", json.dumps({"video": 0, "audio": 0})]
+    if plan.processor.arguments and not plan.needs_export:
+        arguments += ["--mm-processor-kwargs", json.dumps(plan.processor.arguments)]
+    return arguments
 
 
 def serve_environment(plan: VllmPlan, gpus: Sequence[str]) -> dict[str, str]:
@@ -164,6 +205,8 @@ def serve_environment(plan: VllmPlan, gpus: Sequence[str]) -> dict[str, str]:
             # With AVX-512, MKL's first call can spoil the rotary table: see models/hardware.py. Products use oneDNN.
             "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         }
+        if plan.architecture.expert_layers:
+            fixed["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), extension.FOLDER]))
         busy_processes = len(plan.gpus)  # one entry for each server
         if plan.max_staleness:  # the learner runs at the same time, and needs cores too
             busy_processes += 1

@@ -10,11 +10,14 @@ from typing import Any
 from grpo.models.hardware import precision_of
 from grpo.rollout.engines.delivery import LABEL_PREFIX
 from grpo.rollout.engines.replica import Facts, Lost
+from grpo.rollout.engines.vllm import extension
 from grpo.rollout.engines.vllm.client import GENERATE, Client, Refused
 from grpo.rollout.engines.vllm.plan import VllmPlan
 from grpo.runtime.errors import UserError
 
 NCCL_FLAG = ("--weight-transfer-config", '{"backend": "nccl"}')
+EXPERT_LORA_FLAG = "--enable-mixed-moe-lora-format"
+ROUTING_FLAG = "--enable-return-routed-experts"
 BASE_UNCHANGED = "+adapter"  # ends a server's label for its weights, if all that it was sent is an adapter
 
 
@@ -99,8 +102,32 @@ def _missing_flags(settings: dict[str, Any], plan: VllmPlan) -> list[str]:
         missing.append("a tokenizer, for rollout.stop_strings (no --tokens-only or --skip-tokenizer-init)")
     if plan.delivery == "lora" and (settings["lora_config"] or {}).get("max_lora_rank", 0) < plan.lora_rank:
         missing.append(f"--enable-lora --max-lora-rank {plan.lora_rank}")
+    if plan.adapts_experts and not (settings["lora_config"] or {}).get("enable_mixed_moe_lora_format"):
+        missing.append(EXPERT_LORA_FLAG)
+    must_report_routing = plan.replays_routing and plan.config.routing_replay is True
+    if must_report_routing and not settings["aux_output_config"]["enable_return_routed_experts"]:
+        missing.append(ROUTING_FLAG)
+    has_experts_on_cpu = plan.architecture.expert_layers and settings["device_config"]["device"] == "cpu"
+    if has_experts_on_cpu and settings["parallel_config"]["worker_extension_cls"] != extension.CPU_EXPERTS:
+        missing.append(f"PYTHONPATH={extension.FOLDER} and --worker-extension-cls {extension.CPU_EXPERTS}")
+    if plan.processor:
+        missing += _missing_image_flags(model["multimodal_config"] or {}, plan)
     if plan.delivery == "nccl" and (settings["weight_transfer_config"] or {}).get("backend") != "nccl":
         missing.append(f"{shlex.join(NCCL_FLAG)} (or set rollout.vllm.delivery to files)")
+    return missing
+
+
+def _missing_image_flags(settings: dict[str, Any], plan: VllmPlan) -> list[str]:
+    """The same for a run with images, from the server's multimodal settings."""
+    missing = []
+    if settings.get("language_model_only", True):
+        missing.append("its vision tower (no --language-model-only)")
+    elif not settings["mm_processor_cache_gb"]:
+        missing.append("a cache for images (no --mm-processor-cache-gb 0)")
+    ours = plan.processor.arguments if plan.processor and plan.config.urls else {}
+    theirs = settings.get("mm_processor_kwargs") or {}
+    if any(theirs.get(name) != value for name, value in ours.items()):
+        missing.append(shlex.join(["--mm-processor-kwargs", json.dumps(ours)]))
     return missing
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.dynamic_module_utils import custom_object_save
 
 from grpo.models.export import Export
 from grpo.models.weights import Weights, write_pieces
@@ -18,6 +19,7 @@ from grpo.rollout.engines.fleet import Fleet
 from grpo.rollout.engines.probe import Probe
 from grpo.rollout.engines.vllm.delivery import AdapterDelivery, FileDelivery
 from grpo.rollout.engines.vllm.hosts import Attached, Host, Managed, serve_command, serve_environment
+from grpo.rollout.engines.vllm.merged import MergedWeights
 from grpo.rollout.engines.vllm.nccl import NcclDelivery
 from grpo.rollout.engines.vllm.plan import VllmPlan
 from grpo.rollout.engines.vllm.server import Server
@@ -42,7 +44,7 @@ def make_engine(
         hosts += [managed_host(plan, number, scratch / "model", logs, share) for number in range(len(plan.gpus))]
     makers = [partial(Server, host, plan, tokenizer.decode) for host in hosts]
     delivery = make_delivery(plan, weights, compute, scratch, on_cpu=weights.policy.device.type == "cpu")
-    probe = Probe(weights, len(tokenizer), plan.rollout.temperature, compute)
+    probe = Probe(weights, len(tokenizer), plan.rollout.temperature, compute, plan.processor)
     return Fleet(makers, plan.config, weights, delivery, probe, compute, shares_gpu=plan.shares_gpu)
 
 
@@ -60,23 +62,30 @@ def managed_host(plan: VllmPlan, number: int, exported: Path, logs: Path, gpu_sh
 def make_delivery(plan: VllmPlan, weights: Weights, compute: Executor, scratch: Path, on_cpu: bool) -> Delivery:
     """The delivery that the plan chose. `on_cpu` says where the servers run."""
     if plan.delivery == "lora":
-        return AdapterDelivery(weights, scratch)
+        return AdapterDelivery(weights, scratch, has_experts=plan.adapts_experts)
+    if plan.merges_adapter:
+        weights = MergedWeights(weights)
     # On a CPU vLLM keeps a packed copy of a tied head, which goes stale unless it is sent under its own name.
     takes_head = weights.policy.text_config.model_type not in _HEADLESS_IN_VLLM
     export = Export(weights, with_tied_head=on_cpu and takes_head)
     if plan.delivery == "files":
-        return FileDelivery(export, scratch)
+        return FileDelivery(export, scratch, has_experts=bool(plan.architecture.expert_layers))
     if plan.gpus and "WORLD_SIZE" not in os.environ:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # as for our servers; NCCL would listen on the network
     return NcclDelivery(export, weights.policy.device, compute, plan.config.timeout)
 
 
 def export_model(plan: VllmPlan, weights: Weights, tokenizer: Any, folder: Path) -> None:
-    """Writes what a server starts from: the config, the tokenizer, and the weights if it can get them nowhere else."""
+    """Writes what a server starts from: the config, tokenizer and processor, and weights that are nowhere else."""
     model = weights.policy.language_model
+    folder.mkdir(exist_ok=True)
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
+    if plan.processor:
+        plan.processor.save(folder)
     tokenizer.save_pretrained(folder)
     if plan.needs_export:
         write_pieces(Export(weights).pieces(), folder)

@@ -1,6 +1,7 @@
 """Decides, before any weights load, whether vLLM runs, on which GPUs, and how weights reach it."""
 
 import os
+import re
 import shutil
 import sys
 from dataclasses import dataclass
@@ -10,19 +11,45 @@ from typing import Any, Literal
 
 import torch
 
-from grpo.models.hardware import Precision, learner_gpus, visible_gpus
+from grpo.models.architectures import empty_model
+from grpo.models.hardware import DTYPES, Precision, learner_gpus, visible_gpus
 from grpo.models.loading import ModelSource
 from grpo.models.quantization import is_bitsandbytes
 from grpo.models.rope import rope_switch
 from grpo.models.truncation import Truncation
+from grpo.models.vision.processor import Processor
 from grpo.rollout.config import RolloutConfig, VllmConfig
-from grpo.rollout.engines.probe import probe_length
+from grpo.rollout.engines.probe import image_probe_length, probe_length
+from grpo.rollout.engines.vllm.adapters import RANK_LIMITS, AdapterOutline, adapter_obstacle
+from grpo.rollout.engines.vllm.architecture import Architecture, read_architecture
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.runtime.extras import install_command
 
-_LORA_RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
-_BEYOND_PLAIN_LORA = ("use_dora", "modules_to_save", "trainable_token_indices", "lora_bias", "alora_invocation_tokens")
+# vLLM builds these from its common layer of experts, which records its choices. It fails to start if asked of others.
+_REPORT_ROUTING = (
+    "deepseek_v3",
+    "gemma4_text",
+    "glm4_moe",
+    "gpt_oss",
+    "granitemoehybrid",
+    "mixtral",
+    "olmoe",
+    "qwen2_moe",
+    "qwen3_5_moe_text",
+    "qwen3_moe",
+    "qwen3_next",
+    "qwen3_vl_moe_text",
+)
+# So it may with any of these arguments.
+_AGAINST_ROUTING = re.compile(
+    r"--(no-enable-prefix-caching|pipeline-parallel|\w+-context-parallel|kv-transfer|speculative|moe-backend|config)"
+    r"|--(quantization|model-impl)|-(pp|dcp|pcp|sc|q)\b"
+)
+
+
+class _Unsuited(Exception):
+    """vLLM cannot serve this run. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -31,16 +58,21 @@ class VllmPlan:
 
     rollout: RolloutConfig
     model: str  # the base's Hub id or folder
+    architecture: Architecture
     needs_export: bool  # the learner's model is not the one that vLLM would make of `model`
     executable: str
     gpus: list[list[str]]  # each managed server's, as CUDA_VISIBLE_DEVICES names them; none on a CPU or on Ray
     shares_gpu: bool  # with the learner
     delivery: Literal["lora", "files", "nccl"]
+    merges_adapter: bool  # into all the weights, which then go as `files` or over `nccl`
     lora_rank: int  # the least limit on ranks that vLLM offers and the adapter fits
+    adapts_experts: bool  # the adapter that vLLM loads covers fused experts
+    replays_routing: bool
     context: int  # the longest sequence that will be asked for
     rope_switch: int | None  # a server with a longer context would use LongRoPE's long frequencies throughout
     precision: Precision
-    has_images: bool
+    processor: Processor | None  # if prompts have images
+    trust_remote_code: bool
 
     @property
     def config(self) -> VllmConfig:
@@ -76,7 +108,7 @@ def plan_servers(
     precision: Precision,
     longest: int,
     local_ranks: int = 1,
-    has_images: bool = False,
+    processor: Processor | None = None,
 ) -> VllmPlan | None:
     """The plan for vLLM, or None if the local engine is to run.
 
@@ -88,7 +120,7 @@ def plan_servers(
         precision: The learner's.
         longest: The most tokens that a prompt and its response can take.
         local_ranks: How many of the learner's ranks are on this machine.
-        has_images: Whether any prompt may have an image.
+        processor: The model's, if any prompt may have an image.
     """
     config = rollout.vllm
     on_ray = rollout.ray.workers > 0
@@ -99,36 +131,74 @@ def plan_servers(
     if rollout.engine == "local" or (is_optional and not on_gpu):
         return None
 
-    executable = find_program(config.executable)
-    obstacle = _obstacle(rollout, source, executable, longest)
-    if adapter and not obstacle:
-        obstacle = _adapter_obstacle(adapter, source, config, is_fp32_on_gpu=on_gpu and precision == "fp32")
-    if obstacle and is_optional:
+    try:
+        return _plan(rollout, source, adapter, device, precision, longest, local_ranks, processor, on_gpu)
+    except _Unsuited as obstacle:
+        if not is_optional:
+            raise UserError(f"vLLM cannot be used: {obstacle}. The other choice is --rollout.engine local.") from None
         say(f"Using the local engine, not vLLM: {obstacle}.")
         return None
-    if obstacle:
-        raise UserError(f"vLLM cannot be used: {obstacle}. The other choice is --rollout.engine local.")
+
+
+def _plan(
+    rollout: RolloutConfig,
+    source: ModelSource,
+    adapter: Any,
+    device: torch.device,
+    precision: Precision,
+    longest: int,
+    local_ranks: int,
+    processor: Processor | None,
+    on_gpu: bool,
+) -> VllmPlan:
+    """The plan for servers that are `on_gpu` or not. Raises `_Unsuited` if they could not serve the run."""
+    config = rollout.vllm
+    executable = find_program(config.executable)
+    _refuse(_obstacle(rollout, source, executable, longest))
+    if adapter:
+        _refuse(_adapter_obstacle(adapter, source, config, is_fp32_on_gpu=on_gpu and precision == "fp32"))
+    model = empty_model(source.config, trust_remote_code=source.trust_remote_code)
+    architecture = read_architecture(model)
+    if not config.urls:
+        _refuse(_model_obstacle(architecture, precision, on_gpu, has_images=processor is not None))
+    outline = AdapterOutline(adapter, model) if adapter else None
+    reason_to_merge = _reason_to_merge(config, outline, architecture, on_gpu) if outline else None
+    sent = None if reason_to_merge else outline
 
     visible = visible_gpus() if on_gpu else []
     learners = learner_gpus(device, local_ranks) if visible else []
-    gpus = [] if config.urls or on_ray else assign_gpus(config, visible, learners)
+    gpus = [] if config.urls or rollout.ray.workers else assign_gpus(config, visible, learners)
     shares_gpu = any(visible[index] in own for own in gpus for index in learners)
     can_broadcast = on_gpu and device.type == "cuda" and not shares_gpu and rollout.ray.delivery == "auto"
     is_changed = source.is_part_of_checkpoint or source.is_resized or bool(source.base_revision)
-    return VllmPlan(
+    plan = VllmPlan(
         rollout=rollout,
         model=source.base,
+        architecture=architecture,
         needs_export=not isinstance(source.model, str) or is_changed,
         executable=executable or "",
         gpus=gpus,
         shares_gpu=shares_gpu,
-        delivery="lora" if adapter else _full_delivery(config, can_broadcast),
-        lora_rank=next(limit for limit in _LORA_RANK_LIMITS if limit >= _rank(adapter)) if adapter else 0,
-        context=max(longest, probe_length(source.config)),
+        delivery="lora" if sent else _full_delivery(config, can_broadcast),
+        merges_adapter=bool(reason_to_merge),
+        lora_rank=next(limit for limit in RANK_LIMITS if limit >= sent.rank) if sent else 0,
+        adapts_experts=bool(sent and sent.adapts_parameters),
+        replays_routing=_replays_routing(config, architecture, on_gpu),
+        context=max(longest, probe_length(source.config), image_probe_length(processor)),
         rope_switch=rope_switch(source.config),
         precision=precision,
-        has_images=has_images,
+        processor=processor,
+        trust_remote_code=source.trust_remote_code,
     )
+    _refuse(_memory_obstacle(plan, local_ranks))
+    if reason_to_merge:
+        say(f"vLLM gets all the weights, with the adapter merged in: {reason_to_merge}.")
+    return plan
+
+
+def _refuse(obstacle: str | None) -> None:
+    if obstacle:
+        raise _Unsuited(obstacle)
 
 
 def find_program(name: str) -> str | None:
@@ -203,26 +273,66 @@ def _obstacle(rollout: RolloutConfig, source: ModelSource, executable: str | Non
     return None
 
 
+def _model_obstacle(architecture: Architecture, precision: Precision, on_gpu: bool, has_images: bool) -> str | None:
+    """Why a server of ours would fail on this model, or compute it differently, if there is a reason."""
+    if architecture.has_gated_delta and (precision == "fp32" or (precision == "fp16" and not on_gpu)):
+        return f"it does not run gated-delta layers in {precision} on this device. Set `precision` to bf16"
+    if has_images and architecture.has_bidirectional_images and not on_gpu:
+        return "on a CPU its attention is always causal, and this model's is not within an image"
+    return None
+
+
+def _memory_obstacle(plan: VllmPlan, local_ranks: int) -> str | None:
+    """Why the weights alone cannot fit a server's GPUs, if so. `extra_args` may quantise or offload them."""
+    if not any(plan.gpus) or plan.config.extra_args or not torch.cuda.is_available():
+        return None
+    weights = plan.architecture.parameters * DTYPES[plan.precision].itemsize / 2**30
+    needed = weights / plan.config.tensor_parallel_size
+    if plan.shares_gpu:
+        needed += weights / local_ranks  # the learner's, at the least
+    gpus = visible_gpus()
+    smallest = min(torch.cuda.get_device_properties(gpus.index(gpu)).total_memory for own in plan.gpus for gpu in own)
+    if needed <= smallest / 2**30:
+        return None
+    whose = "a server's weights and the learner's" if plan.shares_gpu else "a server's weights"
+    return (
+        f"{whose} take {needed:.0f} GiB of a GPU that has {smallest / 2**30:.0f}. "
+        "Give it more GPUs, with rollout.vllm.gpus and tensor_parallel_size"
+    )
+
+
 def _adapter_obstacle(adapter: Any, source: ModelSource, config: VllmConfig, is_fp32_on_gpu: bool) -> str | None:
     """Why vLLM cannot serve this adapter, if there is a reason."""
     if source.new_tokens:
         return "it does not load the embeddings of new tokens with an adapter"
-    if is_fp32_on_gpu and not config.urls:
+    if is_fp32_on_gpu and not config.urls and config.merge_adapter is not True:
         return "on a GPU it runs adapters in half precision only, and `precision` is fp32"
     if config.urls and source.is_part_of_checkpoint:
         return "a server of yours runs all of this checkpoint, and would ignore an adapter for its text model"
-    if adapter.peft_type != "LORA":
-        return f"it loads LoRA adapters only, and this is a {type(adapter).__name__}"
-    used = [name for name in _BEYOND_PLAIN_LORA if getattr(adapter, name, None)]
-    if adapter.bias != "none":
-        used.append("bias")
-    if used:
-        return f"it does not load an adapter with {', '.join(used)}"
-    if _rank(adapter) > _LORA_RANK_LIMITS[-1]:
-        return f"it loads adapters up to rank {_LORA_RANK_LIMITS[-1]}"
-    return None
+    return adapter_obstacle(adapter)
 
 
-def _rank(adapter: Any) -> int:
-    """The highest rank of any of the adapter's layers."""
-    return max([adapter.r, *adapter.rank_pattern.values()])
+def _reason_to_merge(
+    config: VllmConfig, adapter: AdapterOutline, architecture: Architecture, on_gpu: bool
+) -> str | None:
+    """Why the adapter is to be sent merged into all the weights, if it is."""
+    reason = adapter.reason_to_merge(architecture, on_gpu)
+    if reason and config.merge_adapter is False:
+        raise _Unsuited(f"{reason}, and rollout.vllm.merge_adapter is false")
+    if config.merge_adapter is True:
+        reason = "rollout.vllm.merge_adapter is true"
+    if reason and adapter.adapts_tied_weights:
+        raise _Unsuited(f"{reason}, and an adapter on tied embeddings cannot be merged")
+    return reason
+
+
+def _replays_routing(config: VllmConfig, architecture: Architecture, on_gpu: bool) -> bool:
+    """Whether the servers' choice of experts is asked for. A server of the user's gives it if it was started to."""
+    if not architecture.expert_layers:
+        return False
+    if config.routing_replay != "auto":
+        return config.routing_replay
+    if config.urls:
+        return True
+    is_ruled_out = any(_AGAINST_ROUTING.match(word.replace("_", "-")) for word in config.extra_args)
+    return on_gpu and architecture.kind in _REPORT_ROUTING and not is_ruled_out

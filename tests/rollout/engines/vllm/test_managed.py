@@ -1,6 +1,5 @@
 """Servers that the engine starts itself. Each start takes most of a minute."""
 
-import copy
 import json
 import signal
 import subprocess
@@ -15,7 +14,7 @@ import yaml
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from grpo.rollout.engines.vllm.inspection import check_base_unchanged, inspect_server
+from grpo.rollout.engines.vllm.inspection import inspect_server
 from grpo.rollout.engines.vllm.server import Server
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.run_folder import RunFolder
@@ -25,9 +24,7 @@ from tests.servers import (
     CPU_VLLM,
     SHAPE,
     TEMPERATURE,
-    gap,
-    generate_all,
-    long_requests,
+    assert_updates_arrive,
     make_plan,
     need_gpus,
     own_server,
@@ -43,22 +40,6 @@ from tests.versions import (
 
 pytestmark = pytest.mark.slow
 MANAGED = {"engine": "vllm", "temperature": TEMPERATURE, "vllm": {"executable": CPU_VLLM}}
-
-
-def assert_updates_arrive(plan, model, folder, tolerance=1e-4, updates=1):
-    requests = long_requests()
-    with running(plan, model, folder) as (loop, engine):
-        for version in range(1, updates + 1):
-            assert gap(model, requests, loop.run(generate_all(engine, requests))) < tolerance
-            loop.run(engine.release())
-            old = copy.deepcopy(model)
-            tiny.shake(model, 0.1)
-            loop.run(engine.update(version))
-            results = loop.run(generate_all(engine, requests))
-            assert gap(model, requests, results) < tolerance
-            assert gap(old, requests, results) > 0.5
-        for replica in engine.replicas if plan.delivery == "lora" else []:
-            loop.run(check_base_unchanged(replica))  # so the next run on an adapter may have this server
 
 
 def api_processes(parent):

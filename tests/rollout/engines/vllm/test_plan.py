@@ -1,6 +1,7 @@
 """What is decided, and refused, before any weights load."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,10 +9,13 @@ from peft import IA3Config, LoraConfig
 from transformers import AutoConfig
 
 from grpo.cli.train import read_config
+from grpo.models.config import LoadingConfig
+from grpo.models.loading import inspect_model
 from grpo.rollout.config import VllmConfig
 from grpo.rollout.engines.vllm.hosts import free_port, serve_command, serve_environment
 from grpo.rollout.engines.vllm.plan import assign_gpus
 from grpo.runtime.errors import UserError
+from tests import tiny, tiny_vision
 from tests.runs import make_trainer, train
 from tests.servers import CPU_VLLM, make_plan
 
@@ -80,9 +84,10 @@ def test_an_adapter_in_fp32_on_a_gpu_is_refused(tiny_model):
 
 def test_the_text_part_of_a_checkpoint_is_served_alone(tiny_model, tmp_path):
     AutoConfig.for_model("qwen3_5", architectures=["Qwen3_5ForConditionalGeneration"]).save_pretrained(tmp_path)
-    assert (make_plan(str(tmp_path)).needs_export, make_plan(tiny_model).needs_export) == (True, False)
+    source = inspect_model(str(tmp_path), tiny.make_tokenizer()).for_text()
+    assert (make_plan(source, precision="bf16").needs_export, make_plan(tiny_model).needs_export) == (True, False)
     with pytest.raises(UserError, match="would ignore an adapter"):
-        make_plan(str(tmp_path), LoraConfig(), vllm={"urls": ["127.0.0.1:1"]})
+        make_plan(source, LoraConfig(), vllm={"urls": ["127.0.0.1:1"]})
 
 
 def test_settings_as_people_type_them():
@@ -129,3 +134,58 @@ def test_a_server_that_does_not_start_shows_why(tiny_model, tmp_path, status, ki
 @pytest.mark.parametrize(("temperature", "top_p", "is_cut"), [(0.7, 0.9, True), (1, 0.9, False), (0.7, 1, False)])
 def test_the_plan_knows_when_log_probs_are_of_a_cut_distribution(tiny_model, temperature, top_p, is_cut):
     assert bool(make_plan(tiny_model, temperature=temperature, top_p=top_p).truncation) == is_cut
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+
+
+def command_on_gpu(model, **vllm):
+    plan = make_plan(model, None, "cuda:0", "bf16", vllm=vllm)
+    return " ".join(serve_command(plan, plan.gpus[0], "m", 0.5))
+
+
+def test_routing_is_asked_for_where_a_server_can_give_it(two_gpus, tiny_model):
+    flag = "--enable-return-routed-experts"
+    model = tiny.make_model("deepseek_v3")
+    assert flag in command_on_gpu(model)
+    assert make_plan(model).architecture.expert_layers == (1,)  # its first layer is dense
+    assert not make_plan(model).replays_routing  # on a CPU
+    assert flag not in command_on_gpu(model, routing_replay=False)
+    assert flag not in command_on_gpu(model, extra_args=["--pipeline_parallel_size=2"])
+    assert flag not in command_on_gpu(tiny_model, routing_replay=True)
+
+
+def test_gated_delta_layers_need_bf16_and_a_limit_on_states(two_gpus):
+    model = tiny.make_model("qwen3_5_text")
+    assert "--max-num-seqs 256" in command_on_gpu(model)
+    with pytest.raises(UserError, match="gated-delta layers in fp32"):
+        make_plan(model)
+
+
+def test_a_tower_is_loaded_only_for_images(two_gpus):
+    source = inspect_model(*tiny_vision.make_vlm("gemma3"))
+    assert "--language-model-only" not in command_on_gpu(source)
+    assert "--language-model-only" in command_on_gpu(source.for_text())
+    with pytest.raises(UserError, match="on a CPU its attention is always causal"):
+        make_plan(source)
+
+
+def test_remote_code_is_trusted_only_if_the_run_trusts_it(two_gpus, tiny_model):
+    trusting = inspect_model(tiny_model, loading=LoadingConfig(trust_remote_code=True))
+    assert "--trust-remote-code" in command_on_gpu(trusting)
+    assert "--trust-remote-code" not in command_on_gpu(tiny_model)
+
+
+def test_every_expert_counts_towards_a_servers_memory(two_gpus, tmp_path, monkeypatch):
+    """Qwen3-30B-A3B's 30.5 billion weights take 57 GiB in bf16, though a token uses a tenth of them."""
+    sizes = {"num_hidden_layers": 48, "hidden_size": 2048, "head_dim": 128, "moe_intermediate_size": 768}
+    AutoConfig.for_model("qwen3_moe", num_experts=128, **sizes).save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 2**30))
+    source = inspect_model(str(tmp_path), tiny.make_tokenizer())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert command_on_gpu(source, gpus=[1])
+    with pytest.raises(UserError, match="and the learner's take 114 GiB of a GPU that has 80"):
+        command_on_gpu(source, gpus=[0])

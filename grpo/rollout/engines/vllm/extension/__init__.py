@@ -1,0 +1,6 @@
+"""Code that runs inside a vLLM server. This folder goes on its path, since `grpo` may not be installed beside it."""
+
+from pathlib import Path
+
+FOLDER = str(Path(__file__).parent)
+CPU_EXPERTS = "grpo_cpu_experts.ExpertReloading"
