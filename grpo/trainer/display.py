@@ -7,7 +7,7 @@ from rich.table import Table
 
 from grpo.evaluation.diagnoses import Diagnosis, judge
 from grpo.evaluation.history import History, Row, mean, values
-from grpo.records import Group
+from grpo.records import Group, Prompt
 from grpo.rewards.images import marked_text
 from grpo.runtime.console import console, say, warn
 from grpo.runtime.numbers import counted, decimal_places, told_apart
@@ -52,8 +52,7 @@ class Display:
         scored = [trajectory for trajectory in group.trajectories if trajectory.reward is not None]
         ranked = sorted(scored, key=lambda trajectory: trajectory.reward or 0, reverse=True)
         count = min(count, len(ranked))
-        prompt = ranked[0].prompt
-        say(f"  prompt: {_excerpt(prompt if isinstance(prompt, str) else marked_text(prompt[-1]['content']))}", "dim")
+        say(f"  prompt: {_excerpt(_question(ranked[0].prompt))}", "dim")
         chosen = [ranked[index * (len(ranked) - 1) // max(count - 1, 1)] for index in range(count)]
         for response, reward in zip(chosen, told_apart([one.reward or 0 for one in chosen]), strict=True):
             say(f"  {reward:>6}: {_excerpt(response.text)}", "dim")
@@ -104,6 +103,14 @@ def _rewards(row: Row, label: str, prefix: str) -> Iterator[str]:
 
 def _score(value: float | None) -> str:
     return "missing" if value is None else decimal_places(value)
+
+
+def _question(prompt: Prompt) -> str:
+    """A string prompt, or the last turn that is not the assistant's, since that would be a prefill."""
+    if isinstance(prompt, str):
+        return prompt
+    turns = [turn for turn in prompt if turn["role"] != "assistant"] or prompt
+    return marked_text(turns[-1]["content"])
 
 
 def _excerpt(text: str) -> str:

@@ -117,6 +117,13 @@ def test_responses_and_the_gradient_are_those_of_each_rows_own_picture(vlm, data
     assert relative_error(torch.cat([one.flatten() for one in gradients.values()]), expected) < 2e-4
 
 
+def test_the_console_shows_the_question_and_not_the_prefill(vlm, data, tmp_path, capsys):
+    train(
+        vlm, tmp_path / "run", low_ids, None, data=data | {"prefill": "It is"}, max_steps=1, num_completions_to_print=1
+    )
+    assert "prompt: [image] What?" in capsys.readouterr().out
+
+
 def test_an_image_in_a_reply_is_refused(vlm, data, tmp_path):
     episodes = {"env": f"{OURS}:Viewer", "scenario": "image", "columns": ["image"], "max_turn_length": 2}
     with pytest.raises(UserError, match="The environment gave an image"):
