@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from safetensors import safe_open
 
 from grpo.models.base_record import BaseRecord, read_base_record
 from grpo.models.hardware import DTYPES
@@ -49,7 +50,7 @@ def write_model_card(
     base = adapter.get("base_model_name_or_path") or settings.get("model")
     data = dataset_name or settings.get("data.path")
     title = model_name or settings.get("run_name") or Path(settings.get("output_dir") or "model").name
-    sees = (folder / "processor_config.json").exists()
+    sees = _is_multimodal(folder)
     code = _loading_code(
         folder, is_adapter=bool(adapter), sees=sees, has_own_code=bool(settings.get("loading.trust_remote_code"))
     )
@@ -63,6 +64,19 @@ def write_model_card(
         _table("Settings", ("Setting", "Value"), _shown_settings(settings, adapter)),
     ]
     write_text(folder / "README.md", ["\n\n".join(filter(None, parts)), "\n"])
+
+
+def _is_multimodal(folder: Path) -> bool:
+    """Whether the saved model, or an adapter's base, has a vision tower. Its processor may not have loaded."""
+    if (folder / "processor_config.json").exists():
+        return True
+    if (folder / "config.json").exists():
+        return "vision_config" in json.loads((folder / "config.json").read_bytes())
+    if not (folder / "adapter_model.safetensors").exists():
+        return False
+    with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+        names = file.keys()
+    return any(".language_model." in name or ".text_model." in name for name in names)
 
 
 def _header(base: Any, data: Any, tags: str | Sequence[str] | None, is_adapter: bool, sees: bool) -> str:
@@ -131,7 +145,7 @@ def _loading_code(folder: Path, is_adapter: bool, sees: bool, has_own_code: bool
         kind = "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM"
         from_transformers += [kind]
         statements += [_call(f"model = {kind}.from_pretrained", ["name,", *arguments])]
-    if sees:
+    if (folder / "processor_config.json").exists():
         from_transformers.append("AutoProcessor")
         statements.append("processor = AutoProcessor.from_pretrained(name)")
     if record and record.quantization:

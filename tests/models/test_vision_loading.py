@@ -184,11 +184,13 @@ def test_settings_that_give_the_model_too_many_placeholders_are_refused_before_t
 
 
 def test_a_model_without_its_processor_is_a_text_model(tmp_path):
-    base = save_vlm(tmp_path, "gemma3")
-    (tmp_path / "processor_config.json").unlink()
+    base = save_vlm(tmp_path / "base", "llava")
+    (tmp_path / "base/processor_config.json").unlink()
     source = inspect_model(base)
     assert source.processor is None
     assert "no processor_config.json" in source.why_blind
+    train(base, tmp_path / "run", max_steps=1, lora={"rank": 4})
+    assert type(as_its_card_says(tmp_path / "run/final").get_base_model()).__name__ == "LlavaForConditionalGeneration"
 
 
 def test_a_template_that_only_the_processor_has_is_the_tokenizers(tmp_path):
