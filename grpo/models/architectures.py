@@ -17,13 +17,16 @@ def auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
 
 
-def empty_model(config: Any, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False) -> Any:
-    """The architecture's modules, with tensors that have no data.
+def empty_model(
+    config: Any, dtype: torch.dtype = torch.float32, trust_remote_code: bool = False, text_alone: bool = False
+) -> Any:
+    """The architecture's modules, with tensors that have no data. `text_alone` is for a config with a `text_part`.
 
     Transformers remembers a model's own classes once it has been trusted to import them, and needs no trust again.
     """
+    builder = AutoModelForCausalLM if text_alone else auto_class(config)
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        return auto_class(config).from_config(
+        return builder.from_config(
             copy.deepcopy(config), dtype=dtype, attn_implementation="eager", trust_remote_code=trust_remote_code
         )
 

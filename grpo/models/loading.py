@@ -71,7 +71,7 @@ class ModelSource:
     processor: Processor | None = None  # None if the model cannot see
     why_blind: str = "it is a text model"  # if there is no processor
     reads_images: bool = False  # whether the policy is to be shown any
-    is_part_of_checkpoint: bool = False  # whether only the text model of a multimodal checkpoint is loaded
+    whole_config: Any = None  # the checkpoint's, if only its text model is loaded
     train_vision: bool = False
     trust_remote_code: bool = False
 
@@ -87,11 +87,18 @@ class ModelSource:
     def context_length(self) -> int | None:
         return context_length(self.config)
 
+    @property
+    def is_part_of_checkpoint(self) -> bool:
+        """Whether only the text model of a multimodal checkpoint is loaded."""
+        return self.whole_config is not None
+
     def outline(self) -> Any:
         """The model's modules: a loaded model itself, and otherwise one without weights."""
         if not isinstance(self.model, str):
             return self.model
         with _explained(self.base):
+            if self.is_part_of_checkpoint:  # the text config alone may have no auto class
+                return empty_model(self.whole_config, trust_remote_code=self.trust_remote_code, text_alone=True)
             return empty_model(self.config, trust_remote_code=self.trust_remote_code)
 
     def open_vision(self, model: Any) -> Vision | None:
@@ -121,7 +128,7 @@ class ModelSource:
             processor=None,
             why_blind=_TEXT_MODEL_ALONE,
             reads_images=False,
-            is_part_of_checkpoint=True,
+            whole_config=self.config,
         )
 
 
@@ -385,16 +392,29 @@ def load_base(source: ModelSource, dtype: torch.dtype, on_cpu: bool = False) -> 
                 source.quantization | {"bnb_4bit_compute_dtype": dtype}
             )
         with _explained(source.base):
-            model = auto_class(source.config).from_pretrained(
+            model, report = auto_class(source.config).from_pretrained(
                 source.base,
                 revision=source.base_revision,
                 dtype=dtype,
                 trust_remote_code=source.trust_remote_code,
+                output_loading_info=True,
                 **options,
             )
+        _check_not_random(model, source, set(report["missing_keys"]))
     if source.is_resized:
         resize(model, source.rows)
     return model
+
+
+def _check_not_random(model: Any, source: ModelSource, missing: set[str]) -> None:
+    """Refuses a checkpoint without embeddings, or without a tower that is needed. Transformers draws them at random."""
+    needed = {model.get_input_embeddings().weight, *(tower_weights(model) if source.reads_images else [])}
+    for name, weight in model.named_parameters():
+        if name in missing and weight in needed:
+            raise UserError(
+                f"{source.base} has no weights for {name} and {len(missing) - 1} other tensors of "
+                f"{type(model).__name__}, so they would be random."
+            )
 
 
 def with_adapter(base: Any, source: ModelSource, adapter: Any) -> Any:

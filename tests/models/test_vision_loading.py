@@ -7,7 +7,7 @@ import numpy as np
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoProcessor
 
 from grpo import GRPOConfig, Learner
@@ -191,6 +191,16 @@ def test_a_model_without_its_processor_is_a_text_model(tmp_path):
     assert "no processor_config.json" in source.why_blind
     train(base, tmp_path / "run", max_steps=1, lora={"rank": 4})
     assert type(as_its_card_says(tmp_path / "run/final").get_base_model()).__name__ == "LlavaForConditionalGeneration"
+
+
+@pytest.mark.parametrize("left_out", ["embed_tokens", "connector"])
+def test_weights_that_would_be_random_are_refused(tmp_path, left_out):
+    base = save_vlm(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    kept = {name: weight.clone() for name, weight in weights.items() if left_out not in name}
+    save_file(kept, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=f"no weights for .*{left_out}"):
+        make_learner(base)
 
 
 def test_a_template_that_only_the_processor_has_is_the_tokenizers(tmp_path):
