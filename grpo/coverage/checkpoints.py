@@ -17,6 +17,8 @@ from grpo.coverage.sizes import VOCABULARY
 
 _MOST_WEIGHTS = 30_000_000
 _NOISE = 0.12  # added to every weight, so that each layer matters and a wrong mask moves the log-probs
+# As initialised, a recurrent state is soon forgotten or hardly written. With these set, it lasts some tens of tokens.
+_DECAY_WEIGHTS = ("A_log", "dt_bias", "dt_proj.bias", "dt_proj_bias")
 
 
 def save_tiny_model(config: Any, folder: Path) -> Any:
@@ -31,7 +33,9 @@ def save_tiny_model(config: Any, folder: Path) -> Any:
     torch.manual_seed(0)
     model = auto_class.from_config(config, attn_implementation="eager", dtype=torch.float32)
     with torch.no_grad():
-        for weight in model.parameters():
+        for name, weight in model.named_parameters():
+            if name.endswith(_DECAY_WEIGHTS):
+                weight.fill_(-1.5)
             if weight.is_floating_point():
                 weight.add_(torch.randn_like(weight), alpha=_NOISE)
     model.save_pretrained(folder)

@@ -8,6 +8,7 @@ _FOUR_LAYERS = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "fu
 _SHARED_KEYS = _FOUR_LAYERS | {"num_kv_shared_layers": 2}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _CONVOLUTION = {"layer_types": ["conv", "full_attention"]}
+_NGRAMS = {"ple_layer_ids": [1], "split_ngram_parts": 2}
 _ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]}
 
 # The default config lacks a feature that released models have, or cannot be built as it is.
@@ -42,7 +43,8 @@ _AS_RELEASED: dict[str, dict[str, Any]] = {
     },
     "ministral": {"head_dim": HEAD},
     "nemotron": {"num_key_value_heads": 2},
-    "qwen4_exp_text": {
+    "qwen4_exp_text": _NGRAMS
+    | {
         "indexer_n_heads": 24,
         "indexer_kv_heads": 1,
         "indexer_head_dim": HEAD,
@@ -94,7 +96,7 @@ _CONSISTENT: dict[str, dict[str, Any]] = {
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
-    "qwen4_moe_text": {"indexer_n_heads": 24},
+    "qwen4_moe_text": _NGRAMS | {"indexer_n_heads": 24},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"attn_layers": ["local", "lsh"], "axial_pos_embds_dim": [16, 48], "axial_pos_shape": [16, 16]},
     "xlstm": {"hidden_size": 2 * HIDDEN},

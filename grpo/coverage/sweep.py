@@ -22,7 +22,7 @@ from grpo.models.policy import Policy
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError, brief
 
-TOLERANCE = 1e-3  # for each of a result's errors
+TOLERANCE = 2e-4  # for each of a result's errors
 
 
 def sweep(model_types: Sequence[str] = ()) -> list[Result]:
