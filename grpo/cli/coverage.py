@@ -22,6 +22,7 @@ def coverage(argv: Sequence[str]) -> None:
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise UserError(f"--output: {output} must be a file in a folder that exists.")
     os.environ["HF_HUB_OFFLINE"] = "1"  # some architectures look for kernels on the Hub
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a GPU would compile kernels for each type
     load_libraries()
 
     from grpo.coverage.page import as_markdown

@@ -1,13 +1,13 @@
 """Makes a tiny model with random weights, and saves it as a checkpoint."""
 
 import copy
-from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     PreTrainedTokenizerFast,
@@ -21,10 +21,8 @@ _NOISE = 0.12  # added to every weight, so that each layer matters and a wrong m
 _DECAY_WEIGHTS = ("A_log", "dt_bias", "dt_proj.bias", "dt_proj_bias")
 
 
-def save_tiny_model(config: Any, folder: Path) -> Any:
-    """Returns the model as transformers loads it back, with eager attention, which alone applies every option."""
-    is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and "text_config" in config.sub_configs
-    auto_class = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+def save_tiny_model(config: Any, folder: str) -> None:
+    auto_class = _auto_class(config)
     with torch.device("meta"):
         size = auto_class.from_config(copy.deepcopy(config), attn_implementation="eager").num_parameters()
     if size > _MOST_WEIGHTS:
@@ -39,7 +37,18 @@ def save_tiny_model(config: Any, folder: Path) -> Any:
             if weight.is_floating_point():
                 weight.add_(torch.randn_like(weight), alpha=_NOISE)
     model.save_pretrained(folder)
-    return auto_class.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+
+
+def load_reference(folder: str, dtype: torch.dtype) -> Any:
+    """The model as plain transformers loads it, with eager attention, which alone applies every option."""
+    auto_class = _auto_class(AutoConfig.from_pretrained(folder))
+    return auto_class.from_pretrained(folder, attn_implementation="eager", dtype=dtype)
+
+
+def _auto_class(config: Any) -> Any:
+    """A multimodal type is made whole, as its released checkpoints are."""
+    is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and "text_config" in config.sub_configs
+    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
 
 
 def tiny_tokenizer() -> Any:

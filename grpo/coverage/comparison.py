@@ -1,5 +1,6 @@
-"""Compares a policy and the local engine with a model's own forward pass over one unpadded sequence at a time."""
+"""Compares the learner and the local engine with a model's own forward pass over one unpadded sequence at a time."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +9,7 @@ from torch import Tensor
 
 from grpo.coverage.results import Errors
 from grpo.coverage.sizes import VOCABULARY, WINDOW
-from grpo.models.packing import pack
-from grpo.models.policy import Policy
+from grpo.learner.learner import Learner
 from grpo.records import Ids, Sample
 from grpo.rollout.engines.interface import Generation, Request, SamplingParams
 from grpo.rollout.engines.local.decoding import Decoding
@@ -20,10 +20,34 @@ _FIRST_ORDINARY_ID = 3  # after PAD, BOS and EOS
 _SAMPLING = SamplingParams(max_tokens=4)
 
 
-def compare(policy: Policy, tokenizer: Any, reference: Any) -> Errors:
-    """`reference` is another copy of the policy's model, which nothing of ours has touched."""
-    logprobs, gradient = _training_errors(policy, reference)
-    return Errors(logprobs, gradient, sampled_logprobs=_sampling_error(policy, tokenizer, reference))
+def compare(learner: Learner, reference: Any) -> Errors:
+    """`reference` is another copy of the learner's model, which nothing of ours has touched."""
+    samples = _branching_samples()
+    found = _train(learner, samples)
+    expected = _own_scored_logprobs(reference, samples)
+    slopes = torch.cat([torch.as_tensor(sample.arrays["slope"][sample.loss_mask]) for sample in samples])
+    (slopes * expected).sum().backward()
+    return Errors(
+        logprobs=_largest(found - expected),
+        gradient=_gradient_error(learner.model, reference),
+        sampled_logprobs=_largest(_sampling_differences(learner, reference)),
+    )
+
+
+def rounding_ratio(learner: Learner, reference: Any, rounded: Any) -> float:
+    """How far a learner in bf16 is from the fp32 `reference`, as a multiple of how far the model's own bf16 pass is.
+
+    It takes medians, since rounding changes a few tokens' experts. A gradient that is not finite counts as infinite.
+    """
+    samples = _branching_samples()
+    trained = _train(learner, samples)
+    gradients = [weight.grad for weight in learner.model.parameters() if weight.grad is not None]
+    if not all(gradient.isfinite().all() for gradient in gradients):
+        return math.inf
+    with torch.no_grad():
+        expected = _own_scored_logprobs(reference, samples)
+        own = _median(_own_scored_logprobs(rounded, samples) - expected)
+    return max(_median(trained - expected), _median(_sampling_differences(learner, reference))) / own
 
 
 @torch.no_grad()
@@ -36,16 +60,10 @@ def lookahead(model: Any) -> float:
     return _largest((first - second)[: len(start)])
 
 
-def _training_errors(policy: Policy, reference: Any) -> tuple[float, float]:
-    samples = _branching_samples()
-    (batch,) = pack(samples, budget=2**62)
-    found = policy(batch).logprobs
-    slopes = torch.randn(len(found), generator=torch.Generator().manual_seed(0))
-    with policy.running():
-        (slopes * found).sum().backward()
-    expected = torch.cat([_own_logprobs(reference, sample.ids)[sample.loss_mask[1:]] for sample in batch.samples])
-    (slopes * expected).sum().backward()
-    return _largest(found - expected), _gradient_error(policy.model, reference)
+def _train(learner: Learner, samples: list[Sample]) -> Tensor:
+    """Leaves the gradient of the log-probs, each times its slope, on the weights. Returns the log-probs."""
+    result = learner.forward_backward(samples, lambda logprobs, slope: slope * logprobs)
+    return torch.cat(list(result.logprobs)).cpu()
 
 
 def _branching_samples() -> list[Sample]:
@@ -57,13 +75,14 @@ def _branching_samples() -> list[Sample]:
     for shared, added in [(len(trunk), 0), (WINDOW + 13, 17), (WINDOW + 15, 5), (2, 19), (0, 7)]:
         branch = np.concatenate([trunk[:shared], ids.take(added)])
         loss_mask = np.arange(len(branch)) >= max(1, len(branch) - 30)
-        samples.append(Sample(branch, loss_mask))
+        slopes = np.random.default_rng(added).standard_normal(len(branch), np.float32)
+        samples.append(Sample(branch, loss_mask, {"slope": slopes}))
     return samples
 
 
 def _gradient_error(model: Any, reference: Any) -> float:
     """Pairs the weights by their values, since a checkpoint's names change when only a part of it is loaded."""
-    found = {_fingerprint(weight): weight.grad for weight in model.parameters() if weight.grad is not None}
+    found = {_fingerprint(weight): weight.grad.cpu() for weight in model.parameters() if weight.grad is not None}
     expected = {_fingerprint(weight): weight.grad for weight in reference.parameters() if weight.grad is not None}
     # Some gradients are zero but for rounding, such as that of the keys' bias.
     floor = 0.01 * max(gradient.norm().item() for gradient in expected.values())
@@ -75,17 +94,17 @@ def _gradient_error(model: Any, reference: Any) -> float:
 
 
 def _fingerprint(weight: Tensor) -> bytes:
-    return weight.detach().float().numpy().tobytes()
+    return weight.detach().float().cpu().numpy().tobytes()
 
 
 @torch.no_grad()
-def _sampling_error(policy: Policy, tokenizer: Any, reference: Any) -> float:
+def _sampling_differences(learner: Learner, reference: Any) -> Tensor:
     """Samples from prompts of uneven length, one of them twice, and then a second turn of two of the responses."""
     ids = _RandomIds(seed=3)
     lead = ids.take(9)
     lead[4] = _PAD
     short, medium, long = (np.concatenate([lead, ids.take(size)]) for size in (2, WINDOW - 11, WINDOW + 18))
-    decoding = Decoding(policy, tokenizer)
+    decoding = Decoding(learner.sharding.policy, learner.tokenizer)
     first_turns = _sample(decoding, [short, medium, long, long])
     replies = [np.concatenate([turn.ids, ids.take(6)]) for turn in first_turns[1:3]]
     second_turns = _sample(decoding, replies)
@@ -93,7 +112,7 @@ def _sampling_error(policy: Policy, tokenizer: Any, reference: Any) -> float:
     for turn in first_turns + second_turns:
         expected = _own_logprobs(reference, turn.ids)[-_SAMPLING.max_tokens :]
         differences.append(torch.from_numpy(turn.logprobs) - expected)
-    return _largest(torch.cat(differences))
+    return torch.cat(differences)
 
 
 class _Turn(NamedTuple):
@@ -112,6 +131,10 @@ def _sample(decoding: Decoding, prompts: list[Ids]) -> list[_Turn]:
         _Turn(np.concatenate([prompt, finished[number].ids]), finished[number].logprobs)
         for number, prompt in enumerate(prompts)
     ]
+
+
+def _own_scored_logprobs(model: Any, samples: list[Sample]) -> Tensor:
+    return torch.cat([_own_logprobs(model, sample.ids)[sample.loss_mask[1:]] for sample in samples])
 
 
 def _own_logprobs(model: Any, ids: Ids) -> Tensor:
@@ -141,5 +164,8 @@ class _RandomIds:
 
 
 def _largest(differences: Tensor) -> float:
-    """A difference that is not a number counts as infinite."""
-    return differences.abs().nan_to_num(nan=torch.inf, posinf=torch.inf).max().item()
+    return differences.abs().max().item() if differences.isfinite().all() else math.inf
+
+
+def _median(differences: Tensor) -> float:
+    return differences.abs().median().item() if differences.isfinite().all() else math.inf

@@ -8,7 +8,7 @@ import transformers
 
 from grpo.coverage.results import VERDICTS, Result, summary
 from grpo.coverage.sizes import HIDDEN, WINDOW
-from grpo.coverage.sweep import TOLERANCE
+from grpo.coverage.sweep import MOST_ROUNDING, TOLERANCE
 
 _INTRODUCTION = f"""\
 # Which models train
@@ -36,14 +36,17 @@ _METHOD = f"""\
 
 Each type's default config is shrunk to a width of {HIDDEN}, with one layer of each kind. Windows and the budgets of
 sparse attention become {WINDOW} tokens, which the inputs outrun. A type that also serves as an encoder gets
-`is_decoder`. The model has random weights, and is saved, loaded and given a path as in a run.
+`is_decoder`. The model has random weights, and is saved and then loaded by a `grpo.Learner`.
 
 Three errors are then measured against the model's own forward pass over one unpadded sequence at a time: in log-probs
 over a branching tree, in each weight tensor's gradient as a share of its norm, and in the log-probs that the local
 engine samples with, over prompts of uneven length and a second turn. The table gives the largest.
 
-The check is of text, in fp32, on a CPU, with all weights trained. A checkpoint may turn on options that its type's
-default lacks, so every run also [checks its own model](architecture.md#the-check)."""
+Those are in fp32. The model then trains and samples in bf16, where its median error against fp32 may be at most
+{MOST_ROUNDING} times that of its own bf16 pass. A type gets the worse result of the two precisions.
+
+The check is of text, on a CPU, with all weights trained. A checkpoint may turn on options that its type's default
+lacks, so every run also [checks its own model](architecture.md#the-check)."""
 
 
 def as_markdown(results: Sequence[Result]) -> str:

@@ -25,6 +25,7 @@ class Result:
     verdict: Verdict
     cause: str = ""  # why it is not fast
     errors: Errors | None = None  # if it got as far as the comparison
+    rounding_ratio: float | None = None  # the error in bf16, as a multiple of that of the model's own bf16 pass
 
     @property
     def is_fault(self) -> bool:

@@ -1,31 +1,36 @@
+import os
+
 import pytest
 import torch
 from transformers import CONFIG_MAPPING
 
 from grpo.cli import main
-from grpo.coverage import sweep as sweeping
 from grpo.coverage.shrinking import tiny_config
 from grpo.coverage.sweep import TOLERANCE, check_type, sweep
+from grpo.learner import loading
 from grpo.models.policy import Policy
 from grpo.rollout.engines.local.decoding import Decoding
 
 
 @pytest.fixture(autouse=True)
-def offline(monkeypatch):
-    """The command sets this, and it must not outlast the test."""
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+def process_as_it_was(monkeypatch):
+    """The command sets variables and the learner its threads, which must not outlast the test."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 def after_the_start_up_check(monkeypatch, inject):
     """Injects a fault that `choose_path` cannot have seen."""
-    choose_path = sweeping.choose_path
+    choose_path = loading.choose_path
 
     def choose_and_inject(policy, longest_sequence):
         reason = choose_path(policy, longest_sequence)
         inject(policy)
         return reason
 
-    monkeypatch.setattr(sweeping, "choose_path", choose_and_inject)
+    monkeypatch.setattr(loading, "choose_path", choose_and_inject)
 
 
 def test_the_command_prints_each_type_and_writes_the_page(tmp_path, capsys):
@@ -103,6 +108,17 @@ def test_a_result_that_is_not_a_number_is_wrong(monkeypatch):
     assert check_type("llama").verdict == "wrong"
 
 
+def test_a_fault_in_bf16_alone_is_wrong(monkeypatch):
+    def blur_bf16(policy):
+        if policy.compute_dtype == torch.bfloat16:
+            policy.model.model.norm.register_forward_hook(lambda _, __, hidden: hidden * 1.2)
+
+    after_the_start_up_check(monkeypatch, blur_bf16)
+    result = check_type("llama")
+    assert result.verdict == "wrong"
+    assert result.cause.startswith("in bf16")
+
+
 def test_an_exception_is_a_failure_and_the_sweep_goes_on(monkeypatch):
     after_the_start_up_check(monkeypatch, lambda _: monkeypatch.setattr(Policy, "forward", lambda *_: 1 / 0))
     results = sweep(["llama", "musicgen"])
@@ -111,17 +127,26 @@ def test_an_exception_is_a_failure_and_the_sweep_goes_on(monkeypatch):
 
 
 def test_a_model_that_reads_ahead_is_wrong_unless_it_is_refused(monkeypatch):
-    monkeypatch.setattr(sweeping, "choose_path", lambda *_: "it was not checked")
+    monkeypatch.setattr(loading, "choose_path", lambda *_: "it was not checked")
     result = check_type("cpmant")
     assert result.verdict == "wrong"
     assert "reads later tokens" in result.cause
 
 
-@pytest.mark.parametrize("model_type", ["bart", "roberta", "falcon_h1"])
+@pytest.mark.parametrize("model_type", ["bart", "roberta", "roc_bert", "falcon_h1", "mamba2"])
 def test_models_with_their_own_positions_or_head_are_fast(model_type):
     assert check_type(model_type).verdict == "fast"
 
 
-@pytest.mark.parametrize("model_type", ["cpmant", "prophetnet", "reformer"])
+@pytest.mark.parametrize("model_type", ["cpmant", "prophetnet", "reformer", "xlstm"])
 def test_models_that_cannot_be_policies_are_refused(model_type):
     assert check_type(model_type).verdict == "refused"
+
+
+@pytest.mark.slow
+def test_no_type_is_wrong_or_fails_and_most_are_fast():
+    results = sweep()
+    assert [result for result in results if result.is_fault] == []
+    built = [result for result in results if result.verdict != "not buildable"]
+    assert len(built) >= 0.95 * len(results)
+    assert sum(result.verdict == "fast" for result in built) >= 0.8 * len(built)
