@@ -58,7 +58,8 @@ class _AccumulatingLinear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs)
         ctx.weight = weight
-        return _product(inputs, weight.detach(), bias)
+        # The product can be a view, and autograd would then forbid the model to add to it in place.
+        return _product(inputs, weight.detach(), bias).detach()
 
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, None, Tensor | None]:

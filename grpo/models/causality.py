@@ -1,8 +1,11 @@
 """Refuses a model that is no policy even on the plain path, though transformers lists it as a causal language model."""
 
+import sys
+
 import numpy as np
 import torch
 
+from grpo.models.loading import context_length
 from grpo.models.memory import is_out_of_memory
 from grpo.models.packing import MicroBatch
 from grpo.models.policy import Policy
@@ -11,19 +14,19 @@ from grpo.records import Sample
 from grpo.runtime.errors import UserError, brief
 
 _TOLERANCE = 1e-3  # the mean difference allowed in fp32 log-probs, as a share of their spread
-_LENGTH = 16
+_LENGTH = 72  # more than the usual chunk of a recurrence, which has code of its own
+_START = 8  # few enough that sparse attention keeps them all
 
 
-def check_causal(policy: Policy, trains: bool) -> None:
+def check_causal(policy: Policy, longest_sequence: int, trains: bool) -> None:
     """The model's own pass must run on token ids, and no token's log-prob may depend on what follows it."""
-    length = min(_LENGTH, getattr(policy.text_config, "max_position_embeddings", None) or _LENGTH)
-    if length < 4:
-        length = _LENGTH  # some configs say -1 for no limit
+    context = context_length(policy.text_config) or sys.maxsize
+    length = max(4, min(_LENGTH, longest_sequence, context - 2))  # some models keep two positions for padding
     ids = np.random.default_rng(0).integers(policy.text_config.vocab_size, size=length, dtype=np.int32)
     whole = _batch(ids)
     _check_runs(policy, whole, trains)
     try:
-        alone = fp32_logprobs(policy, _batch(ids[: length // 2]))
+        alone = fp32_logprobs(policy, _batch(ids[: min(_START, length // 2)]))
         followed = fp32_logprobs(policy, whole)[: len(alone)]
     except RuntimeError as error:
         if is_out_of_memory(error):
@@ -47,7 +50,8 @@ def _check_runs(policy: Policy, batch: MicroBatch, trains: bool) -> None:
     except Exception as error:  # an architecture can reject the call in any way
         if is_out_of_memory(error):
             raise
-        raise UserError(f"The model's own pass over token ids fails, with dropout off ({brief(error)}).") from error
+        advice = "" if policy.compute_dtype == torch.float32 else " It may run with precision fp32."
+        raise UserError(f"The model's own pass over token ids fails ({brief(error)}).{advice}") from error
 
 
 def _batch(ids: np.ndarray) -> MicroBatch:

@@ -11,7 +11,7 @@ _MLP_OUTPUTS = ("down_proj", "output_linear", "w2")
 
 def activation_bytes_per_token(policy: Policy, checkpointing: bool, in_arena: bool) -> int:
     """What the backward pass keeps of each token. An arena leaves out what the fused layers can remake."""
-    config = policy.text_config
+    config = policy.sizes
     hidden = config.hidden_size
     layer_count = config.num_hidden_layers
     inner = getattr(config, "intermediate_size", None)
@@ -29,7 +29,7 @@ def activation_bytes_per_token(policy: Policy, checkpointing: bool, in_arena: bo
 
 def _dense_bytes(policy: Policy, inner: int, in_arena: bool) -> int:
     """What a layer of norms, attention and an MLP of this width keeps."""
-    hidden = policy.text_config.hidden_size
+    hidden = policy.sizes.hidden_size
     itemsize = policy.compute_dtype.itemsize
     if policy.kernels.fused_layers:
         return (7 * hidden + 2 * inner if in_arena else 9 * hidden + 3 * inner) * itemsize
@@ -39,7 +39,7 @@ def _dense_bytes(policy: Policy, inner: int, in_arena: bool) -> int:
 def _norms_per_layer(policy: Policy) -> int:
     """Each keeps two copies of its input in fp32. Most models have two, and Gemma 4 up to a dozen."""
     norms = sum("Norm" in type(module).__name__ for module in policy.text_model.modules())
-    return max(2, norms // policy.text_config.num_hidden_layers)
+    return max(2, norms // policy.sizes.num_hidden_layers)
 
 
 def _routed_bytes(policy: Policy, layer: ExpertLayer) -> int:

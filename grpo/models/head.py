@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from grpo.models.forwards import replaced
@@ -19,6 +20,9 @@ class Head:
 
     def __init__(self, model: Any) -> None:
         self._model = model
+        layer = model.get_output_embeddings()
+        parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+        self._backbones = [part for part in parts if part is not model and layer not in part.modules()]
         self._is_one_layer: bool | None = None  # found at the first call
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -26,18 +30,17 @@ class Head:
         if self._is_one_layer is None:
             self._is_one_layer = self._only_calls_layer(like=hidden)
         if self._is_one_layer:
-            return self._model.get_output_embeddings()(hidden)
+            layer = self._model.get_output_embeddings()
+            return layer(hidden.to(layer.weight.dtype) if layer.weight.is_floating_point() else hidden)
         return self._own_logits(hidden)
 
     def _own_logits(self, hidden: Tensor) -> Tensor:
-        model = self._model
-        backbones = {model.base_model, model.get_decoder()} - {model, model.get_output_embeddings()}
-
         def skip(*_: Any, **__: Any) -> BaseModelOutput:
             return _BackboneOutput(last_hidden_state=hidden[None])
 
-        with replaced(dict.fromkeys(backbones, skip)):
-            return model.forward(input_ids=hidden.new_zeros(1, 1, dtype=torch.long), use_cache=False).logits[0]
+        with replaced(dict.fromkeys(self._backbones, skip)):
+            one_token = hidden.new_zeros(1, 1, dtype=torch.long)
+            return self._model.forward(input_ids=one_token, use_cache=False).logits[0]
 
     @torch.no_grad()
     def _only_calls_layer(self, like: Tensor) -> bool:

@@ -32,7 +32,7 @@ def choose_path(policy: Policy, longest_sequence: int, trains: bool = True) -> s
         if policy.fast:
             choose_kernels(policy, trains)
         else:
-            check_causal(policy, trains)
+            check_causal(policy, longest_sequence, trains)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise

@@ -48,6 +48,7 @@ class Policy(torch.nn.Module):
         self.vision = vision
         self.compute_dtype = DTYPES[precision]
         self.text_config = self.config = model.config.get_text_config()  # Accelerate sizes ZeRO's buffers by `config`
+        self.sizes = _main_stack(self.text_config)  # for estimates of memory
         self.rope_switch = rope_switch(model.config)
         self.fast = False
         self.kernels = Kernels()
@@ -104,7 +105,7 @@ class Policy(torch.nn.Module):
     @property
     def cache_bytes_per_token(self) -> int:
         """The size of a token's keys and values. On the plain path it is an estimate from the config."""
-        numbers = self.survey.cached_per_token if self.fast else _cached_per_token(self.text_config)
+        numbers = self.survey.cached_per_token if self.fast else _cached_per_token(self.sizes)
         return max(numbers, 1) * attention_dtype(self.device, self.compute_dtype).itemsize
 
     @contextmanager
@@ -203,8 +204,6 @@ class Policy(torch.nn.Module):
 
 def _cached_per_token(config: Any) -> int:
     """The numbers in a token's keys and values, if every layer has them."""
-    if not hasattr(config, "num_hidden_layers"):  # a model of several stacks, each with its own config
-        return sum(_cached_per_token(getattr(config, name)) for name in config.sub_configs)
     layers = config.per_layer_config if config.is_heterogeneous else [config] * config.num_hidden_layers
     total = 0
     for layer in layers:
@@ -213,3 +212,10 @@ def _cached_per_token(config: Any) -> int:
         kv_heads = getattr(layer, "num_key_value_heads", None) or heads
         total += 2 * kv_heads * width
     return total
+
+
+def _main_stack(config: Any) -> Any:
+    """The config that has the layers' sizes. A model of several stacks has one for each, and this is the deepest."""
+    if hasattr(config, "num_hidden_layers") or not config.sub_configs:
+        return config
+    return max((getattr(config, name) for name in config.sub_configs), key=lambda stack: stack.num_hidden_layers)
