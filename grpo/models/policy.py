@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from grpo.models.attention.interface import attention_dtype
 from grpo.models.compiler import Compiler, compiled, eager
@@ -70,7 +71,12 @@ class Policy(torch.nn.Module):
     def text_model(self) -> Any:
         """The part between the embeddings and the head. A multimodal model has its towers beside it."""
         model = self.language_model
-        return model.base_model if model.config is self.text_config else model.get_decoder()
+        if model.config is not self.text_config:
+            return model.get_decoder()
+        if model.base_model is not model:
+            return model.base_model
+        # Taken from a multimodal checkpoint, a model may name as its base a part that it lacks.
+        return next((part for part in model.children() if isinstance(part, PreTrainedModel)), model)
 
     @property
     def device(self) -> torch.device:

@@ -120,7 +120,7 @@ def test_a_fault_in_bf16_alone_is_wrong(monkeypatch):
 
 
 def test_an_exception_is_a_failure_and_the_sweep_goes_on(monkeypatch):
-    after_the_start_up_check(monkeypatch, lambda _: monkeypatch.setattr(Policy, "forward", lambda *_: 1 / 0))
+    after_the_start_up_check(monkeypatch, lambda _: monkeypatch.setattr(Policy, "forward", lambda *_, **__: 1 / 0))
     results = sweep(["llama", "musicgen"])
     assert [result.verdict for result in results] == ["failed", "not buildable"]
     assert "ZeroDivisionError" in results[0].cause
@@ -133,7 +133,7 @@ def test_a_model_that_reads_ahead_is_wrong_unless_it_is_refused(monkeypatch):
     assert "reads later tokens" in result.cause
 
 
-@pytest.mark.parametrize("model_type", ["bart", "roberta", "roc_bert", "falcon_h1", "mamba2"])
+@pytest.mark.parametrize("model_type", ["bart", "roberta", "roc_bert", "falcon_h1", "mamba2", "mllama"])
 def test_models_with_their_own_positions_or_head_are_fast(model_type):
     assert check_type(model_type).verdict == "fast"
 
