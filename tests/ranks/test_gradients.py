@@ -37,6 +37,7 @@ CASES = {
     "an adapter, with KL": {"adapter": True, **SEVERAL_UPDATES},
     "activation checkpointing": {"optim": {"activation_checkpointing": True}},
     "the plain path": {"kind": "mamba"},
+    "a head with a soft-cap": {"kind": "gemma2"},
     "a hybrid": {"kind": "qwen3_5_text", "optim": {"activation_checkpointing": True}},
     "a NaN on one rank": {"spoil": 1},
     "bf16": {"precision": "bf16"},
