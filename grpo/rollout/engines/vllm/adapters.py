@@ -12,6 +12,7 @@ import torch
 from peft.tuners import lora
 
 from grpo.rollout.engines.vllm.architecture import Architecture, text_model
+from grpo.runtime.errors import UserError, brief
 
 RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -90,8 +91,11 @@ class AdapterOutline:
         self._model = model
         adapter = copy.deepcopy(adapter)  # PEFT writes into it
         adapter.init_lora_weights = False  # other starts read the weights
-        with torch.device("meta"):
-            peft.get_peft_model(model, adapter)
+        try:
+            with torch.device("meta"):
+                peft.get_peft_model(model, adapter)
+        except ValueError as error:
+            raise UserError(f"Cannot put this adapter on the model. {brief(error)}") from None
         self._layers = lora_layers(model)
 
     @property

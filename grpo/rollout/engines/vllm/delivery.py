@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import shutil
-from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -96,12 +95,13 @@ class AdapterDelivery(Delivery):
         """
         base = json.loads(await server.get("/v1/models"))["data"][0]["id"]
         unadapted = await _some_logprobs(server, base)
-        for number, (layer, shapes) in enumerate(_one_of_each_kind(written_shapes(self._folder / label)).items()):
+        shapes = written_shapes(self._folder / label)
+        for number, layer in enumerate(_one_of_each_kind(shapes)):
             name = f"{label}-trial-{number}"
             folder = self._folder / f"trial-{number}"
             async with self._writing:
                 if not folder.exists():
-                    await asyncio.to_thread(_write_trial, folder, shapes, self._folder / label / _CONFIG_FILE)
+                    await asyncio.to_thread(_write_trial, folder, layer, shapes, self._folder / label / _CONFIG_FILE)
             await self._load(server, name, folder)
             adapted = await _some_logprobs(server, name)
             await server.post("/v1/unload_lora_adapter", lora_name=name)
@@ -119,23 +119,33 @@ class AdapterDelivery(Delivery):
         await server.post("/v1/load_lora_adapter", lora_name=name, lora_path=path, is_3d_lora_weight=self._has_experts)
 
 
-def _one_of_each_kind(shapes: Shapes) -> dict[str, Shapes]:
-    """An adapter's tensors by the layer that they adapt, for the first of the layers that differ only in number."""
-    layers: dict[str, Shapes] = defaultdict(dict)
-    for name, shape in shapes.items():
-        path = name.partition(".lora_")[0].removeprefix("base_model.model.")
-        layers[path.removesuffix(".base_layer")][name] = shape
+def _layer_of(tensor: str) -> str:
+    """The path of the layer that an adapter's tensor is for. Both projections of fused experts count as one layer."""
+    return tensor.partition(".lora_")[0].removeprefix("base_model.model.").removesuffix(".base_layer")
+
+
+def _one_of_each_kind(shapes: Shapes) -> list[str]:
+    """Of the adapted layers whose paths differ only in numbers, the first."""
     firsts: dict[str, str] = {}
-    for layer in sorted(layers):
+    for layer in sorted(map(_layer_of, shapes)):
         firsts.setdefault(re.sub(r"\.\d+\.", ".", layer), layer)
-    return {layer: layers[layer] for layer in firsts.values()}
+    return list(firsts.values())
 
 
-def _write_trial(folder: Path, shapes: Shapes, config: Path) -> None:
-    """Writes an adapter whose output is about as large as its input."""
-    folder.mkdir()
+def _write_trial(folder: Path, layer: str, shapes: Shapes, config: Path) -> None:
+    """Writes an adapter that changes `layer` by about the size of its input.
+
+    The layers beside it are there as zeros, since vLLM joins some of them and may refuse one without the others.
+    """
     generator = torch.Generator().manual_seed(0)
-    weights = {name: torch.randn(shape, generator=generator) / shape[-1] ** 0.5 for name, shape in shapes.items()}
+    parent = layer.rpartition(".")[0]
+    weights = {}
+    for name, shape in shapes.items():
+        if _layer_of(name) == layer:
+            weights[name] = torch.randn(shape, generator=generator) / shape[-1] ** 0.5
+        elif _layer_of(name).rpartition(".")[0] == parent:
+            weights[name] = torch.zeros(shape)
+    folder.mkdir()
     save_file(weights, folder / _WEIGHTS_FILE)
     shutil.copy(config, folder)
 

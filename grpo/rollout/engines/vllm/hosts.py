@@ -160,14 +160,14 @@ def _cpu_arguments(plan: VllmPlan) -> list[str]:
     """Arguments that keep clear of the faults of vLLM's CPU build."""
     architecture = plan.architecture
     arguments = ["--enforce-eager"]
-    if not architecture.is_hybrid:  # whose prefix cache needs chunks
+    if not architecture.is_hybrid or architecture.has_mamba2:  # a hybrid's prefix cache needs chunks
         arguments += ["--no-enable-chunked-prefill"]  # chunks would cost us the seeds
     if architecture.expert_layers:
         arguments += ["--worker-extension-cls", extension.CPU_EXPERTS]
     if architecture.kind in ("lfm2", "lfm2_moe"):  # the rotary kernel gets their queries wrong
         arguments += ["--compilation-config", json.dumps({"custom_ops": ["-rotary_embedding"]})]
-    if architecture.has_mamba2:  # its scan fails on a prompt of several chunks, and their size changes no result
-        arguments += ["--hf-overrides", json.dumps({"mamba_chunk_size": plan.context})]
+    if architecture.has_mamba2:  # their scan fails when it is to leave a state in the prefix cache
+        arguments += ["--no-enable-prefix-caching"]
     return arguments
 
 

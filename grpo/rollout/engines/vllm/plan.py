@@ -4,14 +4,13 @@ import os
 import re
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from grpo.models.architectures import empty_model
 from grpo.models.hardware import DTYPES, Precision, learner_gpus, visible_gpus
 from grpo.models.loading import ModelSource
 from grpo.models.quantization import is_bitsandbytes
@@ -157,7 +156,7 @@ def _plan(
     _refuse(_obstacle(rollout, source, executable, longest))
     if adapter:
         _refuse(_adapter_obstacle(adapter, source, config, is_fp32_on_gpu=on_gpu and precision == "fp32"))
-    model = empty_model(source.config, trust_remote_code=source.trust_remote_code)
+    model = replace(source, model=source.base).outline()  # never the loaded one, which would get the adapter
     architecture = read_architecture(model)
     if not config.urls:
         _refuse(_model_obstacle(architecture, precision, on_gpu, has_images=processor is not None))

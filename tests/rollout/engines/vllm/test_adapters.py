@@ -66,6 +66,11 @@ def test_an_adapter_on_tied_embeddings_is_not_merged():
         plan_on_gpu(model, peft.LoraConfig(target_modules=["lm_head"]), merge_adapter=True)
 
 
+def test_targets_that_match_nothing_are_the_users_mistake():
+    with pytest.raises(UserError, match="no_such_proj"):
+        plan_on_gpu(tiny.make_model(), peft.LoraConfig(target_modules=["no_such_proj"]))
+
+
 def adapted(kind, adapter=None):
     model = tiny.make_model(kind)
     return tiny.shake(peft.get_peft_model(model, adapter or default_adapter(model)), 0.2)

@@ -1,9 +1,11 @@
 """Prompts with images: the form that vLLM takes them in, and a real server for a tiny SmolVLM."""
 
 import copy
+import io
 from dataclasses import replace
 
 import numpy as np
+import PIL.Image
 import pytest
 import safetensors.torch
 import torch
@@ -20,7 +22,8 @@ from grpo.rollout.engines.vllm.images import with_markers
 from grpo.rollout.engines.vllm.server import Server
 from grpo.runtime.errors import RunError
 from tests import tiny, tiny_vision
-from tests.servers import SHAPE, generate_all, make_plan, own_server, running
+from tests.runs import metrics, train
+from tests.servers import SHAPE, assert_updates_arrive, generate_all, make_plan, own_server, running
 
 # The pictures of a group of two, another of the same size, and a prompt with two. Each prompt fills a block of cache.
 PICTURES = [
@@ -173,3 +176,20 @@ class TestServer:
         (request, *_) = make_requests(inspect_model(served[0].base, loading=OTHER_SIZE).processor)
         with attach(model) as (loop, engine), pytest.raises(RunError, match=r"differ from the learner's .* at token"):
             loop.run(engine.generate(request))
+
+    def test_a_run_trains_on_the_log_probs_that_it_samples(self, served, tmp_path):
+        source, _, url = served
+        rows = [{"prompt": "What is it?", "image": PIL.Image.open(io.BytesIO(pictures[0]))} for pictures in PICTURES]
+        rollout = {"temperature": 1, "max_staleness": 0, "vllm": {"urls": [url]}}
+        loading = {"processor_kwargs": SIZE, "train_vision": True}
+        train(source.base, tmp_path, rows=rows, max_steps=2, rollout=rollout, loading=loading)
+        assert max(row["sampling/probe_gap"] for row in metrics(tmp_path)) < 1e-4
+        assert max(row["sampling/logprob_gap"] for row in metrics(tmp_path)) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_run_on_text_alone_starts_a_server_without_the_tower(tmp_path):
+    base = tiny_vision.save_vlm(tmp_path / "base", "smolvlm", **SHAPE)
+    model = tiny_vision.load_vlm(base)[0]
+    assert_updates_arrive(make_plan(inspect_model(base).for_text()), model, tmp_path)
+    assert "--language-model-only" in (tmp_path / "logs/vllm-0.log").read_text()
