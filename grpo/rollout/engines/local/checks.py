@@ -51,7 +51,9 @@ def _check_projections(policy: Policy, memory: int) -> None:
             width: Any = layer.nx if isinstance(layer, Conv1D) else layer.in_features
             if width not in inputs:
                 (inputs[width],) = random_tensors(policy, (1, 2, width))
-            check_close("result", forward(inputs[width]), layer(inputs[width]), policy.compute_dtype)
+            is_fp32 = layer.weight.dtype == torch.float32 and not policy.quantized  # as some routers are kept
+            own = inputs[width].float() if is_fp32 else inputs[width]
+            check_close("result", forward(own), layer(own), policy.compute_dtype)
 
 
 def check_decode_attention(policy: Policy, layers: Sequence[AttentionLayer]) -> None:
