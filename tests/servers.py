@@ -12,8 +12,9 @@ import psutil
 import pytest
 import torch
 
-from grpo.models.loading import ModelSource, inspect_model
+from grpo.models.inspection import inspect_model
 from grpo.models.policy import Policy
+from grpo.models.source import ModelSource
 from grpo.models.vision import open_vision
 from grpo.models.weights import Weights
 from grpo.rollout.config import RolloutConfig

@@ -9,7 +9,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 from transformers.utils import is_torchvision_available
 
-from grpo.models.loading import inspect_model
+from grpo.models.inspection import inspect_model
 from grpo.models.vision.loading import VideoSettings, accepting_video_settings, read_processor
 from tests import tiny
 

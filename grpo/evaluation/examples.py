@@ -22,7 +22,7 @@ from grpo.evaluation.digests import digest, digest_of_model
 from grpo.evaluation.folder import RESPONSES, EvaluationFolder
 from grpo.evaluation.runs import open_prompts, run_of
 from grpo.evaluation.sampling import Subject, read_groups
-from grpo.models.loading import load_tokenizer
+from grpo.models.tokenizer import load_tokenizer
 from grpo.records import Image
 from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rewards.text import as_messages, as_text

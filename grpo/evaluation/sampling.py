@@ -24,8 +24,8 @@ from grpo.evaluation.folder import EvaluationFolder
 from grpo.evaluation.held_out import sample_group
 from grpo.models.checkpoints import StoredPolicy
 from grpo.models.hardware import best_precision
-from grpo.models.loading import stop_token_ids
 from grpo.models.parity import choose_path
+from grpo.models.stops import stop_token_ids
 from grpo.models.weights import Weights
 from grpo.records import Task, Trajectory
 from grpo.rewards.functions import Reward

@@ -15,11 +15,13 @@ from grpo.learner.sharding import choose_sharding
 from grpo.learner.sharding.interface import Sharding
 from grpo.models.config import LoadingConfig
 from grpo.models.hardware import Precision
-from grpo.models.loading import ModelSource, inspect_model, load_model, new_adapter
+from grpo.models.inspection import inspect_model
+from grpo.models.loading import load_model, new_adapter
 from grpo.models.memory import is_out_of_memory
 from grpo.models.packing import pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
+from grpo.models.source import ModelSource
 from grpo.runtime.console import say_loading, warn
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.seeds import derive_seed

@@ -15,7 +15,7 @@ from grpo.data.tables import checked_table
 from grpo.learner.config import LearnerSettings
 from grpo.learner.loading import LoadedPolicy
 from grpo.learner.samples import checked_ids
-from grpo.models.loading import stop_token_ids
+from grpo.models.stops import stop_token_ids
 from grpo.records import Task, Trajectory
 from grpo.rollout.agents.single_turn import SingleTurnAgent
 from grpo.rollout.encoders import encoder_of

@@ -19,12 +19,15 @@ from grpo.models.adapters import stored_adapter
 from grpo.models.architectures import auto_class
 from grpo.models.config import LoadingConfig
 from grpo.models.hardware import DTYPES, Precision, precision_of
-from grpo.models.loading import ModelSource, inspect_model, load_model, load_tokenizer
+from grpo.models.inspection import inspect_model
+from grpo.models.loading import load_model
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model, policy_dtypes
 from grpo.models.quantization import check_bitsandbytes, choose_quantization, quantization_of, quantized_layers
 from grpo.models.rounding import round_into, rounded
+from grpo.models.source import ModelSource
 from grpo.models.stops import generation_config_as_trained
+from grpo.models.tokenizer import load_tokenizer
 from grpo.models.vision.loading import has_processor, read_processor, with_settings
 from grpo.models.vision.processor import Processor
 from grpo.models.vision.tower import tower_modules

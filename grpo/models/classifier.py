@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from grpo.models.forwards import replaced
 from grpo.models.hardware import DTYPES, Precision, cpu_lanes
-from grpo.models.loading import context_length
+from grpo.models.source import context_length
 from grpo.runtime.errors import UserError, brief
 
 _TOKENS_ON_A_CPU = 512

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from grpo.models.causality import check_causal
 from grpo.models.kernel_checks import Mismatch, check_attention, choose_kernels, try_kernel
 from grpo.models.kernels import Kernels
 from grpo.models.memory import is_out_of_memory
 from grpo.models.packing import pack
+from grpo.models.plain.causality import check_causal
 from grpo.models.policy import Policy
 from grpo.models.widening import fp32_logprobs
 from grpo.records import Sample

@@ -25,7 +25,7 @@ from grpo.models.mixing.interface import IMPLEMENTATION, Mixing, mixing_by
 from grpo.models.mixing.layers import MixingLayers
 from grpo.models.mixing.tree import TreeRecurrence
 from grpo.models.packing import MicroBatch, model_inputs
-from grpo.models.plain import score_plainly
+from grpo.models.plain.scoring import score_plainly
 from grpo.models.positions import Positions
 from grpo.models.quantization import keep_trainable_layout, quantized_forwards, quantized_layers
 from grpo.models.rope import rope_switch

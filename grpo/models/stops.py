@@ -1,4 +1,4 @@
-"""Makes a saved model stop where its responses stopped in training."""
+"""The tokens that end a response, in a run and in the model that it saves."""
 
 import copy
 from collections.abc import Mapping
@@ -6,7 +6,17 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from grpo.models.loading import eos_ids, stop_token_ids
+
+def stop_token_ids(model: Any, tokenizer: Any) -> set[int]:
+    """Every id that ends a response. Chat models often have one for a turn and one for a document, in other files."""
+    holders = (tokenizer, getattr(model, "generation_config", None), model.config.get_text_config())
+    return {token for holder in holders for token in eos_ids(holder)}
+
+
+def eos_ids(holder: Any) -> list[int]:
+    """The EOS ids of a tokenizer or a config, which may name none, one or several."""
+    found = getattr(holder, "eos_token_id", None)
+    return [found] if isinstance(found, int) else list(found or [])
 
 
 def generation_config_as_trained(model: Any, tokenizer: Any, settings: Mapping[str, Any]) -> GenerationConfig:

@@ -1,8 +1,8 @@
 """Chooses what renders and encodes a model's prompts."""
 
 from grpo.data.encoders import Encoder, TextEncoder
-from grpo.models.loading import ModelSource
-from grpo.models.prompt_encoder import PromptEncoder
+from grpo.models.source import ModelSource
+from grpo.models.vision.prompt_encoder import PromptEncoder
 
 _LOADED_FOR_TEXT = "it was loaded for text alone, as the run's data (of a stream, the first rows) had no image"
 

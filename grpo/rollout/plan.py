@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from grpo.models.hardware import Precision
-from grpo.models.loading import ModelSource
+from grpo.models.source import ModelSource
 from grpo.models.vision.processor import Processor
 from grpo.rewards.functions import Reward
 from grpo.rollout.agents.plan import AgentPlan

@@ -11,8 +11,10 @@ from grpo.data.prompts import prompt_limit
 from grpo.learner.launch import Launch, asked_precision, choose_precision
 from grpo.learner.sharding import choose_sharding
 from grpo.models.hardware import Precision
-from grpo.models.loading import ModelSource, inspect_model, new_adapter
-from grpo.models.prompt_encoder import OutlineEncoder
+from grpo.models.inspection import inspect_model
+from grpo.models.loading import new_adapter
+from grpo.models.source import ModelSource
+from grpo.models.vision.prompt_encoder import OutlineEncoder
 from grpo.rewards.functions import Reward, resolve_rewards
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.encoders import encoder_of

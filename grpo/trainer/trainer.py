@@ -16,8 +16,9 @@ from grpo.data.saved_splits import write_split
 from grpo.learner.launch import Launch, join_ranks
 from grpo.learner.learner import Learner
 from grpo.models.card import write_model_card
-from grpo.models.loading import ModelSource, inspect_model
+from grpo.models.inspection import inspect_model
 from grpo.models.saving import save_pretrained
+from grpo.models.source import ModelSource
 from grpo.rewards.config import RewardConfig
 from grpo.rollout.plan import check_servers
 from grpo.runtime.checkpoint import Checkpoint

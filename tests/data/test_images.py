@@ -17,7 +17,7 @@ from grpo.data import image_cells
 from grpo.data.config import DataConfig
 from grpo.data.prompts import make_tasks
 from grpo.data.splits import open_tables
-from grpo.models.prompt_encoder import OutlineEncoder, PromptEncoder
+from grpo.models.vision.prompt_encoder import OutlineEncoder, PromptEncoder
 from grpo.runtime.errors import UserError
 from tests.tiny import make_tokenizer
 from tests.tiny_vision import KINDS, make_vlm, our_processor, picture, plain_inputs, user_turn

@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpo.models.checkpoints import StoredPolicy
 from grpo.models.config import LoadingConfig
-from grpo.models.loading import inspect_model, load_model
+from grpo.models.inspection import inspect_model
+from grpo.models.loading import load_model
 from grpo.runtime.errors import UserError
 from tests import tiny
 from tests.runs import assert_same_run, make_trainer, rollouts, train

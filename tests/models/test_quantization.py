@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from grpo.models.checkpoints import StoredPolicy
 from grpo.models.config import LoadingConfig
-from grpo.models.loading import inspect_model, load_model
+from grpo.models.inspection import inspect_model
+from grpo.models.loading import load_model
 from grpo.models.packing import pack
 from grpo.rollout.config import RolloutConfig
 from grpo.rollout.engines.vllm.plan import plan_servers

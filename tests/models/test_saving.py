@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo.models.card import write_model_card
 from grpo.models.checkpoints import StoredPolicy
-from grpo.models.loading import stop_token_ids
+from grpo.models.stops import stop_token_ids
 from grpo.models.weights import Weights
 from grpo.runtime.errors import UserError
 from tests import tiny

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from grpo.models.config import LoadingConfig, LoraConfig
-from grpo.models.loading import inspect_model, load_model, new_adapter
+from grpo.models.inspection import inspect_model
+from grpo.models.loading import load_model, new_adapter
 from grpo.models.packing import pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy

@@ -14,7 +14,7 @@ from grpo import GRPOConfig, Learner
 from grpo.models.checkpoints import StoredPolicy
 from grpo.models.config import ExportConfig, LoadingConfig
 from grpo.models.export import Export
-from grpo.models.loading import inspect_model
+from grpo.models.inspection import inspect_model
 from grpo.models.standalone import export_checkpoint
 from grpo.models.vision.loading import VideoSettings, accepting_video_settings
 from grpo.models.vision.tower import tower_weights

@@ -10,8 +10,8 @@ import PIL.Image
 
 from grpo.models.experts.modules import routers
 from grpo.models.hardware import precision_of
-from grpo.models.loading import context_length
 from grpo.models.rope import rope_switch
+from grpo.models.source import context_length
 from grpo.models.vision.processor import Processor
 from grpo.models.weights import Weights
 from grpo.records import Ids, Image, Sample

@@ -126,7 +126,8 @@ def _make_fleet(
         partial(RemoteWorker, number, rollout.ray, gpus, setup, logs, start_engine)
         for number in range(rollout.ray.workers)
     ]
-    probe = Probe(weights, len(tokenizer), rollout.temperature, compute)
+    processor = plan.vllm.processor if plan.vllm else None
+    probe = Probe(weights, len(tokenizer), rollout.temperature, compute, processor)
     return Fleet(makers, rollout.ray, weights, delivery, probe, compute)
 
 

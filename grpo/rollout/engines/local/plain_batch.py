@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from grpo.models.placeholders import embedding_escaped_ids, escape_placeholders
-from grpo.models.plain_pass import head_reading
+from grpo.models.plain.chunked_pass import head_reading
+from grpo.models.plain.placeholders import embedding_escaped_ids, escape_placeholders
 from grpo.models.policy import Policy
 from grpo.rollout.engines.local.request_state import RequestState
 from grpo.rollout.engines.local.sampling import extend

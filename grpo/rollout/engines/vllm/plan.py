@@ -12,9 +12,9 @@ from typing import Any, Literal
 import torch
 
 from grpo.models.hardware import DTYPES, Precision, learner_gpus, visible_gpus
-from grpo.models.loading import ModelSource
 from grpo.models.quantization import is_bitsandbytes
 from grpo.models.rope import rope_switch
+from grpo.models.source import ModelSource
 from grpo.models.truncation import Truncation
 from grpo.models.vision.processor import Processor
 from grpo.rollout.config import RolloutConfig, VllmConfig

@@ -14,7 +14,7 @@ from tokenizers import AddedToken
 
 from grpo.models.adapters import lora_config
 from grpo.models.config import LoadingConfig, LoraConfig
-from grpo.models.loading import inspect_model
+from grpo.models.inspection import inspect_model
 from grpo.rollout.engines.interface import Request, SamplingParams
 from grpo.rollout.engines.vllm.client import GENERATE
 from grpo.rollout.engines.vllm.delivery import FileDelivery

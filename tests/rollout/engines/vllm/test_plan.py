@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from grpo.cli.train import read_config
 from grpo.models.config import LoadingConfig
-from grpo.models.loading import inspect_model
+from grpo.models.inspection import inspect_model
 from grpo.rollout.config import VllmConfig
 from grpo.rollout.engines.vllm.hosts import free_port, serve_command, serve_environment
 from grpo.rollout.engines.vllm.plan import assign_gpus

@@ -5,10 +5,10 @@ import sys
 import numpy as np
 import torch
 
-from grpo.models.loading import context_length
 from grpo.models.memory import is_out_of_memory
 from grpo.models.packing import MicroBatch
 from grpo.models.policy import Policy
+from grpo.models.source import context_length
 from grpo.models.widening import fp32_logprobs
 from grpo.records import Sample
 from grpo.runtime.errors import UserError, brief

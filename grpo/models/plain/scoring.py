@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from grpo.models.packing import MicroBatch
-from grpo.models.placeholders import embedding_escaped_ids, escape_placeholders
-from grpo.models.plain_pass import PlainPass
+from grpo.models.plain.chunked_pass import PlainPass
+from grpo.models.plain.placeholders import embedding_escaped_ids, escape_placeholders
 from grpo.models.scores import Scores, Scoring
 from grpo.records import Sample
 

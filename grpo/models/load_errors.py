@@ -1,0 +1,29 @@
+"""Turns what transformers raises while it loads a model into errors that a user can act on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from safetensors import SafetensorError
+
+from grpo.runtime.errors import UserError, brief
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Turns a failure to load `what` into a `UserError`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        check_trust(what, error)
+        raise UserError(f"Cannot load {what}. {brief(error)}") from None
+
+
+def check_trust(name: str, error: Exception) -> None:
+    """Names our setting, where transformers has refused to run the code that a model comes with."""
+    if "trust_remote_code" in str(error):
+        raise UserError(
+            f"{name} comes with Python code of its own, which must run to load it. If you trust that code, set "
+            "loading.trust_remote_code to true (for `grpo eval` and `grpo export`: --trust_remote_code true)."
+        ) from None
