@@ -1,14 +1,19 @@
 """Runs on rows with images, from the data's side: what is read when, and what a resume notices."""
 
 import json
+from collections import Counter
+from io import BytesIO
 
 import datasets
+import numpy as np
 import pytest
+from PIL import Image
 
 from grpo.cli import main
+from grpo.data.builtin import BUILT_IN, circles
 from grpo.data.pictures import Picture
 from grpo.runtime.errors import UserError
-from tests.runs import low_ids, make_trainer, metrics, train
+from tests.runs import ROOT, low_ids, make_trainer, metrics, train
 from tests.tiny_vision import load_vlm, picture, save_vlm
 
 
@@ -77,3 +82,22 @@ def test_a_dry_run_shows_where_the_image_is(vlm, tmp_path, capsys):
     flags += " --rewards [grpo.rewards:length] --scoring.workers 0 --rollout.max_completion_length 2"
     assert main(["train", *flags.split(), "--rollout.prompts_per_step", "1"]) == 0
     assert "[image 1: 40 x 32 pixels, " in " ".join(capsys.readouterr().out.split())
+
+
+def test_the_recipe_runs_shrunk_on_pictures_that_alone_tell_the_answer(vlm, tmp_path, monkeypatch):
+    rows = circles()
+    assert len({row["prompt"] for row in rows}) == 1
+    assert Counter(row["answer"] for row in rows) == dict.fromkeys("123456", 100)
+    for row in rows:
+        is_ink = np.asarray(Image.open(BytesIO(row["image"])).convert("L")) < 255
+        assert is_ink[42::85, 42::85].sum() == int(row["answer"])  # the middles of the nine cells
+
+    monkeypatch.setitem(BUILT_IN, "builtin:circles", lambda: rows[:8])
+    flags = f"--model {vlm} --output_dir {tmp_path} --max_steps 1 --precision fp32 --scoring.workers 0"
+    flags += " --data.eval_size 2 --rollout.prompts_per_step 2"
+    side = {"longest_edge": 64}  # at which this tower gives 16 embeddings
+    resized = ["--loading.processor_kwargs", json.dumps({"size": side, "max_image_size": side})]
+    assert main(["train", "--config", str(ROOT / "recipes/circles.yaml"), *flags.split(), *resized]) == 0
+    assert metrics(tmp_path)[-1]["rewards/math_answer/mean"] is not None
+    assert load_vlm(vlm)[1].image_seq_len != 16
+    assert json.loads((tmp_path / "final/processor_config.json").read_text())["image_seq_len"] == 16
