@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from grpo.learner.config import OptimConfig
 from grpo.learner.sharding.interface import Sharding
 from grpo.models.hardware import working_memory
-from grpo.models.packing import MicroBatch
+from grpo.models.packing import MicroBatch, tree_tokens
 from grpo.records import Sample
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError
@@ -32,7 +32,7 @@ class TokenBudget:
         self._bytes_per_token = bytes_per_token
         self._can_repeat = can_repeat
         self._ceiling = sys.maxsize
-        self._fitting: int | None = None
+        self._memory: int | None = None
 
     def tokens(self, samples: Sequence[Sample]) -> int:
         if not self._sharding.policy.fast:
@@ -42,7 +42,7 @@ class TokenBudget:
 
     def measure_again(self) -> None:
         """Free memory is measured once for each update, so that its passes are packed, and round, alike."""
-        self._fitting = None
+        self._memory = None
 
     def lower(self, batches: Sequence[MicroBatch], cause: str) -> None:
         """Halves the budget after one of `batches` ran out of memory, or raises where that would not help."""
@@ -64,13 +64,20 @@ class TokenBudget:
     def _auto(self, samples: Sequence[Sample]) -> int:
         sharding = self._sharding
         device = sharding.policy.device
-        if self._fitting is None:
+        if self._memory is None:
             head = 3 * sharding.policy.head_chunk_bytes  # a chunk's logits, their gradient, and the head's own
             to_come = sharding.gradient_bytes + sharding.optimizer_bytes_to_come + head
-            memory = working_memory(device, to_come, _CPU_ACTIVATION_BYTES)
-            self._fitting = min(memory // self._bytes_per_token, _MAX_AUTO_TOKENS)
+            self._memory = working_memory(device, to_come, _CPU_ACTIVATION_BYTES)
+        fitting = min(self._memory // (self._bytes_per_token + self._state_bytes_per_token(samples)), _MAX_AUTO_TOKENS)
         if device.type != "cpu":
-            return self._fitting
+            return fitting
         # Under a budget near the prompt's length, each response would compute the prompt again. RAM has the slack.
         longest_prompt = max((int(sample.loss_mask.argmax()) for sample in samples), default=0)
-        return max(self._fitting, 2 * longest_prompt)
+        return max(fitting, 2 * longest_prompt)
+
+    def _state_bytes_per_token(self, samples: Sequence[Sample]) -> int:
+        """A hybrid keeps the state from which each response starts, which outweighs the tokens of a short one."""
+        state_bytes = self._sharding.policy.survey.state_bytes
+        if not state_bytes or not samples or self._optim.activation_checkpointing:
+            return 0
+        return state_bytes * len(samples) // tree_tokens(samples)

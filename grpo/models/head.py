@@ -31,7 +31,8 @@ class Head:
             self._is_one_layer = self._only_calls_layer(like=hidden)
         if self._is_one_layer:
             layer = self._model.get_output_embeddings()
-            return layer(hidden.to(layer.weight.dtype) if layer.weight.is_floating_point() else hidden)
+            weight = next(layer.parameters())  # `layer.weight` would have ZeRO-3 gather it for the whole pass
+            return layer(hidden.to(weight.dtype) if weight.is_floating_point() else hidden)
         return self._own_logits(hidden)
 
     def _own_logits(self, hidden: Tensor) -> Tensor:

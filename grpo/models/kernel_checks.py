@@ -116,7 +116,7 @@ def check_attention(policy: Policy, layers: Sequence[AttentionLayer], trains: bo
         inputs[0] /= options.scale * layer.key_width**0.5  # scores of about 1
         attend = policy.kernels.tree_attention(tree, np.arange(tokens), policy.device)
         formula = partial(run, partial(dense_attention, tree), options)
-        _compare("attention", partial(run, attend, options), formula, inputs, trains)
+        compare("attention", partial(run, attend, options), formula, inputs, trains)
 
 
 def check_recurrences(policy: Policy, trains: bool) -> None:
@@ -128,12 +128,12 @@ def check_recurrences(policy: Policy, trains: bool) -> None:
         expected = _first_recurrences(policy, tree)
     for (recurrence, inputs), (reference, _) in zip(found, expected, strict=True):
         what = type(recurrence).__name__
-        _compare(what, partial(recur, recurrence), partial(recur, reference), inputs, trains)
-        _compare(f"{what} step", partial(_two_steps, recurrence), partial(_two_steps, reference), inputs, trains=False)
+        compare(what, partial(recur, recurrence), partial(recur, reference), inputs, trains)
+        compare(f"{what} step", partial(_two_steps, recurrence), partial(_two_steps, reference), inputs, trains=False)
 
 
 def _first_recurrences(policy: Policy, tree: TokenTree) -> list[tuple[Recurrence, Sequence[Tensor]]]:
-    """The model's first recurrence of each kind, with the inputs that a pass over the tree gives it."""
+    """The model's first recurrence of each kind, with real inputs for each token of the tree."""
     first: dict[type, tuple[Recurrence, Sequence[Tensor]]] = {}
     recur = TreeRecurrence(tree, np.arange(len(tree.ids)), policy.device)
 
@@ -143,9 +143,8 @@ def _first_recurrences(policy: Policy, tree: TokenTree) -> list[tuple[Recurrence
         first.setdefault(type(recurrence), (replace(own, **weights), inputs))  # ZeRO-3 frees the layer's own
         return recur(recurrence, *inputs)
 
-    ids = np.random.default_rng(0).integers(policy.text_config.vocab_size, size=len(tree.ids))
-    with torch.no_grad(), policy.running():
-        policy.hidden_states(ids, tree.positions[None], Mixing(Survey().attend, note))
+    ids = np.random.default_rng(0).integers(policy.text_config.vocab_size, size=len(tree.ids) + 1)
+    policy.read(ids, Mixing(Survey().attend, note))
     return list(first.values())
 
 
@@ -174,9 +173,9 @@ def _check_fused(policy: Policy, trains: bool) -> None:
         return gate * gate.sigmoid() * up
 
     inputs = random_tensors(policy, (_TOKENS, hidden), (hidden,))
-    _compare("norm", partial(rms_norm, epsilon=1e-6), plain_norm, inputs, trains)
+    compare("norm", partial(rms_norm, epsilon=1e-6), plain_norm, inputs, trains)
     inputs = random_tensors(policy, (_TOKENS, inner), (_TOKENS, inner))
-    _compare("gate", partial(gated, compiler=compiler), plain_gate, inputs, trains)
+    compare("gate", partial(gated, compiler=compiler), plain_gate, inputs, trains)
 
     layer = policy.survey.attention_layers[0]
     width = layer.key_width
@@ -190,7 +189,7 @@ def _check_fused(policy: Policy, trains: bool) -> None:
         turned = [torch.complex(*part.chunk(2, -1)) * turn for part in parts]
         return [torch.cat([part.real, part.imag], -1) for part in turned]
 
-    _compare("rotation", partial(rotated, cos=cos, sin=sin, compiler=compiler), plain_rotation, inputs, trains)
+    compare("rotation", partial(rotated, cos=cos, sin=sin, compiler=compiler), plain_rotation, inputs, trains)
 
 
 def _check_compiled(policy: Policy, trains: bool) -> None:
@@ -207,10 +206,10 @@ def _check_compiled(policy: Policy, trains: bool) -> None:
         return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
 
     (logits,) = random_tensors(policy, (_TOKENS, vocabulary))
-    _compare("log-prob", logprobs, plain_logprobs, [4 * logits], trains)
+    compare("log-prob", logprobs, plain_logprobs, [4 * logits], trains)
 
 
-def _compare(what: str, kernel: Function, formula: Function, inputs: Sequence[Tensor], trains: bool) -> None:
+def compare(what: str, kernel: Function, formula: Function, inputs: Sequence[Tensor], trains: bool) -> None:
     """Checks a kernel's result, and its gradients if the policy `trains`, against a formula that runs in fp32.
 
     A pass that needs no gradient may take another kernel, so that is always tried too.

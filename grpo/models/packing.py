@@ -166,6 +166,11 @@ def scored_tokens(sample: Sample) -> int:
     return int(np.count_nonzero(sample.loss_mask))
 
 
+def tree_tokens(samples: Sequence[Sample]) -> int:
+    """How many tokens the samples' tree has."""
+    return sum(cost.added for cost in _costs([input_keys(sample) for sample in samples]))
+
+
 def pack(samples: Sequence[Sample], budget: int) -> list[MicroBatch]:
     """Micro-batches of at most `budget` tokens each, a shared prefix counted once."""
     parts = split_by_budget([input_keys(sample) for sample in samples], budget)

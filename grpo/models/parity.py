@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from grpo.models.experts.checks import check_experts
 from grpo.models.kernel_checks import Mismatch, check_attention, choose_kernels, try_kernel
 from grpo.models.kernels import Kernels
 from grpo.models.memory import is_out_of_memory
@@ -27,6 +28,7 @@ def choose_path(policy: Policy, longest_sequence: int, trains: bool = True) -> s
     """
     policy.kernels = Kernels()
     try:
+        check_experts(policy, trains)
         reason = _known_obstacle(policy, longest_sequence) or _difference(policy, longest_sequence)
         policy.fast = reason is None
         if policy.fast:

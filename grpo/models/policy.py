@@ -34,7 +34,7 @@ from grpo.models.survey import Survey
 from grpo.models.transfers import upload
 from grpo.models.truncation import Truncation
 from grpo.models.vision.interface import Vision
-from grpo.records import Image
+from grpo.records import Image, Sample
 
 
 class Policy(torch.nn.Module):
@@ -103,10 +103,19 @@ class Policy(torch.nn.Module):
     def take_survey(self) -> Survey:
         """Makes the survey, in a pass over two tokens, which all ranks make together."""
         survey = Survey()
-        with torch.no_grad(), self.using(Kernels()), self.running():
-            self.hidden_states([0, 0], [[0, 1]], Mixing(survey.attend, survey.recur))
+        with self.using(Kernels()):
+            self.read(np.zeros(3, np.int32), Mixing(survey.attend, survey.recur))
         self._survey = survey
         return survey
+
+    @torch.no_grad()
+    def read(self, ids: Any, mixing: Mixing) -> None:
+        """A pass over one sequence, for a `mixing` that takes notes.
+
+        It is a whole call of the policy. Outside one, ZeRO-3 does not gather a weight that a layer reads of its child.
+        """
+        sample = Sample(ids, loss_mask=np.arange(len(ids)) == len(ids) - 1)
+        self(MicroBatch([0], [sample]), mixing=mixing)
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -161,26 +170,27 @@ class Policy(torch.nn.Module):
         temperature: float = 1.0,
         head_chunks: int | None = None,
         truncation: Truncation | None = None,
+        mixing: Mixing | None = None,
     ) -> Scores:
         """The log-prob and entropy at each token whose mask is on.
 
         `head_chunks` fixes how many times the head is called, for ranks that must keep in step.
-        `truncation` adds `log_kept` to the scores, and changes nothing else.
+        `truncation` adds `log_kept` to the scores, and changes nothing else. `mixing` replaces the tree's own.
         """
         scoring = partial(Scoring, temperature=temperature, truncation=truncation)
         with self.running():
             if self.fast:
-                return joined(self._score_tree(batch, scoring, head_chunks))
+                return joined(self._score_tree(batch, scoring, head_chunks, mixing))
             return joined(score_plainly(self, batch, scoring, head_chunks))
 
     def _score_tree(
-        self, batch: MicroBatch, make_scoring: Callable[..., Scoring], head_chunks: int | None
+        self, batch: MicroBatch, make_scoring: Callable[..., Scoring], head_chunks: int | None, mixing: Mixing | None
     ) -> list[Scores]:
         tree = batch.tree
         queries = np.arange(len(tree.ids))
         contexts = [Context(model_inputs(sample), sample.images) for sample in batch.samples]
         inputs = tree_inputs(tree, contexts, queries, self.vision)
-        mixing = Mixing(
+        mixing = mixing or Mixing(
             attend=self.kernels.tree_attention(inputs.tree, queries, self.device),
             recur=TreeRecurrence(tree, queries, self.device),
         )

@@ -34,13 +34,15 @@ class _Widening(TorchFunctionMode):
     """Casts each weight to fp32 for the one operation that reads it. Element-wise operations do so by themselves."""
 
     _PRODUCTS = ("linear", "addmm", "matmul", "bmm", "einsum", "_grouped_mm", "conv1d", "conv2d", "conv3d")
-    _OPERATIONS = frozenset([*_PRODUCTS, "embedding", "layer_norm", "rms_norm"])
+    _OPERATIONS = frozenset([*_PRODUCTS, "layer_norm", "rms_norm"])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in self._OPERATIONS:
             args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
         result = func(*args, **(kwargs or {}))
+        if name == "embedding":  # its table may take gigabytes
+            return _widened(result)
         if name == "to" and args[0].dtype == torch.float32 and result.dtype in (torch.bfloat16, torch.float16):
             return args[0].to(result.device)  # Idefics3 would round an image's features to its weights' dtype
         return result

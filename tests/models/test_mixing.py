@@ -9,11 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
+from grpo.models.forwards import checkpointed_layers, replaced
 from grpo.models.kernel_checks import check_recurrences, try_kernel
 from grpo.models.mixing import hybrids
-from grpo.models.mixing.segments import batches, segments
+from grpo.models.mixing.recurrences import GatedDelta
+from grpo.models.mixing.segments import batches, in_powers_of_two, segments
 from grpo.models.mixing.tree import TreeRecurrence
 from grpo.models.packing import build_tree, pack
 from tests import tiny
@@ -125,3 +128,23 @@ def test_a_packages_kernels_are_used_only_if_they_are_right(kind, fault, monkeyp
     try_kernel(policy, "recurrent_packages", lambda one: check_recurrences(one, trains=True))
     assert policy.kernels == expected
     assert ("recurrent_packages failed its check" in capsys.readouterr().out) == bool(fault)
+
+
+def test_a_checkpointed_layer_keeps_none_of_its_scans_inputs(monkeypatch):
+    policy = make_policy(make_model("qwen3_5_text"))
+    scan = GatedDelta.scan
+    given = []
+
+    def noting(self, inputs, *others):
+        given.extend(StorageWeakRef(part.untyped_storage()) for part in inputs)
+        return scan(self, inputs, *others)
+
+    monkeypatch.setattr(GatedDelta, "scan", noting)
+    with policy.running(), replaced(checkpointed_layers(policy)):
+        scores = policy(pack(as_samples(uneven_responses()), 10_000)[0])
+    assert scores.logprobs.requires_grad and given
+    assert all(storage.expired() for storage in given)
+
+
+def test_a_gpu_gets_batches_of_few_sizes():
+    assert list(in_powers_of_two(list(range(13)))) == [[*range(8)], [*range(8, 12)], [12]]

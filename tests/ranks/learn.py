@@ -40,6 +40,7 @@ if __name__ == "__main__":
         config = GRPOConfig(**settings)
         launch = join_ranks(config)
         learner = Learner(model, config, tokenizer=make_tokenizer(), max_length=100, launch=launch)
+        assert learner.sharding.policy.fast == (name != "the plain path")
         results[name] = launch.ranks.lead(partial(learn, learner, batches))
     folder, model = Path(sys.argv[2]).parent, sys.argv[3]
     for name in PLAIN_LOSSES:

@@ -39,6 +39,7 @@ CASES = {
     "the plain path": {"kind": "mamba"},
     "a head with a soft-cap": {"kind": "gemma2"},
     "a hybrid": {"kind": "qwen3_5_text", "optim": {"activation_checkpointing": True}},
+    "an adapter on a hybrid": {"kind": "lfm2", "adapter": True},
     "a NaN on one rank": {"spoil": 1},
     "bf16": {"precision": "bf16"},
     "an adapter in bf16": {"adapter": True, "precision": "bf16", "loss": {"beta": 0.1}},

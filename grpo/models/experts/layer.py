@@ -5,8 +5,9 @@ rounds a small update away.
 """
 
 from collections.abc import Iterator
+from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from peft.tuners.lora.layer import ParamWrapper
@@ -34,6 +35,11 @@ class ExpertLayer:
         """Forward functions for the experts, and for PEFT's wrappers, which then only pass the call on."""
         passing_on = {wrapper: wrapper.base_layer for wrapper in self._adapters.values()}
         return {**passing_on, self.experts: partial(self._forward, dtype)}
+
+    def without_adapters(self) -> Self:
+        bare = copy(self)
+        bare._adapters = {}
+        return bare
 
     @property
     def _projections(self) -> tuple[str, str]:

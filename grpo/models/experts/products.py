@@ -1,6 +1,8 @@
 """Matrix products in which each row is multiplied by the matrix of its own expert."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, Protocol
 
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 AsStack = Callable[[Tensor], Tensor]
 
 _ALIGNMENT = 16  # bytes: what `grouped_mm` wants of addresses and strides
+_is_decoding = ContextVar("is_decoding", default=False)
 
 
 class Dispatch(Protocol):
@@ -24,10 +27,19 @@ class Dispatch(Protocol):
         """[rows, inputs] to [rows, outputs], in the dtype of `rows`."""
 
 
+@contextmanager
+def decoding_step() -> Iterator[None]:
+    """A block in which no dispatch makes the host wait for a GPU, so that a CUDA graph can record it."""
+    token = _is_decoding.set(True)
+    try:
+        yield
+    finally:
+        _is_decoding.reset(token)
+
+
 def dispatch(choices: Tensor, expert_count: int, dtype: torch.dtype) -> Dispatch:
-    """The dispatch of [tokens, choices] experts. A CUDA graph gets one that never makes the host wait."""
-    is_recorded = choices.is_cuda and torch.cuda.is_current_stream_capturing()
-    if is_recorded and not _has_grouped_kernel(choices.device, dtype):
+    """The dispatch of [tokens, choices] experts."""
+    if _is_decoding.get() and choices.is_cuda and not _has_grouped_kernel(choices.device, dtype):
         return DenseDispatch(choices, expert_count)
     return GroupedDispatch(choices, expert_count)
 
@@ -103,8 +115,12 @@ def _grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 def _aligned(matrices: Tensor) -> Tensor:
     """The same values, in a layout that `grouped_mm` takes. A small LoRA rank, for one, needs gaps between rows."""
-    if matrices.stride(-2) == 1 and matrices.stride(-1) != 1:
-        return _aligned(matrices.mT).mT
+    # One row is stored both ways. As a row, CUDA's kernel would want each expert's share of it aligned too.
+    is_by_column = matrices.stride(-2) == 1 and (matrices.stride(-1) != 1 or matrices.shape[-2] == 1)
+    return _with_aligned_rows(matrices.mT).mT if is_by_column else _with_aligned_rows(matrices)
+
+
+def _with_aligned_rows(matrices: Tensor) -> Tensor:
     step = _ALIGNMENT // matrices.element_size()
     *outer, inner = matrices.stride()
     width = matrices.shape[-1]

@@ -55,7 +55,7 @@ def segments(tree: TokenTree, queries: NDArray[np.int64], kept: Collection[int] 
 
 
 def batches(found: Sequence[Segment]) -> Iterator[list[Segment]]:
-    """The segments in batches, parents first. Each has its longest first, and padding at most doubles its size."""
+    """The segments in batches, parents first. Each has its longest first: at most two chunks, or twice its shortest."""
     in_order = sorted(found, key=lambda segment: (segment.depth, -len(segment.tokens)))
     for _, of_one_depth in groupby(in_order, key=lambda segment: segment.depth):
         batch: list[Segment] = []
@@ -65,3 +65,11 @@ def batches(found: Sequence[Segment]) -> Iterator[list[Segment]]:
                 batch = []
             batch.append(segment)
         yield batch
+
+
+def in_powers_of_two(batch: list[Segment]) -> Iterator[list[Segment]]:
+    """The batch in parts whose sizes are powers of two."""
+    while batch:
+        size = 1 << (len(batch).bit_length() - 1)
+        yield batch[:size]
+        batch = batch[size:]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from grpo.models.mixing.interface import Recurrence
-from grpo.models.mixing.segments import START, Segment, batches, segments
+from grpo.models.mixing.segments import START, Segment, batches, in_powers_of_two, segments
 from grpo.models.packing import TokenTree
 from grpo.models.transfers import upload
 
@@ -60,7 +60,7 @@ class TreeRecurrence:
             first_states = torch.stack([states[segment.parent] for segment in batch])
             # What a scan computes on the way is many times its inputs, so the backward pass makes it again.
             output, last_states = checkpoint(
-                recurrence.scan, own_inputs, first_states, lengths, use_reentrant=False, preserve_rng_state=False
+                _scan, recurrence, first_states, lengths, *own_inputs, use_reentrant=False, preserve_rng_state=False
             )
             outputs.append(output.flatten(0, 1))
             states |= zip((int(segment.tokens[-1]) for segment in batch), last_states.unbind(), strict=True)
@@ -70,6 +70,8 @@ class TreeRecurrence:
     def _plan(self) -> _Plan:
         """Made at the first call, which never comes in a model of attention alone."""
         in_batches = list(batches(segments(self._tree, self._queries, self._kept)))
+        if self._device.type != "cpu":  # fla compiles its kernels for each size of batch
+            in_batches = [part for batch in in_batches for part in in_powers_of_two(batch)]
         padding = len(self._queries)
         pieces = []
         lengths = []
@@ -82,6 +84,11 @@ class TreeRecurrence:
         sources = np.concatenate(pieces)
         _, places = np.unique(sources, return_index=True)
         return _Plan(in_batches, lengths, upload(sources, self._device), upload(places[:padding], self._device))
+
+
+def _scan(recurrence: Recurrence, state: Tensor, lengths: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """`recurrence.scan`, with each tensor as an argument: a layer's own checkpoint cannot free those in a list."""
+    return recurrence.scan(inputs, state, lengths)
 
 
 def _with_zero_row(tensor: Tensor) -> Tensor:

@@ -61,8 +61,10 @@ class OnOneDevice(TorchDispatchMode):
 def test_a_step_reads_no_value_on_the_host(kind, sampling):
     """Meta tensors have no values, so any wait for one would raise."""
     adapter = LoraConfig(r=4, target_modules="all-linear")
-    model = get_peft_model(make_model(kind), adapter).to("meta", torch.bfloat16)
+    model = get_peft_model(make_model(kind), adapter)
     policy = Policy(model, "bf16")
+    policy.logits(torch.zeros(1, 32))  # the head is examined once, before any step
+    model.to("meta", torch.bfloat16)
     policy.fast = True
     policy.kernels = Kernels(fused_layers=True)
     cache = KVCache([Tier(1, 5), Tier(2, 4), Tier(20, 9)], policy.device)
@@ -107,3 +109,17 @@ def test_the_newer_layers_wait_for_nothing_in_a_step(kind, changes):
     with torch.no_grad(), policy.running(), WithoutWaits():
         runner._step(rows)
     assert rows.own_lengths.tolist() == [2, 2, 2]
+
+
+def test_a_layer_that_flash_attention_cannot_run_takes_the_portable_form(monkeypatch):
+    widths = []
+
+    def flash(query, *arguments, **keywords):
+        widths.append(query.shape[-1])
+        return flash_by_its_definition(query, *arguments, **keywords)
+
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
+    policy = Policy(make_model())
+    policy.kernels = Kernels(flash_decoding=True)
+    check_decode_attention(policy, [AttentionLayer(2, 1, width, width, AttentionOptions(0.1)) for width in (256, 512)])
+    assert widths == [256]

@@ -116,7 +116,7 @@ def test_every_kernel_of_the_device_as_the_batch_shrinks(loop, kind, precision, 
     results = loop.run(generate_all(engine, requests))
     assert kernels.joined_projections
     assert kernels.cuda_graphs == (device == "cuda")
-    assert kernels.flash_decoding == (device == "cuda" and kind == "qwen3")
+    assert kernels.flash_decoding == (device == "cuda")
     assert largest_gap(copy.deepcopy(model).float(), requests, results) < {"bf16": 0.6, "fp16": 0.08}[precision]
 
 

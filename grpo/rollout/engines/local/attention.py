@@ -15,7 +15,6 @@ from grpo.models.attention.blocks import block_kernel
 from grpo.models.attention.interface import MASKED, AttentionOptions
 from grpo.models.attention.selection import Index
 from grpo.models.kernels import Kernels
-from grpo.models.survey import AttentionLayer
 from grpo.rollout.engines.local.kv_cache import LEAD, OWN, PROMPTS, KVCache, TieredTensor
 
 # Flash attention gives each span one multiprocessor. With few rows, long spans are cut so that all have work.
@@ -181,10 +180,11 @@ class _FlashPlan(NamedTuple):
     longest: int
 
 
-class FlashDecodeAttention(DecodeAttention):
+class FlashDecodeAttention(SharedDecodeAttention):
     """Decoding attention for CUDA: one call of flash attention, in which each row's span of each tier is a sequence.
 
     It reads the lengths on the device, so one graph serves every length and no key is read in vain.
+    A layer that it cannot run, such as Gemma 4's with heads of 512, takes the portable form.
     """
 
     def __init__(self, cache: KVCache, metadata: AttentionMetadata, kernels: Kernels) -> None:
@@ -192,15 +192,15 @@ class FlashDecodeAttention(DecodeAttention):
         self._plans: dict[tuple[int | None, int, int], _FlashPlan] = {}
 
     @staticmethod
-    def suits(layer: AttentionLayer, device: torch.device, dtype: torch.dtype) -> bool:
-        """Whether PyTorch's flash attention can run this layer."""
-        if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
-            return False
-        has_its_width = layer.key_width == layer.value_width <= 256 and layer.key_width % 8 == 0
-        return has_its_width and layer.kv_heads <= _MOST_KV_HEADS and layer.options.softcap is None and not layer.budget
+    def suits(device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether PyTorch's flash attention runs on this device, in this precision."""
+        return device.type == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
 
     def _attend(self, query: Tensor, keys: TieredTensor, values: TieredTensor, options: AttentionOptions) -> Tensor:
         _, kv_heads, group, width = query.shape
+        has_its_width = width == values.flat.shape[1] <= 256 and width % 8 == 0
+        if not has_its_width or kv_heads > _MOST_KV_HEADS or options.softcap or options.index:
+            return super()._attend(query, keys, values, options)
         kind = options.window, kv_heads, group
         if kind not in self._plans:
             self._plans[kind] = self._plan(*kind)

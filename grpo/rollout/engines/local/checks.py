@@ -35,7 +35,7 @@ def decoding_kernels(policy: Policy, memory: int) -> Kernels:
     layers = policy.survey.attention_layers
     with policy.using(policy.kernels):
         try_kernel(policy, "joined_projections", partial(_check_projections, memory=memory))
-        if all(FlashDecodeAttention.suits(layer, policy.device, policy.compute_dtype) for layer in layers):
+        if FlashDecodeAttention.suits(policy.device, policy.compute_dtype):
             try_kernel(policy, "flash_decoding", partial(check_decode_attention, layers=layers))
         if policy.device.type == "cuda":
             with on_trial():

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from grpo.models.experts.products import decoding_step
 from grpo.models.mixing.interface import Mixing
 from grpo.models.policy import Policy
 from grpo.rollout.engines.interface import SamplingParams
@@ -80,7 +81,8 @@ class StepRunner:
         attend = decode_attention(self._cache, metadata, self._policy.kernels)
         positions = attend.positions + metadata.position_shifts
         mixing = Mixing(attend, self._recurrent_states.one_step())
-        hidden = self._policy.hidden_states(last_tokens, positions[None], mixing)
+        with decoding_step():
+            hidden = self._policy.hidden_states(last_tokens, positions[None], mixing)
         draws = self._draws.index_select(0, self._step_index)[0, :count]
         tokens, logprobs = sample(self._policy.logits(hidden), self._sampling, draws)
         sampled = torch.stack([tokens.double(), logprobs.double()])
