@@ -84,8 +84,8 @@ def _with_cells(
     return row
 
 
-def _decoded(feature: datasets.Image, data: bytes) -> Any:
-    return feature.decode_example({"bytes": data, "path": None})
+def _decoded(feature: datasets.Image, read: Callable[[], bytes]) -> Any:
+    return feature.decode_example({"bytes": read(), "path": None})
 
 
 def _bytes_in(read_row: _ReadRow, keys: Iterable[str | int]) -> bytes:

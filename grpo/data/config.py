@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from grpo.data.rows import IMAGE_COLUMNS
 from grpo.runtime.config import Section
 from grpo.runtime.errors import UserError
 
@@ -69,7 +70,7 @@ class DataConfig(Section):
     """Solved examples put before each prompt."""
     max_prompt_length: PositiveInt | None = None
     """Longer prompts, in tokens, are counted and left out. Default: the context less `max_completion_length`."""
-    image_columns: list[str] = Field(default_factory=lambda: ["image", "images"])
+    image_columns: list[str] = Field(default_factory=lambda: list(IMAGE_COLUMNS))
     """The columns whose images the model is shown, in order. With `[]`, columns of those names are ordinary data."""
     max_images: PositiveInt = 16
     """A row with more images is refused."""
@@ -83,6 +84,10 @@ class DataConfig(Section):
     """The held-out split of the Hub data set or folder at `eval_path`, or else at `path`."""
     eval_size: NonNegativeInt | None = None
     """Rows to hold out of the training data; with a separate held-out set, the most of it to use. 0: none."""
+
+    @property
+    def has_default_image_columns(self) -> bool:
+        return self.image_columns == list(IMAGE_COLUMNS)
 
     @property
     def names_held_out_set(self) -> bool:

@@ -4,7 +4,7 @@ A prompt is known by its key, a hash of its words and images, so it stays on its
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,9 +35,13 @@ class Split:
 
     `scene` names the columns that an environment is given, with `seed`. They are part of a prompt's key, since the
     model sees what they make. Other columns, such as an id or the answer, do not make a prompt a different one.
+
+    Pictures are part of a key only if the policy is shown them. `can_see` says so, and is asked once a row has one.
     """
 
-    def __init__(self, scene: Collection[str] = ()) -> None:
+    def __init__(self, scene: Collection[str] = (), can_see: Callable[[], bool] = lambda: True) -> None:
+        self._can_see = can_see
+        self.keys_have_pictures: bool | None = None  # None until a row has had one
         self._has_environment = "seed" in scene
         self.key_columns = list(scene)  # those that are part of a prompt's key
         self.held_out: list[HeldOutPrompt] = []
@@ -48,13 +52,16 @@ class Split:
         self.rows_may_be_appended = True  # whether a checkpoint that lists no prompts was about the first of them
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        state: dict[str, Any] = {
             "columns": self.key_columns,
             "held_out": np.array(self.held_out, np.int64).reshape(-1, len(HeldOutPrompt._fields)),
             "trained": np.array(sorted(self.trained), np.int64),
             "shared": np.array(sorted(self.shared), np.int64),
             "row_count": self.row_count,
         }
+        if self.keys_have_pictures:
+            state["pictures"] = True
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes a state from a checkpoint, or from JSON, where its arrays are lists."""
@@ -63,6 +70,7 @@ class Split:
         self.trained = set(np.asarray(state["trained"]).tolist())
         self.shared = set(np.asarray(state["shared"]).tolist())
         self.row_count = state.get("row_count", 0)
+        self.keys_have_pictures = state.get("pictures", False)
         self.is_of_a_run = True
 
     @property
@@ -76,10 +84,17 @@ class Split:
             number: prompt_key(
                 row[table.prompt_column],
                 cells=[row.get(name) for name in self.key_columns],
-                pictures=[picture.key for picture in table.pictures.get(number, ())],
+                pictures=self.picture_keys(table, number),
             )
             for number, row in table.rows.items()
         }
+
+    def picture_keys(self, table: Table, number: int) -> list[str]:
+        """The hashes of the pictures that are part of a row's prompt."""
+        pictures = table.pictures.get(number, ())
+        if pictures and self.keys_have_pictures is None:
+            self.keys_have_pictures = self._can_see()
+        return [picture.key for picture in pictures] if self.keys_have_pictures else []
 
     def identify(self, table: Table) -> Keys:
         """The keys of the training rows. A new run first settles on them which columns are part of a key."""

@@ -9,7 +9,6 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from grpo.data.rows import BadRow
 from grpo.runtime.errors import brief
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow reads some others by running a program
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
@@ -55,7 +54,10 @@ def plain_file(source: bytes | Image.Image) -> bytes:
     pixels = _in_rgb(ImageOps.exif_transpose(image))
     pixels.info = {}
     file = BytesIO()
-    pixels.save(file, "PNG", compress_level=1)
+    if isinstance(source, bytes) and image.format in ("JPEG", "MPO"):  # a photo is many times larger as a PNG
+        pixels.save(file, "JPEG", quality=95, subsampling=0)
+    else:
+        pixels.save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 

@@ -30,7 +30,16 @@ def joined(tables: Sequence[Table], weights: Sequence[float]) -> Table:
             rows.append(blank_row | row | {"prompt": row[table.prompt_column]})
             places.append(table.places[number])
         parts.append(MixturePart(table.name, weight, numbers=range(start, len(rows))))
-    return Table("data.mixture", list(blank_row), dict(enumerate(rows)), places, parts=tuple(parts), pictures=pictures)
+    image_columns = frozenset(column for table in tables for column in table.image_columns)
+    return Table(
+        "data.mixture",
+        list(blank_row),
+        dict(enumerate(rows)),
+        places,
+        parts=tuple(parts),
+        pictures=pictures,
+        image_columns=image_columns,
+    )
 
 
 def next_set(weights: Sequence[float], taken: Sequence[int]) -> int:

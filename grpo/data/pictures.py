@@ -1,11 +1,11 @@
 """A row's pictures: finds them in its columns and messages, checks each, and gives them their places in the prompt.
 
 A table is read before the model is known, and a column called `image` may be meant for a reward alone. So a picture's
-problem is only recorded here. `prompts` refuses it, if a model is to see it.
+problem is only recorded here. `sight` refuses it, if a model is to see it.
 """
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,8 +16,8 @@ import numpy as np
 import xxhash
 
 from grpo.data.config import DataConfig
-from grpo.data.image_cells import ImageCell, Spool, image_cell, is_url, location_in
-from grpo.data.image_files import SUFFIXES, Size, check_pixels, checked_size, plain_file, upright_size
+from grpo.data.image_cells import ImageCell, Spool, image_cell, location_in, looks_like_an_image, unusable
+from grpo.data.image_files import Size, check_pixels, checked_size, plain_file, upright_size
 from grpo.data.messages import image_parts, parsed, role_of
 from grpo.data.rows import BadRow, Row, column_key, is_blank
 from grpo.records import Message, Prompt
@@ -34,7 +34,7 @@ class Picture:
     cell: ImageCell
     column: str | None = None  # None if a message holds it
     is_asked_for: bool = False  # whether a reward or an environment names its column, and so has a use for it unseen
-    is_doubtful: bool = False  # whether it may as well be other data, such as the name of a Docker image
+    looks_like_one: bool = True  # if not, it may be other data, such as the name of a Docker image
     # What `check_pictures` finds:
     size: Size = (0, 0)
     key: str = ""  # a hash of its content
@@ -87,24 +87,15 @@ class PictureFinder:
 
     def _in_column(self, row: Row, column: str, folder: Path) -> list[Picture]:
         is_asked_for = column_key(column) in self._wanted
-        values = [value for value in _values_in(row[column]) if not is_blank(value)]
-        found = [image_cell(value, folder) for value in values]
-        if None in found and is_asked_for:
-            return []
-        if None in found:
-            raise BadRow(
-                f"{column!r} must hold a path, a data: URL, bytes or a PIL image, or a list of them, not "
-                f"{row[column]!r:.60}. If it is not for the model to see, leave it out of data.image_columns"
-            )
-        cells = [self._spool.keep(cell) for cell in found if cell]
-        if not all(map(_is_elsewhere, values)):
-            kept = [value if _is_elsewhere(value) else cell for cell, value in zip(cells, values, strict=True)]
-            is_list = isinstance(row[column], list | tuple | np.ndarray) or len(kept) > 1
-            row[column] = kept if is_list else kept[0]
-        return [
-            Picture(cell, column, is_asked_for, is_doubtful=is_asked_for and not _is_surely_an_image(value))
-            for cell, value in zip(cells, values, strict=True)
-        ]
+        pictures = []
+        kept = []  # what the row keeps of each value
+        for value in values_in(row[column]):
+            cell = self._spool.keep(image_cell(value, folder) or unusable(value))
+            pictures.append(Picture(cell, column, is_asked_for, looks_like_an_image(value)))
+            kept.append(cell if _holds_its_image(value) else value)
+        if any(isinstance(value, ImageCell) for value in kept):
+            row[column] = kept if _is_list(row[column]) or len(kept) > 1 else kept[0]
+        return pictures
 
 
 def check_pictures(pictures: Sequence[Picture], max_pixels: int) -> None:
@@ -122,18 +113,26 @@ def check_pictures(pictures: Sequence[Picture], max_pixels: int) -> None:
         list(threads.map(check, jobs))
 
 
+def columns_of_images(pictures: Iterable[Picture]) -> set[str]:
+    """The columns in which any checked value is an image. All their values must then be, and others hold other data."""
+    return {one.column for one in pictures if one.column and (one.looks_like_one or not one.problem)}
+
+
 def in_order(of_messages: Sequence[Picture | None], of_columns: Sequence[Picture]) -> tuple[Picture, ...]:
     """A row's pictures as the model meets them. Those of its columns fill the image parts that hold none."""
-    given = [picture for picture in of_columns if not (picture.is_doubtful and picture.problem)]
     if not of_messages:
-        return tuple(given)
+        return tuple(of_columns)
+    given = list(of_columns)
     empty_parts = of_messages.count(None)
-    if empty_parts != len(given):
-        raise BadRow(
-            f"its messages have {empty_parts} image parts to fill, and its columns have {len(given)} images. "
-            "The columns that are looked in are data.image_columns"
-        )
-    return tuple(picture or given.pop(0) for picture in of_messages)
+    if empty_parts == len(given):
+        return tuple(picture or given.pop(0) for picture in of_messages)
+    keys = [picture.key for picture in of_messages if picture]
+    if not empty_parts and sorted(keys) == sorted(picture.key for picture in given):  # the columns repeat the messages
+        return tuple(given.pop([picture.key for picture in given].index(key)) for key in keys)
+    raise BadRow(
+        f"its messages have {empty_parts} image parts to fill, and its columns have {len(given)} images. "
+        "The columns that are looked in are data.image_columns: with [], only the messages' own images are shown"
+    )
 
 
 def with_image_parts(prompt: Prompt, count: int) -> list[Message]:
@@ -174,25 +173,23 @@ def with_digests(row: Row, digests: Mapping[Picture, str]) -> Row:
     return row
 
 
-def _values_in(cell: Any) -> list[Any]:
-    """A cell's items. CSV has a list as text, and pandas as an array."""
+def values_in(cell: Any) -> list[Any]:
+    """A cell's items that are not blank. CSV has a list as text."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         listed = parsed(cell.strip())
-        return listed if isinstance(listed, list) else [cell]
-    if isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1):
-        return list(cell)
-    return [cell]
+        cell = listed if isinstance(listed, list) else cell
+    values = cell if _is_list(cell) else [cell]
+    return [value for value in values if not is_blank(value)]
 
 
-def _is_elsewhere(value: Any) -> bool:
-    """Whether a value only says where its image is."""
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1)  # as pandas has them
+
+
+def _holds_its_image(value: Any) -> bool:
+    """Whether a value has an image's bytes or pixels, and does not only say where those are."""
     location = location_in(value)
-    return location is not None and not location.startswith("data:")
-
-
-def _is_surely_an_image(value: Any) -> bool:
-    location = location_in(value)
-    return location is None or is_url(location) or location.lower().endswith(SUFFIXES)
+    return location.startswith("data:") if location is not None else looks_like_an_image(value)
 
 
 def _check_each(pictures: Sequence[Picture], max_pixels: int) -> None:

@@ -250,8 +250,12 @@ def _encode_with(encoder: Encoder, rendered: _Rendered, tokenizer: Any, place: s
     """The ids and images of a prompt that the tokenizer alone cannot encode."""
     try:
         ids, images = encoder.encode(rendered.text, rendered.pictures)
+    except BadRow as error:
+        raise UserError(f"{place}: {error}.") from None
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
     except Exception as error:  # a processor can raise anything, as at an image that is too narrow for it
-        raise UserError(f"{place}: {error if isinstance(error, BadRow) else brief(error)}") from None
+        raise UserError(f"{place}: {brief(error)}") from None
     if _needs_special_tokens(rendered.prompt, tokenizer.bos_token):
         (opening,) = _encode([""], tokenizer, add_special_tokens=True)
         ids = np.concatenate([np.array(opening, np.int32), ids])

@@ -71,6 +71,7 @@ class PositionalSplit(Split):
 
     def __init__(self, scene: Collection[str], run: Path | None = None, data: Mapping[str, Any] | None = None) -> None:
         super().__init__(scene)
+        self.keys_have_pictures = False
         self.is_of_a_run = True
         self._run = run
         self._data = DataConfig.model_validate(data) if data is not None else None

@@ -1,6 +1,7 @@
 """Opens the training rows and the held-out rows, from wherever the settings or the caller put them."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -117,6 +118,18 @@ def has_prompts(config: EvalDataConfig) -> bool:
     except UserError:
         return False
     return True
+
+
+def has_columns_of_images(config: EvalDataConfig) -> bool:
+    """Whether the first rows to measure, of any set, have images in `data.image_columns`."""
+    settings = _settings_to_measure(config)
+    for one in [settings_of_set(settings, one) for one in settings.mixture] or [settings]:
+        with suppress(UserError):  # opening the rows will say so
+            if one.path:
+                stream = _open_stream(one)
+                if checked_table(stream.name, stream.first(ROWS_TRIED), one, wanted=()).image_columns:
+                    return True
+    return False
 
 
 def _settings_to_measure(config: DataConfig) -> DataConfig:

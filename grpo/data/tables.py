@@ -17,7 +17,7 @@ from grpo.data.messages import (
     standardized,
     unpacked,
 )
-from grpo.data.pictures import Picture, PictureFinder, check_pictures, in_order
+from grpo.data.pictures import Picture, PictureFinder, check_pictures, columns_of_images, in_order
 from grpo.data.rows import (
     CONVERSATIONS,
     IMAGE_COLUMNS,
@@ -57,6 +57,7 @@ class Table:
     parts: tuple[MixturePart, ...] = ()  # of a mixture, whose rows are numbered one set after another
     stream: RowStream | None = None  # of streamed data, of which `rows` are only the first
     pictures: Mapping[int, tuple[Picture, ...]] = field(default_factory=dict)  # by number, of the rows that have any
+    image_columns: frozenset[str] = frozenset()  # those of `data.image_columns` that hold images, and not other data
 
     def subset(self, numbers: Iterable[int]) -> "Table":
         """The table with only these rows, which keep their numbers."""
@@ -132,16 +133,25 @@ class _RowChecker:
         return column, prompt
 
 
-def checked_table(name: str, placed: Iterable[PlacedRow], config: DataConfig, wanted: Collection[str]) -> Table:
+def checked_table(
+    name: str,
+    placed: Iterable[PlacedRow],
+    config: DataConfig,
+    wanted: Collection[str],
+    image_columns: Collection[str] = (),
+) -> Table:
     """Reads rows into a table, and refuses any without a usable prompt. `wanted` columns are asked for by name.
 
     A prompt that is made from a template or from `conversations` goes in the column `prompt`. The other columns stay
-    as written, but for images, whose bytes are not held.
+    as written, but for images, whose bytes are not held. `image_columns` held images in a stream's earlier rows.
     """
     checker = _RowChecker(name, config, wanted)
     tidy_rows = tidied(name, placed, [CONVERSATIONS, *wanted, checker.prompt_column])
     places, checked, columns = _collect(name, tidy_rows, checker)
-    pictures = _checked_pictures(name, places, checked, config)
+    found = [picture for one in checked for picture in (*one.of_messages, *one.of_columns) if picture]
+    check_pictures(found, config.max_image_pixels)
+    image_columns = frozenset({*image_columns, *columns_of_images(found)})
+    pictures = _pictures_by_row(name, places, checked, image_columns)
     blank_row = dict.fromkeys([*columns, checker.prompt_column])
     if any(any(one.of_messages) for one in checked):
         blank_row["images"] = None  # where rewards get them
@@ -149,7 +159,9 @@ def checked_table(name: str, placed: Iterable[PlacedRow], config: DataConfig, wa
     del checked  # so that each row is freed as it is replaced
     for number, row in rows.items():
         rows[number] = blank_row | row
-    return Table(name, list(blank_row), rows, places, checker.prompt_column, pictures=pictures)
+    return Table(
+        name, list(blank_row), rows, places, checker.prompt_column, pictures=pictures, image_columns=image_columns
+    )
 
 
 def _collect(
@@ -179,16 +191,14 @@ def _collect(
     return places, rows, list(columns)
 
 
-def _checked_pictures(
-    name: str, places: Sequence[str], rows: Sequence[_CheckedRow], config: DataConfig
+def _pictures_by_row(
+    name: str, places: Sequence[str], rows: Sequence[_CheckedRow], image_columns: Collection[str]
 ) -> dict[int, tuple[Picture, ...]]:
     """The pictures of the rows that have any, by the row's number."""
-    found = [picture for row in rows for picture in (*row.of_messages, *row.of_columns) if picture]
-    check_pictures(found, config.max_image_pixels)
     pictures = {}
     for number, row in enumerate(rows):
         try:
-            own = in_order(row.of_messages, row.of_columns)
+            own = in_order(row.of_messages, [one for one in row.of_columns if one.column in image_columns])
         except BadRow as error:
             raise UserError(f"{name}, {places[number]}: {error}.") from None
         if own:

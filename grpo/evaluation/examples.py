@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from grpo.evaluation.config import EvalRewardConfig
 from grpo.evaluation.digests import digest, digest_of_model
 from grpo.evaluation.folder import RESPONSES, EvaluationFolder
 from grpo.evaluation.runs import open_prompts, run_of
-from grpo.evaluation.sampling import Subject, read_groups
+from grpo.evaluation.sampling import Subject, can_see, read_groups
 from grpo.models.tokenizer import load_tokenizer
 from grpo.records import Image
 from grpo.rewards.functions import Reward, wanted_columns
@@ -238,7 +238,9 @@ class _Sampled(_Groups):
     def __init__(self, config: EvalRewardConfig, wanted: Collection[str], folder: EvaluationFolder) -> None:
         assert config.policy
         self._data = config.data
-        self._table = open_prompts(config.data, wanted, (), run_of(config.policy), folder)
+        self._table = open_prompts(
+            config.data, wanted, (), run_of(config.policy), folder, partial(can_see, config.policy, config)
+        )
         self._subject = Subject(config.policy, config, config.data, self._table, AgentPlan(EpisodesConfig()))
         self.name = self._table.name
         self.count = len(self._subject.tasks)

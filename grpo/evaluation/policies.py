@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,7 +14,7 @@ from grpo.evaluation.digests import digest, digest_of_model, digests_of_rewards
 from grpo.evaluation.display import show_policies
 from grpo.evaluation.folder import BASELINE_RESPONSES, RESPONSES, EvaluationFolder
 from grpo.evaluation.runs import count_trained_on, open_prompts, prompted_as_trained, run_of
-from grpo.evaluation.sampling import Subject, read_groups
+from grpo.evaluation.sampling import Subject, can_see, read_groups
 from grpo.evaluation.statistics import doublings, mean_and_interval, pass_at_k, share_interval
 from grpo.rewards.functions import resolve_rewards, wanted_columns
 from grpo.rollout.agents.plan import AgentPlan
@@ -32,7 +33,8 @@ def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
     episodes = AgentPlan(config.episodes)
     episode_columns = episodes.columns_wanted
     run = _run_that_held_out(config)
-    table = open_prompts(config.data, [*wanted_columns(rewards), *episode_columns], episode_columns, run, folder)
+    wanted = [*wanted_columns(rewards), *episode_columns]
+    table = open_prompts(config.data, wanted, episode_columns, run, folder, partial(can_see, config.model, config))
     for reward in rewards:
         reward.check([*table.columns, *episodes.columns_added], table.name, table.prompt_column)
 

@@ -1,6 +1,6 @@
 """What an evaluation takes from the run that trained its policy: how prompts were made, and which were held out."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ from grpo.data.config import DataConfig, EvalDataConfig
 from grpo.data.held_out import Split
 from grpo.data.saved_splits import PositionalSplit, has_split, read_split
 from grpo.data.sources import has_splits
-from grpo.data.splits import has_prompts, open_table_to_measure
+from grpo.data.splits import has_columns_of_images, has_prompts, open_table_to_measure
 from grpo.data.tables import Table
 from grpo.envs.config import EpisodesConfig
 from grpo.evaluation.config import EvalConfig, EvalRewardConfig, Evaluation
@@ -18,7 +18,16 @@ from grpo.runtime.checkpoint import read_checkpoint
 from grpo.runtime.config import read_yaml, validate
 from grpo.runtime.console import say, warn
 
-_AROUND_THE_PROMPT = ("system_prompt", "few_shot", "prefill", "chat", "chat_template_kwargs")
+_AROUND_THE_PROMPT = (
+    "system_prompt",
+    "few_shot",
+    "prefill",
+    "chat",
+    "chat_template_kwargs",
+    "image_columns",
+    "max_images",
+    "max_image_pixels",
+)
 _FROM_THE_ROW = ("prompt_column", "prompt_template")
 
 Data = TypeVar("Data", bound=EvalDataConfig)
@@ -49,8 +58,11 @@ def prompted_as_trained(config: EvalConfig) -> EvalConfig:
     keys = (*_AROUND_THE_PROMPT, "chat_template") if config.baseline else _AROUND_THE_PROMPT
     data = _inherited_data(config.data, settings["data"], keys, name)
     inherited = [key for key in keys if key not in config.data.model_fields_set]
+    defaults = DataConfig().model_dump(mode="json")
+    own_data = defaults | settings["data"]
     for other in other_names:
-        differing = [key for key in inherited if trained[other]["data"].get(key) != settings["data"].get(key)]
+        other_data = defaults | trained[other]["data"]
+        differing = [key for key in inherited if other_data[key] != own_data[key]]
         if differing:
             warn(f"Both policies get the same prompts, though {other} was trained with another data.{differing[0]}.")
     episodes = _inherited_episodes(config.episodes, settings.get("episodes", {}), name)
@@ -69,17 +81,23 @@ def policy_prompted_as_trained(config: EvalRewardConfig) -> EvalRewardConfig:
 
 
 def open_prompts(
-    data: EvalDataConfig, wanted: Collection[str], scene: Collection[str], run: Path | None, folder: EvaluationFolder
+    data: EvalDataConfig,
+    wanted: Collection[str],
+    scene: Collection[str],
+    run: Path | None,
+    folder: EvaluationFolder,
+    can_see: Callable[[], bool],
 ) -> Table:
     """The rows to measure. If `data` is what `run` took its held-out rows from, they are those very rows.
 
-    `wanted` are the columns that rewards and episodes read, and `scene` those that set an episode up.
+    `wanted` are the columns that rewards and episodes read, and `scene` those that set an episode up. `can_see`
+    says whether the policy does.
     """
     theirs = read_yaml(run / "config.yaml").get("data", {}) if run else {}
     source = _held_out_source(data) if run else []
     if run and source and source == _held_out_source(DataConfig(**theirs)):
         return open_table_to_measure(data, wanted, read_split(run, theirs, scene, data))
-    table = open_table_to_measure(data, wanted, Split(scene))
+    table = open_table_to_measure(data, wanted, Split(scene, can_see))
     begun_on = folder.recorded("the data")
     if data.eval_size and begun_on not in (None, digest(table.rows.items())):
         # An evaluation that 0.1.0 began chose its rows by position.
@@ -126,6 +144,9 @@ def _inherited_data(ours: Data, theirs: Mapping[str, Any], keys: Collection[str]
             taken |= from_the_row
         elif "prompt_template" in from_the_row:
             warn(f"These rows do not fit the data.prompt_template of {name}, so their prompts are used as they are.")
+    predates_images = "image_columns" not in theirs and "image_columns" not in given
+    if predates_images and has_columns_of_images(validate(type(ours), given | taken)):
+        taken["image_columns"] = []
     if taken:
         say(f"As in the run of {name}: {', '.join(f'data.{key}' for key in taken)}.")
     return validate(type(ours), given | taken)

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from grpo.data.config import DataConfig
 from grpo.data.json_files import read_json
 from grpo.data.prompts import prompt_limit
 from grpo.data.rows import Row
+from grpo.data.sight import check_image_columns, say_what_is_not_shown
 from grpo.data.tables import Table
 from grpo.evaluation.config import Evaluation
 from grpo.evaluation.digests import digest
@@ -30,7 +32,7 @@ from grpo.models.weights import Weights
 from grpo.records import Task, Trajectory
 from grpo.rewards.functions import Reward
 from grpo.rollout.agents.plan import AgentPlan
-from grpo.rollout.encoders import encoder_of
+from grpo.rollout.encoders import encoder_of, outline_encoder_of
 from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.opening import SampledPolicy, open_rollouts
 from grpo.rollout.plan import check_servers, choose_engine
@@ -56,11 +58,20 @@ class Subject:
         source = self._stored.source
         rollout = config.rollout
         limit = prompt_limit(data, source.context_length, rollout.max_completion_length)
-        self.tasks = episodes.make_tasks(table, data, source.tokenizer, limit, encoder_of(source))
+        check_image_columns([table], data)
+        if source.processor:
+            say_what_is_not_shown([table], data)
+        make_tasks = partial(episodes.make_tasks, data=data, tokenizer=source.tokenizer, limit=limit)
+        encoder = encoder_of(source)
+        self._table = table
+        self._make_tasks = partial(make_tasks, encoder=encoder)
+        self._pictures = {} if encoder.why_blind else table.pictures  # that the policy is shown, by row
+        # A row with images has only an outline here, until it is sampled.
+        self.tasks = make_tasks(table, encoder=outline_encoder_of(source, limit))
         self._longest = max(len(task.prompt_ids) for task in self.tasks) + rollout.max_completion_length
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.precision = best_precision(self._device) if config.precision == "auto" else config.precision
-        self.has_images = any(task.images for task in self.tasks)
+        self.has_images = any(task.prompt_id in self._pictures for task in self.tasks)
         if not self.has_images:  # which spares the check of the fast path on images
             self._stored.source = replace(source, reads_images=False)
         self._plan = choose_engine(
@@ -80,7 +91,7 @@ class Subject:
 
     def digests_of_images(self) -> dict[str, str]:
         """The input by which a resume tells that the pictures have changed, or how the policy is shown them."""
-        digests = [image.digest for task in self.tasks for image in task.images]
+        digests = [picture.key for task in self.tasks for picture in self._pictures.get(task.prompt_id, ())]
         return {"the images": digest([self._config.processor_kwargs, *digests])} if digests else {}
 
     def give_messages(self) -> None:
@@ -115,6 +126,13 @@ class Subject:
 
             loop.run(self._sample(worker, sampling, self.tasks[done:], save))
 
+    def _whole(self, outline: Task) -> Task:
+        """A task with its ids and its images, which are read now."""
+        if outline.prompt_id not in self._pictures:
+            return outline
+        (task,) = self._make_tasks(self._table.subset([outline.prompt_id]))
+        return replace(task, string_prompt=outline.string_prompt)
+
     def _load_policy(self) -> SampledPolicy:
         tokenizer = self._stored.source.tokenizer
         policy = self._stored.load(self.precision).to(self._device)
@@ -139,7 +157,7 @@ class Subject:
 
         await worker.engine.update(0)
         try:
-            for task in tasks:
+            for task in map(self._whole, tasks):
                 group = sample_group(worker, task, sampling, size, self._config.seed, STATE)
                 in_flight.append((task, asyncio.create_task(group)))
                 while len(in_flight) * size > _RESPONSES_IN_FLIGHT:
@@ -149,6 +167,12 @@ class Subject:
         finally:
             for _, unsaved in in_flight:
                 unsaved.cancel()
+
+
+def can_see(name: str, config: Evaluation) -> bool:
+    """Whether a policy can be shown images."""
+    source = StoredPolicy(name, config.trust_remote_code, config.processor_kwargs).source
+    return encoder_of(source).why_blind is None
 
 
 def read_groups(path: Path) -> Iterator[list[Row]]:

@@ -12,6 +12,7 @@ from grpo.curriculum.sources import Moves, ShuffledTasks, TaskSource
 from grpo.data.digests import digest_of
 from grpo.data.held_out import Split
 from grpo.data.saved_splits import read_split
+from grpo.data.sight import check_image_columns
 from grpo.data.splits import open_held_out
 from grpo.data.tables import Table
 from grpo.evaluation.digests import digests_of_code
@@ -20,6 +21,7 @@ from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.scheduler_state import with_rewards_dropped
 from grpo.runtime.checkpoint import Checkpoint
+from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.trainer.config import RunConfig
 from grpo.trainer.tasks import Prompts
@@ -46,7 +48,9 @@ class Inputs:
         train_rows: Any,
         eval_rows: Any,
         checkpoint: Checkpoint | None,
+        can_see: Callable[[], bool],
     ) -> None:
+        self._can_see = can_see
         self._config = config
         self._train_rows = train_rows
         self._eval_rows = eval_rows
@@ -66,6 +70,16 @@ class Inputs:
     def has_images(self) -> bool:
         """Whether any row has images. Where the data has no end, its first rows decide."""
         return any(table.pictures for table in self.prompts.tables)
+
+    def keep_images_unshown(self, saved_data: dict[str, Any]) -> bool:
+        """A run that showed its model no column goes on so. Returns whether the rows were read again for that."""
+        would_show = any(table.image_columns for table in self.prompts.tables) and self._can_see()
+        if saved_data.get("image_columns") or not self._config.data.has_default_image_columns or not would_show:
+            return False
+        self._config.data.image_columns = []
+        self._read(self._read_with)
+        say("This run has not shown its model the images in its columns, so it goes on with data.image_columns [].")
+        return True
 
     def tokenize(self, make_tasks: MakeTasks, make_outlines: MakeTasks) -> None:
         """`make_outlines` is as `make_tasks`, but reads no image, and gives such a prompt's length alone."""
@@ -118,7 +132,9 @@ class Inputs:
         """Takes the split of a checkpoint that was not known at first. That may make new tasks and a new source."""
         saved = checkpoint.state.get("inputs", {}).get("split")
         ours = self.prompts.split.state_dict()
-        has_its_split = saved and all(np.array_equal(saved[key], ours[key]) for key in saved)
+        has_its_split = saved and all(
+            np.array_equal(saved.get(key, ()), ours.get(key, ())) for key in (*saved, "pictures")
+        )
         if checkpoint.path != self._followed and not has_its_split:
             self._read(checkpoint)
             self.remake_tasks()
@@ -154,12 +170,14 @@ class Inputs:
         return has_other_settings or self.contents_of(checkpoint) not in ({}, self.contents)
 
     def _read(self, checkpoint: Checkpoint | None) -> None:
-        split = self._split_of(checkpoint) if checkpoint else Split(self._episodes.columns_wanted)
+        split = self._split_of(checkpoint) if checkpoint else Split(self._episodes.columns_wanted, self._can_see)
         self._split_from = checkpoint
         self._followed = checkpoint and checkpoint.path
+        self._read_with = checkpoint
         self.prompts = Prompts(self._config, self._wanted, self._train_rows, self._eval_rows, split)
         for table in self.prompts.tables:
             self._check_columns(table)
+        check_image_columns(self.prompts.tables, self._config.data)
         training, *held_out = self.prompts.tables
         self._data = {
             "the training data": self._described(training),
@@ -179,7 +197,7 @@ class Inputs:
         return split
 
     def _described(self, table: Table) -> str:
-        pictures = [picture.key for number in table.rows for picture in table.pictures.get(number, ())]
+        pictures = [key for number in table.rows for key in self.prompts.split.picture_keys(table, number)]
         digest = digest_of([*table.rows.values(), *pictures])[:8]
         if not self.prompts.is_endless or table is not self.prompts.tables[0]:
             return f"{len(table.rows)} rows, {digest}"

@@ -1,23 +1,23 @@
 """Every choice and every refusal of a run, made before any weights load."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from grpo.algorithms.advantages import AdvantageEstimator
 from grpo.algorithms.custom_loss import CustomLoss, custom_loss
 from grpo.algorithms.filters import KeepsGroup, choose_filter
 from grpo.data.prompts import prompt_limit
+from grpo.data.sight import say_what_is_not_shown
 from grpo.learner.launch import Launch, asked_precision, choose_precision
 from grpo.learner.sharding import choose_sharding
 from grpo.models.hardware import Precision
 from grpo.models.inspection import inspect_model
 from grpo.models.loading import new_adapter
 from grpo.models.source import ModelSource
-from grpo.models.vision.prompt_encoder import OutlineEncoder
 from grpo.rewards.functions import Reward, resolve_rewards
 from grpo.rollout.agents.plan import AgentPlan
-from grpo.rollout.encoders import encoder_of
+from grpo.rollout.encoders import encoder_of, outline_encoder_of
 from grpo.rollout.plan import EnginePlan, check_workers, choose_engine
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.console import say_loading
@@ -49,6 +49,7 @@ class RunPlan:
     config: RunConfig  # with epochs and ratios turned into steps, and the learning rate filled in
     model: ModelSource
     is_adapter: bool
+    resumed_adapter: dict[str, Any] | None  # describes the one that the run has trained so far
     precision: Precision
     longest: int  # the most tokens in a prompt and its response
     inputs: Inputs
@@ -65,12 +66,12 @@ def resolve(
     given: Given,
     launch: Launch,
     checkpoint: Checkpoint | None = None,
-    resumed_adapter: dict[str, Any] | None = None,
+    earlier: dict[str, Any] | None = None,
 ) -> RunPlan:
     """Reads the data, the user's code and the model's config. It loads no weights, starts nothing and writes nothing.
 
     The cheapest checks come first. `given` has a model and a list of rewards, and `checkpoint` is the one to resume.
-    `resumed_adapter` describes the adapter that the run has trained so far.
+    `earlier` is its state, or that of one which a script may yet resume.
     """
     config = config.checked_copy()
     device = launch.device
@@ -91,20 +92,34 @@ def resolve(
     check_workers(config.rollout, rewards, episodes, device, local_ranks)
 
     say_loading("the data")
-    inputs = Inputs(config, rewards, episodes, given.train_rows, given.eval_rows, checkpoint)
+    inspect = cache(partial(inspect_model, given.model, given.tokenizer, config.loading))
+    inputs = Inputs(
+        config,
+        rewards,
+        episodes,
+        given.train_rows,
+        given.eval_rows,
+        checkpoint,
+        can_see=lambda: bool(inspect().processor),
+    )
+    if earlier:
+        inputs.keep_images_unshown(earlier["config"]["data"])
 
     say_loading("the tokenizer, and tokenizing the prompts")
-    model = inspect_model(given.model, given.tokenizer, config.loading)
+    model = inspect()
+    if model.processor:
+        say_what_is_not_shown(inputs.prompts.tables, config.data)
     if not inputs.has_images:
         model = model.for_text()
     if model.reads_images:
         for reward in rewards:
             reward.check_takes_images()
+    resumed_adapter = earlier.get("model", {}).get("adapter") if earlier and config.lora.rank else None
     adapter = new_adapter(model, config.lora, given.peft_config, resumed_adapter) or model.adapter
     limit = prompt_limit(config.data, model.context_length, config.rollout.max_completion_length)
     make_tasks = partial(episodes.make_tasks, data=config.data, tokenizer=model.tokenizer, limit=limit)
     encoder = encoder_of(model)
-    outlines = OutlineEncoder(model.processor, limit) if model.processor and model.reads_images else encoder
+    outlines = outline_encoder_of(model, limit)
     inputs.tokenize(
         make_tasks=partial(make_tasks, encoder=encoder), make_outlines=partial(make_tasks, encoder=outlines)
     )
@@ -116,6 +131,7 @@ def resolve(
         config=config,
         model=model,
         is_adapter=adapter is not None,
+        resumed_adapter=resumed_adapter,
         precision=precision,
         longest=longest,
         inputs=inputs,

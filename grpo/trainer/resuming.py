@@ -36,20 +36,16 @@ def find_checkpoint(
     return checkpoint
 
 
-def adapter_to_resume(folder: RunFolder, config: RunConfig, checkpoint: Checkpoint | None) -> dict[str, Any] | None:
-    """The description of the adapter that the run has trained, whose targets hold even where the default now differs.
+def state_to_resume(folder: RunFolder, config: RunConfig) -> dict[str, Any] | None:
+    """The folder's newest state, if it is of this model. A script says only later whether it resumes.
 
-    A script says only later that it resumes, so without a `checkpoint` the folder's newest is asked.
+    What is loaded depends on it: the adapter's targets and the columns that are shown stay as the run had them.
     """
-    if not config.lora.rank:
-        return None
-    if checkpoint:
-        return checkpoint.state.get("model", {}).get("adapter")
     for step in reversed(folder.checkpoints.steps()):
         with suppress(UserError):  # damaged, or of another run: `train` says so
             state = folder.checkpoints.load(step, verify=False)
             check_unchanged(state["config"], config, ("model", "loading.", "lora."))
-            return state.get("model", {}).get("adapter")
+            return state
     return None
 
 

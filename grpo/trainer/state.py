@@ -64,6 +64,7 @@ class GRPOState:
         saved = checkpoint.state
         inputs = self.plan.inputs
         check_same_model(saved["model"], self.learner.model, self.learner.tokenizer)
+        self._keep_images_unshown(saved["config"]["data"])
         inputs.follow(checkpoint)
         self._keep_reward_arguments(saved)
         self.scheduler = self._make_scheduler()  # the inputs may have made a new source
@@ -98,6 +99,13 @@ class GRPOState:
             plan.engine.max_staleness,
             plan.keeps_group,
         )
+
+    def _keep_images_unshown(self, saved_data: dict[str, Any]) -> None:
+        """For a checkpoint that was not known when the plan was made."""
+        if self.plan.inputs.keep_images_unshown(saved_data):
+            self.plan.inputs.remake_tasks()
+        if not self.config.data.image_columns:
+            saved_data.setdefault("image_columns", [])  # so that it is not logged as a change
 
     def _keep_reward_arguments(self, saved: dict[str, Any]) -> None:
         """A run whose rewards got messages goes on so. In a checkpoint of format 2, `data.chat: auto` meant that."""

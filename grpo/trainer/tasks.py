@@ -65,7 +65,7 @@ class Prompts:
         table = self.tables[0]
 
         def make_unless_too_long(prompt_id: int, placed: tuple[str, Row]) -> Task | None:
-            made = checked_table(table.name, [placed], config.data, self._wanted)
+            made = checked_table(table.name, [placed], config.data, self._wanted, table.image_columns)
             row = dict.fromkeys(table.columns) | made.rows[0]
             pictures = {prompt_id: made.pictures.get(0, ())}
             try:

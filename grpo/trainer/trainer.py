@@ -36,7 +36,7 @@ from grpo.trainer.display import Display
 from grpo.trainer.loop import train_loop
 from grpo.trainer.monitor import Monitor
 from grpo.trainer.plan import Given, resolve
-from grpo.trainer.resuming import adapter_to_resume, check_edits, find_checkpoint
+from grpo.trainer.resuming import check_edits, find_checkpoint, state_to_resume
 from grpo.trainer.rollouts import running_rollouts
 from grpo.trainer.state import GRPOState
 
@@ -175,8 +175,8 @@ class Trainer:
 
     def _make_plan(self, config: RunConfig, given: Given, launch: Launch) -> _Decided:
         checkpoint = self._early_checkpoint(config)
-        resumed_adapter = adapter_to_resume(self._folder, config, checkpoint)
-        plan = resolve(config, given, launch, checkpoint, resumed_adapter)
+        earlier = checkpoint.state if checkpoint else state_to_resume(self._folder, config)
+        plan = resolve(config, given, launch, checkpoint, earlier)
         check_servers(plan.engine)
         self._plan = plan
         return _Decided(
@@ -184,7 +184,7 @@ class Trainer:
             plan.config.optim.learning_rate,
             plan.longest,
             plan.model.reads_images,
-            resumed_adapter,
+            plan.resumed_adapter,
         )
 
     def _early_checkpoint(self, config: RunConfig) -> Checkpoint | None:
@@ -224,7 +224,7 @@ class Trainer:
         if not checkpoint:
             return
         self._grpo.load(checkpoint)
-        self._built_from["data"]["chat"] = self.args.data.chat  # which the checkpoint may have decided
+        self._built_from["data"] |= self.args.data.model_dump(include={"chat", "image_columns"})  # it may decide those
         self._trained_with = checkpoint.state["config"] | self._plan.inputs.contents_of(checkpoint)
         run.resume_from(checkpoint)
 

@@ -43,7 +43,9 @@ def test_a_photo_is_turned_upright(kind):
     stored = np.asarray(Image.open(BytesIO(file_of(NOISE, kind))))
     file = file_of(NOISE, kind, exif=exif)
     assert checked_size(file, 10_000) == (40, 60)
-    assert np.array_equal(pixels(file), np.rot90(stored, -1))
+    error = np.abs(pixels(file).astype(int) - np.rot90(stored, -1))
+    assert error.mean() < 3 if kind == "JPEG" else not error.any()
+    assert Image.open(BytesIO(plain_file(file))).format == ("JPEG" if kind == "JPEG" else "PNG")
 
 
 def test_what_is_transparent_is_white():

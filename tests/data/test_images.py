@@ -15,7 +15,9 @@ from PIL import Image
 
 from grpo.data import image_cells
 from grpo.data.config import DataConfig
+from grpo.data.held_out import Split
 from grpo.data.prompts import make_tasks
+from grpo.data.sight import say_what_is_not_shown
 from grpo.data.splits import open_tables
 from grpo.models.vision.prompt_encoder import OutlineEncoder, PromptEncoder
 from grpo.runtime.errors import UserError
@@ -79,6 +81,8 @@ def folder(tmp_path, monkeypatch):
         {"prompt": "What?", "image": "e\u0301.png"},
         {"prompt": "What?", "image": pil(A)},
         {"prompt": "What?", "image": A},
+        {"prompt": "What?", "image": np.asarray(pil(A))},
+        {"prompt": user({"type": "image", "image": URL}, WHAT), "image": "a.png"},
         {"prompt": "What?", "image": URL},
         {"prompt": "What?", "image": {"bytes": A, "path": "gone.png"}},
         {"prompt": "What?", "image": {"bytes": None, "path": "a.png"}},
@@ -162,7 +166,12 @@ def test_the_image_feature_is_not_decoded(tmp_path, monkeypatch, way, column):
         ({"image": "https://example.invalid/a.png"}, "nothing is fetched"),
         ({"image": A[:-40]}, "it is broken"),
         ({"image": "data:image/png;base64,A"}, "not an image"),
-        ({"image": 7}, "'image' must hold a path"),
+        ({"image": 7}, "the image 7: it must be a path"),
+        ({"image": "img/3"}, "no such file"),
+        ({"image": URL.partition(",")[2]}, r"the image .{100}: it looks like base64, which needs `data:;base64,`"),
+        ({"image": "x" * 700}, r"the image .{100}: (it cannot be read \(File name too long\)|there is no such file)"),
+        ({"image": np.zeros((3, 8, 8))}, "an array of float64"),
+        ({"prompt": user({"type": "image", "image": B}, WHAT), "image": A}, r"data.image_columns: with \[\]"),
         ({"image": picture(width=60, height=60)}, "60 x 60 pixels, and data.max_image_pixels = 3,000"),
         ({"image": Image.new("RGB", (60, 60))}, "60 x 60 pixels"),
         ({"images": [A] * 3}, "3 images, and data.max_images = 2"),
@@ -171,9 +180,61 @@ def test_the_image_feature_is_not_decoded(tmp_path, monkeypatch, way, column):
         ({"prompt": [*user(WHAT), {"role": "assistant", "content": [{"type": "image"}]}]}, "assistant's message"),
     ],
 )
-def test_a_mistake_is_named_by_row(folder, row, message):
+@pytest.mark.parametrize("wanted", [[], ["image"]])
+def test_a_mistake_is_named_by_row(folder, row, message, wanted):
+    rows = [{"prompt": "Why?", "image": "a.png"}, {"prompt": "What?"} | row]
     with pytest.raises(UserError, match=f"row 2: .*{message}"):
-        tasks_of([{"prompt": "Why?"}, {"prompt": "What?"} | row], max_images=2, max_image_pixels=3000)
+        tasks_of(rows, wanted=wanted, max_images=2, max_image_pixels=3000)
+
+
+def test_what_the_processor_refuses_is_named_by_row():
+    with pytest.raises(UserError, match="row 1: The model's processor cannot take"):
+        tasks_of([{"prompt": "What?", "image": Image.new("RGB", (500, 1))}], "qwen3_vl")
+
+
+def test_a_text_model_passes_other_data_called_image():
+    columns = {"image": "python:3", "images": 0}
+    table, _ = open_tables(DataConfig(), (), [{"prompt": "q", **columns}])
+    (task,) = make_tasks(table, DataConfig(), make_tokenizer(), None)
+    assert task.columns == columns
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        ({"decoded_image": pil(A)}, {}, "'decoded_image' seems to hold images"),
+        ({"image": "a.png"}, {"prompt_template": "{image}: {prompt}"}, "'image' is filled into the prompt as text"),
+        ({"image": "img/3"}, {}, "not shown the column 'image' of train_dataset: 'img/3' is no image"),
+    ],
+)
+def test_a_run_on_text_alone_says_so(row, settings, message, capsys):
+    config = DataConfig(**settings)
+    table, _ = open_tables(config, (), [{"prompt": "What?", **row}])
+    say_what_is_not_shown([table], config)
+    said = " ".join(capsys.readouterr().out.split())
+    assert "text alone" in said
+    assert message in said
+
+
+def test_only_the_processors_own_tokens_are_quoted():
+    model, theirs = make_vlm("gemma3")
+    theirs.tokenizer.add_tokens(["<revision>"])
+    encoder = PromptEncoder(our_processor(model, theirs))
+    assert encoder.quote("A <revision>") == "A <revision>"
+    assert encoder.is_quoted(encoder.quote(theirs.tokenizer.eoi_token))
+
+
+def test_pictures_that_the_policy_is_not_shown_are_no_part_of_a_key():
+    rows = [{"prompt": f"Draw {number % 4}.", "image": picture(number)} for number in range(8)]
+    blind = Split(can_see=lambda: False)
+    training, held_out = open_tables(DataConfig(eval_size=2), ["image"], rows, split=blind)
+    assert len(training.rows) == 4
+    on_text = Split()
+    open_tables(DataConfig(eval_size=2, image_columns=[]), ["image"], rows, split=on_text)
+    stored = Split()
+    stored.load_state_dict(on_text.state_dict())
+    assert blind.keys(held_out) == stored.keys(held_out)
+    assert blind.trained == on_text.trained
 
 
 def test_an_image_needs_the_chat_template():

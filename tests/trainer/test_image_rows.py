@@ -1,20 +1,26 @@
 """Runs on rows with images, from the data's side: what is read when, and what a resume notices."""
 
 import json
+import shutil
 from collections import Counter
 from io import BytesIO
 
 import datasets
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 
 from grpo.cli import main
 from grpo.data.builtin import BUILT_IN, circles
 from grpo.data.pictures import Picture
+from grpo.runtime.checkpoint import Checkpoints
 from grpo.runtime.errors import UserError
-from tests.runs import ROOT, low_ids, make_trainer, metrics, train
+from tests.evaluation.commands import error, results
+from tests.runs import ROOT, low_ids, make_trainer, metrics, read_lines, rollouts, train
 from tests.tiny_vision import load_vlm, picture, save_vlm
+
+SHORT = {"group_size": 1, "max_completion_length": 2}
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +81,59 @@ def test_a_stream_that_began_with_text_refuses_a_later_image(vlm, tmp_path):
     source = make_trainer(vlm, tmp_path, rows=stream)._plan.inputs.source
     with pytest.raises(UserError, match=r"row 33: .*loaded for text alone"):
         [source.next() for _ in rows]
+
+
+def test_a_streams_later_rows_must_be_images_too(vlm, tmp_path):
+    path = write_rows(tmp_path, 32)
+    path.write_text(path.read_text() + '\n{"prompt": "What?", "image": "img/3", "width": 1}')
+    trainer = make_trainer(vlm, tmp_path / "run", has_its_picture, None, data={"path": path, "streaming": True})
+    with pytest.raises(UserError, match="line 33: the image 'img/3'"):
+        [trainer._plan.inputs.source.next() for _ in range(33)]
+
+
+def test_an_evaluation_shows_the_runs_columns_and_reads_each_image_as_it_is_sampled(vlm, tmp_path, monkeypatch, capsys):
+    path = write_rows(tmp_path, 6)
+    path.write_text(path.read_text().replace('"image"', '"photo"'))
+    with pytest.raises(UserError, match=r"data\.image_columns: .* has no 'foto'"):
+        make_trainer(vlm, tmp_path / "run", rows=None, data={"path": path, "image_columns": ["foto"]})
+    train(vlm, tmp_path / "run", rows=None, max_steps=1, data={"path": path, "image_columns": ["photo"]})
+
+    log = tmp_path / "eval/responses.jsonl"
+    had_begun = []
+    load = Picture.load
+    monkeypatch.setattr(Picture, "load", lambda self: had_begun.append(log.parent.exists()) or load(self))
+    settings = {"model": str(tmp_path / "run"), "rewards": ["grpo.rewards:length"], "rollout": SHORT}
+    measured = results("eval", log.parent, data={"path": str(path)}, **settings)
+    assert [len(row["images"]) for row in read_lines(log)] == [1] * 6
+    assert measured["prompts_trained_on"] == 6
+    assert had_begun == [True] * 6
+    typo = {"path": str(path), "image_columns": ["foto"]}
+    assert "has no 'foto'" in error(capsys, "eval", tmp_path / "other", data=typo, **settings)
+
+
+@pytest.mark.parametrize("way", ["setting", "path"])
+def test_a_run_from_before_images_goes_on_without_them(vlm, tmp_path, way):
+    old = tmp_path / "old"
+    data = {"path": str(write_rows(tmp_path, 6))}
+    train(vlm, old, rows=None, max_steps=1, data=data | {"image_columns": []})
+    state = Checkpoints(old / "checkpoints").load(1)
+    del state["config"]["data"]["image_columns"]
+    Checkpoints(tmp_path / "aside").save(1, state)
+    shutil.rmtree(old / "checkpoints")
+    (tmp_path / "aside").rename(old / "checkpoints")
+    (old / "config.yaml").write_text(yaml.safe_dump(state["config"]))
+
+    if way == "setting":
+        results("eval", tmp_path / "eval", model=str(old), data=data, rewards=["grpo.rewards:length"], rollout=SHORT)
+        assert not any("images" in row for row in read_lines(tmp_path / "eval/responses.jsonl"))
+        folder = old
+        train(vlm, folder, rows=None, data=data, resume=True)
+    else:
+        folder = tmp_path / "new"
+        make_trainer(vlm, folder, rows=None, data=data).train(old / "checkpoints/step-1")
+    make_trainer(vlm, folder, rows=None, data=data, max_steps=3).train(resume_from_checkpoint=True)
+    assert rollouts(folder)[-1]["step"] == 3
+    assert not any("images" in row for row in rollouts(folder))
 
 
 def test_a_dry_run_shows_where_the_image_is(vlm, tmp_path, capsys):

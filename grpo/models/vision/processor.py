@@ -12,12 +12,13 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from grpo.models.chat import ChatRenderer
 from grpo.records import Ids, Image, Message
 from grpo.runtime.errors import UserError, brief
 
 Size = tuple[int, int]  # width and height, in pixels
 
-_WORD = "grpo7probe"  # one that no template holds, trims or escapes
+
 _SIZES_KEPT = 2**16
 # How a picture is cut up depends on its size alone, so its tokens are counted without the work on its pixels.
 _WITHOUT_PIXEL_WORK = {"do_rescale": False, "do_normalize": False, "resample": PIL.Image.Resampling.NEAREST}
@@ -46,7 +47,7 @@ class Processor:
         self.marker = str(wrapped.image_token)
         self.arguments = dict(arguments or {})
         self._layouts: dict[Size, _Layout] = {}
-        self._takes_strings: dict[str, bool] = {}  # by chat template
+        self._chat = ChatRenderer(wrapped.tokenizer)
 
     @property
     def tokenizer(self) -> Any:
@@ -54,9 +55,7 @@ class Processor:
 
     def render(self, messages: Sequence[Message], **template_arguments: Any) -> str:
         """The chat template's text, with a marker for each `{"type": "image"}` part."""
-        if not self._template_takes_strings():
-            messages = [_with_parts(message) for message in messages]
-        return self.tokenizer.apply_chat_template(list(messages), **template_arguments | {"tokenize": False})
+        return self._chat.render(messages, **template_arguments)
 
     def encode(self, text: str, pictures: Sequence[bytes]) -> tuple[Ids, tuple[Image, ...]]:
         """The ids of a rendered prompt, each marker expanded for its picture, and where each picture is among them.
@@ -108,17 +107,6 @@ class Processor:
         self.wrapped.chat_template = self.tokenizer.chat_template
         self.wrapped.save_pretrained(folder)
 
-    def _template_takes_strings(self) -> bool:
-        """Whether a message's content may be a string. Some templates read lists of parts alone, and would drop it."""
-        template = str(self.tokenizer.chat_template)
-        if template not in self._takes_strings:
-            try:
-                text = self.tokenizer.apply_chat_template([{"role": "user", "content": _WORD}], tokenize=False)
-            except Exception:  # a template can raise anything, and will again if the parts do not suit it
-                text = ""
-            self._takes_strings[template] = _WORD in text
-        return self._takes_strings[template]
-
     @cached_property
     def _expands_each_alone(self) -> bool:
         """Whether a marker's expansion is the same wherever it stands. Some processors number the images."""
@@ -160,10 +148,3 @@ class Processor:
 
 def _size(picture: bytes) -> Size:
     return PIL.Image.open(io.BytesIO(picture)).size
-
-
-def _with_parts(message: Message) -> Message:
-    content = message.get("content")
-    if not isinstance(content, str):
-        return message
-    return message | {"content": [{"type": "text", "text": content}]}

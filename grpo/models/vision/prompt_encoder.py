@@ -12,7 +12,8 @@ from grpo.models.special_tokens import added_tokens
 from grpo.models.vision.processor import Processor, Size
 from grpo.records import Ids, Image, Message
 
-_NAMES_OF_MEDIA = re.compile("image|img|video|audio|vision", re.IGNORECASE)
+# The attributes by which a processor names such a token, as in `image_token`, `vision_start_token` and `boi_token`.
+_NAME_OF_MEDIA_TOKEN = re.compile(r"\w*(image|video|audio|vision|[be]o[ia])_\w*?token")
 _SLACK = 8  # the most tokens by which an image's length is taken to differ from that of one with its layout
 
 
@@ -128,14 +129,12 @@ class OutlineEncoder(PromptEncoder):
 
 
 def _placeholders(processor: Processor) -> dict[int, str]:
-    """The tokens that stand for media or go around them, by id."""
-    names = {token_id: str(token) for token_id, token in added_tokens(processor.tokenizer).items()}
+    """The tokens that the processor or its tokenizer names as standing for media or going around them, by id."""
+    attributes = [*vars(processor.wrapped).items(), *processor.tokenizer.special_tokens_map.items()]
+    named = {str(token) for name, token in attributes if _NAME_OF_MEDIA_TOKEN.fullmatch(name)}
+    tokens = {token_id: str(token) for token_id, token in added_tokens(processor.tokenizer).items()}
     return {
-        token_id: name
-        for token_id, name in names.items()
-        if token_id == processor.placeholder_id or name == processor.marker or _is_media_token(name)
+        token_id: token
+        for token_id, token in tokens.items()
+        if token_id == processor.placeholder_id or token == processor.marker or token in named
     }
-
-
-def _is_media_token(name: str) -> bool:
-    return bool(_NAMES_OF_MEDIA.search(name)) and not name.strip().isalnum()

@@ -7,6 +7,7 @@ import numpy as np
 import PIL.Image
 
 from grpo.data.messages import image_parts
+from grpo.models.packing import shared_length
 from grpo.records import Ids, Message, Task
 from grpo.rewards.images import prompt_without_images
 from grpo.rollout.agents.template import Template
@@ -39,7 +40,7 @@ def opening_with_images(template: Template, task: Task, observation: str) -> tup
 
     before = template.encode_prompt(text_alone)
     _, after = template.opening(text_alone, observation)
-    shared = _shared_length(before, after)
+    shared = shared_length(np.array(before), np.array(after))
     kept = len(task.prompt_ids) - len(before[shared:])
     if task.prompt_ids[kept:].tolist() != before[shared:] or kept <= task.images[-1].places[-1]:
         raise UserError(
@@ -67,9 +68,3 @@ def _holds_image(value: Any, depth: int) -> bool:
             return True
         value = list(value.values())
     return depth > 0 and isinstance(value, list | tuple) and any(_holds_image(item, depth - 1) for item in value)
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    """How many ids both start with."""
-    differing = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
-    return next(differing, min(len(first), len(second)))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from grpo.data.tags import completion_prefix, first_tag
+from grpo.models.chat import ChatRenderer
 from grpo.models.packing import shared_length
 from grpo.models.quoting import BREAK, Quoter
 from grpo.models.special_tokens import ResponseDecoder, control_tokens
@@ -37,6 +38,7 @@ class Template:
                 "Give it one in data.chat_template."
             )
         self._tokenizer = tokenizer
+        self._chat = ChatRenderer(tokenizer)
         self.stop_ids = frozenset(stop_ids)  # with tools, also the token that ends a turn of calls
         self._tools = list(tools)
         self._variables = dict(variables or {})
@@ -172,19 +174,8 @@ class Template:
         calls = [ToolCall(result["name"], {"text": _MARK}, result.get("tool_call_id")) for result in results]
         return self._render([_QUESTION, assistant_message("", calls), *results])
 
-    @cached_property
-    def _takes_strings(self) -> bool:
-        """Whether a message's content may be a string. SmolVLM's template reads lists of parts alone."""
-        with suppress(Exception):
-            return _QUESTION["content"] in self._apply([_QUESTION])
-        return False
-
     def _render(self, messages: Sequence[Message]) -> str:
-        return self._apply(messages if self._takes_strings else [_with_parts(message) for message in messages])
-
-    def _apply(self, messages: Sequence[Message]) -> str:
-        options = {"tools": self._tools or None, "tokenize": False, "add_generation_prompt": True}
-        return self._tokenizer.apply_chat_template(list(messages), **options, **self._variables)
+        return self._chat.render(messages, tools=self._tools or None, add_generation_prompt=True, **self._variables)
 
     def _quoted(self, reply: Message) -> Message:
         """As text that holds no control token and no `_MARK`. Its name is quoted too, since the policy chose it."""
@@ -215,11 +206,6 @@ def tool_message(call: ToolCall, number: int, content: Any) -> Message:
 def _call_id(call: ToolCall, number: int) -> str:
     """The policy's own id for a turn's nth call, or one of the nine characters that Mistral's template wants."""
     return call.id or f"call{number:05d}"
-
-
-def _with_parts(message: Message) -> Message:
-    content = message["content"]
-    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _result(name: str, number: int) -> Message:

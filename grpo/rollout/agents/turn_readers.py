@@ -12,7 +12,8 @@ from grpo.rollout.agents.response_templates import RESPONSE_TEMPLATES
 from grpo.rollout.agents.tool_calls import NOTATIONS, Schemas, ToolCall, checked_call
 from grpo.runtime.errors import UserError
 
-_UP_TO_END_OF_THOUGHT = re.compile(r"(.*(?:</think>|\[/THINK\]))?(.*)", re.DOTALL)
+_STARTS_OF_THOUGHT = ("<think>", "[THINK]")
+_END_OF_THOUGHT = re.compile(r"</think>|\[/THINK\]")
 MALFORMED = "the tool call is malformed, and nothing was run"
 
 
@@ -90,7 +91,8 @@ class ParsingReader:
             raise ValueError(MALFORMED)
         for name in self._hidden:
             content = content.replace(name, "")
-        thought, _ = _split_off_thought(self._decoder.decode(ids))
+        ends_in_calls = len(_END_OF_THOUGHT.findall(str(calls)))
+        thought, _ = _split_off_thought(self._decoder.decode(ids), ends_to_skip=ends_in_calls)
         return thought + content, calls
 
     def _parse(self, ids: Sequence[int], header: Sequence[int]) -> Mapping[str, Any]:
@@ -117,7 +119,10 @@ class TagReader:
         self._decoder = ResponseDecoder(tokenizer, kept=around_calls)
 
     def read(self, ids: Sequence[int], header: Sequence[int]) -> tuple[str, list[ToolCall]]:
-        thought, text = _split_off_thought(self._decoder.decode(ids))
+        turn = self._decoder.decode(ids)
+        starts_in_thought = self._decoder.decode(header[-8:]).rstrip().endswith(_STARTS_OF_THOUGHT)
+        calls = _from_first_call(turn, self._tag or '"name"', starts_in_thought)
+        thought, text = _split_off_thought(turn, ends_to_skip=len(_END_OF_THOUGHT.findall(calls)))
         if self._tag:
             words, *pieces = text.split(self._tag)
         elif re.match(r'\s*[\[{]\s*\{?\s*"name"', text):  # Llama's call is a turn that is all JSON
@@ -135,11 +140,26 @@ def _call_tag(lead: str) -> str:
     return words[-1] if words else ""
 
 
-def _split_off_thought(text: str) -> tuple[str, str]:
-    """The text up to and with its last closing tag of a thought, and the rest."""
-    found = _UP_TO_END_OF_THOUGHT.fullmatch(text)
-    assert found is not None
-    return found[1] or "", found[2]
+def _split_off_thought(text: str, ends_to_skip: int = 0) -> tuple[str, str]:
+    """The text up to and with its last closing tag of a thought, and the rest.
+
+    The last `ends_to_skip` such tags are in the arguments of calls, and close nothing.
+    """
+    ends = [found.end() for found in _END_OF_THOUGHT.finditer(text)]
+    end = ends[-1 - ends_to_skip] if len(ends) > ends_to_skip else 0
+    return text[:end], text[end:]
+
+
+def _from_first_call(turn: str, tag: str, starts_in_thought: bool) -> str:
+    """The turn from the first `tag` that is outside a thought. Empty if there is none."""
+    is_in_thought = starts_in_thought
+    starts = "|".join(map(re.escape, _STARTS_OF_THOUGHT))
+    for found in re.finditer(f"{starts}|{_END_OF_THOUGHT.pattern}|{re.escape(tag)}", turn):
+        if found[0] != tag:
+            is_in_thought = found[0] in _STARTS_OF_THOUGHT
+        elif not is_in_thought:
+            return turn[found.start() :]
+    return ""
 
 
 def _content(message: Mapping[str, Any]) -> str:

@@ -205,6 +205,23 @@ def test_calls_as_the_models_write_them_after_thinking(name, turn, words):
     assert [(call.name, call.arguments) for call in calls] == [("search", {"text": "a"})]
 
 
+@pytest.mark.parametrize("words", ["<think>No <tool_call> yet.</think>Wait.", "</think>"])
+@pytest.mark.parametrize(
+    ("name", "end", "call"),
+    [
+        ("glm5_1", "<|user|>", "<tool_call>search<arg_key>text</arg_key><arg_value>a</think>b</arg_value></tool_call>"),
+        ("qwen3", "<|im_end|>", '<tool_call>\n{"name": "search", "arguments": {"text": "a</think>b"}}\n</tool_call>'),
+    ],
+    ids=["glm", "qwen"],
+)
+def test_a_tag_in_an_argument_ends_no_thought(name, end, call, words):
+    tokenizer = real_tokenizer(name)
+    template = Template(tokenizer, [tokenizer.convert_tokens_to_ids(end)], SCHEMAS)
+    found, calls = template.read_calls(tokenizer.encode(words + call, add_special_tokens=False))
+    assert found == words
+    assert [one.arguments for one in calls] == [{"text": "a</think>b"}]
+
+
 @pytest.mark.parametrize(
     ("form", "written"),
     [
