@@ -64,27 +64,29 @@ def say_what_is_not_shown(tables: Sequence[Table], config: DataConfig) -> None:
     if not config.image_columns:
         return
     named = set(map(column_key, config.image_columns))
-    notes = []
+    notes: dict[str, str] = {}  # by column
     for table in tables:
         for column in table.columns:
             is_named = column_key(str(column)) in named
             if column in table.image_columns or column == table.prompt_column or (has_images and not is_named):
                 continue
-            value = _first_value(table, column)
-            if is_named and value is not None and looks_like_an_image(value):
-                notes.append(
-                    f"The column {column!r} is filled into the prompt as text. To show it, leave it out there."
-                )
-            elif is_named and value is not None:
-                notes.append(
-                    f"The model is not shown the column {column!r} of {table.name}: {value!r:.60} is no image."
-                )
-            elif looks_like_an_image(value):
-                notes.append(
-                    f"The column {column!r} seems to hold images. To show them, name it in data.image_columns."
-                )
-    for note in dict.fromkeys(notes):
+            note = _why_not_shown(table, column, is_named)
+            if note:
+                notes.setdefault(column, note)
+    for note in notes.values():
         warn(note)
+
+
+def _why_not_shown(table: Table, column: str, is_named: bool) -> str | None:
+    """None for a column that nobody would expect the model to see. `is_named` is by `data.image_columns`."""
+    value = _first_value(table, column)
+    if is_named and looks_like_an_image(value):
+        return f"The column {column!r} is filled into the prompt as text. To show it, leave it out there."
+    if is_named and value is not None:
+        return f"The model is not shown the column {column!r} of {table.name}: {value!r:.60} is no image."
+    if looks_like_an_image(value):
+        return f"The column {column!r} seems to hold images. To show them, name it in data.image_columns."
+    return None
 
 
 def _first_value(table: Table, column: str) -> Any:
