@@ -22,7 +22,7 @@ from tests.runs import ROOT, ROWS, metrics
 from tests.tiny import save_classifier
 
 # These need a GPU, a cluster or somebody's server, so they are only parsed.
-ELSEWHERE = re.compile("gsm8k_gpu|HEAD:6379")
+ELSEWHERE = re.compile("gsm8k_gpu|HEAD:6379|circles")
 SHRUNK = {
     "train": "--max_steps 2 --precision fp32 --rollout.prompts_per_step 2 --data.eval_size 2",
     "sac": "--total_steps 64 --eval_episodes 2 --algorithm.learning_starts 8 --algorithm.batch_size 8",
