@@ -21,7 +21,7 @@ from tests.ranks.launching import REWARD, run
 from tests.runs import ROOT, ROWS, metrics
 from tests.tiny import save_classifier
 
-# These need a GPU, a cluster or somebody's server, so they are only parsed.
+# These need a GPU, a cluster, somebody's server or a model that sees, so they are only parsed.
 ELSEWHERE = re.compile("gsm8k_gpu|HEAD:6379|circles")
 SHRUNK = {
     "train": "--max_steps 2 --precision fp32 --rollout.prompts_per_step 2 --data.eval_size 2",

@@ -80,11 +80,13 @@ def test_the_functions_for_the_compiler_are_checked_and_exact(traced, is_faulty,
     assert_matches_plain(policy, uneven_responses(), head_chunks=2)
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "qwen3_5_text", "lfm2"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_training_pass_off_the_cpu_has_its_shapes_and_dtypes_and_reads_no_value(traced, kind, precision):
     """Meta tensors take a GPU's branches. They have no values, so any wait for one would raise."""
-    policy = Policy(make_model(kind).to("meta", DTYPES[precision]), precision)
+    policy = Policy(make_model(kind), precision)
+    policy.logits(torch.zeros(1, 32))  # the head is examined once, at start-up
+    policy.to("meta", DTYPES[precision])
     policy.fast = True
     policy.kernels = Kernels(fused_layers=True, compiled_layers=True)
     (batch,) = pack(as_samples(uneven_responses()), 10_000)
