@@ -11,7 +11,7 @@ import numpy as np
 
 from grpo.envs.config import EpisodesConfig
 from grpo.models.special_tokens import ResponseDecoder
-from grpo.records import FinishReason, Ids, Image, Message, Prompt, TokenSequence, Trajectory
+from grpo.records import FinishReason, Ids, Image, Message, Prompt, Routing, TokenSequence, Trajectory
 from grpo.rollout.agents.images import check_no_image, opening_with_images
 from grpo.rollout.agents.interface import AgentContext, AgentResult, Attempt, Failure, generate_to_end
 from grpo.rollout.agents.template import Template
@@ -161,6 +161,7 @@ class MultiTurnAgent(ABC):
             group=attempt.group,
             conversation=attempt.seed,
             images=episode.images,
+            routed_tokens=_known_rows(episode.tokens.routing),
         )
         await self._batcher.wait_for_batch(order=(attempt.group, attempt.seed))
         return await generate_to_end(attempt.engine, request)
@@ -190,3 +191,10 @@ class MultiTurnAgent(ABC):
     def _metrics(self, episode: Episode) -> list[tuple[str, float]]:
         ends = [(f"episodes/end/{end}", float(episode.end == end)) for end in ("turns", "tokens", "time", "crash")]
         return [("episodes/turns", episode.turns), *ends]
+
+
+def _known_rows(routing: Routing | None) -> int:
+    """How many tokens come before the first whose experts are not known."""
+    if routing is None:
+        return 0
+    return int(np.flatnonzero(routing[:, 0, 0] < 0).min(initial=len(routing)))

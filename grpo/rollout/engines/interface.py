@@ -56,6 +56,7 @@ class Request:
     group: int = 0  # requests with the same number share a prompt, and a lower number is needed sooner
     conversation: int | None = None  # requests with the same number are the turns of one episode
     images: tuple[Image, ...] = ()  # of the prompt
+    routed_tokens: int = 0  # how many of the prompt's first tokens the caller has the routing of
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,9 +60,10 @@ def test_in_an_episode_a_reply_has_the_routing_of_the_turn_that_read_it():
     context = AgentContext(tokenizer, stop_ids={EOS}, engine_is_local=False, processes=0)
     agent = EnvironmentAgent(context, EpisodesConfig(max_turns=2), Chatter, False, {})
     ids = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True).input_ids
-    sequence, _ = attempt(agent, Task(0, QUESTION, np.array(ids, np.int32), {}), ["stop", "stop"])
+    sequence, requests = attempt(agent, Task(0, QUESTION, np.array(ids, np.int32), {}), ["stop", "stop"])
     first_turn = len(sequence.prompt_ids) + 1
     assert sequence.routing.ravel().tolist() == [0] * first_turn + [1] * (len(sequence.ids) - 2)
+    assert [request.routed_tokens for request in requests] == [0, first_turn]
 
 
 def look(as_image: bool) -> object:

@@ -162,7 +162,7 @@ class Client(Link):
             # The same seed would give the rest of a response the random numbers that its start had.
             "seed": derive_seed(request.seed, len(request.generated)) if self.takes_seeds else None,
             "logprobs": 0,
-            "routed_experts_prompt_start": _routed_before(request),
+            "routed_experts_prompt_start": _routed_before(request) if self.expert_layers else 0,
             "ignore_eos": True,  # so that only our stop tokens count
             "stop_token_ids": sorted(sampling.stop_token_ids),
             "stop": sampling.stop_strings,
@@ -200,5 +200,5 @@ class Client(Link):
 
 
 def _routed_before(request: Request) -> int:
-    """How many tokens' routing the caller has, from the response that it goes on with."""
-    return len(request.prompt_ids) + len(request.generated) - 1 if request.generated else 0
+    """How many tokens' routing the caller has, from the response that it goes on with or from earlier turns."""
+    return len(request.prompt_ids) + len(request.generated) - 1 if request.generated else request.routed_tokens

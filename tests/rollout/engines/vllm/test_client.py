@@ -77,11 +77,11 @@ def routed(experts):
     return handler
 
 
-def routing_from(handler, generated=()):
+def routing_from(handler, **fields):
     """For a prompt of 3 tokens, and a model whose first layer of three is dense."""
 
     async def ask():
-        request = Request(np.arange(3), SamplingParams(max_tokens=7), seed=0, generated=generated)
+        request = Request(np.arange(3), SamplingParams(max_tokens=7), seed=0, **fields)
         async with (
             RawTestServer(handler) as server,
             aclosing(Client(VllmConfig(), f"http://127.0.0.1:{server.port}")) as client,
@@ -101,6 +101,10 @@ def test_routing_has_a_row_for_each_token_read_and_no_dense_layers():
     going_on = routed([token] * 2)
     assert routing_from(going_on, generated=(5, 6)).tolist() == [[[-1, -1]] * 2] * 4 + [token[1:]] * 2
     assert going_on.parameters["routed_experts_prompt_start"] == 4
+
+    next_turn = routed([token] * 3)
+    assert routing_from(next_turn, routed_tokens=1).tolist() == [[[-1, -1]] * 2] + [token[1:]] * 3
+    assert next_turn.parameters["routed_experts_prompt_start"] == 1
 
     with pytest.raises(Lost, match=r"shape \(3, 3, 2\), for 4 tokens"):
         routing_from(routed([token] * 3))
