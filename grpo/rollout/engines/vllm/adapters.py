@@ -11,6 +11,7 @@ import peft
 import torch
 from peft.tuners import lora
 
+from grpo.models.vision.tower import tower_modules
 from grpo.rollout.engines.vllm.architecture import Architecture, text_model
 from grpo.runtime.errors import UserError, brief
 
@@ -85,8 +86,8 @@ def lora_layers(model: Any) -> dict[str, Any]:
 class AdapterOutline:
     """The layers that a LoRA config adapts, and their ranks. PEFT may make more of a config than it says."""
 
-    def __init__(self, adapter: Any, model: Any) -> None:
-        """`model` has no weights, and gets the adapter's layers."""
+    def __init__(self, adapter: Any, model: Any, has_images: bool) -> None:
+        """`model` has no weights, and gets the adapter's layers. Those in a tower count only if there are images."""
         self._changes_base = adapter.init_lora_weights not in _STARTS_THAT_KEEP_THE_BASE
         self._model = model
         adapter = copy.deepcopy(adapter)  # PEFT writes into it
@@ -96,7 +97,8 @@ class AdapterOutline:
                 peft.get_peft_model(model, adapter)
         except ValueError as error:
             raise UserError(f"Cannot put this adapter on the model. {brief(error)}") from None
-        self._layers = lora_layers(model)
+        unused = set() if has_images else {part for tower in tower_modules(model).values() for part in tower.modules()}
+        self._layers = {path: layer for path, layer in lora_layers(model).items() if layer not in unused}
 
     @property
     def rank(self) -> int:

@@ -11,6 +11,7 @@ from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
 
 from grpo.models.export import Export
+from grpo.models.vision.tower import tower_weights
 from grpo.models.weights import Shapes, Weights, check_complete, write_pieces, written_shapes
 from grpo.rollout.engines.delivery import LABEL_PREFIX, Delivery, new_version_folder
 from grpo.rollout.engines.replica import Lost
@@ -64,10 +65,11 @@ class AdapterDelivery(Delivery):
         # A server may read its adapter again at any time, and dies if the folder is gone.
         folder = new_version_folder(self._folder, label, keep=1)
         adapter = self._model.active_adapter
+        in_tower = set(tower_weights(self._model))  # an adapter is merged where those are used
         weights = {
             name: weight
             for name, weight in self._model.named_parameters()
-            if weight.requires_grad or (".lora_" in name and f".{adapter}." in name)
+            if weight not in in_tower and (weight.requires_grad or (".lora_" in name and f".{adapter}." in name))
         }
         saved = get_peft_model_state_dict(
             self._model, state_dict=self._weights.gather(weights), adapter_name=adapter, save_embedding_layers=False

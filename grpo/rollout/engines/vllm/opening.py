@@ -21,12 +21,10 @@ from grpo.rollout.engines.vllm.delivery import AdapterDelivery, FileDelivery
 from grpo.rollout.engines.vllm.hosts import Attached, Host, Managed, serve_command, serve_environment
 from grpo.rollout.engines.vllm.merged import MergedWeights
 from grpo.rollout.engines.vllm.nccl import NcclDelivery
-from grpo.rollout.engines.vllm.plan import VllmPlan
+from grpo.rollout.engines.vllm.plan import OWN_GPU_SHARE, SHARED_GPU_MARGIN, VllmPlan
 from grpo.rollout.engines.vllm.server import Server
 
 _HEADLESS_IN_VLLM = ("gemma2", "gemma3n_text")  # it refuses a tensor for their output head
-_OWN_GPU_SHARE = 0.9
-_SHARED_GPU_MARGIN = 0.15  # for what stays on the GPU beside the learner's tensors, and for the probe
 
 
 def make_engine(
@@ -40,7 +38,7 @@ def make_engine(
     hosts: list[Host] = [Attached(url) for url in plan.config.urls]
     if plan.gpus:
         export_model(plan, weights, tokenizer, scratch / "model")
-        share = _free_share(weights, spoken_for) if plan.shares_gpu else _OWN_GPU_SHARE
+        share = _free_share(weights, spoken_for) if plan.shares_gpu else OWN_GPU_SHARE
         hosts += [managed_host(plan, number, scratch / "model", logs, share) for number in range(len(plan.gpus))]
     makers = [partial(Server, host, plan, tokenizer.decode) for host in hosts]
     delivery = make_delivery(plan, weights, compute, scratch, on_cpu=weights.policy.device.type == "cpu")
@@ -48,7 +46,7 @@ def make_engine(
     return Fleet(makers, plan.config, weights, delivery, probe, compute, shares_gpu=plan.shares_gpu)
 
 
-def managed_host(plan: VllmPlan, number: int, exported: Path, logs: Path, gpu_share: float = _OWN_GPU_SHARE) -> Managed:
+def managed_host(plan: VllmPlan, number: int, exported: Path, logs: Path, gpu_share: float = OWN_GPU_SHARE) -> Managed:
     """The host that starts the plan's server `number`. `exported` is the folder that `export_model` wrote."""
     _allow_more_sockets()
     gpus = plan.gpus[number]
@@ -95,7 +93,7 @@ def _free_share(weights: Weights, spoken_for: int) -> float:
     """The share of the learner's GPU that a server beside it may take."""
     weights.free_memory()
     free, total = torch.cuda.mem_get_info(weights.policy.device)
-    return max(0.05, (free - spoken_for) / total - _SHARED_GPU_MARGIN)
+    return max(0.05, (free - spoken_for) / total - SHARED_GPU_MARGIN)
 
 
 def _allow_more_sockets() -> None:

@@ -25,6 +25,9 @@ from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.runtime.extras import install_command
 
+OWN_GPU_SHARE = 0.9
+SHARED_GPU_MARGIN = 0.15  # for what stays on the GPU beside the learner's tensors, and for the probe
+_LEAST_WORKING_GIB = 3  # a server's activations, graphs and adapters, and a small cache
 # vLLM builds these from its common layer of experts, which records its choices. It fails to start if asked of others.
 _REPORT_ROUTING = (
     "deepseek_v3",
@@ -160,9 +163,11 @@ def _plan(
     architecture = read_architecture(model)
     if not config.urls:
         _refuse(_model_obstacle(architecture, precision, on_gpu, has_images=processor is not None))
-    outline = AdapterOutline(adapter, model) if adapter else None
+    outline = AdapterOutline(adapter, model, has_images=processor is not None) if adapter else None
     reason_to_merge = _reason_to_merge(config, outline, architecture, on_gpu) if outline else None
     sent = None if reason_to_merge else outline
+    if architecture.kind == "gpt_oss" and not sent:  # its loader writes them where a reload does not look
+        raise _Unsuited("when it is sent all of gpt-oss's weights, it keeps the old experts")
 
     visible = visible_gpus() if on_gpu else []
     learners = learner_gpus(device, local_ranks) if visible else []
@@ -282,20 +287,24 @@ def _model_obstacle(architecture: Architecture, precision: Precision, on_gpu: bo
 
 
 def _memory_obstacle(plan: VllmPlan, local_ranks: int) -> str | None:
-    """Why the weights alone cannot fit a server's GPUs, if so. `extra_args` may quantise or offload them."""
+    """Why a server cannot fit its share of its GPUs, if so. `extra_args` may quantise or offload the weights."""
     if not any(plan.gpus) or plan.config.extra_args or not torch.cuda.is_available():
         return None
-    weights = plan.architecture.parameters * DTYPES[plan.precision].itemsize / 2**30
-    needed = weights / plan.config.tensor_parallel_size
-    if plan.shares_gpu:
-        needed += weights / local_ranks  # the learner's, at the least
     gpus = visible_gpus()
     smallest = min(torch.cuda.get_device_properties(gpus.index(gpu)).total_memory for own in plan.gpus for gpu in own)
-    if needed <= smallest / 2**30:
+    total = smallest / 2**30
+    weights = plan.architecture.parameters * DTYPES[plan.precision].itemsize / 2**30
+    if plan.config.gpu_memory_utilization:
+        share = plan.config.gpu_memory_utilization * total
+    elif plan.shares_gpu:
+        share = (1 - SHARED_GPU_MARGIN) * total - weights / local_ranks  # the learner takes that at the least
+    else:
+        share = OWN_GPU_SHARE * total
+    needed = weights / plan.config.tensor_parallel_size + _LEAST_WORKING_GIB
+    if needed <= share:
         return None
-    whose = "a server's weights and the learner's" if plan.shares_gpu else "a server's weights"
     return (
-        f"{whose} take {needed:.0f} GiB of a GPU that has {smallest / 2**30:.0f}. "
+        f"a server needs {needed:.0f} GiB of each of its GPUs, and would get {max(share, 0):.0f}. "
         "Give it more GPUs, with rollout.vllm.gpus and tensor_parallel_size"
     )
 
@@ -334,4 +343,5 @@ def _replays_routing(config: VllmConfig, architecture: Architecture, on_gpu: boo
     if config.urls:
         return True
     is_ruled_out = any(_AGAINST_ROUTING.match(word.replace("_", "-")) for word in config.extra_args)
-    return on_gpu and architecture.kind in _REPORT_ROUTING and not is_ruled_out
+    has_older_runner = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "0"
+    return on_gpu and architecture.kind in _REPORT_ROUTING and not (is_ruled_out or has_older_runner)

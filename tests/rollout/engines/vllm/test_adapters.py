@@ -11,14 +11,16 @@ import torch
 from grpo.models.adapters import lora_config
 from grpo.models.config import LoraConfig
 from grpo.models.export import Export
+from grpo.models.inspection import inspect_model
 from grpo.models.policy import Policy
-from grpo.models.weights import Weights
+from grpo.models.weights import Weights, written_shapes
 from grpo.rollout.engines.vllm.delivery import AdapterDelivery
 from grpo.rollout.engines.vllm.hosts import serve_command
 from grpo.rollout.engines.vllm.merged import MergedWeights
 from grpo.runtime.errors import UserError
 from tests import tiny
 from tests.servers import CPU_VLLM, make_plan
+from tests.tiny_vision import make_vlm
 
 
 def default_adapter(model):
@@ -64,6 +66,27 @@ def test_an_adapter_on_tied_embeddings_is_not_merged():
     model = tiny.make_model(tie_word_embeddings=True)
     with pytest.raises(UserError, match="tied embeddings cannot be merged"):
         plan_on_gpu(model, peft.LoraConfig(target_modules=["lm_head"]), merge_adapter=True)
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_gpt_oss_is_never_sent_all_its_weights(is_merged):
+    model = tiny.make_model("gpt_oss")
+    with pytest.raises(UserError, match="keeps the old experts"):
+        plan_on_gpu(model, default_adapter(model) if is_merged else None, merge_adapter=True)
+
+
+def test_on_text_an_adapter_goes_as_it_is_without_its_layers_in_the_tower(tmp_path):
+    model, _ = make_vlm("gemma3")
+    model.save_pretrained(tmp_path / "base")
+    adapter = peft.LoraConfig(target_modules=["q_proj"])
+    source = inspect_model(str(tmp_path / "base"), tiny.make_tokenizer())
+    assert plan_on_gpu(source, adapter).delivery == "lora"
+    model = peft.get_peft_model(model, adapter)
+    AdapterDelivery(Weights(Policy(model)), tmp_path).stage("version")
+    adapted = [name for name, _ in model.named_parameters() if ".lora_" in name]
+    in_text_model = [name.replace(".default", "") for name in adapted if "language_model" in name]
+    assert sorted(written_shapes(tmp_path / "version")) == sorted(in_text_model)
+    assert 0 < len(in_text_model) < len(adapted)
 
 
 def test_targets_that_match_nothing_are_the_users_mistake():

@@ -187,5 +187,7 @@ def test_every_expert_counts_towards_a_servers_memory(two_gpus, tmp_path, monkey
     source = inspect_model(str(tmp_path), tiny.make_tokenizer())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert command_on_gpu(source, gpus=[1])
-    with pytest.raises(UserError, match="and the learner's take 114 GiB of a GPU that has 80"):
+    with pytest.raises(UserError, match="needs 60 GiB of each of its GPUs, and would get 11"):
         command_on_gpu(source, gpus=[0])
+    with pytest.raises(UserError, match="would get 56"):
+        command_on_gpu(source, gpus=[1], gpu_memory_utilization=0.7)
