@@ -99,6 +99,8 @@ class AdapterOutline:
             raise UserError(f"Cannot put this adapter on the model. {brief(error)}") from None
         unused = set() if has_images else {part for tower in tower_modules(model).values() for part in tower.modules()}
         self._layers = {path: layer for path, layer in lora_layers(model).items() if layer not in unused}
+        if not self._layers:
+            raise UserError("This adapter is only on a vision tower, and there are no images. Adapt the text model.")
 
     @property
     def rank(self) -> int:

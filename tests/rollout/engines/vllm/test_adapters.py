@@ -89,6 +89,12 @@ def test_on_text_an_adapter_goes_as_it_is_without_its_layers_in_the_tower(tmp_pa
     assert 0 < len(in_text_model) < len(adapted)
 
 
+def test_on_text_an_adapter_that_is_only_in_the_tower_is_refused(tmp_path):
+    make_vlm("gemma3")[0].save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="only on a vision tower"):
+        plan_on_gpu(inspect_model(str(tmp_path), tiny.make_tokenizer()), peft.LoraConfig(target_modules=["fc1"]))
+
+
 def test_targets_that_match_nothing_are_the_users_mistake():
     with pytest.raises(UserError, match="no_such_proj"):
         plan_on_gpu(tiny.make_model(), peft.LoraConfig(target_modules=["no_such_proj"]))
