@@ -50,6 +50,18 @@ def rollouts(folder):
     return read_lines(*sorted(folder.glob("rollouts/*.jsonl")))
 
 
+def sequences_of(row):
+    """The sequences of a row of `rollouts/`, each with its whole prompt and all of its images."""
+    own = ("completion_ids", "logprobs", "versions", "loss_mask")
+    sequences = [{name: row[name] for name in ("prompt_ids", *own)} | {"images": row.get("images", [])}]
+    for branch in row.get("branches", []):
+        parent = sequences[branch["parent"]]
+        prompt_ids = (parent["prompt_ids"] + parent["completion_ids"])[: branch["shared"]] + branch["prompt_ids"]
+        images = parent["images"][: branch.get("shared_images", 0)] + branch.get("images", [])
+        sequences.append({"prompt_ids": prompt_ids, "images": images} | {name: branch[name] for name in own})
+    return sequences
+
+
 def assert_same_run(folder, other):
     """Bit for bit: the final weights, every response and every metric but the times."""
     weights, other_weights = (load_file(next(path.glob("final/*.safetensors"))) for path in (folder, other))

@@ -23,7 +23,7 @@ from grpo.runtime.yaml_text import dump_yaml
 if TYPE_CHECKING:
     from grpo.runtime.checkpoint import Checkpoints
 
-FORMAT_VERSION = 3  # 2 had no images, and 1 also no split.json and no masked keys. Both are read as they are.
+FORMAT_VERSION = 3  # 2 had no images or branches, and 1 also no split.json and no masked keys. Both still open.
 
 _OURS = ("config.yaml", "metrics.jsonl", "curriculum.jsonl", "rollouts", "checkpoints", "final")
 _ANOTHER_TRAINERS = ("checkpoint-*", "model*.safetensors", "adapter_model.safetensors")

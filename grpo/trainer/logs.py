@@ -1,13 +1,15 @@
 """What a batch adds to `metrics.jsonl` and to `rollouts/`."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from grpo.algorithms.rewards import is_flat
-from grpo.records import Group, Image, Trajectory
+from grpo.buffer.branches import Fork, distinct_tokens, forks
+from grpo.records import Group, Image, TokenSequence, Trajectory
 from grpo.runtime.thumbnails import logged_images
 
 
@@ -44,7 +46,11 @@ def rollout_rows(groups: Sequence[Group], step: int, max_tokens: int) -> Iterato
     """A row for each trajectory of the groups that fit in about `max_tokens`."""
     for group in _groups_to_log(groups, max_tokens):
         for trajectory in group.trajectories:
-            (sequence,) = trajectory.sequences  # the row's format has room for one
+            first, *later = trajectory.sequences
+            branches = [
+                _branch(sequence, fork, trajectory.sequences[fork.parent])
+                for sequence, fork in zip(later, forks(trajectory.sequences), strict=True)
+            ]
             messages = {} if trajectory.messages is None else {"messages": trajectory.messages}
             yield {
                 "step": step,
@@ -52,34 +58,55 @@ def rollout_rows(groups: Sequence[Group], step: int, max_tokens: int) -> Iterato
                 "prompt_id": group.prompt_id,
                 "prompt": trajectory.prompt,
                 "string_prompt": trajectory.string_prompt,
-                **logged_images(sequence.images),
+                **logged_images(first.images),
                 "completion": trajectory.text,
                 "reward": trajectory.reward,
                 "advantage": trajectory.advantage,
                 "finish_reason": trajectory.finish_reason,
                 "rewards": trajectory.scores,
                 "extras": messages | trajectory.extras,
-                "prompt_ids": sequence.prompt_ids.tolist(),
-                "completion_ids": sequence.ids.tolist(),
-                "logprobs": sequence.logprobs.tolist(),
-                "versions": sequence.versions.tolist(),
-                "loss_mask": sequence.loss_mask.astype(int).tolist(),
+                "prompt_ids": first.prompt_ids.tolist(),
+                **_after_prompt(first),
+                **({"branches": branches} if branches else {}),
             }
 
 
 def rollout_images(groups: Sequence[Group], max_tokens: int) -> list[Image]:
-    """The pictures that `rollout_rows` names."""
-    logged = _groups_to_log(groups, max_tokens)
-    return [image for group in logged for image in group.trajectories[0].sequences[0].images]
+    """The pictures that `rollout_rows` names, each once."""
+    trajectories = [trajectory for group in _groups_to_log(groups, max_tokens) for trajectory in group.trajectories]
+    images = (image for trajectory in trajectories for sequence in trajectory.sequences for image in sequence.images)
+    return list({image.data: image for image in images}.values())
+
+
+def _branch(sequence: TokenSequence, fork: Fork, parent: TokenSequence) -> dict[str, Any]:
+    """A later sequence of an episode, less the leading ids and images that it has in common with `parent`."""
+    are_same = (own.data == other.data for own, other in zip(sequence.images, parent.images, strict=False))
+    shared_images = sum(takewhile(bool, are_same))
+    return {
+        "parent": fork.parent,
+        "shared": fork.shared,
+        "prompt_ids": sequence.prompt_ids[fork.shared :].tolist(),
+        **_after_prompt(sequence),
+        **({"shared_images": shared_images} if shared_images else {}),
+        **logged_images(sequence.images[shared_images:]),
+    }
+
+
+def _after_prompt(sequence: TokenSequence) -> dict[str, Any]:
+    return {
+        "completion_ids": sequence.ids.tolist(),
+        "logprobs": sequence.logprobs.tolist(),
+        "versions": sequence.versions.tolist(),
+        "loss_mask": sequence.loss_mask.astype(int).tolist(),
+    }
 
 
 def _groups_to_log(groups: Sequence[Group], max_tokens: int) -> list[Group]:
     """Whole groups at even intervals: choosing by size would hide the long responses."""
     if not max_tokens:
         return []
-    sequences = [sequence for group in groups for trajectory in group.trajectories for sequence in trajectory.sequences]
-    tokens = sum(len(sequence.prompt_ids) + len(sequence.ids) for sequence in sequences)
-    count = min(len(groups), max(1, len(groups) * max_tokens // tokens))
+    tokens = sum(distinct_tokens(trajectory.sequences) for group in groups for trajectory in group.trajectories)
+    count = min(len(groups), max(1, len(groups) * max_tokens // max(tokens, 1)))
     return [groups[index * len(groups) // count] for index in range(count)]
 
 
