@@ -1,5 +1,7 @@
 """Small real models with random weights, and the plain transformers reference that they are checked against."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -197,6 +199,12 @@ def make_sample(prompt_ids, ids, loss_mask=None):
 def make_trajectory(prompt_ids, ids, loss_mask=None, logprobs=None, **fields):
     sequence = make_sequence(prompt_ids, ids, loss_mask, logprobs)
     return Trajectory(**{"prompt": "", "sequences": (sequence,), "finish_reason": "length", **fields})
+
+
+def response_to(task, ids=(2,), **fields):
+    """A trajectory with the task's prompt and images."""
+    sequence = replace(make_sequence([1], ids), images=task.images)
+    return Trajectory(task.prompt, (sequence,), "length", string_prompt=task.string_prompt, **fields)
 
 
 def as_samples(sequences):

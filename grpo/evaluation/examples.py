@@ -23,7 +23,7 @@ from grpo.evaluation.folder import RESPONSES, EvaluationFolder
 from grpo.evaluation.runs import open_prompts, run_of
 from grpo.evaluation.sampling import Subject, can_see, read_groups
 from grpo.models.tokenizer import load_tokenizer
-from grpo.records import Image
+from grpo.records import Image, Prompt
 from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rewards.text import as_messages, as_text
 from grpo.rollout.agents.plan import AgentPlan
@@ -40,6 +40,7 @@ _ONLY_FOR_PROMPTS = ("mixture", "streaming", "prompt_template", "chat_template",
 class StoredGroup(Example):
     """A logged group, with the rest of what its rewards were called with."""
 
+    prompts: Sequence[Prompt] = ()  # each response's own, since episodes may begin in different ways
     string_prompt: str | None = None
     extras: Sequence[Row] = ()
     images: Sequence[Image] = ()
@@ -159,6 +160,7 @@ class _Groups(Examples):
             truth=None,
             columns=columns,
             completion_ids=[row["completion_ids"] for row in group],
+            prompts=[row["prompt"] for row in group],
             string_prompt=first.get("string_prompt"),
             extras=list(map(_extras_of_the_rollout, group)),
             images=images,

@@ -17,9 +17,10 @@ from grpo.evaluation.folder import SCORES, EvaluationFolder
 from grpo.evaluation.ranking import Ranking
 from grpo.evaluation.runs import policy_prompted_as_trained
 from grpo.evaluation.sampling import STATE
-from grpo.records import Image
+from grpo.records import Image, Prompt
 from grpo.rewards.arguments import GroupArguments, call_arguments
 from grpo.rewards.functions import Reward, resolve_rewards
+from grpo.rewards.images import prompt_with_images
 from grpo.rewards.scorer import Scorer, extras_of, is_failure, total
 from grpo.rewards.service import CallOutcome
 from grpo.runtime.console import say
@@ -136,7 +137,7 @@ async def score_chunk(
 
 def _arguments(example: Example) -> GroupArguments:
     return call_arguments(
-        prompt=example.prompt,
+        prompts=[prompt_with_images(prompt, _images(example)) for prompt in _prompts(example)],
         completions=example.completions,
         ids=example.completion_ids,
         columns=example.columns,
@@ -145,6 +146,11 @@ def _arguments(example: Example) -> GroupArguments:
         extras=example.extras if isinstance(example, StoredGroup) else (),
         images=_images(example),
     )
+
+
+def _prompts(example: Example) -> Sequence[Prompt]:
+    """One for each completion."""
+    return example.prompts if isinstance(example, StoredGroup) else [example.prompt] * len(example.completions)
 
 
 def _images(example: Example) -> Sequence[Image]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo.records import Image, Prompt
-from grpo.rewards.images import columns_with_images, prompt_with_images
+from grpo.rewards.images import columns_with_images
 from grpo.rewards.service import Arguments
 from grpo.rewards.text import as_messages
 
@@ -19,7 +19,7 @@ class GroupArguments:
 
 
 def call_arguments(
-    prompt: Prompt,
+    prompts: Sequence[Prompt],
     completions: Sequence[Prompt],
     ids: Any,
     columns: Mapping[str, Any],
@@ -30,25 +30,27 @@ def call_arguments(
 ) -> GroupArguments:
     """The keywords with which rewards are called for one group.
 
-    `ids` are the completions' token ids, and `columns` the row's other cells. `string_prompt` is the row's own string,
-    if `prompt` is messages that were made of it. `extras` are each response's, from the rollout. `images` are
-    the prompt's.
+    Each completion has its own of `prompts`, with its images in it. `ids` are the completions' token ids. `columns` are
+    the row's other cells, and `images` its pictures. `string_prompt` is the row's own string, if the prompts are
+    messages that were made of it. `extras` are each response's, from the rollout.
     """
     count = len(completions)
-    prompt = prompt_with_images(prompt, images)
     columns = columns_with_images(columns, images)
     shared = {column: [value] * count for column, value in columns.items()}
     shared |= {"completion_ids": ids, "trainer_state": trainer_state}
-    if extras and "env_reward" in extras[0]:
-        shared["env_reward"] = [one["env_reward"] for one in extras]
+    if any("env_reward" in one for one in extras):
+        shared["env_reward"] = [one.get("env_reward") for one in extras]
     if any("completion_prefix" in one for one in extras):
         shared["completion_prefix"] = [one.get("completion_prefix", "") for one in extras]
 
-    def in_the_shape_of(shown: Prompt) -> Arguments:
-        shaped = [one if isinstance(shown, str) else as_messages(one, "assistant") for one in completions]
-        return shared | {"prompts": [shown] * count, "completions": shaped}
+    def in_the_shape_of(shown: Sequence[Prompt]) -> Arguments:
+        shaped = [
+            completion if isinstance(prompt, str) else as_messages(completion, "assistant")
+            for prompt, completion in zip(shown, completions, strict=True)
+        ]
+        return shared | {"prompts": list(shown), "completions": shaped}
 
     return GroupArguments(
-        for_functions=in_the_shape_of(prompt if string_prompt is None else string_prompt),
-        for_services=in_the_shape_of(prompt),
+        for_functions=in_the_shape_of(prompts if string_prompt is None else [string_prompt] * count),
+        for_services=in_the_shape_of(prompts),
     )

@@ -65,12 +65,12 @@ def tag_count(
     return [sum(text.count(tag) == 1 for tag in tags) / len(tags) for text in texts]
 
 
-def episode_return(env_reward: Sequence[float], **_: Any) -> list[float]:
-    """The sum of the rewards that the environment gave."""
+def episode_return(env_reward: Sequence[float | None], **_: Any) -> list[float | None]:
+    """The sum of the rewards that the environment gave. It does not apply to an episode that was given none."""
     return list(env_reward)
 
 
 def _with_prefixes(completions: Sequence[Prompt], prefixes: Sequence[str] | None) -> list[tuple[str, str]]:
     """For each completion, what its prompt wrote of the response (such as `<think>`), and its last message's text."""
-    texts = [one if isinstance(one, str) else one[-1]["content"] for one in completions]
+    texts = [one if isinstance(one, str) else as_text(one[-1:]) for one in completions]
     return list(zip(prefixes or [""] * len(completions), texts, strict=True))

@@ -68,7 +68,7 @@ class ClassifierReward(Service):
         self._thread = ThreadPoolExecutor(1, "grpo-classifier")
 
     async def score(self, groups: Sequence[Arguments]) -> list[CallOutcome]:
-        if any(image_parts(prompt) for group in groups for prompt in group["prompts"][:1]):
+        if any(image_parts(prompt) for group in groups for prompt in group["prompts"]):
             self.check_takes_images()
         return await asyncio.wrap_future(self._thread.submit(self._score, groups))
 
@@ -111,7 +111,9 @@ class ClassifierReward(Service):
 
     def _encode(self, prompt: Prompt, completion: Prompt) -> _Input:
         try:
-            encoding, is_truncated = self._inputs.encode(prompt_without_images(prompt), completion)
+            encoding, is_truncated = self._inputs.encode(
+                prompt_without_images(prompt), prompt_without_images(completion)
+            )
         except Exception as error:  # a template can raise anything
             return _Input(failure=brief(error))
         if is_truncated and not self._has_warned_of_truncation:

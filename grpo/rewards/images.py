@@ -16,20 +16,24 @@ from grpo.rewards.text import as_text
 
 
 def prompt_with_images(prompt: Prompt, images: Sequence[Any]) -> Prompt:
-    """A prompt whose image parts each hold the next of `images`, under `image`, as in TRL."""
+    """A prompt whose image parts each hold the next of `images`, under `image`, as in TRL. The rest have none."""
     if not images or isinstance(prompt, str):
         return prompt
     remaining = iter(images)
 
+    def with_next(part: Any) -> Any:
+        image = next(remaining, None) if _is_image(part) else None
+        return part if image is None else part | {"image": image}
+
     def filled(turn: Message) -> Message:
-        parts = [part | {"image": next(remaining)} if _is_image(part) else part for part in _parts(turn)]
+        parts = [with_next(part) for part in _parts(turn)]
         return turn | {"content": parts} if parts else turn
 
     return [filled(turn) for turn in prompt]
 
 
 def prompt_without_images(prompt: Prompt) -> Prompt:
-    """A prompt in which each message that had images has only its text, as a string."""
+    """A prompt or a completion in which each message that had images has only its text, as a string."""
     if isinstance(prompt, str):
         return prompt
     return [turn | {"content": as_text([turn])} if image_parts([turn]) else turn for turn in prompt]

@@ -184,10 +184,11 @@ class Judge(Service):
     async def _score_group(self, group: Arguments) -> CallOutcome:
         columns = {name: group[name][0] for name in self.columns}
         completions = list(map(as_logged, group["completions"]))  # a tool's result can be any object
-        keys = [json.dumps(completion) for completion in completions]
-        # Equal responses are graded once, so that the judge's noise cannot part them.
-        distinct = dict(zip(keys, completions, strict=True))
-        requests = (self._request(group["prompts"][0], completion, columns) for completion in distinct.values())
+        conversations = list(zip(group["prompts"], completions, strict=True))
+        keys = [json.dumps(conversation, default=_as_key) for conversation in conversations]
+        # Equal responses to equal prompts are graded once, so that the judge's noise cannot part them.
+        distinct = dict(zip(keys, conversations, strict=True))
+        requests = (self._request(prompt, completion, columns) for prompt, completion in distinct.values())
         graded = dict(zip(distinct, await asyncio.gather(*map(self._grade, requests)), strict=True))
         scores: list[float | None] = [graded[key][0] for key in keys]
         notes = [graded[key][1] for key in keys]
@@ -218,7 +219,7 @@ class Judge(Service):
         if images and not config.ignore_images:
             instructions = f"{_IMAGES_SHOWN}\n\n{instructions}"
             material = [{"type": "text", "text": material}, *map(_image_url_part, images)]
-        elif parts:
+        elif parts or image_parts(completion):
             instructions = f"{_IMAGES_LEFT_OUT}\n\n{instructions}"
         request = {
             "model": config.model,
@@ -307,7 +308,7 @@ def _user_message(prompt: Prompt, completion: Prompt, columns: Mapping[str, Any]
     turns = as_messages(completion, "assistant")
     material = {
         "conversation": as_messages(prompt, "user"),
-        "response": turns[0]["content"] if len(turns) == 1 else turns,
+        "response": turns[0].get("content") if len(turns) == 1 else turns,
     }
     if columns:
         material["reference"] = columns
@@ -317,6 +318,10 @@ def _user_message(prompt: Prompt, completion: Prompt, columns: Mapping[str, Any]
 
 def _as_string(value: Any) -> str:
     return "[image]" if isinstance(value, Image) else str(value)
+
+
+def _as_key(value: Any) -> str:
+    return value.digest if isinstance(value, Image) else str(value)
 
 
 def _image_url_part(image: Image) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from grpo.records import Task, Trajectory
 from grpo.rewards.arguments import GroupArguments, call_arguments
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.functions import Reward
+from grpo.rewards.images import prompt_with_images
 from grpo.rewards.runners import LocalRunner, OnThread, ProcessRunner, Runner
 from grpo.rewards.service import CallOutcome, Service
 from grpo.rewards.text import as_json
@@ -103,15 +104,16 @@ class Scorer:
     ) -> list[Trajectory]:
         """One group's trajectories, with their rewards.
 
+        Rewards get the task's columns, and each trajectory's own prompt, which is the one that the policy saw.
         A classifier's batches hold this group alone, so its rounding does not depend on what else has finished.
         """
         arguments = call_arguments(
-            prompt=task.prompt,
+            prompts=[prompt_with_images(one.prompt, one.sequences[0].images) for one in trajectories],
             completions=[one.text if one.messages is None else one.messages for one in trajectories],
             ids=[one.completion_ids.tolist() for one in trajectories],
             columns=task.columns,
             trainer_state=trainer_state,
-            string_prompt=task.string_prompt,
+            string_prompt=trajectories[0].string_prompt,
             extras=[one.extras for one in trajectories],
             images=task.images,
         )

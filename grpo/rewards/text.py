@@ -47,7 +47,7 @@ def reply_text(value: Any) -> str:
 def _content(turn: dict[str, Any]) -> str:
     if turn.get("role") == "tool":
         return reply_text(turn["content"])
-    content = turn["content"] or ""
+    content = turn.get("content") or ""
     parts = content if isinstance(content, list) else [content]
     return "".join(map(_text_of_part, parts))
 

@@ -97,9 +97,7 @@ class RolloutWorker:
             return [result.trajectory for result in results]
         whole = [result.trajectory for result in results if not result.failure]
         if whole:
-            # An agent may have added to the prompt, and rewards get the one that the policy saw.
-            as_seen = replace(task, prompt=whole[0].prompt, string_prompt=whole[0].string_prompt)
-            whole = await self._scorer.score(as_seen, whole, trainer_state, split)
+            whole = await self._scorer.score(task, whole, trainer_state, split)
         scored = iter(whole)
         return [
             replace(result.trajectory, scores=dict.fromkeys(self._scorer.names)) if result.failure else next(scored)

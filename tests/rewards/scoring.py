@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import closing
-from dataclasses import replace
 
 from grpo.records import Task
 from grpo.rewards.config import RewardConfig, ScoringConfig
@@ -10,15 +9,16 @@ from grpo.rewards.functions import resolve_rewards
 from grpo.rewards.scorer import Scorer
 from grpo.runtime.config import validate
 from grpo.runtime.event_loop import BackgroundLoop
-from tests.tiny import make_trajectory
+from tests.tiny import response_to
 
 
 def score_texts(texts, prompt="Why?", columns=None, precision="fp32", **reward):
     """Returns the scored responses and the metrics. The reward is named `it`."""
     rewards = resolve_rewards([validate(RewardConfig, {"name": "it", **reward})], precision=precision)
-    responses = [replace(make_trajectory([1], [2]), text=text) for text in texts]
+    task = Task(0, prompt, None, columns or {})
+    responses = [response_to(task, text=text) for text in texts]
     with closing(Scorer(rewards, ScoringConfig())) as scorer:
-        scored = asyncio.run(scorer.score(Task(0, prompt, None, columns or {}), responses, None))
+        scored = asyncio.run(scorer.score(task, responses, None))
     return scored, scorer.metrics.take_metrics()
 
 
@@ -28,6 +28,7 @@ def rewards_of(*args, **options):
 
 def score_group(functions, texts, columns=None, **settings):
     """Returns the responses, scored as in training: on a loop of its own, for which this thread waits."""
-    responses = [replace(make_trajectory([1], [2]), text=text) for text in texts]
+    task = Task(0, "Why?", None, columns or {})
+    responses = [response_to(task, text=text) for text in texts]
     with closing(Scorer(resolve_rewards(functions), ScoringConfig(**settings))) as scorer, BackgroundLoop() as loop:
-        return loop.run(scorer.score(Task(0, "Why?", None, columns or {}), responses, None))
+        return loop.run(scorer.score(task, responses, None))

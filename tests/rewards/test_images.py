@@ -5,13 +5,14 @@ import io
 import json
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import PIL.Image
 import pytest
 
 from grpo.records import Image, Task
-from grpo.rewards import math_answer
+from grpo.rewards import episode_return, format_check, math_answer
 from grpo.rewards.config import RewardConfig, ScoringConfig
 from grpo.rewards.functions import resolve_rewards
 from grpo.rewards.scorer import Scorer
@@ -19,7 +20,7 @@ from grpo.runtime.config import validate
 from grpo.runtime.errors import UserError
 from grpo.runtime.event_loop import BackgroundLoop
 from tests.rewards.test_judge import completion, faulty_judge
-from tests.tiny import make_trajectory, plain_chat_score, save_classifier
+from tests.tiny import plain_chat_score, response_to, save_classifier
 
 
 def flat_image(red, file_format="PNG"):
@@ -36,8 +37,11 @@ TASK = Task(0, PROMPT, None, COLUMNS, images=(FIRST, SECOND))
 
 
 def score(reward, texts=("7", "8"), task=TASK, **settings):
+    return score_responses(reward, [response_to(task, text=text) for text in texts], task, **settings)
+
+
+def score_responses(reward, responses, task=TASK, **settings):
     given = reward if callable(reward) else validate(RewardConfig, reward)
-    responses = [replace(make_trajectory([1], [2]), text=text) for text in texts]
     rewards = resolve_rewards([given], precision="fp32")
     with closing(Scorer(rewards, ScoringConfig(**settings))) as scorer, BackgroundLoop() as loop:
         return loop.run(scorer.score(task, responses, None))
@@ -95,3 +99,34 @@ def test_a_reward_model_scores_the_text_alone_only_if_it_is_asked_to(tmp_path):
     (response,) = score({"classifier": {"model": str(tmp_path), "ignore_images": True}}, ["7"])
     chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "7"}]
     assert response.reward == pytest.approx(plain_chat_score(*plain, chat), abs=2e-5)
+
+
+def own_episodes():
+    """Two episodes with one answer, whose prompts and images are not the row's. A later image has no pixels."""
+    prompt = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "And here?"}]}]
+    messages = [
+        {"role": "assistant", "content": None},
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Look."}]},
+        {"role": "assistant", "content": [{"type": "text", "text": "7"}]},
+    ]
+    return [
+        response_to(Task(0, prompt, None, {}, images=images), messages=messages, extras={"env_reward": reward})
+        for images, reward in [((flat_image(30), FIRST), None), ((flat_image(40),), 0.5)]
+    ]
+
+
+def test_each_episode_has_its_own_prompt_and_images_and_the_columns_have_the_rows():
+    def look(prompts, image, **_):
+        own = [prompt[0]["content"][0]["image"].getpixel((0, 0))[0] for prompt in prompts]
+        return [1000 * red + row.getpixel((0, 0))[0] for red, row in zip(own, image, strict=True)]
+
+    assert [one.reward for one in score_responses(look, own_episodes())] == [30_010, 40_010]
+    assert [one.reward for one in score_responses(episode_return, own_episodes())] == [None, 0.5]
+    assert [one.reward for one in score_responses(partial(format_check, pattern="7"), own_episodes())] == [1, 1]
+
+
+def test_a_judge_grades_one_answer_again_under_another_prompt():
+    with faulty_judge(lambda *_: (200, completion('{"score": 5}'))) as (judge, seen):
+        assert [one.reward for one in score_responses({"judge": judge}, own_episodes())] == [0.5, 0.5]
+    shown = {request["messages"][1]["content"][1]["image_url"]["url"].partition(",")[2] for request in seen[-2:]}
+    assert shown == {base64.b64encode(flat_image(red).data).decode() for red in (30, 40)}

@@ -25,7 +25,9 @@ CHAT = [{"role": "user", "content": "hi"}]
 
 def score(rewards, weights=None, prompt="hi", groups=("007",), **settings):
     """Scores three responses for each answer in `groups`. Returns them, and the scorer's metrics."""
-    responses = [replace(make_trajectory([1], [index, 9]), text=text) for index, text in enumerate("abc")]
+    responses = [
+        replace(make_trajectory([1], [index, 9]), prompt=prompt, text=text) for index, text in enumerate("abc")
+    ]
     tasks = [Task(0, prompt, np.array([1], np.int32), {"answer": answer}) for answer in groups]
 
     async def score_all(scorer):

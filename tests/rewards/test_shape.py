@@ -19,7 +19,7 @@ from tests.evaluation.commands import results, write_rows
 from tests.promises.store import STORED
 from tests.rewards.scoring import score_group
 from tests.runs import make_trainer, read_lines, rollouts, train
-from tests.tiny import make_trajectory
+from tests.tiny import make_trajectory, response_to
 
 MESSAGES = [{"role": "user", "content": "Why?"}]
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -86,7 +86,7 @@ def test_a_reward_model_or_judge_gets_the_conversation():
     task = Task(0, [SYSTEM, *MESSAGES], None, {}, string_prompt="Why?")
     scorer = Scorer([Reward("service", Echo()), Reward("function", echo)], ScoringConfig())
     with BackgroundLoop() as loop:
-        (response,) = loop.run(scorer.score(task, [make_trajectory([1], [2])], None))
+        (response,) = loop.run(scorer.score(task, [response_to(task)], None))
     assert response.extras == {"service": [[SYSTEM, *MESSAGES], answer({"completion": ""})], "got": ["Why?", ""]}
 
 
