@@ -1,4 +1,4 @@
-"""A user's loss. It sees one response at a time, so it cannot depend on how the batch was split."""
+"""A user's loss. It sees one sequence at a time, so it cannot depend on how the batch was split."""
 
 from dataclasses import replace
 from typing import Any
@@ -33,7 +33,7 @@ class CustomLoss:
     def __call__(self, tokens: Tokens, ratio: Tensor, totals: Totals) -> Tensor:
         """Each token's loss."""
         given = ratio, tokens.logprobs, tokens.old, tokens.sampler, tokens.reference, tokens.entropy, tokens.advantages
-        lengths = tokens.response.unique_consecutive(return_counts=True)[1].tolist()
+        lengths = tokens.sequence.unique_consecutive(return_counts=True)[1].tolist()
         # Copies, since a change in place would reach the other terms of the loss.
         columns = {
             name: [part.clone() for part in values.split(lengths)]
@@ -61,7 +61,7 @@ class CustomLoss:
             sampler=logprobs,
             reference=logprobs - 0.1,
             advantages=1.0 - 2 * response,
-            response=response,
+            sequence=response,
             length=torch.full((16,), 8),
         )
         moving = logprobs.clone().requires_grad_()

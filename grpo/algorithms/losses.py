@@ -16,7 +16,7 @@ from grpo.algorithms.config import LossConfig
 
 @dataclass(frozen=True)
 class Tokens:
-    """N tokens of whole responses; every tensor is [N]. Only `logprobs` and `entropy` carry gradients."""
+    """N tokens of whole sequences; every tensor is [N]. Only `logprobs` and `entropy` carry gradients."""
 
     logprobs: Tensor
     entropy: Tensor
@@ -24,8 +24,8 @@ class Tokens:
     sampler: Tensor
     reference: Tensor | None
     advantages: Tensor
-    response: Tensor  # which response each token is of, from 0
-    length: Tensor  # the number of tokens in that response
+    sequence: Tensor  # which sequence each token is of, from 0
+    length: Tensor  # the number of tokens in its response, over all the branches of an episode
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,19 @@ class Surrogate(NamedTuple):
 
 
 def ratios(tokens: Tokens, per_sequence: bool) -> Tensor:
-    """current / old for each token: its own, or the geometric mean over its response."""
+    """current / old for each token: its own, or the geometric mean over its sequence.
+
+    An episode's other branches may be in other micro-batches, so each branch has a mean of its own.
+    """
     log_ratios = tokens.logprobs - tokens.old
     if not per_sequence:
         return log_ratios.exp()
-    means = torch.zeros_like(log_ratios).index_add(0, tokens.response, log_ratios / tokens.length)
-    return means.index_select(0, tokens.response).exp()
+
+    def sum_over_sequence(values: Tensor) -> Tensor:
+        return torch.zeros_like(values).index_add(0, tokens.sequence, values).index_select(0, tokens.sequence)
+
+    counts = sum_over_sequence(torch.ones_like(tokens.sequence))
+    return sum_over_sequence(log_ratios / counts).exp()
 
 
 def clipped_ratios(tokens: Tokens, ratio: Tensor, low: float, high: float) -> Surrogate:
@@ -161,7 +168,7 @@ class PolicyLoss:
             sampler=sampler_logprobs,
             reference=ref_logprobs,
             advantages=advantages,
-            response=sample_index,
+            sequence=sample_index,
             length=length,
         )
         return policy_loss(tokens, self.totals, self.config, self.custom)

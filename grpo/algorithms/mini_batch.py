@@ -42,9 +42,9 @@ def mini_batch(groups: Sequence[Group], config: LossConfig, max_completion_lengt
     counted = scored
     if config.mask_truncated_completions:  # one that was cut off counts as a response of no tokens
         counted = [one for one in scored if one.finish_reason != "length"]
-    trained = counted
+    trained = [one for one in counted if one.sampled_tokens]
     if _is_zero_without_advantage(config):  # one runs even so, to measure the sampler's gap
-        trained = [one for one in counted if one.advantage] or counted[:1]
+        trained = [one for one in trained if one.advantage] or trained[:1]
     totals = Totals(
         tokens=sum(one.sampled_tokens for one in counted),
         responses=len(scored),
@@ -61,11 +61,12 @@ def _is_zero_without_advantage(config: LossConfig) -> bool:
 
 
 def _samples(trajectory: Trajectory) -> list[Sample]:
-    """One for each of its sequences, with the arrays that `PolicyLoss` takes."""
+    """One for each sequence in which the policy wrote, with the arrays that `PolicyLoss` takes."""
     assert trajectory.advantage is not None
     return [
         sequence.to_sample(
             sampler_logprobs=sequence.logprobs, advantages=trajectory.advantage, length=trajectory.sampled_tokens
         )
         for sequence in trajectory.sequences
+        if sequence.loss_mask.any()
     ]

@@ -239,7 +239,8 @@ def _is_same_prompt(task: Task, saved: dict[str, Any]) -> bool:
 def _oldest_version(trajectories: Sequence[Trajectory], default: int) -> int:
     """The oldest version that wrote a token. There may be no token, since an environment can fail before the first."""
     sequences = [sequence for trajectory in trajectories for sequence in trajectory.sequences]
-    return min((int(sequence.versions.min()) for sequence in sequences if len(sequence.ids)), default=default)
+    written = [sequence.versions[sequence.loss_mask] for sequence in sequences]
+    return min((int(versions.min()) for versions in written if len(versions)), default=default)
 
 
 def make_scheduler(

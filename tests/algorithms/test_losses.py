@@ -42,7 +42,7 @@ def evaluate(ratios=RATIOS, old_over_sampler=(1,) * 5, reference=None, **setting
         sampler=old - torch.tensor(old_over_sampler).log(),
         reference=reference,
         advantages=torch.tensor([2.0, 2.0, -1.0, -1.0, -1.0]),
-        response=torch.tensor([0, 0, 1, 1, 1]),
+        sequence=torch.tensor([0, 0, 1, 1, 1]),
         length=torch.tensor([2, 2, 3, 3, 3]),
     )
     losses, figures = policy_loss(tokens, TOTALS, LossConfig(**{"epsilon_high": 0.28, **settings}))
