@@ -16,7 +16,7 @@ from grpo.runtime.errors import UserError
 from grpo.runtime.files import json_line, write_text
 from grpo.trainer.trainer import Given, Trainer
 
-_ONLY_IN_TRL = ("reward_processing_classes", "optimizers", "rollout_func", "environment_factory")
+_ONLY_IN_TRL = ("reward_processing_classes", "optimizers", "rollout_func")
 _UNSET = (None, (None, None))
 
 
@@ -35,6 +35,7 @@ class GRPOTrainer(Trainer):
         callbacks: Transformers' `TrainerCallback`s.
         peft_config: An adapter to add and train, for more control than `args.lora` gives.
         tools: Functions that the policy may call.
+        environment_factory: As in TRL: makes an environment whose methods are tools. Or a dict of such factories.
         env_factory: Makes a text environment from a scenario and a seed.
         quantization_config: A `BitsAndBytesConfig`, for a model that is not yet loaded.
     """
@@ -51,6 +52,7 @@ class GRPOTrainer(Trainer):
         peft_config: Any = None,
         *,
         tools: Sequence[Any] | None = None,
+        environment_factory: Any = None,
         env_factory: Any = None,
         quantization_config: Any = None,
         **lacking: Any,
@@ -58,6 +60,9 @@ class GRPOTrainer(Trainer):
         _refuse_arguments(lacking)
         _note_dropout(peft_config)
         config = _as_config(args)
+        names_rewards = isinstance(args, GRPOConfig) and "rewards" in args.model_fields_set
+        if environment_factory is not None and not names_rewards:
+            config.rewards = []  # and not the default, since the environment may score itself
         if quantization_config is not None:
             loading = config.loading.model_dump() | quantization_settings(quantization_config)
             config.loading = validate(LoadingConfig, loading)
@@ -70,6 +75,7 @@ class GRPOTrainer(Trainer):
             peft_config=peft_config,
             tools=tools,
             env_factory=env_factory,
+            environment_factory=environment_factory,
         )
         super().__init__(config, given, callbacks or [])
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
+BLANK = "builtin:blank"
+
 _PAGE = 256  # the side of a picture, in pixels
 _CELLS = 3  # along each side of it. A circle stays within its cell, so that no two touch.
 _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
@@ -64,6 +66,11 @@ def games() -> list[dict[str, str]]:
     return [{"prompt": "Let's play a game. Answer briefly.", "seed": str(seed)} for seed in range(10_000)]
 
 
+def blank() -> list[dict[str, Any]]:
+    """Rows whose prompt is an empty message, for an environment whose `reset` gives the whole task."""
+    return [{"prompt": [{"role": "user", "content": ""}]} for _ in range(256)]
+
+
 def circles() -> list[dict[str, Any]]:
     """Pictures of one to six circles, 100 of each. Only the picture tells the answer: a blind guess is right 1 in 6."""
     generator = random.Random(0)
@@ -89,6 +96,7 @@ def _draw_circles(count: int, generator: random.Random) -> bytes:
 
 
 BUILT_IN: dict[str, Callable[[], list[dict[str, Any]]]] = {
+    BLANK: blank,
     "builtin:circles": circles,
     "builtin:games": games,
     "builtin:sums": sums,

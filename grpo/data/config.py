@@ -56,6 +56,8 @@ class DataConfig(Section):
     """The column with a string or chat messages. With no `prompt`: conversations. Other columns reach the rewards."""
     prompt_template: str | None = None
     """In place of `prompt_column`: text in which each `{column}` is filled in from the row."""
+    prompt_optional: bool = False
+    """A row with no prompt gets an empty message from the user. `episodes.environment_factory` turns it on."""
     chat: Literal["auto"] | bool = "auto"
     """Whether a string prompt is made a user's turn. `auto`: if there is a template, but rewards still get strings."""
     chat_template: str | None = None

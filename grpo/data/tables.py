@@ -102,7 +102,9 @@ class _RowChecker:
         """Refuses a data set in which no row has what a prompt is made from."""
         if self._template:
             self._template.check(columns, self._name)
-        elif not any(column in columns for column in _prompt_columns(self._config)):
+        elif not self._config.prompt_optional and not any(
+            column in columns for column in _prompt_columns(self._config)
+        ):
             raise missing_column(self._name, self._config.prompt_column, columns)
 
     def checked(self, place: str, row: Row) -> _CheckedRow:
@@ -129,6 +131,8 @@ class _RowChecker:
         else:
             column = _prompt_column_of(row, self._config)
             prompt = _prompt_in(row, column, self._config)
+            if self._config.prompt_optional and prompt in (None, ""):
+                return column, [{"role": "user", "content": ""}]
         _check_prompt(prompt, column)
         return column, prompt
 

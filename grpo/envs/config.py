@@ -1,6 +1,6 @@
 """The settings of episodes: their environment or tools, and their limits."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -10,8 +10,10 @@ from grpo.runtime.config import Section
 class EpisodesConfig(Section):
     env: str | None = None
     """What makes a text environment from a scenario and a seed, as `module:name` or `file.py:name`."""
+    environment_factory: str | dict[str, str] | None = None
+    """In place of `env`: a class in TRL's form, whose methods are tools. Or several, by each row's `environment`."""
     tools: list[str] = Field(default_factory=list)
-    """In place of `env`: functions that the policy may call, each as `module:function` or `file.py:function`."""
+    """Functions that the policy may call, each as `module:function` or `file.py:function`."""
     scenario: str = ""
     """Given to `env`."""
     columns: list[str] = Field(default_factory=list)
@@ -35,6 +37,13 @@ class EpisodesConfig(Section):
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
-        if self.env and self.tools:
-            raise ValueError("give either env or tools")
+        if self.env and self.environment_factory:
+            raise ValueError("give either env or environment_factory")
         return self
+
+
+def without_default_reward(settings: Any) -> Any:
+    """A command's settings as given. With an `environment_factory`, whose class may score itself, `rewards` is []."""
+    episodes = settings.get("episodes") if isinstance(settings, dict) else None
+    given = dict(episodes) if isinstance(episodes, dict | EpisodesConfig) else {}
+    return {"rewards": [], **settings} if given.get("environment_factory") else settings

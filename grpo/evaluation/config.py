@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from grpo.data.config import EvalDataConfig, PreferenceConfig
-from grpo.envs.config import EpisodesConfig
+from grpo.envs.config import EpisodesConfig, without_default_reward
 from grpo.rewards.config import ClassifierConfig, RewardConfig, ScoringConfig
 from grpo.rollout.config import GenerationConfig, RolloutConfig
 from grpo.runtime.config import Section
@@ -55,9 +55,7 @@ class EvalConfig(Evaluation):
     """A second policy, to compare with on the same prompts."""
     run: str | None = None
     """The training run whose held-out rows are measured, where `data` is that run's. Default: the run of `model`."""
-    rewards: list[RewardConfig] = Field(
-        default_factory=lambda: [RewardConfig(function="grpo.rewards:math_answer")], min_length=1
-    )
+    rewards: list[RewardConfig] = Field(default_factory=lambda: [RewardConfig(function="grpo.rewards:math_answer")])
     """As in training. Default: `grpo.rewards:math_answer`."""
     reward_weights: list[float] = Field(default_factory=list)
     """A factor for each reward, in order."""
@@ -71,6 +69,11 @@ class EvalConfig(Evaluation):
     """Responses of several turns, with an environment or tools."""
     data: EvalDataConfig = Field(default_factory=EvalDataConfig)
     """The prompts."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_rewards(cls, given: Any) -> Any:
+        return without_default_reward(given)
 
     @model_validator(mode="after")
     def _check_k(self) -> Self:

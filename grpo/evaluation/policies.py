@@ -17,7 +17,7 @@ from grpo.evaluation.runs import count_trained_on, open_prompts, prompted_as_tra
 from grpo.evaluation.sampling import Subject, can_see, read_groups
 from grpo.evaluation.statistics import doublings, mean_and_interval, pass_at_k, share_interval
 from grpo.rewards.functions import resolve_rewards, wanted_columns
-from grpo.rollout.agents.plan import AgentPlan
+from grpo.rollout.agents.choice import plan_agent
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import RunError, UserError
 
@@ -25,12 +25,14 @@ from grpo.runtime.errors import RunError, UserError
 def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
     """Samples and scores the policy, and its baseline if it has one. Returns what it writes to `results.json`."""
     config = prompted_as_trained(config)
+    episodes = plan_agent(config.episodes)
+    has_rows = any((config.data.path, config.data.eval_path, config.data.mixture))
+    config = config.model_copy(update={"data": episodes.settle_data(config.data, has_rows)})
     folder = EvaluationFolder(config, "eval")
-    rewards = resolve_rewards(config.rewards, config.reward_weights, config.precision)
+    rewards = resolve_rewards(config.rewards, config.reward_weights, config.precision, episodes.settle_rewards)
     names = [reward.name for reward in rewards]
     if config.pass_reward not in (None, *names):
         raise UserError(f"pass_reward = {config.pass_reward!r} is none of the rewards: {', '.join(names)}.")
-    episodes = AgentPlan(config.episodes)
     episode_columns = episodes.columns_wanted
     run = _run_that_held_out(config)
     wanted = [*wanted_columns(rewards), *episode_columns]

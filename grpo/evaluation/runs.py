@@ -66,6 +66,8 @@ def prompted_as_trained(config: EvalConfig) -> EvalConfig:
         if differing:
             warn(f"Both policies get the same prompts, though {other} was trained with another data.{differing[0]}.")
     episodes = _inherited_episodes(config.episodes, settings.get("episodes", {}), name)
+    if episodes.environment_factory and "rewards" not in config.model_fields_set:
+        config = config.model_copy(update={"rewards": []})  # and not the default, as in training
     return config.model_copy(update={"data": data, "episodes": episodes, **_inherited_processor(config, settings)})
 
 
@@ -162,8 +164,8 @@ def _inherited_processor(ours: Evaluation, theirs: Mapping[str, Any]) -> dict[st
 def _inherited_episodes(ours: EpisodesConfig, theirs: Mapping[str, Any], name: str) -> EpisodesConfig:
     """`ours`, with the environment or tools of the run of `name` unless the user has set either."""
     given = ours.model_dump(exclude_unset=True)
-    had_episodes = theirs.get("env") or theirs.get("tools")
-    if not had_episodes or "env" in given or "tools" in given:
+    kinds = ("env", "environment_factory", "tools")
+    if not any(map(theirs.get, kinds)) or given.keys() & kinds:
         return ours
     say(f"As in the run of {name}: episodes.")
     return validate(EpisodesConfig, {**theirs, **given})

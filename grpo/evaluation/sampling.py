@@ -68,7 +68,10 @@ class Subject:
         self._pictures = {} if encoder.why_blind else table.pictures  # that the policy is shown, by row
         # A row with images has only an outline here, until it is sampled.
         self.tasks = make_tasks(table, encoder=outline_encoder_of(source, limit))
-        self._longest = max(len(task.prompt_ids) for task in self.tasks) + rollout.max_completion_length
+        longest_prompt = max(len(task.prompt_ids) for task in self.tasks)
+        if episodes.lengthens_prompts and limit:
+            longest_prompt = limit
+        self._longest = longest_prompt + rollout.max_completion_length
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.precision = best_precision(self._device) if config.precision == "auto" else config.precision
         self.has_images = any(task.prompt_id in self._pictures for task in self.tasks)

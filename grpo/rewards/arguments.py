@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo.records import Image, Prompt
+from grpo.rewards.functions import Reward
 from grpo.rewards.images import columns_with_images
 from grpo.rewards.service import Arguments
 from grpo.rewards.text import as_messages
@@ -16,6 +17,12 @@ class GroupArguments:
 
     for_functions: Arguments  # in the shape that the row had, as in TRL
     for_services: Arguments  # the conversation that the policy saw, with its system prompt and examples
+    environments: Sequence[Any] = ()  # each episode's object, which stays in this process
+
+    def for_function(self, reward: Reward) -> Arguments:
+        if reward.gets_environments:
+            return {**self.for_functions, "environments": list(self.environments)}
+        return self.for_functions
 
 
 def call_arguments(
@@ -36,7 +43,7 @@ def call_arguments(
     """
     count = len(completions)
     columns = columns_with_images(columns, images)
-    shared = {column: [value] * count for column, value in columns.items()}
+    shared = {column: [value] * count for column, value in columns.items() if column != "prompt"}
     shared |= {"completion_ids": ids, "trainer_state": trainer_state}
     if any("env_reward" in one for one in extras):
         shared["env_reward"] = [one.get("env_reward") for one in extras]

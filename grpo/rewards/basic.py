@@ -70,6 +70,13 @@ def episode_return(env_reward: Sequence[float | None], **_: Any) -> list[float |
     return list(env_reward)
 
 
+def return_where(
+    env_reward: Sequence[float | None], environment: Sequence[Any], *, names: Sequence[Any], **_: Any
+) -> list[float | None]:
+    """As `episode_return`, where the row's `environment` is one of `names`. It does not apply elsewhere."""
+    return [reward if name in names else None for reward, name in zip(env_reward, environment, strict=True)]
+
+
 def _with_prefixes(completions: Sequence[Prompt], prefixes: Sequence[str] | None) -> list[tuple[str, str]]:
     """For each completion, what its prompt wrote of the response (such as `<think>`), and its last message's text."""
     texts = [one if isinstance(one, str) else as_text(one[-1:]) for one in completions]

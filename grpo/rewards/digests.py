@@ -36,8 +36,8 @@ def digest_of_code(function: Any, source: str | None = None) -> str:
     return digest_of(sorted(_read(function, source).digests))
 
 
-def packages_imported(function: Any, source: str) -> set[str]:
-    """The top-level packages that the user's code behind `source` imports."""
+def packages_imported(function: Any, source: str | None) -> set[str]:
+    """The top-level packages that the user's code behind `source`, or with none behind `function`, imports."""
     return _read(function, source).packages
 
 

@@ -28,6 +28,7 @@ class Reward:
     options: Mapping[str, Any] = field(default_factory=dict)
     source: str | None = None  # where another process can import it from
     code: bytes | None = None  # a file's text when the run began, so that an edit cannot reach a later process
+    gets_environments: bool = False  # whether it is given the episodes' objects, and so runs where they are
 
     @property
     def parameters(self) -> dict[str, bool]:
@@ -55,6 +56,11 @@ class Reward:
     def is_built_in(self) -> bool:
         module = getattr(without_partial(self.function), "__module__", "")
         return str(module).startswith("grpo.rewards.")
+
+    @property
+    def can_take_environments(self) -> bool:
+        """Whether it is a function of the user's that has that parameter, or **kwargs."""
+        return callable(self.function) and not self.is_built_in and self.accepts("environments")
 
     def accepts(self, keyword: str) -> bool:
         assert callable(self.function)
@@ -102,11 +108,15 @@ class Reward:
 
 
 def resolve_rewards(
-    given: Sequence[Any], weights: Sequence[float] | None = None, precision: str = "auto"
+    given: Sequence[Any],
+    weights: Sequence[float] | None = None,
+    precision: str = "auto",
+    settle: Callable[[Sequence[Reward]], list[Reward]] = list,
 ) -> list[Reward]:
-    """Makes a reward of each function or `RewardConfig` in `given`. Rewards that share a name are numbered."""
-    if not given:
-        raise UserError("There is no reward to train on. Set `rewards`.")
+    """Makes a reward of each function or `RewardConfig` in `given`. Rewards that share a name are numbered.
+
+    `settle` is the agent's say on them: it may add rewards of its own, which `weights` do not count.
+    """
     if weights and len(weights) != len(given):
         raise UserError(f"reward_weights has {len(weights)} weights for {len(given)} rewards.")
     rewards: dict[str, Reward] = {}
@@ -117,7 +127,10 @@ def resolve_rewards(
             name = f"{name}_{index + 1}"
         factor = weights[index] if weights else 1
         rewards[name] = replace(reward, name=name, weight=reward.weight * factor)
-    return list(rewards.values())
+    settled = settle(list(rewards.values()))
+    if not settled:
+        raise UserError("There is no reward to train on. Set `rewards`.")
+    return settled
 
 
 def wanted_columns(rewards: Sequence[Reward]) -> list[str]:

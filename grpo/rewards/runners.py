@@ -3,12 +3,12 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import cloudpickle
 
@@ -17,11 +17,9 @@ from grpo.rewards.functions import Reward
 from grpo.rewards.service import Arguments, CallOutcome
 from grpo.runtime.console import warn
 from grpo.runtime.errors import brief
-from grpo.runtime.event_loop import on_users_loop
+from grpo.runtime.event_loop import OnThread, on_users_loop
 from grpo.runtime.user_code import reported_if_longer
 from grpo.runtime.workers import Worker
-
-OnThread = Callable[[Callable[[], Any]], Awaitable[Any]]  # runs a call on one particular thread
 
 _SECONDS_TO_START = 600
 _ASYNC_CALLS_AT_ONCE = 32
@@ -80,13 +78,14 @@ async def _finished(called: Called, timeout: float) -> CallOutcome:
 
 
 def _own_copy(arguments: Arguments) -> Arguments:
-    """A copy that a function is free to change. A tool's result, and whatever cannot be copied, is shared."""
+    """A copy that a function is free to change. A tool's result, an environment and what has no copy are shared."""
     episodes = (one for one in arguments["completions"] if isinstance(one, list))
     results = [turn.get("content") for episode in episodes for turn in episode if turn.get("role") == "tool"]
+    shared = [*results, *arguments.get("environments", ())]
     own = dict(arguments)
     for name, value in arguments.items():
         with suppress(Exception):
-            own[name] = deepcopy(value, memo={id(result): result for result in results})
+            own[name] = deepcopy(value, memo={id(one): one for one in shared})
     return own
 
 

@@ -15,12 +15,12 @@ from grpo.rewards.arguments import GroupArguments, call_arguments
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.functions import Reward
 from grpo.rewards.images import prompt_with_images
-from grpo.rewards.runners import LocalRunner, OnThread, ProcessRunner, Runner
+from grpo.rewards.runners import LocalRunner, ProcessRunner, Runner
 from grpo.rewards.service import CallOutcome, Service
 from grpo.rewards.text import as_json
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import RunError, UserError
-from grpo.runtime.event_loop import on_calling_thread
+from grpo.runtime.event_loop import OnThread, on_calling_thread
 from grpo.runtime.phases import phase
 
 MAX_FAILURES_IN_A_ROW = 16
@@ -100,11 +100,17 @@ class Scorer:
             say(f"Worker processes run copies of {', '.join(copied)}, which do not share your script's state.")
 
     async def score(
-        self, task: Task, trajectories: Sequence[Trajectory], trainer_state: Any, split: str = "train"
+        self,
+        task: Task,
+        trajectories: Sequence[Trajectory],
+        trainer_state: Any,
+        split: str = "train",
+        environments: Sequence[Any] = (),
     ) -> list[Trajectory]:
         """One group's trajectories, with their rewards.
 
         Rewards get the task's columns, and each trajectory's own prompt, which is the one that the policy saw.
+        `environments` are the episodes' objects, for the rewards that get them.
         A classifier's batches hold this group alone, so its rounding does not depend on what else has finished.
         """
         arguments = call_arguments(
@@ -117,7 +123,7 @@ class Scorer:
             extras=[one.extras for one in trajectories],
             images=task.images,
         )
-        (scoring,) = self.start([arguments])
+        (scoring,) = self.start([replace(arguments, environments=environments)])
         with phase("rewards"):
             outcomes = await scoring
         for name, outcome in outcomes.items():
@@ -139,9 +145,8 @@ class Scorer:
             elif reward.name in self._services:
                 (outcome,) = await self._services[reward.name].score([conversations[place]])
             else:
-                outcome = await self._runners[reward.name].score(
-                    reward, groups[place].for_functions, self.config.timeout
-                )
+                arguments = groups[place].for_function(reward)
+                outcome = await self._runners[reward.name].score(reward, arguments, self.config.timeout)
             outcome.scores = outcome.scores or [math.nan] * len(conversations[place]["completions"])
             if outcome.wants_messages:
                 self._explain_shape(reward.name, outcome)
@@ -203,6 +208,8 @@ class Scorer:
 
 def _runs_in_workers(reward: Reward, config: ScoringConfig, has_signals: bool) -> bool:
     """Unless the user says otherwise, a function that is named does, and one that is given from Python does not."""
+    if reward.gets_environments:  # they may hold connections, which no other process can be sent
+        return False
     if config.workers is None:
         return bool(reward.source) or not has_signals
     may_use_signals = not reward.is_built_in and not inspect.iscoroutinefunction(reward.function)

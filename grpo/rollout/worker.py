@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -69,6 +70,7 @@ class RolloutWorker:
     ) -> list[Trajectory]:
         drafts = drafts or [NOTHING] * len(seeds)
         group = next(self._group_numbers)
+        until_scored = AsyncExitStack()
         attempts = [
             Attempt(
                 engine=self.engine,
@@ -79,14 +81,16 @@ class RolloutWorker:
                 group_seed=seeds[0],
                 draft=drafts[index],
                 save_draft=partial(drafts.__setitem__, index),
+                until_scored=until_scored,
             )
             for index, seed in enumerate(seeds)
         ]
-        results = await asyncio.gather(*(self._agent.run(attempt) for attempt in attempts))
-        for result in results:
-            self.metrics.add(split, failures={}, logged=result.metrics)
-        self._watch_failures(results)
-        trajectories = await self._score(task, results, trainer_state, split)
+        async with until_scored:
+            results = await asyncio.gather(*(self._agent.run(attempt) for attempt in attempts))
+            for result in results:
+                self.metrics.add(split, failures={}, logged=result.metrics)
+            self._watch_failures(results)
+            trajectories = await self._score(task, results, trainer_state, split)
         return [_with_plain_messages(trajectory) for trajectory in trajectories]
 
     async def _score(
@@ -97,7 +101,8 @@ class RolloutWorker:
             return [result.trajectory for result in results]
         whole = [result.trajectory for result in results if not result.failure]
         if whole:
-            whole = await self._scorer.score(task, whole, trainer_state, split)
+            environments = [result.environment for result in results if not result.failure]
+            whole = await self._scorer.score(task, whole, trainer_state, split, environments)
         scored = iter(whole)
         return [
             replace(result.trajectory, scores=dict.fromkeys(self._scorer.names)) if result.failure else next(scored)

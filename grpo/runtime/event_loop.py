@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Executor, Future
 from functools import cache, partial
 from itertools import count
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from grpo.runtime.user_code import call_guarded
 
 T = TypeVar("T")
+OnThread = Callable[[Callable[[], Any]], Awaitable[Any]]  # runs a call on one particular thread
 
 _FIRST = 0
 _LAST = 1

@@ -17,7 +17,7 @@ from pydantic import (
 from grpo.algorithms.config import LossConfig
 from grpo.curriculum.config import PromptCurriculumConfig
 from grpo.data.config import DataConfig
-from grpo.envs.config import EpisodesConfig
+from grpo.envs.config import EpisodesConfig, without_default_reward
 from grpo.learner.config import OptimConfig
 from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.rewards.config import RewardConfig, ScoringConfig
@@ -123,6 +123,11 @@ class RunConfig(Section):
     def _spell_as_transformers(cls, name: str) -> str:
         """The log has `eval/reward`, and transformers' callbacks look for `reward` or `eval_reward`."""
         return re.sub("^eval/", "eval_", name)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_rewards(cls, given: Any) -> Any:
+        return without_default_reward(given)
 
     @model_validator(mode="after")
     def _check_batch(self) -> Self:

@@ -7,6 +7,7 @@ from typing import Any
 from grpo.algorithms.advantages import AdvantageEstimator
 from grpo.algorithms.custom_loss import CustomLoss, custom_loss
 from grpo.algorithms.filters import KeepsGroup, choose_filter
+from grpo.data.builtin import BLANK
 from grpo.data.prompts import prompt_limit
 from grpo.data.sight import say_what_is_not_shown
 from grpo.learner.launch import Launch, asked_precision, choose_precision
@@ -16,6 +17,7 @@ from grpo.models.inspection import inspect_model
 from grpo.models.loading import new_adapter
 from grpo.models.source import ModelSource
 from grpo.rewards.functions import Reward, resolve_rewards
+from grpo.rollout.agents.choice import plan_agent
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.encoders import encoder_of, outline_encoder_of
 from grpo.rollout.plan import EnginePlan, check_workers, choose_engine
@@ -40,6 +42,7 @@ class Given:
     peft_config: Any = None
     tools: Any = None
     env_factory: Any = None
+    environment_factory: Any = None
 
 
 @dataclass(frozen=True)
@@ -83,15 +86,19 @@ def resolve(
     choose_sharding(launch, config, precision)
 
     say_loading("the rewards")
-    rewards = resolve_rewards(given.rewards, config.reward_weights, asked_precision(config))
+    episodes = plan_agent(config.episodes, given.env_factory, given.tools, given.environment_factory)
+    rewards = resolve_rewards(given.rewards, config.reward_weights, asked_precision(config), episodes.settle_rewards)
     reward_weights = {reward.name: reward.weight for reward in rewards}
     loss = custom_loss(config.loss)
     estimator = AdvantageEstimator(config.loss, reward_weights)
     keeps_group = choose_filter(config.rollout, reward_weights)
-    episodes = AgentPlan(config.episodes, given.env_factory, given.tools)
     check_workers(config.rollout, rewards, episodes, device, local_ranks)
 
     say_loading("the data")
+    has_rows = given.train_rows is not None or any((config.data.path, config.data.mixture, config.curriculum.generator))
+    config.data = episodes.settle_data(config.data, has_rows)
+    if config.data.path == BLANK and config.num_train_epochs:
+        raise UserError("With no data there are no epochs to count. Set max_steps.")
     inspect = cache(partial(inspect_model, given.model, given.tokenizer, config.loading))
     inputs = Inputs(
         config,

@@ -1,4 +1,5 @@
 """Agents, which talk to an engine to make trajectories: in a single turn, with an environment, or with tools.
 
-To add one, implement `interface.Agent` in a file of its own, and choose it in `plan.AgentPlan.agent_factory`.
+To add one, implement `interface.Agent` in a file of its own, subclass `plan.AgentPlan` to make it, and choose that in
+`choice.plan_agent`.
 """

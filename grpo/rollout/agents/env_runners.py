@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from grpo.envs.pool import EnvPool, Lease
-from grpo.rollout.agents.multi_turn import EnvironmentCrashed
+from grpo.rollout.agents.sessions import EnvironmentCrashed
 from grpo.runtime.console import warn
 from grpo.runtime.event_loop import in_daemon_thread, on_calling_thread
 from grpo.runtime.user_code import reported_if_longer
@@ -67,7 +67,7 @@ class EnvThreadRunner:
             if clock.expired():
                 lease._write_off()
                 raise EnvironmentCrashed(f"it took more than episodes.timeout = {self._timeout:g} s") from None
-            raise _crash_with_traceback() from None
+            raise crash_with_traceback() from None
 
 
 class EnvProcessRunner(EnvThreadRunner):
@@ -96,7 +96,7 @@ class CallingThreadRunner:
         try:
             await on_calling_thread(pool.grow)
         except Exception:
-            raise _crash_with_traceback() from None
+            raise crash_with_traceback() from None
 
     @asynccontextmanager
     async def entered(self, lease: Lease) -> AsyncIterator[None]:
@@ -133,7 +133,7 @@ class CallingThreadRunner:
         try:
             return await on_calling_thread(timed)
         except Exception:
-            raise _crash_with_traceback() from None
+            raise crash_with_traceback() from None
 
     def _report_overrun(self) -> None:
         if not self._has_reported_overrun:
@@ -148,9 +148,9 @@ async def _grow_in_thread(pool: EnvPool) -> None:
     try:
         await asyncio.wrap_future(in_daemon_thread(pool.grow))
     except Exception:
-        raise _crash_with_traceback() from None
+        raise crash_with_traceback() from None
 
 
-def _crash_with_traceback() -> EnvironmentCrashed:
-    """For the exception that is being handled."""
+def crash_with_traceback() -> EnvironmentCrashed:
+    """The crash for the exception that is being handled."""
     return EnvironmentCrashed(f"it raised:\n{traceback.format_exc().rstrip()}")

@@ -1,8 +1,8 @@
-"""The agent that plays a text environment."""
+"""Text environments, with `reset` and `step`, as the other side of an episode."""
 
 import math
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -13,31 +13,34 @@ from grpo.rewards.text import reply_text
 from grpo.rollout.agents.env_runners import CallingThreadRunner, EnvProcessRunner, EnvRunner, EnvThreadRunner
 from grpo.rollout.agents.images import check_no_image
 from grpo.rollout.agents.interface import AgentContext, Attempt
-from grpo.rollout.agents.multi_turn import EnvironmentCrashed, MultiTurnAgent, Session, Step
+from grpo.rollout.agents.sessions import EnvironmentCrashed, Session, Step, opening_with
 from grpo.rollout.agents.template import Template
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.seeds import derive_seed
 
 
-class EnvironmentAgent(MultiTurnAgent):
-    """Gives each episode an environment from a pool, whose observations reply to the policy as the user.
+class TextEnvironments:
+    """A `Responder` that gives each episode an environment from a pool, whose observations reply as the user.
 
     The pool starts with one environment, which shows that the factory works, and grows only when more episodes are
-    running than ever before.
+    holding one than ever before. One that `is_read_by_rewards` is held until its group has been scored.
     """
 
     def __init__(
         self,
         context: AgentContext,
+        template: Template,
         config: EpisodesConfig,
         factory: Factory,
         needs_main_thread: bool,
-        template_variables: Mapping[str, Any],
+        is_read_by_rewards: bool = False,
     ) -> None:
         """An environment that `needs_main_thread` gets the calling thread, or where there is none, a process."""
         if needs_main_thread and not context.has_calling_thread:
             config = config.model_copy(update={"processes": True})
-        super().__init__(context, config, Template(context.tokenizer, context.stop_ids, variables=template_variables))
+        self._config = config
+        self._template = template
+        self._is_read_by_rewards = is_read_by_rewards
         try:
             self._pool = EnvPool(
                 size=1,
@@ -55,26 +58,37 @@ class EnvironmentAgent(MultiTurnAgent):
             self._runner = CallingThreadRunner(config.timeout)
         else:
             self._runner = EnvThreadRunner(config.timeout)
-        self._episodes_running = 0
+        self._envs_held = 0
         self._envs_ordered = 1  # made, or being made
 
     @asynccontextmanager
     async def session(self, attempt: Attempt) -> AsyncIterator[Session]:
+        async with AsyncExitStack() as loan:
+            lease = await loan.enter_async_context(self._leased(attempt))
+            observation = lease.observation
+            if isinstance(observation, tuple):  # Gymnasium's comes with an info
+                observation = observation[0]
+            opening = opening_with(self._template, attempt.task, _as_reply(observation or ""), gap="\n\n")
+            opening = opening._replace(tokens_spent=len(opening.ids) - len(attempt.task.prompt_ids))
+            environment = lease.env if self._is_read_by_rewards else None
+            yield Session(self._template, opening, partial(self._step, lease), environment=environment)
+            if self._is_read_by_rewards:
+                attempt.until_scored.push_async_exit(loan.pop_all())
+
+    @asynccontextmanager
+    async def _leased(self, attempt: Attempt) -> AsyncIterator[Lease]:
         columns = columns_with_images(attempt.task.columns, attempt.task.images)
         options = {name: opened(columns[name]) for name in self._config.columns if name != "seed"}
         lease = self._pool.lease(_reset_seed(attempt), timeout=None, **options)
-        self._episodes_running += 1
+        self._envs_held += 1
         try:
-            if self._episodes_running > self._envs_ordered:
+            if self._envs_held > self._envs_ordered:
                 self._envs_ordered += 1
                 await self._runner.grow(self._pool)
             async with self._runner.entered(lease):
-                observation = lease.observation
-                if isinstance(observation, tuple):  # Gymnasium's comes with an info
-                    observation = observation[0]
-                yield Session(_as_reply(observation or ""), partial(self._step, lease))
+                yield lease
         finally:
-            self._episodes_running -= 1
+            self._envs_held -= 1
 
     def close(self) -> None:
         self._runner.close()

@@ -16,7 +16,9 @@ from grpo.runtime.errors import UserError
 _DEPTH_SEARCHED = 4  # of lists and dicts in a reply, which may also hold itself
 
 
-def opening_with_images(template: Template, task: Task, observation: str) -> tuple[list[Message], Ids]:
+def opening_with_images(
+    template: Template, task: Task, observation: str, gap: str = "\n\n"
+) -> tuple[list[Message], Ids]:
     """As `Template.opening`, for a task with images: its prompt with the environment's first words, and its ids.
 
     The words come after every image. So the ids are the task's own, with the images where they were, up to the place
@@ -30,16 +32,17 @@ def opening_with_images(template: Template, task: Task, observation: str) -> tup
         *parts, final_part = last["content"]
         text = final_part.get("text")
         if text:
-            parts.append(final_part | {"text": f"{text}\n\n{observation}"})
+            parts.append(final_part | {"text": f"{text}{gap}{observation}"})
         else:
-            parts += [final_part, {"type": "text", "text": f"\n\n{observation}"}]
+            parts += [final_part, {"type": "text", "text": f"{gap}{observation}"}]
         content: Any = parts
-        text_alone[-1] = last | {"content": text or "So"}  # a word, which no line break joins in one token
+        stand_in = "So" if gap else ""  # a word, which no line break joins in one token
+        text_alone[-1] = last | {"content": text or stand_in}
     else:
-        content = f"{last['content']}\n\n{observation}"
+        content = f"{last['content']}{gap}{observation}"
 
     before = template.encode_prompt(text_alone)
-    _, after = template.opening(text_alone, observation)
+    _, after = template.opening(text_alone, observation, gap)
     shared = shared_length(np.array(before), np.array(after))
     kept = len(task.prompt_ids) - len(before[shared:])
     if task.prompt_ids[kept:].tolist() != before[shared:] or kept <= task.images[-1].places[-1]:

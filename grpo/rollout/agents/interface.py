@@ -1,11 +1,13 @@
 """What a rollout worker needs from an agent: given a task and an engine, one trajectory."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from grpo.records import Task, Trajectory
 from grpo.rollout.engines.interface import NOTHING, Engine, Generation, Request, SamplingParams
+from grpo.runtime.event_loop import OnThread, on_calling_thread
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Attempt:
     group_seed: int  # the same for every attempt of the group
     draft: Generation
     save_draft: Callable[[Generation], None]
+    until_scored: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed once rewards have read the group
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class AgentResult:
     trajectory: Trajectory
     metrics: Sequence[tuple[str, float]] = ()  # a step logs the mean of each name's values
     failure: Failure | None = None
+    environment: Any = None  # for rewards alone: it is no part of the trajectory, which is stored
 
 
 class Agent(Protocol):
@@ -62,6 +66,7 @@ class AgentContext:
     engine_is_local: bool  # that engine batches only the requests that arrive together
     processes: int | None  # `scoring.workers`: how many processes may run the user's functions
     has_calling_thread: bool = True  # whether `on_calling_thread` reaches the thread of `train()`; not on Ray
+    on_thread: OnThread = on_calling_thread  # on Ray, the thread that stands in for it, where rewards run too
 
 
 AgentFactory = Callable[[AgentContext], Agent]  # it must pickle, to reach a Ray worker

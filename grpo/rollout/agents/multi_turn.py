@@ -1,43 +1,20 @@
 """The loop of an episode: the policy takes a turn, something replies, and so on until either or a limit ends it."""
 
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from grpo.envs.config import EpisodesConfig
 from grpo.models.special_tokens import ResponseDecoder
 from grpo.records import FinishReason, Ids, Image, Message, Prompt, Routing, TokenSequence, Trajectory
-from grpo.rollout.agents.images import check_no_image, opening_with_images
+from grpo.rollout.agents.images import check_no_image
 from grpo.rollout.agents.interface import AgentContext, AgentResult, Attempt, Failure, generate_to_end
-from grpo.rollout.agents.template import Template
+from grpo.rollout.agents.sessions import EnvironmentCrashed, Responder, Session, Step
 from grpo.rollout.agents.turn_batcher import TurnBatcher
 from grpo.rollout.engines.interface import NOTHING, Generation, Request
 from grpo.runtime.seeds import derive_seed
-
-
-class Step(NamedTuple):
-    """What came of one turn of the policy's."""
-
-    turn: Message  # that turn, as a message
-    replies: list[Message]  # none if the episode is over
-    reward: float = 0.0
-    call_failures: Sequence[bool] = ()  # for each tool call, whether it failed
-
-
-class Session(NamedTuple):
-    """The other side of one episode."""
-
-    first_observation: str  # added to the prompt, unless it is empty
-    step: Callable[[Sequence[int]], Awaitable[Step]]  # takes the ids of the policy's turn
-
-
-class EnvironmentCrashed(Exception):
-    """The other side of an episode failed, which is no fault of the policy's."""
 
 
 @dataclass
@@ -50,7 +27,8 @@ class Episode:
     tokens: Generation = NOTHING  # all that followed the prompt
     loss_mask: list[bool] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
-    reward: float = 0.0
+    reward: float = 0.0  # the sum of the steps'
+    env_reward: float | None = None  # what rewards get, once it has ended
     turns: int = 0
     call_failures: list[bool] = field(default_factory=list)
     completion_prefix: str = ""  # of its last turn, which is the one that rewards check
@@ -81,53 +59,46 @@ class Episode:
         return "abort" if self.end == "crash" else "length"
 
 
-class MultiTurnAgent(ABC):
-    """An `Agent` whose trajectory is an episode, as one sequence. A subclass says what replies to the policy.
+class MultiTurnAgent:
+    """An `Agent` whose trajectory is an episode, as one sequence. Its `responder` replies to the policy.
 
     An episode goes on across new weights. It saves no draft, since the other side's state cannot be saved, so one in
     flight at a checkpoint or on a lost worker starts again.
     """
 
-    def __init__(self, context: AgentContext, config: EpisodesConfig, template: Template) -> None:
+    def __init__(self, context: AgentContext, config: EpisodesConfig, responder: Responder) -> None:
         self._config = config
-        self._template = template
+        self._responder = responder
         self._decoder = ResponseDecoder(context.tokenizer)
         self._batcher = TurnBatcher(config.episodes_at_once, lockstep=context.engine_is_local)
 
-    @abstractmethod
-    def session(self, attempt: Attempt) -> AbstractAsyncContextManager[Session]:
-        """Opens the other side of an episode. It and its steps may raise `EnvironmentCrashed`."""
-
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._responder.close()
 
     async def run(self, attempt: Attempt) -> AgentResult:
         episode = Episode(attempt.task.prompt, attempt.task.prompt_ids, attempt.task.images)
-        failure = None
         try:
-            async with self._batcher.slot(), self.session(attempt) as session:
+            async with self._batcher.slot(), self._responder.session(attempt) as session:
                 await self._play(episode, session, attempt)
+                episode.env_reward = await session.final_reward(episode.reward)
         except EnvironmentCrashed as crash:
             episode.end = "crash"
+            episode.env_reward = episode.reward
             failure = Failure("The environment", str(crash))
-        return AgentResult(self._trajectory(episode), self._metrics(episode), failure)
+            return AgentResult(self._trajectory(episode), self._metrics(episode), failure)
+        return AgentResult(self._trajectory(episode), self._metrics(episode), environment=session.environment)
 
     async def _play(self, episode: Episode, session: Session, attempt: Attempt) -> None:
         began = time.monotonic()
-        if session.first_observation and episode.images:
-            opening = opening_with_images(self._template, attempt.task, session.first_observation)
-            episode.prompt, episode.prompt_ids = opening
-        elif session.first_observation:
-            assert not isinstance(episode.prompt, str)
-            episode.prompt, ids = self._template.opening(episode.prompt, session.first_observation)
-            episode.prompt_ids = np.array(ids, np.int32)
+        episode.prompt = session.opening.prompt
+        episode.prompt_ids = session.opening.ids
         max_tokens = attempt.sampling.max_tokens
-        tokens_left = max_tokens - (len(episode.prompt_ids) - len(attempt.task.prompt_ids))
+        tokens_left = max_tokens - session.opening.tokens_spent
         if tokens_left < 1:
             raise EnvironmentCrashed(f"its first words take all of rollout.max_completion_length = {max_tokens}")
 
         while not episode.end:
-            turn = await self._take_turn(episode, attempt, tokens_left)
+            turn = await self._take_turn(episode, session, attempt, tokens_left)
             episode.add_turn(turn)
             tokens_left -= len(turn.ids)
             step = await session.step(turn.ids.tolist())
@@ -143,20 +114,21 @@ class MultiTurnAgent(ABC):
             elif self._config.max_seconds and time.monotonic() - began > self._config.max_seconds:
                 episode.end = "time"
             else:
-                reply_ids = self._template.between_turns(step.replies, last_id=turn.ids[-1])
+                reply_ids = session.template.between_turns(step.replies, last_id=turn.ids[-1])
                 tokens_left -= len(reply_ids)
                 if tokens_left < 1:
                     episode.end = "tokens"
                 else:
                     episode.add_replies(step.replies, reply_ids)
 
-    async def _take_turn(self, episode: Episode, attempt: Attempt, tokens_left: int) -> Generation:
+    async def _take_turn(self, episode: Episode, session: Session, attempt: Attempt, tokens_left: int) -> Generation:
         context = np.concatenate([episode.prompt_ids, episode.tokens.ids])
-        episode.completion_prefix = self._template.completion_prefix(context)
+        episode.completion_prefix = session.template.completion_prefix(context)
         max_tokens = min(self._config.max_turn_length or tokens_left, tokens_left)
+        stop_ids = attempt.sampling.stop_token_ids | session.stop_ids  # or the policy would write its calls' results
         request = Request(
             prompt_ids=context,
-            sampling=replace(attempt.sampling, max_tokens=max_tokens),
+            sampling=replace(attempt.sampling, max_tokens=max_tokens, stop_token_ids=stop_ids),
             seed=derive_seed(attempt.seed, episode.turns),
             group=attempt.group,
             conversation=attempt.seed,
@@ -176,7 +148,7 @@ class MultiTurnAgent(ABC):
             images=episode.images,
             routing=episode.tokens.routing,
         )
-        extras: dict[str, Any] = {"env_reward": episode.reward, "end": episode.end}
+        extras: dict[str, Any] = {"env_reward": episode.env_reward, "end": episode.end}
         if episode.completion_prefix:
             extras["completion_prefix"] = episode.completion_prefix
         return Trajectory(

@@ -63,11 +63,13 @@ class Template:
             return self._render_calls([_result("tool", 0), _result("tool", 1)]).count(_MARK) == 2
         return False
 
-    def opening(self, prompt: Sequence[Message], observation: str) -> tuple[list[Message], list[int]]:
-        """The prompt with the environment's first words added to its last turn, and its ids."""
+    def opening(
+        self, prompt: Sequence[Message], observation: str, gap: str = "\n\n"
+    ) -> tuple[list[Message], list[int]]:
+        """The prompt with the environment's first words added to its last turn after `gap`, and its ids."""
 
         def joined(text: str) -> list[Message]:
-            return [*prompt[:-1], {**prompt[-1], "content": f"{prompt[-1]['content']}\n\n{text}"}]
+            return [*prompt[:-1], {**prompt[-1], "content": f"{prompt[-1]['content']}{gap}{text}"}]
 
         return joined(observation), self._quoter.encode(self._render(joined(self._quoter.quote(observation))))
 

@@ -1,83 +1,117 @@
-"""The agent whose policy may call tools."""
+"""Tools as the other side of an episode, alone or in front of an environment."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from itertools import count
-from typing import Any
 
 from grpo.envs.config import EpisodesConfig
 from grpo.records import Trajectory
-from grpo.rewards.text import reply_text
-from grpo.rollout.agents.interface import AgentContext, AgentResult, Attempt
-from grpo.rollout.agents.multi_turn import Episode, MultiTurnAgent, Session, Step
+from grpo.rollout.agents.interface import AgentContext, Attempt
+from grpo.rollout.agents.multi_turn import Episode, MultiTurnAgent
+from grpo.rollout.agents.sessions import Opening, Responder, Session, Step
 from grpo.rollout.agents.template import Template, assistant_message, tool_message
-from grpo.rollout.agents.tool_calls import Schemas, ToolCall
+from grpo.rollout.agents.tool_calls import ToolCall
 from grpo.rollout.agents.tool_process import Tool, ToolResult
-from grpo.rollout.agents.tool_runner import DEFAULT_PROCESSES, ToolRunner
+from grpo.rollout.agents.tool_runner import ToolRunner
 from grpo.rollout.agents.transcript import Transcript
 
 MAX_CALLS_IN_A_TURN = 32
 
 
 class ToolAgent(MultiTurnAgent):
-    """Replies to each turn with the results of its tool calls. A turn with no call is the last.
-
-    Whatever goes wrong with a call is told to the policy, so an episode never fails.
-    """
+    """The agent of episodes with tool calls. It counts them, and its messages can carry the results of `tools`."""
 
     def __init__(
-        self,
-        context: AgentContext,
-        config: EpisodesConfig,
-        tools: Mapping[str, Tool],
-        schemas: Schemas,
-        template_variables: Mapping[str, Any],
-        results_as_text: bool = False,
+        self, context: AgentContext, config: EpisodesConfig, responder: Responder, tools: Collection[Tool]
     ) -> None:
-        """With `results_as_text`, rewards get what the policy read of a result, and not the tool's own object."""
-        super().__init__(context, config, Template(context.tokenizer, context.stop_ids, schemas, template_variables))
+        super().__init__(context, config, responder)
         self._tools = tools
-        self._results_as_text = results_as_text
-        processes = context.processes
-        if not context.has_calling_thread:  # a tool may use signals, which work only on a main thread
-            processes = processes or DEFAULT_PROCESSES
-        self._runner = ToolRunner(tools, processes, config.timeout)
 
-    async def run(self, attempt: Attempt) -> AgentResult:
-        """Also stops a turn at the end of its calls, or the policy would go on to write their results."""
-        stop_ids = attempt.sampling.stop_token_ids | self._template.stop_ids
-        return await super().run(replace(attempt, sampling=replace(attempt.sampling, stop_token_ids=stop_ids)))
+    def _trajectory(self, episode: Episode) -> Trajectory:
+        return replace(super()._trajectory(episode), messages=Transcript(episode.messages, self._tools))
+
+    def _metrics(self, episode: Episode) -> list[tuple[str, float]]:
+        """Adds two whose means are TRL's: calls for each episode, and the share of calls that failed."""
+        failures = [("tools/failure_frequency", float(failed)) for failed in episode.call_failures]
+        return [*super()._metrics(episode), ("tools/call_frequency", len(failures)), *failures]
+
+
+class Tools:
+    """A `Responder` that replies to each turn with the results of its calls. A turn with no call is the last."""
+
+    def __init__(self, template: Template, runner: ToolRunner) -> None:
+        self._template = template
+        self._runner = runner
 
     @asynccontextmanager
     async def session(self, attempt: Attempt) -> AsyncIterator[Session]:
-        call_tool = self._runner.for_episode()
-        turns = count()
-
-        async def step(ids: Sequence[int]) -> Step:
-            return await self._step(call_tool, ids, follows_result=next(turns) > 0)
-
-        yield Session(first_observation="", step=step)
+        calls = ToolTurns(self._template, self._runner.for_episode())
+        opening = Opening(attempt.task.prompt, attempt.task.prompt_ids)
+        yield Session(self._template, opening, calls.step, stop_ids=self._template.stop_ids)
 
     def close(self) -> None:
         self._runner.close()
 
-    async def _step(
-        self, call_tool: Callable[[ToolCall], Awaitable[ToolResult]], ids: Sequence[int], follows_result: bool
-    ) -> Step:
+
+class Chain:
+    """A `Responder` that offers each turn to `first`, and gives `second` those that it has no reply to.
+
+    `second` begins and ends the episode.
+    """
+
+    def __init__(self, first: Responder, second: Responder) -> None:
+        self._first = first
+        self._second = second
+
+    @asynccontextmanager
+    async def session(self, attempt: Attempt) -> AsyncIterator[Session]:
+        async with self._first.session(attempt) as first, self._second.session(attempt) as second:
+
+            async def step(ids: Sequence[int]) -> Step:
+                answered = await first.step(ids)
+                return answered if answered.replies else await second.step(ids)
+
+            yield second._replace(step=step, stop_ids=first.stop_ids | second.stop_ids)
+
+    def close(self) -> None:
+        self._first.close()
+        self._second.close()
+
+
+class ToolTurns:
+    """Reads the calls in each turn of one episode, and makes them. Whatever goes wrong is told to the policy."""
+
+    def __init__(self, template: Template, call_tool: Callable[[ToolCall], Awaitable[ToolResult]]) -> None:
+        self._template = template
+        self._call_tool = call_tool
+        self._follows_result = False
+
+    async def step(self, ids: Sequence[int]) -> Step:
+        return await self._step(ids, self._call_tool)
+
+    async def step_without_calling(self, ids: Sequence[int]) -> Step:
+        """For a turn whose replies the policy will never read."""
+
+        async def skip(call: ToolCall) -> ToolResult:
+            return ToolResult("")
+
+        return (await self._step(ids, skip))._replace(call_failures=())
+
+    async def _step(self, ids: Sequence[int], call_tool: Callable[[ToolCall], Awaitable[ToolResult]]) -> Step:
         try:
-            words, calls = self._template.read_calls(ids, follows_result=follows_result)
+            words, calls = self._template.read_calls(ids, follows_result=self._follows_result)
             self._check_count(calls)
         except ValueError as error:
+            self._follows_result = True
             turn = assistant_message(self._template.words(ids), calls=[])
             reply = tool_message(ToolCall("unknown", {}), number=0, content=f"Error: {error}.")
             return Step(turn, [reply], call_failures=[True])
+        self._follows_result = bool(calls)
         replies = []
         failures = []
         for number, call in enumerate(calls):
             result = await call_tool(call)
-            content = reply_text(result.value) if self._results_as_text else result.value
-            replies.append(tool_message(call, number, content))
+            replies.append(tool_message(call, number, result.value))
             failures.append(result.is_failure)
         return Step(assistant_message(words, calls), replies, call_failures=failures)
 
@@ -86,11 +120,3 @@ class ToolAgent(MultiTurnAgent):
             raise ValueError("a turn may make 1 call")
         if len(calls) > MAX_CALLS_IN_A_TURN:
             raise ValueError(f"a turn may make {MAX_CALLS_IN_A_TURN} calls")
-
-    def _trajectory(self, episode: Episode) -> Trajectory:
-        return replace(super()._trajectory(episode), messages=Transcript(episode.messages, self._tools.values()))
-
-    def _metrics(self, episode: Episode) -> list[tuple[str, float]]:
-        """Adds two whose means are TRL's: calls for each episode, and the share of calls that failed."""
-        failures = [("tools/failure_frequency", float(failed)) for failed in episode.call_failures]
-        return [*super()._metrics(episode), ("tools/call_frequency", len(failures)), *failures]

@@ -30,6 +30,7 @@ from grpo.rollout.remote.gate import GatedEngine
 from grpo.rollout.remote.local import LocalCopy
 from grpo.rollout.worker import RolloutWorker
 from grpo.runtime.errors import UserError
+from grpo.runtime.user_code import call_guarded
 
 Listing = dict[str, tuple[int, int]]
 
@@ -165,7 +166,7 @@ class RolloutActor:
 
     def _make_agent(self) -> Agent:
         factory = cloudpickle.loads(self._setup.agent_factory)
-        return factory(self._setup.agent_context)
+        return factory(replace(self._setup.agent_context, on_thread=self._on_user_thread))
 
     def _make_worker(self, sampler: LocalCopy | Server) -> None:
         assert self._agent
@@ -175,7 +176,7 @@ class RolloutActor:
 
     async def _on_user_thread(self, call: Callable[[], Any]) -> Any:
         """Calls on the thread that imported the user's files, to which a connection that one opened may be bound."""
-        return await asyncio.wrap_future(self._user_thread.submit(call))
+        return await asyncio.wrap_future(self._user_thread.submit(call_guarded, call))
 
     async def _run(self, job: GroupJob) -> None:
         worker = self._worker

@@ -48,6 +48,7 @@ def check_workers(
             raise UserError(
                 f"{name} cannot be sent to a Ray worker; give it as file.py:function. {brief(error)}"
             ) from None
+    episodes.check_runs_on_ray(rewards)
     config = rollout.ray
     if config.address or os.environ.get("RAY_ADDRESS") or cluster.is_connected():
         return  # a cluster may grow

@@ -11,10 +11,9 @@ import pytest
 
 from grpo.envs.config import EpisodesConfig
 from grpo.records import Image, Task
-from grpo.rollout.agents.environment import EnvironmentAgent
+from grpo.rollout.agents.choice import plan_agent
 from grpo.rollout.agents.images import check_no_image, opening_with_images
 from grpo.rollout.agents.interface import AgentContext
-from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.agents.single_turn import SingleTurnAgent
 from grpo.rollout.agents.template import Template
 from grpo.rollout.engines.interface import Generation, SamplingParams
@@ -58,7 +57,7 @@ def test_a_response_that_is_aborted_keeps_its_images_and_each_tokens_first_routi
 def test_in_an_episode_a_reply_has_the_routing_of_the_turn_that_read_it():
     tokenizer = make_tokenizer()
     context = AgentContext(tokenizer, stop_ids={EOS}, engine_is_local=False, processes=0)
-    agent = EnvironmentAgent(context, EpisodesConfig(max_turns=2), Chatter, False, {})
+    agent = plan_agent(EpisodesConfig(max_turns=2), Chatter).agent_factory()(context)
     ids = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True).input_ids
     sequence, requests = attempt(agent, Task(0, QUESTION, np.array(ids, np.int32), {}), ["stop", "stop"])
     first_turn = len(sequence.prompt_ids) + 1
@@ -84,7 +83,7 @@ def test_each_turn_with_a_tool_has_the_prompts_images_and_the_tool_may_give_none
     engine.generate.return_value = Generation(ids, ids, ids, "stop")
     task = Task(0, QUESTION, np.arange(3, dtype=np.int32), {}, images=(Image(b"file", np.array([1])),))
     context = AgentContext(tokenizer, stop_ids={EOS}, engine_is_local=False, processes=0)
-    agent = AgentPlan(EpisodesConfig(max_turns=2), tools=[look]).agent_factory()(context)
+    agent = plan_agent(EpisodesConfig(max_turns=2), tools=[look]).agent_factory()(context)
     with closing(agent), BackgroundLoop() as loop:
         episode = RolloutWorker(engine, agent).run(task, SamplingParams(500), seeds=[0])
         if as_image == "true":

@@ -12,10 +12,9 @@ from transformers.utils import get_json_schema
 
 from grpo.envs.config import EpisodesConfig
 from grpo.records import Task
+from grpo.rollout.agents.choice import plan_agent
 from grpo.rollout.agents.interface import AgentContext, Attempt
 from grpo.rollout.agents.template import Template
-from grpo.rollout.agents.tool_process import Tool
-from grpo.rollout.agents.tools import ToolAgent
 from grpo.rollout.engines.interface import NOTHING, Generation, SamplingParams
 from tests.rollout.agents.test_tools import STOPS, tool_tokenizer
 from tests.tiny import END_OF_TURN, make_tokenizer
@@ -99,7 +98,7 @@ def play(tokenizer, turns, stop):
     """The trajectory of an episode in which the policy writes these turns."""
     stop_ids = frozenset([tokenizer.convert_tokens_to_ids(stop)])
     context = AgentContext(tokenizer, stop_ids, engine_is_local=False, processes=None)
-    agent = ToolAgent(context, EpisodesConfig(), {"search": Tool(search)}, SCHEMAS, template_variables={})
+    agent = plan_agent(EpisodesConfig(), tools=[search]).agent_factory()(context)
     prompt_ids = np.array(tokenizer.encode(render(tokenizer, QUESTION), add_special_tokens=False), np.int32)
     attempt = Attempt(
         engine=ScriptedEngine(tokenizer, turns),

@@ -4,12 +4,12 @@ import pytest
 from transformers.utils import get_json_schema
 
 from grpo.envs import calculator
-from grpo.envs.config import EpisodesConfig
 from grpo.rollout.agents.interface import AgentContext
 from grpo.rollout.agents.template import Template
 from grpo.rollout.agents.tool_calls import ToolCall
 from grpo.rollout.agents.tool_process import Tool
-from grpo.rollout.agents.tools import ToolAgent
+from grpo.rollout.agents.tool_runner import ToolRunner
+from grpo.rollout.agents.tools import ToolTurns
 from grpo.runtime.errors import UserError
 from tests.tiny import END_OF_TURN, EOS, make_tokenizer
 
@@ -55,16 +55,12 @@ def huge() -> int:
 
 
 def answer(tokenizer, text):
+    schemas = [get_json_schema(tool) for tool in (calculator, repeat, huge)]
     tools = {one.__name__: Tool(one) for one in (calculator, repeat, huge)}
-    schemas = [get_json_schema(tool.function) for tool in tools.values()]
     context = AgentContext(tokenizer, STOPS, engine_is_local=True, processes=None)
-    agent = ToolAgent(context, EpisodesConfig(timeout=0.5), tools, schemas, template_variables={})
-
-    async def one_turn():
-        async with agent.session(attempt=None) as session:
-            return await session.step(tokenizer.encode(text, add_special_tokens=False))
-
-    return Template(tokenizer, STOPS, schemas), asyncio.run(one_turn())
+    template = Template(tokenizer, STOPS, schemas)
+    turns = ToolTurns(template, ToolRunner(context, tools, timeout=0.5).for_episode())
+    return template, asyncio.run(turns.step(tokenizer.encode(text, add_special_tokens=False)))
 
 
 @pytest.mark.parametrize("form", FORMS)
