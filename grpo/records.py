@@ -102,6 +102,15 @@ class Trajectory:
         return np.concatenate([sequence.ids for sequence in self.sequences])
 
     @property
+    def images(self) -> list[Image]:
+        """The pictures of its first sequence, which begin with the prompt's, and then each other picture once."""
+        first, *later = self.sequences
+        others = {image.data: image for sequence in later for image in sequence.images}
+        for image in first.images:
+            others.pop(image.data, None)
+        return [*first.images, *others.values()]
+
+    @property
     def sampled_tokens(self) -> int:
         """How many tokens the policy wrote."""
         return sum(int(np.count_nonzero(sequence.loss_mask)) for sequence in self.sequences)
@@ -115,6 +124,8 @@ class Group:
     prompt_id: Hashable
     policy_version: int  # the oldest version that wrote any of its tokens
     trajectories: tuple[Trajectory, ...]
+    prompt: Prompt | None = None  # its task's, if that is known. An episode may have begun with another.
+    images: tuple[Image, ...] = ()  # of that prompt
 
     @property
     def rewards(self) -> list[float | None]:

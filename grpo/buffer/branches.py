@@ -2,11 +2,13 @@
 
 from bisect import bisect
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from grpo.records import Ids, TokenSequence
+from grpo.records import Ids, Image, TokenSequence
 
 
 class Fork(NamedTuple):
@@ -14,6 +16,7 @@ class Fork(NamedTuple):
 
     parent: int  # the index of the earlier sequence
     shared: int  # how many leading ids of its prompt are those of the parent's prompt and ids
+    shared_images: int  # how many of its leading images are the parent's, at the same places
 
 
 def forks(sequences: Sequence[TokenSequence]) -> Iterator[Fork]:
@@ -21,16 +24,13 @@ def forks(sequences: Sequence[TokenSequence]) -> Iterator[Fork]:
     if len(sequences) < 2:
         return
     # In sorted order, the longest common prefix is with a neighbour.
-    earlier = [(_whole(sequences[0]).tobytes(), 0)]
+    earlier = [(whole_ids(sequences[0]).tobytes(), 0)]
     for index, sequence in enumerate(sequences[1:], 1):
-        entry = (_whole(sequence).tobytes(), index)
+        entry = (whole_ids(sequence).tobytes(), index)
         place = bisect(earlier, entry)
         neighbours = earlier[max(place - 1, 0) : place + 1]
-        candidates = [
-            Fork(parent, _common_length(sequence.prompt_ids, np.frombuffer(ids, np.int32)))
-            for ids, parent in neighbours
-        ]
-        yield max(candidates, key=lambda fork: fork.shared)
+        candidates = [_fork(sequence, parent, sequences[parent]) for _, parent in neighbours]
+        yield max(candidates, key=lambda fork: (fork.shared, fork.shared_images))
         earlier.insert(place, entry)
 
 
@@ -40,11 +40,22 @@ def distinct_tokens(sequences: Sequence[TokenSequence]) -> int:
     return total - sum(fork.shared for fork in forks(sequences))
 
 
-def _whole(sequence: TokenSequence) -> Ids:
-    return np.concatenate([sequence.prompt_ids, sequence.ids]).astype(np.int32)
+def whole_ids(sequence: TokenSequence) -> Ids:
+    """Its prompt and what followed."""
+    return np.concatenate([sequence.prompt_ids, sequence.ids]).astype(np.int32, copy=False)
 
 
-def _common_length(ids: Ids, other: Ids) -> int:
-    length = min(len(ids), len(other))
-    differences = np.flatnonzero(ids[:length] != other[:length])
+def common_length(rows: NDArray[Any], other: NDArray[Any]) -> int:
+    """How many leading entries, along their first axis, two arrays have in common."""
+    length = min(len(rows), len(other))
+    differences = np.nonzero(rows[:length] != other[:length])[0]
     return int(differences[0]) if len(differences) else length
+
+
+def _fork(sequence: TokenSequence, index: int, parent: TokenSequence) -> Fork:
+    shared_images = sum(takewhile(bool, map(_is_same_image, sequence.images, parent.images)))
+    return Fork(index, common_length(sequence.prompt_ids, whole_ids(parent)), shared_images)
+
+
+def _is_same_image(image: Image, other: Image) -> bool:
+    return image is other or (image.data == other.data and np.array_equal(image.places, other.places))

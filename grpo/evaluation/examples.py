@@ -25,11 +25,13 @@ from grpo.evaluation.sampling import Subject, can_see, read_groups
 from grpo.models.tokenizer import load_tokenizer
 from grpo.records import Image, Prompt
 from grpo.rewards.functions import Reward, wanted_columns
+from grpo.rewards.images import prompt_with_images
 from grpo.rewards.text import as_messages, as_text
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.runtime.config import read_yaml, validate
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
+from grpo.runtime.response_rows import completion_ids_of, digests_of, task_of
 from grpo.runtime.run_folder import RunFolder
 
 _KEYS_OF_A_RESPONSE = {"prompt_id", "prompt", "completion", "completion_ids"}
@@ -40,10 +42,10 @@ _ONLY_FOR_PROMPTS = ("mixture", "streaming", "prompt_template", "chat_template",
 class StoredGroup(Example):
     """A logged group, with the rest of what its rewards were called with."""
 
-    prompts: Sequence[Prompt] = ()  # each response's own, since episodes may begin in different ways
+    prompts: Sequence[Prompt] = ()  # each response's own, with those of the row's images that it had
     string_prompt: str | None = None
     extras: Sequence[Row] = ()
-    images: Sequence[Image] = ()
+    images: Sequence[Image] = ()  # the row's
 
 
 class Examples:
@@ -149,18 +151,20 @@ class _Groups(Examples):
 
     def _example(self, group: list[Row]) -> StoredGroup:
         first = group[0]
-        columns, images = self._columns_and_images(first)
+        task = task_of(first)
+        columns, images = self._columns_and_images({**task, "prompt_id": first["prompt_id"]})
+        by_digest = {image.digest: image for image in images}
         subset = columns.get(self._data.subset_column)
         return StoredGroup(
             id=first.get("group_id", first["prompt_id"]),
             subset=None if subset in (None, "") else str(subset),
             form="group",
-            prompt=first["prompt"],
+            prompt=first["prompt"] if _begin_alike(group) else task["prompt"],
             completions=[row["extras"]["messages"] if _episode(row) else row["completion"] for row in group],
             truth=None,
             columns=columns,
-            completion_ids=[row["completion_ids"] for row in group],
-            prompts=[row["prompt"] for row in group],
+            completion_ids=list(map(completion_ids_of, group)),
+            prompts=[prompt_with_images(row["prompt"], list(map(by_digest.get, digests_of(row)))) for row in group],
             string_prompt=first.get("string_prompt"),
             extras=list(map(_extras_of_the_rollout, group)),
             images=images,
@@ -292,18 +296,29 @@ class _Logged(_Groups):
         changes = RunFolder(run).facts().get("changes", [])
         self._rows_have_moved = any(change["setting"] == "the training data" for change in changes)
         self.count = 0
+        lacks_images = False
         for group in self:
             self.count += 1
-            self.has_images |= bool(image_parts(group.prompt))
+            parts = [part for prompt in group.prompts for part in image_parts(prompt)]
+            self.has_images |= bool(parts)
+            lacks_images |= any("image" not in part for part in parts)
         if self.has_images and not self._table:
             warn(f"{run} has no data.path from which to read its images, so no reward is shown them.")
+        elif lacks_images:
+            warn(f"Some prompts in {run} had images that are not in its data. No reward is shown those.")
         if not self.count:
             raise UserError(f"rollouts: {config.rollouts} holds no responses.")
         if config.data.eval_size:
             raise UserError("data.eval_size does not apply to `rollouts`, which are all measured.")
-        if "env_reward" in next(iter(self)).extras[0] and not settings.get("episodes", {}).get("tools"):
+        episodes = settings.get("episodes", {})
+        had_only_tools = episodes.get("tools") and not episodes.get("env")
+        if "env_reward" in next(iter(self)).extras[0] and not had_only_tools:
             self.columns = [*self.columns, "env_reward"]
         self.digests = {"the rollouts": digest(map(_as_example, self))}
+
+
+def _begin_alike(group: list[Row]) -> bool:
+    return all(row["prompt"] == group[0]["prompt"] for row in group)
 
 
 def _episode(response: Row) -> Row:

@@ -20,7 +20,6 @@ from grpo.evaluation.sampling import STATE
 from grpo.records import Image, Prompt
 from grpo.rewards.arguments import GroupArguments, call_arguments
 from grpo.rewards.functions import Reward, resolve_rewards
-from grpo.rewards.images import prompt_with_images
 from grpo.rewards.scorer import Scorer, extras_of, is_failure, total
 from grpo.rewards.service import CallOutcome
 from grpo.runtime.console import say
@@ -137,7 +136,7 @@ async def score_chunk(
 
 def _arguments(example: Example) -> GroupArguments:
     return call_arguments(
-        prompts=[prompt_with_images(prompt, _images(example)) for prompt in _prompts(example)],
+        prompts=_prompts(example),
         completions=example.completions,
         ids=example.completion_ids,
         columns=example.columns,

@@ -162,9 +162,9 @@ def _inherited_processor(ours: Evaluation, theirs: Mapping[str, Any]) -> dict[st
 
 
 def _inherited_episodes(ours: EpisodesConfig, theirs: Mapping[str, Any], name: str) -> EpisodesConfig:
-    """`ours`, with the environment or tools of the run of `name` unless the user has set either."""
+    """`ours`, with the environment, tools or agent of the run of `name` unless the user has set any of them."""
     given = ours.model_dump(exclude_unset=True)
-    kinds = ("env", "environment_factory", "tools")
+    kinds = ("env", "environment_factory", "tools", "agent")
     if not any(map(theirs.get, kinds)) or given.keys() & kinds:
         return ours
     say(f"As in the run of {name}: episodes.")

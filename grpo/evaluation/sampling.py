@@ -38,6 +38,7 @@ from grpo.rollout.opening import SampledPolicy, open_rollouts
 from grpo.rollout.plan import check_servers, choose_engine
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.console import say
+from grpo.runtime.response_rows import logged_task
 from grpo.runtime.thumbnails import logged_images, write_thumbnails
 
 # What rewards get as `trainer_state`: the end of a run, for those that follow a schedule.
@@ -122,7 +123,8 @@ class Subject:
             loop, worker = opened
 
             def save(task: Task, trajectories: list[Trajectory]) -> None:
-                write_thumbnails(folder.path, task.images)
+                for images in (task.images, *(trajectory.images for trajectory in trajectories)):
+                    write_thumbnails(folder.path, images)
                 append(_row(task, trajectory) for trajectory in trajectories)
                 worker.metrics.pop("eval")  # or it would grow
                 advance()
@@ -191,9 +193,10 @@ def _row(task: Task, trajectory: Trajectory) -> dict[str, Any]:
         extras = {"messages": trajectory.messages} | extras
     return {
         "prompt_id": task.prompt_id,
+        **logged_task(task.prompt, task.images, trajectory),
         "prompt": trajectory.prompt,
         "string_prompt": trajectory.string_prompt,
-        **logged_images(task.images),
+        **logged_images(trajectory.images),
         "completion": trajectory.text,
         "reward": trajectory.reward,
         "finish_reason": trajectory.finish_reason,

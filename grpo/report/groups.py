@@ -4,14 +4,15 @@ Only the groups in the sample are read, so the size of the logs costs no time or
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any
 
 from jinja2.utils import htmlsafe_json_dumps
 
-from grpo.data.messages import are_messages
+from grpo.data.messages import are_messages, image_parts
 from grpo.report.runs import Json, LoggedRun, finite
 from grpo.rewards.images import marked_text
+from grpo.runtime.response_rows import Row, completion_ids_of, digests_of, task_of
 
 _BYTES = 8_000_000  # in the page, for all runs
 _STEPS = 250  # over which a long run's share is spread
@@ -77,16 +78,30 @@ def coarse_to_fine(count: int) -> list[int]:
 def _groups_of_responses(rows: Iterable[Json]) -> Iterator[Json]:
     """The groups in a log that has a line for each response."""
     for _, members in groupby(rows, key=lambda row: row.get("group_id", row.get("prompt_id"))):
-        first = next(members)
-        responses = [_response(row) for row in chain([first], members)]
-        step = f"step {first['step']}, " if "step" in first else ""
-        yield {
-            "title": f"{step}prompt {first.get('prompt_id')}",
-            "step": finite(first.get("step")),
-            "prompt": _text(first.get("prompt")),
-            **_images(first),
-            **_capped(responses),
-        }
+        responses = []
+        openings = []
+        for row in members:
+            opening, later_images = _opening(row)
+            openings.append(opening)
+            responses.append(_response(row) | ({"images": later_images} if later_images else {}))
+        heading = openings[0]
+        if any(opening != heading for opening in openings):
+            heading, _ = _opening(task_of(row))
+            responses = [one | {"opening": own} for one, own in zip(responses, openings, strict=True)]
+        step = f"step {row['step']}, " if "step" in row else ""
+        title = f"{step}prompt {row.get('prompt_id')}"
+        yield {"title": title, "step": finite(row.get("step")), **heading, **_capped(responses)}
+
+
+def _opening(row: Row) -> tuple[Json, list[str]]:
+    """A row's prompt with its pictures, and the pictures that came later in its episode."""
+    prompt = row.get("prompt", "")
+    digests = digests_of(row)
+    count = len(digests)
+    if "task" in row:  # without one, a row has only its task's pictures
+        count = len(image_parts(prompt)) if are_messages(prompt) else 0
+    images = {"images": digests[:count]} if digests[:count] else {}
+    return {"prompt": _text(prompt), **images}, digests[count:]
 
 
 def _response(row: Json) -> Json:
@@ -96,8 +111,9 @@ def _response(row: Json) -> Json:
         "reward": finite(row.get("reward")),
         "advantage": finite(row.get("advantage")),
         "parts": _parts_of_reward(row.get("rewards") or {}),
-        "tokens": len(row.get("completion_ids") or ()),
+        "tokens": len(completion_ids_of(row)),
         "finish": row.get("finish_reason"),
+        **({"sequences": 1 + len(row["branches"])} if row.get("branches") else {}),
     }
 
 
@@ -115,13 +131,8 @@ def _group_of_example(row: Json) -> Json:
     ]
     subset = f" of {row['subset']}" if row.get("subset") else ""
     title = f"example {row.get('id')}{subset}"
-    return {"title": title, "prompt": _text(row.get("prompt")), **_images(row), **_capped(responses)}
-
-
-def _images(row: Json) -> Json:
-    """The digests of a prompt's pictures, if it has any."""
-    digests = row.get("images")
-    return {"images": list(map(str, digests))} if digests and isinstance(digests, list) else {}
+    heading, _ = _opening(row)
+    return {"title": title, **heading, **_capped(responses)}
 
 
 def _capped(responses: Sequence[Json]) -> Json:
@@ -162,7 +173,7 @@ def _text(given: Any) -> str:
 def _text_of_turn(turn: Json) -> str:
     parts = [f"{turn.get('role')}:"]
     if turn.get("content") not in (None, ""):  # a tool's result may be 0, False or []
-        parts.append(str(turn["content"]) if turn.get("role") == "tool" else marked_text(turn["content"]))
+        parts.append(marked_text(turn["content"]))
     if turn.get("tool_calls"):
         parts.append(str(turn["tool_calls"]))
     return " ".join(parts)

@@ -33,8 +33,14 @@ def _in_order_of_need(collections: Sequence[Json]) -> list[str]:
     """Each digest once. The collections take turns, and each gives its first and last groups, then its middle one..."""
     spread = []
     for collection in collections:
-        groups = [group for group in collection["groups"] if "images" in group]
+        groups = list(filter(None, map(_digests, collection["groups"])))
         if groups:
-            spread.append([groups[index]["images"] for index in coarse_to_fine(len(groups))])
+            spread.append([groups[index] for index in coarse_to_fine(len(groups))])
     in_turns = chain.from_iterable(zip_longest(*spread, fillvalue=()))
     return list(dict.fromkeys(chain.from_iterable(in_turns)))
+
+
+def _digests(group: Json) -> list[str]:
+    """The pictures of a group's prompt, and those that its episodes have of their own."""
+    parts = [group, *(part for one in group["responses"] for part in (one.get("opening", {}), one))]
+    return [digest for part in parts for digest in part.get("images", ())]

@@ -192,7 +192,7 @@ class Scheduler:
         try:
             trajectories = await self._worker.run(task, self._sampling, seeds, self._trainer_state, drafts)
             version = _oldest_version(trajectories, default=self._version)
-            self._finish(Group(group_id, task.prompt_id, version, tuple(trajectories)))
+            self._finish(Group(group_id, task.prompt_id, version, tuple(trajectories), task.prompt, task.images))
         except Exception as error:
             self._failure = self._failure or error
         self._group_ended.set()
@@ -239,8 +239,7 @@ def _is_same_prompt(task: Task, saved: dict[str, Any]) -> bool:
 def _oldest_version(trajectories: Sequence[Trajectory], default: int) -> int:
     """The oldest version that wrote a token. There may be no token, since an environment can fail before the first."""
     sequences = [sequence for trajectory in trajectories for sequence in trajectory.sequences]
-    written = [sequence.versions[sequence.loss_mask] for sequence in sequences]
-    return min((int(versions.min()) for versions in written if len(versions)), default=default)
+    return min((int(sequence.versions.min()) for sequence in sequences if len(sequence.ids)), default=default)
 
 
 def make_scheduler(

@@ -41,7 +41,7 @@ def read_thumbnail(folder: Path, digest: str) -> bytes | None:
 
 
 def logged_images(images: Iterable[Image]) -> dict[str, list[str]]:
-    """The field of a log's row that names its prompt's pictures. A prompt with none has no such field."""
+    """The field of a log's row that names its pictures. A row with none has no such field."""
     digests = [image.digest for image in images]
     return {"images": digests} if digests else {}
 

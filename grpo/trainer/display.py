@@ -52,9 +52,13 @@ class Display:
         scored = [trajectory for trajectory in group.trajectories if trajectory.reward is not None]
         ranked = sorted(scored, key=lambda trajectory: trajectory.reward or 0, reverse=True)
         count = min(count, len(ranked))
-        say(f"  prompt: {_excerpt(_question(ranked[0].prompt))}", "dim")
         chosen = [ranked[index * (len(ranked) - 1) // max(count - 1, 1)] for index in range(count)]
+        shown = None
         for response, reward in zip(chosen, told_apart([one.reward or 0 for one in chosen]), strict=True):
+            question = _excerpt(_question(response.prompt))
+            if question != shown:  # an agent's episodes may begin in different ways
+                say(f"  prompt: {question}", "dim")
+                shown = question
             say(f"  {reward:>6}: {_excerpt(response.text)}", "dim")
 
     def show_summary(self) -> None:
@@ -110,7 +114,7 @@ def _question(prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return prompt
     turns = [turn for turn in prompt if turn["role"] != "assistant"] or prompt
-    return marked_text(turns[-1]["content"])
+    return marked_text(turns[-1].get("content") or "")
 
 
 def _excerpt(text: str) -> str:

@@ -8,6 +8,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from time import perf_counter
@@ -18,7 +19,8 @@ import psutil
 import torch
 from rich.filesize import decimal
 
-from grpo.records import Group
+from grpo.buffer.branches import forks, whole_ids
+from grpo.records import Group, TokenSequence
 from grpo.runtime.console import say, warn
 from grpo.runtime.disk import nearest_existing
 from grpo.runtime.interrupts import Interrupts
@@ -120,29 +122,40 @@ class DryRun(CommandTrainer):
 
 def _show(group: Group, tokenizer: Any) -> None:
     """Prints a group from its ids, which are what the model reads and writes."""
-
-    def text(ids: Any) -> str:
-        return tokenizer.decode(ids.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-    first = group.trajectories[0].sequences[0]
-    ids = first.prompt_ids
-    say(f"\nPrompt {group.prompt_id} as the model sees it, in {len(ids)} tokens", "bold")
-    shown = ""
-    start = 0
-    for number, image in enumerate(first.images, 1):
-        if image.places[0] < len(ids):
-            width, height = PIL.Image.open(BytesIO(image.data)).size
-            shown += text(ids[start : image.places[0]])
-            shown += f"[image {number}: {width} x {height} pixels, {len(image.places)} tokens]"
-            start = image.places[-1] + 1
-    say(f"{shown}{text(ids[start:])}[the response starts here]")
+    text = partial(_text, tokenizer)
+    lead = next(one for one in group.trajectories if one.reward is not None).sequences[0]
+    say(f"\nPrompt {group.prompt_id} as the model sees it, in {len(lead.prompt_ids)} tokens", "bold")
+    prompt = text(lead, 0, len(lead.prompt_ids))
+    say(f"{prompt}[the response starts here]")
     say("\nIts group", "bold")
     for trajectory in group.trajectories:
         scores = ", ".join(f"{name} {_number(score)}" for name, score in trajectory.scores.items())
         ending = ", cut off" if trajectory.finish_reason == "length" else ""
         figures = f"reward {_number(trajectory.reward)} ({scores}), advantage {_number(trajectory.advantage)}"
         say(f"{figures}, {len(trajectory.completion_ids)} tokens{ending}", "dim")
-        say(f"  {text(trajectory.completion_ids)!r}")
+        first, *later = trajectory.sequences
+        own_prompt = text(first, 0, len(first.prompt_ids))
+        if own_prompt != prompt:
+            say(f"  its own prompt: {own_prompt!r}", "dim")
+        say(f"  {text(first, len(first.prompt_ids))!r}")
+        for number, (branch, fork) in enumerate(zip(later, forks(trajectory.sequences), strict=True), 1):
+            rest = text(branch, fork.shared, len(branch.prompt_ids))
+            say(f"  branch {number} reads {fork.shared} tokens of sequence {fork.parent}, then {rest!r}", "dim")
+            say(f"  {text(branch, len(branch.prompt_ids))!r}")
+
+
+def _text(tokenizer: Any, sequence: TokenSequence, start: int, stop: int | None = None) -> str:
+    """A stretch of a sequence's prompt and ids, with a note in place of each image's placeholders."""
+    ids = whole_ids(sequence)[:stop].tolist()
+    decode = partial(tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    shown = ""
+    for number, image in enumerate(sequence.images, 1):
+        if start <= image.places[-1] < len(ids):
+            width, height = PIL.Image.open(BytesIO(image.data)).size
+            shown += decode(ids[start : image.places[0]])
+            shown += f"[image {number}: {width} x {height} pixels, {len(image.places)} tokens]"
+            start = image.places[-1] + 1
+    return f"{shown}{decode(ids[start:])}"
 
 
 def _what_was_timed(groups: Sequence[Group], max_length: int) -> str:

@@ -1,7 +1,6 @@
 """What a batch adds to `metrics.jsonl` and to `rollouts/`."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from grpo.algorithms.rewards import is_flat
 from grpo.buffer.branches import Fork, distinct_tokens, forks
 from grpo.records import Group, Image, TokenSequence, Trajectory
+from grpo.runtime.response_rows import logged_task
 from grpo.runtime.thumbnails import logged_images
 
 
@@ -47,15 +47,14 @@ def rollout_rows(groups: Sequence[Group], step: int, max_tokens: int) -> Iterato
     for group in _groups_to_log(groups, max_tokens):
         for trajectory in group.trajectories:
             first, *later = trajectory.sequences
-            branches = [
-                _branch(sequence, fork, trajectory.sequences[fork.parent])
-                for sequence, fork in zip(later, forks(trajectory.sequences), strict=True)
-            ]
+            branches = list(map(_branch, later, forks(trajectory.sequences)))
+            task = {} if group.prompt is None else logged_task(group.prompt, group.images, trajectory)
             messages = {} if trajectory.messages is None else {"messages": trajectory.messages}
             yield {
                 "step": step,
                 "group_id": group.group_id,
                 "prompt_id": group.prompt_id,
+                **task,
                 "prompt": trajectory.prompt,
                 "string_prompt": trajectory.string_prompt,
                 **logged_images(first.images),
@@ -73,22 +72,22 @@ def rollout_rows(groups: Sequence[Group], step: int, max_tokens: int) -> Iterato
 
 def rollout_images(groups: Sequence[Group], max_tokens: int) -> list[Image]:
     """The pictures that `rollout_rows` names, each once."""
-    trajectories = [trajectory for group in _groups_to_log(groups, max_tokens) for trajectory in group.trajectories]
-    images = (image for trajectory in trajectories for sequence in trajectory.sequences for image in sequence.images)
+    images: list[Image] = []
+    for group in _groups_to_log(groups, max_tokens):
+        images += group.images
+        images += (image for trajectory in group.trajectories for image in trajectory.images)
     return list({image.data: image for image in images}.values())
 
 
-def _branch(sequence: TokenSequence, fork: Fork, parent: TokenSequence) -> dict[str, Any]:
-    """A later sequence of an episode, less the leading ids and images that it has in common with `parent`."""
-    are_same = (own.data == other.data for own, other in zip(sequence.images, parent.images, strict=False))
-    shared_images = sum(takewhile(bool, are_same))
+def _branch(sequence: TokenSequence, fork: Fork) -> dict[str, Any]:
+    """A later sequence of an episode, less the leading ids and images that it has in common with its parent."""
     return {
         "parent": fork.parent,
         "shared": fork.shared,
         "prompt_ids": sequence.prompt_ids[fork.shared :].tolist(),
         **_after_prompt(sequence),
-        **({"shared_images": shared_images} if shared_images else {}),
-        **logged_images(sequence.images[shared_images:]),
+        **({"shared_images": fork.shared_images} if fork.shared_images else {}),
+        **logged_images(sequence.images[fork.shared_images :]),
     }
 
 

@@ -8,6 +8,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.evaluation.commands import write_rows
 from tests.report.pages import Page, response, write_run
+from tests.report.test_episodes import write_agent_run
 from tests.report.test_pictures import write_image_run
 
 pytestmark = pytest.mark.slow
@@ -222,3 +223,13 @@ def test_a_group_shows_its_pictures_and_is_paired_by_them(visit, tmp_path):
     assert texts(tab, "#second .pictures") == ["Image 1 is not in this page."]
     tab.check("#paired")
     assert texts(tab, ".response pre") == ["at 1", "at 3"]
+
+
+def test_an_agents_episodes_show_their_own_prompts_and_pictures(visit, tmp_path):
+    tab = visit(write_agent_run(tmp_path / "run")[0])
+    tab.wait_for_selector("#first .response img")
+    assert texts(tab, "#first .response .prompt") == ["user: [image] Drawn <b>", "user: [image] The row"]
+    assert [tab.locator(f"#{pane} .response img").count() for pane in ("first", "second")] == [3, 2]
+    assert texts(tab, "#first .response > .quiet") == ["5 tokens · 2 branches", "1 token"]
+    tab.fill("#search", "drawn")
+    assert texts(tab, "#first mark") == ["Drawn"]

@@ -1,6 +1,7 @@
 """The rows of `rollouts/`, for episodes of several sequences."""
 
 import json
+from dataclasses import replace
 from hashlib import sha256
 
 import numpy as np
@@ -63,3 +64,15 @@ def test_the_images_of_every_sequence_are_named_and_kept():
 
 def test_episodes_that_failed_before_any_call_are_logged():
     assert sequences_of(row_of(sequence([], [])))[0]["completion_ids"] == []
+
+
+def test_an_episode_that_began_with_another_prompt_or_picture_names_its_task():
+    own, other = (Image(data, np.array([0])) for data in (b"the row's", b"the agent's"))
+    episodes = [
+        episode(sequence([7], [1], images=(own,))),
+        episode(sequence([7], [1], images=(own,)), prompt="Reworded."),
+        episode(sequence([7], [1], images=(own,)), sequence([7], [1], images=(other,))),
+    ]
+    group = replace(group_of(*episodes), prompt="Go.", images=(own,))
+    task = {"prompt": "Go.", "images": [own.digest]}
+    assert [row.get("task") for row in rollout_rows([group], step=1, max_tokens=100)] == [None, task, task]

@@ -128,23 +128,25 @@ def agreed_routing(samples: Sequence[Sample]) -> list[Sample]:
         if routing is not None:
             sources[path[(sources[path] < 0) & (routing[:, 0, 0] >= 0)]] = index
     for index, path in zip(scored, tree.paths, strict=True):
-        for source in np.setdiff1d(sources[path], [-1, index]):
-            tokens = np.flatnonzero(sources[path] == source)
-            agreed[index] = _with_routing_of(samples[source], agreed[index], tokens)
+        agreed[index] = _with_routing_of(samples, index, sources[path])
     return agreed
 
 
-def _with_routing_of(source: Sample, sample: Sample, tokens: NDArray[np.int64]) -> Sample:
-    """The sample with another's routing at these tokens. It is copied only if that changes it."""
-    assert source.routing is not None
-    if sample.routing is None:
-        routing = np.full((len(sample.ids) - 1, *source.routing.shape[1:]), -1, np.int16)
-    elif np.array_equal(sample.routing[tokens], source.routing[tokens]):
-        return sample
-    else:
-        routing = sample.routing.copy()
-    routing[tokens] = source.routing[tokens]
-    return replace(sample, routing=routing)
+def _with_routing_of(samples: Sequence[Sample], index: int, sources: NDArray[np.int64]) -> Sample:
+    """A sample with, at each token, the routing of the sample that `sources` names. It is copied once at most."""
+    sample = samples[index]
+    routing = sample.routing
+    for source in np.setdiff1d(sources, [-1, index]):
+        theirs = samples[source].routing
+        tokens = np.flatnonzero(sources == source)
+        if routing is None:
+            routing = np.full((len(sources), *theirs.shape[1:]), -1, np.int16)
+        elif np.array_equal(routing[tokens], theirs[tokens]):
+            continue
+        elif routing is sample.routing:
+            routing = routing.copy()
+        routing[tokens] = theirs[tokens]
+    return sample if routing is sample.routing else replace(sample, routing=routing)
 
 
 def _in_tree_order(samples: Sequence[Sample], tree: TokenTree) -> Routing | None:

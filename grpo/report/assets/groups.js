@@ -37,7 +37,8 @@ if (document.getElementById("collections")) {
 
   const matches = (group) => {
     const sought = pattern();
-    const isFound = sought.test(group.prompt) || group.responses.some((one) => sought.test(one.text));
+    const texts = [group.prompt, ...group.responses.flatMap((one) => [one.opening?.prompt ?? "", one.text])];
+    const isFound = texts.some((text) => sought.test(text));
     return isFound && filters[filter.value](group);
   };
 
@@ -51,15 +52,20 @@ if (document.getElementById("collections")) {
     if (one.truth != null) figures.push(element("span", "truth", `truth ${shown((each) => each.truth)}`));
     const notes = Object.keys(one.parts).map((name) => `${name} ${shown((each) => each.parts[name])}`);
     if (one.tokens) notes.push(`${one.tokens} token${one.tokens > 1 ? "s" : ""}`);
+    if (one.sequences) notes.push(`${one.sequences} branches`);
     if (one.finish && one.finish !== "stop") notes.push(one.finish === "length" ? "cut off" : one.finish);
     let direction = "";
     if (one.advantage > 0) direction = "up";
     if (one.advantage < 0) direction = "down";
+    // An episode has an opening where those of its group did not all begin alike.
+    const opening = one.opening ? [...gallery(one.opening), element("pre", "prompt", ...marked(one.opening.prompt))] : [];
     return element(
       "div",
       `response ${direction}`,
       element("div", "figures", ...figures),
+      ...opening,
       element("pre", "", ...marked(one.text)),
+      ...gallery(one),
       element("div", "quiet", notes.join(" · ")),
     );
   };
@@ -69,6 +75,7 @@ if (document.getElementById("collections")) {
     if (!pictures.has(digest)) return element("span", "quiet", `${name} is not in this page.`);
     return Object.assign(element("img", ""), { src: pictures.get(digest), alt: name });
   };
+  const gallery = (part) => (part.images ? [element("div", "pictures", ...part.images.map(picture))] : []);
 
   class Pane {
     constructor(id, moved) {
