@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from grpo.learner.config import OptimConfig
 from grpo.learner.sharding.interface import Sharding
 from grpo.models.hardware import working_memory
-from grpo.models.packing import MicroBatch, tree_tokens
+from grpo.models.packing import MicroBatch, model_inputs, tree_tokens
 from grpo.records import Sample
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError
@@ -68,12 +68,15 @@ class TokenBudget:
             head = 3 * sharding.policy.head_chunk_bytes  # a chunk's logits, their gradient, and the head's own
             to_come = sharding.gradient_bytes + sharding.optimizer_bytes_to_come + head
             self._memory = working_memory(device, to_come, _CPU_ACTIVATION_BYTES)
-        fitting = min(self._memory // (self._bytes_per_token + self._state_bytes_per_token(samples)), _MAX_AUTO_TOKENS)
-        if device.type != "cpu":
-            return fitting
-        # Under a budget near the prompt's length, each response would compute the prompt again. RAM has the slack.
-        longest_prompt = max((int(sample.loss_mask.argmax()) for sample in samples), default=0)
-        return max(fitting, 2 * longest_prompt)
+        bytes_per_token = self._bytes_per_token + self._state_bytes_per_token(samples)
+        # Under a budget near the prompt's length, each response or branch would compute the prompt again.
+        roomy = 2 * max((int(sample.loss_mask.argmax()) for sample in samples), default=0)
+        if device.type == "cpu":  # RAM has the slack
+            return max(min(self._memory // bytes_per_token, _MAX_AUTO_TOKENS), roomy)
+        # The longest sample has to fit in any case, so shorter ones may share a pass of its size.
+        longest = max((len(model_inputs(sample)) for sample in samples), default=0)
+        memory = max(self._memory, longest * self._bytes_per_token)
+        return min(memory // bytes_per_token, max(_MAX_AUTO_TOKENS, roomy))
 
     def _state_bytes_per_token(self, samples: Sequence[Sample]) -> int:
         """A hybrid keeps the state from which each response starts, which outweighs the tokens of a short one."""
