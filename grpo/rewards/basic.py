@@ -71,7 +71,7 @@ def episode_return(env_reward: Sequence[float | None], **_: Any) -> list[float |
 
 
 def return_where(
-    env_reward: Sequence[float | None], environment: Sequence[Any], *, names: Sequence[Any], **_: Any
+    env_reward: Sequence[float | None], environment: Sequence[Any] = (), *, names: Sequence[Any], **_: Any
 ) -> list[float | None]:
     """As `episode_return`, where the row's `environment` is one of `names`. It does not apply elsewhere."""
     return [reward if name in names else None for reward, name in zip(env_reward, environment, strict=True)]

@@ -11,7 +11,7 @@ def save_scripted(folder, tokenizer, turns):
     for cue, said in turns.items():
         ids = tokenizer.convert_tokens_to_ids([cue, *said])
         following |= dict(zip(ids, [*ids[1:], EOS], strict=True))
-    model = make_model(vocab_size=len(tokenizer), num_hidden_layers=1)
+    model = make_model(vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=4096)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.fill_("norm" in name)

@@ -15,6 +15,7 @@ from tests import tiny
 from tests.envs.toys import Chatter
 from tests.rollout.agents.test_episodes import RETURN, settings
 from tests.rollout.agents.test_placement import train_calling
+from tests.rollout.agents.test_tool_environments import TALLY
 from tests.runs import ROOT, is_alive, make_trainer, metrics, rollouts, train, wait_for
 from tests.versions import Versions, assert_every_group_is_accounted_for
 
@@ -103,6 +104,17 @@ def test_tools_from_python_give_the_run_of_one_process_and_may_use_signals(tmp_p
         train_calling(tmp_path / name, ["look", "divide"], found, [look, divide], rollout=rollout)
     assert [row["reward"] for row in rollouts(tmp_path / "ray/run")] == [43, 43]
     assert metrics(tmp_path / "ray/run")[0]["tools/failure_frequency"] == 0.5
+    assert_same_episodes(tmp_path / "ray/run", tmp_path / "alone/run")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("one_ray")
+def test_rewards_read_environments_that_cannot_leave_their_thread(tmp_path):
+    episodes = {"environment_factory": f"{TALLY}:Tally", "pool_size": 1}
+    for name, workers in (("alone", 0), ("ray", 1)):
+        rollout = on_workers(workers, max_completion_length=400, group_size=2, prompts_per_step=2)
+        train_calling(tmp_path / name, ["add", "greet", "add"], f"{TALLY}:totals", episodes=episodes, rollout=rollout)
+    assert [row["rewards"] for row in rollouts(tmp_path / "ray/run")] == [{"totals": 6, "Tally": 3}] * 4
     assert_same_episodes(tmp_path / "ray/run", tmp_path / "alone/run")
 
 
