@@ -76,6 +76,12 @@ class EvalConfig(Evaluation):
         return without_default_reward(given)
 
     @model_validator(mode="after")
+    def _check_rewards(self) -> Self:
+        if not self.rewards and not self.episodes.environment_factory:
+            raise ValueError("rewards: List should have at least 1 item, unless an environment_factory gives one")
+        return self
+
+    @model_validator(mode="after")
     def _check_k(self) -> Self:
         if max(self.k, default=1) > self.rollout.group_size:
             raise ValueError(f"pass@{max(self.k)} needs that many responses to a prompt: raise rollout.group_size")

@@ -41,9 +41,14 @@ def digest_of_model(name: str) -> str:
     return digest((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files)
 
 
-def digests_of_code(rewards: Sequence[Reward], sources: Iterable[str | None] = ()) -> dict[str, str]:
-    """A digest for each reward, and for each other function that `sources` name, with the modules that they import."""
-    digests = {f"the code behind {source}": digest_of_code(None, source) for source in sources if source}
+def digests_of_code(rewards: Sequence[Reward], sources: Iterable[str | type | None] = ()) -> dict[str, str]:
+    """A digest for each reward, and for each name or class in `sources`, with the modules that they import."""
+    digests = {}
+    for source in sources:
+        if isinstance(source, type):
+            digests[f"the code behind the class {source.__name__}"] = digest_of_code(source)
+        elif source:
+            digests[f"the code behind {source}"] = digest_of_code(None, source)
     for reward in rewards:
         if not isinstance(reward.function, Service):
             digests[f"the code behind {reward.name}"] = digest_of_code(reward.function, reward.source)
@@ -52,7 +57,7 @@ def digests_of_code(rewards: Sequence[Reward], sources: Iterable[str | None] = (
     return digests
 
 
-def digests_of_rewards(rewards: Sequence[Reward], sources: Iterable[str | None] = ()) -> dict[str, str]:
+def digests_of_rewards(rewards: Sequence[Reward], sources: Iterable[str | type | None] = ()) -> dict[str, str]:
     """`digests_of_code`, and a digest of each function's own text, which is all that a folder of 0.1.0 has."""
     digests = {}
     for reward in rewards:

@@ -311,7 +311,7 @@ class _Logged(_Groups):
         if config.data.eval_size:
             raise UserError("data.eval_size does not apply to `rollouts`, which are all measured.")
         episodes = settings.get("episodes", {})
-        had_only_tools = episodes.get("tools") and not episodes.get("env")
+        had_only_tools = episodes.get("tools") and not (episodes.get("env") or episodes.get("environment_factory"))
         if "env_reward" in next(iter(self)).extras[0] and not had_only_tools:
             self.columns = [*self.columns, "env_reward"]
         self.digests = {"the rollouts": digest(map(_as_example, self))}

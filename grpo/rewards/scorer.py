@@ -79,6 +79,9 @@ class Scorer:
         local = LocalRunner(functions, side_thread or on_calling_thread)
         self._runners: dict[str, Runner] = {reward.name: local for reward in functions}
         for_workers = [reward for reward in functions if _runs_in_workers(reward, config, has_signals=not side_thread)]
+        beside_environments = [reward.name for reward in functions if reward.gets_environments]
+        if beside_environments and config.workers:
+            say(f"To get `environments`, these rewards stay in this process: {', '.join(beside_environments)}.")
         if for_workers:
             self._start_workers(for_workers, config.processes or 1)
         self._failures_in_a_row: Counter[str] = Counter()

@@ -40,8 +40,8 @@ class AgentPlan:
         return {}
 
     @property
-    def code_sources(self) -> list[str | None]:
-        """The settings' names for the user's code that it runs. A resume notices if that code has changed."""
+    def code_sources(self) -> Sequence[str | type | None]:
+        """The user's code that it runs, as the settings' names or as classes. A resume notices if it has changed."""
         return [self._config.env, *self._config.tools]
 
     @property

@@ -43,10 +43,11 @@ class EnvironmentKind:
 
 
 def tool_methods(environment: Any) -> dict[str, Callable[..., Any]]:
-    """The methods that the policy may call, by name in the alphabet's order. No property is evaluated."""
+    """The methods that the policy may call, by the names in their schemas. No property is evaluated."""
     names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
     public = [name for name in names if not name.startswith("_") and name not in ("reset", "get_reward")]
-    return {name: getattr(environment, name) for name in public}
+    methods = [getattr(environment, name) for name in public]
+    return {method.__name__: method for method in methods}
 
 
 def kind_of(row: Mapping[str, Any], kinds: Mapping[str | None, Any]) -> Any:

@@ -75,8 +75,9 @@ class ToolEnvironmentPlan(ToolPlan):
         return factories | super().user_code
 
     @property
-    def code_sources(self) -> list[str | None]:
-        return [*(given for given in self._given.values() if isinstance(given, str)), *super().code_sources]
+    def code_sources(self) -> Sequence[str | type | None]:
+        own = [given if isinstance(given, str) else self._classes[name] for name, given in self._given.items()]
+        return [*own, *super().code_sources]
 
     @property
     def columns_wanted(self) -> list[str]:

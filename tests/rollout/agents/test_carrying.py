@@ -103,14 +103,15 @@ WORDS = {"type": "text", "text": "Why?"}
 @pytest.mark.parametrize(
     "contents", [[[IMAGE, WORDS]], [[WORDS, IMAGE]], [[IMAGE]], [[IMAGE, WORDS], "So.", "And?"]], ids=range(4)
 )
-def test_an_environments_first_words_join_a_prompt_with_images_as_the_processor_would_have_it(contents):
+@pytest.mark.parametrize("gap", ["\n\n", ""])
+def test_an_environments_first_words_join_a_prompt_with_images_as_the_processor_would_have_it(contents, gap):
     model, theirs = make_vlm("smolvlm")
     processor = our_processor(model, theirs)
     prompt = [{"role": ("user", "assistant")[turn % 2], "content": content} for turn, content in enumerate(contents)]
     ids, images = processor.encode(processor.render(prompt, add_generation_prompt=True), [picture()])
     task = Task(0, prompt, ids, {}, images=images)
-    joined, joined_ids = opening_with_images(Template(processor.tokenizer, stop_ids=()), task, "Hello")
-    assert "\n\nHello" in processor.render(joined)
+    joined, joined_ids = opening_with_images(Template(processor.tokenizer, stop_ids=()), task, "Hello", gap)
+    assert f"{gap}Hello" in processor.render(joined)
     assert joined_ids.tolist() == plain_inputs(theirs, joined, [picture()])["input_ids"][0].tolist()
 
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import copy
+import io
 import json
 import math
 import signal
 from itertools import count
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 import trl
@@ -23,13 +25,14 @@ from grpo.rollout.agents.template import Template
 from grpo.runtime.errors import UserError
 from tests.envs.tally import Silent, Tally, totals
 from tests.envs.toys import Echo
-from tests.evaluation.commands import write_rows
+from tests.evaluation.commands import results, write_rows
 from tests.rollout.agents.scripted import save_scripted
 from tests.rollout.agents.test_episodes import ECHO, RETURN, spans
 from tests.rollout.agents.test_real_templates import real_tokenizer
 from tests.rollout.agents.test_tools import FORMS, tool_tokenizer
 from tests.runs import ROOT, assert_same_run, make_trainer, metrics, read_lines, rollouts, train
 from tests.tiny import plain_logprobs, relative_error, take_gradient
+from tests.tiny_vision import make_vlm, picture, plain_inputs
 
 TALLY = f"{ROOT}/tests/envs/tally.py"
 STARTS = [{"prompt": f"Count {start}.", "start": start} for start in (10, 20, 30, 40)]
@@ -184,14 +187,17 @@ def test_episodes_that_begin_differently_train_as_in_plain_transformers(
     assert len({row["reward"] for row in rows}) > 1
 
 
-def test_a_turn_with_calls_gets_their_results_and_any_other_goes_to_step(tiny_model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("env_factory", [None, Echo], ids=["in threads", "on the calling thread"])
+def test_a_turn_with_calls_gets_their_results_and_any_other_goes_to_step(
+    tiny_model, tmp_path, monkeypatch, env_factory
+):
     def turns_played(environments):
         return [environment.turn for environment in environments]
 
     tokenizer = tool_tokenizer(FORMS["between tags"])
     put_calls_in_even_turns(monkeypatch, tokenizer, {"name": "calculator", "arguments": {"expression": "6*7"}})
     episodes = {"env": ECHO, "tools": ["grpo.envs:calculator"], "pool_size": 2}
-    arguments = {"processing_class": tokenizer}
+    arguments = {"processing_class": tokenizer, "env_factory": env_factory}
     rows = train_and_compare_with_plain(
         tiny_model, tmp_path, monkeypatch, [RETURN, turns_played], STARTS, arguments, {}, **episodes
     )
@@ -245,6 +251,41 @@ def test_a_config_names_the_class_for_a_dry_run_training_a_resume_and_an_evaluat
     assert {row["reward"] for row in rollouts(tmp_path / "whole")} == {1.5 * (start + 3) for start in (10, 20, 30, 40)}
     command("eval", "eval", config=tmp_path / "whole/config.yaml")
     assert json.loads((tmp_path / "eval/results.json").read_text())["rewards"] == {"totals": 28, "Tally": 14}
+    logged = {"rollouts": str(tmp_path / "whole"), "rewards": [RETURN], "trusted": ["grpo.rewards:length"]}
+    results("eval-reward", tmp_path / "again", **logged)
+    assert {row["scores"][0] for row in read_lines(tmp_path / "again/scores.jsonl")} == {6.5, 11.5, 16.5, 21.5}
+
+
+def test_a_resume_notices_a_change_in_a_class_given_from_python(adder, tmp_path, capsys):
+    def scoring(score):
+        class Fixed(Silent):
+            def get_reward(self):
+                return score
+
+        return {"environment_factory": Fixed}
+
+    for steps, score in enumerate((1, 1, 2), 1):
+        train(adder, tmp_path, None, STARTS, scoring(score), max_steps=steps, resume=True, **LONG)
+        assert ("the class Fixed" in " ".join(capsys.readouterr().out.split())) == (score == 2)
+
+
+def test_reset_gets_a_rows_image_and_a_stream_serves_as_data(tmp_path):
+    class Looker:
+        def reset(self, image, **_):
+            self.width = image.width
+            return " Look."
+
+        def get_reward(self):
+            return self.width
+
+    model, processor = make_vlm("smolvlm")
+    rows = Dataset.from_list([{"prompt": "Why?", "image": picture()}] * 4).to_iterable_dataset()
+    arguments = {"environment_factory": Looker, "processing_class": processor}
+    train(model, tmp_path, None, rows, arguments, max_steps=1)
+    for row in rollouts(tmp_path):
+        assert row["reward"] == PIL.Image.open(io.BytesIO(picture())).width
+        assert row["prompt_ids"] == plain_inputs(processor, row["prompt"], [picture()])["input_ids"][0].tolist()
+        assert row["prompt"][0]["content"][-1]["text"] == "Why? Look."
 
 
 def test_a_class_needs_neither_data_nor_rewards(adder, tmp_path):
