@@ -4,11 +4,12 @@ A `Task` goes to a rollout worker, which answers it several times. Each answer i
 are a `Group`. An algorithm turns groups into `Sample`s, which are all that the learner knows.
 """
 
+from base64 import b64encode
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -32,6 +33,23 @@ class Image:
     def digest(self) -> str:
         """What tells one picture from another."""
         return sha256(self.data).hexdigest()
+
+    @property
+    def url(self) -> str:
+        """The file as a `data:` URL."""
+        kind = "png" if self.data.startswith(b"\x89PNG") else "jpeg"
+        return f"data:image/{kind};base64,{b64encode(self.data).decode()}"
+
+
+class ImageSource(Protocol):
+    """A picture that is not yet in a context. Its size is known without reading it."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Its width and height."""
+
+    def load(self) -> bytes:
+        """A PNG or JPEG file, upright and in RGB."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,6 +37,7 @@ class GRPOTrainer(Trainer):
         tools: Functions that the policy may call.
         environment_factory: As in TRL: makes an environment whose methods are tools. Or a dict of such factories.
         env_factory: Makes a text environment from a scenario and a seed.
+        agent: A function that plays one episode, and calls the policy through an OpenAI client.
         quantization_config: A `BitsAndBytesConfig`, for a model that is not yet loaded.
     """
 
@@ -54,6 +55,7 @@ class GRPOTrainer(Trainer):
         tools: Sequence[Any] | None = None,
         environment_factory: Any = None,
         env_factory: Any = None,
+        agent: Any = None,
         quantization_config: Any = None,
         **lacking: Any,
     ) -> None:
@@ -76,6 +78,7 @@ class GRPOTrainer(Trainer):
             tools=tools,
             env_factory=env_factory,
             environment_factory=environment_factory,
+            agent=agent,
         )
         super().__init__(config, given, callbacks or [])
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from grpo.data.pictures import Picture
-from grpo.records import Ids, Image, Message
+from grpo.records import Ids, Image, ImageSource, Message
 
 
 class Encoder(Protocol):
@@ -21,7 +20,7 @@ class Encoder(Protocol):
     def render(self, messages: list[Message], **template_arguments: Any) -> str:
         """The chat template's text."""
 
-    def encode(self, text: str, pictures: Sequence[Picture]) -> tuple[Ids, tuple[Image, ...]]:
+    def encode(self, text: str, pictures: Sequence[ImageSource]) -> tuple[Ids, tuple[Image, ...]]:
         """The ids and the images of a rendered prompt that has pictures or is quoted."""
 
 
@@ -41,5 +40,5 @@ class TextEncoder:
     def render(self, messages: list[Message], **template_arguments: Any) -> str:
         return self._tokenizer.apply_chat_template(messages, tokenize=False, **template_arguments)
 
-    def encode(self, text: str, pictures: Sequence[Picture]) -> tuple[Ids, tuple[Image, ...]]:
+    def encode(self, text: str, pictures: Sequence[ImageSource]) -> tuple[Ids, tuple[Image, ...]]:
         raise NotImplementedError

@@ -14,6 +14,8 @@ class EpisodesConfig(Section):
     """In place of `env`: a class in TRL's form, whose methods are tools. Or several, by each row's `environment`."""
     tools: list[str] = Field(default_factory=list)
     """Functions that the policy may call, each as `module:function` or `file.py:function`."""
+    agent: str | None = None
+    """A program of yours that calls the policy through an OpenAI client, as `module:function` or `file.py:function`."""
     scenario: str = ""
     """Given to `env`."""
     columns: list[str] = Field(default_factory=list)
@@ -22,6 +24,8 @@ class EpisodesConfig(Section):
     """The most turns that the policy gets."""
     max_turn_length: PositiveInt | None = None
     """The most tokens in one of them. `rollout.max_completion_length` bounds the whole episode, replies included."""
+    max_context_length: PositiveInt | None = None
+    """The most tokens in a call of `agent`, with its reply. Default: the model's context, up to 32,768."""
     max_seconds: PositiveFloat | None = None
     """An episode that has run this long gets no further turn."""
     timeout: PositiveFloat = Field(default=60.0, le=1e6)
@@ -43,7 +47,7 @@ class EpisodesConfig(Section):
 
 
 def without_default_reward(settings: Any) -> Any:
-    """A command's settings as given. With an `environment_factory`, whose class may score itself, `rewards` is []."""
+    """A command's settings as given. An agent or an `environment_factory` may score itself, so `rewards` is []."""
     episodes = settings.get("episodes") if isinstance(settings, dict) else None
     given = dict(episodes) if isinstance(episodes, dict | EpisodesConfig) else {}
-    return {"rewards": [], **settings} if given.get("environment_factory") else settings
+    return {"rewards": [], **settings} if given.get("environment_factory") or given.get("agent") else settings

@@ -54,9 +54,10 @@ class Subject:
         self._stored = StoredPolicy(name, config.trust_remote_code, config.processor_kwargs)
         self._config = config
         self._data_name = table.name
-        self._episodes = episodes
         self.name = self._stored.name
         source = self._stored.source
+        episodes = episodes.for_model(source)
+        self._episodes = episodes
         rollout = config.rollout
         limit = prompt_limit(data, source.context_length, rollout.max_completion_length)
         check_image_columns([table], data)
@@ -70,13 +71,12 @@ class Subject:
         # A row with images has only an outline here, until it is sampled.
         self.tasks = make_tasks(table, encoder=outline_encoder_of(source, limit))
         longest_prompt = max(len(task.prompt_ids) for task in self.tasks)
-        if episodes.lengthens_prompts and limit:
-            longest_prompt = limit
-        self._longest = longest_prompt + rollout.max_completion_length
+        self._longest = episodes.longest_sequence(longest_prompt, rollout.max_completion_length)
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.precision = best_precision(self._device) if config.precision == "auto" else config.precision
         self.has_images = any(task.prompt_id in self._pictures for task in self.tasks)
-        if not self.has_images:  # which spares the check of the fast path on images
+        may_see_images = self.has_images or (episodes.may_show_images and source.reads_images)
+        if not may_see_images:  # which spares the check of the fast path on images
             self._stored.source = replace(source, reads_images=False)
         self._plan = choose_engine(
             rollout.as_in_training(),
@@ -85,7 +85,7 @@ class Subject:
             self._device,
             self.precision,
             self._longest,
-            has_images=self.has_images,
+            has_images=may_see_images,
         )
         self.engine = self._plan.name
 

@@ -1,7 +1,6 @@
 """A chat model behind an OpenAI-compatible URL as a reward."""
 
 import asyncio
-import base64
 import json
 import math
 import os
@@ -326,9 +325,7 @@ def _as_key(value: Any) -> str:
 
 def _image_url_part(image: Image) -> dict[str, Any]:
     """An image as a part of a message, in the request itself."""
-    kind = "png" if image.data.startswith(b"\x89PNG") else "jpeg"
-    url = f"data:image/{kind};base64,{base64.b64encode(image.data).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "image_url", "image_url": {"url": image.url}}
 
 
 def _has_images(request: Mapping[str, Any]) -> bool:

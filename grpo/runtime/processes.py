@@ -1,6 +1,7 @@
 """Child processes that never outlive the one that started them."""
 
 import os
+import resource
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -11,6 +12,13 @@ from typing import Any
 def is_launched() -> bool:
     """Whether `accelerate launch` started us, by itself or through torchrun."""
     return "ACCELERATE_DYNAMO_MODE" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def allow_more_sockets() -> None:
+    """Raises the limit on open files, which is usually 1,024: each request in flight has a socket."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports a hard limit that it will not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 class Child:

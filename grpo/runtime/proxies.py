@@ -3,6 +3,7 @@
 aiohttp's `trust_env` would also send loopback through it, and take a login from `.netrc` that clashes with a key.
 """
 
+import os
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from urllib.parse import urlsplit
@@ -29,6 +30,14 @@ def proxy_for(url: str) -> str | None:
             f"Set {parts.scheme.upper()}_PROXY to one, or add {host} to NO_PROXY."
         )
     return proxy
+
+
+def keep_from_proxies(host: str) -> None:
+    """Adds a host to `NO_PROXY`, for users' HTTP clients, which would send even loopback through a proxy."""
+    proxies = getproxies_environment()
+    if proxies.keys() - {"no"} and not proxy_bypass(host):
+        listed = ",".join(filter(None, [proxies.get("no"), host]))
+        os.environ.update(no_proxy=listed, NO_PROXY=listed)
 
 
 def _is_this_machine(host: str) -> bool:

@@ -104,7 +104,7 @@ class Inputs:
 
     def longest_prompt(self, limit: int | None) -> int:
         """In tokens. Where the data has no end, or episodes add to their prompts, one may be as long as `limit`."""
-        if (self.prompts.is_endless or self._episodes.lengthens_prompts) and limit:
+        if self.prompts.is_endless and limit:
             return limit
         return max(len(task.prompt_ids) for task in (*self.tasks, *self.held_out))
 

@@ -43,6 +43,7 @@ class Given:
     tools: Any = None
     env_factory: Any = None
     environment_factory: Any = None
+    agent: Any = None
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def resolve(
     choose_sharding(launch, config, precision)
 
     say_loading("the rewards")
-    episodes = plan_agent(config.episodes, given.env_factory, given.tools, given.environment_factory)
+    episodes = plan_agent(config.episodes, given.env_factory, given.tools, given.environment_factory, given.agent)
     rewards = resolve_rewards(given.rewards, config.reward_weights, asked_precision(config), episodes.settle_rewards)
     reward_weights = {reward.name: reward.weight for reward in rewards}
     loss = custom_loss(config.loss)
@@ -114,11 +115,12 @@ def resolve(
 
     say_loading("the tokenizer, and tokenizing the prompts")
     model = inspect()
-    if model.processor:
+    if model.processor and (inputs.has_images or not episodes.may_show_images):
         say_what_is_not_shown(inputs.prompts.tables, config.data)
-    if not inputs.has_images:
+    if not inputs.has_images and not (episodes.may_show_images and model.processor):
         model = model.for_text()
-    if model.reads_images:
+    episodes = episodes.for_model(model)
+    if model.reads_images and inputs.has_images:
         for reward in rewards:
             reward.check_takes_images()
     resumed_adapter = earlier.get("model", {}).get("adapter") if earlier and config.lora.rank else None
@@ -133,7 +135,7 @@ def resolve(
 
     config.optim.learning_rate = config.optim.peak_rate(is_adapter=adapter is not None)
     resolve_schedule(config, None if inputs.prompts.is_endless else len(inputs.tasks))
-    longest = inputs.longest_prompt(limit) + config.rollout.max_completion_length
+    longest = episodes.longest_sequence(inputs.longest_prompt(limit), config.rollout.max_completion_length)
     return RunPlan(
         config=config,
         model=model,

@@ -3,29 +3,18 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from grpo.models.quoting import BREAK, Quoter
 from grpo.models.special_tokens import added_tokens
 from grpo.models.vision.processor import Processor, Size
-from grpo.records import Ids, Image, Message
+from grpo.records import Ids, Image, ImageSource, Message
 
 # The attributes by which a processor names such a token, as in `image_token`, `vision_start_token` and `boi_token`.
 _NAME_OF_MEDIA_TOKEN = re.compile(r"\w*(image|video|audio|vision|[be]o[ia])_\w*?token")
 _SLACK = 8  # the most tokens by which an image's length is taken to differ from that of one with its layout
-
-
-class Picture(Protocol):
-    """An image whose size is known without reading it."""
-
-    @property
-    def size(self) -> Size:
-        """Its width and height."""
-
-    def load(self) -> bytes:
-        """A PNG or JPEG file, upright and in RGB."""
 
 
 class PromptEncoder:
@@ -49,7 +38,7 @@ class PromptEncoder:
     def is_quoted(self, text: str) -> bool:
         return BREAK in text
 
-    def encode(self, text: str, pictures: Sequence[Picture]) -> tuple[Ids, tuple[Image, ...]]:
+    def encode(self, text: str, pictures: Sequence[ImageSource]) -> tuple[Ids, tuple[Image, ...]]:
         """The ids of a rendered prompt, and its images."""
         if not pictures:
             return np.array(self._quoter.encode(text), np.int32), ()
@@ -63,7 +52,9 @@ class PromptEncoder:
             ids += piece_ids
         return np.array(ids, np.int32), tuple(images)
 
-    def _encode_piece(self, text: str, pictures: Sequence[Picture], is_first: bool) -> tuple[list[int], list[Image]]:
+    def _encode_piece(
+        self, text: str, pictures: Sequence[ImageSource], is_first: bool
+    ) -> tuple[list[int], list[Image]]:
         """A later piece is encoded after a newline, since SentencePiece puts a space before the start of a text."""
         if not pictures:
             return self._quoter.encode(text if is_first else BREAK + text), []
@@ -96,7 +87,7 @@ class OutlineEncoder(PromptEncoder):
         self._growth_by_size: dict[Size, int] = {}
         self._growth_by_layout: dict[int | Size, int] = {}
 
-    def encode(self, text: str, pictures: Sequence[Picture]) -> tuple[Ids, tuple[Image, ...]]:
+    def encode(self, text: str, pictures: Sequence[ImageSource]) -> tuple[Ids, tuple[Image, ...]]:
         if not pictures:
             return super().encode(text, pictures)
         self._check_places(text, len(pictures))

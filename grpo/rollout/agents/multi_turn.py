@@ -161,8 +161,12 @@ class MultiTurnAgent:
         )
 
     def _metrics(self, episode: Episode) -> list[tuple[str, float]]:
-        ends = [(f"episodes/end/{end}", float(episode.end == end)) for end in ("turns", "tokens", "time", "crash")]
-        return [("episodes/turns", episode.turns), *ends]
+        return episode_metrics(episode.turns, episode.end)
+
+
+def episode_metrics(turns: int, end: str) -> list[tuple[str, float]]:
+    ends = [(f"episodes/end/{one}", float(one == end)) for one in ("turns", "tokens", "time", "crash")]
+    return [("episodes/turns", turns), *ends]
 
 
 def _known_rows(routing: Routing | None) -> int:

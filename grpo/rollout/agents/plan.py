@@ -1,7 +1,7 @@
 """What a run needs to know of its agent before any weights load."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from grpo.data.chat_template import set_chat_template
 from grpo.data.config import DataConfig
@@ -9,6 +9,7 @@ from grpo.data.encoders import Encoder
 from grpo.data.prompts import make_tasks
 from grpo.data.tables import Table
 from grpo.envs.config import EpisodesConfig
+from grpo.models.source import ModelSource
 from grpo.records import Task
 from grpo.rewards.functions import Reward
 from grpo.rollout.agents.interface import Agent, AgentContext, AgentFactory
@@ -17,18 +18,29 @@ from grpo.rollout.agents.tool_calls import Schemas
 
 Data = TypeVar("Data", bound=DataConfig)
 
+# Where the data does not tell how long a context gets. A server needs memory for one sequence of the longest.
+DEFAULT_MAX_CONTEXT = 32_768
+
 
 class AgentPlan:
     """The plan for single responses. Each other kind of agent has a subclass, and `choice.plan_agent` picks one."""
 
     schemas: Schemas = ()  # of the tools that every prompt presents
-    lengthens_prompts = False  # whether an episode's prompt may be as long as the limit, whatever its row's is
+    may_show_images = False  # whether the policy may be shown images that are not the data's
 
     def __init__(self, config: EpisodesConfig) -> None:
         self._config = config
         self._results_as_text = False
         self._prepared_tokenizer: Any = None
         self._template_variables: dict[str, Any] = {}
+
+    def for_model(self, source: ModelSource) -> Self:
+        """The plan for this policy, which is the one to make tasks and an agent with."""
+        return self
+
+    def longest_sequence(self, prompt: int, response: int) -> int:
+        """The most tokens in a sequence, given those in a row's prompt and a response. Call it after `make_tasks`."""
+        return prompt + response
 
     def agent_factory(self) -> AgentFactory:
         """What makes the run's agent, in this process or on a Ray worker. Call it after `make_tasks`."""

@@ -71,30 +71,50 @@ class Template:
         def joined(text: str) -> list[Message]:
             return [*prompt[:-1], {**prompt[-1], "content": f"{prompt[-1]['content']}{gap}{text}"}]
 
-        return joined(observation), self._quoter.encode(self._render(joined(self._quoter.quote(observation))))
+        return joined(observation), self._quoter.encode(self.render(joined(self._quoter.quote(observation))))
 
     def encode_prompt(self, prompt: Sequence[Message]) -> list[int]:
         """The ids of a prompt of text, as `opening` would give them with nothing added."""
-        return self._quoter.encode(self._render(prompt))
+        return self._quoter.encode(self.render(prompt))
 
     def between_turns(self, replies: Sequence[Message], last_id: int) -> list[int]:
         """The ids from the end of the policy's turn, whose last token is `last_id`, to the start of its next."""
-        marked = [self._quoted(reply) for reply in replies]
-        is_result = replies[0]["role"] == "tool"
-        if is_result:
-            whole = self._render_calls(marked)
-        else:
-            whole = self._render([_QUESTION, {"role": "assistant", "content": _MARK}, *marked])
-        _, found, after = whole.rpartition(_MARK)
-        if not found:
+        quoted = [self._quoted(reply) for reply in replies]
+        calls = _calls_of([reply for reply in quoted if reply["role"] == "tool"])
+        ids = self._quoter.encode(self.text_after_turn(calls, quoted))
+        return ids[self.already_written(ids, last_id) :]
+
+    def text_after_turn(
+        self, calls: Sequence[ToolCall], following: Sequence[Message], system: Sequence[Message] = ()
+    ) -> str:
+        """The text from the end of a turn with these calls to the start of the policy's next. Messages must be quoted.
+
+        `system` has the conversation's system message, by which some templates decide how a turn starts.
+        """
+        turn = _marked_turn(calls)
+        pieces = self.render([*system, _QUESTION, turn, *following]).split(_MARK, max(1, len(calls)))
+        if len(pieces) == 1:
             raise UserError("The model's chat template leaves out an assistant's turn that is given as a string.")
-        if is_result:  # the policy has written the rest of its call
+        after = pieces[-1]
+        if calls:  # the policy has written the rest of its call
             after = after[max(after.find(self._end_of_calls), 0) :]
-        ids = self._quoter.encode(after)
-        # A turn that ended itself is not ended again. Some templates close one with two tokens.
-        if last_id in self.stop_ids and last_id in ids[:2]:
-            return ids[ids.index(last_id) + 1 :]
-        return ids
+        return after
+
+    def already_written(self, after_turn: list[int], last_id: int) -> int:
+        """How many of the ids after a turn to leave out, since the turn ended itself with `last_id`.
+
+        Some templates close a turn with two tokens.
+        """
+        return after_turn.index(last_id) + 1 if last_id in self.stop_ids and last_id in after_turn[:2] else 0
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The text of a conversation, up to the start of the policy's next turn."""
+        return self._chat.render(messages, tools=self._tools or None, add_generation_prompt=True, **self._variables)
+
+    def without_end(self, ids: Sequence[int]) -> Sequence[int]:
+        """A turn less its stop token, unless that is a tag. A run may stop at `</answer>`, which rewards must see."""
+        has_end = bool(ids) and ids[-1] in self.stop_ids and not first_tag(self._decoder.decode(ids[-1:]))
+        return ids[:-1] if has_end else ids
 
     def words(self, ids: Sequence[int]) -> str:
         """The text of a turn, without its special tokens."""
@@ -110,7 +130,7 @@ class Template:
         A template may begin the turn for the policy, and do so in another way if it `follows_result` of a tool.
         """
         header = self._header_after_result if follows_result else self._first_header
-        body = ids[:-1] if self._ends_turn(ids) else ids
+        body = self.without_end(ids)
         awaits_result = self._answers_end_otherwise and self._tokenizer.decode(list(ids[-1:])) == self._end_of_calls
         for reader in self._readers:
             words, calls = reader.read(body, header)
@@ -118,13 +138,9 @@ class Template:
                 return words.strip(), calls
         raise ValueError(MALFORMED)
 
-    def _ends_turn(self, ids: Sequence[int]) -> bool:
-        """Whether the last is a stop token that is no tag. A run may stop at `</answer>`, which rewards must see."""
-        return bool(ids) and ids[-1] in self.stop_ids and not first_tag(self._decoder.decode(ids[-1:]))
-
     def _learn_calls(self, name: str) -> None:
         """Renders a call of the tool `name`. Finds the token that ends its turn, and the readers that get it back."""
-        prompt = self._render([_QUESTION])
+        prompt = self.render([_QUESTION])
         whole = self._render_calls([_result(name, 0)])
         if name not in prompt or _MARK not in whole or _RESULT not in whole:
             raise UserError("This model's chat template has no place for tools. Use one that was tuned to call them.")
@@ -133,7 +149,7 @@ class Template:
         self._end_of_calls = self._find_end_of_calls(closing)
         if self._end_of_calls:
             closing = closing.partition(self._end_of_calls)[0]
-        answered = self._render([_QUESTION, {"role": "assistant", "content": _MARK}, _QUESTION]).rpartition(_MARK)[2]
+        answered = self.render([_QUESTION, {"role": "assistant", "content": _MARK}, _QUESTION]).rpartition(_MARK)[2]
         self._answers_end_otherwise = self._end_of_calls not in answered
         self._first_header = self._quoter.encode(prompt)[-_TAIL_TOKENS:]
         self._header_after_result = self._quoter.encode(whole)[-_TAIL_TOKENS:]
@@ -173,11 +189,7 @@ class Template:
 
     def _render_calls(self, results: Sequence[Message]) -> str:
         """A question, a turn with a call for each of these results, whose argument is `_MARK`, and the results."""
-        calls = [ToolCall(result["name"], {"text": _MARK}, result.get("tool_call_id")) for result in results]
-        return self._render([_QUESTION, assistant_message("", calls), *results])
-
-    def _render(self, messages: Sequence[Message]) -> str:
-        return self._chat.render(messages, tools=self._tools or None, add_generation_prompt=True, **self._variables)
+        return self.render([_QUESTION, _marked_turn(_calls_of(results)), *results])
 
     def _quoted(self, reply: Message) -> Message:
         """As text that holds no control token and no `_MARK`. Its name is quoted too, since the policy chose it."""
@@ -208,6 +220,15 @@ def tool_message(call: ToolCall, number: int, content: Any) -> Message:
 def _call_id(call: ToolCall, number: int) -> str:
     """The policy's own id for a turn's nth call, or one of the nine characters that Mistral's template wants."""
     return call.id or f"call{number:05d}"
+
+
+def _calls_of(results: Sequence[Message]) -> list[ToolCall]:
+    return [ToolCall(result["name"], {}, result.get("tool_call_id")) for result in results]
+
+
+def _marked_turn(calls: Sequence[ToolCall]) -> Message:
+    """A turn whose words are `_MARK`, or with calls, in which that is the argument of each."""
+    return assistant_message("" if calls else _MARK, [call._replace(arguments={"text": _MARK}) for call in calls])
 
 
 def _result(name: str, number: int) -> Message:

@@ -18,7 +18,7 @@ from grpo.rewards.functions import Reward
 from grpo.rewards.importing import call_imported, find_function
 from grpo.rollout.agents.environment_plan import check_readers_use_no_signals, uses_signals
 from grpo.rollout.agents.interface import Agent, AgentContext, AgentFactory
-from grpo.rollout.agents.plan import Data
+from grpo.rollout.agents.plan import DEFAULT_MAX_CONTEXT, Data
 from grpo.rollout.agents.template import Template
 from grpo.rollout.agents.tool_environment import (
     KIND_COLUMN,
@@ -43,8 +43,6 @@ class ToolEnvironmentPlan(ToolPlan):
     of each is made here, to show its methods, and later plays episodes too.
     """
 
-    lengthens_prompts = True
-
     def __init__(self, config: EpisodesConfig, tools: Sequence[Any], factories: Any) -> None:
         super().__init__(config, tools)
         for setting in _ONLY_FOR_ENV:
@@ -58,6 +56,10 @@ class ToolEnvironmentPlan(ToolPlan):
         self._classes = {name: type(kind.idle[0]) for name, kind in self._kinds.items()}
         self._reset_parameters = {name: _named_parameters(kind.idle[0].reset) for name, kind in self._kinds.items()}
         self._max_prompt_length: int | None = None
+
+    def longest_sequence(self, prompt: int, response: int) -> int:
+        """`reset` may add to a row's prompt."""
+        return max(prompt, self._max_prompt_length or 0) + response
 
     def agent_factory(self) -> AgentFactory:
         return partial(
@@ -125,7 +127,9 @@ class ToolEnvironmentPlan(ToolPlan):
         """Each prompt presents the tools of its row's kind. A task's columns have the row's prompt too, for `reset`."""
         self._prepare(tokenizer, data)
         if limit:  # an evaluation may have two policies
-            self._max_prompt_length = min(limit, self._max_prompt_length or limit)
+            self._max_prompt_length = min(
+                limit, self._max_prompt_length or data.max_prompt_length or DEFAULT_MAX_CONTEXT
+            )
         tasks = []
         for name, numbers in self._rows_by_kind(table).items():
             self._check_reset(name, table)

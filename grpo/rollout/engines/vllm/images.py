@@ -3,7 +3,6 @@
 It takes one marker for each image, and expands those itself. Our ids are expanded already, so that is undone here.
 """
 
-import base64
 import io
 from collections.abc import Sequence
 from typing import Any
@@ -46,6 +45,5 @@ def image_part(image: Image, label: str, with_data: bool) -> dict[str, Any]:
     """
     part = {"type": "image_url", "uuid": f"{label}-{image.digest}"}
     if with_data:
-        kind = "png" if image.data.startswith(b"\x89PNG") else "jpeg"
-        part["url"] = f"data:image/{kind};base64,{base64.b64encode(image.data).decode()}"
+        part["url"] = image.url
     return part

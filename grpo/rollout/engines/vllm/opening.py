@@ -2,9 +2,7 @@
 
 import copy
 import os
-import resource
 from concurrent.futures import Executor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +21,7 @@ from grpo.rollout.engines.vllm.merged import MergedWeights
 from grpo.rollout.engines.vllm.nccl import NcclDelivery
 from grpo.rollout.engines.vllm.plan import OWN_GPU_SHARE, SHARED_GPU_MARGIN, VllmPlan
 from grpo.rollout.engines.vllm.server import Server
+from grpo.runtime.processes import allow_more_sockets
 
 _HEADLESS_IN_VLLM = ("gemma2", "gemma3n_text")  # it refuses a tensor for their output head
 
@@ -34,7 +33,7 @@ def make_engine(
 
     `scratch` takes the weights in transit. `spoken_for` is GPU memory that the learner has yet to take and will keep.
     """
-    _allow_more_sockets()
+    allow_more_sockets()
     hosts: list[Host] = [Attached(url) for url in plan.config.urls]
     if plan.gpus:
         export_model(plan, weights, tokenizer, scratch / "model")
@@ -48,7 +47,7 @@ def make_engine(
 
 def managed_host(plan: VllmPlan, number: int, exported: Path, logs: Path, gpu_share: float = OWN_GPU_SHARE) -> Managed:
     """The host that starts the plan's server `number`. `exported` is the folder that `export_model` wrote."""
-    _allow_more_sockets()
+    allow_more_sockets()
     gpus = plan.gpus[number]
     name = f"vLLM server {number}"
     if gpus:
@@ -94,10 +93,3 @@ def _free_share(weights: Weights, spoken_for: int) -> float:
     weights.free_memory()
     free, total = torch.cuda.mem_get_info(weights.policy.device)
     return max(0.05, (free - spoken_for) / total - SHARED_GPU_MARGIN)
-
-
-def _allow_more_sockets() -> None:
-    """Raises the limit on open files, which is usually 1,024: each request in flight has a socket."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # macOS reports a hard limit that it will not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -109,7 +109,9 @@ class Server(Client, Replica):
                 return await self._sample_showing(request, with_data=True)
         except OtherPrompt as error:
             has_sampled_text = bool(request.generated) or request.conversation is not None
-            if not has_sampled_text or error.place <= request.images[-1].places[-1] + 1:
+            first, *later = request.images  # an agent may show more, after turns that were sampled
+            is_in_later = any(image.places[0] <= error.place <= image.places[-1] + 1 for image in later)
+            if not has_sampled_text or error.place <= first.places[-1] + 1 or is_in_later:
                 raise
             # As vLLM expands an image for Gemma, it joins runs of newlines anywhere in the context.
             warn(f"{self.name} changed the tokens of a response that it was to go on with, so that one ends there.")
