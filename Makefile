@@ -32,7 +32,7 @@ verifiers: .venv/verifiers/installed
 # verifiers needs an older openai and mcp than openai-agents allows. Its tests put this folder first on the path.
 .venv/verifiers/installed: tests/recipes/verifiers.txt | install
 	rm -rf $(@D)
-	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
+	$(BIN)/pip install --quiet --no-deps --target $(@D)/site-packages --requirement $<
 	touch $@
 
 quickstart: install
