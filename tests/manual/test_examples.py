@@ -21,8 +21,8 @@ from tests.ranks.launching import REWARD, run
 from tests.runs import ROOT, ROWS, metrics
 from tests.tiny import save_classifier
 
-# These need a GPU, a cluster, somebody's server or a model that sees, so they are only parsed.
-ELSEWHERE = re.compile("gsm8k_gpu|HEAD:6379|circles")
+# These need a GPU, a cluster, somebody's server, a model that sees or a script's rows, so they are only parsed.
+ELSEWHERE = re.compile("gsm8k_gpu|HEAD:6379|circles|reasoning_gym|verifiers")
 SHRUNK = {
     "train": "--max_steps 2 --precision fp32 --rollout.prompts_per_step 2 --data.eval_size 2",
     "sac": "--total_steps 64 --eval_episodes 2 --algorithm.learning_starts 8 --algorithm.batch_size 8",
