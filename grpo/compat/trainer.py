@@ -63,8 +63,8 @@ class GRPOTrainer(Trainer):
         _note_dropout(peft_config)
         config = _as_config(args)
         names_rewards = isinstance(args, GRPOConfig) and "rewards" in args.model_fields_set
-        if environment_factory is not None and not names_rewards:
-            config.rewards = []  # and not the default, since the environment may score itself
+        if (environment_factory is not None or agent is not None) and not names_rewards:
+            config.rewards = []  # and not the default, since either may score itself
         if quantization_config is not None:
             loading = config.loading.model_dump() | quantization_settings(quantization_config)
             config.loading = validate(LoadingConfig, loading)

@@ -1,4 +1,4 @@
-"""The settings of episodes: their environment or tools, and their limits."""
+"""The settings of episodes: their environment, tools or agent, and their limits."""
 
 from typing import Any, Self
 
@@ -21,23 +21,28 @@ class EpisodesConfig(Section):
     columns: list[str] = Field(default_factory=list)
     """Data columns to give the environment's `reset` as keywords."""
     max_turns: PositiveInt = 8
-    """The most turns that the policy gets."""
+    """The most turns that the policy gets, or calls that `agent` may make."""
     max_turn_length: PositiveInt | None = None
-    """The most tokens in one of them. `rollout.max_completion_length` bounds the whole episode, replies included."""
+    """The most tokens in one of them. `rollout.max_completion_length` bounds the whole episode."""
     max_context_length: PositiveInt | None = None
     """The most tokens in a call of `agent`, with its reply. Default: the model's context, up to 32,768."""
     max_seconds: PositiveFloat | None = None
     """An episode that has run this long gets no further turn."""
     timeout: PositiveFloat = Field(default=60.0, le=1e6)
-    """Seconds for one call of a tool or of the environment. On the thread of `train()`, an overrun is reported."""
+    """Seconds for one call of a tool or of the environment, or between two calls of `agent`."""
     pool_size: PositiveInt | None = None
     """Episodes that run at once, on each Ray worker if there are any. Default: 256, or with `processes` 8."""
     processes: bool = False
-    """Gives each environment a process of its own, which can crash, or be killed at `timeout`."""
+    """Gives each environment or agent a process of its own, which can crash, or be killed at `timeout`."""
 
     @property
     def episodes_at_once(self) -> int:
         return self.pool_size or (8 if self.processes else 256)
+
+    @property
+    def may_score_itself(self) -> bool:
+        """Whether an episode can have a reward though `rewards` lists none."""
+        return bool(self.agent or self.environment_factory)
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:

@@ -77,8 +77,10 @@ class EvalConfig(Evaluation):
 
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
-        if not self.rewards and not self.episodes.environment_factory:
-            raise ValueError("rewards: List should have at least 1 item, unless an environment_factory gives one")
+        if not self.rewards and not self.episodes.may_score_itself:
+            raise ValueError(
+                "rewards: List should have at least 1 item, unless an agent or environment_factory gives one"
+            )
         return self
 
     @model_validator(mode="after")

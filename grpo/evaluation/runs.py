@@ -66,7 +66,7 @@ def prompted_as_trained(config: EvalConfig) -> EvalConfig:
         if differing:
             warn(f"Both policies get the same prompts, though {other} was trained with another data.{differing[0]}.")
     episodes = _inherited_episodes(config.episodes, settings.get("episodes", {}), name)
-    if episodes.environment_factory and "rewards" not in config.model_fields_set:
+    if episodes.may_score_itself and "rewards" not in config.model_fields_set:
         config = config.model_copy(update={"rewards": []})  # and not the default, as in training
     return config.model_copy(update={"data": data, "episodes": episodes, **_inherited_processor(config, settings)})
 

@@ -105,8 +105,9 @@ class EndpointAgent:
         history = episode.history
         sequences = history.sequences() or (_empty_sequence(task),)
         extras: dict[str, Any] = {"env_reward": reward, "end": end}
-        if episode.completion_prefix:
-            extras["completion_prefix"] = episode.completion_prefix
+        completion_prefix = self._chat.completion_prefix(history.calls[-1].context) if history.calls else ""
+        if completion_prefix:
+            extras["completion_prefix"] = completion_prefix
         finish_reason: FinishReason = "abort" if end == "crash" else "length"
         if end == "done":
             finish_reason = history.calls[-1].reply.finish_reason

@@ -53,6 +53,7 @@ class Chat:
         self._encoder = encoder
         self._data = data
         self._quoter = Quoter(tokenizer)
+        self._plain = Template(tokenizer, stop_ids, variables=data.chat_template_kwargs)
         self._template_of = lru_cache(_TEMPLATES_KEPT)(self._make_template)
         self._quote_system = lru_cache(_QUOTES_KEPT)(self._quoter.quote)
 
@@ -95,6 +96,10 @@ class Chat:
                 json.dumps(calls)
                 return words, calls if request.takes_several_calls and template.takes_several_calls else calls[:1]
         return template.words(template.without_end(ids)), []
+
+    def completion_prefix(self, context: Context) -> str:
+        """The tag that the template opened for the reply to this context, if any."""
+        return self._plain.completion_prefix(context.ids)
 
     def _make_template(self, setting: str) -> Template:
         tools, variables = json.loads(setting)

@@ -45,7 +45,6 @@ class Episode:
         self.history = History()
         self.limit = ""  # the one that its latest call met, if any: turns, tokens or time
         self.is_refused_at_limit = False  # and not only cut off
-        self.completion_prefix = ""  # of its latest reply
         self.last_refusal = ""
         self.broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # by a fault of ours
         self._attempt = attempt
@@ -206,5 +205,4 @@ class Episode:
         calls = [call._replace(id=call.id or f"call{next(self._call_numbers):05d}") for call in calls]
         message = ChatMessage("assistant", (words,), tuple(calls))
         self.history.add(request.setting, request.messages, Call(context, generation, message, ids))
-        self.completion_prefix = self._chat.template(request).completion_prefix(context.ids)
         return Reply(message, is_cut_off, prompt_tokens=len(context.ids), completion_tokens=len(generation.ids))

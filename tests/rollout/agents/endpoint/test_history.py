@@ -78,6 +78,12 @@ def test_a_template_that_strips_old_thinking_makes_no_branch():
     assert text.count(f"<|im_start|>assistant\n[{thought}<|im_end|>]") == 8
 
 
+def test_rewards_are_told_of_a_thought_that_the_template_opened():
+    tokenizer = tool_tokenizer(FORMS["bare"])
+    tokenizer.chat_template += "<think>"
+    assert play(chat(2), SayingEngine(tokenizer=tokenizer)).extras["completion_prefix"] == "<think>"
+
+
 def test_an_agent_that_drops_old_thinking_gets_the_context_that_it_sent():
     engine = SayingEngine("<think>Hm.</think>So.<end>")
     trajectory = play(chat(returned=lambda message: assistant(message.content.partition("</think>")[2])), engine)
