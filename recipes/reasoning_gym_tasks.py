@@ -1,6 +1,7 @@
 """Writes the rows of a reasoning-gym task, and scores answers to them. reasoning_gym.yaml trains on the rows."""
 
 import argparse
+import ast
 import json
 from fractions import Fraction
 from functools import cache
@@ -17,9 +18,18 @@ def create_dataset(settings: str) -> reasoning_gym.dataset.ProceduralDataset:
     return reasoning_gym.create_dataset(**json.loads(settings))
 
 
+class Scalars(ast.NodeTransformer):
+    """Reads the calls by which a repr spells a fraction or one of NumPy's scalars. A row can run nothing else."""
+
+    def visit_Call(self, node: ast.Call) -> ast.Constant:
+        name = ast.unparse(node.func)
+        kind = Fraction if name == "Fraction" else np.sctypeDict[name.removeprefix("np.")]
+        return ast.Constant(kind(*map(ast.literal_eval, node.args)))
+
+
 def read_entry(text: str) -> dict:
     """An entry from its repr. JSON would change its tuples and keys, and some tasks never make the same entry again."""
-    return eval(text, {"Fraction": Fraction, "np": np})
+    return ast.literal_eval(Scalars().visit(ast.parse(text, mode="eval")))
 
 
 def score_answer(completions: list, settings: list[str], entry: list[str]) -> list[float]:

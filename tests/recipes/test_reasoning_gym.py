@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from fractions import Fraction
 
 import pytest
 import reasoning_gym
@@ -90,3 +91,11 @@ def test_a_wrong_task_or_option_is_named(write_rows, capsys, words, cause):
     with pytest.raises(SystemExit, match="2"):
         write_rows(*words)
     assert cause in capsys.readouterr().err
+
+
+def test_a_rows_entry_is_read_and_never_run(write_rows, tmp_path):
+    read_entry = write_rows("gcd", "{size: 1}")["read_entry"]
+    assert read_entry("{(1, 2): [Fraction(-1, 3), np.int64(4)]}") == {(1, 2): [Fraction(-1, 3), 4]}
+    with pytest.raises(KeyError, match="open"):
+        read_entry("open('made', 'w')")
+    assert not (tmp_path / "made").exists()
