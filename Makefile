@@ -67,6 +67,7 @@ bench: .venv/installed-bench vllm-cpu
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.endpoint
+	$(BIN)/python -m benchmarks.episodes_learning
 	$(BIN)/python -m benchmarks.engines
 	$(BIN)/python -m benchmarks.simulation
 	$(BIN)/python -m benchmarks.scale
