@@ -17,6 +17,11 @@ _ENTROPY_LEFT = 0.1
 _LOGPROB_GAP = 0.1  # five times bf16's rounding
 _FLAT_IN_A_ROW = 16  # the groups after which a run that has had no others is told so
 _FEWEST_GROUPS = 8  # at each end of a fall in the training reward
+_LIMITS_OF_EPISODES = {
+    "tokens": "rollout.max_completion_length",
+    "turns": "episodes.max_turns",
+    "time": "episodes.max_seconds",
+}
 
 
 @dataclass(frozen=True)
@@ -116,11 +121,19 @@ def _cut_off(run: History) -> Iterator[Diagnosis]:
         yield Diagnosis(
             name="cut_off",
             title="Most responses are cut off",
-            evidence=f"In {_span(run.recent)}, {share:.0%} of responses reached the length limit, "
-            "and were scored unfinished.",
-            remedy=f"Raise {run.setting('rollout.max_completion_length')}. If the model runs on past its answer, "
+            evidence=f"In {_span(run.recent)}, {share:.0%} of responses reached a limit, and were scored unfinished.",
+            remedy=f"Raise {run.setting(_limit_reached(run, share))}. If the model runs on past its answer, "
             "set rollout.stop_strings or check data.chat.",
         )
+
+
+def _limit_reached(run: History, share_cut_off: float) -> str:
+    """The setting that cut off most responses. An episode that was cut off and met no limit had a long last turn."""
+    if not values(run.recent, "episodes/turns"):
+        return "rollout.max_completion_length"
+    shares = {setting: mean(run.recent, f"episodes/end/{end}") for end, setting in _LIMITS_OF_EPISODES.items()}
+    shares["episodes.max_turn_length"] = share_cut_off - sum(shares.values())
+    return max(shares, key=shares.__getitem__)
 
 
 def _entropy_collapse(run: History) -> Iterator[Diagnosis]:
@@ -135,7 +148,7 @@ def _entropy_collapse(run: History) -> Iterator[Diagnosis]:
             name="entropy_collapse",
             title="The entropy is collapsing",
             evidence=f"It fell from {start:.3g} at the start to {now:.3g} in {_span(run.recent)}, "
-            f"and the reward has stopped rising ({before}, then {after}).",
+            f"and the reward has not risen by more than its noise ({before}, then {after}).",
             remedy=f"Unless the task is solved, lower {run.setting('optim.learning_rate')}, or raise "
             f"{run.setting('loss.entropy_coef')} or {run.setting('loss.beta')}.",
         )

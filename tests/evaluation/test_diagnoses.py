@@ -171,6 +171,21 @@ def test_the_edge_of_each(stretches, expected):
     assert names(steps(*stretches)) == expected
 
 
+@pytest.mark.parametrize(
+    ("end", "setting"),
+    [
+        ("turns", "episodes.max_turns"),
+        ("tokens", "rollout.max_completion_length"),
+        ("time", "episodes.max_seconds"),
+        (None, "episodes.max_turn_length"),
+    ],
+)
+def test_episodes_that_are_cut_off_are_told_which_limit_to_raise(end, setting):
+    ends = {f"episodes/end/{one}": 0.6 if one == end else 0.1 for one in ("turns", "tokens", "time", "crash")}
+    (found,) = diagnose(steps({"completions/clipped_ratio": 0.8, "episodes/turns": 2, **ends}), CONFIG)
+    assert found.remedy.startswith(f"Raise {setting}")
+
+
 def test_a_policy_that_is_learning_to_finish_in_time_is_left_alone():
     shares = [0.781, 0.578, 0.5, 0.438, 0.281]  # the quickstart's, whose mean is 0.516
     rows = [row | {"completions/clipped_ratio": share} for row, share in zip(steps({}), shares, strict=True)]
