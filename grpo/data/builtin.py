@@ -8,6 +8,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
+from grpo.data.rows import empty_prompt
+
 BLANK = "builtin:blank"
 
 _PAGE = 256  # the side of a picture, in pixels
@@ -68,7 +70,7 @@ def games() -> list[dict[str, str]]:
 
 def blank() -> list[dict[str, Any]]:
     """Rows whose prompt is an empty message, for an environment whose `reset` gives the whole task."""
-    return [{"prompt": [{"role": "user", "content": ""}]} for _ in range(256)]
+    return [{"prompt": empty_prompt()} for _ in range(256)]
 
 
 def circles() -> list[dict[str, Any]]:

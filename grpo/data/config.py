@@ -57,7 +57,7 @@ class DataConfig(Section):
     prompt_template: str | None = None
     """In place of `prompt_column`: text in which each `{column}` is filled in from the row."""
     prompt_optional: bool = False
-    """A row with no prompt gets an empty message from the user. `episodes.environment_factory` turns it on."""
+    """A row with no prompt gets an empty message from the user. An agent or `environment_factory` may turn it on."""
     chat: Literal["auto"] | bool = "auto"
     """Whether a string prompt is made a user's turn. `auto`: if there is a template, but rewards still get strings."""
     chat_template: str | None = None

@@ -3,7 +3,7 @@
 A prompt is known by its key, a hash of its words and images, so it stays on its side when rows are added or moved.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,10 +37,15 @@ class Split:
     model sees what they make. Other columns, such as an id or the answer, do not make a prompt a different one.
 
     Pictures are part of a key only if the policy is shown them. `can_see` says so, and is asked once a row has one.
+
+    Where rows choose among environments in `kind_column`, the rules for rows that are all alike hold for each one's.
     """
 
-    def __init__(self, scene: Collection[str] = (), can_see: Callable[[], bool] = lambda: True) -> None:
+    def __init__(
+        self, scene: Collection[str] = (), can_see: Callable[[], bool] = lambda: True, kind_column: str | None = None
+    ) -> None:
         self._can_see = can_see
+        self._kind_column = kind_column
         self.keys_have_pictures: bool | None = None  # None until a row has had one
         self._has_environment = "seed" in scene
         self.key_columns = list(scene)  # those that are part of a prompt's key
@@ -150,10 +155,12 @@ class Split:
 
     def to_train_on(self, table: Table, keys: Keys, taken_out: Collection[int]) -> list[int]:
         """The numbers of the rows that are neither `taken_out` nor copies of a held-out prompt."""
-        avoided = self.avoided
-        if not taken_out and avoided.issuperset(keys.values()):
+        if not taken_out and self.avoided.issuperset(keys.values()):
             self.share(table)
             return list(keys)
+        if self._kind_column:
+            self._share_whole_kinds(table, keys)
+        avoided = self.avoided
         return [number for number, key in keys.items() if key not in avoided and number not in taken_out]
 
     def share(self, table: Table) -> None:
@@ -162,13 +169,28 @@ class Split:
         if not self.gets_new_seeds(table.rows.values()):
             warn(f"Every prompt of {table.name} is in the held-out set, so its scores are those of trained prompts.")
 
+    def _share_whole_kinds(self, table: Table, keys: Keys) -> None:
+        """Lets training draw the held-out rows of an environment that has no others, if it makes each episode anew."""
+        for numbers in self._rows_of_each_kind(table):
+            own = {keys[number] for number in numbers}
+            if own <= self.avoided and self.gets_new_seeds(table.rows[number] for number in numbers):
+                self.shared |= own
+
+    def _rows_of_each_kind(self, table: Table) -> list[list[int]]:
+        """The numbers of each environment's rows. With no `kind_column`, all are of one."""
+        numbers: dict[str, list[int]] = defaultdict(list)
+        for number, row in table.rows.items():
+            numbers[str(row.get(self._kind_column)) if self._kind_column else ""].append(number)
+        return list(numbers.values())
+
     def _held_out_keys(self) -> set[int]:
         return {entry.key for entry in self.held_out}
 
     def _identify_anew(self, table: Table) -> Keys:
         """The keys of the rows. If they all have one prompt, their other columns are what tells them apart."""
         keys = self.keys(table)
-        if len(keys) > 1 and len(set(keys.values())) == 1:
+        kinds = [[keys[number] for number in numbers] for numbers in self._rows_of_each_kind(table)]
+        if any(len(own) > 1 and len(set(own)) == 1 for own in kinds):
             self.key_columns = [name for name in table.columns if name not in ("prompt", table.prompt_column)]
             return self.keys(table)
         return keys

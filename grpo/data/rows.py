@@ -66,6 +66,11 @@ def is_blank(cell: Any) -> bool:
     return cell is None or is_nan(cell)
 
 
+def empty_prompt() -> list[dict[str, Any]]:
+    """The prompt of a row that needs none, and has none."""
+    return [{"role": "user", "content": ""}]
+
+
 def check_no_media(row: Row, wanted: Collection[str]) -> None:
     """Refuses media that nothing would look at. `wanted` are the columns that are asked for by name."""
     for column, cell in row.items():

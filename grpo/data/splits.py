@@ -12,7 +12,7 @@ from grpo.data.config import DataConfig, EvalDataConfig
 from grpo.data.held_out import Split
 from grpo.data.messages import is_prefilled
 from grpo.data.mixtures import joined, settings_of_set
-from grpo.data.rows import CONVERSATIONS
+from grpo.data.rows import CONVERSATIONS, empty_prompt
 from grpo.data.sources import RowStream, has_splits, numbered, read_rows
 from grpo.data.tables import Table, checked_table
 from grpo.data.templates import PromptTemplate
@@ -70,6 +70,7 @@ def open_tables(
         if copies:
             say(f"Left out {copies} rows of {table.name}: their prompts are held out.")
     _check_training_rows(training)
+    _count_rows_without_prompt(training, config)
     return training, held
 
 
@@ -153,20 +154,22 @@ def _from_settings(config: DataConfig, wanted: Collection[str], name: str | None
         tables = [_read_table(settings_of_set(config, one), wanted) for one in config.mixture]
         return joined(tables, [one.weight for one in config.mixture])
     if config.streaming:
-        return _open_stream(config, name)
+        return _open_stream(config, wanted, name)
     return _read_table(config, wanted, name)
 
 
 def _read_table(config: DataConfig, wanted: Collection[str], name: str | None = None) -> Table:
-    stream = _open_stream(config, name)
+    stream = _open_stream(config, wanted, name)
     return checked_table(stream.name, stream.read(), config, wanted)
 
 
-def _open_stream(config: DataConfig, name: str | None = None) -> RowStream:
+def _open_stream(config: DataConfig, wanted: Collection[str] = (), name: str | None = None) -> RowStream:
     assert config.path
     header_names = [config.prompt_column]
     if config.prompt_template:  # with two names or more, a missing column is left for the template to explain
         header_names += PromptTemplate(config.prompt_template).names
+    elif config.prompt_optional:
+        header_names += wanted
     read = partial(
         read_rows,
         config.path,
@@ -202,6 +205,7 @@ def _in_memory(rows: Table | RowStream, size: int, config: DataConfig, wanted: C
 def _choose_held_out(rows: Table | RowStream, config: DataConfig, wanted: Collection[str], split: Split) -> Table:
     """Up to `data.eval_size` rows of a set that is only for measuring. Of a stream they are the first."""
     if isinstance(rows, Table):
+        _count_rows_without_prompt(rows, config)
         return rows.subset(split.choose(rows, config.eval_size))
     first = rows.first(config.eval_size or MAX_STREAMED_EVAL_ROWS + 1)
     if not config.eval_size and len(first) > MAX_STREAMED_EVAL_ROWS:
@@ -210,7 +214,17 @@ def _choose_held_out(rows: Table | RowStream, config: DataConfig, wanted: Collec
             "Say in data.eval_size how many of them to measure."
         )
     table = checked_table(rows.name, first, config, wanted)
+    _count_rows_without_prompt(table, config)
     return table.subset(split.choose(table, size=None))
+
+
+def _count_rows_without_prompt(table: Table, config: DataConfig) -> None:
+    """Says how many there are, since their prompts may be in a column of another name."""
+    count = sum(row[table.prompt_column] == empty_prompt() for row in table.rows.values())
+    if count and config.prompt_optional:
+        others = ", ".join(str(column) for column in table.columns if column != table.prompt_column)
+        advice = f" If one of these columns has it, set data.prompt_column: {others:.1000}." if others else ""
+        say(f"{count} of {len(table.rows)} rows of {table.name} have no prompt.{advice}")
 
 
 def _check_training_rows(training: Table) -> None:

@@ -23,11 +23,14 @@ from grpo.data.rows import (
     IMAGE_COLUMNS,
     MAX_COLUMNS,
     BadRow,
+    FilePlace,
     PlacedRow,
     Row,
     check_no_media,
     column_key,
+    empty_prompt,
     folder_of,
+    is_blank,
     missing_column,
     too_many_columns,
 )
@@ -91,6 +94,7 @@ class _RowChecker:
     def __init__(self, name: str, config: DataConfig, wanted: Collection[str]) -> None:
         self._name = name
         self._config = config
+        self._wanted = wanted
         self._template = PromptTemplate(config.prompt_template) if config.prompt_template else None
         is_prompt_made = self._template is not None or column_key(config.prompt_column) == CONVERSATIONS
         self.prompt_column = "prompt" if is_prompt_made else config.prompt_column
@@ -98,14 +102,21 @@ class _RowChecker:
         self._used_columns = [CONVERSATIONS, *IMAGE_COLUMNS, *config.image_columns, *wanted, *inputs_of_prompt]
         self._finder = PictureFinder(config, wanted, text=inputs_of_prompt)
 
-    def check_columns(self, columns: Collection[str]) -> None:
-        """Refuses a data set in which no row has what a prompt is made from."""
+    def check_columns(self, columns: Collection[str], is_from_file: bool) -> None:
+        """Refuses a data set in which no row has what a prompt is made from, unless it plainly needs none."""
         if self._template:
             self._template.check(columns, self._name)
-        elif not self._config.prompt_optional and not any(
-            column in columns for column in _prompt_columns(self._config)
-        ):
+            return
+        if any(column in columns for column in _prompt_columns(self._config)):
+            return
+        if not self._config.prompt_optional or self._config.prompt_column != "prompt":
             raise missing_column(self._name, self._config.prompt_column, columns)
+        # A title that was taken for the header, or an object around the rows, would pass for rows with no prompt.
+        if is_from_file and not any(column in columns for column in self._wanted):
+            raise UserError(
+                f"{missing_column(self._name, 'prompt', columns)} If the rows need no prompt, "
+                "give `reset`, the agent or a reward a parameter with the name of one of their columns."
+            )
 
     def checked(self, place: str, row: Row) -> _CheckedRow:
         try:
@@ -131,8 +142,8 @@ class _RowChecker:
         else:
             column = _prompt_column_of(row, self._config)
             prompt = _prompt_in(row, column, self._config)
-            if self._config.prompt_optional and prompt in (None, ""):
-                return column, [{"role": "user", "content": ""}]
+            if self._config.prompt_optional and is_blank(prompt):
+                return column, empty_prompt()
         _check_prompt(prompt, column)
         return column, prompt
 
@@ -176,8 +187,10 @@ def _collect(
     rows = []
     columns: dict[str, None] = {}  # a set that keeps its order
     mistake = None  # the first in a row. It waits for the check of the columns, since a missing one would explain it.
+    is_from_file = False
     for place, row in placed:
         places.append(str(place))
+        is_from_file = isinstance(place, FilePlace)
         columns |= dict.fromkeys(row)
         if len(columns) > MAX_COLUMNS:  # every row will be given every column
             raise too_many_columns(f"{name}, {place}")
@@ -189,7 +202,7 @@ def _collect(
             mistake = error
     if not places:
         raise UserError(f"{name} has no rows.")
-    checker.check_columns(columns)
+    checker.check_columns(columns, is_from_file)
     if mistake:
         raise mistake
     return places, rows, list(columns)

@@ -13,7 +13,7 @@ from grpo.data.messages import image_parts
 from grpo.data.pictures import as_written, with_digests
 from grpo.data.preferences import Example, read_preferences
 from grpo.data.rows import BadRow, Row
-from grpo.data.saved_splits import is_within
+from grpo.data.saved_splits import has_split, is_within, read_split
 from grpo.data.splits import open_table_to_measure
 from grpo.data.tables import Table, sample
 from grpo.envs.config import EpisodesConfig
@@ -286,6 +286,8 @@ class _Logged(_Groups):
             size = 1 + max(prompt_ids, default=0)
         every_row: EvalDataConfig = self._data.model_copy(update={"eval_size": size})
         has_data = every_row.path or every_row.eval_path or every_row.mixture
+        if every_row.prompt_optional and has_split(run):  # such a file's header is known by the episodes' columns
+            wanted = [*wanted, *read_split(run, theirs, scene=()).key_columns]
         try:
             self._table = open_table_to_measure(every_row, wanted) if has_data else None
         except UserError as error:

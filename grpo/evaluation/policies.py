@@ -13,7 +13,7 @@ from grpo.evaluation.config import EvalConfig
 from grpo.evaluation.digests import digest, digest_of_model, digests_of_rewards
 from grpo.evaluation.display import show_policies
 from grpo.evaluation.folder import BASELINE_RESPONSES, RESPONSES, EvaluationFolder
-from grpo.evaluation.runs import count_trained_on, open_prompts, prompted_as_trained, run_of
+from grpo.evaluation.runs import check_needs_no_data, count_trained_on, open_prompts, prompted_as_trained, run_of
 from grpo.evaluation.sampling import Subject, can_see, read_groups
 from grpo.evaluation.statistics import doublings, mean_and_interval, pass_at_k, share_interval
 from grpo.rewards.functions import resolve_rewards, wanted_columns
@@ -35,10 +35,12 @@ def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
         raise UserError(f"pass_reward = {config.pass_reward!r} is none of the rewards: {', '.join(names)}.")
     episode_columns = episodes.columns_wanted
     run = _run_that_held_out(config)
+    if run and not has_rows:
+        check_needs_no_data(config.data, run)
     wanted = [*wanted_columns(rewards), *episode_columns]
     table = open_prompts(config.data, wanted, episode_columns, run, folder, partial(can_see, config.model, config))
-    for reward in rewards:
-        reward.check([*table.columns, *episodes.columns_added], table.name, table.prompt_column)
+    rewards = episodes.rewards_for(rewards, table)
+    episodes.check_columns(rewards, table)
 
     models = {RESPONSES: config.model}  # by the file that takes each one's responses
     if config.baseline:

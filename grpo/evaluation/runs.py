@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from grpo.data.builtin import BLANK
 from grpo.data.config import DataConfig, EvalDataConfig
 from grpo.data.held_out import Split
 from grpo.data.saved_splits import PositionalSplit, has_split, read_split
@@ -17,6 +18,7 @@ from grpo.evaluation.folder import EvaluationFolder
 from grpo.runtime.checkpoint import read_checkpoint
 from grpo.runtime.config import read_yaml, validate
 from grpo.runtime.console import say, warn
+from grpo.runtime.errors import UserError
 
 _AROUND_THE_PROMPT = (
     "system_prompt",
@@ -80,6 +82,13 @@ def policy_prompted_as_trained(config: EvalRewardConfig) -> EvalRewardConfig:
         return config
     data = _inherited_data(config.data, settings["data"], _AROUND_THE_PROMPT, config.policy)
     return config.model_copy(update={"data": data, **_inherited_processor(config, settings)})
+
+
+def check_needs_no_data(data: EvalDataConfig, run: Path) -> None:
+    """Refuses blank rows in place of data that was left out, if the run's environment had data to `reset` with."""
+    theirs = read_yaml(run / "config.yaml").get("data", {})
+    if data.path == BLANK and theirs.get("prompt_optional") and theirs.get("path") != BLANK:
+        raise UserError(f"{run} was trained on data. Set data.path to the rows to measure, or to {BLANK} for none.")
 
 
 def open_prompts(

@@ -33,6 +33,7 @@ class Inputs:
     """A run's training and held-out tasks, and digests of its data and of the user's code.
 
     Making it reads and checks the data, with the split of the `checkpoint` to resume. `tokenize` then makes the tasks.
+    `rewards` are as they are called on this data.
     A training row with images has only an outline in `tasks`, and `source` gives its whole task.
     """
 
@@ -54,7 +55,7 @@ class Inputs:
         self._config = config
         self._train_rows = train_rows
         self._eval_rows = eval_rows
-        self._rewards = rewards
+        self.rewards = list(rewards)
         self._episodes = episodes
         self._wanted = [*wanted_columns(rewards), *episodes.columns_wanted]
         self._read(checkpoint)
@@ -103,7 +104,7 @@ class Inputs:
             self._split_from = None
 
     def longest_prompt(self, limit: int | None) -> int:
-        """In tokens. Where the data has no end, or episodes add to their prompts, one may be as long as `limit`."""
+        """In tokens. Where the data has no end, later prompts may be as long as `limit`."""
         if self.prompts.is_endless and limit:
             return limit
         return max(len(task.prompt_ids) for task in (*self.tasks, *self.held_out))
@@ -113,7 +114,7 @@ class Inputs:
         size = None if hasattr(rows, "__len__") else self._config.data.eval_size or None
         table = open_held_out(self._config.data.model_copy(update={"eval_size": size}), self._wanted, rows, Split())
         assert table
-        self._check_columns(table)
+        self._episodes.check_columns(self.rewards, table)
         return self._make_tasks(table)
 
     def facts(self) -> dict[str, Any]:
@@ -170,29 +171,30 @@ class Inputs:
         return has_other_settings or self.contents_of(checkpoint) not in ({}, self.contents)
 
     def _read(self, checkpoint: Checkpoint | None) -> None:
-        split = self._split_of(checkpoint) if checkpoint else Split(self._episodes.columns_wanted, self._can_see)
+        episodes = self._episodes
+        if checkpoint:
+            split = self._split_of(checkpoint)
+        else:
+            split = Split(episodes.columns_wanted, self._can_see, episodes.kind_column)
         self._split_from = checkpoint
         self._followed = checkpoint and checkpoint.path
         self._read_with = checkpoint
         self.prompts = Prompts(self._config, self._wanted, self._train_rows, self._eval_rows, split)
-        for table in self.prompts.tables:
-            self._check_columns(table)
-        check_image_columns(self.prompts.tables, self._config.data)
         training, *held_out = self.prompts.tables
+        self.rewards = episodes.rewards_for(self.rewards, training)
+        for table in self.prompts.tables:
+            episodes.check_columns(self.rewards, table)
+        check_image_columns(self.prompts.tables, self._config.data)
         self._data = {
             "the training data": self._described(training),
             "the held-out set": self._described(held_out[0]) if held_out else "no rows",
         }
 
-    def _check_columns(self, table: Table) -> None:
-        for reward in self._rewards:
-            reward.check([*table.columns, *self._episodes.columns_added], table.name, table.prompt_column)
-
     def _split_of(self, checkpoint: Checkpoint) -> Split:
         if "inputs" not in checkpoint.state:
             run = checkpoint.path.parent.parent
             return read_split(run, checkpoint.state["config"]["data"], self._episodes.columns_wanted, self._config.data)
-        split = Split(self._episodes.columns_wanted)
+        split = Split(self._episodes.columns_wanted, kind_column=self._episodes.kind_column)
         split.load_state_dict(checkpoint.state["inputs"]["split"])
         return split
 

@@ -93,7 +93,6 @@ def resolve(
     loss = custom_loss(config.loss)
     estimator = AdvantageEstimator(config.loss, reward_weights)
     keeps_group = choose_filter(config.rollout, reward_weights)
-    check_workers(config.rollout, rewards, episodes, device, local_ranks)
 
     say_loading("the data")
     has_rows = given.train_rows is not None or any((config.data.path, config.data.mixture, config.curriculum.generator))
@@ -112,6 +111,8 @@ def resolve(
     )
     if earlier:
         inputs.keep_images_unshown(earlier["config"]["data"])
+    rewards = inputs.rewards
+    check_workers(config.rollout, rewards, episodes, device, local_ranks)
 
     say_loading("the tokenizer, and tokenizing the prompts")
     model = inspect()

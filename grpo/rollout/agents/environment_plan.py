@@ -46,9 +46,10 @@ class EnvironmentPlan(ToolPlan):
     def columns_added(self) -> list[str]:
         return ["env_reward", "environments"] if self._reader else ["env_reward"]
 
-    def settle_rewards(self, rewards: Sequence[Reward]) -> list[Reward]:
-        """Only a function that names `environments` gets them, since each must then wait for its whole group."""
-        readers = [one.name for one in rewards if one.can_take_environments and "environments" in one.parameters]
+    def rewards_for(self, rewards: Sequence[Reward], table: Table) -> list[Reward]:
+        """A function gets `environments` only if it has no other value for them, since each then waits for a group."""
+        is_column = "environments" in table.columns
+        readers = [reward.name for reward in rewards if _needs_environments(reward) and not is_column]
         self._reader = next(iter(readers), None)
         if self._reader and self._config.processes:
             raise UserError(
@@ -84,6 +85,11 @@ class EnvironmentPlan(ToolPlan):
             needs_main_thread=self._needs_main_thread,
             is_read_by_rewards=bool(self._reader),
         )
+
+
+def _needs_environments(reward: Reward) -> bool:
+    is_required = reward.can_take_environments and reward.parameters.get("environments", False)
+    return is_required and "environments" not in reward.options
 
 
 def uses_signals(function: Any, source: str | None) -> bool:

@@ -27,6 +27,7 @@ class AgentPlan:
 
     schemas: Schemas = ()  # of the tools that every prompt presents
     may_show_images = False  # whether the policy may be shown images that are not the data's
+    kind_column: str | None = None  # the column in which each row chooses one of several environments
 
     def __init__(self, config: EpisodesConfig) -> None:
         self._config = config
@@ -67,8 +68,17 @@ class AgentPlan:
         return []
 
     def settle_rewards(self, rewards: Sequence[Reward]) -> list[Reward]:
-        """The run's rewards: the user's, marked if they get `environments`, and then any of the agent's own."""
+        """The run's rewards: the user's, and then any of the agent's own."""
         return list(rewards)
+
+    def rewards_for(self, rewards: Sequence[Reward], table: Table) -> list[Reward]:
+        """The settled rewards as they are called on this data, with those that get `environments` marked."""
+        return list(rewards)
+
+    def check_columns(self, rewards: Sequence[Reward], table: Table) -> None:
+        """Refuses data that lacks a column which a reward needs, or has one which it could not be given."""
+        for reward in rewards:
+            reward.check([*table.columns, *self.columns_added], table.name, table.prompt_column)
 
     def settle_data(self, data: Data, has_rows: bool) -> Data:
         """The settings by which the data is read. `has_rows` says whether the user gave any data."""

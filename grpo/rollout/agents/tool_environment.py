@@ -11,6 +11,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from grpo.data.rows import empty_prompt
 from grpo.envs.config import EpisodesConfig
 from grpo.records import Task
 from grpo.rewards.images import columns_with_images, opened, prompt_with_images
@@ -91,6 +92,11 @@ class ToolEnvironments:
 
         observation = await self._call(partial(_reset, environment, attempt.task, has_kind=name is not None))
         opening = opening_with(template, attempt.task, _first_words(observation), gap="")
+        if opening.prompt == empty_prompt():
+            raise EnvironmentCrashed(
+                "its row has no prompt and reset gave no text, so the policy would be told nothing. "
+                "Name the column with the prompts in data.prompt_column, or return the task from reset."
+            )
         if self._max_prompt_length and len(opening.ids) > self._max_prompt_length:
             raise EnvironmentCrashed(
                 f"with the text from reset its prompt has {len(opening.ids)} tokens, and may have "

@@ -31,6 +31,7 @@ from grpo.rollout.agents.tool_plan import ToolPlan, check_prompts, schema_of
 from grpo.rollout.agents.tool_process import Tool
 from grpo.rollout.agents.tool_runner import ToolRunner
 from grpo.rollout.agents.tools import ToolAgent
+from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
 
 _ONLY_FOR_ENV = ("scenario", "columns", "processes")
@@ -50,9 +51,10 @@ class ToolEnvironmentPlan(ToolPlan):
                 raise UserError(f"episodes.{setting} is for episodes.env, and does not apply to environment_factory.")
         self._has_several = isinstance(factories, Mapping)
         self._given: dict[str | None, Any] = dict(factories) if self._has_several else {None: factories}
+        self.kind_column = KIND_COLUMN if self._has_several else None
         if not self._given:
             raise UserError("environment_factory is an empty dict. Give it a factory for each environment's name.")
-        self._kinds = {name: self._kind_of(given) for name, given in self._given.items()}
+        self._kinds = {name: self._make_kind(given) for name, given in self._given.items()}
         self._classes = {name: type(kind.idle[0]) for name, kind in self._kinds.items()}
         self._reset_parameters = {name: _named_parameters(kind.idle[0].reset) for name, kind in self._kinds.items()}
         self._max_prompt_length: int | None = None
@@ -93,9 +95,11 @@ class ToolEnvironmentPlan(ToolPlan):
 
     def settle_rewards(self, rewards: Sequence[Reward]) -> list[Reward]:
         """Each class with `get_reward` adds a reward of its name and of weight 1, as in TRL."""
-        settled = [replace(reward, gets_environments=reward.can_take_environments) for reward in rewards]
+        settled = list(rewards)
         for owner in dict.fromkeys(self._classes.values()):
             if not hasattr(owner, "get_reward"):
+                if self._has_several and not rewards:
+                    warn(f"{owner.__name__} has no get_reward and `rewards` is empty, so its episodes teach nothing.")
                 continue
             if any(reward.name == owner.__name__ for reward in settled):
                 raise UserError(f"Two rewards would be named {owner.__name__}, as that class's get_reward is.")
@@ -103,6 +107,9 @@ class ToolEnvironmentPlan(ToolPlan):
             function = partial(return_where, names=names) if self._has_several else episode_return
             settled.append(Reward(owner.__name__, function))
         return settled
+
+    def rewards_for(self, rewards: Sequence[Reward], table: Table) -> list[Reward]:
+        return [replace(reward, gets_environments=reward.can_take_environments) for reward in rewards]
 
     def settle_data(self, data: Data, has_rows: bool) -> Data:
         """`reset` may give the whole prompt, so a row needs none, and one factory needs no rows at all."""
@@ -140,7 +147,7 @@ class ToolEnvironmentPlan(ToolPlan):
             for task in sorted(tasks, key=lambda task: task.prompt_id)
         ]
 
-    def _kind_of(self, given: Any) -> EnvironmentKind:
+    def _make_kind(self, given: Any) -> EnvironmentKind:
         factory = given
         if isinstance(given, str):
             _, code = find_function(given, "episodes.environment_factory")
@@ -164,6 +171,11 @@ class ToolEnvironmentPlan(ToolPlan):
         return EnvironmentKind(factory, [*self.schemas, *schemas], idle=[environment])
 
     def _rows_by_kind(self, table: Table) -> dict[str | None, list[int]]:
+        if self._has_several and KIND_COLUMN not in table.columns:
+            raise UserError(
+                f"With a dict of environment factories, each row names one in the column {KIND_COLUMN!r}. "
+                f"{table.name} has only: {', '.join(table.columns):.1000}."
+            )
         numbers: dict[str | None, list[int]] = {}
         for number, row in table.rows.items():
             name = kind_of(row, self._kinds)

@@ -25,7 +25,7 @@ from grpo.rollout.agents.template import Template
 from grpo.runtime.errors import UserError
 from tests.envs.tally import Silent, Tally, totals
 from tests.envs.toys import Echo
-from tests.evaluation.commands import results, write_rows
+from tests.evaluation.commands import error, results, write_rows
 from tests.rollout.agents.scripted import save_scripted
 from tests.rollout.agents.test_episodes import ECHO, RETURN, spans
 from tests.rollout.agents.test_real_templates import real_tokenizer
@@ -298,6 +298,64 @@ def test_a_class_needs_neither_data_nor_rewards(adder, tmp_path):
     assert [(row["prompt"], row["rewards"]) for row in responses] == [(user(" Start at 0."), {"Tally": 1.5})] * 4
 
 
+def test_an_evaluation_does_not_take_blank_rows_for_the_data_of_a_run(adder, tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("Starts\nStart;note\n10;a\n20;b\n")
+    settings = {"episodes": {"environment_factory": f"{TALLY}:Tally"}, "data": {"path": str(tmp_path / "rows.csv")}}
+    train(adder, tmp_path / "run", None, None, max_steps=1, **settings, **LONG)
+    assert {row["reward"] for row in rollouts(tmp_path / "run")} == {6.5, 11.5}
+    assert "was trained on data" in " ".join(error(capsys, "eval", tmp_path / "a", model=str(tmp_path / "run")).split())
+    logged = {"rollouts": str(tmp_path / "run"), "rewards": [RETURN], "trusted": ["grpo.rewards:length"]}
+    results("eval-reward", tmp_path / "b", **logged)
+    assert {row["scores"][0] for row in read_lines(tmp_path / "b/scores.jsonl")} == {6.5, 11.5}
+
+
+def test_an_episode_that_would_be_told_nothing_has_no_reward(adder, tmp_path, capsys):
+    rows = [{"question": "Why?"}, {"prompt": "Go."}]
+    train(adder, tmp_path, totals, rows, {"environment_factory": Silent}, max_steps=1, **LONG)
+    assert {(row["prompt_id"], row["reward"]) for row in rollouts(tmp_path)} - {(0, None)} == {(1, -1)}
+    said = " ".join(capsys.readouterr().out.split())
+    assert "1 of 2 rows of train_dataset have no prompt" in said and "reset gave no text" in said
+
+
+@pytest.mark.parametrize(
+    ("rows", "held_out", "trained"),
+    [
+        ([{"environment": name, "level": level} for name in "ab" for level in range(5)], None, 9),
+        ([{"environment": name} for name in "ab" * 5], None, 9),
+        ([{"environment": name} for name in "ab" * 5], [{"environment": "a"}], 10),
+    ],
+    ids=["a column through **", "rows that only choose", "a separate set"],
+)
+def test_holding_out_a_row_does_not_take_its_environment_out_of_training(adder, tmp_path, rows, held_out, trained):
+    arguments = {"environment_factory": {"a": Tally, "b": Tally}, "eval_dataset": held_out}
+    make_trainer(adder, tmp_path, totals, rows, arguments, data={"eval_size": 1}, max_steps=1, **LONG).train()
+    assert json.loads((tmp_path / "run.json").read_text())["train_prompts"] == trained
+
+
+def test_an_environment_with_no_reward_at_all_is_named(adder, tmp_path, capsys):
+    factories = {"a": Tally, "b": Silent}
+    make_trainer(adder, tmp_path, None, [{"environment": "a"}], {"environment_factory": factories})
+    assert "Silent has no get_reward" in " ".join(capsys.readouterr().out.split())
+
+
+def as_numbers(environments):
+    return [float(one) for one in environments]
+
+
+def with_default(completions, environments=(7,)):
+    return [environments[0]] * len(completions)
+
+
+@pytest.mark.parametrize(
+    ("reward", "cells"), [(as_numbers, {"environments": 7}), (with_default, {})], ids=["a column", "a default"]
+)
+def test_with_a_text_environment_a_rewards_own_value_of_environments_stays(tiny_model, tmp_path, reward, cells):
+    rows = [row | cells for row in STARTS]
+    episodes = {"env": ECHO, "processes": True, "pool_size": 1, "max_turns": 1, "max_turn_length": 2}
+    train(tiny_model, tmp_path, reward, rows, max_steps=1, episodes=episodes, **LONG)
+    assert {row["reward"] for row in rollouts(tmp_path)} == {7}
+
+
 def test_a_class_with_no_tool_plays_one_turn_under_any_template(tiny_model, tmp_path):
     class Quiz:
         async def reset(self, prompt):
@@ -386,7 +444,9 @@ ON_RAY = {"rollout": {"ray": {"workers": 1, "gpus": 0}}}
         ({"environment_factory": Tally, "env_factory": Echo}, {}, "Give either"),
         ({"environment_factory": Tally}, {"episodes": {"processes": True}}, "episodes.processes is for episodes.env"),
         ({"environment_factory": Tally}, {"rows": None, "num_train_epochs": 1}, "no epochs to count"),
-        ({"environment_factory": {"tally": Tally}}, {}, "row 1: 'environment' is None.*: tally"),
+        ({"environment_factory": {"tally": Tally}}, {}, "the column 'environment'.*has only: prompt, answer"),
+        ({"environment_factory": {"tally": Tally}}, {"rows": [{"environment": "a"}]}, "row 1: .* is 'a'.*: tally"),
+        ({"environment_factory": Tally}, {"data": {"prompt_column": "promt"}}, "has no column 'promt'"),
         ({"environment_factory": {"tally": Tally}}, {"rows": None}, "needs data"),
         ({"environment_factory": Alarmed}, ON_RAY, "Alarmed uses signals"),
         ({"environment_factory": Tally}, ON_RAY | {"rewards": alarmed_reward}, "alarmed_reward .* uses signals"),
