@@ -48,6 +48,7 @@ def open_tables(
     size = 0 if has_separate_set else (config.eval_size or 0)  # the number of rows to take out of the training data
 
     table = _in_memory(rows, size, config, wanted, split)
+    _count_rows_without_prompt(table, config, wanted)
     keys = split.identify(table)
     held: Table | None
     if size:
@@ -70,7 +71,6 @@ def open_tables(
         if copies:
             say(f"Left out {copies} rows of {table.name}: their prompts are held out.")
     _check_training_rows(training)
-    _count_rows_without_prompt(training, config)
     return training, held
 
 
@@ -205,7 +205,7 @@ def _in_memory(rows: Table | RowStream, size: int, config: DataConfig, wanted: C
 def _choose_held_out(rows: Table | RowStream, config: DataConfig, wanted: Collection[str], split: Split) -> Table:
     """Up to `data.eval_size` rows of a set that is only for measuring. Of a stream they are the first."""
     if isinstance(rows, Table):
-        _count_rows_without_prompt(rows, config)
+        _count_rows_without_prompt(rows, config, wanted)
         return rows.subset(split.choose(rows, config.eval_size))
     first = rows.first(config.eval_size or MAX_STREAMED_EVAL_ROWS + 1)
     if not config.eval_size and len(first) > MAX_STREAMED_EVAL_ROWS:
@@ -214,15 +214,15 @@ def _choose_held_out(rows: Table | RowStream, config: DataConfig, wanted: Collec
             "Say in data.eval_size how many of them to measure."
         )
     table = checked_table(rows.name, first, config, wanted)
-    _count_rows_without_prompt(table, config)
+    _count_rows_without_prompt(table, config, wanted)
     return table.subset(split.choose(table, size=None))
 
 
-def _count_rows_without_prompt(table: Table, config: DataConfig) -> None:
-    """Says how many there are, since their prompts may be in a column of another name."""
+def _count_rows_without_prompt(table: Table, config: DataConfig, wanted: Collection[str]) -> None:
+    """Says how many there are, since their prompts may be in a column that nothing reads."""
     count = sum(row[table.prompt_column] == empty_prompt() for row in table.rows.values())
     if count and config.prompt_optional:
-        others = ", ".join(str(column) for column in table.columns if column != table.prompt_column)
+        others = ", ".join(str(column) for column in table.columns if column not in (table.prompt_column, *wanted))
         advice = f" If one of these columns has it, set data.prompt_column: {others:.1000}." if others else ""
         say(f"{count} of {len(table.rows)} rows of {table.name} have no prompt.{advice}")
 

@@ -19,7 +19,7 @@ def rows_of(path, text, **settings):
 @pytest.mark.parametrize("text", ["start,note\n1,a\n", "My tasks\n\nStart ;note\n1 ;a\n", "prompt,start,note\n ,1,a\n"])
 def test_the_header_is_the_line_with_the_columns_that_are_asked_for(tmp_path, text, streaming, capsys):
     assert rows_of(tmp_path / "a.csv", text, streaming=streaming) == [{"prompt": EMPTY, "start": "1", "note": "a"}]
-    assert "have no prompt" in " ".join(capsys.readouterr().out.split())
+    assert " ".join(capsys.readouterr().out.split()).endswith("set data.prompt_column: note.")
 
 
 @pytest.mark.parametrize(
