@@ -174,10 +174,26 @@ def _inherited_episodes(ours: EpisodesConfig, theirs: Mapping[str, Any], name: s
     """`ours`, with the environment, tools or agent of the run of `name` unless the user has set any of them."""
     given = ours.model_dump(exclude_unset=True)
     kinds = ("env", "environment_factory", "tools", "agent")
-    if not any(map(theirs.get, kinds)) or given.keys() & kinds:
+    if given.keys() & kinds:
+        return ours
+    if not any(map(theirs.get, kinds)):
+        if _played_episodes(name):
+            warn(
+                f"{name} was trained on episodes whose code was given from Python, and this evaluates single "
+                f"responses. To evaluate episodes, name that code in one of episodes.{', '.join(kinds)}."
+            )
         return ours
     say(f"As in the run of {name}: episodes.")
     return validate(EpisodesConfig, {**theirs, **given})
+
+
+def _played_episodes(model: str) -> bool:
+    """Whether the run that trained `model` had episodes of several turns, by its metrics."""
+    run = run_of(model)
+    if not run or not (run / "metrics.jsonl").exists():
+        return False
+    with (run / "metrics.jsonl").open("rb") as metrics:
+        return b"episodes/turns" in metrics.readline()
 
 
 def _held_out_source(data: DataConfig) -> list[tuple[Any, ...]]:

@@ -6,12 +6,39 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    """A function that was given from Python, or named in the setting that a subclass says."""
+
+    setting: ClassVar[str]
+
+    function: Callable[..., Any]
+    source: str | None = None  # how a config names it
+    code: bytes | None = None  # its file's text when the run began
+
+    @classmethod
+    def find(cls, given: Callable[..., Any] | str) -> Self:
+        if callable(given):
+            return cls(given)
+        function, code = find_function(given, cls.setting)
+        return cls(function, given, code)
+
+    @classmethod
+    def imported(cls, source: str, code: bytes | None) -> Self:
+        return cls(import_function(source, code, cls.setting), source, code)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """One with a source is imported again where it is unpickled, since its globals may not pickle."""
+        return (self.imported, (self.source, self.code)) if self.source else (type(self), (self.function,))
 
 
 def find_function(source: str, setting: str, or_else: str = "") -> tuple[Callable[..., Any], bytes | None]:

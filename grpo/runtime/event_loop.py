@@ -1,12 +1,14 @@
 """An event loop beside the caller's thread, which may be running one of its own, as Jupyter's does."""
 
 import asyncio
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Executor, Future
 from functools import cache, partial
 from itertools import count
 from queue import Empty, PriorityQueue
+from types import FrameType
 from typing import Any, TypeVar
 
 from grpo.runtime.user_code import call_guarded
@@ -101,6 +103,13 @@ async def on_calling_thread(call: Callable[[], T]) -> T:
 async def on_users_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     """Awaits a user's coroutine on a loop apart from ours, which it could block."""
     return await asyncio.wrap_future(_users_loop().start(coroutine))
+
+
+async def blocker_of_users_loop() -> FrameType | None:
+    """The frame of the code that keeps the loop for users' coroutines from running any other, if some does."""
+    loop = _users_loop()
+    answered, _ = await asyncio.wait([asyncio.wrap_future(loop.start(asyncio.sleep(0)))], timeout=1)
+    return None if answered else sys._current_frames().get(loop._thread.ident or 0)
 
 
 @cache

@@ -11,7 +11,6 @@ from grpo.data.encoders import Encoder
 from grpo.data.tables import Table, is_prefilled
 from grpo.envs.config import EpisodesConfig
 from grpo.records import Task
-from grpo.rewards.importing import find_function
 from grpo.rollout.agents.interface import Agent, AgentContext, AgentFactory
 from grpo.rollout.agents.multi_turn import MultiTurnAgent
 from grpo.rollout.agents.plan import AgentPlan
@@ -34,7 +33,7 @@ class ToolPlan(AgentPlan):
 
     def __init__(self, config: EpisodesConfig, tools: Sequence[Any]) -> None:
         super().__init__(config)
-        found = [_find_tool(given) for given in tools]
+        found = [Tool.find(given) for given in tools]
         self.schemas = [schema_of(tool.function) for tool in found]
         self._tools = {schema["function"]["name"]: tool for schema, tool in zip(self.schemas, found, strict=True)}
         if len(self._tools) < len(found):
@@ -109,10 +108,3 @@ def schema_of(tool: Callable[..., Any]) -> dict[str, Any]:
             f"The tool {getattr(tool, '__name__', tool)} needs type hints, and a docstring with a line for each "
             f"argument under `Args:`. {brief(error)}"
         ) from None
-
-
-def _find_tool(given: Any) -> Tool:
-    if callable(given):
-        return Tool(given)
-    function, code = find_function(given, "episodes.tools")
-    return Tool(function, source=given, code=code)

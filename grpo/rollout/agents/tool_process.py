@@ -10,14 +10,13 @@ import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import cloudpickle
 
-from grpo.rewards.importing import import_function
+from grpo.rewards.importing import UserFunction
 from grpo.rewards.text import as_json
 from grpo.rollout.agents.tool_calls import ToolCall
 from grpo.runtime.errors import RunError, brief
@@ -27,23 +26,10 @@ from grpo.runtime.workers import Worker
 _SECONDS_TO_START = 600
 
 
-@dataclass(frozen=True)
-class Tool:
+class Tool(UserFunction):
     """A function that the policy may call."""
 
-    function: Callable[..., Any]
-    source: str | None = None  # how a config names it
-    code: bytes | None = None  # its file's text when the run began
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """One with a source is imported again where it is unpickled, since its globals may not pickle."""
-        if self.source:
-            return import_tool, (self.source, self.code)
-        return Tool, (self.function,)
-
-
-def import_tool(source: str, code: bytes | None) -> Tool:
-    return Tool(import_function(source, code, "episodes.tools"), source, code)
+    setting = "episodes.tools"
 
 
 class ToolResult(NamedTuple):

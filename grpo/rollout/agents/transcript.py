@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 
 from grpo.rewards.text import as_logged
-from grpo.rollout.agents.tool_process import Tool, import_tool
+from grpo.rollout.agents.tool_process import Tool
 
 
 class Transcript(list[dict[str, Any]]):
@@ -41,7 +41,7 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module in self.sources_by_module:
-            import_tool(*self.sources_by_module[module])
+            Tool.imported(*self.sources_by_module[module])
         return super().find_class(module, name)
 
 

@@ -45,7 +45,10 @@ class EndpointAgent:
         encoder: Encoder,
         data: DataConfig,
         max_context: int,
+        needs_number: bool = False,
     ) -> None:
+        """With `needs_number`, the number that the program returns is a reward, so an episode without one has none."""
+        self._needs_number = needs_number
         self._config = config
         self._max_context = max_context
         self._arguments = Arguments(program.function)
@@ -62,8 +65,7 @@ class EndpointAgent:
             with self._server.opened(episode) as access:
                 arguments = self._arguments.of(attempt.task, access._asdict() | {"model": MODEL})
                 outcome = await self._play(episode, execution, arguments)
-        failure = outcome.failure or _why_no_call(episode)
-        end = "crash" if failure else episode.limit or "done"
+        end, failure = self._judge(episode, outcome)
         trajectory = self._trajectory(attempt.task, episode, None if failure else outcome.reward, end)
         metrics = [*episode_metrics(len(episode.history.calls), end), ("episodes/branches", len(trajectory.sequences))]
         return AgentResult(trajectory, metrics, Failure("The agent", failure) if failure else None)
@@ -83,23 +85,26 @@ class EndpointAgent:
             if episode.broken.done():
                 episode.broken.result()
             if program.done():
-                return self._excused_at_a_limit(program.result(), episode)
+                return program.result()
             setting = "timeout" if patience == self._config.timeout else "max_seconds"
             cause = f"it made no call for episodes.{setting} = {patience:g} s, and did not return"
-            return Outcome(failure=f"{cause}\n{execution.position()}".rstrip())
+            return Outcome(failure=f"{cause}\n{await execution.position()}".rstrip())
         finally:
             program.cancel()
             hang.cancel()
 
-    def _excused_at_a_limit(self, outcome: Outcome, episode: Episode) -> Outcome:
-        """A program that raises since its call was refused at a limit has not failed: the policy took too long."""
-        if not (outcome.has_raised and episode.is_refused_at_limit and episode.history.calls):
-            return outcome
-        self._warn_once(
-            f"{episode.last_refusal} The agent then raised, so rewards get its messages and no env_reward. "
-            "To give such an episode a number, catch openai.BadRequestError and return one."
-        )
-        return Outcome()
+    def _judge(self, episode: Episode, outcome: Outcome) -> tuple[str, str]:
+        """How the episode ended, and why it cannot be scored, if it cannot.
+
+        A program that lets a refusal at a limit through has not crashed: the policy took too long.
+        """
+        was_refused = outcome.was_refused and bool(episode.last_refusal)
+        if not episode.history.calls:
+            return "crash", outcome.failure or _why_no_call(episode)
+        if outcome.failure and not was_refused:
+            return "crash", outcome.failure
+        end = episode.limit or ("tokens" if was_refused else "done")
+        return end, _why_no_number(episode, outcome) if self._needs_number else ""
 
     def _trajectory(self, task: Task, episode: Episode, reward: float | None, end: str) -> Trajectory:
         history = episode.history
@@ -126,10 +131,19 @@ class EndpointAgent:
             warn(message)
 
 
-def _why_no_call(episode: Episode) -> str:
-    """Empty if any call was answered."""
-    if episode.history.calls:
+def _why_no_number(episode: Episode, outcome: Outcome) -> str:
+    """Empty if the program returned one."""
+    if outcome.reward is not None:
         return ""
+    if outcome.was_refused:
+        return (
+            f"it raised at a limit, and returned no number. {episode.last_refusal} "
+            "To give such an episode a reward, catch openai.BadRequestError and return one."
+        )
+    return f"it returned a {outcome.returned}, and the reward episode_return needs a number."
+
+
+def _why_no_call(episode: Episode) -> str:
     if episode.last_refusal:
         return f"none of its calls was answered. {episode.last_refusal}"
     return "it made no call. Its client must be made in each episode, from that episode's base_url and api_key."

@@ -17,6 +17,7 @@ from grpo.data.encoders import Encoder
 from grpo.data.image_files import Size, checked_size, plain_file
 from grpo.models.packing import shared_length
 from grpo.models.quoting import BREAK, Quoter
+from grpo.models.special_tokens import special_tokens, tag_ids
 from grpo.records import Image, Message
 from grpo.rollout.agents.endpoint.history import Call, Context
 from grpo.rollout.agents.endpoint.messages import ChatMessage, ImageUrl
@@ -28,6 +29,14 @@ from grpo.runtime.errors import UserError, brief
 
 _TEMPLATES_KEPT = 256
 _QUOTES_KEPT = 256
+_ANY_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "look",
+        "description": "Looks.",
+        "parameters": {"type": "object", "properties": {"text": {"type": "string", "description": "For what."}}},
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,11 @@ class Chat:
         self._data = data
         self._quoter = Quoter(tokenizer)
         self._plain = Template(tokenizer, stop_ids, variables=data.chat_template_kwargs)
+        self._hidden_ids = special_tokens(tokenizer).keys() - tag_ids(tokenizer)
+        # Special tokens may mark a thought's channel, as in gpt-oss, and only a reader of tool calls knows those.
+        self._channel_reader = None
+        with suppress(UserError):
+            self._channel_reader = Template(tokenizer, stop_ids, [_ANY_TOOL], data.chat_template_kwargs)
         self._template_of = lru_cache(_TEMPLATES_KEPT)(self._make_template)
         self._quote_system = lru_cache(_QUOTES_KEPT)(self._quoter.quote)
 
@@ -94,8 +108,14 @@ class Chat:
             with suppress(ValueError, RecursionError):
                 words, calls = template.read_calls(ids, follows_result=request.messages[-1].role == "tool")
                 json.dumps(calls)
-                return words, calls if request.takes_several_calls and template.takes_several_calls else calls[:1]
-        return template.words(template.without_end(ids)), []
+                return words, calls
+        body = template.without_end(ids)
+        text = template.words(body)
+        if self._channel_reader and not self._hidden_ids.isdisjoint(body):
+            with suppress(ValueError):
+                words, calls = self._channel_reader.read_calls(ids)
+                return text if calls else words, []
+        return text, []
 
     def completion_prefix(self, context: Context) -> str:
         """The tag that the template opened for the reply to this context, if any."""
@@ -124,6 +144,7 @@ class Chat:
 
     def _continued(self, request: ChatRequest, parent: Call, matched: int) -> Context | None:
         """The parent's stored ids, and then the rest. None if the template puts a later message before those ids."""
+        assert parent.message_ids is not None
         template = self.template(request)
         following = request.messages[matched:]
         quoted = self._quoted(following)

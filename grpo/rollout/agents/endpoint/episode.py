@@ -15,8 +15,9 @@ from grpo.rollout.agents.endpoint.chat import Chat
 from grpo.rollout.agents.endpoint.history import Call, Context, History
 from grpo.rollout.agents.endpoint.messages import ChatMessage
 from grpo.rollout.agents.endpoint.requests import ChatRequest
-from grpo.rollout.agents.endpoint.responses import ApiError, Reply
+from grpo.rollout.agents.endpoint.responses import AT_LIMIT, TOO_LONG, ApiError, Reply
 from grpo.rollout.agents.interface import Attempt, generate_to_end
+from grpo.rollout.agents.tool_calls import ToolCall
 from grpo.rollout.engines.interface import Generation, Request
 from grpo.runtime.seeds import derive_seed
 
@@ -43,8 +44,6 @@ class Episode:
         self, attempt: Attempt, chat: Chat, config: EpisodesConfig, max_context: int, warn_once: Callable[[str], None]
     ) -> None:
         self.history = History()
-        self.limit = ""  # the one that its latest call met, if any: turns, tokens or time
-        self.is_refused_at_limit = False  # and not only cut off
         self.last_refusal = ""
         self.broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # by a fault of ours
         self._attempt = attempt
@@ -52,6 +51,8 @@ class Episode:
         self._config = config
         self._max_context = max_context
         self._warn_once = warn_once
+        self._limit_reached = ""  # turns, tokens or time, after which no call is taken
+        self._is_context_full = False  # in its latest call, which a shorter one may follow
         self._began = time.monotonic()
         self._quiet_since = self._began
         self._tokens_left = attempt.sampling.max_tokens
@@ -61,6 +62,11 @@ class Episode:
         self._sent: dict[str, Reply] = {}  # by a delivery's digest
         self._known_lost: Counter[str] = Counter()  # the same
         self._lost_in_a_row = 0
+
+    @property
+    def limit(self) -> str:
+        """The limit that it stands at: turns, tokens or time. Empty if there is none."""
+        return self._limit_reached or ("tokens" if self._is_context_full else "")
 
     async def answer(self, request: ChatRequest, delivery: Delivery, accept: Callable[[], Awaitable[None]]) -> Reply:
         """The reply to a call, which must be sent at once. `accept` is awaited when only sampling is left to do."""
@@ -82,8 +88,7 @@ class Episode:
     def note_refusal(self, error: ApiError) -> None:
         """Tells the user of a call that cannot be served, since an agent may swallow the error."""
         self.last_refusal = str(error)
-        self.is_refused_at_limit = error.code in ("episode_limit", "context_length_exceeded")
-        if not self.is_refused_at_limit:
+        if error.code not in (AT_LIMIT, TOO_LONG):
             self._warn_once(f"A call of the agent's was refused. {error}")
 
     async def quiet_for(self, seconds: float) -> None:
@@ -103,21 +108,17 @@ class Episode:
         config = self._config
         if len(self.history.calls) + len(self._in_flight) >= config.max_turns:
             raise self._at_limit("turns", f"episodes.max_turns = {config.max_turns} calls")
-        self._check_tokens()
+        if not self._tokens_left:
+            max_tokens = self._attempt.sampling.max_tokens
+            raise self._at_limit("tokens", f"rollout.max_completion_length = {max_tokens} tokens")
         if config.max_seconds and time.monotonic() - self._began > config.max_seconds:
             raise self._at_limit("time", f"episodes.max_seconds = {config.max_seconds:g}")
         if self._lost_in_a_row >= MAX_LOST_REPLIES_IN_A_ROW:
             raise ApiError(f"Its client gave up on {self._lost_in_a_row} calls in a row. Give it a longer timeout.")
 
-    def _check_tokens(self) -> None:
-        if not self._tokens_left:
-            raise self._at_limit(
-                "tokens", f"rollout.max_completion_length = {self._attempt.sampling.max_tokens} tokens"
-            )
-
     def _at_limit(self, limit: str, setting: str) -> ApiError:
-        self.limit = limit
-        return ApiError(f"The episode has reached {setting}.", "episode_limit")
+        self._limit_reached = limit
+        return ApiError(f"The episode has reached {setting}.", AT_LIMIT)
 
     def _note_ignored(self, request: ChatRequest) -> None:
         sampling = self._attempt.sampling
@@ -129,20 +130,19 @@ class Episode:
 
     def _context(self, request: ChatRequest) -> Context:
         """An agent whose call is too long may shorten its history, and go on."""
-        parent, matched = self.history.longest_match(request.setting, request.messages)
+        parent, matched = self.history.find_parent(request.setting, request.messages)
         new = request.messages[matched:]
         characters = len(request.setting) + sum(len(one.text) + len(str(one.calls or "")) for one in new)
         if characters <= _MAX_CHARACTERS_PER_TOKEN * self._max_context:
             context = self._chat.context(request, parent, matched)
             if len(context.ids) < self._max_context:
-                self.limit = ""
-                self.is_refused_at_limit = False
+                self._is_context_full = False
                 return context
-        self.limit = "tokens"
+        self._is_context_full = True
         raise ApiError(
             f"This model's maximum context length is {self._max_context} tokens (episodes.max_context_length), "
             "and the messages leave no room for a reply.",
-            "context_length_exceeded",
+            TOO_LONG,
             param="messages",
         )
 
@@ -190,19 +190,25 @@ class Episode:
 
     def _store(self, request: ChatRequest, context: Context, generation: Generation) -> Reply:
         """Calls that overlap may each write all the tokens that were left, so the later ones are cut here."""
-        self._check_tokens()
         room = self._room(context)
         if len(generation.ids) > room:
             generation = generation.cut(room, "length")
         is_cut_off = generation.finish_reason == "length"
-        if is_cut_off and len(generation.ids) == room:
-            self.limit = "tokens"
         self._tokens_left -= len(generation.ids)
+        if is_cut_off and not self._tokens_left:
+            self._limit_reached = "tokens"
+        elif is_cut_off and len(generation.ids) == room:
+            self._is_context_full = True
 
         ids = self._chat.shown_ids(request, generation.ids.tolist())
-        words, calls = self._chat.read(request, ids)
-        # Nine letters and digits, as Mistral's template wants. Frameworks take a repeated id for a repeated call.
-        calls = [call._replace(id=call.id or f"call{next(self._call_numbers):05d}") for call in calls]
-        message = ChatMessage("assistant", (words,), tuple(calls))
-        self.history.add(request.setting, request.messages, Call(context, generation, message, ids))
+        words, written_calls = self._chat.read(request, ids)
+        takes_several = request.takes_several_calls and self._chat.template(request).takes_several_calls
+        calls = written_calls if takes_several else written_calls[:1]
+        message = ChatMessage("assistant", (words,), tuple(map(self._with_id, calls)))
+        message_ids = ids if len(generation.ids) and calls == written_calls else None
+        self.history.add(request.setting, request.messages, Call(context, generation, message, message_ids))
         return Reply(message, is_cut_off, prompt_tokens=len(context.ids), completion_tokens=len(generation.ids))
+
+    def _with_id(self, call: ToolCall) -> ToolCall:
+        """Nine letters and digits, as Mistral's template wants. Frameworks take a repeated id for a repeated call."""
+        return call._replace(id=call.id or f"call{next(self._call_numbers):05d}")

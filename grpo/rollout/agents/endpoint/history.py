@@ -42,7 +42,7 @@ class Call:
     context: Context
     reply: Generation  # its routing starts after the context's `routed_tokens`
     message: ChatMessage  # the reply, as the agent got it
-    message_ids: list[int]  # the reply's ids, less a stop string that the agent did not get
+    message_ids: list[int] | None  # the reply's, less a stop string. None if they hold more that the agent did not get
 
     @property
     def length(self) -> int:
@@ -54,11 +54,11 @@ class _Node:
     """A message, after those on the path to it."""
 
     following: dict[Hashable, "_Node"] = field(default_factory=dict)  # by their keys
-    call: Call | None = None  # if the policy wrote it here
+    calls: list[Call] = field(default_factory=list)  # in which the policy wrote it here
 
 
 class History:
-    """An episode's calls. `prompt` is the first one's messages, and `messages` all that followed, each once."""
+    """An episode's calls. `prompt` is the first one's messages, and `messages` all that followed."""
 
     def __init__(self) -> None:
         self.calls: list[Call] = []
@@ -66,18 +66,26 @@ class History:
         self.messages: list[Message] = []
         self._roots: dict[str, _Node] = {}  # by setting, since other tools change a context from its start
         self._keys_seen: set[Hashable] = set()
+        self._continued: set[Call] = set()
+        self._latest: _Node | None = None  # the last message of the last call
 
-    def longest_match(self, setting: str, messages: Sequence[ChatMessage]) -> tuple[Call | None, int]:
+    def find_parent(self, setting: str, messages: Sequence[ChatMessage]) -> tuple[Call | None, int]:
         """The call whose messages and reply begin `messages` for longest, and how many of them it accounts for."""
-        match: tuple[Call | None, int] = (None, 0)
+        calls: list[Call] = []
+        matched = 0
         node = self._roots.get(setting)
         for count, message in enumerate(messages, 1):
             node = node and node.following.get(message.key)
             if node is None:
                 break
-            if node.call:
-                match = (node.call, count)
-        return match
+            if node.calls:
+                calls = node.calls
+                matched = count
+        if not calls:
+            return None, 0
+        parent = max(calls, key=lambda call: self._likeness(call, messages[matched - 1]))
+        self._continued.add(parent)
+        return parent, matched
 
     def add(self, setting: str, messages: Sequence[ChatMessage], call: Call) -> None:
         """Stores a call that was made with these messages. Its reply has the routing of its whole context."""
@@ -89,9 +97,14 @@ class History:
         for message in messages:
             known += message.key in node.following
             node = node.following.setdefault(message.key, _Node())
-        if len(call.reply.ids):
-            node.following.setdefault(call.message.key, _Node()).call = call
-        self._list_messages(messages, known)
+        if call.message_ids is not None:
+            node.following.setdefault(call.message.key, _Node()).calls.append(call)
+        if not self.calls:
+            self.prompt = [message.as_message() for message in messages]
+        elif node is not self._latest:  # or it is a sibling of the last call
+            self.messages += [message.as_message() for message in self._news(messages, known)]
+        self._latest = node
+        self._keys_seen.update(message.key for message in messages[known:])
         self.messages.append(call.message.as_message())
         self.calls.append(call)
 
@@ -100,6 +113,8 @@ class History:
         chains: list[list[Call]] = []
         ending_in: dict[Call | None, list[Call]] = {}
         for call in self.calls:
+            if not len(call.reply.ids):
+                continue
             parent = call.context.parent
             if parent and parent in ending_in and call.context.shared == parent.length:
                 chain = ending_in.pop(parent)
@@ -110,20 +125,24 @@ class History:
             ending_in[call] = chain
         return tuple(map(_sequence, chains))
 
-    def _list_messages(self, messages: Sequence[ChatMessage], known: int) -> None:
-        """Adds what a call says for the first time. Its first `known` messages have begun an earlier call.
+    def _likeness(self, call: Call, returned: ChatMessage) -> tuple[bool, ...]:
+        """Ranks siblings whose replies say the same, and may hold different thoughts, as the source of a message."""
+        has_its_ids = [one.id for one in call.message.calls] == [one.id for one in returned.calls]
+        return has_its_ids, call.message.text == returned.text, call not in self._continued
+
+    def _news(self, messages: Sequence[ChatMessage], known: int) -> list[ChatMessage]:
+        """What a call says for the first time, and what it asks. Its first `known` messages began an earlier call.
 
         A history that was edited repeats old messages, and has turns of the assistant's that the policy never wrote.
         """
-        if not self.calls:
-            self.prompt = [message.as_message() for message in messages]
-        else:
-            last_turn = max((place for place, one in enumerate(messages) if one.role == "assistant"), default=None)
-            for place, message in enumerate(messages[known:], known):
-                is_latest = place == len(messages) - 1 if last_turn is None else place > last_turn
-                if message.role != "assistant" and (is_latest or message.key not in self._keys_seen):
-                    self.messages.append(message.as_message())
-        self._keys_seen.update(message.key for message in messages[known:])
+        last = len(messages) - 1
+        asked_from = max((place + 1 for place, one in enumerate(messages) if one.role == "assistant"), default=last)
+        start = min(known, last)
+        return [
+            message
+            for place, message in enumerate(messages[start:], start)
+            if message.role != "assistant" and (place >= asked_from or message.key not in self._keys_seen)
+        ]
 
 
 def _sequence(chain: Sequence[Call]) -> TokenSequence:

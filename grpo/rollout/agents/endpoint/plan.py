@@ -15,7 +15,6 @@ from grpo.models.source import ModelSource
 from grpo.records import Task
 from grpo.rewards.basic import episode_return
 from grpo.rewards.functions import Reward
-from grpo.rewards.importing import find_function
 from grpo.rollout.agents.endpoint.agent import EndpointAgent
 from grpo.rollout.agents.endpoint.arguments import Arguments
 from grpo.rollout.agents.endpoint.programs import Program
@@ -32,12 +31,16 @@ class EndpointPlan(AgentPlan):
     """Episodes that `agent` plays through the endpoint. It is a function, or a setting's name for one."""
 
     may_show_images = True
-    _encoder: Encoder
+    _encoder: Encoder  # these two are set by `for_model`
     _max_context: int
+    _data: DataConfig  # by `make_tasks`
+    _needs_number = False  # by `settle_rewards`
 
     def __init__(self, config: EpisodesConfig, agent: Callable[..., Any] | str) -> None:
         super().__init__(config)
-        self._program = _find_program(agent)
+        if not callable(agent) and not isinstance(agent, str):
+            raise UserError(f"agent must be a function that plays one episode, not a {type(agent).__name__}.")
+        self._program = Program.find(agent)
         self._arguments = Arguments(self._program.function)
         source = self._program.source
         if source and uses_signals(self._program.function, source):
@@ -65,6 +68,7 @@ class EndpointPlan(AgentPlan):
             encoder=self._encoder,
             data=self._data,
             max_context=self._max_context,
+            needs_number=self._needs_number,
         )
 
     @property
@@ -85,7 +89,9 @@ class EndpointPlan(AgentPlan):
 
     def settle_rewards(self, rewards: Sequence[Reward]) -> list[Reward]:
         """With none, the number that the agent returns is the reward."""
-        return list(rewards) or [Reward("episode_return", episode_return)]
+        settled = list(rewards) or [Reward("episode_return", episode_return)]
+        self._needs_number = any(reward.function is episode_return for reward in settled)
+        return settled
 
     def settle_data(self, data: Data, has_rows: bool) -> Data:
         """A row needs no prompt if the agent does not ask for it."""
@@ -102,15 +108,6 @@ class EndpointPlan(AgentPlan):
 
     def _check_template(self, tokenizer: Any) -> None:
         Template(tokenizer, stop_ids=(), variables=self._template_variables)
-
-
-def _find_program(given: Any) -> Program:
-    if callable(given):
-        return Program(given)
-    if not isinstance(given, str):
-        raise UserError(f"agent must be a function that plays one episode, not a {type(given).__name__}.")
-    function, code = find_function(given, "episodes.agent")
-    return Program(function, source=given, code=code)
 
 
 def _check_pickles(program: Program) -> None:

@@ -9,37 +9,26 @@ import threading
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 
-from grpo.rewards.importing import import_function
+from grpo.rewards.importing import UserFunction
+from grpo.rollout.agents.endpoint.responses import AT_LIMIT, TOO_LONG
 from grpo.runtime.errors import RunError, brief
-from grpo.runtime.event_loop import in_daemon_thread, on_users_loop
+from grpo.runtime.event_loop import blocker_of_users_loop, in_daemon_thread, on_users_loop
 from grpo.runtime.workers import Worker
 
 _SECONDS_TO_START = 600
 _FRAMES_SHOWN = 12  # of an agent that hangs
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(UserFunction):
     """A user's agent function."""
 
-    function: Callable[..., Any]
-    source: str | None = None  # how a config names it
-    code: bytes | None = None  # its file's text when the run began
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """One with a source is imported again where it is unpickled, since its globals may not pickle."""
-        return (_import_program, (self.source, self.code)) if self.source else (Program, (self.function,))
-
-
-def _import_program(source: str, code: bytes | None) -> Program:
-    return Program(import_function(source, code, "episodes.agent"), source, code)
+    setting = "episodes.agent"
 
 
 class Outcome(NamedTuple):
@@ -47,7 +36,8 @@ class Outcome(NamedTuple):
 
     reward: float | None = None  # the number that it returned
     failure: str = ""
-    has_raised: bool = False
+    was_refused: bool = False  # whether the failure is the error of a call that met a limit
+    returned: str = ""  # the type of what it returned
 
 
 class Execution(Protocol):
@@ -56,7 +46,7 @@ class Execution(Protocol):
     async def run(self, arguments: Mapping[str, Any]) -> Outcome:
         """If it is cancelled, the program is stopped as far as that can be done."""
 
-    def position(self) -> str:
+    async def position(self) -> str:
         """The lines that the program is at, if those are known."""
 
 
@@ -97,10 +87,14 @@ class _InThread:
         self._coroutine = result
         return await on_users_loop(_await(result))
 
-    def position(self) -> str:
+    async def position(self) -> str:
         if self._coroutine is None:
             frame = sys._current_frames().get(self._thread)
             return "".join(traceback.format_stack(frame, _FRAMES_SHOWN)) if frame else ""
+        blocker = await blocker_of_users_loop()
+        if blocker:
+            stack = "".join(traceback.format_stack(blocker, _FRAMES_SHOWN))
+            return f"This blocks every `async` agent. Make it a plain function, or set episodes.processes.\n{stack}"
         frames = []
         awaited = self._coroutine
         while getattr(awaited, "cr_frame", None):
@@ -162,7 +156,7 @@ class _InProcess:
         self.is_idle = True
         return outcome
 
-    def position(self) -> str:
+    async def position(self) -> str:
         return ""
 
 
@@ -187,15 +181,15 @@ def _call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Outcome
     try:
         returned = function(**arguments)
         return returned if inspect.isawaitable(returned) else _returned(returned)
-    except BaseException:  # it may call `exit`
-        return _raised()
+    except BaseException as error:  # it may call `exit`
+        return _raised(error)
 
 
 async def _await(awaitable: Awaitable[Any]) -> Outcome:
     try:
         return _returned(await awaitable)
-    except BaseException:  # a `SystemExit` would end the loop, and a cancellation of its own pass for ours
-        return _raised()
+    except BaseException as error:  # a `SystemExit` would end the loop, and a cancellation pass for ours
+        return _raised(error)
 
 
 def _returned(value: Any) -> Outcome:
@@ -206,8 +200,17 @@ def _returned(value: Any) -> Outcome:
             reward = float(value)
     if reward is not None and not math.isfinite(reward):
         return Outcome(failure=f"it returned {reward}")
-    return Outcome(reward)
+    return Outcome(reward, returned=type(value).__name__)
 
 
-def _raised() -> Outcome:
-    return Outcome(failure=f"it raised:\n{traceback.format_exc().rstrip()}", has_raised=True)
+def _raised(error: BaseException) -> Outcome:
+    return Outcome(failure=f"it raised:\n{traceback.format_exc().rstrip()}", was_refused=_is_refusal(error))
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether it is a refusal at a limit, or was raised from one. A fault in the code that handles one is neither."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_refusal, error.exceptions))
+    if AT_LIMIT in str(error) or TOO_LONG in str(error):
+        return True
+    return error.__cause__ is not None and _is_refusal(error.__cause__)

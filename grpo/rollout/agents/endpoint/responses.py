@@ -10,6 +10,10 @@ from grpo.rollout.agents.endpoint.messages import ChatMessage
 
 MODEL = "policy"  # with no slash, before which some frameworks look for a provider
 
+# The codes of a call that is refused for the policy's sake: it took too many turns or tokens, or too long.
+AT_LIMIT = "episode_limit"
+TOO_LONG = "context_length_exceeded"
+
 Json = dict[str, Any]
 
 
@@ -24,8 +28,9 @@ class ApiError(Exception):
 
     @property
     def body(self) -> Json:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        """The message repeats the code, since a framework's own exception may keep nothing else."""
+        message = f"{self} ({self.code})"
+        return {"error": {"message": message, "type": "invalid_request_error", "param": self.param, "code": self.code}}
 
 
 @dataclass(frozen=True)
@@ -60,16 +65,16 @@ class Completion:
         events = [self._chunk(said), self._chunk({}, _finish_reason(reply))]
         if with_usage:
             events.append(
-                event(self._head | {"object": "chat.completion.chunk", "choices": [], "usage": _usage(reply)})
+                _event(self._head | {"object": "chat.completion.chunk", "choices": [], "usage": _usage(reply)})
             )
         return b"".join([*events, b"data: [DONE]\n\n"])
 
     def _chunk(self, delta: Json, finish_reason: str | None = None) -> bytes:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
-        return event(self._head | {"object": "chat.completion.chunk", "choices": [choice]})
+        return _event(self._head | {"object": "chat.completion.chunk", "choices": [choice]})
 
 
-def event(data: Json) -> bytes:
+def _event(data: Json) -> bytes:
     """A server-sent event."""
     return f"data: {json.dumps(data)}\n\n".encode()
 

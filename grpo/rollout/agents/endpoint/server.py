@@ -13,7 +13,7 @@ from xxhash import xxh3_128_hexdigest
 
 from grpo.rollout.agents.endpoint.episode import Delivery, Episode
 from grpo.rollout.agents.endpoint.requests import read_request
-from grpo.rollout.agents.endpoint.responses import MODEL, ApiError, Completion, event, model_card
+from grpo.rollout.agents.endpoint.responses import MODEL, ApiError, Completion, model_card
 from grpo.runtime.processes import allow_more_sockets
 from grpo.runtime.proxies import keep_from_proxies
 
@@ -89,7 +89,8 @@ class EndpointServer:
         except ApiError as error:
             if _EPISODE in request:
                 request[_EPISODE].note_refusal(error)
-            return web.json_response(error.body, status=error.status, headers={"x-should-retry": "false"})
+            # The code is the reason too, since a plain HTTP client's exception has no more than that.
+            return web.json_response(error.body, status=error.status, reason=error.code)
 
     def _episode_of(self, request: web.Request) -> Episode:
         if "number" not in request.match_info:
@@ -117,20 +118,19 @@ class EndpointServer:
 
         try:
             reply = await episode.answer(chat, Delivery(xxh3_128_hexdigest(body), is_retry), accept)
-        except ApiError as error:
-            if not stream.prepared:
-                raise
-            episode.note_refusal(error)
-            return await _finish(stream, event(error.body))
+        except ApiError:
+            raise
         except ConnectionResetError:  # the client left as its stream began
             return stream
         except Exception as error:  # the engine's or ours, which must end the run and not pass for the agent's
             if not episode.broken.done():
                 episode.broken.set_exception(error)
             raise asyncio.CancelledError from None  # closes the connection
-        if chat.is_streamed:
-            return await _finish(stream, completion.rest(reply, chat.streams_usage))
-        return web.json_response(completion.whole(reply))
+        if not chat.is_streamed:
+            return web.json_response(completion.whole(reply))
+        with suppress(ConnectionResetError):
+            await stream.write_eof(completion.rest(reply, chat.streams_usage))
+        return stream
 
 
 async def _read_body(request: web.Request) -> bytes:
@@ -138,12 +138,6 @@ async def _read_body(request: web.Request) -> bytes:
         return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise ApiError(f"A request may have {MAX_REQUEST_BYTES:,} bytes.", "request_too_large", status=413) from None
-
-
-async def _finish(stream: web.StreamResponse, events: bytes) -> web.StreamResponse:
-    with suppress(ConnectionResetError):
-        await stream.write_eof(events)
-    return stream
 
 
 async def _list_models(_: web.Request) -> web.StreamResponse:

@@ -53,11 +53,15 @@ class SayingEngine:
         return [self.tokenizer.decode(request.prompt_ids) for request in self.requests]
 
 
-def play_all(function, engine, count, stop_ids=STOPS, max_tokens=1000, max_context=4000, encoder=None, **episodes):
+def play_all(
+    function, engine, count, stop_ids=STOPS, max_tokens=1000, max_context=4000, needs_number=False, **episodes
+):
     """The results of `count` episodes at once. Each row's `number` says which it is."""
     context = AgentContext(engine.tokenizer, stop_ids, engine_is_local=False, processes=None)
-    encoder = encoder or TextEncoder(engine.tokenizer)
-    agent = EndpointAgent(context, EpisodesConfig(**episodes), Program(function), encoder, DataConfig(), max_context)
+    encoder = TextEncoder(engine.tokenizer)
+    agent = EndpointAgent(
+        context, EpisodesConfig(**episodes), Program(function), encoder, DataConfig(), max_context, needs_number
+    )
     sampling = SamplingParams(max_tokens, temperature=0.7, stop_token_ids=frozenset(stop_ids))
 
     async def run():

@@ -128,6 +128,7 @@ def called(arguments):
 
 REFUSED = [
     ({"n": 2}, "a call for each reply"),
+    ({"guided_choice": ["a"]}, "guided_choice"),
     ({"logprobs": True}, "logprobs"),
     ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
     ({"response_format": {"type": "json_object"}}, "ask for the format in the prompt"),

@@ -102,7 +102,7 @@ def test_a_client_that_gives_up_on_every_call_is_stopped():
     ],
 )
 @pytest.mark.parametrize("catches", [True, False])
-def test_an_episode_at_a_limit_is_cut_off_and_has_not_failed(settings, end, replies, catches, capsys):
+def test_an_episode_at_a_limit_is_cut_off_and_has_not_failed(settings, end, replies, catches):
     def agent(prompt, base_url, api_key):
         try:
             chat(100)(prompt, base_url, api_key)
@@ -115,7 +115,48 @@ def test_an_episode_at_a_limit_is_cut_off_and_has_not_failed(settings, end, repl
     assert [message["content"] for message in trajectory.messages[::2]] == replies
     assert trajectory.extras == {"env_reward": -1 if catches else None, "end": end}
     assert trajectory.finish_reason == "length"
-    assert ("catch openai.BadRequestError" in capsys.readouterr().out) != catches
+
+
+def by_plain_http(prompt, base_url, api_key):
+    while True:
+        headers = {"Authorization": f"Bearer {api_key}"}
+        httpx.post(f"{base_url}/chat/completions", json={"messages": prompt}, headers=headers).raise_for_status()
+
+
+def wrapping(prompt, base_url, api_key):
+    try:
+        chat(100)(prompt, base_url, api_key)
+    except openai.BadRequestError as error:
+        raise ExceptionGroup("a framework's", [error]) from None
+
+
+@pytest.mark.parametrize("agent", [chat(100), by_plain_http, wrapping])
+def test_with_no_number_an_episode_at_a_limit_is_scored_only_if_the_rewards_need_none(agent):
+    assert play(agent).extras == {"env_reward": None, "end": "turns"}
+    (result,) = play_all(agent, SayingEngine(), 1, needs_number=True)
+    assert result.trajectory.extras == {"env_reward": None, "end": "turns"}
+    assert "episodes.max_turns = 8 calls. To give such an episode a reward, catch" in result.failure.cause
+
+
+def test_a_fault_in_the_code_that_handles_a_limit_is_a_failure():
+    def agent(prompt, base_url, api_key):
+        try:
+            chat(100)(prompt, base_url, api_key)
+        except openai.BadRequestError:
+            return {}["penalty"]
+
+    assert "KeyError: 'penalty'" in failure_of(agent)
+
+
+def test_a_refusal_that_is_raised_after_another_call_still_cuts_the_episode_off():
+    def agent(prompt, base_url, api_key):
+        client = OpenAI(base_url=base_url, api_key=api_key)
+        try:
+            ask(client, [user("x" * 100)])
+        finally:
+            ask(client, prompt)
+
+    assert play(agent, max_context=100).extras["end"] == "tokens"
 
 
 def test_no_call_starts_after_max_seconds_and_the_wait_for_the_engine_is_no_hang():
@@ -139,8 +180,10 @@ def test_an_agent_that_shortens_a_history_which_was_too_long_goes_on():
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("settings", "tokens"), [({"max_turns": 2}, [4, 4]), ({"max_tokens": 6}, [4, 2])])
-def test_calls_that_overlap_share_the_limits(settings, tokens, stream):
+@pytest.mark.parametrize(
+    ("settings", "tokens", "refused"), [({"max_turns": 2}, [4, 4], 2), ({"max_tokens": 6}, [4, 2], 0)]
+)
+def test_calls_that_overlap_share_the_limits(settings, tokens, refused, stream):
     class WaitingEngine(SayingEngine):
         async def before_reply(self, number):
             await asyncio.sleep(0.5)
@@ -152,7 +195,9 @@ def test_calls_that_overlap_share_the_limits(settings, tokens, stream):
 
         client = AsyncOpenAI(base_url=base_url, api_key=api_key)
         results = await asyncio.gather(*(call() for _ in range(4)), return_exceptions=True)
-        assert [result.code for result in results if isinstance(result, openai.APIError)] == ["episode_limit"] * 2
+        assert [type(result) for result in results if isinstance(result, Exception)] == [
+            openai.BadRequestError
+        ] * refused
 
     assert [len(sequence.ids) for sequence in play(agent, WaitingEngine(), **settings).sequences] == tokens
 
@@ -167,6 +212,8 @@ def test_only_a_number_that_it_returns_is_a_reward(returned, reward):
         return returned
 
     assert play(agent).extras == {"env_reward": reward, "end": "done"}
+    (result,) = play_all(agent, SayingEngine(), 1, needs_number=True)
+    assert (reward is None) == bool(result.failure and f"returned a {type(returned).__name__}" in result.failure.cause)
 
 
 def cancel_itself():
@@ -210,6 +257,21 @@ def test_an_agent_that_hangs_has_failed_and_its_line_is_shown():
     cause = failure_of(coroutine, max_seconds=0.3)
     assert "no call for episodes.max_seconds = 0.3 s" in cause and "asyncio.sleep(1000)" in cause
     assert released.wait(30)
+
+
+def test_an_agent_that_blocks_the_shared_loop_is_named_as_the_cause_in_every_episode():
+    released = threading.Event()
+
+    async def agent(base_url, api_key):
+        released.wait(60)
+
+    try:
+        results = play_all(agent, SayingEngine(), 2, timeout=0.3)
+    finally:
+        released.set()
+    assert all(
+        "episodes.processes" in one.failure.cause and "released.wait(60)" in one.failure.cause for one in results
+    )
 
 
 def test_an_agent_that_goes_on_calling_past_a_limit_hangs():

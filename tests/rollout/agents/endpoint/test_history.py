@@ -160,6 +160,59 @@ def test_siblings_with_one_prompt_are_not_chained_and_have_their_own_seeds():
     assert len({request.seed for request in engine.requests}) == 4
 
 
+@pytest.mark.parametrize("replies", [["<pad>So<end>", "So<pad><end>"], ["So<end>", " So<end>"]])
+def test_siblings_that_say_the_same_each_go_on_from_their_own_ids(replies):
+    def agent(prompt, base_url, api_key):
+        client = OpenAI(base_url=base_url, api_key=api_key)
+        for number, reply in enumerate([ask(client, prompt) for _ in range(2)]):
+            ask(client, [*prompt, reply, user(str(number))], max_tokens=1)
+
+    first, second = trained(play(agent, SayingEngine(*replies)))
+    assert first.startswith(f"{OPENING}[{replies[0]}]user:0")
+    assert second.startswith(f"{OPENING}[{replies[1]}]user:1")
+
+
+def test_an_agent_with_no_history_shows_rewards_what_each_reply_answers():
+    def agent(base_url, api_key):
+        client = OpenAI(base_url=base_url, api_key=api_key)
+        for seen in ("wall", "door", "wall"):
+            ask(client, [{"role": "system", "content": "Move."}, user(seen)])
+
+    messages = play(agent, SayingEngine(*NUMBERED)).messages
+    assert [message["content"] for message in messages] == ["A1", "door", "A2", "wall", "A3"]
+
+
+def test_a_call_that_the_agent_did_not_get_is_not_in_the_next_context():
+    def agent(prompt, base_url, api_key):
+        client = OpenAI(base_url=base_url, api_key=api_key)
+        reply = ask(client, prompt, tools=TOOLS, parallel_tool_calls=False)
+        ask(
+            client,
+            [*prompt, reply, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "1"}],
+            tools=TOOLS,
+        )
+
+    engine = SayingEngine('<call>{"name": "add"}</call><call>{"name": "other"}</call><end>')
+    play(agent, engine)
+    assert engine.contexts[1].count("<call>") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("gptoss", "<|channel|>analysis<|message|>Maybe 41.<|end|><|start|>assistant<|channel|>final<|message|>42"),
+        ("gemma4", "<|channel>thought\nMaybe 41.\n<channel|>42"),
+    ],
+)
+def test_a_thought_in_a_channel_is_trained_on_and_is_not_in_the_content(name, reply):
+    tokenizer = real_tokenizer(name)
+    end = ENDS[name][0]
+    engine = SayingEngine(reply + end, tokenizer=tokenizer)
+    trajectory = play(chat(2), engine, stop_ids={tokenizer.convert_tokens_to_ids(end)})
+    assert trajectory.messages == [assistant("42"), user("U1"), assistant("42")]
+    assert trained(trajectory, tokenizer)[0].count(f"[{reply}{end}]") == 2
+
+
 def forking(prompt, base_url, api_key):
     client = OpenAI(base_url=base_url, api_key=api_key)
     trunk = [*prompt, ask(client, prompt)]

@@ -244,6 +244,17 @@ def test_an_agent_that_raises_is_a_missing_reward_and_its_first_traceback_is_sho
         run(tiny_model, tmp_path / "always", lambda base_url, api_key: 1 / 0)
 
 
+def test_a_missing_number_is_not_a_zero_beside_other_rewards(tiny_model, tmp_path):
+    forgetful = threading.Semaphore(2)
+
+    def agent(prompt, base_url, api_key, model):
+        agents.chats(prompt, base_url, api_key, model, "")
+        return None if forgetful.acquire(blocking=False) else -1
+
+    run(tiny_model, tmp_path, agent, rewards=[RETURN, lambda completions, **_: [0.5] * len(completions)])
+    assert sorted(str(row["reward"]) for row in rollouts(tmp_path)) == ["-0.5"] * 6 + ["None"] * 2
+
+
 def outcomes(folder):
     return [(row["step"], row["prompt_id"], row["completion_ids"], row["reward"]) for row in rollouts(folder)]
 
@@ -266,6 +277,13 @@ def test_the_commands_train_and_evaluate_an_agent_by_the_number_that_it_returns(
     results("eval", tmp_path / "eval", model=str(tmp_path / "run/final"), data={"path": data}, baseline=tiny_model)
     for row in map(json.loads, (tmp_path / "eval/responses.jsonl").read_text().splitlines()):
         assert row["reward"] == sum(row["extras"]["messages"][-1]["content"].encode()) % 11
+
+
+def test_an_evaluation_says_that_it_lacks_an_agent_which_was_given_from_python(tiny_model, tmp_path, capsys):
+    run(tiny_model, tmp_path / "run", agents.chats)
+    settings = {"data": {"path": write_rows(tmp_path / "rows.jsonl", ROWS)}, "rollout": {"max_completion_length": 2}}
+    results("eval", tmp_path / "eval", model=str(tmp_path / "run/final"), **settings)
+    assert "this evaluates single responses" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
