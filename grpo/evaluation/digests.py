@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -41,12 +41,14 @@ def digest_of_model(name: str) -> str:
     return digest((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files)
 
 
-def digests_of_code(rewards: Sequence[Reward], sources: Iterable[str | type | None] = ()) -> dict[str, str]:
-    """A digest for each reward, and for each name or class in `sources`, with the modules that they import."""
+def digests_of_code(
+    rewards: Sequence[Reward], sources: Iterable[str | Callable[..., Any] | None] = ()
+) -> dict[str, str]:
+    """A digest for each reward, and for each name, class or function in `sources`, with the modules that they import."""
     digests = {}
     for source in sources:
-        if isinstance(source, type):
-            digests[f"the code behind the class {source.__name__}"] = digest_of_code(source)
+        if callable(source):
+            digests[f"the code behind {getattr(source, '__name__', 'the agent')}"] = digest_of_code(source)
         elif source:
             digests[f"the code behind {source}"] = digest_of_code(None, source)
     for reward in rewards:
@@ -57,7 +59,9 @@ def digests_of_code(rewards: Sequence[Reward], sources: Iterable[str | type | No
     return digests
 
 
-def digests_of_rewards(rewards: Sequence[Reward], sources: Iterable[str | type | None] = ()) -> dict[str, str]:
+def digests_of_rewards(
+    rewards: Sequence[Reward], sources: Iterable[str | Callable[..., Any] | None] = ()
+) -> dict[str, str]:
     """`digests_of_code`, and a digest of each function's own text, which is all that a folder of 0.1.0 has."""
     digests = {}
     for reward in rewards:

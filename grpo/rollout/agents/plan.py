@@ -1,6 +1,6 @@
 """What a run needs to know of its agent before any weights load."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
 from grpo.data.chat_template import set_chat_template
@@ -53,8 +53,8 @@ class AgentPlan:
         return {}
 
     @property
-    def code_sources(self) -> Sequence[str | type | None]:
-        """The user's code that it runs, as the settings' names or as classes. A resume notices if it has changed."""
+    def code_sources(self) -> Sequence[str | Callable[..., Any] | None]:
+        """The user's code that it runs, as the settings' names or as it was given. A resume notices if it has changed."""
         return [self._config.env, *self._config.tools]
 
     @property

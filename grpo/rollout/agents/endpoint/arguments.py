@@ -34,7 +34,7 @@ class Arguments:
 
     @property
     def wants_prompt(self) -> bool:
-        return "prompt" in self._names
+        return self._takes_all or "prompt" in self._names
 
     def check(self, columns: Collection[str], table: str) -> None:
         for name in self._needed:

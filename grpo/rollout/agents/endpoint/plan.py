@@ -76,8 +76,8 @@ class EndpointPlan(AgentPlan):
         return {"The agent": self._program}
 
     @property
-    def code_sources(self) -> list[str | None]:
-        return [self._program.source]
+    def code_sources(self) -> Sequence[str | Callable[..., Any]]:
+        return [self._program.source or self._program.function]
 
     @property
     def columns_wanted(self) -> list[str]:
