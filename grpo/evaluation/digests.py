@@ -44,11 +44,13 @@ def digest_of_model(name: str) -> str:
 def digests_of_code(
     rewards: Sequence[Reward], sources: Iterable[str | Callable[..., Any] | None] = ()
 ) -> dict[str, str]:
-    """A digest for each reward, and for each name, class or function in `sources`, with the modules that they import."""
+    """A digest for each reward, and each name, class or function in `sources`, with the modules that they import."""
     digests = {}
     for source in sources:
-        if callable(source):
-            digests[f"the code behind {getattr(source, '__name__', 'the agent')}"] = digest_of_code(source)
+        if isinstance(source, type):
+            digests[f"the code behind the class {source.__name__}"] = digest_of_code(source)
+        elif callable(source):
+            digests["the code behind the agent"] = digest_of_code(source)
         elif source:
             digests[f"the code behind {source}"] = digest_of_code(None, source)
     for reward in rewards:

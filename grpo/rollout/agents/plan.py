@@ -54,7 +54,7 @@ class AgentPlan:
 
     @property
     def code_sources(self) -> Sequence[str | Callable[..., Any] | None]:
-        """The user's code that it runs, as the settings' names or as it was given. A resume notices if it has changed."""
+        """The user's code that it runs, by the settings' names or as it was given. A resume notices a change."""
         return [self._config.env, *self._config.tools]
 
     @property

@@ -79,7 +79,7 @@ class ToolEnvironmentPlan(ToolPlan):
         return factories | super().user_code
 
     @property
-    def code_sources(self) -> Sequence[str | type | None]:
+    def code_sources(self) -> Sequence[str | Callable[..., Any] | None]:
         own = [given if isinstance(given, str) else self._classes[name] for name, given in self._given.items()]
         return [*own, *super().code_sources]
 

@@ -273,13 +273,13 @@ def test_a_resume_notices_another_agent_from_python(tiny_model, tmp_path, capsys
 
     run(tiny_model, tmp_path, agent)
     run(tiny_model, tmp_path, agent, max_steps=2, resume=True)
-    assert "the code behind agent" not in capsys.readouterr().out.lower()
+    assert "the code behind the agent" not in capsys.readouterr().out.lower()
 
     def agent(prompt, base_url, api_key, model):
         return agents.chats(prompt, base_url, api_key, model, "")
 
     run(tiny_model, tmp_path, agent, max_steps=3, resume=True)
-    assert "the code behind agent" in capsys.readouterr().out.lower()
+    assert "the code behind the agent" in capsys.readouterr().out.lower()
 
 
 def test_the_commands_train_and_evaluate_an_agent_by_the_number_that_it_returns(tiny_model, tmp_path):
