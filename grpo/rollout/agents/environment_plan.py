@@ -18,7 +18,7 @@ from grpo.rollout.agents.tool_plan import ResponderFactory, ToolPlan
 from grpo.runtime.errors import UserError
 
 # Their timeouts raise on any thread but the main one, which inside a `try` would pass for a wrong answer.
-_USERS_OF_SIGNALS = {"signal", "math_verify", "timeout_decorator"}
+_USERS_OF_SIGNALS = {"signal", "math_verify", "timeout_decorator", "verifiers"}
 
 
 class EnvironmentPlan(ToolPlan):

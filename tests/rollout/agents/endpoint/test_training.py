@@ -5,6 +5,7 @@ import json
 import threading
 from copy import deepcopy
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import openai
@@ -255,6 +256,19 @@ def test_a_missing_number_is_not_a_zero_beside_other_rewards(tiny_model, tmp_pat
     assert sorted(str(row["reward"]) for row in rollouts(tmp_path)) == ["-0.5"] * 6 + ["None"] * 2
 
 
+def test_a_named_agent_that_imports_a_user_of_signals_gets_a_main_thread(tiny_model, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import signal, httpx\n"
+        "def play(prompt, base_url, api_key):\n"
+        "    signal.signal(signal.SIGALRM, signal.SIG_DFL)\n"
+        "    body = {'messages': [{'role': 'user', 'content': prompt}], 'max_tokens': 2}\n"
+        "    httpx.post(f'{base_url}/chat/completions', json=body, headers={'Authorization': f'Bearer {api_key}'})\n"
+        "    return 1\n"
+    )
+    run(tiny_model, tmp_path / "run", f"{tmp_path}/mine.py:play", episodes={"pool_size": 1})
+    assert [row["reward"] for row in rollouts(tmp_path / "run")] == [1] * 8
+
+
 def outcomes(folder):
     return [(row["step"], row["prompt_id"], row["completion_ids"], row["reward"]) for row in rollouts(folder)]
 
@@ -325,10 +339,17 @@ def image_message(file):
     return user([{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "And this?"}])
 
 
-@pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl", "gemma3"])
-@pytest.mark.parametrize("row_has_image", [False, True])
-def test_images_that_an_agent_shows_reach_the_model_as_its_processor_has_them(tmp_path, calls, kind, row_has_image):
-    folder = tiny_vision.save_vlm(tmp_path / "model", kind)
+@pytest.mark.parametrize(
+    ("kind", "row_has_image", "engine"),
+    [
+        *product(["smolvlm", "qwen3_vl", "gemma3"], [False, True], ["local"]),
+        pytest.param("smolvlm", False, "vllm", marks=pytest.mark.slow),
+    ],
+)
+def test_images_that_an_agent_shows_reach_the_model_as_its_processor_has_them(
+    tmp_path, calls, kind, row_has_image, engine
+):
+    folder = tiny_vision.save_vlm(tmp_path / "model", kind, **SHAPE if engine == "vllm" else {})
     files = [tiny_vision.picture(seed) for seed in range(3)]
 
     def agent(prompt, base_url, api_key):
@@ -341,7 +362,13 @@ def test_images_that_an_agent_shows_reach_the_model_as_its_processor_has_them(tm
         return sum(last[0].content.encode()) % 11
 
     rows = [row | ({"image": files[0]} if row_has_image else {}) for row in ROWS]
-    run(folder, tmp_path / "run", agent, rows=rows, rollout={"temperature": 1})
+    run(
+        folder,
+        tmp_path / "run",
+        agent,
+        rows=rows,
+        rollout={"temperature": 1, "engine": engine, "vllm": {"executable": CPU_VLLM}},
+    )
 
     model, processor = tiny_vision.load_vlm(folder, attn_implementation="eager")
     checked = 0
