@@ -49,6 +49,10 @@ def picture(seed=0, width=48, height=32):
     return file.getvalue()
 
 
+def opened(file):
+    return PIL.Image.open(io.BytesIO(file))
+
+
 def user_turn(text, images=1):
     return [{"role": "user", "content": [{"type": "image"}] * images + [{"type": "text", "text": text}]}]
 
@@ -85,7 +89,7 @@ def load_vlm(folder, **options):
 def plain_inputs(processor, messages, pictures):
     """The processor's own tensors for a prompt."""
     text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    images = [[PIL.Image.open(io.BytesIO(data)) for data in pictures]] if pictures else None
+    images = [list(map(opened, pictures))] if pictures else None
     return dict(processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt"))
 
 
@@ -102,6 +106,16 @@ def plain_logprobs(model, processor, messages, pictures, ids):
         inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
     logits = model(**inputs).logits[0, -len(ids) - 1 : -1]
     return logits.float().log_softmax(-1).gather(1, response.T)[:, 0]
+
+
+def plain_sequence_logprobs(model, processor, ids, pictures):
+    """The log-prob of each of `ids` but the first, which have the pictures' placeholders anywhere among them."""
+    inputs = plain_inputs(processor, user_turn("", len(pictures)), pictures)
+    del inputs["attention_mask"]
+    inputs["input_ids"] = torch.tensor([[int(token) for token in ids]])
+    for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
+        inputs[name] = (inputs["input_ids"] == model.config.image_token_id).long()
+    return model(**inputs).logits[0, :-1].log_softmax(-1).gather(1, inputs["input_ids"][:, 1:].T)[:, 0]
 
 
 def _tokenizer(tokens=(), **named):

@@ -20,6 +20,8 @@ class EpisodesConfig(Section):
     """Given to `env`."""
     columns: list[str] = Field(default_factory=list)
     """Data columns to give the environment's `reset` as keywords."""
+    images: bool | None = None
+    """Loads the vision tower even if no row has an image. Default: with `agent` or `environment_factory`."""
     max_turns: PositiveInt = 8
     """The most turns that the policy gets, or calls that `agent` may make."""
     max_turn_length: PositiveInt | None = None

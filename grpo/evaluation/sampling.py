@@ -56,6 +56,9 @@ class Subject:
         self._data_name = table.name
         self.name = self._stored.name
         source = self._stored.source
+        if not table.pictures and not episodes.may_show_images:  # which spares the check of the fast path on images
+            source = replace(source, reads_images=False)
+            self._stored.source = source
         episodes = episodes.for_model(source)
         self._episodes = episodes
         rollout = config.rollout
@@ -75,9 +78,6 @@ class Subject:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.precision = best_precision(self._device) if config.precision == "auto" else config.precision
         self.has_images = any(task.prompt_id in self._pictures for task in self.tasks)
-        may_see_images = self.has_images or (episodes.may_show_images and source.reads_images)
-        if not may_see_images:  # which spares the check of the fast path on images
-            self._stored.source = replace(source, reads_images=False)
         self._plan = choose_engine(
             rollout.as_in_training(),
             source,
@@ -85,7 +85,7 @@ class Subject:
             self._device,
             self.precision,
             self._longest,
-            has_images=may_see_images,
+            has_images=source.reads_images,
         )
         self.engine = self._plan.name
 

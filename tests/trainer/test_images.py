@@ -46,16 +46,15 @@ class Viewer:
     """An environment that names its picture's corner, and ends after two turns."""
 
     def __init__(self, scenario, seed):
-        self.shows_image = scenario == "image"
+        pass
 
     def reset(self, seed=None, image=None):
-        self.image = image
         self.turns = 0
         return f"It is {image.getpixel((0, 0))[0]}."
 
     def step(self, reply):
         self.turns += 1
-        return self.image if self.shows_image else "And?", sum(reply.encode()) % 7, self.turns == 2, {}
+        return "And?", sum(reply.encode()) % 7, self.turns == 2, {}
 
     def close(self):
         pass
@@ -122,12 +121,6 @@ def test_the_console_shows_the_question_and_not_the_prefill(vlm, data, tmp_path,
         vlm, tmp_path / "run", low_ids, None, data=data | {"prefill": "It is"}, max_steps=1, num_completions_to_print=1
     )
     assert "prompt: [image] What?" in capsys.readouterr().out
-
-
-def test_an_image_in_a_reply_is_refused(vlm, data, tmp_path):
-    episodes = {"env": f"{OURS}:Viewer", "scenario": "image", "columns": ["image"], "max_turn_length": 2}
-    with pytest.raises(UserError, match="The environment gave an image"):
-        train(vlm, tmp_path / "run", low_ids, None, data=data, episodes=episodes, rollout={"max_completion_length": 60})
 
 
 def test_a_script_samples_from_pictures_and_trains_on_them(vlm, tiny_model):

@@ -11,9 +11,10 @@ from grpo.envs.pool import EnvPool, Factory, Lease
 from grpo.rewards.images import columns_with_images, opened
 from grpo.rewards.text import reply_text
 from grpo.rollout.agents.env_runners import CallingThreadRunner, EnvProcessRunner, EnvRunner, EnvThreadRunner
-from grpo.rollout.agents.images import check_no_image
+from grpo.rollout.agents.images import holds_image
 from grpo.rollout.agents.interface import AgentContext, Attempt
-from grpo.rollout.agents.sessions import EnvironmentCrashed, Session, Step, opening_with
+from grpo.rollout.agents.observations import ObservationEncoder
+from grpo.rollout.agents.sessions import EnvironmentCrashed, Session, Step
 from grpo.rollout.agents.template import Template
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.seeds import derive_seed
@@ -30,6 +31,7 @@ class TextEnvironments:
         self,
         context: AgentContext,
         template: Template,
+        observations: ObservationEncoder,
         config: EpisodesConfig,
         factory: Factory,
         needs_main_thread: bool,
@@ -40,6 +42,7 @@ class TextEnvironments:
             config = config.model_copy(update={"processes": True})
         self._config = config
         self._template = template
+        self._observations = observations
         self._is_read_by_rewards = is_read_by_rewards
         try:
             self._pool = EnvPool(
@@ -68,7 +71,8 @@ class TextEnvironments:
             observation = lease.observation
             if isinstance(observation, tuple):  # Gymnasium's comes with an info
                 observation = observation[0]
-            opening = opening_with(self._template, attempt.task, _as_reply(observation or ""), gap="\n\n")
+            first = _as_reply(observation or "")
+            opening = await self._observations.opening(self._template, attempt.task, first, gap="\n\n")
             opening = opening._replace(tokens_spent=len(opening.ids) - len(attempt.task.prompt_ids))
             environment = lease.env if self._is_read_by_rewards else None
             yield Session(self._template, opening, partial(self._step, lease), environment=environment)
@@ -101,9 +105,8 @@ class TextEnvironments:
         return Step({"role": "assistant", "content": text}, replies, reward)
 
 
-def _as_reply(observation: Any) -> str:
-    check_no_image(observation, giver="The environment")
-    return reply_text(observation)
+def _as_reply(observation: Any) -> Any:
+    return observation if holds_image(observation) else reply_text(observation)
 
 
 def _reset_seed(attempt: Attempt) -> int:

@@ -1,73 +1,89 @@
-"""Images in an episode: its prompt may have them, and a reply may not."""
+"""The images in what a tool or an environment returns."""
 
+import io
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import PIL.Image
 
-from grpo.data.messages import image_parts
-from grpo.models.packing import shared_length
-from grpo.records import Ids, Message, Task
-from grpo.rewards.images import prompt_without_images
-from grpo.rollout.agents.template import Template
+from grpo.data.image_cells import image_cell, location_in, unusable
+from grpo.data.image_files import Size
+from grpo.data.pictures import Picture, check_pictures
+from grpo.data.rows import BadRow
 from grpo.runtime.errors import UserError
+
+Part = dict[str, Any]
 
 _DEPTH_SEARCHED = 4  # of lists and dicts in a reply, which may also hold itself
 
 
-def opening_with_images(
-    template: Template, task: Task, observation: str, gap: str = "\n\n"
-) -> tuple[list[Message], Ids]:
-    """As `Template.opening`, for a task with images: its prompt with the environment's first words, and its ids.
-
-    The words come after every image. So the ids are the task's own, with the images where they were, up to the place
-    at which the same prompt without images would change.
-    """
-    assert not isinstance(task.prompt, str)
-    *earlier, last = task.prompt
-    text_alone = prompt_without_images(task.prompt)
-    assert not isinstance(text_alone, str)
-    if image_parts([last]):
-        *parts, final_part = last["content"]
-        text = final_part.get("text")
-        if text:
-            parts.append(final_part | {"text": f"{text}{gap}{observation}"})
-        else:
-            parts += [final_part, {"type": "text", "text": f"{gap}{observation}"}]
-        content: Any = parts
-        stand_in = "So" if gap else ""  # a word, which no line break joins in one token
-        text_alone[-1] = last | {"content": text or stand_in}
-    else:
-        content = f"{last['content']}{gap}{observation}"
-
-    before = template.encode_prompt(text_alone)
-    _, after = template.opening(text_alone, observation, gap)
-    shared = shared_length(np.array(before), np.array(after))
-    kept = len(task.prompt_ids) - len(before[shared:])
-    if task.prompt_ids[kept:].tolist() != before[shared:] or kept <= task.images[-1].places[-1]:
-        raise UserError(
-            "This model's chat template ends a prompt with images in another way than one without, so the "
-            "environment's first words cannot be added. Put them in the prompt, and have `reset` give no text."
-        )
-    ids = np.concatenate([task.prompt_ids[:kept], after[shared:]]).astype(np.int32)
-    return [*earlier, last | {"content": content}], ids
+class Parts(list[Part]):
+    """A message's content, with a mark for each image. A tool's result that only looks so is shown as JSON."""
 
 
-def check_no_image(reply: Any, giver: str) -> None:
-    """Refuses a reply with an image, of which the policy would read only a `repr`. `giver` begins the sentence."""
-    if _holds_image(reply, _DEPTH_SEARCHED):
-        raise UserError(
-            f"{giver} gave an image. The policy sees the images of its prompt alone, and replies must be text."
-        )
+@dataclass(frozen=True)
+class ImageFile:
+    """A PNG or JPEG file, upright and in RGB, as an `ImageSource`."""
+
+    data: bytes
+
+    @property
+    def size(self) -> Size:
+        return PIL.Image.open(io.BytesIO(self.data)).size
+
+    def load(self) -> bytes:
+        return self.data
 
 
-def _holds_image(value: Any, depth: int) -> bool:
-    if isinstance(value, PIL.Image.Image):
+def holds_image(value: Any, depth: int = _DEPTH_SEARCHED) -> bool:
+    """Whether there is an image anywhere in a value, of which its text would show only a `repr`."""
+    if _is_image(value):
         return True
-    if isinstance(value, Mapping):
-        kind = value.get("type")
-        if isinstance(kind, str) and kind in ("image", "image_url") and kind in value:  # a part of a message
-            return True
-        value = list(value.values())
-    return depth > 0 and isinstance(value, list | tuple) and any(_holds_image(item, depth - 1) for item in value)
+    items = list(value.values()) if isinstance(value, Mapping) else value
+    return depth > 0 and isinstance(items, list | tuple) and any(holds_image(item, depth - 1) for item in items)
+
+
+def parts_and_files(value: Any, giver: str, max_pixels: int) -> tuple[Parts, list[ImageFile]]:
+    """A value that holds images, as a message's content with a mark for each, and their files.
+
+    Raises `BadRow` for an image that is broken or too large. `giver` begins the sentence of any other error.
+    """
+    parts = Parts()
+    files = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        text = item.get("text") if isinstance(item, Mapping) and item.get("type") == "text" else item
+        if isinstance(text, str):
+            parts.append({"type": "text", "text": text})
+        elif _is_image(item):
+            parts.append({"type": "image"})
+            files.append(_file(item[item["type"]] if isinstance(item, Mapping) else item, giver, max_pixels))
+        else:
+            raise UserError(
+                f"{giver} gave an image inside or beside {item!r:.80}. "
+                "Give the image alone, or a list of strings, images and content parts."
+            )
+    return parts, files
+
+
+def _is_image(value: Any) -> bool:
+    """Whether it is a PIL image, or a part of a message that holds an image."""
+    if not isinstance(value, Mapping):
+        return isinstance(value, PIL.Image.Image)
+    kind = value.get("type")
+    return isinstance(kind, str) and kind in ("image", "image_url") and kind in value
+
+
+def _file(image: Any, giver: str, max_pixels: int) -> ImageFile:
+    """No path is opened, since the policy may have chosen it."""
+    cell = image_cell(image, Path()) or unusable(image)
+    if location_in(image) is not None and not cell.is_embedded:
+        raise UserError(
+            f"{giver} gave an image as the path or address {cell.name}. Give a PIL image, bytes or a data: URL."
+        )
+    picture = Picture(cell)
+    check_pictures([picture], max_pixels)
+    if picture.problem:
+        raise BadRow(picture.problem)
+    return ImageFile(picture.load())

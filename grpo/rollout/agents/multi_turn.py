@@ -9,8 +9,8 @@ import numpy as np
 from grpo.envs.config import EpisodesConfig
 from grpo.models.special_tokens import ResponseDecoder
 from grpo.records import FinishReason, Ids, Image, Message, Prompt, Routing, TokenSequence, Trajectory
-from grpo.rollout.agents.images import check_no_image
 from grpo.rollout.agents.interface import AgentContext, AgentResult, Attempt, Failure, generate_to_end
+from grpo.rollout.agents.observations import ObservationEncoder, Replies
 from grpo.rollout.agents.sessions import EnvironmentCrashed, Responder, Session, Step
 from grpo.rollout.agents.turn_batcher import TurnBatcher
 from grpo.rollout.engines.interface import NOTHING, Generation, Request
@@ -23,7 +23,7 @@ class Episode:
 
     prompt: Prompt
     prompt_ids: Ids
-    images: tuple[Image, ...]  # of the prompt; a reply has none
+    images: tuple[Image, ...]  # of the prompt, and then of the replies
     tokens: Generation = NOTHING  # all that followed the prompt
     loss_mask: list[bool] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
@@ -44,13 +44,16 @@ class Episode:
         self.messages.append(step.turn)
         self.call_failures += step.call_failures
 
-    def add_replies(self, replies: list[Message], ids: list[int]) -> None:
+    def add_replies(self, replies: Replies) -> None:
         """Adds tokens that nothing sampled. They take the version before them, which leaves staleness as it is."""
+        ids = replies.ids
+        start = len(self.prompt_ids) + len(self.tokens.ids)
+        self.images += tuple(replace(image, places=image.places + start) for image in replies.images)
         logprobs = np.zeros(len(ids), np.float32)
         versions = np.full(len(ids), self.tokens.versions[-1], np.int32)
         self.tokens = self.tokens.followed_by(Generation(np.array(ids, np.int32), logprobs, versions, "stop"))
         self.loss_mask += [False] * len(ids)
-        self.messages += replies
+        self.messages += replies.messages
 
     @property
     def finish_reason(self) -> FinishReason:
@@ -66,9 +69,12 @@ class MultiTurnAgent:
     flight at a checkpoint or on a lost worker starts again.
     """
 
-    def __init__(self, context: AgentContext, config: EpisodesConfig, responder: Responder) -> None:
+    def __init__(
+        self, context: AgentContext, config: EpisodesConfig, responder: Responder, observations: ObservationEncoder
+    ) -> None:
         self._config = config
         self._responder = responder
+        self._observations = observations
         self._decoder = ResponseDecoder(context.tokenizer)
         self._batcher = TurnBatcher(config.episodes_at_once, lockstep=context.engine_is_local)
 
@@ -92,6 +98,7 @@ class MultiTurnAgent:
         began = time.monotonic()
         episode.prompt = session.opening.prompt
         episode.prompt_ids = session.opening.ids
+        episode.images = session.opening.images
         max_tokens = attempt.sampling.max_tokens
         tokens_left = max_tokens - session.opening.tokens_spent
         if tokens_left < 1:
@@ -102,9 +109,6 @@ class MultiTurnAgent:
             episode.add_turn(turn)
             tokens_left -= len(turn.ids)
             step = await session.step(turn.ids.tolist())
-            for reply in step.replies:
-                if reply["role"] == "tool":
-                    check_no_image(reply["content"], giver=f"The tool {reply['name']}")
             episode.add_step(step)
             if not step.replies:
                 is_cut_off = turn.finish_reason == "length" and tokens_left == 0
@@ -114,12 +118,12 @@ class MultiTurnAgent:
             elif self._config.max_seconds and time.monotonic() - began > self._config.max_seconds:
                 episode.end = "time"
             else:
-                reply_ids = session.template.between_turns(step.replies, last_id=turn.ids[-1])
-                tokens_left -= len(reply_ids)
+                replies = await self._observations.replies(session.template, step.replies, last_id=turn.ids[-1])
+                tokens_left -= len(replies.ids)
                 if tokens_left < 1:
                     episode.end = "tokens"
                 else:
-                    episode.add_replies(step.replies, reply_ids)
+                    episode.add_replies(replies)
 
     async def _take_turn(self, episode: Episode, session: Session, attempt: Attempt, tokens_left: int) -> Generation:
         context = np.concatenate([episode.prompt_ids, episode.tokens.ids])

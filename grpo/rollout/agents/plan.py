@@ -26,7 +26,7 @@ class AgentPlan:
     """The plan for single responses. Each other kind of agent has a subclass, and `choice.plan_agent` picks one."""
 
     schemas: Schemas = ()  # of the tools that every prompt presents
-    may_show_images = False  # whether the policy may be shown images that are not the data's
+    shows_images_by_default = False
     kind_column: str | None = None  # the column in which each row chooses one of several environments
 
     def __init__(self, config: EpisodesConfig) -> None:
@@ -34,6 +34,11 @@ class AgentPlan:
         self._results_as_text = False
         self._prepared_tokenizer: Any = None
         self._template_variables: dict[str, Any] = {}
+
+    @property
+    def may_show_images(self) -> bool:
+        """Whether the policy may be shown images that are not the data's."""
+        return self.shows_images_by_default if self._config.images is None else self._config.images
 
     def for_model(self, source: ModelSource) -> Self:
         """The plan for this policy, which is the one to make tasks and an agent with."""

@@ -4,10 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from grpo.records import Ids, Message, Prompt, Task
-from grpo.rollout.agents.images import opening_with_images
+from grpo.records import Ids, Image, Message, Prompt
 from grpo.rollout.agents.interface import Attempt
 from grpo.rollout.agents.template import Template
 
@@ -26,6 +23,7 @@ class Opening(NamedTuple):
 
     prompt: Prompt
     ids: Ids
+    images: tuple[Image, ...]
     tokens_spent: int = 0  # of `rollout.max_completion_length`
 
 
@@ -55,14 +53,3 @@ class Responder(Protocol):
 
 class EnvironmentCrashed(Exception):
     """The other side of an episode failed, which is no fault of the policy's."""
-
-
-def opening_with(template: Template, task: Task, words: str, gap: str) -> Opening:
-    """A task's prompt, with an environment's first `words` after `gap` in its last turn."""
-    if not words:
-        return Opening(task.prompt, task.prompt_ids)
-    if task.images:
-        return Opening(*opening_with_images(template, task, words, gap))
-    assert not isinstance(task.prompt, str)
-    prompt, ids = template.opening(task.prompt, words, gap)
-    return Opening(prompt, np.array(ids, np.int32))

@@ -15,6 +15,7 @@ from grpo.models.quoting import BREAK, Quoter
 from grpo.models.special_tokens import ResponseDecoder, control_tokens
 from grpo.records import Ids, Message
 from grpo.rewards.text import as_text
+from grpo.rollout.agents.images import Parts
 from grpo.rollout.agents.tool_calls import Schemas, ToolCall
 from grpo.rollout.agents.turn_readers import MALFORMED, SampleTurn, find_readers
 from grpo.runtime.errors import UserError, brief
@@ -63,26 +64,23 @@ class Template:
             return self._render_calls([_result("tool", 0), _result("tool", 1)]).count(_MARK) == 2
         return False
 
-    def opening(
-        self, prompt: Sequence[Message], observation: str, gap: str = "\n\n"
-    ) -> tuple[list[Message], list[int]]:
-        """The prompt with the environment's first words added to its last turn after `gap`, and its ids."""
+    def quote(self, content: Any) -> Any:
+        """Text, or a list of parts, in which whatever spells a control token will stay text."""
+        return self._quoter.quote(content)
 
-        def joined(text: str) -> list[Message]:
-            return [*prompt[:-1], {**prompt[-1], "content": f"{prompt[-1]['content']}{gap}{text}"}]
-
-        return joined(observation), self._quoter.encode(self.render(joined(self._quoter.quote(observation))))
-
-    def encode_prompt(self, prompt: Sequence[Message]) -> list[int]:
-        """The ids of a prompt of text, as `opening` would give them with nothing added."""
-        return self._quoter.encode(self.render(prompt))
+    def encode(self, text: str) -> list[int]:
+        """The ids of rendered text that has no image."""
+        return self._quoter.encode(text)
 
     def between_turns(self, replies: Sequence[Message], last_id: int) -> list[int]:
         """The ids from the end of the policy's turn, whose last token is `last_id`, to the start of its next."""
-        quoted = [self._quoted(reply) for reply in replies]
-        calls = _calls_of([reply for reply in quoted if reply["role"] == "tool"])
-        ids = self._quoter.encode(self.text_after_turn(calls, quoted))
+        ids = self.encode(self.text_between_turns(replies))
         return ids[self.already_written(ids, last_id) :]
+
+    def text_between_turns(self, replies: Sequence[Message]) -> str:
+        """The text from the end of the policy's turn to the start of its next, with the replies quoted."""
+        quoted = [self._quoted(reply) for reply in replies]
+        return self.text_after_turn(_calls_of([reply for reply in quoted if reply["role"] == "tool"]), quoted)
 
     def text_after_turn(
         self, calls: Sequence[ToolCall], following: Sequence[Message], system: Sequence[Message] = ()
@@ -192,9 +190,14 @@ class Template:
         return self.render([_QUESTION, _marked_turn(_calls_of(results)), *results])
 
     def _quoted(self, reply: Message) -> Message:
-        """As text that holds no control token and no `_MARK`. Its name is quoted too, since the policy chose it."""
-        texts = reply | {"content": as_text([reply])}
-        return {key: self._quoter.quote(text.replace(_MARK, _MARK.upper())) for key, text in texts.items()}
+        """With no control token and no `_MARK` in its texts. Its name is quoted too, since the policy chose it."""
+
+        def quoted(texts: Mapping[str, str]) -> Message:
+            return {key: self.quote(text.replace(_MARK, _MARK.upper())) for key, text in texts.items()}
+
+        if isinstance(reply["content"], Parts):
+            return quoted(reply | {"content": ""}) | {"content": [quoted(part) for part in reply["content"]]}
+        return quoted(reply | {"content": as_text([reply])})
 
 
 def assistant_message(words: str, calls: Sequence[ToolCall]) -> Message:

@@ -16,9 +16,10 @@ from grpo.envs.config import EpisodesConfig
 from grpo.records import Task
 from grpo.rewards.images import columns_with_images, opened, prompt_with_images
 from grpo.rollout.agents.env_runners import crash_with_traceback
-from grpo.rollout.agents.images import check_no_image
+from grpo.rollout.agents.images import holds_image
 from grpo.rollout.agents.interface import AgentContext, Attempt
-from grpo.rollout.agents.sessions import EnvironmentCrashed, Session, Step, opening_with
+from grpo.rollout.agents.observations import ObservationEncoder
+from grpo.rollout.agents.sessions import EnvironmentCrashed, Session, Step
 from grpo.rollout.agents.template import Template, assistant_message
 from grpo.rollout.agents.tool_calls import Schemas, ToolCall
 from grpo.rollout.agents.tool_process import ToolResult
@@ -69,6 +70,7 @@ class ToolEnvironments:
         config: EpisodesConfig,
         kinds: Mapping[str | None, EnvironmentKind],
         runner: ToolRunner,
+        observations: ObservationEncoder,
         template_variables: Mapping[str, Any],
         max_prompt_length: int | None,
     ) -> None:
@@ -76,6 +78,7 @@ class ToolEnvironments:
         self._config = config
         self._kinds = kinds
         self._runner = runner
+        self._observations = observations
         self._max_prompt_length = max_prompt_length
         self._templates = {
             name: Template(context.tokenizer, context.stop_ids, kind.schemas, template_variables)
@@ -91,7 +94,7 @@ class ToolEnvironments:
         environment = kind.idle.pop() if kind.idle else await self._call(kind.factory)
 
         observation = await self._call(partial(_reset, environment, attempt.task, has_kind=name is not None))
-        opening = opening_with(template, attempt.task, _first_words(observation), gap="")
+        opening = await self._observations.opening(template, attempt.task, _first_observation(observation), gap="")
         if opening.prompt == empty_prompt():
             raise EnvironmentCrashed(
                 "its row has no prompt and reset gave no text, so the policy would be told nothing. "
@@ -99,7 +102,7 @@ class ToolEnvironments:
             )
         if self._max_prompt_length and len(opening.ids) > self._max_prompt_length:
             raise EnvironmentCrashed(
-                f"with the text from reset its prompt has {len(opening.ids)} tokens, and may have "
+                f"with what reset gave, its prompt has {len(opening.ids)} tokens, and may have "
                 f"{self._max_prompt_length}. Raise data.max_prompt_length, or lower rollout.max_completion_length."
             )
         yield Session(
@@ -122,9 +125,8 @@ class ToolEnvironments:
 
         async def call(one: ToolCall) -> ToolResult:
             result = await call_tool(one)
-            if one.name not in methods:
+            if one.name not in methods or holds_image(result.value):
                 return result
-            check_no_image(result.value, giver=f"The tool {one.name}")
             return result._replace(value=_as_text(result.value))
 
         turns = ToolTurns(template, call)
@@ -202,13 +204,12 @@ def _reset(environment: Any, task: Task, has_kind: bool) -> Any:
     return environment.reset(**row)
 
 
-def _first_words(observation: Any) -> str:
-    check_no_image(observation, giver="The environment")
-    if observation is None:
-        return ""
+def _first_observation(observation: Any) -> Any:
+    if observation is None or holds_image(observation):
+        return observation
     if isinstance(observation, str) or _are_text_parts(observation):
         return _as_text(observation)
-    raise EnvironmentCrashed(f"reset must give text or None, and gave {observation!r:.200}")
+    raise EnvironmentCrashed(f"reset must give text, images or None, and gave {observation!r:.200}")
 
 
 def _as_text(value: Any) -> str:

@@ -18,6 +18,7 @@ from grpo.rewards.functions import Reward
 from grpo.rewards.importing import call_imported, find_function
 from grpo.rollout.agents.environment_plan import check_readers_use_no_signals, uses_signals
 from grpo.rollout.agents.interface import Agent, AgentContext, AgentFactory
+from grpo.rollout.agents.observations import ObservationEncoder
 from grpo.rollout.agents.plan import DEFAULT_MAX_CONTEXT, Data
 from grpo.rollout.agents.template import Template
 from grpo.rollout.agents.tool_environment import (
@@ -44,6 +45,8 @@ class ToolEnvironmentPlan(ToolPlan):
     of each is made here, to show its methods, and later plays episodes too.
     """
 
+    shows_images_by_default = True
+
     def __init__(self, config: EpisodesConfig, tools: Sequence[Any], factories: Any) -> None:
         super().__init__(config, tools)
         for setting in _ONLY_FOR_ENV:
@@ -69,6 +72,7 @@ class ToolEnvironmentPlan(ToolPlan):
             config=self._config,
             kinds=self._kinds,
             tools=self._tools,
+            observations=self._observations,
             template_variables=self._template_variables,
             max_prompt_length=self._max_prompt_length,
         )
@@ -133,10 +137,8 @@ class ToolEnvironmentPlan(ToolPlan):
     ) -> list[Task]:
         """Each prompt presents the tools of its row's kind. A task's columns have the row's prompt too, for `reset`."""
         self._prepare(tokenizer, data)
-        if limit:  # an evaluation may have two policies
-            self._max_prompt_length = min(
-                limit, self._max_prompt_length or data.max_prompt_length or DEFAULT_MAX_CONTEXT
-            )
+        if limit:
+            self._max_prompt_length = min(limit, data.max_prompt_length or DEFAULT_MAX_CONTEXT)
         tasks = []
         for name, numbers in self._rows_by_kind(table).items():
             self._check_reset(name, table)
@@ -206,12 +208,13 @@ def _make_agent(
     config: EpisodesConfig,
     kinds: Mapping[str | None, EnvironmentKind],
     tools: Mapping[str, Tool],
+    observations: ObservationEncoder,
     template_variables: Mapping[str, Any],
     max_prompt_length: int | None,
 ) -> Agent:
     runner = ToolRunner(context, tools, config.timeout)
-    responder = ToolEnvironments(context, config, kinds, runner, template_variables, max_prompt_length)
-    return ToolAgent(context, config, responder, tools.values())
+    responder = ToolEnvironments(context, config, kinds, runner, observations, template_variables, max_prompt_length)
+    return ToolAgent(context, config, responder, observations, tools.values())
 
 
 def _named_parameters(method: Callable[..., Any]) -> dict[str, bool]:

@@ -1,18 +1,21 @@
 """The plan for episodes with tools."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from transformers.utils import get_json_schema
 
 from grpo.data.config import DataConfig
-from grpo.data.encoders import Encoder
+from grpo.data.encoders import Encoder, TextEncoder
 from grpo.data.tables import Table, is_prefilled
 from grpo.envs.config import EpisodesConfig
+from grpo.models.source import ModelSource
 from grpo.records import Task
 from grpo.rollout.agents.interface import Agent, AgentContext, AgentFactory
 from grpo.rollout.agents.multi_turn import MultiTurnAgent
+from grpo.rollout.agents.observations import ObservationEncoder
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.agents.sessions import Responder
 from grpo.rollout.agents.template import Template
@@ -20,9 +23,10 @@ from grpo.rollout.agents.tool_calls import Schemas
 from grpo.rollout.agents.tool_process import Tool
 from grpo.rollout.agents.tool_runner import ToolRunner
 from grpo.rollout.agents.tools import Chain, ToolAgent, Tools
+from grpo.rollout.encoders import encoder_of
 from grpo.runtime.errors import UserError, brief
 
-ResponderFactory = Callable[[AgentContext, Template], Responder]
+ResponderFactory = Callable[[AgentContext, Template, ObservationEncoder], Responder]
 
 
 class ToolPlan(AgentPlan):
@@ -38,6 +42,13 @@ class ToolPlan(AgentPlan):
         self._tools = {schema["function"]["name"]: tool for schema, tool in zip(self.schemas, found, strict=True)}
         if len(self._tools) < len(found):
             raise UserError("Two tools have the same name, so the policy could call only one.")
+        self._encoder: Encoder = TextEncoder(tokenizer=None)  # until `for_model`
+        self._max_image_pixels = DataConfig().max_image_pixels  # until `make_tasks`
+
+    def for_model(self, source: ModelSource) -> Self:
+        plan = copy(self)
+        plan._encoder = encoder_of(source)
+        return plan
 
     def agent_factory(self) -> AgentFactory:
         return partial(
@@ -46,6 +57,7 @@ class ToolPlan(AgentPlan):
             tools=self._tools,
             schemas=self.schemas,
             template_variables=self._template_variables,
+            observations=self._observations,
             results_as_text=self._results_as_text,
             make_environment=self._environment_behind_tools(),
         )
@@ -64,6 +76,14 @@ class ToolPlan(AgentPlan):
         check_prompts(tasks, table)
         return tasks
 
+    @property
+    def _observations(self) -> ObservationEncoder:
+        return ObservationEncoder(self._encoder, self._max_image_pixels)
+
+    def _prepare(self, tokenizer: Any, data: DataConfig) -> None:
+        super()._prepare(tokenizer, data)
+        self._max_image_pixels = data.max_image_pixels
+
     def _environment_behind_tools(self) -> ResponderFactory | None:
         return None
 
@@ -77,15 +97,17 @@ def _make_agent(
     tools: Mapping[str, Tool],
     schemas: Schemas,
     template_variables: Mapping[str, Any],
+    observations: ObservationEncoder,
     results_as_text: bool,
     make_environment: ResponderFactory | None,
 ) -> Agent:
     template = Template(context.tokenizer, context.stop_ids, schemas, template_variables)
-    environment = make_environment(context, template) if make_environment else None
+    environment = make_environment(context, template, observations) if make_environment else None
     if environment and not tools:
-        return MultiTurnAgent(context, config, environment)
+        return MultiTurnAgent(context, config, environment, observations)
     calls = Tools(template, ToolRunner(context, tools, config.timeout, results_as_text))
-    return ToolAgent(context, config, Chain(calls, environment) if environment else calls, tools.values())
+    responder: Responder = Chain(calls, environment) if environment else calls
+    return ToolAgent(context, config, responder, observations, tools.values())
 
 
 def check_prompts(tasks: Sequence[Task], table: Table) -> None:

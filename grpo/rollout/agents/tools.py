@@ -8,6 +8,7 @@ from grpo.envs.config import EpisodesConfig
 from grpo.records import Trajectory
 from grpo.rollout.agents.interface import AgentContext, Attempt
 from grpo.rollout.agents.multi_turn import Episode, MultiTurnAgent
+from grpo.rollout.agents.observations import ObservationEncoder
 from grpo.rollout.agents.sessions import Opening, Responder, Session, Step
 from grpo.rollout.agents.template import Template, assistant_message, tool_message
 from grpo.rollout.agents.tool_calls import ToolCall
@@ -22,9 +23,14 @@ class ToolAgent(MultiTurnAgent):
     """The agent of episodes with tool calls. It counts them, and its messages can carry the results of `tools`."""
 
     def __init__(
-        self, context: AgentContext, config: EpisodesConfig, responder: Responder, tools: Collection[Tool]
+        self,
+        context: AgentContext,
+        config: EpisodesConfig,
+        responder: Responder,
+        observations: ObservationEncoder,
+        tools: Collection[Tool],
     ) -> None:
-        super().__init__(context, config, responder)
+        super().__init__(context, config, responder, observations)
         self._tools = tools
 
     def _trajectory(self, episode: Episode) -> Trajectory:
@@ -46,7 +52,7 @@ class Tools:
     @asynccontextmanager
     async def session(self, attempt: Attempt) -> AsyncIterator[Session]:
         calls = ToolTurns(self._template, self._runner.for_episode())
-        opening = Opening(attempt.task.prompt, attempt.task.prompt_ids)
+        opening = Opening(attempt.task.prompt, attempt.task.prompt_ids, attempt.task.images)
         yield Session(self._template, opening, calls.step, stop_ids=self._template.stop_ids)
 
     def close(self) -> None:

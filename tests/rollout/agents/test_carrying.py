@@ -6,24 +6,18 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
 import numpy as np
-import PIL.Image
-import pytest
 
 from grpo.envs.config import EpisodesConfig
 from grpo.records import Image, Task
 from grpo.rollout.agents.choice import plan_agent
-from grpo.rollout.agents.images import check_no_image, opening_with_images
 from grpo.rollout.agents.interface import AgentContext
 from grpo.rollout.agents.single_turn import SingleTurnAgent
-from grpo.rollout.agents.template import Template
 from grpo.rollout.engines.interface import Generation, SamplingParams
 from grpo.rollout.worker import RolloutWorker
-from grpo.runtime.errors import UserError
 from grpo.runtime.event_loop import BackgroundLoop
 from tests.envs.toys import Chatter
 from tests.rollout.agents.test_tools import FORMS, tool_tokenizer
 from tests.tiny import EOS, make_tokenizer
-from tests.tiny_vision import make_vlm, our_processor, picture, plain_inputs
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 
@@ -65,19 +59,14 @@ def test_in_an_episode_a_reply_has_the_routing_of_the_turn_that_read_it():
     assert [request.routed_tokens for request in requests] == [0, first_turn]
 
 
-def look(as_image: bool) -> object:
-    """Looks.
-
-    Args:
-        as_image: Whether to give a picture.
-    """
-    return PIL.Image.new("RGB", (1, 1)) if as_image else "A cat."
+def look() -> str:
+    """Looks."""
+    return "A cat."
 
 
-@pytest.mark.parametrize("as_image", ["false", "true"])
-def test_each_turn_with_a_tool_has_the_prompts_images_and_the_tool_may_give_none(as_image):
+def test_each_turn_with_a_tool_has_the_prompts_images():
     tokenizer = tool_tokenizer(FORMS["between tags"])
-    call = f'<call>\n{{"name": "look", "arguments": {{"as_image": {as_image}}}}}\n</call>'
+    call = '<call>\n{"name": "look", "arguments": {}}\n</call>'
     ids = np.array(tokenizer.encode(call, add_special_tokens=False), np.int32)
     engine = AsyncMock()
     engine.generate.return_value = Generation(ids, ids, ids, "stop")
@@ -85,48 +74,7 @@ def test_each_turn_with_a_tool_has_the_prompts_images_and_the_tool_may_give_none
     context = AgentContext(tokenizer, stop_ids={EOS}, engine_is_local=False, processes=0)
     agent = plan_agent(EpisodesConfig(max_turns=2), tools=[look]).agent_factory()(context)
     with closing(agent), BackgroundLoop() as loop:
-        episode = RolloutWorker(engine, agent).run(task, SamplingParams(500), seeds=[0])
-        if as_image == "true":
-            with pytest.raises(UserError, match="The tool look gave an image"):
-                loop.run(episode)
-            return
-        (trajectory,) = loop.run(episode)
+        (trajectory,) = loop.run(RolloutWorker(engine, agent).run(task, SamplingParams(500), seeds=[0]))
     assert trajectory.messages[1]["content"] == "A cat."
     assert [call.args[0].images for call in engine.generate.call_args_list] == [task.images] * 2
     assert trajectory.sequences[0].images == task.images
-
-
-IMAGE = {"type": "image"}
-WORDS = {"type": "text", "text": "Why?"}
-
-
-@pytest.mark.parametrize(
-    "contents", [[[IMAGE, WORDS]], [[WORDS, IMAGE]], [[IMAGE]], [[IMAGE, WORDS], "So.", "And?"]], ids=range(4)
-)
-@pytest.mark.parametrize("gap", ["\n\n", ""])
-def test_an_environments_first_words_join_a_prompt_with_images_as_the_processor_would_have_it(contents, gap):
-    model, theirs = make_vlm("smolvlm")
-    processor = our_processor(model, theirs)
-    prompt = [{"role": ("user", "assistant")[turn % 2], "content": content} for turn, content in enumerate(contents)]
-    ids, images = processor.encode(processor.render(prompt, add_generation_prompt=True), [picture()])
-    task = Task(0, prompt, ids, {}, images=images)
-    joined, joined_ids = opening_with_images(Template(processor.tokenizer, stop_ids=()), task, "Hello", gap)
-    assert f"{gap}Hello" in processor.render(joined)
-    assert joined_ids.tolist() == plain_inputs(theirs, joined, [picture()])["input_ids"][0].tolist()
-
-
-@pytest.mark.parametrize(
-    ("reply", "has_image"),
-    [
-        ({"screen": [PIL.Image.new("RGB", (1, 1))]}, True),
-        ([{"type": "image", "image": "a.png"}, WORDS], True),
-        ([{"type": "image", "title": "A search result"}], False),
-        ({"type": ["image"]}, False),
-    ],
-)
-def test_a_reply_may_speak_of_an_image_and_may_not_hold_one(reply, has_image):
-    if has_image:
-        with pytest.raises(UserError, match="The tool look gave an image"):
-            check_no_image(reply, "The tool look")
-    else:
-        check_no_image(reply, "The tool look")

@@ -65,9 +65,13 @@ SCHEMAS = [get_json_schema(search)]
 
 @cache
 def real_tokenizer(name):
-    """A token for each byte, and the template's markers as the real tokenizers have them: special or only added."""
+    """A token for each byte, and the template's markers."""
+    return with_real_template(make_tokenizer(), name)
+
+
+def with_real_template(tokenizer, name):
+    """Gives a tokenizer the template, and its markers as the real tokenizers have them: special or only added."""
     template = (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
-    tokenizer = make_tokenizer()
     tokenizer.chat_template = template
     special = re.findall(r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]', template)
     tokenizer.add_tokens(sorted({*special, *(["<|constrain|>"] if name == "gptoss" else [])}), special_tokens=True)

@@ -373,7 +373,7 @@ def test_a_class_with_no_tool_plays_one_turn_under_any_template(tiny_model, tmp_
     ("fault", "cause"),
     [
         ("reset", "OSError: no connection"),
-        ("dict", "reset must give text or None"),
+        ("dict", "reset must give text, images or None"),
         ("long", "Raise data.max_prompt_length"),
         ("get_reward", "OSError: no connection"),
         ("nan", "get_reward must give a finite number"),

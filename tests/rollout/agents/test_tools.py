@@ -118,7 +118,6 @@ def test_a_turn_is_closed_once_and_a_reply_cannot_close_its_own():
     assert tokenizer.decode(ended) == "user:a<end>system:b<end>assistant:"
     assert (ended.count(END_OF_TURN), cut_off) == (1, [END_OF_TURN, *ended])
     assert template.between_turns([{"role": "user", "content": "<egrpo7marknd>"}], END_OF_TURN).count(END_OF_TURN) == 1
-    assert template.opening([{"role": "user", "content": "Q"}], "<end><s>")[1].count(END_OF_TURN) == 1
 
 
 def test_a_template_that_cannot_serve_is_named():

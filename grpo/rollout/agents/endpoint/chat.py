@@ -5,7 +5,7 @@ import inspect
 import json
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from grpo.data.chat_template import role_left_out
 from grpo.data.config import DataConfig
 from grpo.data.encoders import Encoder
-from grpo.data.image_files import Size, checked_size, plain_file
+from grpo.data.image_files import checked_size, plain_file
 from grpo.models.packing import shared_length
 from grpo.models.quoting import BREAK, Quoter
 from grpo.models.special_tokens import special_tokens, tag_ids
@@ -23,6 +23,7 @@ from grpo.rollout.agents.endpoint.history import Call, Context
 from grpo.rollout.agents.endpoint.messages import ChatMessage, ImageUrl
 from grpo.rollout.agents.endpoint.requests import ChatRequest
 from grpo.rollout.agents.endpoint.responses import ApiError
+from grpo.rollout.agents.images import ImageFile
 from grpo.rollout.agents.template import Template
 from grpo.rollout.agents.tool_calls import ToolCall
 from grpo.runtime.errors import UserError, brief
@@ -37,17 +38,6 @@ _ANY_TOOL = {
         "parameters": {"type": "object", "properties": {"text": {"type": "string", "description": "For what."}}},
     },
 }
-
-
-@dataclass(frozen=True)
-class _Picture:
-    """An image of a message, as an `ImageSource`."""
-
-    size: Size
-    file: bytes
-
-    def load(self) -> bytes:
-        return plain_file(self.file)
 
 
 class Chat:
@@ -186,10 +176,11 @@ class Chat:
         if count > self._data.max_images:
             raise ApiError(f"It has {count} images, and data.max_images = {self._data.max_images}.", param="messages")
 
-    def _picture(self, image: ImageUrl) -> _Picture:
+    def _picture(self, image: ImageUrl) -> ImageFile:
         try:
             file = base64.b64decode(image.url.partition(",")[2])
-            return _Picture(checked_size(file, self._data.max_image_pixels), file)
+            checked_size(file, self._data.max_image_pixels)
+            return ImageFile(plain_file(file))
         except Exception as error:
             raise ApiError(f"An image cannot be used: {error}.", "invalid_image", param="messages") from None
 

@@ -30,7 +30,7 @@ from grpo.runtime.errors import UserError, brief
 class EndpointPlan(AgentPlan):
     """Episodes that `agent` plays through the endpoint. It is a function, or a setting's name for one."""
 
-    may_show_images = True
+    shows_images_by_default = True
     _encoder: Encoder  # these two are set by `for_model`
     _max_context: int
     _data: DataConfig  # by `make_tasks`

@@ -383,13 +383,7 @@ def test_images_that_an_agent_shows_reach_the_model_as_its_processor_has_them(
         places = np.concatenate([image.places for image in request.images])
         if np.count_nonzero(ids == ids[places[0]]) > len(places):
             continue  # it wrote a placeholder, which plain transformers cannot read
-        inputs = tiny_vision.plain_inputs(processor, tiny_vision.user_turn("", len(shown)), shown)
-        del inputs["attention_mask"]
-        inputs["input_ids"] = torch.tensor(ids[None]).long()
-        for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
-            inputs[name] = (inputs["input_ids"] == ids[places[0]]).long()
-        logits = model(**inputs).logits[0, -len(reply.ids) - 1 : -1]
-        logprobs = logits.log_softmax(-1)[range(len(reply.ids)), reply.ids.tolist()]
+        logprobs = tiny_vision.plain_sequence_logprobs(model, processor, ids, shown)[-len(reply.ids) :]
         assert logprobs.tolist() == pytest.approx(reply.logprobs.tolist(), abs=5e-4)
         checked += 1
     assert checked > 12
