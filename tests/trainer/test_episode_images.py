@@ -78,9 +78,11 @@ def test_log_probs_and_gradient_are_those_of_the_pictures_shown(tmp_path, monkey
     if kind == "caller":  # random weights write no call
         folder = save_caller(tmp_path / "model")
         monkeypatch.setattr(Template, "read_calls", most_turns_call)
-    else:  # with this seed none samples a placeholder, which plain transformers cannot read
-        folder = save_vlm(tmp_path / "model", kind, seed=1, **SHAPE if engine == "vllm" else {})
-    run(folder, tmp_path / "run", episodes, {"engine": engine, "vllm": {"executable": CPU_VLLM}}, loss={"beta": 0.1})
+    else:
+        folder = save_vlm(tmp_path / "model", kind, **SHAPE if engine == "vllm" else {})
+    rollout = {"engine": engine, "vllm": {"executable": CPU_VLLM}}
+    seed = 1  # with which no model samples a placeholder, as plain transformers could not read one
+    run(folder, tmp_path / "run", episodes, rollout, loss={"beta": 0.1}, seed=seed)
 
     rows = rollouts(tmp_path / "run")
     assert max(len(row.get("images", ())) for row in rows) == (2 if episodes is SNAP else 3)
