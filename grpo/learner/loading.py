@@ -90,8 +90,9 @@ def load_policy(
         warn(f"This model takes the plain path, which is exact and slower: {reasons[0]}.")
 
     why_blind = misfit or _why_blind(source, sharding)
-    if why_blind and source.reads_images and isinstance(model, ModelSource):  # its caller has seen images in the data
-        raise UserError(f"The policy cannot be shown images: {why_blind}.")
+    if why_blind and source.reads_images and isinstance(model, ModelSource):  # its caller expects images
+        advice = "If a run's rows have none, set episodes.images to false."
+        raise UserError(f"The policy cannot be shown images: {why_blind}. {advice}")
 
     # The fast path knows only the position encoding that LongRoPE has before its switch.
     readable = policy.rope_switch if policy.fast and policy.rope_switch else source.context_length

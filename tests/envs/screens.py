@@ -46,3 +46,8 @@ class Camera:
 def snap() -> list:
     """Takes a picture."""
     return frame(7)
+
+
+def snap_half() -> list:
+    """Takes a picture, whose file is cut short."""
+    return ["Frame 7.", opened(frame_file(7)[:200])]

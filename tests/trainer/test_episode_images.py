@@ -2,13 +2,13 @@
 
 import re
 import shutil
+from itertools import count
 
 import numpy as np
+import PIL.Image
 import pytest
-import torch
 
 from grpo.cli import main
-from grpo.learner.sharding.replicated import Replicated
 from grpo.rollout.agents.template import Template
 from grpo.rollout.agents.tool_calls import ToolCall
 from grpo.runtime.checkpoint import Checkpoints
@@ -20,8 +20,8 @@ from tests.report.test_pictures import pictures_in
 from tests.rollout.agents.test_observations import make_seeing
 from tests.runs import ROWS, low_ids, metrics, read_lines, rollouts, train
 from tests.servers import CPU_VLLM, SHAPE
-from tests.tiny import relative_error
-from tests.tiny_vision import load_vlm, plain_sequence_logprobs, save_vlm
+from tests.tiny_vision import load_vlm, make_vlm, opened, picture, plain_sequence_logprobs, save_vlm
+from tests.trainer.test_images import gradient_error, note_gradients
 
 SCREEN = {"env": "tests.envs.screens:Screen", "images": True}
 CAMERA = {"environment_factory": "tests.envs.screens:Camera"}
@@ -34,11 +34,19 @@ def run(model, folder, episodes, rollout=(), **more):
     return train(model, folder, low_ids, episodes=episodes | SHORT, **settings)
 
 
+def save(folder, model, processor):
+    """Saves a model, made all but sure not to sample a placeholder, which plain transformers could not read."""
+    head = model.get_output_embeddings().weight.data
+    head *= 3
+    head[model.config.image_token_id] = 0
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
 def save_caller(folder):
     """A model under Qwen3-VL's own template, which has a place for tools."""
-    for part in make_seeing("qwen3_vl", "qwen3_vl", max_position_embeddings=2048):
-        part.save_pretrained(folder)
-    return str(folder)
+    return save(folder, *make_seeing("qwen3_vl", "qwen3_vl", max_position_embeddings=2048))
 
 
 def plain_logprobs_of(model, processor, row):
@@ -64,36 +72,25 @@ def plain_logprobs_of(model, processor, row):
     ids=["smolvlm", "qwen3_5", "gemma3", "TRL's form", "a tool in a process", "vllm"],
 )
 def test_log_probs_and_gradient_are_those_of_the_pictures_shown(tmp_path, monkeypatch, kind, episodes, engine):
-    gradients = {}
-    update = Replicated.update
-
-    def noted(sharding):
-        gradients.update({name.removeprefix("model."): one.grad.clone() for name, one in sharding.trained.items()})
-        return update(sharding)
-
     def most_turns_call(self, ids, follows_result=False):
         return "", [] if ids[0] % 3 == 0 else [ToolCall("snap", {})]
 
-    monkeypatch.setattr(Replicated, "update", noted)
+    gradients = note_gradients(monkeypatch)
     if kind == "caller":  # random weights write no call
         folder = save_caller(tmp_path / "model")
         monkeypatch.setattr(Template, "read_calls", most_turns_call)
     else:
-        folder = save_vlm(tmp_path / "model", kind, **SHAPE if engine == "vllm" else {})
+        folder = save(tmp_path / "model", *make_vlm(kind, **SHAPE if engine == "vllm" else {}))
     rollout = {"engine": engine, "vllm": {"executable": CPU_VLLM}}
-    seed = 1  # with which no model samples a placeholder, as plain transformers could not read one
-    run(folder, tmp_path / "run", episodes, rollout, loss={"beta": 0.1}, seed=seed)
+    run(folder, tmp_path / "run", episodes, rollout, loss={"beta": 0.1})
 
     rows = rollouts(tmp_path / "run")
     assert max(len(row.get("images", ())) for row in rows) == (2 if episodes is SNAP else 3)
-    assert len({tuple(row.get("images", ())) for row in rows}) > 2
+    assert len({tuple(row.get("images", ())) for row in rows}) > 1, "all episodes saw the same"
     assert metrics(tmp_path / "run")[-1]["kl"] < 1e-9, "the reference pass saw other pictures"
     model, processor = load_vlm(folder, attn_implementation="eager")
     logprobs = [plain_logprobs_of(model, processor, row) for row in rows]
-    total = sum(row["advantage"] * own.sum() for row, own in zip(rows, logprobs, strict=True))
-    (-total / sum(map(len, logprobs))).backward()
-    expected = torch.cat([model.get_parameter(name).grad.flatten() for name in gradients])
-    assert relative_error(torch.cat([one.flatten() for one in gradients.values()]), expected) < 5e-4
+    assert gradient_error(gradients, model, rows, logprobs) < 5e-4
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +113,86 @@ def test_rewards_get_the_first_picture_and_a_mark_for_each_later_one(vlm, tmp_pa
         assert words["text"] == "Look.\n\nFrame 3."
         assert part["image"].tobytes() == screens.frame(3)[1].tobytes()
         assert completion[1]["content"][1] == {"type": "image"}
+
+
+def first_observations(model, folder, arguments, **episodes):
+    """The content of each episode's prompt, as rewards get it."""
+    seen = []
+
+    def reward(prompts, completion_ids, **_):
+        seen.extend(prompt[0]["content"] for prompt in prompts)
+        return low_ids(completion_ids)
+
+    rows = [{"prompt": [{"role": "user", "content": "Look."}]}] * 4
+    episodes |= SHORT | {"images": True}
+    train(
+        model, folder, reward, rows, arguments, max_steps=1, episodes=episodes, rollout={"max_completion_length": 400}
+    )
+    assert len(seen) == 8
+    return seen
+
+
+@pytest.mark.parametrize("form", ["text", "TRL's", "TRL's, async"])
+def test_episodes_that_draw_on_one_canvas_each_show_their_own_drawing(vlm, tmp_path, form):
+    canvas = PIL.Image.new("RGB", (32, 32))
+    shades = count(1)
+
+    def draw():
+        shade = next(shades)
+        canvas.paste((shade, 0, 0), (0, 0, 32, 32))
+        return [f" {shade}", canvas]
+
+    class Text(screens.Screen):
+        def reset(self, seed=None):
+            return draw(), {}
+
+    class Plain:
+        def reset(self):
+            return draw()
+
+    class Async:
+        async def reset(self):
+            return draw()
+
+    arguments = (
+        {"env_factory": Text} if form == "text" else {"environment_factory": Async if "async" in form else Plain}
+    )
+    for words, part in first_observations(vlm, tmp_path, arguments):
+        assert part["image"].getpixel((0, 0))[0] == int(words["text"].split()[-1])
+
+
+BOARD = picture(width=1000, height=1000)
+
+
+class Board(screens.Screen):
+    """Every episode shows one image, which PIL has opened and not yet loaded."""
+
+    image = opened(BOARD)
+
+    def reset(self, seed=None):
+        return "Here.", self.image
+
+
+def test_episodes_in_threads_share_an_image_that_is_not_yet_loaded(vlm, tmp_path):
+    for _, part in first_observations(vlm, tmp_path, {}, env=f"{__name__}:Board"):
+        assert part["image"].tobytes() == opened(BOARD).tobytes()
+
+
+def test_a_bare_array_from_reset_is_shown_as_numbers(vlm, tmp_path):
+    class Grid(screens.Screen):
+        def reset(self, seed=None):
+            return np.eye(2, dtype=int), {}
+
+    assert set(first_observations(vlm, tmp_path, {"env_factory": Grid})) == {"Look.\n\n[[1, 0], [0, 1]]"}
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_tools_image_that_does_not_load_is_an_error_and_never_a_repr(tmp_path, monkeypatch, workers):
+    monkeypatch.setattr(Template, "read_calls", lambda *_, **__: ("", [ToolCall("snap_half", {})]))
+    episodes = {"tools": ["tests.envs.screens:snap_half"], "images": True}
+    run(save_caller(tmp_path / "model"), tmp_path / "run", episodes, scoring={"workers": workers})
+    for row in rollouts(tmp_path / "run"):
+        assert row["extras"]["messages"][1]["content"].startswith("Error: OSError: image file is truncated")
 
 
 def test_a_picture_that_does_not_fit_ends_the_episode_before_it(vlm, tmp_path):

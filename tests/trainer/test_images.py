@@ -91,8 +91,8 @@ def assert_sampled_with_its_picture(model_folder, rows):
     return model, found
 
 
-@pytest.mark.parametrize("episodes", [{}, {"env": f"{OURS}:Viewer", "columns": ["image"], "max_turn_length": 2}])
-def test_responses_and_the_gradient_are_those_of_each_rows_own_picture(vlm, data, tmp_path, monkeypatch, episodes):
+def note_gradients(monkeypatch):
+    """A dict that gets each trained weight's gradient at an update."""
     gradients = {}
     update = Replicated.update
 
@@ -101,6 +101,20 @@ def test_responses_and_the_gradient_are_those_of_each_rows_own_picture(vlm, data
         return update(sharding)
 
     monkeypatch.setattr(Replicated, "update", noted)
+    return gradients
+
+
+def gradient_error(gradients, model, rows, logprobs):
+    """How far `gradients` are from the policy gradient of the plain model's `logprobs`, one tensor for each row."""
+    total = sum(row["advantage"] * own.sum() for row, own in zip(rows, logprobs, strict=True))
+    (-total / sum(map(len, logprobs))).backward()
+    expected = torch.cat([model.get_parameter(name).grad.flatten() for name in gradients])
+    return relative_error(torch.cat([one.flatten() for one in gradients.values()]), expected)
+
+
+@pytest.mark.parametrize("episodes", [{}, {"env": f"{OURS}:Viewer", "columns": ["image"], "max_turn_length": 2}])
+def test_responses_and_the_gradient_are_those_of_each_rows_own_picture(vlm, data, tmp_path, monkeypatch, episodes):
+    gradients = note_gradients(monkeypatch)
     settings = {"episodes": episodes, "rollout": {"group_size": 2, "max_completion_length": 60 if episodes else 3}}
     train(vlm, tmp_path / "run", [corner, low_ids], None, data=data, max_steps=1, loss={"beta": 0.1}, **settings)
     rows = rollouts(tmp_path / "run")
@@ -110,10 +124,7 @@ def test_responses_and_the_gradient_are_those_of_each_rows_own_picture(vlm, data
     assert metrics(tmp_path / "run")[-1]["kl"] < 1e-9, "the reference pass saw other pictures"
 
     model, logprobs = assert_sampled_with_its_picture(vlm, rows)
-    total = sum(row["advantage"] * own.sum() for row, own in zip(rows, logprobs, strict=True))
-    (-total / sum(map(len, logprobs))).backward()
-    expected = torch.cat([model.get_parameter(name).grad.flatten() for name in gradients])
-    assert relative_error(torch.cat([one.flatten() for one in gradients.values()]), expected) < 2e-4
+    assert gradient_error(gradients, model, rows, logprobs) < 2e-4
 
 
 def test_the_console_shows_the_question_and_not_the_prefill(vlm, data, tmp_path, capsys):

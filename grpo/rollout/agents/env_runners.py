@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from grpo.envs.pool import EnvPool, Lease
+from grpo.rollout.agents.images import holds_image, with_images_copied
 from grpo.rollout.agents.sessions import EnvironmentCrashed
 from grpo.runtime.console import warn
 from grpo.runtime.event_loop import in_daemon_thread, on_calling_thread
@@ -45,6 +46,7 @@ class EnvThreadRunner:
         await self._guarded(lease, lease.__aenter__())
         failure = None
         try:
+            lease.observation = await self._copied(lease, lease.observation)
             yield
         except BaseException as error:
             failure = type(error)
@@ -54,10 +56,15 @@ class EnvThreadRunner:
                 await self._guarded(lease, lease.__aexit__(failure))
 
     async def step(self, lease: Lease, text: str) -> Any:
-        return await self._guarded(lease, lease.step(text))
+        return await self._copied(lease, await self._guarded(lease, lease.step(text)))
 
     def close(self) -> None:
         pass
+
+    async def _copied(self, lease: Lease, value: Any) -> Any:
+        if not holds_image(value):
+            return value
+        return await self._guarded(lease, asyncio.to_thread(with_images_copied, value))
 
     async def _guarded(self, lease: Lease, call: Awaitable[Any]) -> Any:
         try:
@@ -103,6 +110,7 @@ class CallingThreadRunner:
         def enter() -> None:
             self._release_pending()
             lease.__enter__()
+            lease.observation = with_images_copied(lease.observation)
 
         failure = None
         try:
@@ -115,7 +123,7 @@ class CallingThreadRunner:
             self._pending_releases.append(partial(lease.__exit__, failure))
 
     async def step(self, lease: Lease, text: str) -> Any:
-        return await self._call(lambda: lease.env.step(text))
+        return await self._call(lambda: with_images_copied(lease.env.step(text)))
 
     def close(self) -> None:
         self._release_pending()

@@ -1,10 +1,12 @@
 """Text environments, with `reset` and `step`, as the other side of an episode."""
 
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from grpo.envs.config import EpisodesConfig
 from grpo.envs.pool import EnvPool, Factory, Lease
@@ -68,10 +70,7 @@ class TextEnvironments:
     async def session(self, attempt: Attempt) -> AsyncIterator[Session]:
         async with AsyncExitStack() as loan:
             lease = await loan.enter_async_context(self._leased(attempt))
-            observation = lease.observation
-            if isinstance(observation, tuple):  # Gymnasium's comes with an info
-                observation = observation[0]
-            first = _as_reply(observation or "")
+            first = _first_reply(lease.observation)
             opening = await self._observations.opening(self._template, attempt.task, first, gap="\n\n")
             opening = opening._replace(tokens_spent=len(opening.ids) - len(attempt.task.prompt_ids))
             environment = lease.env if self._is_read_by_rewards else None
@@ -103,6 +102,13 @@ class TextEnvironments:
         observation, reward, is_over = _checked(await self._runner.step(lease, text))
         replies = [] if is_over else [{"role": "user", "content": _as_reply(observation)}]
         return Step({"role": "assistant", "content": text}, replies, reward)
+
+
+def _first_reply(observation: Any) -> Any:
+    """What `reset` gave, less the info that comes with Gymnasium's."""
+    if isinstance(observation, tuple) and (isinstance(observation[-1], Mapping | None) or not holds_image(observation)):
+        observation = observation[0]
+    return _as_reply(observation) if isinstance(observation, np.ndarray) or observation else ""
 
 
 def _as_reply(observation: Any) -> Any:

@@ -1,11 +1,13 @@
 """The images in what a tool or an environment returns."""
 
 import io
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import PIL.Image
 
 from grpo.data.image_cells import image_cell, location_in, unusable
@@ -17,6 +19,7 @@ from grpo.runtime.errors import UserError
 Part = dict[str, Any]
 
 _DEPTH_SEARCHED = 4  # of lists and dicts in a reply, which may also hold itself
+_LOADING = threading.Lock()  # episodes may share a PIL image, which two threads must not load at once
 
 
 class Parts(list[Part]):
@@ -43,6 +46,18 @@ def holds_image(value: Any, depth: int = _DEPTH_SEARCHED) -> bool:
         return True
     items = list(value.values()) if isinstance(value, Mapping) else value
     return depth > 0 and isinstance(items, list | tuple) and any(holds_image(item, depth - 1) for item in items)
+
+
+def with_images_copied(value: Any, depth: int = _DEPTH_SEARCHED) -> Any:
+    """A value as it is now, since the code that gave it may draw on its images again. Raises if one does not load."""
+    if not holds_image(value, depth):
+        return value
+    if isinstance(value, list | tuple):
+        items = [with_images_copied(item, depth - 1) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, Mapping) and _is_image(value):
+        return {**value, value["type"]: _copy(value[value["type"]])}
+    return _copy(value)
 
 
 def parts_and_files(value: Any, giver: str, max_pixels: int) -> tuple[Parts, list[ImageFile]]:
@@ -75,12 +90,23 @@ def _is_image(value: Any) -> bool:
     return isinstance(kind, str) and kind in ("image", "image_url") and kind in value
 
 
+def _copy(image: Any) -> Any:
+    """A PIL image of its own for an array or a PIL image. Anything else stays."""
+    if isinstance(image, np.ndarray) and (cell := image_cell(image, Path())):
+        image = cell.read()
+    if not isinstance(image, PIL.Image.Image):
+        return image
+    with _LOADING:
+        return image.copy()
+
+
 def _file(image: Any, giver: str, max_pixels: int) -> ImageFile:
     """No path is opened, since the policy may have chosen it."""
     cell = image_cell(image, Path()) or unusable(image)
     if location_in(image) is not None and not cell.is_embedded:
         raise UserError(
-            f"{giver} gave an image as the path or address {cell.name}. Give a PIL image, bytes or a data: URL."
+            f"{giver} gave an image as the path or address {cell.name}. Give a PIL image, bytes or a data: URL. "
+            "If it is meant as text, give a string."
         )
     picture = Picture(cell)
     check_pictures([picture], max_pixels)

@@ -16,7 +16,7 @@ from grpo.envs.config import EpisodesConfig
 from grpo.records import Task
 from grpo.rewards.images import columns_with_images, opened, prompt_with_images
 from grpo.rollout.agents.env_runners import crash_with_traceback
-from grpo.rollout.agents.images import holds_image
+from grpo.rollout.agents.images import holds_image, with_images_copied
 from grpo.rollout.agents.interface import AgentContext, Attempt
 from grpo.rollout.agents.observations import ObservationEncoder
 from grpo.rollout.agents.sessions import EnvironmentCrashed, Session, Step
@@ -157,7 +157,7 @@ class ToolEnvironments:
 
         def timed() -> Any:
             with reported_if_longer(self._config.timeout, self._report_overrun):
-                return work()
+                return with_images_copied(work())
 
         clock = asyncio.timeout(None)
         try:
@@ -182,7 +182,7 @@ class ToolEnvironments:
 
 async def _awaited(result: Any) -> Any:
     try:
-        return await result
+        return with_images_copied(await result)
     except SystemExit as exit:  # which would end the loop
         raise RuntimeError(f"it called exit({exit.code!r})") from exit
 

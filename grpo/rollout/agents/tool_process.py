@@ -18,6 +18,7 @@ import cloudpickle
 
 from grpo.rewards.importing import UserFunction
 from grpo.rewards.text import as_json
+from grpo.rollout.agents.images import with_images_copied
 from grpo.rollout.agents.tool_calls import ToolCall
 from grpo.runtime.errors import RunError, brief
 from grpo.runtime.user_code import call_guarded
@@ -64,6 +65,7 @@ def _failed(error: BaseException) -> ToolResult:
 
 def _snapshot(value: Any) -> Any:
     """A copy, since the tool may change the object before the episode is scored."""
+    value = with_images_copied(value)
     as_json(value)  # one that has no text, such as an integer of 5,000 digits, fails this call and not the run
     try:
         return copy.deepcopy(value)

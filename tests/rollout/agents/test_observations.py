@@ -2,16 +2,18 @@
 
 import asyncio
 import base64
+import io
 from functools import cache
 
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
 import pytest
 
 from grpo.data.encoders import TextEncoder
 from grpo.models.vision.prompt_encoder import PromptEncoder
 from grpo.records import Task
-from grpo.rollout.agents.images import holds_image
+from grpo.rollout.agents.images import holds_image, with_images_copied
 from grpo.rollout.agents.observations import ObservationEncoder
 from grpo.rollout.agents.sessions import EnvironmentCrashed
 from grpo.rollout.agents.template import Template
@@ -131,8 +133,16 @@ def test_a_template_that_would_drop_a_tools_image_is_named():
 )
 def test_an_image_takes_any_form_that_holds_its_pixels(part):
     ours, theirs = processors("qwen3_vl")
-    replies = reply_with(ours, [part])
+    replies = reply_with(ours, with_images_copied([part]))
     assert_holds(replies.ids, replies.images, FILES[:1], theirs)
+
+
+def test_a_copied_photo_is_still_turned_upright():
+    exif = PIL.Image.Exif()
+    exif[PIL.ExifTags.Base.Orientation] = 6
+    PIL.Image.new("RGB", (48, 32)).save(file := io.BytesIO(), "JPEG", exif=exif)
+    (image,) = reply_with(processors("qwen3_vl")[0], with_images_copied(opened(file.getvalue()))).images
+    assert opened(image.data).size == (32, 48)
 
 
 def test_words_beside_an_image_stay_text():
