@@ -39,7 +39,7 @@ def test_a_game_is_one_sequence_with_its_own_reward_and_a_failure_has_none(pytho
     python("recipes/verifiers_tasks.py", "adding", "{faulty: true}", "--size", "5")
     tokenizer = make_tokenizer()
     model = save_scripted(tmp_path / "model", tokenizer, {":": ["2"]})
-    flags = "--episodes.max_turns 3 --rollout.group_size 7 --rollout.prompts_per_step 5 --episodes.processes false"
+    flags = "--episodes.max_turns 3 --rollout.group_size 7 --rollout.prompts_per_step 5 --episodes.pool_size 2"
     printed = train(python, model, flags)
 
     logged = rollouts(tmp_path / "runs/verifiers")

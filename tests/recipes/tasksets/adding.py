@@ -6,7 +6,8 @@ It appends verifiers' own account of each rollout to the file `log`.
 import asyncio
 import json
 import re
-from itertools import count, cycle
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import verifiers.v1 as vf
@@ -14,7 +15,15 @@ from verifiers.v1.task import TaskTimeout
 
 __all__ = ["AddingEnv", "AddingTaskset"]
 
-FAULTS = cycle([None, None, None, None, "game", "reward", "slow reward"])
+FAULTS = [None, None, None, None, "game", "reward", "slow reward"]
+
+
+def next_fault(log, target):
+    """A task's rollouts take the faults in turn. They run in several processes, so each claims a place by a file."""
+    for place in count():
+        with suppress(FileExistsError):
+            log.with_name(f"rollout-{target}-{place}").touch(exist_ok=False)
+            return FAULTS[place % len(FAULTS)]
 
 
 class AddingConfig(vf.TasksetConfig):
@@ -51,7 +60,8 @@ class AddingEnvConfig(vf.EnvConfig):
 
 class AddingEnv(vf.Env[AddingEnvConfig]):
     async def run(self, task, agents):
-        fault = next(FAULTS) if self.config.taskset.faulty else None
+        taskset = self.config.taskset
+        fault = next_fault(taskset.log, task.data.target) if taskset.faulty else None
         if fault == "slow reward":
             task = task.with_data(timeout=TaskTimeout(scoring=0.01))
         total = 0
