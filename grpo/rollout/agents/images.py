@@ -5,16 +5,15 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import PIL.Image
 
 from grpo.data.image_cells import image_cell, location_in, unusable
-from grpo.data.image_files import Size
-from grpo.data.pictures import Picture, check_pictures
+from grpo.data.image_files import Size, check_pixels, checked_size, plain_file
 from grpo.data.rows import BadRow
-from grpo.runtime.errors import UserError
+from grpo.runtime.errors import UserError, brief
 
 Part = dict[str, Any]
 
@@ -31,6 +30,15 @@ class ImageFile:
     """A PNG or JPEG file, upright and in RGB, as an `ImageSource`."""
 
     data: bytes
+
+    @classmethod
+    def checked(cls, source: bytes | PIL.Image.Image, max_pixels: int) -> Self:
+        """The file for a picture from outside the data. One that is too large is refused before it is decoded."""
+        if isinstance(source, bytes):
+            checked_size(source, max_pixels)
+        else:
+            check_pixels(source.size, max_pixels)
+        return cls(plain_file(source))
 
     @property
     def size(self) -> Size:
@@ -108,8 +116,9 @@ def _file(image: Any, giver: str, max_pixels: int) -> ImageFile:
             f"{giver} gave an image as the path or address {cell.name}. Give a PIL image, bytes or a data: URL. "
             "If it is meant as text, give a string."
         )
-    picture = Picture(cell)
-    check_pictures([picture], max_pixels)
-    if picture.problem:
-        raise BadRow(picture.problem)
-    return ImageFile(picture.load())
+    try:
+        return ImageFile.checked(cell.read(), max_pixels)
+    except BadRow:
+        raise
+    except Exception as error:  # each of Pillow's decoders has errors of its own
+        raise BadRow(f"it is broken ({brief(error)})") from None

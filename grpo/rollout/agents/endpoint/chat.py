@@ -14,7 +14,6 @@ import numpy as np
 from grpo.data.chat_template import role_left_out
 from grpo.data.config import DataConfig
 from grpo.data.encoders import Encoder
-from grpo.data.image_files import checked_size, plain_file
 from grpo.models.packing import shared_length
 from grpo.models.quoting import BREAK, Quoter
 from grpo.models.special_tokens import special_tokens, tag_ids
@@ -179,8 +178,7 @@ class Chat:
     def _picture(self, image: ImageUrl) -> ImageFile:
         try:
             file = base64.b64decode(image.url.partition(",")[2])
-            checked_size(file, self._data.max_image_pixels)
-            return ImageFile(plain_file(file))
+            return ImageFile.checked(file, self._data.max_image_pixels)
         except Exception as error:
             raise ApiError(f"An image cannot be used: {error}.", "invalid_image", param="messages") from None
 
