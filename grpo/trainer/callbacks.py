@@ -77,7 +77,7 @@ class Callbacks:
         if score is None:
             return
         best = self.state.best_metric
-        sign = 1 if self._config.greater_is_better else -1
+        sign = 1 if self._config.best_is_highest else -1
         if best is None or sign * score > sign * best:
             self.state.best_metric = score
             self.state.best_global_step = row["step"]

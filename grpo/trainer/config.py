@@ -1,4 +1,4 @@
-"""The settings of a GRPO run. Imports nothing heavy, so that `--help` is instant."""
+"""The settings of a run that trains a language model. Imports nothing heavy, so that `--help` is instant."""
 
 import re
 from typing import Any, Literal, Self
@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import (
     Field,
     ModelWrapValidatorHandler,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -33,8 +34,8 @@ IN_PLACE_OF_STEPS = {
 }
 
 
-class RunConfig(Section):
-    """Trains a language model with GRPO. A section can be given as a dict."""
+class TrainingConfig(Section):
+    """The settings that `grpo train`, `grpo sft` and `grpo train-reward` share."""
 
     model: str | None = None
     """A Hub id, a folder, or a PEFT adapter's folder."""
@@ -46,20 +47,26 @@ class RunConfig(Section):
     """Steps to train for. A step is one batch, however many updates it takes."""
     num_train_epochs: PositiveFloat | None = None
     """In place of `max_steps`: passes over the training prompts."""
-    save_strategy: Literal["steps", "epoch"] = "steps"
-    """`epoch` sets `save_steps` to the steps in one."""
+    save_strategy: Literal["steps", "epoch", "best"] = "steps"
+    """`epoch` sets `save_steps` to the steps in one. `best` saves each new best in place of `save_steps`."""
     save_steps: NonNegativeInt = 20
     """Steps between checkpoints. The last step is always saved; 0: only that."""
     save_total_limit: PositiveInt | None = None
-    """How many of the newest checkpoints to keep. Default: all."""
+    """How many of the newest checkpoints to keep, beside any best one. Default: all."""
     eval_strategy: Literal["steps", "epoch"] = "steps"
     """`epoch` sets `eval_steps` to the steps in one."""
     eval_steps: NonNegativeInt = 0
     """Steps between held-out evaluations, beside those before and after training; 0: only those."""
     metric_for_best_model: str = Field(default="reward", min_length=1)
-    """The held-out metric that callbacks get as `state.best_metric`, and that `EarlyStoppingCallback` watches."""
-    greater_is_better: bool = True
-    """Whether the best value of that metric is the highest."""
+    """The held-out metric that decides the best step, and when to stop early. Of a named set: NAME/METRIC."""
+    greater_is_better: bool | None = None
+    """Whether the best value of that metric is the highest. Default: unless its name ends in loss or kl."""
+    load_best_model_at_end: bool = False
+    """Keeps the checkpoint of the best evaluation during training, and makes it `final/`."""
+    early_stopping_patience: PositiveInt | None = None
+    """Stops after this many evaluations in a row that do not beat the best."""
+    early_stopping_threshold: NonNegativeFloat = 0.0
+    """By how much an evaluation must beat the best to count as better for that."""
     resume: bool = False
     """Goes on from the newest checkpoint in `output_dir`, or starts if there is none."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -78,34 +85,26 @@ class RunConfig(Section):
     """The repository to push to. Default: the name of `output_dir`, under your account."""
     hub_private_repo: bool | None = None
     """Whether a new repository is private. Default: as the Hub has it for that account."""
-    num_completions_to_print: NonNegativeInt = 2
-    """Sample responses to show at the first step, every tenth and the last."""
-    max_logged_tokens: NonNegativeInt = 500_000
-    """Tokens of each step, prompts included, that `rollouts/` keeps. Past that it keeps a sample of the groups."""
     profile_steps: list[PositiveInt] = Field(default_factory=list)
     """Steps of which PyTorch's profiler writes a trace, to `profiles/` in the run folder."""
-    rewards: list[RewardConfig] = Field(default_factory=lambda: [RewardConfig(function="grpo.rewards:math_answer")])
-    """Functions, reward models and judges, each a string or a mapping. Default: `grpo.rewards:math_answer`."""
-    reward_weights: list[float] = Field(default_factory=list)
-    """A factor for each reward, in order; the way to weight functions given from Python."""
-    data: DataConfig = Field(default_factory=DataConfig)
-    """The prompts."""
-    curriculum: PromptCurriculumConfig = Field(default_factory=PromptCurriculumConfig)
-    """Which prompts come next."""
-    scoring: ScoringConfig = Field(default_factory=ScoringConfig)
-    """Where rewards run."""
-    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
-    """Generation."""
-    episodes: EpisodesConfig = Field(default_factory=EpisodesConfig)
-    """Responses of several turns, with an environment or tools."""
-    loss: LossConfig = Field(default_factory=LossConfig)
-    """The objective."""
     optim: OptimConfig = Field(default_factory=OptimConfig)
     """The update."""
     loading: LoadingConfig = Field(default_factory=LoadingConfig)
     """How the model is loaded."""
     lora: LoraConfig = Field(default_factory=LoraConfig)
     """Training an adapter instead of all weights."""
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether the best step's checkpoint is written, and never pruned."""
+        return self.load_best_model_at_end or self.save_strategy == "best"
+
+    @property
+    def best_is_highest(self) -> bool:
+        """`greater_is_better`, or its default."""
+        if self.greater_is_better is None:
+            return not self.metric_for_best_model.endswith(("loss", "kl"))
+        return self.greater_is_better
 
     def checked_copy(self) -> Self:
         """A deep copy, validated again, since an assignment is not."""
@@ -124,6 +123,42 @@ class RunConfig(Section):
         """The log has `eval/reward`, and transformers' callbacks look for `reward` or `eval_reward`."""
         return re.sub("^eval/", "eval_", name)
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _suggest_names(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """Gives a script that calls the class the same suggestions for a misspelt setting as a command gives."""
+        try:
+            return handler(given)
+        except ValidationError as error:
+            if any(problem["type"] == "extra_forbidden" for problem in error.errors()):
+                raise explained(cls, error) from None
+            raise
+
+
+class RunConfig(TrainingConfig):
+    """Trains a language model with GRPO. A section can be given as a dict."""
+
+    num_completions_to_print: NonNegativeInt = 2
+    """Sample responses to show at the first step, every tenth and the last."""
+    max_logged_tokens: NonNegativeInt = 500_000
+    """Tokens of each step, prompts included, that `rollouts/` keeps. Past that it keeps a sample of the groups."""
+    rewards: list[RewardConfig] = Field(default_factory=lambda: [RewardConfig(function="grpo.rewards:math_answer")])
+    """Functions, reward models and judges, each a string or a mapping. Default: `grpo.rewards:math_answer`."""
+    reward_weights: list[float] = Field(default_factory=list)
+    """A factor for each reward, in order; the way to weight functions given from Python."""
+    data: DataConfig = Field(default_factory=DataConfig)
+    """The prompts."""
+    curriculum: PromptCurriculumConfig = Field(default_factory=PromptCurriculumConfig)
+    """Which prompts come next."""
+    scoring: ScoringConfig = Field(default_factory=ScoringConfig)
+    """Where rewards run."""
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    """Generation."""
+    episodes: EpisodesConfig = Field(default_factory=EpisodesConfig)
+    """Responses of several turns, with an environment or tools."""
+    loss: LossConfig = Field(default_factory=LossConfig)
+    """The objective."""
+
     @model_validator(mode="before")
     @classmethod
     def _default_rewards(cls, given: Any) -> Any:
@@ -136,14 +171,3 @@ class RunConfig(Section):
         if self.optim.num_mini_batches > self.rollout.prompts_per_step:
             raise ValueError("optim.num_mini_batches is more than rollout.prompts_per_step, and groups are not split")
         return self
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _suggest_names(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
-        """Gives a script that calls the class the same suggestions for a misspelt setting as a command gives."""
-        try:
-            return handler(given)
-        except ValidationError as error:
-            if any(problem["type"] == "extra_forbidden" for problem in error.errors()):
-                raise explained(cls, error) from None
-            raise

@@ -1,0 +1,59 @@
+"""The settings that `grpo sft` and `grpo train-reward` share. Imports nothing heavy, so that `--help` is instant."""
+
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from grpo.rollout.config import RolloutConfig
+from grpo.runtime.config import Section
+from grpo.trainer.config import TrainingConfig
+
+
+class SupervisedDataConfig(Section):
+    """Where the rows are, and which are held out."""
+
+    path: str | None = None
+    """A Hub id; a JSONL, JSON, CSV, TSV or Parquet file; or a folder or glob of them."""
+    subset: str | None = None
+    """The subset (config name) of a Hub data set."""
+    split: str = "train"
+    """The split of a Hub data set or a folder to train on."""
+    max_length: PositiveInt | None = None
+    """Longer examples, in tokens, are counted and left out. Default: the model's context."""
+    shuffle_dataset: bool = True
+    """Whether each epoch takes the examples in a new order."""
+    eval_path: str | dict[str, str] | None = None
+    """The held-out set, in any form that `path` takes, or a mapping of several by name."""
+    eval_split: str | None = None
+    """The held-out split of the Hub data set or folder at `eval_path`, or else at `path`."""
+    eval_size: NonNegativeInt | None = None
+    """Prompts to hold out of the training data; with a separate held-out set, the most of its examples. 0: none."""
+
+
+class SupervisedConfig(TrainingConfig):
+    """The settings of a run on a fixed data set."""
+
+    max_steps: PositiveInt = 100
+    """Steps to train for, in place of `num_train_epochs`. A step is one update."""
+    num_train_epochs: PositiveFloat | None = None
+    """Passes over the training examples. Default: one, unless `max_steps` is given."""
+    batch_size: PositiveInt = 32
+    """Examples in a step, over all the ranks. Memory does not depend on it."""
+    metric_for_best_model: str = Field(default="loss", min_length=1)
+    """The held-out metric that decides the best step, and when to stop early. Of a named set: NAME/METRIC."""
+    save_steps: NonNegativeInt = 500
+    """Steps between checkpoints. The last step is always saved; 0: only that."""
+    data: SupervisedDataConfig = Field(default_factory=SupervisedDataConfig)
+    """The examples."""
+
+    @property
+    def rollout(self) -> RolloutConfig:
+        """For the learner, whose log-probs are then at temperature 1."""
+        return RolloutConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_epoch_by_default(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "max_steps" not in given:
+            return {"num_train_epochs": 1} | given
+        return given
