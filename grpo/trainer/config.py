@@ -1,7 +1,7 @@
 """The settings of a run that trains a language model. Imports nothing heavy, so that `--help` is instant."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from grpo.algorithms.config import LossConfig
-from grpo.curriculum.config import PromptCurriculumConfig
+from grpo.curriculum.config import FIXED_ON_RESUME, PromptCurriculumConfig
 from grpo.data.config import DataConfig
 from grpo.envs.config import EpisodesConfig, without_default_reward
 from grpo.learner.config import OptimConfig
@@ -37,6 +37,12 @@ IN_PLACE_OF_STEPS = {
 class TrainingConfig(Section):
     """The settings that `grpo train`, `grpo sft` and `grpo train-reward` share."""
 
+    # With one of these changed, a checkpoint's weights or its place in the data would mean something else.
+    fixed_on_resume: ClassVar[tuple[str, ...]] = (
+        *("model", "seed", "loading.", "lora."),
+        *("optim.optimizer", "data.shuffle_dataset"),
+    )
+
     model: str | None = None
     """A Hub id, a folder, or a PEFT adapter's folder."""
     output_dir: str = Field(default="runs/grpo", min_length=1)
@@ -46,7 +52,7 @@ class TrainingConfig(Section):
     max_steps: PositiveInt = 100
     """Steps to train for. A step is one batch, however many updates it takes."""
     num_train_epochs: PositiveFloat | None = None
-    """In place of `max_steps`: passes over the training prompts."""
+    """In place of `max_steps`: passes over the training data."""
     save_strategy: Literal["steps", "epoch", "best"] = "steps"
     """`epoch` sets `save_steps` to the steps in one. `best` saves each new best in place of `save_steps`."""
     save_steps: NonNegativeInt = 20
@@ -100,6 +106,11 @@ class TrainingConfig(Section):
         return self.load_best_model_at_end or self.save_strategy == "best"
 
     @property
+    def save_interval(self) -> int:
+        """The steps between the checkpoints that are saved whatever their score; 0: only the last is."""
+        return 0 if self.save_strategy == "best" else self.save_steps
+
+    @property
     def best_is_highest(self) -> bool:
         """`greater_is_better`, or its default."""
         if self.greater_is_better is None:
@@ -137,6 +148,12 @@ class TrainingConfig(Section):
 
 class RunConfig(TrainingConfig):
     """Trains a language model with GRPO. A section can be given as a dict."""
+
+    fixed_on_resume: ClassVar[tuple[str, ...]] = (
+        *TrainingConfig.fixed_on_resume,
+        "rollout.group_size",
+        *FIXED_ON_RESUME,
+    )
 
     num_completions_to_print: NonNegativeInt = 2
     """Sample responses to show at the first step, every tenth and the last."""
