@@ -82,7 +82,7 @@ def image_cell(value: Any, folder: Path) -> ImageCell | None:
         return value
     if isinstance(value, Image.Image):
         return ImageCell("given from Python", read=lambda: value, restore=lambda _: value, is_from_python=True)
-    if _is_array(value):
+    if is_array(value):
         return ImageCell("given from Python", read=partial(_from_array, value), restore=lambda _: value)
     if isinstance(value, bytes | bytearray):
         return embedded(bytes(value), restore=lambda read: read())
@@ -122,7 +122,7 @@ def looks_like_an_image(value: Any) -> bool:
     location = location_in(value)
     if location is None:
         content = value.get("bytes") if isinstance(value, dict) else value
-        return isinstance(content, ImageCell | Image.Image | bytes | bytearray) or _is_array(value)
+        return isinstance(content, ImageCell | Image.Image | bytes | bytearray) or is_array(value)
     is_url = location.lower().startswith(("http://", "https://", "data:"))
     return is_url or bool(_IMAGE_SUFFIX.search(location[-8:]) or _BARE_BASE64.match(location))
 
@@ -164,7 +164,7 @@ def _from_data_url(url: str) -> ImageCell:
     return embedded(data, restore=lambda read: f"{header},{base64.b64encode(read()).decode()}")
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     """Whether a value is an array or a tensor of pixels. One with a single axis is a list."""
     return getattr(value, "ndim", 0) >= 2
 

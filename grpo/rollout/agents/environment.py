@@ -13,7 +13,7 @@ from grpo.envs.pool import EnvPool, Factory, Lease
 from grpo.rewards.images import columns_with_images, opened
 from grpo.rewards.text import reply_text
 from grpo.rollout.agents.env_runners import CallingThreadRunner, EnvProcessRunner, EnvRunner, EnvThreadRunner
-from grpo.rollout.agents.images import holds_image
+from grpo.rollout.agents.images import holds_image, is_content_part
 from grpo.rollout.agents.interface import AgentContext, Attempt
 from grpo.rollout.agents.observations import ObservationEncoder
 from grpo.rollout.agents.sessions import EnvironmentCrashed, Session, Step
@@ -106,9 +106,16 @@ class TextEnvironments:
 
 def _first_reply(observation: Any) -> Any:
     """What `reset` gave, less the info that comes with Gymnasium's."""
-    if isinstance(observation, tuple) and (isinstance(observation[-1], Mapping | None) or not holds_image(observation)):
+    if isinstance(observation, tuple) and _ends_with_info(observation):
         observation = observation[0]
     return _as_reply(observation) if isinstance(observation, np.ndarray) or observation else ""
+
+
+def _ends_with_info(result: tuple[Any, ...]) -> bool:
+    """Whether a tuple is Gymnasium's observation and info, and not the parts of a message."""
+    if is_content_part(result[-1]):
+        return False
+    return isinstance(result[-1], Mapping | None) or not holds_image(result)
 
 
 def _as_reply(observation: Any) -> Any:

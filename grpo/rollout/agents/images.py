@@ -1,5 +1,6 @@
 """The images in what a tool or an environment returns."""
 
+import copy
 import io
 import threading
 from collections.abc import Mapping
@@ -7,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import PIL.Image
 
-from grpo.data.image_cells import image_cell, location_in, unusable
+from grpo.data.image_cells import image_cell, is_array, location_in, unusable
 from grpo.data.image_files import Size, check_pixels, checked_size, plain_file
 from grpo.data.rows import BadRow
 from grpo.runtime.errors import UserError, brief
@@ -56,6 +56,13 @@ def holds_image(value: Any, depth: int = _DEPTH_SEARCHED) -> bool:
     return depth > 0 and isinstance(items, list | tuple) and any(holds_image(item, depth - 1) for item in items)
 
 
+def is_content_part(value: Any) -> bool:
+    """Whether it is a part of a message's content, with text or an image."""
+    if not isinstance(value, Mapping):
+        return False
+    return _is_image(value) or (value.get("type") == "text" and "text" in value)
+
+
 def with_images_copied(value: Any, depth: int = _DEPTH_SEARCHED) -> Any:
     """A value as it is now, since the code that gave it may draw on its images again. Raises if one does not load."""
     if not holds_image(value, depth):
@@ -66,6 +73,13 @@ def with_images_copied(value: Any, depth: int = _DEPTH_SEARCHED) -> Any:
     if isinstance(value, Mapping) and _is_image(value):
         return {**value, value["type"]: _copy(value[value["type"]])}
     return _copy(value)
+
+
+def copied_around_images(value: Any) -> Any:
+    """A deep copy of what `with_images_copied` gave, which shares its images, since they are copies already."""
+    items = value if isinstance(value, list | tuple) else [value]
+    images = [item[item["type"]] if isinstance(item, Mapping) else item for item in items if _is_image(item)]
+    return copy.deepcopy(value, memo={id(image): image for image in images if isinstance(image, PIL.Image.Image)})
 
 
 def parts_and_files(value: Any, giver: str, max_pixels: int) -> tuple[Parts, list[ImageFile]]:
@@ -99,8 +113,8 @@ def _is_image(value: Any) -> bool:
 
 
 def _copy(image: Any) -> Any:
-    """A PIL image of its own for an array or a PIL image. Anything else stays."""
-    if isinstance(image, np.ndarray) and (cell := image_cell(image, Path())):
+    """A PIL image of its own for an array, a tensor or a PIL image. Anything else stays."""
+    if is_array(image) and (cell := image_cell(image, Path())):
         image = cell.read()
     if not isinstance(image, PIL.Image.Image):
         return image

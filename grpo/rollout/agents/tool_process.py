@@ -18,7 +18,7 @@ import cloudpickle
 
 from grpo.rewards.importing import UserFunction
 from grpo.rewards.text import as_json
-from grpo.rollout.agents.images import with_images_copied
+from grpo.rollout.agents.images import copied_around_images, with_images_copied
 from grpo.rollout.agents.tool_calls import ToolCall
 from grpo.runtime.errors import RunError, brief
 from grpo.runtime.user_code import call_guarded
@@ -68,7 +68,7 @@ def _snapshot(value: Any) -> Any:
     value = with_images_copied(value)
     as_json(value)  # one that has no text, such as an integer of 5,000 digits, fails this call and not the run
     try:
-        return copy.deepcopy(value)
+        return copied_around_images(value)
     except Exception:  # it holds a lock or a connection
         return value
 

@@ -9,14 +9,17 @@ import numpy as np
 import PIL.ExifTags
 import PIL.Image
 import pytest
+import torch
 
 from grpo.data.encoders import TextEncoder
 from grpo.models.vision.prompt_encoder import PromptEncoder
 from grpo.records import Task
+from grpo.rollout.agents.environment import _first_reply
 from grpo.rollout.agents.images import holds_image, with_images_copied
 from grpo.rollout.agents.observations import ObservationEncoder
 from grpo.rollout.agents.sessions import EnvironmentCrashed
 from grpo.rollout.agents.template import Template
+from grpo.rollout.agents.tool_process import call_tool
 from grpo.runtime.errors import UserError
 from tests.rollout.agents.test_real_templates import ENDS, QUESTION, SCHEMAS, exchange, with_real_template
 from tests.tiny import END_OF_TURN
@@ -135,6 +138,41 @@ def test_an_image_takes_any_form_that_holds_its_pixels(part):
     ours, theirs = processors("qwen3_vl")
     replies = reply_with(ours, with_images_copied([part]))
     assert_holds(replies.ids, replies.images, FILES[:1], theirs)
+
+
+def test_a_tensor_is_shown_as_it_was_when_it_was_returned():
+    ours, theirs = processors("qwen3_vl")
+    canvas = torch.from_numpy(np.array(opened(FILES[0])))
+    copied = with_images_copied([MARK | {"image": canvas}])
+    canvas.zero_()
+    replies = reply_with(ours, copied)
+    assert_holds(replies.ids, replies.images, FILES[:1], theirs)
+
+
+@pytest.mark.parametrize("as_part", [False, True])
+def test_a_tools_image_is_copied_once_and_its_words_too(monkeypatch, as_part):
+    canvas = PIL.Image.new("RGB", (4, 4), "red")
+    words = dict(WORDS)
+    copies = []
+    plain_copy = PIL.Image.Image.copy
+
+    def noted_copy(image):
+        copies.append(plain_copy(image))
+        return copies[-1]
+
+    monkeypatch.setattr(PIL.Image.Image, "copy", noted_copy)
+    kept_words, kept = call_tool(lambda: [words, MARK | {"image": canvas} if as_part else canvas], {}).value
+    words["text"] = "Changed."
+    assert kept_words == WORDS
+    assert (kept["image"] if as_part else kept) is copies[0]
+
+
+def test_a_content_part_that_ends_a_resets_tuple_is_not_taken_for_info():
+    image = opened(FILES[0])
+    for parts in (("Look", MARK | {"image": image}), (image, WORDS)):
+        assert _first_reply(parts) == parts
+        assert _first_reply((parts, {"lives": 3})) == parts
+    assert _first_reply(("Look", {"frame": image})) == _first_reply(("Look", {"type": "image"})) == "Look"
 
 
 def test_a_copied_photo_is_still_turned_upright():
