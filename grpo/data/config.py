@@ -1,16 +1,58 @@
 """The `data` settings: of training, of evaluating a policy, and of evaluating a reward on preferences."""
 
-from typing import Any, Literal, Self
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from grpo.data.rows import IMAGE_COLUMNS
 from grpo.runtime.config import Section
 from grpo.runtime.errors import UserError
+from grpo.runtime.yaml_text import parse_yaml
 
 # Arguments of `apply_chat_template` that say how to render, and are not a template's variables.
 _NOT_VARIABLES = ("add_generation_prompt", "chat_template", "continue_final_message", "tokenize", "tools")
 _PILLOWS_MAX_PIXELS = 178_956_970  # it opens no larger file
+_SET_NAME = re.compile(r"\w[\w.+-]{0,63}")  # it becomes part of a metric's name, and the name of a folder
+
+UNNAMED = ""  # among held-out sets by name, the key of a single one that has none
+
+
+def set_names(keys: Iterable[Any]) -> list[str]:
+    """The names of held-out sets, from a mapping's keys. YAML reads a year as a number."""
+    names = [str(key) for key in keys]
+    for name in names:
+        if not _SET_NAME.fullmatch(name):
+            raise UserError(f"{name!r:.80} cannot name a held-out set. Use up to 64 letters, digits and _ . + -")
+    return names
+
+
+def _as_paths(given: Any) -> Any:
+    """A path as it is, and a mapping with its names checked. A flag gives the mapping as text."""
+    if isinstance(given, str) and given.startswith("{") and given.endswith("}"):
+        given = parse_yaml(given, "the mapping")
+    if isinstance(given, list | tuple):
+        raise ValueError("several held-out sets need names, as in {easy: a.jsonl, hard: b.jsonl}")
+    if not isinstance(given, Mapping):
+        return given
+    paths = dict(zip(set_names(given), given.values(), strict=True))
+    for name, path in paths.items():
+        if not path or not isinstance(path, str | os.PathLike):
+            raise ValueError(f"the set {name} needs a path, as in {{{name}: test.jsonl}}")
+    return {name: os.fspath(path) for name, path in paths.items()} or None
+
+
+HeldOutPaths = Annotated[str | dict[str, str] | None, BeforeValidator(_as_paths)]
 
 
 class FewShotExample(Section):
@@ -80,12 +122,12 @@ class DataConfig(Section):
     """An image with more pixels is refused, before it is decoded."""
     shuffle_dataset: bool = True
     """Whether each epoch takes the prompts in a new order."""
-    eval_path: str | None = None
-    """The held-out set, in any form that `path` takes."""
+    eval_path: HeldOutPaths = None
+    """The held-out set, in any form that `path` takes. Or several by name: `{easy: a.jsonl, hard: b.jsonl}`."""
     eval_split: str | None = None
     """The held-out split of the Hub data set or folder at `eval_path`, or else at `path`."""
     eval_size: NonNegativeInt | None = None
-    """Rows to hold out of the training data; with a separate held-out set, the most of it to use. 0: none."""
+    """Rows to hold out of the training data; with separate held-out sets, the most of each to use. 0: none."""
 
     @property
     def has_default_image_columns(self) -> bool:
@@ -95,6 +137,22 @@ class DataConfig(Section):
     def names_held_out_set(self) -> bool:
         """Whether these settings name a held-out set apart from the training data."""
         return bool(self.eval_path or self.eval_split)
+
+    @property
+    def by_held_out_set(self) -> dict[str, Self]:
+        """For each name in `eval_path`, these settings with that set alone. With no names, they are under `UNNAMED`."""
+        if not isinstance(self.eval_path, dict):
+            return {UNNAMED: self}
+        return {name: self.model_copy(update={"eval_path": path}) for name, path in self.eval_path.items()}
+
+    @property
+    def held_out_path(self) -> str | None:
+        """Where the one held-out set is read from: `eval_path`, or else `path`."""
+        if isinstance(self.eval_path, dict):
+            raise UserError(
+                f"data.eval_path names sets ({', '.join(self.eval_path)}). This measures one: give its path."
+            )
+        return self.eval_path or self.path
 
     @property
     def held_out_split(self) -> str:
@@ -125,8 +183,8 @@ class EvalDataConfig(DataConfig):
 
     split: str = "auto"
     """The split of a Hub data set. `auto`: its only one, or else test, filtered or validation."""
-    eval_path: str | None = None
-    """Measured in place of `path`, as in training."""
+    eval_path: HeldOutPaths = None
+    """Measured in place of `path`, as in training. `grpo eval` measures each of several in `output_dir/NAME`."""
     eval_split: str | None = None
     """Measured in place of `split`, as in training."""
     eval_size: NonNegativeInt | None = None
@@ -135,7 +193,7 @@ class EvalDataConfig(DataConfig):
     @property
     def to_measure(self) -> tuple[str, str]:
         """The path and the split of the rows to measure."""
-        path = self.eval_path or self.path
+        path = self.held_out_path
         if not path:
             raise UserError("There is no data to evaluate on. Set data.path to a file or a Hub id.")
         split = self.held_out_split if self.names_held_out_set else self.split

@@ -4,11 +4,13 @@ A prompt is known by its key, a hash of its words and images, so it stays on its
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from grpo.data.config import UNNAMED
 from grpo.data.digests import cells_key, prompt_key
 from grpo.data.mixtures import draws_by_weight
 from grpo.data.rows import Row
@@ -28,10 +30,28 @@ class HeldOutPrompt(NamedTuple):
     cells_key: int  # of the row's other columns, by which it is still known if its prompt is reworded
 
 
+@dataclass
+class HeldOutSet:
+    """What a run records of one held-out set."""
+
+    prompts: list[HeldOutPrompt] = field(default_factory=list)
+    row_count: int = 0  # of the table in which they were last seen
+
+    def state_dict(self) -> dict[str, Any]:
+        prompts = np.array(self.prompts, np.int64).reshape(-1, len(HeldOutPrompt._fields))
+        return {"held_out": prompts, "row_count": self.row_count}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        prompts = [HeldOutPrompt(*entry) for entry in np.asarray(state["held_out"]).tolist()]
+        return cls(prompts, state.get("row_count", 0))
+
+
 class Split:
     """A run's record of which prompts are trained on and which are held out.
 
-    It only grows: a prompt never changes sides.
+    It only grows: a prompt never changes sides. Each held-out set has its own record, so that which of its rows are
+    measured does not depend on the others.
 
     `scene` names the columns that an environment is given, with `seed`. They are part of a prompt's key, since the
     model sees what they make. Other columns, such as an id or the answer, do not make a prompt a different one.
@@ -49,21 +69,22 @@ class Split:
         self.keys_have_pictures: bool | None = None  # None until a row has had one
         self._has_environment = "seed" in scene
         self.key_columns = list(scene)  # those that are part of a prompt's key
-        self.held_out: list[HeldOutPrompt] = []
+        self.sets: dict[str, HeldOutSet] = defaultdict(HeldOutSet)  # by name
         self.trained: set[int] = set()  # the keys of all rows that training could draw; of a stream, none
         self.shared: set[int] = set()  # held-out keys whose copies are trained on all the same
-        self.row_count = 0  # of the table in which the held-out rows were last seen
         self.is_of_a_run = False  # whether a run has already trained with it
         self.rows_may_be_appended = True  # whether a checkpoint that lists no prompts was about the first of them
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {
             "columns": self.key_columns,
-            "held_out": np.array(self.held_out, np.int64).reshape(-1, len(HeldOutPrompt._fields)),
+            **self.sets[UNNAMED].state_dict(),
             "trained": np.array(sorted(self.trained), np.int64),
             "shared": np.array(sorted(self.shared), np.int64),
-            "row_count": self.row_count,
         }
+        named = {name: one.state_dict() for name, one in self.sets.items() if name}
+        if named:
+            state["sets"] = named
         if self.keys_have_pictures:
             state["pictures"] = True
         return state
@@ -71,10 +92,10 @@ class Split:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes a state from a checkpoint, or from JSON, where its arrays are lists."""
         self.key_columns = list(state["columns"])
-        self.held_out = [HeldOutPrompt(*entry) for entry in np.asarray(state["held_out"]).tolist()]
+        states = {UNNAMED: state, **state.get("sets", {})}
+        self.sets = defaultdict(HeldOutSet, {name: HeldOutSet.from_state(own) for name, own in states.items()})
         self.trained = set(np.asarray(state["trained"]).tolist())
         self.shared = set(np.asarray(state["shared"]).tolist())
-        self.row_count = state.get("row_count", 0)
         self.keys_have_pictures = state.get("pictures", False)
         self.is_of_a_run = True
 
@@ -114,7 +135,7 @@ class Split:
     def is_enough(self, first_rows: Table, size: int) -> bool:
         """Whether the start of a stream has the `size` rows to take out of it, and one to train on."""
         found = set(self.keys(first_rows).values())
-        already_held_out = {entry.key for entry in self.held_out[:size]}
+        already_held_out = {entry.key for entry in self.sets[UNNAMED].prompts[:size]}
         return len(found) > size and already_held_out <= found and not found <= self.avoided
 
     def take_out(self, table: Table, keys: Keys, size: int, is_stream: bool) -> list[int]:
@@ -135,7 +156,7 @@ class Split:
             self.shared |= self.avoided
         return numbers
 
-    def choose(self, table: Table, size: int | None) -> list[int]:
+    def choose(self, table: Table, size: int | None, set_name: str = UNNAMED) -> list[int]:
         """Holds out up to `size` rows of a set apart from the training data, and returns their numbers."""
         keys = self.keys(table)
         held_out_keys = self._held_out_keys()
@@ -146,11 +167,11 @@ class Split:
         if not size or size >= len(keys):
             numbers = list(keys)
         else:
-            numbers = self._locate_held_out(table, keys)[:size]
+            numbers = self._locate_held_out(table, keys, self.sets[set_name])[:size]
             taken = {keys[number] for number in numbers}
             others = {number: key for number, key in keys.items() if key not in taken}
             numbers += _pick(table, others, size - len(numbers), in_order=False)
-        self._record(table, keys, numbers)
+        self._record(table, keys, numbers, set_name)
         return numbers
 
     def to_train_on(self, table: Table, keys: Keys, taken_out: Collection[int]) -> list[int]:
@@ -184,7 +205,7 @@ class Split:
         return list(numbers.values())
 
     def _held_out_keys(self) -> set[int]:
-        return {entry.key for entry in self.held_out}
+        return {entry.key for one in self.sets.values() for entry in one.prompts}
 
     def _identify_anew(self, table: Table) -> Keys:
         """The keys of the rows. If they all have one prompt, their other columns are what tells them apart."""
@@ -195,23 +216,25 @@ class Split:
             return self.keys(table)
         return keys
 
-    def _record(self, table: Table, keys: Keys, numbers: Sequence[int]) -> None:
-        """Adds the prompts of these rows to the held-out ones."""
-        self.row_count = len(table.rows)
-        known = self._held_out_keys()
+    def _record(self, table: Table, keys: Keys, numbers: Sequence[int], set_name: str = UNNAMED) -> None:
+        """Adds the prompts of these rows to a held-out set."""
+        held = self.sets[set_name]
+        held.row_count = len(table.rows)
+        known = {entry.key for entry in held.prompts}
         for number in numbers:
             if keys[number] not in known:
                 other_cells = cells_key(table.rows[number], table.prompt_column)
-                self.held_out.append(HeldOutPrompt(number, keys[number], other_cells))
+                held.prompts.append(HeldOutPrompt(number, keys[number], other_cells))
 
     def _take_out_again(self, table: Table, keys: Keys, size: int) -> list[int]:
         """The numbers of up to `size` of the rows that the run held out. No other row may join them."""
-        found = self._locate_held_out(table, keys)
-        if not self.held_out:
+        held = self.sets[UNNAMED]
+        found = self._locate_held_out(table, keys, held)
+        if not held.prompts:
             raise UserError(f"data.eval_size = {size}, but the run held no rows out. Name others in data.eval_path.")
         if not found:
             raise UserError(
-                f"{table.name} has none of the {len(self.held_out)} prompts that the run held out, and others may have "
+                f"{table.name} has none of the {len(held.prompts)} prompts that the run held out, and others may have "
                 "been trained on. Use data that has them, or name a held-out set in data.eval_path. "
                 "To reword the prompts, resume once with no row added or moved."
             )
@@ -219,36 +242,36 @@ class Split:
             say(f"{table.name} has {len(found)} of the prompts that the run held out, so only those are measured.")
         return found[:size]
 
-    def _locate_held_out(self, table: Table, keys: Keys) -> list[int]:
+    def _locate_held_out(self, table: Table, keys: Keys, held: HeldOutSet) -> list[int]:
         """The numbers of the rows that now have the held-out prompts. Brings the record up to date with them."""
-        for index in self._reworded(table, keys):
-            entry = self.held_out[index]
-            self.held_out[index] = entry._replace(key=keys[entry.number])
-            self.held_out.append(entry._replace(number=_NO_ROW))  # its old words stay held out too
+        for index in self._reworded(table, keys, held):
+            entry = held.prompts[index]
+            held.prompts[index] = entry._replace(key=keys[entry.number])
+            held.prompts.append(entry._replace(number=_NO_ROW))  # its old words stay held out too
 
         first_row_with = {key: number for number, key in reversed(keys.items())}
         found = []
-        for index, entry in enumerate(self.held_out):
+        for index, entry in enumerate(held.prompts):
             if entry.key not in first_row_with:
                 continue
             has_stayed = keys.get(entry.number) == entry.key
             number = entry.number if has_stayed else first_row_with[entry.key]
-            self.held_out[index] = entry._replace(number=number)
+            held.prompts[index] = entry._replace(number=number)
             found.append(number)
-        self.row_count = len(table.rows)
+        held.row_count = len(table.rows)
         return list(dict.fromkeys(found))
 
-    def _reworded(self, table: Table, keys: Keys) -> list[int]:
-        """The indices in `held_out` of the prompts whose rows now have new words, as after an edit of a template.
+    def _reworded(self, table: Table, keys: Keys, held: HeldOutSet) -> list[int]:
+        """The indices in `held` of the prompts whose rows now have new words, as after an edit of a template.
 
         The row's other columns must be as they were. Where other rows have the same ones, as with answers from A to D,
         a trained row may have moved into its place. Such a row counts only if nothing shows that rows have moved.
         """
         present = set(keys.values())
-        new_keys = present - self.trained - self._held_out_keys()
+        new_keys = present - self.trained - {entry.key for entry in held.prompts}
         replaced = {
             index: entry
-            for index, entry in enumerate(self.held_out)
+            for index, entry in enumerate(held.prompts)
             if entry.key not in present and keys.get(entry.number) in new_keys
         }
         if not replaced:
@@ -256,7 +279,7 @@ class Split:
 
         cells_keys = {number: cells_key(table.rows[number], table.prompt_column) for number in keys}
         with_same_cells = [index for index, entry in replaced.items() if cells_keys[entry.number] == entry.cells_key]
-        nothing_moved = len(table.rows) == self.row_count and len(with_same_cells) == len(replaced)
+        nothing_moved = len(table.rows) == held.row_count and len(with_same_cells) == len(replaced)
         if nothing_moved:
             return with_same_cells
 

@@ -17,7 +17,7 @@ from typing import Any
 import datasets
 import numpy as np
 
-from grpo.data.config import DataConfig
+from grpo.data.config import UNNAMED, DataConfig
 from grpo.data.folders import listed
 from grpo.data.held_out import Keys, Split
 from grpo.data.json_files import read_json
@@ -104,9 +104,9 @@ class PositionalSplit(Split):
             self.shared = self.avoided & self.trained
         return self._take_out_again(table, keys, size)
 
-    def choose(self, table: Table, size: int | None) -> list[int]:
+    def choose(self, table: Table, size: int | None, set_name: str = UNNAMED) -> list[int]:
         numbers = _held_out_positions(table, len(table.rows), size) if size else list(table.rows)
-        self._record(table, self.keys(table), numbers)
+        self._record(table, self.keys(table), numbers, set_name)
         self.shared = self.avoided
         return numbers
 
@@ -194,7 +194,8 @@ def check_same_files(data: DataConfig) -> None:
     if data.path:
         sets.append((data.path, data.subset, data.split))
     if data.eval_path:
-        sets.append((data.eval_path, data.subset, data.eval_split or "test"))
+        paths = data.eval_path.values() if isinstance(data.eval_path, dict) else [data.eval_path]
+        sets += [(path, data.subset, data.eval_split or "test") for path in paths]
     elif data.eval_split:
         sets += [(path, subset, data.eval_split) for path, subset, _ in sets]
     for path, subset, split in sets:

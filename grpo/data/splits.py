@@ -1,6 +1,6 @@
 """Opens the training rows and the held-out rows, from wherever the settings or the caller put them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -8,7 +8,7 @@ from typing import Any
 
 import datasets
 
-from grpo.data.config import DataConfig, EvalDataConfig
+from grpo.data.config import UNNAMED, DataConfig, EvalDataConfig, set_names
 from grpo.data.held_out import Split
 from grpo.data.messages import is_prefilled
 from grpo.data.mixtures import joined, settings_of_set
@@ -30,14 +30,14 @@ def open_tables(
     train: Any = None,
     held_out: Any = None,
     split: Split | None = None,
-) -> tuple[Table, Table | None]:
-    """The table to train on, and the held-out one if there is any.
+) -> tuple[Table, dict[str, Table]]:
+    """The table to train on, and the held-out ones by name.
 
     Args:
         config: The `data` settings.
         wanted: The columns that rewards and environments ask for by name.
         train: Rows from Python, in place of `data.path`.
-        held_out: Rows from Python, in place of `data.eval_path`.
+        held_out: Rows from Python, or a mapping of names to rows, in place of `data.eval_path`.
         split: Decides which prompts are held out, and then records it. A resumed run passes its own.
     """
     if train is None and not config.path and not config.mixture:
@@ -50,10 +50,9 @@ def open_tables(
     table = _in_memory(rows, size, config, wanted, split)
     _count_rows_without_prompt(table, config, wanted)
     keys = split.identify(table)
-    held: Table | None
     if size:
         taken_out = set(split.take_out(table, keys, size, is_stream=isinstance(rows, RowStream)))
-        held = table.subset(taken_out)
+        held = {UNNAMED: table.subset(taken_out)}
     else:
         taken_out = set()
         held = open_held_out(config, wanted, held_out, split)
@@ -74,24 +73,51 @@ def open_tables(
     return training, held
 
 
-def open_held_out(config: DataConfig, wanted: Collection[str], rows: Any, split: Split) -> Table | None:
-    """The held-out set that is apart from the training data, if there is one. `rows` are from Python, or None."""
+def open_held_out(config: DataConfig, wanted: Collection[str], rows: Any, split: Split) -> dict[str, Table]:
+    """The held-out sets that are apart from the training data, by name. `rows` are from Python, or None."""
     if config.eval_size == 0:
-        return None
-    if rows is not None:
-        return _choose_held_out(_from_python(rows, "eval_dataset", config, wanted), config, wanted, split)
+        return {}
+    sets = _sets_from_settings(config, wanted) if rows is None else _sets_from_python(rows, config, wanted)
+    return {name: _choose_held_out(own, config, wanted, split, name) for name, own in sets.items()}
+
+
+def named_sets(rows: Any) -> dict[str, Any]:
+    """An `eval_dataset` as data sets by name. It is one data set, or a dict or `DatasetDict` of them."""
+    if not isinstance(rows, Mapping):
+        return {UNNAMED: rows}
+    if not rows:
+        raise UserError("eval_dataset is an empty dict. Give a data set for each name, or None for no held-out set.")
+    for name, own in rows.items():
+        if isinstance(own, list) and own and not isinstance(own[0], Mapping):
+            raise UserError(
+                f"eval_dataset: a dict names several data sets, and {name!r:.80} is no list of rows. "
+                "For a dict of columns, pass datasets.Dataset.from_dict(...)."
+            )
+    return dict(zip(set_names(rows), rows.values(), strict=True))
+
+
+def _sets_from_python(rows: Any, config: DataConfig, wanted: Collection[str]) -> dict[str, Table | RowStream]:
+    return {
+        name: _from_python(own, f"eval_dataset[{name!r}]" if name else "eval_dataset", config, wanted)
+        for name, own in named_sets(rows).items()
+    }
+
+
+def _sets_from_settings(config: DataConfig, wanted: Collection[str]) -> dict[str, Table | RowStream]:
     if not config.names_held_out_set:
-        return None
+        return {}
     paths: list[str | None] = [one.path for one in config.mixture] if config.mixture else [config.path]
     if not config.eval_path and not all(map(has_splits, paths)):
         raise UserError(
             "data.eval_split needs a Hub data set or a folder. Use data.eval_path or data.eval_size instead."
         )
-    return _choose_held_out(_from_settings(_settings_to_measure(config), wanted), config, wanted, split)
+    return {name: _from_settings(_settings_to_measure(own), wanted) for name, own in config.by_held_out_set.items()}
 
 
-def open_table_to_measure(config: EvalDataConfig, wanted: Collection[str], split: Split | None = None) -> Table:
-    """The rows that an evaluation measures. With a run's `split`, they are those that the run held out."""
+def open_table_to_measure(
+    config: EvalDataConfig, wanted: Collection[str], split: Split | None = None, set_name: str = UNNAMED
+) -> Table:
+    """The rows that an evaluation measures. With a run's `split`, they are those that it held out as `set_name`."""
     split = split or Split()
     settings = _settings_to_measure(config)
     name = None
@@ -100,7 +126,7 @@ def open_table_to_measure(config: EvalDataConfig, wanted: Collection[str], split
         name = f"{path} ({split_name})" if has_splits(path) and split_name != "auto" else path
     rows = _from_settings(settings, wanted, name)
     if config.names_held_out_set or not config.eval_size or not split.is_of_a_run:
-        return _choose_held_out(rows, config, wanted, split)
+        return _choose_held_out(rows, config, wanted, split, set_name)
 
     # The run took its held-out rows out of this very data.
     table = _in_memory(rows, config.eval_size, config, wanted, split)
@@ -138,7 +164,7 @@ def _settings_to_measure(config: DataConfig) -> DataConfig:
     if not config.names_held_out_set:
         return config
     mixture = [] if config.eval_path else [one.model_copy(update={"split": None}) for one in config.mixture]
-    changes = {"path": config.eval_path or config.path, "split": config.held_out_split, "mixture": mixture}
+    changes = {"path": config.held_out_path, "split": config.held_out_split, "mixture": mixture}
     return config.model_copy(update=changes)
 
 
@@ -202,11 +228,13 @@ def _in_memory(rows: Table | RowStream, size: int, config: DataConfig, wanted: C
         count *= 4
 
 
-def _choose_held_out(rows: Table | RowStream, config: DataConfig, wanted: Collection[str], split: Split) -> Table:
+def _choose_held_out(
+    rows: Table | RowStream, config: DataConfig, wanted: Collection[str], split: Split, set_name: str
+) -> Table:
     """Up to `data.eval_size` rows of a set that is only for measuring. Of a stream they are the first."""
     if isinstance(rows, Table):
         _count_rows_without_prompt(rows, config, wanted)
-        return rows.subset(split.choose(rows, config.eval_size))
+        return rows.subset(split.choose(rows, config.eval_size, set_name))
     first = rows.first(config.eval_size or MAX_STREAMED_EVAL_ROWS + 1)
     if not config.eval_size and len(first) > MAX_STREAMED_EVAL_ROWS:
         raise UserError(
@@ -215,7 +243,7 @@ def _choose_held_out(rows: Table | RowStream, config: DataConfig, wanted: Collec
         )
     table = checked_table(rows.name, first, config, wanted)
     _count_rows_without_prompt(table, config, wanted)
-    return table.subset(split.choose(table, size=None))
+    return table.subset(split.choose(table, size=None, set_name=set_name))
 
 
 def _count_rows_without_prompt(table: Table, config: DataConfig, wanted: Collection[str]) -> None:

@@ -71,6 +71,11 @@ class EvaluationFolder:
         elif not config.resume and self._has_rows():
             raise UserError(f"{self.path} already holds an evaluation. Go on with --resume true, or choose another.")
 
+    def check_holds_no_rows(self) -> None:
+        """Refuses to put the evaluations of named sets inside that of a single set."""
+        if self._has_rows():
+            raise UserError(f"{self.path} holds another evaluation, of one data set. Choose another output_dir.")
+
     @contextmanager
     def claimed(self, inputs: Mapping[str, str]) -> Iterator[None]:
         """Locks the folder for the block and records the identity, or refuses if its rows have another.

@@ -23,62 +23,98 @@ from grpo.runtime.errors import RunError, UserError
 
 
 def evaluate_policy(config: EvalConfig) -> dict[str, Any]:
-    """Samples and scores the policy, and its baseline if it has one. Returns what it writes to `results.json`."""
-    config = prompted_as_trained(config)
-    episodes = plan_agent(config.episodes)
-    has_rows = any((config.data.path, config.data.eval_path, config.data.mixture))
-    config = config.model_copy(update={"data": episodes.settle_data(config.data, has_rows)})
+    """Samples and scores the policy, and its baseline if it has one. Returns what it writes to `results.json`.
+
+    Named sets are all checked first. Each is then an evaluation of its own in `output_dir/NAME`, and the results are
+    returned by name.
+    """
+    if not isinstance(config.data.eval_path, dict):
+        return _PolicyEvaluation(config).run()
     folder = EvaluationFolder(config, "eval")
-    rewards = resolve_rewards(config.rewards, config.reward_weights, config.precision, episodes.settle_rewards)
-    names = [reward.name for reward in rewards]
-    if config.pass_reward not in (None, *names):
-        raise UserError(f"pass_reward = {config.pass_reward!r} is none of the rewards: {', '.join(names)}.")
-    episode_columns = episodes.columns_wanted
-    run = _run_that_held_out(config)
-    if run and not has_rows:
-        check_needs_no_data(config.data, run)
-    wanted = [*wanted_columns(rewards), *episode_columns]
-    table = open_prompts(config.data, wanted, episode_columns, run, folder, partial(can_see, config.model, config))
-    rewards = episodes.rewards_for(rewards, table)
-    episodes.check_columns(rewards, table)
+    folder.check_holds_no_rows()
+    evaluations = {
+        name: _PolicyEvaluation(config.model_copy(update={"data": data, "output_dir": str(folder.path / name)}))
+        for name, data in config.data.by_held_out_set.items()
+    }
+    results = {}
+    for name, evaluation in evaluations.items():
+        say(f"The held-out set {name}", "bold")
+        results[name] = evaluation.run()
+    return results
 
-    models = {RESPONSES: config.model}  # by the file that takes each one's responses
-    if config.baseline:
-        models[BASELINE_RESPONSES] = config.baseline
-    subjects = {log: Subject(name, config, config.data, table, episodes) for log, name in models.items()}
-    shared = set.intersection(*({task.prompt_id for task in one.tasks} for one in subjects.values()))
-    if not shared:
-        raise UserError("No prompt is short enough for both policies.")
 
-    if subjects[RESPONSES].has_images:
-        for reward in rewards:
-            reward.check_takes_images()
+class _PolicyEvaluation:
+    """The evaluation on one set of prompts. Making it checks the settings, data and rewards, and writes nothing."""
 
-    inputs = {f"the files of {models[log]}": digest_of_model(one.name) for log, one in subjects.items()}
-    inputs["the data"] = digest(table.rows.items())
-    inputs |= subjects[RESPONSES].digests_of_images()
-    inputs |= {f"the chat template of {models[log]}": one.digest_of_template() for log, one in subjects.items()}
-    inputs |= digests_of_rewards(rewards, episodes.code_sources)
-    trained_on = {log: count_trained_on(name, table.subset(shared), episode_columns) for log, name in models.items()}
-    for log, count in trained_on.items():
-        if count:
-            warn(f"{count} of these {len(shared)} prompts are in the data that {models[log]} was trained on.")
+    def __init__(self, config: EvalConfig) -> None:
+        config = prompted_as_trained(config)
+        episodes = plan_agent(config.episodes)
+        has_rows = any((config.data.path, config.data.eval_path, config.data.mixture))
+        config = config.model_copy(update={"data": episodes.settle_data(config.data, has_rows)})
+        folder = EvaluationFolder(config, "eval")
+        rewards = resolve_rewards(config.rewards, config.reward_weights, config.precision, episodes.settle_rewards)
+        names = [reward.name for reward in rewards]
+        if config.pass_reward not in (None, *names):
+            raise UserError(f"pass_reward = {config.pass_reward!r} is none of the rewards: {', '.join(names)}.")
+        scene = episodes.columns_wanted
+        run = _run_that_held_out(config)
+        if run and not has_rows:
+            check_needs_no_data(config.data, run)
+        wanted = [*wanted_columns(rewards), *scene]
+        table = open_prompts(config.data, wanted, scene, run, folder, partial(can_see, config.model, config))
+        rewards = episodes.rewards_for(rewards, table)
+        episodes.check_columns(rewards, table)
 
-    with folder.claimed(inputs):
-        measures = []
-        for log, subject in subjects.items():
+        models = {RESPONSES: config.model}  # by the file that takes each one's responses
+        if config.baseline:
+            models[BASELINE_RESPONSES] = config.baseline
+        subjects = {log: Subject(name, config, config.data, table, episodes) for log, name in models.items()}
+        shared = set.intersection(*({task.prompt_id for task in one.tasks} for one in subjects.values()))
+        if not shared:
+            raise UserError("No prompt is short enough for both policies.")
+
+        if subjects[RESPONSES].has_images:
+            for reward in rewards:
+                reward.check_takes_images()
+
+        inputs = {f"the files of {models[log]}": digest_of_model(one.name) for log, one in subjects.items()}
+        inputs["the data"] = digest(table.rows.items())
+        inputs |= subjects[RESPONSES].digests_of_images()
+        inputs |= {f"the chat template of {models[log]}": one.digest_of_template() for log, one in subjects.items()}
+        inputs |= digests_of_rewards(rewards, episodes.code_sources)
+        trained_on = {log: count_trained_on(name, table.subset(shared), scene) for log, name in models.items()}
+        for log, count in trained_on.items():
+            if count:
+                warn(f"{count} of these {len(shared)} prompts are in the data that {models[log]} was trained on.")
+
+        for subject in subjects.values():
             subject.tasks = [task for task in subject.tasks if task.prompt_id in shared]
             if config.run and run and not has_split(run):  # that run's rewards were written for messages
                 subject.give_messages()
-            subject.sample(rewards, folder, log)
-            measures.append(_Measures(subject, read_groups(folder.path / log), config, trained_on[log]))
-        results = {**measures[0].figures(), "data": table.name, "prompts_too_long": len(table.rows) - len(shared)}
-        if config.baseline:
-            results |= {"baseline": measures[1].figures(), "difference": measures[0].minus(measures[1])}
-        results = folder.write_results(results)
-    show_policies(results)
-    say(f"The results and every response are in {folder.path}.")
-    return results
+        self._config = config
+        self._folder = folder
+        self._rewards = rewards
+        self._subjects = subjects
+        self._inputs = inputs
+        self._trained_on = trained_on
+        self._facts = {"data": table.name, "prompts_too_long": len(table.rows) - len(shared)}
+
+    def run(self) -> dict[str, Any]:
+        """Samples, scores, and writes and shows the results."""
+        config = self._config
+        folder = self._folder
+        with folder.claimed(self._inputs):
+            measures = []
+            for log, subject in self._subjects.items():
+                subject.sample(self._rewards, folder, log)
+                measures.append(_Measures(subject, read_groups(folder.path / log), config, self._trained_on[log]))
+            results = measures[0].figures() | self._facts
+            if config.baseline:
+                results |= {"baseline": measures[1].figures(), "difference": measures[0].minus(measures[1])}
+            results = folder.write_results(results)
+        show_policies(results)
+        say(f"The results and every response are in {folder.path}.")
+        return results
 
 
 def _run_that_held_out(config: EvalConfig) -> Path | None:

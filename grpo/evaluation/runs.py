@@ -106,8 +106,10 @@ def open_prompts(
     """
     theirs = read_yaml(run / "config.yaml").get("data", {}) if run else {}
     source = _held_out_source(data) if run else []
-    if run and source and source == _held_out_source(DataConfig(**theirs)):
-        return open_table_to_measure(data, wanted, read_split(run, theirs, scene, data))
+    if run and source:
+        for name, own in DataConfig(**theirs).by_held_out_set.items():
+            if source == _held_out_source(own):
+                return open_table_to_measure(data, wanted, read_split(run, theirs, scene, data), name)
     table = open_table_to_measure(data, wanted, Split(scene, can_see))
     begun_on = folder.recorded("the data")
     if data.eval_size and begun_on not in (None, digest(table.rows.items())):
@@ -204,7 +206,7 @@ def _held_out_source(data: DataConfig) -> list[tuple[Any, ...]]:
     if data.mixture and not data.eval_path:
         datasets = [(one.path, one.subset, one.split) for one in data.mixture]
     else:
-        datasets = [(data.eval_path or data.path or "", data.subset, None)]
+        datasets = [(data.held_out_path or "", data.subset, None)]
     sources: list[tuple[Any, ...]] = []
     for path, subset, own_split in datasets:
         location = Path(path).expanduser().resolve()

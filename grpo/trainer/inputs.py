@@ -9,11 +9,12 @@ import numpy as np
 
 from grpo.curriculum.outlined import OutlinedTasks
 from grpo.curriculum.sources import Moves, ShuffledTasks, TaskSource
+from grpo.data.config import UNNAMED
 from grpo.data.digests import digest_of
 from grpo.data.held_out import Split
 from grpo.data.saved_splits import read_split
 from grpo.data.sight import check_image_columns
-from grpo.data.splits import open_held_out
+from grpo.data.splits import named_sets, open_held_out
 from grpo.data.tables import Table
 from grpo.evaluation.digests import digests_of_code
 from grpo.records import Task
@@ -21,6 +22,7 @@ from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.scheduler_state import with_rewards_dropped
 from grpo.runtime.checkpoint import Checkpoint
+from grpo.runtime.config import flatten
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.trainer.config import RunConfig
@@ -39,6 +41,7 @@ class Inputs:
 
     prompts: Prompts
     source: TaskSource
+    held_out_sets: dict[str, list[Task]]  # by name, which is `UNNAMED` for a single set without one
     _split_from: Checkpoint | None  # until its place in the data has been checked
 
     def __init__(
@@ -68,6 +71,11 @@ class Inputs:
         return self._code | self._data
 
     @property
+    def held_out(self) -> list[Task]:
+        """The tasks of all the held-out sets."""
+        return [task for tasks in self.held_out_sets.values() for task in tasks]
+
+    @property
     def has_images(self) -> bool:
         """Whether any row has images. Where the data has no end, its first rows decide."""
         return any(table.pictures for table in self.prompts.tables)
@@ -90,9 +98,9 @@ class Inputs:
 
     def remake_tasks(self) -> None:
         """Makes the tasks and their source, from the rows and settings as they now are."""
-        training, *held_out = self.prompts.tables
+        training = self.prompts.tables[0]
         self.tasks = self._make_outlines(training)
-        self.held_out = self._make_tasks(held_out[0]) if held_out else []
+        self.held_out_sets = {name: self._make_tasks(table) for name, table in self.prompts.held_out.items()}
         self._order = self.prompts.source(self.tasks, self._make_tasks)
         self.source = self._order
         if training.pictures and not self.prompts.is_endless:
@@ -109,20 +117,37 @@ class Inputs:
             return limit
         return max(len(task.prompt_ids) for task in (*self.tasks, *self.held_out))
 
+    def sets_of(self, rows: Any) -> dict[str, list[Task]]:
+        """The tasks of what `evaluate` is given, by set. `data.eval_size` bounds only a stream.
+
+        As in transformers, a string picks one of the run's sets, whose metrics then come without its name.
+        """
+        if isinstance(rows, str):
+            if not rows or rows not in self.held_out_sets:
+                known = ", ".join(self.held_out_sets) or "none"
+                raise UserError(f"The run has no held-out set named {rows!r:.80}. Its named sets: {known}.")
+            return {UNNAMED: self.held_out_sets[rows]}
+        tables: dict[str, Table] = {}
+        for name, own in named_sets(rows).items():
+            size = None if hasattr(own, "__len__") else self._config.data.eval_size or None
+            data = self._config.data.model_copy(update={"eval_size": size})
+            tables |= open_held_out(data, self._wanted, {name: own} if name else own, Split())
+        for table in tables.values():
+            self._episodes.check_columns(self.rewards, table)
+        return {name: self._make_tasks(table) for name, table in tables.items()}
+
     def tasks_of(self, rows: Any) -> list[Task]:
-        """Tasks of rows that are given to `evaluate`. `data.eval_size` bounds only a stream."""
-        size = None if hasattr(rows, "__len__") else self._config.data.eval_size or None
-        table = open_held_out(self._config.data.model_copy(update={"eval_size": size}), self._wanted, rows, Split())
-        assert table
-        self._episodes.check_columns(self.rewards, table)
-        return self._make_tasks(table)
+        """The tasks of all of `sets_of`."""
+        return [task for tasks in self.sets_of(rows).values() for task in tasks]
 
     def facts(self) -> dict[str, Any]:
         """The numbers of prompts, for run.json."""
         rows = sum(len(table.rows) for table in self.prompts.tables)
+        named = {name: len(tasks) for name, tasks in self.held_out_sets.items() if name}
         return {
             "train_prompts": None if self.prompts.is_endless else len(self.tasks),
             "eval_prompts": len(self.held_out),
+            **({"eval_sets": named} if named else {}),
             "prompts_too_long": rows - len(self.tasks) - len(self.held_out),
         }
 
@@ -131,11 +156,9 @@ class Inputs:
 
     def follow(self, checkpoint: Checkpoint) -> None:
         """Takes the split of a checkpoint that was not known at first. That may make new tasks and a new source."""
-        saved = checkpoint.state.get("inputs", {}).get("split")
-        ours = self.prompts.split.state_dict()
-        has_its_split = saved and all(
-            np.array_equal(saved.get(key, ()), ours.get(key, ())) for key in (*saved, "pictures")
-        )
+        saved = flatten(checkpoint.state.get("inputs", {}).get("split", {}))
+        ours = flatten(self.prompts.split.state_dict())
+        has_its_split = all(np.array_equal(saved.get(key, ()), ours.get(key, ())) for key in saved | ours)
         if checkpoint.path != self._followed and not has_its_split:
             self._read(checkpoint)
             self.remake_tasks()
@@ -180,14 +203,18 @@ class Inputs:
         self._followed = checkpoint and checkpoint.path
         self._read_with = checkpoint
         self.prompts = Prompts(self._config, self._wanted, self._train_rows, self._eval_rows, split)
-        training, *held_out = self.prompts.tables
+        training = self.prompts.tables[0]
         self.rewards = episodes.rewards_for(self.rewards, training)
         for table in self.prompts.tables:
             episodes.check_columns(self.rewards, table)
         check_image_columns(self.prompts.tables, self._config.data)
+        held_out = [
+            f"{name}: {self._described(table)}" if name else self._described(table)
+            for name, table in self.prompts.held_out.items()
+        ]
         self._data = {
             "the training data": self._described(training),
-            "the held-out set": self._described(held_out[0]) if held_out else "no rows",
+            "the held-out set": "; ".join(held_out) or "no rows",
         }
 
     def _split_of(self, checkpoint: Checkpoint) -> Split:

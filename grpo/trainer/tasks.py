@@ -26,7 +26,7 @@ _ROWS_SEARCHED = 1000  # for one that is not held out, over all the parameters
 
 
 class Prompts:
-    """A run's rows: `tables` has the training table, and the held-out one if there is one.
+    """A run's rows: `tables` has the training table and then the held-out ones, which `held_out` has by name.
 
     Where it `is_endless`, the training table is only a sample of the rows, on which the checks at start-up run.
     """
@@ -43,17 +43,18 @@ class Prompts:
             if data.path or data.mixture or train_rows is not None:
                 raise UserError("Give either curriculum.generator or data to train on.")
             self._generator = find_function(curriculum.generator, "curriculum.generator")[0]
-            tables = self._generated_tables(eval_rows)
+            training, held_out = self._generated_tables(eval_rows)
         else:
-            tables = open_tables(data, self._wanted, train_rows, eval_rows, self.split)
+            training, held_out = open_tables(data, self._wanted, train_rows, eval_rows, self.split)
         self._avoided = self.split.avoided
-        self.tables = [table for table in tables if table]
-        self.is_endless = bool(curriculum.generator or tables[0].stream)
-        if (tables[0].stream or tables[0].parts) and (curriculum.parameters or curriculum.sampler != "uniform"):
-            kind = "a stream" if tables[0].stream else "data.mixture"
+        self.held_out = held_out
+        self.tables = [training, *held_out.values()]
+        self.is_endless = bool(curriculum.generator or training.stream)
+        if (training.stream or training.parts) and (curriculum.parameters or curriculum.sampler != "uniform"):
+            kind = "a stream" if training.stream else "data.mixture"
             raise UserError(f"A curriculum chooses among the rows of one whole data set, so it cannot go with {kind}.")
-        name = tables[0].name
-        columns = tables[0].columns
+        name = training.name
+        columns = training.columns
         missing = [parameter for parameter in curriculum.parameters if parameter not in columns]
         if missing:
             raise UserError(f"curriculum.parameters: {name} has no {missing[0]!r}. It has: {', '.join(columns)}.")
@@ -100,7 +101,7 @@ class Prompts:
             return LearnableRows(tasks, config.seed, config.data.shuffle_dataset, curriculum)
         return ShuffledTasks(tasks, config.seed, config.data.shuffle_dataset)
 
-    def _generated_tables(self, eval_rows: Any) -> tuple[Table, Table | None]:
+    def _generated_tables(self, eval_rows: Any) -> tuple[Table, dict[str, Table]]:
         data = self._config.data
         tried = self._generated_table(ROWS_TRIED)
         self.split.identify(tried)

@@ -52,7 +52,8 @@ def test_every_file_is_read_as_it_is_alone(tmp_path, streaming):
 )
 def test_names_say_the_split(tmp_path, train, test):
     write(tmp_path, *train, *test)
-    tables = open_tables(DataConfig(path=tmp_path, eval_split="test"))
+    training, held_out = open_tables(DataConfig(path=tmp_path, eval_split="test"))
+    tables = [training, held_out[""]]
     assert [[row["prompt"] for row in table.rows.values()] for table in tables] == [train, test]
     assert prompts(tmp_path, "auto") == test
 

@@ -21,7 +21,7 @@ def questions(count, start=0):
 
 def divided(rows, held_out=None, split=None, **data):
     training, held = open_tables(DataConfig(**data), (), rows, held_out, split)
-    return prompts_of(training), prompts_of(held) if held else []
+    return prompts_of(training), prompts_of(held[""]) if held else []
 
 
 def resumed(split):
@@ -33,7 +33,8 @@ def resumed(split):
 def test_copies_are_left_out_whatever_their_form_and_their_other_columns():
     forms = (str, " {}\n".format, lambda text: [{"role": "User", "content": text}])
     rows = [{"prompt": form(f"Q {n}"), "n": n, "id": (n, id(form))} for n in range(8) for form in forms]
-    training, held = ([row["n"] for row in one.rows.values()] for one in open_tables(DataConfig(eval_size=3), (), rows))
+    table, held_out = open_tables(DataConfig(eval_size=3), (), rows)
+    training, held = ([row["n"] for row in one.rows.values()] for one in (table, held_out[""]))
     assert len(set(held)) == len(held) == 3
     assert sorted(training) == sorted(3 * [n for n in range(8) if n not in held])
     with pytest.raises(UserError, match="24 rows have only 8 different prompts"):
@@ -73,7 +74,8 @@ def test_a_stream_skips_copies_also_after_a_resume(is_separate):
 @pytest.mark.parametrize("scene", [(), ("seed",)], ids=["alone", "with an environment"])
 def test_one_prompt_with_different_columns_is_different_problems(scene):
     rows = [{"prompt": "Play", "seed": seed} for seed in range(10)] * 2
-    tables = open_tables(DataConfig(eval_size=4), (), rows, split=Split(scene))
+    table, held_out = open_tables(DataConfig(eval_size=4), (), rows, split=Split(scene))
+    tables = [table, held_out[""]]
     training, held = ([row["seed"] for row in table.rows.values()] for table in tables)
     assert (len(set(held)), len(training), set(held) & set(training)) == (4, 12, set())
 

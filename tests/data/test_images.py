@@ -233,7 +233,7 @@ def test_pictures_that_the_policy_is_not_shown_are_no_part_of_a_key():
     open_tables(DataConfig(eval_size=2, image_columns=[]), ["image"], rows, split=on_text)
     stored = Split()
     stored.load_state_dict(on_text.state_dict())
-    assert blind.keys(held_out) == stored.keys(held_out)
+    assert blind.keys(held_out[""]) == stored.keys(held_out[""])
     assert blind.trained == on_text.trained
 
 
@@ -307,7 +307,7 @@ def test_the_same_words_with_another_image_are_another_prompt():
     rows = [{"prompt": "What?", "image": picture(seed % 6)} for seed in range(12)] + [{"prompt": "Why?"}]
     training, held_out = open_tables(DataConfig(), (), rows, [{"prompt": "What?", "image": URL}])
     assert [number for number in range(13) if number not in training.rows] == [1, 7]
-    assert len(held_out.rows) == 1
+    assert len(held_out[""].rows) == 1
 
 
 def test_a_mixture_keeps_each_rows_images(folder):

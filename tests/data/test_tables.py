@@ -210,14 +210,15 @@ def test_parquet_and_a_repository_with_subsets_and_splits(tmp_path):
         DataConfig(path=tmp_path, subset="main", eval_split="test"),
         DataConfig(path=tmp_path / "train.parquet", eval_path=tmp_path / "test.parquet", eval_size=50),
     ):
-        assert [list(table.rows.values()) for table in open_tables(config)] == [chat * 2, chat]
+        training, held_out = open_tables(config)
+        assert [list(table.rows.values()) for table in (training, held_out[""])] == [chat * 2, chat]
     with pytest.raises(UserError, match="validation"):
         open_tables(DataConfig(path=tmp_path, subset="main", split="validation"))
 
 
 def test_held_out_rows_are_not_trained_on():
     training, held_out = open_tables(DataConfig(path="builtin:sums", eval_size=200))
-    prompts = [{row["prompt"] for row in table.rows.values()} for table in (training, held_out)]
+    prompts = [{row["prompt"] for row in table.rows.values()} for table in (training, held_out[""])]
     assert (len(prompts[0]), len(prompts[1]), prompts[0] & prompts[1]) == (2300, 200, set())
     with pytest.raises(UserError, match="leaves none"):
         open_tables(DataConfig(eval_size=3), train=ROWS)
