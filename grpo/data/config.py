@@ -200,15 +200,9 @@ class EvalDataConfig(DataConfig):
         return path, split
 
 
-class PreferenceConfig(EvalDataConfig):
-    """The preference data on which a reward is measured."""
+class PreferenceColumns(Section):
+    """The columns of preference data that hold the responses, and say which is better."""
 
-    path: str | None = None
-    """A Hub id; a JSONL, JSON, CSV, TSV or Parquet file; a glob; or a folder of files, each of which is a subset."""
-    prompt_column: str = "prompt"
-    """The column with a string or chat messages. With no `prompt`: question, instruction, input or conversations."""
-    chat: Literal["auto"] | bool = "auto"
-    """Whether rewards get strings as messages. `auto`: only for a `policy` that has a chat template."""
     chosen_column: str | None = None
     """The better response, or a list of them. Default: chosen."""
     rejected_column: str | None = None
@@ -221,8 +215,6 @@ class PreferenceConfig(EvalDataConfig):
     """The label that names the first response, then the second's. Default: 1 and 2, A and B, or the columns' names."""
     score_column: str | None = None
     """The responses' true scores, higher being better. Default: scores, score, ratings or rating."""
-    subset_column: str = "subset"
-    """Figures are also given for each value of this column."""
 
     @field_validator("labels")
     @classmethod
@@ -230,3 +222,16 @@ class PreferenceConfig(EvalDataConfig):
         if given and (len(given) != 2 or given[0] == given[1]):
             raise ValueError("give two: the label that names the first response, then the second's")
         return given
+
+
+class PreferenceConfig(PreferenceColumns, EvalDataConfig):
+    """The preference data on which a reward is measured."""
+
+    path: str | None = None
+    """A Hub id; a JSONL, JSON, CSV, TSV or Parquet file; a glob; or a folder of files, each of which is a subset."""
+    prompt_column: str = "prompt"
+    """The column with a string or chat messages. With no `prompt`: question, instruction, input or conversations."""
+    chat: Literal["auto"] | bool = "auto"
+    """Whether rewards get strings as messages. `auto`: only for a `policy` that has a chat template."""
+    subset_column: str = "subset"
+    """Figures are also given for each value of this column."""
