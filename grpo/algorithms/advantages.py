@@ -37,7 +37,7 @@ class AdvantageEstimator:
         config = self._config
         if self._custom:
             return _custom_advantages(self._custom, arrays)
-        if config.multi_objective_aggregation == "normalize_then_sum":
+        if config.multi_objective_aggregation == "normalize_then_sum" and self._reward_weights:
             scores = list(arrays["scores"].values())
             return normalized_sum(scores, list(self._reward_weights.values()), config.reward_std)
         leave_one_out = config.advantage == "leave_one_out"

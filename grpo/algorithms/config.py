@@ -1,8 +1,9 @@
 """The settings of GRPO's objective. Imports nothing heavy, so that `--help` is instant."""
 
+import re
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from grpo.rewards.config import FunctionName
 from grpo.runtime.config import Section
@@ -37,6 +38,33 @@ class LossConfig(Section):
     """That deviation: `population` (n, + 1e-8), or TRL's `sample` (n - 1, + 1e-4)."""
     importance_cap: float | None = Field(default=2.0, ge=1, le=_FP32_MAX)
     """The most that the weight old / sampler can be; null: no such weight."""
+    teacher: str | None = Field(default=None, min_length=1)
+    """A model to distil from: a Hub id, a folder, an adapter's folder, or the URL of a vLLM server."""
+    teacher_weight: float = Field(default=1.0, gt=0, le=_FP32_MAX)
+    """Each token's advantage gains this times the teacher's log-prob less the student's."""
+    teacher_temperature: PositiveFloat | None = None
+    """Divides the teacher's logits. A server's is always 1. Default: `rollout.temperature`."""
+    teacher_name: str | None = None
+    """Which of a server's models is the teacher, if it has several."""
+    teacher_timeout: PositiveFloat = 300.0
+    """Seconds that a server may take to score one sequence."""
+
+    @property
+    def teacher_is_served(self) -> bool:
+        return "://" in (self.teacher or "")
+
+    @field_validator("teacher")
+    @classmethod
+    def _as_root(cls, given: str | None) -> str | None:
+        """Takes an address as it is given to an OpenAI client too."""
+        if given and re.fullmatch(r"[\w.-]+:\d+(/.*)?", given):
+            raise ValueError("give a server's URL with its scheme, as http://HOST:PORT")
+        if not given or "://" not in given:
+            return given
+        url = given.strip().rstrip("/").removesuffix("/v1")
+        if not re.fullmatch(r"https?://[^\s/@?#,]+(/[^\s?#,]*)?", url, re.IGNORECASE):
+            raise ValueError("give a server as http://HOST:PORT, and its key in VLLM_API_KEY")
+        return url
 
     @field_validator("scale_rewards", mode="before")
     @classmethod
@@ -49,4 +77,10 @@ class LossConfig(Section):
             raise ValueError("multi_objective_aggregation: normalize_then_sum needs advantage: group_mean")
         if ":" in self.advantage and self.scale_rewards == "batch":
             raise ValueError("your own advantage is used as it is returned: scale it there, not with scale_rewards")
+        return self
+
+    @model_validator(mode="after")
+    def _check_teacher(self) -> Self:
+        if self.teacher_name and not self.teacher_is_served:
+            raise ValueError("teacher_name chooses among a server's models, so teacher must be that server's URL")
         return self

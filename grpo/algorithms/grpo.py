@@ -1,44 +1,51 @@
 """GRPO's update: a batch of groups in, the next version of the weights out. It uses only the learner's public calls."""
 
-import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
+
+import torch
 
 from grpo.algorithms.config import LossConfig
 from grpo.algorithms.custom_loss import CustomLoss
 from grpo.algorithms.losses import PolicyLoss
 from grpo.algorithms.mini_batch import MiniBatch, mini_batch
+from grpo.algorithms.teachers.interface import Teacher, teacher_kl
+from grpo.algorithms.updates import Updates
 from grpo.learner.learner import Learner
-from grpo.learner.results import NotFinite, PassResult
-from grpo.records import Group
-from grpo.runtime.console import warn
-from grpo.runtime.errors import RunError
-
-MAX_SKIPS_IN_A_ROW = 3
+from grpo.learner.results import PassResult
+from grpo.records import Group, Trajectory
 
 
 class GRPO:
     """Trains a learner on groups whose advantages are set."""
 
     def __init__(
-        self, learner: Learner, config: LossConfig, custom: CustomLoss | None = None, is_truncated: bool = False
+        self,
+        learner: Learner,
+        config: LossConfig,
+        custom: CustomLoss | None = None,
+        is_truncated: bool = False,
+        teacher: Teacher | None = None,
     ) -> None:
-        """`is_truncated` says that the sampler's log-probs were taken after top-k and top-p."""
+        """`is_truncated` says that the sampler's log-probs were taken after top-k and top-p.
+
+        `teacher` is the one that `config` names.
+        """
         self.learner = learner
+        self.teacher = teacher
         self._config = config
         self._custom = custom
         self._is_truncated = is_truncated
         self._needs_reference = bool(config.beta or (custom and custom.needs_reference))
-        self._skipped = 0
-        self._skipped_in_a_row = 0
+        self._updates = Updates(learner)
         if self._needs_reference:
             learner.keep_reference()
 
     @property
     def is_skipping(self) -> bool:
         """Whether the last update was not finite, so that the weights may have diverged."""
-        return self._skipped_in_a_row > 0
+        return self._updates.is_skipping
 
     def learn(
         self, groups: Sequence[Group], version: int, before_update: Callable[[], None] = lambda: None
@@ -56,16 +63,23 @@ class GRPO:
 
         names = dict.fromkeys(name for update in updates for name in update)  # one with no tokens has no `experts/*`
         metrics = {name: fmean(update[name] for update in updates if name in update) for name in names}
-        if learner.loss_scale:
-            metrics["loss_scale"] = learner.loss_scale
-        return metrics | {"learning_rate": rate, "skipped_updates": self._skipped}
+        return metrics | self._updates.metrics(rate)
+
+    def distance_to_teacher(self, trajectories: Sequence[Trajectory]) -> float | None:
+        """`teacher/kl` of the present weights, on responses that are not trained on. None if they have no tokens."""
+        assert self.teacher
+        sequences = [sequence for one in trajectories for sequence in one.sequences]
+        samples = [sequence.to_sample() for sequence in sequences if sequence.loss_mask.any()]
+        if not samples:
+            return None
+        student = torch.cat(self.learner.logprobs(samples))
+        return teacher_kl(student, torch.cat(self.teacher.logprobs(samples))).mean().item()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skips": {"total": self._skipped, "in_a_row": self._skipped_in_a_row}}
+        return self._updates.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._skipped = state["skips"]["total"]
-        self._skipped_in_a_row = state["skips"]["in_a_row"]
+        self._updates.load_state_dict(state)
 
     def _run_updates(
         self, batches: Sequence[MiniBatch], rate: float, before_update: Callable[[], None]
@@ -76,6 +90,9 @@ class GRPO:
         if self._needs_reference:
             for batch in batches:
                 batch.add_array("ref_logprobs", learner.logprobs(batch.samples, reference=True))
+        if self.teacher:
+            for batch in batches:
+                batch.add_array("teacher_logprobs", self.teacher.logprobs(batch.samples))
         # Old log-probs are those before any update. The first mini-batch gets them from its own training pass.
         for batch in batches[1:]:
             batch.keep_as_old(learner.forward(batch.samples, self._loss(batch)))
@@ -83,29 +100,11 @@ class GRPO:
         updates = []
         for _ in range(iterations):
             for batch in batches:
-                result, grad_norm = self._update(batch, rate, before_update)
+                result, grad_norm = self._updates.apply(batch.samples, self._loss(batch), rate, before_update)
                 updates.append(self._metrics(batch, result) | {"grad_norm": grad_norm})
                 if iterations > 1 and not batch.has_old_logprobs:
                     batch.keep_as_old(result)
         return updates
-
-    def _update(self, batch: MiniBatch, rate: float, before_update: Callable[[], None]) -> tuple[PassResult, float]:
-        """Returns the pass's result and the gradient's norm. An update that is not finite is skipped."""
-        try:
-            result = self.learner.forward_backward(batch.samples, self._loss(batch))
-        except NotFinite as error:
-            assert error.result
-            before_update()
-            self._count_skip("loss")
-            return error.result, math.nan
-        before_update()
-        try:
-            grad_norm = self.learner.optim_step(rate)["grad_norm"]
-        except NotFinite:
-            self._count_skip("gradient")
-            return result, math.nan
-        self._skipped_in_a_row = 0
-        return result, grad_norm
 
     def _loss(self, batch: MiniBatch) -> Callable[..., Any]:
         loss = PolicyLoss(self._config, batch.totals, self._custom)
@@ -113,7 +112,11 @@ class GRPO:
 
     def _metrics(self, batch: MiniBatch, result: PassResult) -> dict[str, float]:
         """Where every token was masked, the means are 0."""
-        names = [*PolicyLoss.METRICS, "kl"] if self._needs_reference else PolicyLoss.METRICS
+        names = list(PolicyLoss.METRICS)
+        if self._needs_reference:
+            names.append("kl")
+        if self.teacher:
+            names.append("teacher/kl")
         means = {name: result.metrics.get(name, 0.0) for name in names}
         load = {name: value for name, value in result.metrics.items() if name.startswith("experts/")}
         return {"loss": result.loss, **means, "entropy": self._entropy(batch, result), **load}
@@ -131,13 +134,3 @@ class GRPO:
                 total -= float(sequence.logprobs[sequence.loss_mask].sum())
                 tokens += int(sequence.loss_mask.sum())
         return total / max(tokens, 1)
-
-    def _count_skip(self, culprit: str) -> None:
-        self._skipped += 1
-        self._skipped_in_a_row += 1
-        if self._skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise RunError(
-                f"The loss or gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row. None was applied, and "
-                "the checkpoints are intact. Try a lower optim.learning_rate, or precision fp32."
-            )
-        warn(f"Skipped an update whose {culprit} is not finite.")

@@ -5,13 +5,14 @@ add up to the same loss however the batch is split.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from grpo.algorithms.config import LossConfig
+from grpo.algorithms.teachers.interface import teacher_kl
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Tokens:
     advantages: Tensor
     sequence: Tensor  # which sequence each token is of, from 0
     length: Tensor  # the number of tokens in its response, over all the branches of an episode
+    teacher: Tensor | None = None  # its log-probs, NaN where it has none
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,11 @@ def ratios(tokens: Tokens, per_sequence: bool) -> Tensor:
         return torch.zeros_like(values).index_add(0, tokens.sequence, values).index_select(0, tokens.sequence)
 
     counts = sum_over_sequence(torch.ones_like(tokens.sequence))
-    return sum_over_sequence(log_ratios / counts).exp()
+    of_sequence = sum_over_sequence(log_ratios / counts).exp()
+    if tokens.teacher is None:
+        return of_sequence
+    # GSPO-token: the same value, but each token's own advantage moves that token alone.
+    return of_sequence.detach() * (tokens.logprobs - tokens.logprobs.detach()).exp()
 
 
 def clipped_ratios(tokens: Tokens, ratio: Tensor, low: float, high: float) -> Surrogate:
@@ -112,6 +118,10 @@ def policy_loss(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Each token's share of the loss, and its figures for the metrics. `custom` stands in for dapo's clipped term."""
     kind = LOSSES["dapo" if custom else config.type]
+    figures = {}
+    if tokens.teacher is not None:
+        figures["teacher/kl"] = teacher_kl(tokens.old, tokens.teacher)
+        tokens = replace(tokens, advantages=tokens.advantages - config.teacher_weight * figures["teacher/kl"])
     ratio = ratios(tokens, per_sequence=kind.is_per_sequence or config.importance_sampling_level == "sequence")
     objective, clipped = kind.surrogate(tokens, ratio, 1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon))
     losses = custom(tokens, ratio, totals) if custom else -objective
@@ -119,7 +129,7 @@ def policy_loss(
     importance = drift.exp()
     if config.importance_cap:
         losses = losses * importance.clamp(max=config.importance_cap)
-    figures = {
+    figures |= {
         "clip_ratio/region_mean": clipped,
         "sampling/logprob_gap": drift.abs(),
         "sampling/importance_truncated": importance > (config.importance_cap or torch.inf),
@@ -157,6 +167,7 @@ class PolicyLoss:
         ref_logprobs: Tensor | None = None,
         old_logprobs: Tensor | None = None,
         old_log_kept: Tensor | None = None,
+        teacher_logprobs: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Without `old_logprobs`, no update has been made yet, and the present log-probs are the old ones."""
         if old_log_kept is not None:  # old / sampler is then a ratio of two truncated distributions
@@ -170,6 +181,7 @@ class PolicyLoss:
             advantages=advantages,
             sequence=sample_index,
             length=length,
+            teacher=teacher_logprobs,
         )
         return policy_loss(tokens, self.totals, self.config, self.custom)
 
@@ -183,8 +195,17 @@ class PolicyLoss:
         sampler_logprobs: Tensor,
         log_kept: Tensor,
         ref_logprobs: Tensor | None = None,
+        teacher_logprobs: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The first pass, for a sampler whose log-probs follow top-k and top-p. Only this asks for `log_kept`."""
         return self(
-            logprobs, entropy, sample_index, advantages, length, sampler_logprobs, ref_logprobs, old_log_kept=log_kept
+            logprobs,
+            entropy,
+            sample_index,
+            advantages,
+            length,
+            sampler_logprobs,
+            ref_logprobs,
+            old_log_kept=log_kept,
+            teacher_logprobs=teacher_logprobs,
         )

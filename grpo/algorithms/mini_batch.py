@@ -57,7 +57,7 @@ def mini_batch(groups: Sequence[Group], config: LossConfig, max_completion_lengt
 
 def _is_zero_without_advantage(config: LossConfig) -> bool:
     """Whether a response whose advantage is 0 has no loss. Of a user's own loss, that is not known."""
-    return config.type in LOSSES and not config.beta and not config.entropy_coef
+    return config.type in LOSSES and not config.beta and not config.entropy_coef and not config.teacher
 
 
 def _samples(trajectory: Trajectory) -> list[Sample]:

@@ -112,10 +112,12 @@ def resolve_rewards(
     weights: Sequence[float] | None = None,
     precision: str = "auto",
     settle: Callable[[Sequence[Reward]], list[Reward]] = list,
+    may_be_none: bool = False,
 ) -> list[Reward]:
     """Makes a reward of each function or `RewardConfig` in `given`. Rewards that share a name are numbered.
 
     `settle` is the agent's say on them: it may add rewards of its own, which `weights` do not count.
+    `may_be_none` is for a run that has something else to learn from.
     """
     if weights and len(weights) != len(given):
         raise UserError(f"reward_weights has {len(weights)} weights for {len(given)} rewards.")
@@ -128,7 +130,7 @@ def resolve_rewards(
         factor = weights[index] if weights else 1
         rewards[name] = replace(reward, name=name, weight=reward.weight * factor)
     settled = settle(list(rewards.values()))
-    if not settled:
+    if not settled and not may_be_none:
         raise UserError("There is no reward to train on. Set `rewards`.")
     return settled
 

@@ -220,7 +220,12 @@ def _runs_in_workers(reward: Reward, config: ScoringConfig, has_signals: bool) -
 
 
 def total(rewards: Sequence[Reward], outcomes: Mapping[str, CallOutcome], index: int) -> float | None:
-    """The weighted sum of one response's scores. None if no reward applies to it, or if any failed on it."""
+    """The weighted sum of one response's scores. None if no reward applies to it, or if any failed on it.
+
+    A run on a teacher alone has no rewards. Its totals are 0, so that only an episode that failed is left out.
+    """
+    if not rewards:
+        return 0.0
     given = ((reward.weight, outcomes[reward.name].scores[index]) for reward in rewards)
     weighted = [weight * score for weight, score in given if score is not None]
     return _finite(sum(weighted)) if weighted else None

@@ -66,7 +66,8 @@ class DryRun(CommandTrainer):
         disk_use = self._grpo.disk_use(max(saved_steps, default=0), len(saved_steps))
         lines.append(f"Disk: {disk_use}, without the logs; {decimal(shutil.disk_usage(disk).free)} are free.")
         say("\nEstimates", "bold")
-        say("\n".join([*lines, _what_was_timed(groups, self.args.rollout.max_completion_length)]))
+        timed = _what_was_timed(groups, self.args.rollout.max_completion_length, bool(self._plan.teacher))
+        say("\n".join([*lines, timed]))
         disk_use.check(self._folder.path)
         say(f"\nThe dry run is over. Nothing was saved in {self._folder.path}.")
 
@@ -76,7 +77,9 @@ class DryRun(CommandTrainer):
         groups = self._plan.estimate_advantages(rollouts.next_batch())
         if state.step == 0:
             _show(max(groups, key=lambda group: any(group.advantages)), self._learner.tokenizer)
-        state.algorithm.learn(groups, state.step)
+        learned = state.algorithm.learn(groups, state.step)
+        if state.step == 0 and state.algorithm.teacher:
+            say(f"\nThe KL from the student to the teacher is {_number(learned['teacher/kl'])} a token.")
         state.progress.global_step += 1
         return groups, perf_counter() - began
 
@@ -132,7 +135,8 @@ def _show(group: Group, tokenizer: Any) -> None:
         scores = ", ".join(f"{name} {_number(score)}" for name, score in trajectory.scores.items())
         ending = ", cut off" if trajectory.finish_reason == "length" else ""
         figures = f"reward {_number(trajectory.reward)} ({scores}), advantage {_number(trajectory.advantage)}"
-        say(f"{figures}, {len(trajectory.completion_ids)} tokens{ending}", "dim")
+        length = f"{len(trajectory.completion_ids)} tokens{ending}"
+        say(f"{figures}, {length}" if trajectory.scores else length, "dim")
         first, *later = trajectory.sequences
         own_prompt = text(first, 0, len(first.prompt_ids))
         if own_prompt != prompt:
@@ -158,12 +162,16 @@ def _text(tokenizer: Any, sequence: TokenSequence, start: int, stop: int | None 
     return f"{shown}{decode(ids[start:])}"
 
 
-def _what_was_timed(groups: Sequence[Group], max_length: int) -> str:
+def _what_was_timed(groups: Sequence[Group], max_length: int, has_teacher: bool) -> str:
     metrics = batch_metrics(groups, 0)
-    return (
+    lengths = (
         f"In the step that was timed, responses had {metrics['completions/mean_length']:.0f} tokens of a possible "
-        f"{max_length}, {metrics['completions/clipped_ratio']:.0%} were cut off, and "
-        f"{1 - metrics['frac_reward_zero_std']:.0%} of groups had rewards that differ. "
+        f"{max_length}, {metrics['completions/clipped_ratio']:.0%} were cut off"
+    )
+    if has_teacher:  # every response then gets a pass
+        return f"{lengths}. Longer responses take more time and memory."
+    return (
+        f"{lengths}, and {1 - metrics['frac_reward_zero_std']:.0%} of groups had rewards that differ. "
         "Longer responses, and more such groups, take more time and memory."
     )
 

@@ -13,17 +13,21 @@ from grpo.runtime.response_rows import logged_task
 from grpo.runtime.thumbnails import logged_images
 
 
+def logged_reward(trajectory: Trajectory) -> float | None:
+    """Its total, or None in a run that has no rewards."""
+    return trajectory.reward if trajectory.scores else None
+
+
 def trajectory_metrics(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
     """Means leave missing rewards out, and are None where there is nothing else."""
-    rewards = [trajectory.reward for trajectory in trajectories]
     lengths = [len(trajectory.completion_ids) for trajectory in trajectories]
-    mean, std = _mean_and_std(rewards)
+    mean, std = _mean_and_std([logged_reward(trajectory) for trajectory in trajectories])
     metrics = {"reward": mean, "reward_std": std}
     for name in trajectories[0].scores:
         mean, std = _mean_and_std([trajectory.scores[name] for trajectory in trajectories])
         metrics |= {f"rewards/{name}/mean": mean, f"rewards/{name}/std": std}
     return metrics | {
-        "rewards/missing": rewards.count(None),
+        "rewards/missing": sum(trajectory.reward is None for trajectory in trajectories),
         "completions/count": len(trajectories),
         "completions/mean_length": fmean(lengths),
         "completions/min_length": min(lengths),
@@ -35,8 +39,10 @@ def trajectory_metrics(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
 def batch_metrics(groups: Sequence[Group], version: int) -> dict[str, Any]:
     """`version` is that of the weights that were trained on the batch."""
     staleness = [version - group.policy_version for group in groups]
-    return trajectory_metrics([trajectory for group in groups for trajectory in group.trajectories]) | {
-        "frac_reward_zero_std": fmean(is_flat(group.rewards) for group in groups),
+    metrics = trajectory_metrics([trajectory for group in groups for trajectory in group.trajectories])
+    has_rewards = metrics["reward"] is not None
+    return metrics | {
+        "frac_reward_zero_std": fmean(is_flat(group.rewards) for group in groups) if has_rewards else None,
         "staleness/max": max(staleness),
         "staleness/mean": fmean(staleness),
     }
@@ -59,7 +65,7 @@ def rollout_rows(groups: Sequence[Group], step: int, max_tokens: int) -> Iterato
                 "string_prompt": trajectory.string_prompt,
                 **logged_images(first.images),
                 "completion": trajectory.text,
-                "reward": trajectory.reward,
+                "reward": logged_reward(trajectory),
                 "advantage": trajectory.advantage,
                 "finish_reason": trajectory.finish_reason,
                 "rewards": trajectory.scores,

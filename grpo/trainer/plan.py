@@ -7,6 +7,7 @@ from typing import Any
 from grpo.algorithms.advantages import AdvantageEstimator
 from grpo.algorithms.custom_loss import CustomLoss, custom_loss
 from grpo.algorithms.filters import KeepsGroup, choose_filter
+from grpo.algorithms.teachers.plan import TeacherPlan, plan_teacher
 from grpo.data.builtin import BLANK
 from grpo.data.prompts import prompt_limit
 from grpo.data.sight import say_what_is_not_shown
@@ -22,7 +23,7 @@ from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.encoders import encoder_of, outline_encoder_of
 from grpo.rollout.plan import EnginePlan, check_workers, choose_engine
 from grpo.runtime.checkpoint import Checkpoint
-from grpo.runtime.console import say_loading
+from grpo.runtime.console import say_loading, warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.tracking import check_installed
 from grpo.trainer.config import RunConfig
@@ -63,6 +64,7 @@ class RunPlan:
     estimate_advantages: AdvantageEstimator
     keeps_group: KeepsGroup | None
     custom_loss: CustomLoss | None
+    teacher: TeacherPlan | None
 
 
 def resolve(
@@ -88,7 +90,14 @@ def resolve(
 
     say_loading("the rewards")
     episodes = plan_agent(config.episodes, given.env_factory, given.tools, given.environment_factory, given.agent)
-    rewards = resolve_rewards(given.rewards, config.reward_weights, asked_precision(config), episodes.settle_rewards)
+    rewards = resolve_rewards(
+        given.rewards,
+        config.reward_weights,
+        asked_precision(config),
+        episodes.settle_rewards,
+        may_be_none=bool(config.loss.teacher),
+    )
+    _check_choice_of_groups(config, has_rewards=bool(rewards))
     reward_weights = {reward.name: reward.weight for reward in rewards}
     loss = custom_loss(config.loss)
     estimator = AdvantageEstimator(config.loss, reward_weights)
@@ -153,4 +162,16 @@ def resolve(
         estimate_advantages=estimator,
         keeps_group=keeps_group,
         custom_loss=loss,
+        teacher=plan_teacher(config.loss, config.rollout, config.loading, model, precision, longest),
     )
+
+
+def _check_choice_of_groups(config: RunConfig, has_rewards: bool) -> None:
+    """Filters and curricula judge by rewards, and know nothing of a teacher."""
+    drops_flat_groups = config.rollout.group_filter == "not_flat"
+    if drops_flat_groups and not has_rewards:
+        raise UserError("rollout.group_filter: not_flat would reject every group, since there are no rewards.")
+    if drops_flat_groups and config.loss.teacher:
+        warn("rollout.group_filter: not_flat drops flat groups, from which loss.teacher would still teach.")
+    if config.curriculum.sampler != "uniform" and not has_rewards:
+        raise UserError(f"curriculum.sampler: {config.curriculum.sampler} chooses by rewards, and there are none.")

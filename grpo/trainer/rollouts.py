@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from grpo.evaluation.held_out import sample_held_out
-from grpo.records import Group, Task
+from grpo.records import Group, Task, Trajectory
 from grpo.rollout.opening import open_rollouts
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.event_loop import BackgroundLoop
@@ -77,7 +77,17 @@ class RolloutClient:
         size = config.rollout.num_generations_eval
         progress = _for_rewards(self._state.progress)
         trajectories = self._loop.run(sample_held_out(self._worker, tasks, sampling, size, config.seed, progress))
-        return self._worker.metrics.take_metrics("eval") | trajectory_metrics(trajectories)
+        metrics = self._worker.metrics.take_metrics("eval") | trajectory_metrics(trajectories)
+        if self._state.algorithm.teacher:
+            metrics["teacher/kl"] = self._distance_to_teacher(trajectories)
+        return metrics
+
+    def _distance_to_teacher(self, trajectories: Sequence[Trajectory]) -> float | None:
+        """Its passes need the memory that the engine gives up for a step. The engine is then as it was."""
+        self._loop.run(self._worker.engine.release())
+        distance = self._state.algorithm.distance_to_teacher(trajectories)
+        self.deliver_weights()
+        return distance
 
 
 @contextmanager

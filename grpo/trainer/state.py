@@ -1,6 +1,5 @@
 """All that a GRPO run carries from one step to the next, and so all that a checkpoint holds."""
 
-import math
 from typing import Any
 
 from transformers import TrainerState
@@ -8,45 +7,32 @@ from transformers import TrainerState
 from grpo.algorithms.grpo import GRPO
 from grpo.learner.learner import Learner
 from grpo.models.checkpoints import check_same_model, describe_model
-from grpo.models.weights import whole_shape
 from grpo.rollout.scheduler import Scheduler, make_scheduler
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.console import say
-from grpo.runtime.disk import DiskUse, checkpoints_added
-from grpo.runtime.progress import times_due
 from grpo.runtime.ranks import Ranks
+from grpo.trainer.config import RunConfig
+from grpo.trainer.learning_state import LearningState
 from grpo.trainer.plan import RunPlan
 
 
-class GRPOState:
-    """A plan, opened on a learner. It is rank 0's, and is the `TrainingState` that a `Run` saves."""
+class GRPOState(LearningState):
+    """A plan, opened on a learner."""
+
+    config: RunConfig
 
     def __init__(self, plan: RunPlan, learner: Learner, ranks: Ranks, progress: TrainerState) -> None:
+        super().__init__(plan.config, learner, ranks, progress)
         self.plan = plan
-        self.config = plan.config
-        self.learner = learner
-        self.progress = progress  # the step, epoch and history, as callbacks and rewards see them
-        self.algorithm = GRPO(learner, plan.config.loss, plan.custom_loss, plan.engine.truncates_logprobs)
+        teacher = plan.teacher.open(ranks, learner.sharding.policy.device) if plan.teacher else None
+        self.algorithm = GRPO(learner, plan.config.loss, plan.custom_loss, plan.engine.truncates_logprobs, teacher)
         self.scheduler = self._make_scheduler()
         # Groups go on finishing while the learner steps, so a checkpoint takes the scheduler from this snapshot.
         self.scheduler_at_step_end = self.scheduler.state_dict()
-        self._ranks = ranks
 
     @property
-    def step(self) -> int:
-        """The number of steps that are done, which is also the version of the weights."""
-        return int(self.progress.global_step)
-
-    @property
-    def checkpoints_to_keep(self) -> int | None:
-        """While updates are being skipped, an older checkpoint may be the last good one."""
-        return None if self.algorithm.is_skipping else self.config.save_total_limit
-
-    def is_reachable(self) -> bool:
-        return self.learner.sharding.is_replicated or not self._ranks.is_broken
-
-    def is_finite(self) -> bool:
-        return self.learner.sharding.are_finite()
+    def is_skipping(self) -> bool:
+        return self.algorithm.is_skipping
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -75,19 +61,6 @@ class GRPOState:
         self.plan.episodes.load_state_dict(saved.get("episodes"))
         self.progress.global_step = checkpoint.step
         self.progress.epoch = inputs.source.epoch
-
-    def disk_use(self, step: int, checkpoints_held: int) -> DiskUse:
-        """What training on from `step` will write."""
-        config = self.config
-        sharding = self.learner.sharding
-        weights = sum(math.prod(whole_shape(weight)) for weight in sharding.trained.values())
-        bytes_per_weight = 6 if config.optim.optimizer == "adamw_8bit" else 12  # fp32, and Adam's two moments
-        saves = times_due(config.save_steps, step, config.max_steps)
-        return DiskUse(
-            checkpoints=checkpoints_added(saves, config.save_total_limit, checkpoints_held),
-            checkpoint_bytes=weights * bytes_per_weight,
-            final_bytes=weights * sharding.policy.compute_dtype.itemsize,
-        )
 
     def _make_scheduler(self) -> Scheduler:
         plan = self.plan

@@ -11,6 +11,7 @@ from typing import Any
 
 import aiohttp
 import numpy as np
+from numpy.typing import NDArray
 
 from grpo.records import Routing
 from grpo.rollout.config import VllmConfig
@@ -21,12 +22,14 @@ from grpo.runtime.replies import read_reply
 from grpo.runtime.seeds import derive_seed
 
 GENERATE = "/inference/v1/generate"
+COMPLETIONS = "/v1/completions"
 MAX_REPLY_BYTES = 16_000_000
 # Many responses are read at once, so each has a limit of its own: this much for each token, and for 100 more.
 MAX_BYTES_PER_TOKEN = 1000
 MAX_ROUTING_BYTES = 100  # more for each token, for each layer of a mixture of experts
 
 _NOT_A_LOGPROB = -9999.0  # what vLLM sends for NaN and minus infinity
+_HIGHEST_LOGPROB = 1e-3  # 0, but for rounding
 _TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\S* .*$", re.MULTILINE)
 
 
@@ -119,6 +122,22 @@ class Client(Link):
             finish_reason=reason,
             routing=routing,
         )
+
+    async def prompt_logprobs(self, ids: list[int]) -> NDArray[np.float32]:
+        """The log-prob of each id but the first, at a temperature of 1. The call has no timeout of its own."""
+        body = {"model": self.model, "prompt": ids, "prompt_logprobs": 0, "max_tokens": 1, "temperature": 0}
+        limit = MAX_BYTES_PER_TOKEN * (len(ids) + 100)
+        try:
+            (choice,) = json.loads(await self._call("POST", COMPLETIONS, body, is_timed=False, limit=limit))["choices"]
+            places = zip(ids[1:], choice["prompt_logprobs"][1:], strict=True)
+            logprobs = np.array([entries[str(token)]["logprob"] for token, entries in places], np.float32)
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise self.lose(f"its reply to {COMPLETIONS} cannot be read ({brief(error)})") from None
+        if not (logprobs > _NOT_A_LOGPROB).all():
+            raise self.lose("it gave log-probs that are missing or not finite")
+        if (logprobs > _HIGHEST_LOGPROB).any():
+            raise self.lose("it gave logits and not log-probs, so start it without --logprobs-mode")
+        return logprobs
 
     async def token_counters(self) -> list[str]:
         """The lines of the server's metrics that count the tokens it has read and written."""
