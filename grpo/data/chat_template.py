@@ -45,7 +45,7 @@ def check_not_templated(table: Table, config: DataConfig, tokenizer: Any) -> Non
     """Refuses a string that has been through the chat template, where `chat: auto` would apply it a second time."""
     if config.chat != "auto":
         return
-    marker = _turn_marker(tokenizer)
+    marker = turn_marker(tokenizer)
     if not marker:
         return
     for number, row in table.rows.items():
@@ -57,7 +57,7 @@ def check_not_templated(table: Table, config: DataConfig, tokenizer: Any) -> Non
             )
 
 
-def _turn_marker(tokenizer: Any) -> str | None:
+def turn_marker(tokenizer: Any) -> str | None:
     """What the template puts between a user's words and the response, less a `<think>` that it opens."""
     with suppress(Exception):  # a template can raise anything, which rendering a row reports
         question = [{"role": "user", "content": _PROBE}]

@@ -91,7 +91,7 @@ def unpacked(cell: Any) -> Any:
             "or, if it is meant as text, make it the content of a message"
         )
     turns = [value] if isinstance(value, dict) else value
-    is_chat = are_messages(turns) and any(role_of(turn) in _ROLE_OF_SPEAKER for turn in turns)
+    is_chat = _have_roles(turns) and any(role_of(turn) in _ROLE_OF_SPEAKER for turn in turns)
     return turns if is_chat or is_sharegpt(turns) else cell
 
 
@@ -121,6 +121,13 @@ def text_in(content: Any) -> str:
     if isinstance(content, list) and any(map(_is_image_part, content)):
         return "".join(part.get("text", "") for part in content)
     return str(content)
+
+
+def _have_roles(value: Any) -> bool:
+    """Whether these are messages, of which one that calls a tool may have no content."""
+    return isinstance(value, list) and all(
+        are_messages([turn]) or _are_dicts_with([turn], "role", "tool_calls") for turn in value
+    )
 
 
 def _are_dicts_with(value: Any, first_key: str, second_key: str) -> bool:

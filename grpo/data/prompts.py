@@ -62,7 +62,7 @@ def make_tasks(
     `tools` are JSON schemas, for the chat template. Without an `encoder`, the model reads only text.
     """
     encoder = encoder or TextEncoder(tokenizer)
-    _check_escapes(config)
+    check_escapes(config)
     check_not_templated(table, config, tokenizer)
     if encoder.why_blind:
         check_needs_no_sight(table, encoder.why_blind)
@@ -111,7 +111,7 @@ def with_lead(prompt: Prompt, config: DataConfig, chat: bool) -> Prompt:
     return lead + turns
 
 
-def _check_escapes(config: DataConfig) -> None:
+def check_escapes(config: DataConfig) -> None:
     r"""Refuses settings with LaTeX that was read as an escape: in double quotes, `\boxed` starts with a backspace."""
     templates = [config.prompt_template, *(one.prompt_template for one in config.mixture)]
     texts = {
@@ -207,7 +207,7 @@ def _is_far_too_long(text: str, limit: int, tokenizer: Any) -> bool:
     cut = max(16 * limit, 100_000)
     if len(text) <= cut:
         return False
-    (ids,) = _encode([text[:cut]], tokenizer, add_special_tokens=_needs_special_tokens(text, tokenizer.bos_token))
+    (ids,) = _encode([text[:cut]], tokenizer, add_special_tokens=needs_special_tokens(text, tokenizer.bos_token))
     return len(ids) > 2 * limit
 
 
@@ -230,14 +230,14 @@ def _tokenize(batch: Sequence[_Rendered], tokenizer: Any) -> list[list[int]]:
     bos_token = tokenizer.bos_token
     ids_by_number: dict[int, list[int]] = {}
     for add in (False, True):
-        chosen = [rendered for rendered in batch if _needs_special_tokens(rendered.prompt, bos_token) == add]
+        chosen = [rendered for rendered in batch if needs_special_tokens(rendered.prompt, bos_token) == add]
         if chosen:
             encoded = _encode([rendered.text for rendered in chosen], tokenizer, add_special_tokens=add)
             ids_by_number.update(zip((rendered.number for rendered in chosen), encoded, strict=True))
     return [ids_by_number[rendered.number] for rendered in batch]
 
 
-def _needs_special_tokens(prompt: Prompt, bos_token: str | None) -> bool:
+def needs_special_tokens(prompt: Prompt, bos_token: str | None) -> bool:
     """Whether the tokenizer should add its own. A template writes them, and a string may already start with BOS."""
     return isinstance(prompt, str) and not (bos_token and prompt.startswith(bos_token))
 
@@ -256,7 +256,7 @@ def _encode_with(encoder: Encoder, rendered: _Rendered, tokenizer: Any, place: s
         raise UserError(f"{place}: {error}") from None
     except Exception as error:  # a processor can raise anything, as at an image that is too narrow for it
         raise UserError(f"{place}: {brief(error)}") from None
-    if _needs_special_tokens(rendered.prompt, tokenizer.bos_token):
+    if needs_special_tokens(rendered.prompt, tokenizer.bos_token):
         (opening,) = _encode([""], tokenizer, add_special_tokens=True)
         ids = np.concatenate([np.array(opening, np.int32), ids])
     return ids, images

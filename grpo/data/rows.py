@@ -17,7 +17,7 @@ MAX_COLUMNS = 1000
 CONVERSATIONS = "conversations"  # ShareGPT's column, which stands in for `prompt`
 
 IMAGE_COLUMNS = ("image", "images")
-_MEDIA_COLUMNS = (*IMAGE_COLUMNS, "video", "videos", "audio", "audios")
+MEDIA_COLUMNS = (*IMAGE_COLUMNS, "video", "videos", "audio", "audios")
 
 Row = dict[str, Any]
 PlacedRow = tuple[str, Row]  # a row after its place, such as "line 7", by which an error names it
@@ -75,7 +75,7 @@ def check_no_media(row: Row, wanted: Collection[str]) -> None:
     """Refuses media that nothing would look at. `wanted` are the columns that are asked for by name."""
     for column, cell in row.items():
         key = column_key(str(column))
-        if key not in _MEDIA_COLUMNS or key in map(column_key, wanted):
+        if key not in MEDIA_COLUMNS or key in map(column_key, wanted):
             continue
         if not is_blank(cell) and str(cell) != "[]":  # as CSV writes an empty list
             raise BadRow(

@@ -136,6 +136,11 @@ class Template:
                 return words.strip(), calls
         raise ValueError(MALFORMED)
 
+    def end_of_calls(self) -> str | None:
+        """The token that ends a turn of calls: empty if there is none, and None if the template leaves calls out."""
+        _, mark, after = self._render_calls([_result("tool", 0)]).rpartition(_MARK)
+        return self._find_end_of_calls(after.partition(_RESULT)[0]) if mark else None
+
     def _learn_calls(self, name: str) -> None:
         """Renders a call of the tool `name`. Finds the token that ends its turn, and the readers that get it back."""
         prompt = self.render([_QUESTION])
@@ -171,7 +176,7 @@ class Template:
         It is the first stop token there. Not every checkpoint lists it as one, so else it is the first control token
         that does not follow every call of several.
         """
-        stop = _any_of(self._tokenizer.decode([one]) for one in self.stop_ids).search(closing)
+        stop = any_of(self._tokenizer.decode([one]) for one in self.stop_ids).search(closing)
         if stop:
             return stop[0]
         ids = self._quoter.encode(closing)
@@ -242,7 +247,7 @@ def _common_start(first: list[int], second: list[int]) -> list[int]:
     return first[: shared_length(np.array(first), np.array(second))]
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """A pattern that matches the longest of these texts. With none, it never matches."""
     longest_first = sorted((text for text in texts if text), key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

@@ -1,0 +1,97 @@
+"""Makes examples of a run's best responses: of the ids that were sampled, or for another tokenizer of their text."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from grpo.data.best_rollouts import RolloutLog
+from grpo.data.chat_template import set_chat_template
+from grpo.data.config import DataConfig
+from grpo.data.demonstrations import TEXT_ONLY, Demonstration, pair
+from grpo.data.messages import is_prefilled
+from grpo.data.rows import BadRow, Row
+from grpo.models.tokenizer import load_tokenizer, with_tokens
+from grpo.records import Sample
+from grpo.runtime.console import say
+from grpo.runtime.errors import UserError
+from grpo.runtime.response_rows import digests_of, task_of
+from grpo.trainer.supervised.objective import TrainingExample
+from grpo.trainer.supervised.sft_config import SFTDataConfig
+from grpo.trainer.supervised.sft_samples import SampleMaker, sample_of
+
+
+def rollout_examples(path: str, data: SFTDataConfig, tokenizer: Any, maker: SampleMaker) -> Iterator[TrainingExample]:
+    """An example for each of the best responses in the folder of a run or an evaluation."""
+    log = RolloutLog(path)
+    settings = log.settings()
+    why_text = _why_not_ids(log, settings, data, tokenizer)
+    if why_text:
+        say(f"Training on the text of the responses in {path}, and not on their ids: {why_text}.")
+    variables = settings.get("data", {}).get("chat_template_kwargs", {})
+    for place, row in log.best(data.min_reward, data.best_per_group):
+        try:
+            samples = _samples(row, maker, why_text, variables)
+        except BadRow as error:
+            raise UserError(f"{place}: {error}.") from None
+        yield TrainingExample(samples, task_of(row)["prompt"])
+
+
+def _samples(row: Row, maker: SampleMaker, why_text: str | None, variables: dict[str, Any]) -> tuple[Sample, ...]:
+    if digests_of(row):
+        raise BadRow(f"the response was sampled with images, and {TEXT_ONLY}")
+    if "prompt_ids" in row and not why_text:
+        return _sampled_sequences(row)
+    if "messages" in row.get("extras", {}) or row.get("branches") or 0 in row.get("loss_mask", ()):
+        cause = why_text or "an evaluation does not store them"
+        raise BadRow(f"an episode can be trained on only by its ids and masks, and {cause}")
+    if why_text:
+        return maker.samples(_as_text(row))
+    demonstration = replace(pair(row["prompt"], row["completion"]), variables=variables)
+    return (sample_of(maker.prompt_ids(demonstration), row["completion_ids"]),)
+
+
+def _sampled_sequences(row: Row) -> tuple[Sample, ...]:
+    """A sample for each sequence. A branch is stored without the ids that it shares with its parent."""
+    samples: list[Sample] = []
+    for sequence in [row, *row.get("branches", ())]:
+        shared = samples[sequence["parent"]].ids[: sequence["shared"]].tolist() if samples else []
+        samples.append(sample_of(shared + sequence["prompt_ids"], sequence["completion_ids"], sequence["loss_mask"]))
+    return tuple(samples)
+
+
+def _as_text(row: Row) -> Demonstration:
+    """The response as a row of data, with the `<think>` that its template may have opened for it."""
+    text = row["completion"]
+    is_whole_turn = isinstance(row["prompt"], list) and not is_prefilled(row["prompt"])
+    if is_whole_turn and "</think>" in text and "<think>" not in text:
+        text = "<think>\n" + text
+    return pair(row["prompt"], text)
+
+
+def _why_not_ids(log: RolloutLog, settings: dict[str, Any], data: SFTDataConfig, tokenizer: Any) -> str | None:
+    """Why the sampled ids are not those that this model would be shown, if they are not."""
+    try:
+        theirs = _sampling_tokenizer(log, settings)
+    except UserError:
+        return "the tokenizer that sampled them cannot be loaded"
+    if not theirs.get_vocab().items() <= tokenizer.get_vocab().items():
+        return "they were sampled with another tokenizer"
+    if theirs.chat_template != tokenizer.chat_template:
+        return "they were sampled with another chat template"
+    for name in ("chat", "chat_template_kwargs", "system_prompt"):
+        asked = getattr(data, name)
+        if asked != getattr(SFTDataConfig(), name) and asked != settings.get("data", {}).get(name):
+            return f"they were sampled with another data.{name}"
+    return None
+
+
+def _sampling_tokenizer(log: RolloutLog, settings: dict[str, Any]) -> Any:
+    """The tokenizer in a finished run's `final/`, or else the one that its settings make. No code in it is run."""
+    final = log.folder / "final"
+    if final.is_dir():
+        return load_tokenizer(str(final))
+    if not settings.get("model"):
+        raise UserError("The model was given from Python.")
+    tokenizer = with_tokens(load_tokenizer(settings["model"]), settings.get("loading", {}).get("added_tokens", []))
+    set_chat_template(tokenizer, DataConfig(chat_template=settings.get("data", {}).get("chat_template")))
+    return tokenizer
