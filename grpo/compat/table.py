@@ -16,6 +16,7 @@ RENAMED: dict[str, tuple[str, Any]] = {
     "hub_private_repo": ("hub_private_repo", None),
     "metric_for_best_model": ("metric_for_best_model", None),
     "greater_is_better": ("greater_is_better", None),
+    "load_best_model_at_end": ("load_best_model_at_end", False),
     "reward_weights": ("reward_weights", None),
     "num_generations": ("rollout.group_size", 8),
     "num_generations_eval": ("rollout.num_generations_eval", None),
@@ -182,7 +183,6 @@ LACKING: dict[str, Any] = {
     "neftune_noise_alpha": None,
     "train_sampling_strategy": "random",
     "ignore_data_skip": False,
-    "load_best_model_at_end": False,
     "lora_target_parameters": None,
     "lora_task_type": "CAUSAL_LM",
     "hub_revision": None,
@@ -193,10 +193,6 @@ LACKING: dict[str, Any] = {
 ADVICE = {
     "hub_token": "Set HF_TOKEN or run `hf auth login`, so that no token is stored with the run.",
     "hub_revision": "Pass `revision` to trainer.push_to_hub.",
-    "load_best_model_at_end": (
-        "final/ holds the last step. Early stopping works without it: trainer.state.best_global_step is the best "
-        "step, and `grpo export` makes a model of its checkpoint."
-    ),
 }
 
 DEFAULTS = {name: default for name, (_, default) in RENAMED.items()}

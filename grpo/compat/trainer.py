@@ -30,7 +30,7 @@ class GRPOTrainer(Trainer):
         reward_funcs: One reward or a list: functions, or what the `rewards` setting takes.
         args: A `grpo.GRPOConfig` or a `trl.GRPOConfig`. The trainer keeps its own copy, in our form, as `args`.
         train_dataset: A `datasets.Dataset` or `IterableDataset`, or a list of dicts.
-        eval_dataset: The same, held out.
+        eval_dataset: The same, held out. Or a dict or `DatasetDict` of several, by name.
         processing_class: A tokenizer or a processor, to use instead of the model's.
         callbacks: Transformers' `TrainerCallback`s.
         peft_config: An adapter to add and train, for more control than `args.lora` gives.

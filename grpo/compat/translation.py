@@ -21,7 +21,7 @@ _OPTIMIZERS = {
 }
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 _LOSSES = {"grpo": "grpo", "dapo": "dapo", "dr_grpo": "dr_grpo", "cispo": "cispo", "bnpo": "dapo"}
-_STRATEGIES = ("no", "steps", "epoch")
+_STRATEGIES = {"save": ("no", "steps", "epoch", "best"), "eval": ("no", "steps", "epoch")}
 _TRACKERS = ("wandb", "tensorboard")
 _STOPS = {
     "stop": "rollout.stop_strings",
@@ -197,8 +197,8 @@ def _optimizer(trl: TrlSettings, ours: Translation, updates_per_step: int) -> No
 
 def _interval(action: str, trl: TrlSettings, ours: Translation, updates_per_step: int) -> None:
     """How often to "save" or to "eval"."""
-    strategy = trl.choice(f"{action}_strategy", _STRATEGIES)
-    ours[f"{action}_strategy"] = "epoch" if strategy == "epoch" else "steps"
+    strategy = trl.choice(f"{action}_strategy", _STRATEGIES[action])
+    ours[f"{action}_strategy"] = "steps" if strategy == "no" else strategy
     if strategy != "steps":
         ours[f"{action}_steps"] = 0
         return
@@ -220,7 +220,12 @@ def _resume(trl: TrlSettings, ours: Translation) -> None:
 
 
 def _best_metric(trl: TrlSettings, ours: Translation) -> None:
-    if trl["greater_is_better"] is None:
+    """With `load_best_model_at_end`, transformers fills in the lowest `loss`, which says nothing of a policy."""
+    if trl["load_best_model_at_end"] and trl["metric_for_best_model"] in (None, "loss"):
+        ours["metric_for_best_model"] = "reward"
+        ours["greater_is_better"] = True
+        ours.note("load_best_model_at_end: the best step has the highest held-out reward, not TRL's lowest loss.")
+    elif trl["metric_for_best_model"] and trl["greater_is_better"] is None:
         ours["greater_is_better"] = not str(trl["metric_for_best_model"]).endswith("loss")
 
 
@@ -323,7 +328,7 @@ def _lora(trl: TrlSettings, ours: Translation) -> None:
 def _data(trl: TrlSettings, ours: Translation) -> None:
     # TRL leaves a string prompt as it is. open-r1's script, whose settings these two are, makes it a user's turn.
     ours["data.chat"] = bool(trl["dataset_prompt_column"] or trl["system_prompt"])
-    if trl["dataset_name"] and trl.choice("eval_strategy", _STRATEGIES) != "no":
+    if trl["dataset_name"] and trl.choice("eval_strategy", _STRATEGIES["eval"]) != "no":
         ours["data.eval_split"] = trl["dataset_test_split"]
     if trl["max_prompt_length"]:
         ours.note("max_prompt_length: longer prompts are counted and left out, not cut.")

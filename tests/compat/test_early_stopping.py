@@ -94,8 +94,24 @@ def test_early_stopping_that_could_never_act_is_refused(tiny_model, tmp_path, se
     assert trainer.state.global_step == 0
 
 
-def test_the_best_model_cannot_be_asked_for():
-    with pytest.raises(ValueError, match="load_best_model_at_end is not supported"):
-        GRPOConfig(load_best_model_at_end=True)
-    with pytest.raises(UserError, match="load_best_model_at_end is not supported"):
-        GRPOConfig().load_best_model_at_end = True
+@pytest.mark.parametrize(
+    ("given", "expected", "is_noted"),
+    [
+        ({}, ("reward", True), True),
+        ({"metric_for_best_model": "eval_reward_std", "greater_is_better": False}, ("eval_reward_std", False), False),
+    ],
+)
+def test_the_loss_that_transformers_fills_in_becomes_the_reward(capsys, given, expected, is_noted):
+    args = trl.GRPOConfig(use_cpu=True, eval_strategy="steps", load_best_model_at_end=True, **given)
+    config = GRPOConfig.from_trl(args)
+    assert config.load_best_model_at_end
+    assert (config.metric_for_best_model, config.best_is_highest) == expected
+    assert ("highest held-out reward" in capsys.readouterr().out) == is_noted
+
+
+def test_saving_the_best_takes_the_place_of_save_steps():
+    config = GRPOConfig.from_trl(save_strategy="best", save_steps=7, eval_strategy="steps", eval_steps=2)
+    assert (config.save_strategy, config.save_steps, config.eval_steps) == ("best", 0, 2)
+    assert not config.load_best_model_at_end
+    config.load_best_model_at_end = True
+    assert config.checked_copy().load_best_model_at_end

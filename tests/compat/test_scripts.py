@@ -117,6 +117,8 @@ def test_a_script_runs_on_two_ranks_that_trls_config_has_joined(project, kind, f
         {"per_device_train_batch_size": 8, "generation_batch_size": 32, "num_generations": 4, "max_steps": 8},
         {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "steps_per_generation": 12},
         {"eval_strategy": "steps", "logging_steps": 7, "save_strategy": "epoch", "metric_for_best_model": "loss"},
+        {"eval_strategy": "steps", "save_strategy": "best", "metric_for_best_model": "eval_reward"},
+        {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True},
         {"loss_type": "cispo", "scale_rewards": False, "report_to": "wandb", "optim": "adamw_bnb_8bit"},
         {"use_vllm": True, "vllm_importance_sampling_mode": "token_truncate", "warmup_steps": 0.1},
         {"bf16": False, "activation_checkpointing": False, "resume_from_checkpoint": True},
@@ -167,9 +169,8 @@ def test_a_scripts_own_fields_are_left_to_it_and_trls_unknown_ones_are_refused()
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("load_best_model_at_end", True, "load_best_model_at_end is not supported. final/ holds the last step"),
         ("sync_ref_model", True, "sync_ref_model is not supported"),
-        ("save_strategy", "best", "save_strategy = 'best' is not supported"),
+        ("eval_strategy", "best", "eval_strategy = 'best' is not supported"),
         ("deepspeed", "ds.json", "deepspeed is not supported"),
         ("per_device_train_batch_size", 16, "generation_batch_size = 8 is not"),
     ],
