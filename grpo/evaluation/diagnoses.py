@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from grpo.evaluation.history import ROUNDING, SHORTEST_WINDOW, History, Row, mean, values
+from grpo.evaluation.history import ROUNDING, SHORTEST_WINDOW, HeldOutHistory, History, Row, mean, values
 from grpo.runtime.numbers import counted, significant, told_apart
 
 _NEARLY_ALL = 0.9
@@ -68,10 +68,19 @@ def judge(run: History, is_over: bool = False) -> list[Diagnosis]:
 
 def doubts(run: History) -> Iterator[str]:
     """Falls too small for a diagnosis, which still keep a run from being called healthy."""
-    if run.evaluations and run.evaluations[-1]["eval/reward"] < run.evaluations[0]["eval/reward"] - ROUNDING:
-        before, after = told_apart([run.evaluations[0]["eval/reward"], run.evaluations[-1]["eval/reward"]])
-        yield f"the held-out reward fell from {before} to {after}, which may be noise"
+    for held_out in run.held_out.values():
+        rewards = values(held_out.scored, "reward")
+        if rewards and rewards[-1] < rewards[0] - ROUNDING:
+            before, after = told_apart([rewards[0], rewards[-1]])
+            yield f"the held-out reward{held_out.on_set} fell from {before} to {after}, which may be noise"
+        distances = values(held_out.evaluations, "teacher/kl")
+        if run.has_teacher_alone and distances and distances[-1] > distances[0] + ROUNDING:
+            before, after = told_apart([distances[0], distances[-1]])
+            yield f"the held-out KL to the teacher{held_out.on_set} rose from {before} to {after}, which may be noise"
     early, late = run.ends(0, len(run.steps))
+    if run.has_teacher_alone and mean(late, "teacher/kl") > mean(early, "teacher/kl") + ROUNDING:
+        before, after = told_apart([mean(early, "teacher/kl"), mean(late, "teacher/kl")])
+        yield f"the KL to the teacher rose from {before} to {after} in training, which may be noise"
     if run.has_fallen(early, late):
         before, after = _written_rewards(early, late)
         cause = "the curriculum's choice of prompts" if _chooses_prompts(run) else "noise"
@@ -84,7 +93,7 @@ def _has_only_flat_groups(run: History) -> bool:
 
 def _flat_groups(run: History) -> Iterator[Diagnosis]:
     share = mean(run.recent, "frac_reward_zero_std")
-    if not share >= _NEARLY_ALL:
+    if run.has_teacher or not share >= _NEARLY_ALL:  # with a teacher, a flat group still teaches
         return
     early, late = run.ends(0, len(run.steps))
     if run.has_fallen(run.best_window or early, late):
@@ -142,6 +151,8 @@ def _entropy_collapse(run: History) -> Iterator[Diagnosis]:
     # The first few steps alone, since at a high learning rate the entropy is gone within the first window.
     start = mean(run.steps[:SHORTEST_WINDOW], "entropy")
     now = mean(run.recent, "entropy")
+    if run.has_teacher_alone:  # the teacher's own entropy may be that low
+        return
     if now < _ENTROPY_LEFT * start and not run.has_risen(run.previous, run.recent):
         before, after = _written_rewards(run.previous, run.recent)
         yield Diagnosis(
@@ -261,35 +272,40 @@ def _reward_falls(run: History) -> Iterator[Diagnosis]:
 
 
 def _held_out_falls(run: History) -> Iterator[Diagnosis]:
-    if not run.evaluations:
-        return
-    latest = run.evaluations[-1]
+    for held_out in run.held_out.values():
+        if held_out.scored:
+            yield from _one_set_falls(run, held_out)
+
+
+def _one_set_falls(run: History, held_out: HeldOutHistory) -> Iterator[Diagnosis]:
+    latest = held_out.scored[-1]
     # Three standard errors under the best and not two, since the best of many evaluations is partly luck.
-    if run.held_out_has_fallen(run.best_evaluation, latest, errors=3):
-        earlier = run.best_evaluation
-    elif run.held_out_has_fallen(run.evaluations[0], latest, errors=2):
-        earlier = run.evaluations[0]
+    if held_out.has_fallen(held_out.best, latest, errors=3):
+        earlier = held_out.best
+    elif held_out.has_fallen(held_out.scored[0], latest, errors=2):
+        earlier = held_out.scored[0]
     else:
         return
-    high, low = told_apart([earlier["eval/reward"], latest["eval/reward"]])
+    high, low = told_apart([earlier["reward"], latest["reward"]])
+    name = f"held_out_falls/{held_out.name}" if held_out.name else "held_out_falls"
     fall = f"From step {earlier['step']} to step {latest['step']} the held-out reward fell from {high} to {low}"
-    prompts = run.held_out_prompts(latest)
+    prompts = held_out.prompts(latest)
     if prompts:
         fall += f" on {counted(prompts, 'prompt')}"
     early, late = run.ends_between(earlier, latest)
     if run.has_risen(early, late):
         before, after = _written_rewards(early, late)
         yield Diagnosis(
-            name="held_out_falls",
-            title="Training reward rises while held-out reward falls",
+            name=name,
+            title=f"Training reward rises while held-out reward{held_out.on_set} falls",
             evidence=f"{fall}, while the training reward rose from {before} to {after}.",
             remedy="The policy is fitting these prompts, or a flaw in the reward. Give data.path more prompts, raise "
             f"{run.setting('loss.beta')}, or lower {run.setting('max_steps')}.",
         )
     else:
         yield Diagnosis(
-            name="held_out_falls",
-            title="The held-out reward has fallen",
+            name=name,
+            title=f"The held-out reward{held_out.on_set} has fallen",
             evidence=f"{fall}.",
             remedy=f"Training has made the policy worse. {_train_more_gently(run)}",
         )

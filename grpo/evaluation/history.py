@@ -1,10 +1,12 @@
 """A GRPO run's metrics as the diagnoses read them: in windows of steps, and with the noise of their means."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
+from grpo.data.config import UNNAMED
 from grpo.runtime.config import flatten
 
 Row = Mapping[str, Any]  # one line of metrics.jsonl
@@ -12,6 +14,55 @@ Row = Mapping[str, Any]  # one line of metrics.jsonl
 ROUNDING = 1e-9
 _GROUPS_IN_A_WINDOW = 40
 SHORTEST_WINDOW = 3
+
+
+def held_out_prefixes(metric_names: Iterable[str], measured: str = "completions/count") -> dict[str, str]:
+    """What each held-out set's metrics start with, by its name. `measured` is a metric that every set has."""
+    matches = (re.fullmatch(rf"(eval/([^/]+)/){measured}", metric) for metric in metric_names)
+    named = {match[2]: match[1] for match in matches if match}
+    return {UNNAMED: "eval/"} | named
+
+
+class HeldOutHistory:
+    """The evaluations of one held-out set."""
+
+    def __init__(self, name: str, prefix: str, responses_per_prompt: int) -> None:
+        self.name = name
+        self.prefix = prefix
+        self._responses_per_prompt = responses_per_prompt
+        self.evaluations: list[Row] = []  # each with its `step`, and with the set's metrics less their prefix
+        self.scored: list[Row] = []  # those that have a reward
+        self.best: Row = {}  # by reward
+
+    @property
+    def on_set(self) -> str:
+        """The words that say which set is meant, to follow "the held-out reward"."""
+        return f" on {self.name}" if self.name else ""
+
+    def add(self, row: Row) -> None:
+        """Takes a row of `metrics.jsonl` that has this set's metrics."""
+        own = {name.removeprefix(self.prefix): value for name, value in row.items() if name.startswith(self.prefix)}
+        own["step"] = row["step"]
+        self.evaluations.append(own)
+        if own.get("reward") is not None:
+            self.scored.append(own)
+            if own["reward"] >= self.best.get("reward", -math.inf):
+                self.best = own
+
+    def prompts(self, evaluation: Row) -> int:
+        """The number of prompts that one of `evaluations` measured, or 0 if it does not say."""
+        return round((evaluation.get("completions/count") or 0) / self._responses_per_prompt)
+
+    def has_fallen(self, earlier: Row, later: Row, errors: float) -> bool:
+        """Whether the reward is lower in the `later` of two evaluations, by that many standard errors."""
+        error = math.hypot(self._error(earlier), self._error(later))
+        return earlier["reward"] - later["reward"] > errors * error + ROUNDING
+
+    def _error(self, evaluation: Row) -> float:
+        if evaluation.get("completions/count") == 1:  # its deviation of 0 says nothing of the noise
+            return math.inf
+        deviation = evaluation.get("reward_std") or 0
+        return deviation / math.sqrt(max(self.prompts(evaluation) - 1, 1))
 
 
 class History:
@@ -27,8 +78,7 @@ class History:
         self.window = max(SHORTEST_WINDOW, math.ceil(_GROUPS_IN_A_WINDOW / self.groups_per_step))
         self.steps: list[Row] = []
         self.best_window: list[Row] = []  # by training reward, among those that end before the recent one begins
-        self.evaluations: list[Row] = []
-        self.best_evaluation: Row = {}
+        self.held_out: dict[str, HeldOutHistory] = {}  # by name, of the sets that have been measured
         self._steps_up_to: dict[int, int] = {}  # for the step of each evaluation, how many rows of `steps` precede it
         for row in rows:
             self.add(row)
@@ -39,11 +89,24 @@ class History:
             self.steps.append(row)
             if len(self.steps) >= 2 * self.window and _mean_reward(self.previous) >= _mean_reward(self.best_window):
                 self.best_window = self.previous
-        if row.get("eval/reward") is not None:
-            self.evaluations.append(row)
+        evaluated = [metric for metric in row if metric.startswith("eval/")]
+        for name, prefix in held_out_prefixes(evaluated).items():
+            if f"{prefix}reward" not in row:
+                continue
+            if name not in self.held_out:
+                responses = self.settings.get("rollout.num_generations_eval") or 1
+                self.held_out[name] = HeldOutHistory(name, prefix, responses)
+            self.held_out[name].add(row)
             self._steps_up_to[row["step"]] = len(self.steps)
-            if row["eval/reward"] >= self.best_evaluation.get("eval/reward", -math.inf):
-                self.best_evaluation = row
+
+    @property
+    def has_teacher(self) -> bool:
+        return bool(self.settings.get("loss.teacher"))
+
+    @property
+    def has_teacher_alone(self) -> bool:
+        """Whether the run distils with no reward at all."""
+        return self.has_teacher and not values(self.recent, "reward")
 
     @property
     def has_a_window(self) -> bool:
@@ -90,14 +153,15 @@ class History:
     def has_fallen(self, before: Sequence[Row], after: Sequence[Row], errors: float = 2) -> bool:
         return self.has_risen(after, before, errors)
 
-    def held_out_has_fallen(self, earlier: Row, later: Row, errors: float) -> bool:
-        error = math.hypot(self._held_out_error(earlier), self._held_out_error(later))
-        return earlier["eval/reward"] - later["eval/reward"] > errors * error + ROUNDING
+    @property
+    def evaluations(self) -> list[Row]:
+        """The unnamed set's evaluations, with the log's names."""
+        scored = self.held_out[UNNAMED].scored if UNNAMED in self.held_out else []
+        return [{f"eval/{name}": value for name, value in one.items()} | {"step": one["step"]} for one in scored]
 
     def held_out_prompts(self, evaluation: Row) -> int:
-        """The number of prompts that an evaluation measured, or 0 if its row does not say."""
-        responses = evaluation.get("eval/completions/count") or 0
-        return round(responses / (self.settings.get("rollout.num_generations_eval") or 1))
+        """The number of prompts that one of `evaluations` measured, or 0 if its row does not say."""
+        return self.held_out[UNNAMED].prompts({"completions/count": evaluation.get("eval/completions/count")})
 
     def _training_error(self, rows: Sequence[Row]) -> float:
         """The standard error of the mean reward. The unit is the group, whose responses are not independent."""
@@ -105,12 +169,6 @@ class History:
         if self.groups_per_step == 1:  # no step shows how the prompts differ
             deviation = math.hypot(deviation, pstdev(values(rows, "reward") or [0.0]))
         return deviation / math.sqrt(len(rows) * self.groups_per_step)
-
-    def _held_out_error(self, evaluation: Row) -> float:
-        if evaluation.get("eval/completions/count") == 1:  # its deviation of 0 says nothing of the noise
-            return math.inf
-        deviation = evaluation.get("eval/reward_std") or 0
-        return deviation / math.sqrt(max(self.held_out_prompts(evaluation) - 1, 1))
 
 
 def _mean_reward(rows: Sequence[Row]) -> float:

@@ -6,10 +6,14 @@ from collections.abc import Iterator, Sequence
 from grpo.report.runs import KINDS, Json, LoggedRun
 from grpo.report.views import Chart, Panel, axis, in_buckets, label, rounded
 
+_OF_SUPERVISED_STEPS = ("grad_norm", "learning_rate", "step_time", "tokens_per_second")
+# One under `eval/` stands for that of each held-out set.
 _MAIN_METRICS = {
     "grpo": (
         "reward",
         "eval/reward",
+        "teacher/kl",
+        "eval/teacher/kl",
         "frac_reward_zero_std",
         "entropy",
         "completions/mean_length",
@@ -21,6 +25,8 @@ _MAIN_METRICS = {
         "step_time",
         "tokens_per_second",
     ),
+    "sft": ("loss", "eval/loss", "entropy", *_OF_SUPERVISED_STEPS),
+    "reward": ("accuracy", "eval/accuracy", "loss", "eval/loss", "margin", *_OF_SUPERVISED_STEPS),
     "sac": (
         "eval/return",
         "Train/mean_reward",
@@ -40,18 +46,31 @@ _POINTS_IN_THE_PAGE = 80_000
 def curves(runs: Sequence[LoggedRun]) -> Iterator[Panel]:
     """An open panel of the main metrics, then a closed one for each family of the others.
 
-    GRPO and SAC count steps differently, so they share no chart.
+    Each kind of run has its own loss, and SAC its own steps, so two kinds share no chart.
     """
     lines = sum(len(run.metric_names) for run in runs)
     points = max(2, min(_POINTS_IN_A_LINE, _POINTS_IN_THE_PAGE // max(lines, 1)))
-    for kind, main_metrics in _MAIN_METRICS.items():
+    for kind in _MAIN_METRICS:
         own = [run for run in runs if run.kind == kind]
         names = {name for run in own for name in run.metric_names} - {"step"}
+        main_metrics = _main_metrics(kind, own)
         main_charts = [_chart(name, own, points) for name in main_metrics if name in names]
         if main_charts:
             yield Panel(KINDS[kind], main_charts)
         for family, members in _families(names.difference(main_metrics)).items():
             yield Panel(f"{KINDS[kind]}: {family}", [_chart(name, own, points) for name in members], is_open=False)
+
+
+def _main_metrics(kind: str, runs: Sequence[LoggedRun]) -> list[str]:
+    """The metrics of the open panel, with those of each held-out set that one of the runs has."""
+    prefixes = dict.fromkeys(prefix for run in runs for prefix in run.held_out_prefixes.values())
+    names = []
+    for name in _MAIN_METRICS[kind]:
+        if name.startswith("eval/"):
+            names += [prefix + name.removeprefix("eval/") for prefix in prefixes]
+        else:
+            names.append(name)
+    return list(dict.fromkeys(names))
 
 
 def _families(names: set[str]) -> dict[str, list[str]]:

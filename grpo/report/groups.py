@@ -106,6 +106,7 @@ def _opening(row: Row) -> tuple[Json, list[str]]:
 
 def _response(row: Json) -> Json:
     messages = (row.get("extras") or {}).get("messages")  # an episode's, or whatever a reward logged under that name
+    has_no_rewards = row.get("reward") is None and row.get("rewards") == {}  # as with a teacher alone
     return {
         "text": _text(messages if messages and are_messages(messages) else row.get("completion")),
         "reward": finite(row.get("reward")),
@@ -113,6 +114,7 @@ def _response(row: Json) -> Json:
         "parts": _parts_of_reward(row.get("rewards") or {}),
         "tokens": len(completion_ids_of(row)),
         "finish": row.get("finish_reason"),
+        **({"has_no_rewards": True} if has_no_rewards else {}),
         **({"sequences": 1 + len(row["branches"])} if row.get("branches") else {}),
     }
 

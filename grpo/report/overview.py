@@ -8,9 +8,22 @@ from grpo.evaluation.diagnoses import Diagnosis, diagnose_whole_run, doubts
 from grpo.evaluation.history import History
 from grpo.report.runs import KINDS, LoggedRun
 from grpo.report.views import duration, shown
+from grpo.runtime.config import flatten
 from grpo.runtime.numbers import counted, told_apart
 
 _STEPS_AVERAGED = 5  # at each end of a run
+_TO_TEACHER = "KL to the teacher"
+# For each kind of run, the titles of its main metrics.
+_HELD_OUT = {
+    "grpo": {"reward": "Held-out reward", "teacher/kl": f"Held-out {_TO_TEACHER}"},
+    "sft": {"loss": "Held-out loss"},
+    "reward": {"accuracy": "Held-out accuracy", "loss": "Held-out loss"},
+}
+_TRAINING = {
+    "grpo": {"reward": "Training reward", "teacher/kl": _TO_TEACHER, "completions/mean_length": "Response length"},
+    "sft": {"loss": "Training loss"},
+    "reward": {"accuracy": "Training accuracy", "loss": "Training loss"},
+}
 _RESULTS = {
     "eval": {"reward": "Mean reward", "pass@1": "pass@1", "prompts": "Prompts"},
     "eval-reward": {"reward": "Reward", "accuracy": "Accuracy", "examples": "Examples"},
@@ -45,11 +58,14 @@ def overview(run: LoggedRun) -> Overview:
         return Overview(run, description, [*_sac_figures(run), *_training_time(run)])
     if run.is_evaluation:
         return Overview(run, description, list(_results(run)))
+    figures = [*_held_out_figures(run), *_best(run), *_training_figures(run), *_training_time(run)]
+    if run.kind != "grpo":
+        return Overview(run, description, figures)
     history = History(run.config, run.metrics)
     return Overview(
         run,
         description,
-        figures=[*_grpo_figures(run, history), *_training_time(run)],
+        figures=figures,
         diagnoses=diagnose_whole_run(run.metrics, run.config),
         doubts=list(doubts(history)),
         is_judged=history.has_a_window,
@@ -69,10 +85,29 @@ def _progress(run: LoggedRun) -> str:
     return progress if is_finished else f"{progress}, not finished"
 
 
-def _grpo_figures(run: LoggedRun, history: History) -> Iterator[Figure]:
-    prompts = history.held_out_prompts(history.evaluations[-1]) if history.evaluations else 0
-    yield from _first_and_latest(run, "eval/reward", "Held-out reward", _mean_of(prompts, "prompt"))
-    for name, title in (("reward", "Training reward"), ("completions/mean_length", "Response length")):
+def _held_out_figures(run: LoggedRun) -> Iterator[Figure]:
+    responses_per_prompt = flatten(run.config).get("rollout.num_generations_eval") or 1
+    for name, prefix in run.held_out_prefixes.items():
+        _, responses = run.series(f"{prefix}completions/count")
+        prompts = round(responses[-1] / responses_per_prompt) if responses else 0
+        on_set = f" on {name}" if name else ""
+        for metric, title in _HELD_OUT[run.kind].items():
+            yield from _first_and_latest(run, prefix + metric, title + on_set, _mean_of(prompts, "prompt"))
+
+
+def _best(run: LoggedRun) -> Iterator[Figure]:
+    """The step whose checkpoint the run keeps, if it keeps its best."""
+    best = run.facts.get("best")
+    if not best:
+        return
+    basis = f"held-out {best['metric']} of {shown(best['value'])}"
+    if run.config.get("load_best_model_at_end") and (run.path / "final").exists():
+        basis += "; it is in final/"
+    yield Figure("Best step", f"{best['step']:,}", basis)
+
+
+def _training_figures(run: LoggedRun) -> Iterator[Figure]:
+    for name, title in _TRAINING[run.kind].items():
         steps, values = run.series(name)
         if len(values) == 1:
             yield Figure(title, shown(values[0]), f"mean of step {steps[0]:,}")
@@ -101,7 +136,7 @@ def _first_and_latest(run: LoggedRun, name: str, title: str, basis: str) -> Iter
 
 
 def _training_time(run: LoggedRun) -> Iterator[Figure]:
-    _, step_times = run.series("step_time")  # GRPO's
+    _, step_times = run.series("step_time")
     _, running_totals = run.series("train_time")  # SAC's
     seconds = sum(step_times) or max(running_totals, default=0)
     if seconds:

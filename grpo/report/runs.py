@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.evaluation import folder as evaluation_folder
+from grpo.evaluation.history import held_out_prefixes
 from grpo.runtime import run_folder
 from grpo.runtime.config import read_yaml
 from grpo.runtime.errors import UserError
@@ -19,7 +20,14 @@ from grpo.runtime.secrets import masked
 
 Json = dict[str, Any]  # a JSON object: a line of a log, a record, or a part of a chart
 
-KINDS = {"grpo": "GRPO", "sac": "SAC", "eval": "Policy evaluation", "eval-reward": "Reward evaluation"}
+KINDS = {
+    "grpo": "GRPO",
+    "sft": "SFT",
+    "reward": "Reward model",
+    "sac": "SAC",
+    "eval": "Policy evaluation",
+    "eval-reward": "Reward evaluation",
+}
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#c026d3", "#ca8a04", "#0891b2", "#dc2626", "#7c3aed", "#65a30d", "#78350f")
 
 _KIND_KEYS = {"run.json": "algorithm", "evaluation.json": "command"}  # the key under which each record has the kind
@@ -72,6 +80,11 @@ class LoggedRun:
         """The metrics that have a value at some step, in order of their first."""
         names = (name for row in self.metrics for name, value in row.items() if value is not None)
         return list(dict.fromkeys(names))
+
+    @cached_property
+    def held_out_prefixes(self) -> dict[str, str]:
+        """What each held-out set's metrics start with, by its name."""
+        return held_out_prefixes(self.metric_names, "completions/count" if self.kind == "grpo" else "loss")
 
     def series(self, name: str) -> tuple[list[float], list[float]]:
         """The steps that have the metric, and its values."""

@@ -19,7 +19,7 @@ Phases = Mapping[str, np.ndarray]  # each phase's seconds, in each row of metric
 class _Times:
     """A run's times. Each array has an entry for each row of metrics."""
 
-    unit: str  # GRPO's step, or SAC's iteration
+    unit: str  # a step, or SAC's iteration
     steps: list[float]
     counts: np.ndarray  # how many units a row covers
     whole: np.ndarray  # their seconds
@@ -28,7 +28,7 @@ class _Times:
 
 def timing(run: LoggedRun) -> Iterator[Panel]:
     """A panel with a chart and a table of the run's phases, if it has logged any time."""
-    times = _times_of_sac(run) if run.kind == "sac" else _times_of_grpo(run)
+    times = _times_of_sac(run) if run.kind == "sac" else _times_of_steps(run)
     if not times.whole.sum():
         return
     sequential, overlapping = _separate_overlaps(times.phases)
@@ -87,7 +87,7 @@ def _parts(whole: np.ndarray, phases: Phases, prefix: str = "") -> Iterator[tupl
         yield f"{prefix}other", np.maximum(whole - sum(phases[name] for name in names), 0)
 
 
-def _times_of_grpo(run: LoggedRun) -> _Times:
+def _times_of_steps(run: LoggedRun) -> _Times:
     rows = [row for row in run.metrics if row.get("step_time") is not None]
     names = [name for name in run.metric_names if name.startswith("time/") and name != f"time/{_BETWEEN_STEPS}"]
     return _Times(

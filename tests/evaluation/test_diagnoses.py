@@ -227,6 +227,30 @@ def test_a_held_out_reward_that_fell_to_nothing_is_told_in_a_run_of_any_length(l
     assert "lower optim.learning_rate (now 0.005)" in found.remedy
 
 
+def test_each_named_set_is_judged_by_its_own_noise():
+    """Both fall by 0.2. Two standard errors are 2 x 0.5 x sqrt(2 / 99) = 0.14 on 100 prompts, and 0.53 on 8."""
+
+    def measured(reward):
+        figures = {"reward": reward, "reward_std": 0.5}
+        sets = {"small": figures | {"completions/count": 8}, "large": figures | {"completions/count": 100}}
+        return {f"eval/{name}/{metric}": value for name, own in sets.items() for metric, value in own.items()}
+
+    rows = [{"step": 0, **measured(0.6)}, *steps({})]
+    rows[-1] |= measured(0.4)
+    (found,) = diagnose(rows, CONFIG)
+    assert (found.name, found.title) == ("held_out_falls/large", "The held-out reward on large has fallen")
+    assert found.evidence == "From step 0 to step 5 the held-out reward fell from 0.6 to 0.4 on 100 prompts."
+
+
+def test_a_teacher_makes_flat_groups_and_a_low_entropy_no_fault():
+    distilling = CONFIG | {"loss": {"teacher": "large"}}
+    flat = steps({"frac_reward_zero_std": 1.0})
+    assert (names(flat), diagnose(flat, distilling)) == (["flat_groups"], [])
+    no_rewards = [{"step": step, "reward": None, "entropy": 1 / step**2} for step in range(1, 11)]
+    assert diagnose(no_rewards, distilling) == []
+    assert [one.name for one in diagnose(steps({}, {"entropy": 0.01}), distilling)] == ["entropy_collapse"]
+
+
 def test_one_held_out_response_shows_no_fall():
     alone = {"eval/reward_std": 0.0, "eval/completions/count": 1}
     rows = [{"step": 0, "eval/reward": 0.51, **alone}, *steps({})]

@@ -10,9 +10,9 @@ from grpo.cli import main
 from tests.evaluation.commands import write_rows
 
 
-def write_run(folder, rows=(), responses=(), **config):
+def write_run(folder, rows=(), responses=(), facts=(), **config):
     (folder / "rollouts").mkdir(parents=True)
-    (folder / "run.json").write_text(json.dumps({"format_version": 1, "algorithm": "grpo"}))
+    (folder / "run.json").write_text(json.dumps({"format_version": 1, "algorithm": "grpo", **dict(facts)}))
     (folder / "config.yaml").write_text(yaml.safe_dump({"output_dir": str(folder), **config}))
     write_rows(folder / "metrics.jsonl", rows)
     for step in {one["step"] for one in responses}:

@@ -12,7 +12,7 @@ if (document.getElementById("collections")) {
     varied: (group) => rewards(group).size > 1,
     flat: (group) => rewards(group).size === 1,
     cut: (group) => group.responses.some((one) => one.finish === "length"),
-    missing: (group) => group.responses.some((one) => one.reward === null),
+    missing: (group) => group.responses.some((one) => one.reward === null && !one.has_no_rewards),
   };
 
   const element = (tag, className, ...children) => {
@@ -44,8 +44,8 @@ if (document.getElementById("collections")) {
 
   const card = (one, group) => {
     const shown = (score) => figure(score(one), group.map(score));
-    const figures = [element("b", "reward", `reward ${shown((each) => each.reward)}`)];
-    if (one.advantage != null) {
+    const figures = one.has_no_rewards ? [] : [element("b", "reward", `reward ${shown((each) => each.reward)}`)];
+    if (one.advantage != null && !one.has_no_rewards) {
       const sign = one.advantage > 0 ? "+" : "";
       figures.push(element("span", "advantage", `advantage ${sign}${shown((each) => each.advantage)}`));
     }
