@@ -13,6 +13,8 @@ from grpo.runtime.interrupts import Interrupted
 # A command is the function of its name in the module of its name, imported only when it runs.
 _COMMANDS = {
     "train": "train a language model; with no settings, the quickstart",
+    "sft": "fine-tune a language model on conversations, or on a run's best rollouts",
+    "train-reward": "train a reward model on preferences",
     "eval": "measure a policy: mean reward and pass@k",
     "eval-reward": "measure a reward: accuracy on preferences, or ranking within groups",
     "export": "turn a checkpoint into a Hugging Face model, merged or as an adapter",

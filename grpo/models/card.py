@@ -16,6 +16,7 @@ from grpo.runtime.files import write_text
 
 _SETTINGS = (
     "seed",
+    "batch_size",
     "loss.",
     "optim.optimizer",
     "optim.learning_rate",
@@ -31,7 +32,8 @@ _SETTINGS = (
     "lora.",
 )
 _NOT_WORTH_A_ROW = (("loading.quantization", "none"), ("loading.train_vision", False))
-_METRICS = ("reward", "eval/reward", "completions/mean_length")
+_METRICS = ("reward", "eval/reward", "teacher/kl", "eval/teacher/kl", "completions/mean_length")
+_SUPERVISED_METRICS = ("loss", "eval/loss", "eval/accuracy")
 
 
 def write_model_card(
@@ -51,16 +53,26 @@ def write_model_card(
     data = dataset_name or settings.get("data.path")
     title = model_name or settings.get("run_name") or Path(settings.get("output_dir") or "model").name
     sees = _is_multimodal(folder)
-    code = _loading_code(
-        folder, is_adapter=bool(adapter), sees=sees, has_own_code=bool(settings.get("loading.trust_remote_code"))
-    )
+    scores = _is_classifier(folder, adapter)
+    is_supervised = "batch_size" in settings
+    has_own_code = bool(settings.get("loading.trust_remote_code"))
+    if scores:
+        code = _scoring_code(is_adapter=bool(adapter), has_own_code=has_own_code)
+    else:
+        code = _loading_code(folder, is_adapter=bool(adapter), sees=sees, has_own_code=has_own_code)
+    method = "trained as a reward model" if scores else "trained with SFT" if is_supervised else "trained with GRPO"
+    task = "text-classification" if scores else "image-text-to-text" if sees else "text-generation"
     parts = [
-        _header(base, data, tags, is_adapter=bool(adapter), sees=sees),
+        _header(base, data, tags, task, is_adapter=bool(adapter)),
         f"# {_literal(title)}",
-        _summary(base, data, metrics, is_adapter=bool(adapter)),
+        _summary(f"{'An adapter' if adapter else 'A model'} {method}", base, data, metrics),
         f"```python\n{code}\n```",
         _usage(config),
-        _table("Training", ("Metric", "First", "Last"), _first_and_last(metrics)),
+        _table(
+            "Training",
+            ("Metric", "First", "Last"),
+            _first_and_last(metrics, _SUPERVISED_METRICS if is_supervised else _METRICS),
+        ),
         _table("Settings", ("Setting", "Value"), _shown_settings(settings, adapter)),
     ]
     write_text(folder / "README.md", ["\n\n".join(filter(None, parts)), "\n"])
@@ -79,13 +91,20 @@ def _is_multimodal(folder: Path) -> bool:
     return any(".language_model." in name or ".text_model." in name for name in names)
 
 
-def _header(base: Any, data: Any, tags: str | Sequence[str] | None, is_adapter: bool, sees: bool) -> str:
+def _is_classifier(folder: Path, adapter: Mapping[str, Any]) -> bool:
+    if adapter or not (folder / "config.json").exists():
+        return adapter.get("task_type") == "SEQ_CLS"
+    kinds = json.loads((folder / "config.json").read_bytes()).get("architectures") or []
+    return any(kind.endswith("ForSequenceClassification") for kind in kinds)
+
+
+def _header(base: Any, data: Any, tags: str | Sequence[str] | None, task: str, is_adapter: bool) -> str:
     """The YAML front matter that the Hub reads."""
     if isinstance(tags, str):
         tags = [tags]
     header = {
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "image-text-to-text" if sees else "text-generation",
+        "pipeline_tag": task,
         "tags": list(dict.fromkeys(["grpo", *(tags or [])])),
     }
     if _is_hub_id(base):
@@ -95,8 +114,8 @@ def _header(base: Any, data: Any, tags: str | Sequence[str] | None, is_adapter: 
     return f"---\n{yaml.safe_dump(header, sort_keys=False)}---"
 
 
-def _summary(base: Any, data: Any, metrics: Sequence[Mapping[str, Any]], is_adapter: bool) -> str:
-    summary = "An adapter trained with GRPO" if is_adapter else "A model trained with GRPO"
+def _summary(subject: str, base: Any, data: Any, metrics: Sequence[Mapping[str, Any]]) -> str:
+    summary = subject
     if base:
         summary += f" from {_source(base)}"
     if isinstance(data, str):
@@ -114,6 +133,10 @@ def _shown_settings(settings: dict[str, Any], adapter: Mapping[str, Any]) -> lis
     for key, value in settings.items():
         if not key.startswith(_SETTINGS) or value in (None, []) or (key, value) in _NOT_WORTH_A_ROW:
             continue
+        if key == "loss.teacher_timeout" or (key.startswith("loss.teacher") and not settings["loss.teacher"]):
+            continue
+        if key == "loss.teacher" and "://" in value:
+            value = "a vLLM server"
         may_be_path = key.startswith("loss.") and isinstance(value, str)
         rows.append((key, Path(value).name if may_be_path else value))
     return rows
@@ -158,6 +181,15 @@ def _loading_code(folder: Path, is_adapter: bool, sees: bool, has_own_code: bool
         if names:
             imports.append(f"from {library} import {', '.join(names)}")
     return "\n".join([*imports, "", *statements])
+
+
+def _scoring_code(is_adapter: bool, has_own_code: bool) -> str:
+    """Python that loads a saved reward model."""
+    library, kind = ("peft", "AutoPeftModel") if is_adapter else ("transformers", "AutoModel")
+    kind += "ForSequenceClassification"
+    arguments = ["name,", "num_labels=1,", *(["trust_remote_code=True,"] if has_own_code else [])]
+    load = _call(f"model = {kind}.from_pretrained", arguments)
+    return "\n".join([f"from {library} import {kind}", "", 'name = "FOLDER_OR_HUB_ID"', load])
 
 
 def _base_arguments(record: BaseRecord) -> list[str]:
@@ -217,9 +249,13 @@ def _source(name: str) -> str:
     return _literal(name if _is_hub_id(name) else Path(name).name)
 
 
-def _first_and_last(metrics: Sequence[Mapping[str, Any]]) -> list[tuple[str, ...]]:
+def _first_and_last(metrics: Sequence[Mapping[str, Any]], names: Sequence[str]) -> list[tuple[str, ...]]:
+    """A held-out metric has a row for each named set."""
+    logged = dict.fromkeys(name for row in metrics for name in row)
     rows = []
-    for name in _METRICS:
+    for name in logged:
+        if name not in names and re.sub("^eval/[^/]+/", "eval/", name) not in names:
+            continue
         known = [row for row in metrics if row.get(name) is not None]
         if known:
             rows.append((name, *(f"{row[name]:.4g} at step {row['step']}" for row in (known[0], known[-1]))))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -72,7 +72,12 @@ class Checkpoints:
         clear_leftovers(self.root, "step-*")
         write_checkpoint(self.path(step), state)
         if keep:
-            for old in self.steps()[:-keep]:
+            self.prune(keep)
+
+    def prune(self, keep: int, spared: Collection[int] = ()) -> None:
+        """Deletes all but the newest `keep` checkpoints, and those of the `spared` steps."""
+        for old in self.steps()[:-keep]:
+            if old not in spared:
                 discard(self.path(old))
 
     def load(self, step: int, verify: bool = True) -> dict[str, Any]:

@@ -229,9 +229,9 @@ class Run:
         with self.logging(row):
             pass
 
-    def has_logged(self, metric: str) -> bool:
-        """Whether the present step has a row with this metric."""
-        return metric in self._present_row()
+    def has_logged(self, prefix: str) -> bool:
+        """Whether the present step has a row with a metric whose name starts so."""
+        return any(name.startswith(prefix) for name in self._present_row())
 
     def amend_log(self, metrics: Row) -> Row:
         """Adds metrics to the present step's row, which need not exist yet. Returns the whole row."""

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 3  # 2 had no images or branches, and 1 also no split.json and no masked keys. Both still open.
 
+_KINDS = {"grpo": "a GRPO", "sac": "a SAC", "sft": "an SFT", "reward": "a reward model's"}
 _OURS = ("config.yaml", "metrics.jsonl", "curriculum.jsonl", "rollouts", "checkpoints", "final")
 _ANOTHER_TRAINERS = ("checkpoint-*", "model*.safetensors", "adapter_model.safetensors")
 
@@ -39,7 +40,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.final = self.path / "final"
         self.logs = self.path / "logs"
-        self._algorithm = algorithm
+        self.algorithm = algorithm
         self._metrics = self.path / "metrics.jsonl"
         self._choices = self.path / "curriculum.jsonl"
         self._rollouts = self.path / "rollouts"
@@ -66,8 +67,9 @@ class RunFolder:
             taken = [path.name for path in found if path != self._metrics or path.stat().st_size]
             if taken:
                 raise UserError(f"{self.path} is not a run, but holds {', '.join(taken)}. Choose another output_dir.")
-        elif facts["algorithm"] != self._algorithm:
-            raise UserError(f"{self.path} holds a {facts['algorithm'].upper()} run. Choose another output_dir.")
+        elif facts["algorithm"] != self.algorithm:
+            kind = _KINDS.get(facts["algorithm"], "another kind of")
+            raise UserError(f"{self.path} holds {kind} run. Choose another output_dir.")
         elif self.final.exists() and not self.checkpoints.steps():
             raise UserError(f"{self.path} holds a finished run and no checkpoint of it. Choose another output_dir.")
         elif not resume and (self.checkpoints.steps() or any(row["step"] for row in self.read_metrics())):
@@ -134,7 +136,7 @@ class RunFolder:
         return [change for change in earlier if change["step"] < step] + changes
 
     def write_facts(self, facts: Mapping[str, Any]) -> None:
-        document = {"format_version": FORMAT_VERSION, "algorithm": self._algorithm, **facts}
+        document = {"format_version": FORMAT_VERSION, "algorithm": self.algorithm, **facts}
         write_text(self.path / "run.json", [json.dumps(document, indent=2), "\n"])
 
     def read_metrics(self) -> list[dict[str, Any]]:

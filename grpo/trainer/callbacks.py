@@ -7,7 +7,22 @@ from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
 
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
-from grpo.trainer.config import RunConfig
+from grpo.runtime.numbers import counted
+from grpo.trainer.best import logged_name, score_in
+from grpo.trainer.config import TrainingConfig
+from grpo.trainer.method import Evaluation, logged_names, trl_names
+
+
+class _EarlyStopping(EarlyStoppingCallback):
+    """The setting `early_stopping_patience`."""
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """The plan has checked the settings."""
+
+    def on_train_end(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
+        if self.early_stopping_patience_counter >= self.early_stopping_patience and state.global_step < args.max_steps:
+            evaluations = counted(self.early_stopping_patience_counter, "evaluation")
+            say(f"Stopped early, after {evaluations} with no better {args.metric_for_best_model}.")
 
 
 class Callbacks:
@@ -16,12 +31,14 @@ class Callbacks:
     `context` holds the keywords that every event gets, such as `model`.
     """
 
-    def __init__(self, callbacks: Sequence[Any], config: RunConfig, state: TrainerState, **context: Any) -> None:
+    def __init__(self, callbacks: Sequence[Any], config: TrainingConfig, state: TrainerState, **context: Any) -> None:
         self.state = state
         self.control = TrainerControl()
         self._config = config
         self._context = context
         self._callbacks: list[Any] = []
+        if config.early_stopping_patience:
+            self.add(_EarlyStopping(config.early_stopping_patience, config.early_stopping_threshold))
         for callback in callbacks:
             self.add(callback)
 
@@ -46,23 +63,26 @@ class Callbacks:
             if returned is not None:  # the loop holds on to `self.control`, so it is changed in place
                 vars(self.control).update(vars(returned))
 
-    def report_evaluation(self, measured: Mapping[str, Any]) -> None:
+    def report_evaluation(self, evaluation: Evaluation) -> None:
         """Fires `on_evaluate`, with each metric under the log's name, `eval/NAME`, and transformers', `eval_NAME`."""
-        if self._metric not in measured:
-            problem = f"metric_for_best_model = {self._metric!r} is not measured. These are: {', '.join(measured)}."
-            if self._early_stoppers:
-                raise UserError(problem)
-            if self.state.global_step == 0:
-                warn(problem)
-        metrics = {}
-        for name, value in measured.items():
-            metrics[f"eval/{name}"] = value
-            metrics[f"eval_{name}"] = value
+        logged = logged_names(evaluation)
+        metrics = logged | trl_names(evaluation)
+        metric = self._config.metric_for_best_model.removeprefix("eval_")
+        name = logged_name(self._config, logged)
+        if name:
+            metrics[f"eval_{metric}"] = logged[name]  # under the spelling that a callback will look for
+        else:
+            measured = ", ".join(name.removeprefix("eval/") for name in logged)
+            self._report_not_measured(f"metric_for_best_model = {metric!r} is not measured. These are: {measured}.")
         self.fire("on_evaluate", metrics=metrics)
 
-    @property
-    def _metric(self) -> str:
-        return self._config.metric_for_best_model.removeprefix("eval_")
+    def _report_not_measured(self, problem: str) -> None:
+        config = self._config
+        if self._early_stoppers or config.keeps_best:
+            raise UserError(problem)
+        is_default = config.metric_for_best_model == type(config).model_fields["metric_for_best_model"].default
+        if self.state.global_step == 0 and not is_default:
+            warn(problem)
 
     @property
     def _early_stoppers(self) -> list[EarlyStoppingCallback]:
@@ -70,7 +90,8 @@ class Callbacks:
 
     def _score(self, row: Mapping[str, Any]) -> float | None:
         """A logged row's `metric_for_best_model`. As in transformers, the score before training does not compete."""
-        return row.get(f"eval/{self._metric}") if row["step"] else None
+        score = score_in(self._config, row)
+        return score.value if score and score.step else None
 
     def _update_best(self, row: Mapping[str, Any]) -> None:
         score = self._score(row)

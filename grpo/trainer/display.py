@@ -1,122 +1,83 @@
-"""What the user sees of a run: a progress bar, a line per step, diagnoses, sample responses and a summary."""
+"""What the user sees of any run: a progress bar, a line per step and a summary."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 from rich.table import Table
 
-from grpo.evaluation.diagnoses import Diagnosis, judge
-from grpo.evaluation.history import History, Row, mean, values
-from grpo.records import Group, Prompt
-from grpo.rewards.images import marked_text
-from grpo.runtime.console import console, say, warn
-from grpo.runtime.numbers import counted, decimal_places, told_apart
-from grpo.runtime.progress import StepBar, figures
-from grpo.trainer.config import RunConfig
+from grpo.evaluation.history import Row, mean
+from grpo.runtime.console import console, say
+from grpo.runtime.numbers import counted, decimal_places
+from grpo.runtime.progress import StepBar
+from grpo.trainer.config import TrainingConfig
 
-_STEP_LINE = {
-    "loss": "loss {:.4f}",
-    "grad_norm": "grad norm {:.2f}",
-    "kl": "kl {:.4f}",
-    "completions/mean_length": "length {:.0f}",
-    "step_time": "{:.1f} s",
-}
-_EXCERPT = 400
+_STEPS_IN_THE_ETA = 10
 
 
-class Display:
+class Display(ABC):
     """The console during one call of `train()`."""
 
-    def __init__(self, rows: Sequence[Row], step: int, config: RunConfig) -> None:
+    unit: str  # what a held-out set is counted in
+
+    def __init__(self, rows: Sequence[Row], step: int, config: TrainingConfig) -> None:
         """`rows` are the metrics of the steps before a resume."""
-        self._run = History(config.model_dump(mode="json"), rows)
-        self._diagnosed: set[str] = set()
         self.bar = StepBar(step, config.max_steps, config.eval_steps)
+        self._rows: dict[int, Row] = {}  # by step. A step's row comes again if its evaluation was cut short.
+        self._step_times: deque[float] = deque(maxlen=_STEPS_IN_THE_ETA)
         for row in rows:
-            self._note_evaluation_time(row)
+            self._add(row)
+
+    def show_first_evaluation(self, size: int) -> None:
+        say(f"Evaluating on {counted(size, f'held-out {self.unit}')}...", "dim")
 
     def show_step(self, row: Row) -> None:
-        self._run.add(row)
-        self._note_evaluation_time(row)
-        parts = [*_rewards(row, "reward", ""), *figures(row, _STEP_LINE), *_rewards(row, "held-out reward", "eval/")]
-        failures = sum(value for name, value in row.items() if name.endswith("/failures"))
-        if failures:
-            parts.append(f"{failures} reward failures")
-        recent = values(self._run.steps[-10:], "step_time")
-        self.bar.show(row["step"], parts, fmean(recent) if recent else None)
-        self._show_new(judge(self._run))
+        self._add(row)
+        self.bar.show(row["step"], list(self._step_line(row)), fmean(self._step_times) if self._step_times else None)
 
-    def show_samples(self, groups: Sequence[Group], count: int) -> None:
-        """From the best to the worst of a group whose rewards differ, where there is one."""
-        group = max(groups, key=lambda group: any(group.advantages))
-        scored = [trajectory for trajectory in group.trajectories if trajectory.reward is not None]
-        ranked = sorted(scored, key=lambda trajectory: trajectory.reward or 0, reverse=True)
-        count = min(count, len(ranked))
-        chosen = [ranked[index * (len(ranked) - 1) // max(count - 1, 1)] for index in range(count)]
-        shown = None
-        for response, reward in zip(chosen, told_apart([one.reward or 0 for one in chosen]), strict=True):
-            question = _excerpt(_question(response.prompt))
-            if question != shown:  # an agent's episodes may begin in different ways
-                say(f"  prompt: {question}", "dim")
-                shown = question
-            say(f"  {reward:>6}: {_excerpt(response.text)}", "dim")
-
-    def show_summary(self) -> None:
-        steps = self._run.steps
-        if not steps:
+    def show_summary(self, final_step: int) -> None:
+        """Compares the start with the step whose model is in `final/`."""
+        rows = [row for step, row in self._rows.items() if step <= final_step]
+        if not any(row["step"] for row in rows):
             return
-        self._show_new(judge(self._run, is_over=True))
         table = Table("", "before", "after", box=None)
-        evaluations = self._run.evaluations
-        if len(evaluations) > 1:
-            first = evaluations[0]
-            last = evaluations[-1]
-            prompts = counted(self._run.held_out_prompts(last), "prompt")
-            basis = f"mean of {prompts}, steps {first['step']} and {last['step']}"
-            table.add_row(f"held-out reward ({basis})", *(decimal_places(one["eval/reward"]) for one in (first, last)))
-        span = max(1, min(5, len(steps) // 2))
-        basis = f"mean of the first and last {span} of {len(steps)} steps" if len(steps) > 1 else "mean of the one step"
-        for name, label in (("reward", "training reward"), ("completions/mean_length", "response length")):
-            ends = (decimal_places(mean(rows, name)) for rows in (steps[:span], steps[-span:]))
-            table.add_row(f"{label} ({basis})", *ends)
+        for line in self._summary(rows):
+            table.add_row(*line)
         console.print(table)
 
-    def _note_evaluation_time(self, row: Row) -> None:
+    @abstractmethod
+    def _step_line(self, row: Row) -> Iterable[str]:
+        """The figures to show for a step."""
+
+    @abstractmethod
+    def _summary(self, rows: Sequence[Row]) -> Iterable[Sequence[str]]:
+        """The summary's lines: each a label, a figure before training and one after."""
+
+    def _add(self, row: Row) -> None:
+        self._rows[row["step"]] = row
+        if "step_time" in row:
+            self._step_times.append(row["step_time"])
         if "time/evaluation" in row:
             self.bar.seconds_per_evaluation = row["time/evaluation"]
 
-    def _show_new(self, diagnoses: Sequence[Diagnosis]) -> None:
-        for one in diagnoses:
-            if one.name not in self._diagnosed:
-                self._diagnosed.add(one.name)
-                warn(f"Diagnosis: {one.title}. {one.evidence}\n  {one.remedy}")
+
+def training_ends(rows: Sequence[Row], labels: dict[str, str]) -> Iterator[list[str]]:
+    """For each metric that was logged, a line of the summary with its means over the first and the last steps."""
+    steps = [row for row in rows if row["step"]]
+    span = max(1, min(5, len(steps) // 2))
+    basis = f"mean of the first and last {span} of {len(steps)} steps" if len(steps) > 1 else "mean of the one step"
+    for name, label in labels.items():
+        if any(row.get(name) is not None for row in steps):
+            yield [f"{label} ({basis})", *(decimal_places(mean(end, name)) for end in (steps[:span], steps[-span:]))]
 
 
-def _rewards(row: Row, label: str, prefix: str) -> Iterator[str]:
-    """The mean total reward, if the row has it, and where there are several functions, the mean of each."""
-    if f"{prefix}reward" not in row:
-        return
-    parts = [
-        f"{name.removeprefix(f'{prefix}rewards/').removesuffix('/mean')} {_score(value)}"
-        for name, value in row.items()
-        if name.startswith(f"{prefix}rewards/") and name.endswith("/mean")
-    ]
-    total = f"{label} {_score(row[f'{prefix}reward'])}"
-    yield f"{total} ({', '.join(parts)})" if len(parts) > 1 else total
+def held_out_ends(rows: Sequence[Row], name: str) -> tuple[Row, Row] | None:
+    """The first and the last row that have a value for this metric, if two have."""
+    measured = [row for row in rows if row.get(name) is not None]
+    return (measured[0], measured[-1]) if len(measured) > 1 else None
 
 
-def _score(value: float | None) -> str:
-    return "missing" if value is None else decimal_places(value)
-
-
-def _question(prompt: Prompt) -> str:
-    """A string prompt, or the last turn that is not the assistant's, since that would be a prefill."""
-    if isinstance(prompt, str):
-        return prompt
-    turns = [turn for turn in prompt if turn["role"] != "assistant"] or prompt
-    return marked_text(turns[-1].get("content") or "")
-
-
-def _excerpt(text: str) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= _EXCERPT else f"{text[: _EXCERPT // 2]} [...] {text[-_EXCERPT // 2 :]}"
+def held_out_label(name: str, what: str) -> str:
+    """How the console names a metric of the held-out set with this name, which may be empty."""
+    return f"{name or 'held-out'} {what}"

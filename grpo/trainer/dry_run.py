@@ -48,7 +48,7 @@ class DryRun(CommandTrainer):
         with (
             interrupts.caught(),
             tempfile.TemporaryDirectory(prefix=".dry-run-", dir=disk) as scratch,
-            running_rollouts(self._grpo, Path(scratch)) as rollouts,
+            running_rollouts(self._state, Path(scratch)) as rollouts,
             interrupts.allowed(),
         ):
             rollouts.deliver_weights()
@@ -63,7 +63,7 @@ class DryRun(CommandTrainer):
                     warn(f"The reward {name} failed on {count} responses.")
             lines = [self._time(seconds, self._timed_evaluation(rollouts)), self._memory()]
         saved_steps = self._folder.checkpoints.steps()
-        disk_use = self._grpo.disk_use(max(saved_steps, default=0), len(saved_steps))
+        disk_use = self._state.disk_use(max(saved_steps, default=0), len(saved_steps))
         lines.append(f"Disk: {disk_use}, without the logs; {decimal(shutil.disk_usage(disk).free)} are free.")
         say("\nEstimates", "bold")
         timed = _what_was_timed(groups, self.args.rollout.max_completion_length, bool(self._plan.teacher))
@@ -72,7 +72,7 @@ class DryRun(CommandTrainer):
         say(f"\nThe dry run is over. Nothing was saved in {self._folder.path}.")
 
     def _timed_step(self, rollouts: RolloutClient) -> tuple[list[Group], float]:
-        state = self._grpo
+        state = self._state
         began = perf_counter()
         groups = self._plan.estimate_advantages(rollouts.next_batch())
         if state.step == 0:

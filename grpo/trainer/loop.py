@@ -1,34 +1,34 @@
-"""The GRPO loop: collect, learn, log, evaluate, save."""
+"""The training loop: collect, learn, log, evaluate, save."""
+
+from typing import Any
 
 from grpo.runtime.run import Run
+from grpo.trainer.learning_state import LearningState
+from grpo.trainer.method import Method
 from grpo.trainer.monitor import Monitor
-from grpo.trainer.rollouts import RolloutClient
-from grpo.trainer.state import GRPOState
 
 
-def train_loop(state: GRPOState, rollouts: RolloutClient, monitor: Monitor, run: Run) -> None:
+def train_loop(state: LearningState, method: Method[Any], monitor: Monitor, run: Run) -> None:
     """Trains up to `max_steps`, or until a callback stops it.
 
-    A signal lands only in generation, in evaluation, and in learning before the first update. What was under way is
+    A signal lands only in collection, in evaluation, and in learning before the first update. What was under way is
     then dropped, and `run` saves the last whole step. So too after an error.
     """
     monitor.begin_training()
-    if monitor.evaluation_is_due() and not run.has_logged("eval/reward"):  # before training, or one that was cut short
+    if monitor.evaluation_is_due() and not run.has_logged("eval/"):  # before training, or one that was cut short
         monitor.announce(run.amend_log(monitor.evaluate()))
 
     while state.step < state.config.max_steps and not monitor.should_stop:
         monitor.begin_step()
         with run.interruptible(), monitor.profiled():
-            with monitor.timed("time/rollout"):
-                groups = rollouts.next_batch()
-                groups = state.plan.estimate_advantages(groups)
+            with monitor.timed(method.collection_metric):
+                batch = method.collect()
             with monitor.timed("time/learn"):
-                learned = state.algorithm.learn(groups, version=state.step, before_update=run.begin_update)
+                learned = method.learn(batch, before_update=run.begin_update)
 
         with run.updating():
             state.progress.global_step += 1
-            generated = rollouts.snapshot_step()
-            row = monitor.record_step(groups, learned, generated)
+            row = monitor.step_row(method.record(batch, learned), method.count_tokens(batch))
 
         with run.logging(row):
             monitor.end_step()
@@ -38,5 +38,5 @@ def train_loop(state: GRPOState, rollouts: RolloutClient, monitor: Monitor, run:
 
         if monitor.save_is_due():
             with run.interruptible():
-                rollouts.snapshot_drafts()
+                method.before_save()
             run.save()

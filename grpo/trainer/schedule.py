@@ -3,17 +3,21 @@
 import math
 
 from grpo.runtime.errors import UserError
-from grpo.trainer.config import RunConfig
+from grpo.trainer.config import RunConfig, TrainingConfig
 
 
 def resolve_schedule(config: RunConfig, prompts: int | None) -> None:
-    """Assigning the steps clears what stood in their place. `prompts` is None for data with no end."""
+    """For GRPO. As in TRL, an epoch is whole steps, and the prompts left over start the next."""
+    count_in_steps(config, None if prompts is None else max(1, prompts // config.rollout.prompts_per_step))
+
+
+def count_in_steps(config: TrainingConfig, steps_per_epoch: int | None) -> None:
+    """Assigning the steps clears what stood in their place. `steps_per_epoch` is None for data with no end."""
 
     def steps_in(epochs: float, setting: str) -> int:
-        if prompts is None:
+        if steps_per_epoch is None:
             raise UserError(f"{setting} counts epochs, which streamed or generated prompts do not have. Give steps.")
-        # As in TRL, an epoch is whole steps. The prompts left over start the next.
-        return math.ceil(epochs * max(1, prompts // config.rollout.prompts_per_step))
+        return math.ceil(epochs * steps_per_epoch)
 
     if config.num_train_epochs:
         config.max_steps = steps_in(config.num_train_epochs, "num_train_epochs")

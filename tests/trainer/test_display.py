@@ -8,12 +8,12 @@ import sys
 
 from grpo import GRPOConfig
 from grpo.cli.libraries import load_libraries
-from grpo.trainer.display import Display
+from grpo.trainer.grpo_display import GRPODisplay
 from tests.runs import metrics, train
 
 
 def step_line(capsys, earlier, row, **settings):
-    Display(earlier, row["step"] - 1, GRPOConfig(**settings)).show_step(row)
+    GRPODisplay(earlier, row["step"] - 1, GRPOConfig(**settings)).show_step(row)
     return capsys.readouterr().out.splitlines()[0]
 
 
@@ -36,7 +36,7 @@ def test_the_eta_counts_the_evaluations_that_are_left(capsys):
 
 def test_the_summary_of_one_step_and_one_prompt(capsys):
     held_out = {"eval/reward": 0.5, "eval/completions/count": 1}
-    Display([{"step": 0, **held_out}, {"step": 1, "reward": 0.5, **held_out}], 1, GRPOConfig()).show_summary()
+    GRPODisplay([{"step": 0, **held_out}, {"step": 1, "reward": 0.5, **held_out}], 1, GRPOConfig()).show_summary(1)
     summary = capsys.readouterr().out
     assert "(mean of 1 prompt, steps 0 and 1)" in summary and "training reward (mean of the one step)" in summary
 

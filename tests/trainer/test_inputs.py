@@ -141,7 +141,7 @@ def test_groups_that_wait_with_old_rewards_are_scored_again_from_their_own_token
         return [float(len(calls))] * len(completion_ids)
 
     trainer = make_trainer(tiny_model, tmp_path, reward, questions(4), max_steps=1, rollout={"prompts_per_step": 1})
-    scheduler = trainer._grpo.scheduler
+    scheduler = trainer._state.scheduler
     for task in (scheduler.source.get(0), scheduler.source.get(1)):
         scored = [tiny.make_trajectory(task.prompt_ids, [65 + token], [1], [-1.0], reward=-7.0) for token in range(4)]
         group_id = scheduler.buffer.start_group(task.prompt_id, 0)

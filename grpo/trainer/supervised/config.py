@@ -1,6 +1,6 @@
 """The settings that `grpo sft` and `grpo train-reward` share. Imports nothing heavy, so that `--help` is instant."""
 
-from typing import Any
+from typing import ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -27,11 +27,27 @@ class SupervisedDataConfig(Section):
     eval_split: str | None = None
     """The held-out split of the Hub data set or folder at `eval_path`, or else at `path`."""
     eval_size: NonNegativeInt | None = None
-    """Prompts to hold out of the training data; with a separate held-out set, the most of its examples. 0: none."""
+    """Prompts to hold out of the training data; with a separate held-out set, the most of its prompts. 0: none."""
+
+    @property
+    def held_out_sources(self) -> dict[str, tuple[str, str]]:
+        """The path and split of each held-out set that is apart from the training data. A lone set has no name."""
+        if not (self.eval_path or self.eval_split):
+            return {}
+        paths = self.eval_path if isinstance(self.eval_path, dict) else {"": self.eval_path or self.path or ""}
+        return {
+            name: (path, self.eval_split or ("test" if path == self.path else "auto")) for name, path in paths.items()
+        }
+
+    def default_eval_size(self, prompts: int) -> int:
+        """How many of the training data's prompts are held out where the settings do not say."""
+        return 0
 
 
 class SupervisedConfig(TrainingConfig):
     """The settings of a run on a fixed data set."""
+
+    fixed_on_resume: ClassVar[tuple[str, ...]] = (*TrainingConfig.fixed_on_resume, "batch_size")
 
     max_steps: PositiveInt = 100
     """Steps to train for, in place of `num_train_epochs`. A step is one update."""
@@ -51,9 +67,8 @@ class SupervisedConfig(TrainingConfig):
         """For the learner, whose log-probs are then at temperature 1."""
         return RolloutConfig()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _one_epoch_by_default(cls, given: Any) -> Any:
-        if isinstance(given, dict) and "max_steps" not in given:
-            return {"num_train_epochs": 1} | given
-        return given
+    @model_validator(mode="after")
+    def _one_epoch_by_default(self) -> Self:
+        if self.model_fields_set.isdisjoint(("max_steps", "num_train_epochs")):
+            self.num_train_epochs = 1
+        return self
