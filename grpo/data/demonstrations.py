@@ -22,6 +22,7 @@ class Demonstration:
 
     prompt: Prompt
     completion: Prompt  # a string only if the prompt is one
+    task: Prompt = ""  # the prompt that `grpo train` would take from the row, by which it is held out
     tools: list[dict[str, Any]] = field(default_factory=list)  # JSON schemas
     variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
 
@@ -60,13 +61,19 @@ class DemonstrationReader:
         is_padded = not is_from_text or any(map(_has_padding, row.values()))
         cells = without_nulls(row) if is_padded else row
         column = self._conversation_column(row)
+        prompt: Prompt
+        completion: Prompt
+        task: Prompt
         if column:
-            prompt, completion = _split(_with_system(_conversation(cells.get(column), column), row), column)
+            messages = with_standard_calls(_with_system(_conversation(cells.get(column), column), row))
+            prompt, completion = _split(messages, column)
+            task = _without_last_answer(messages)
         else:
             prompt, completion = self._pair(dict.fromkeys(row) | cells, place)
+            task = prompt
         if not isinstance(prompt, str) or not isinstance(completion, str):
             prompt, completion = _as_messages(prompt, completion)
-        return Demonstration(prompt, completion, standard_tools(cells.get("tools")), _variables(cells))
+        return Demonstration(prompt, completion, task, standard_tools(cells.get("tools")), _variables(cells))
 
     def _conversation_column(self, row: Row) -> str | None:
         """The column with the row's whole conversation, or None if it has a prompt and a completion."""
@@ -190,6 +197,11 @@ def _split(messages: list[Message], column: str) -> tuple[list[Message], list[Me
             return messages[:index], messages[index:]
     roles = ", ".join(message["role"] for message in messages)
     raise BadRow(f"{column!r} has no answer from the assistant to train on. Its roles are: {roles:.200}")
+
+
+def _without_last_answer(messages: list[Message]) -> list[Message]:
+    last_question = max(index for index, message in enumerate(messages) if message["role"] != "assistant")
+    return messages[: last_question + 1]
 
 
 def _as_messages(prompt: Prompt, completion: Prompt) -> tuple[list[Message], list[Message]]:

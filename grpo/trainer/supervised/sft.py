@@ -1,7 +1,7 @@
 """`SFTObjective`: what `grpo sft` reads, and what it learns from that."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from grpo.algorithms.sft import held_out_metrics, sft_loss, weighted_by_token
 from grpo.data.best_rollouts import holds_rollouts
@@ -23,6 +23,8 @@ from grpo.trainer.supervised.sft_samples import SampleMaker
 
 class SFTObjective:
     """Supervised fine-tuning on the assistant's turns, each with its stop token."""
+
+    algorithm: ClassVar[str] = "sft"
 
     def __init__(self, config: SFTConfig) -> None:
         if config.model is None:
@@ -49,13 +51,12 @@ class SFTObjective:
             return
         if path == data.path and (data.min_reward is not None or data.best_per_group != 1):
             raise UserError(f"data.min_reward and data.best_per_group are for a run's folder, and {path} is none.")
-        subset = data.subset if path == data.path else None
-        for place, demonstration in self._reader.read(path, subset, split):
+        for place, demonstration in self._reader.read(path, data.subset, split):
             try:
                 samples = self._maker.samples(demonstration)
             except BadRow as error:
                 raise UserError(f"{place}: {error}.") from None
-            yield TrainingExample(samples, demonstration.prompt)
+            yield TrainingExample(samples, demonstration.task)
 
     def batch(self, examples: Sequence[TrainingExample]) -> tuple[list[Sample], Callable[..., Any]]:
         return weighted_by_token([sample for example in examples for sample in example.samples]), sft_loss
