@@ -161,9 +161,12 @@ class Sample:
     Args:
         ids: The whole sequence, its prompt included.
         loss_mask: For each id, whether it has a loss. The first id has none, since nothing predicts it.
+            A sequence classifier has one score for all the ids, and its mask is on for the last id alone.
         arrays: What a loss may ask for by name. Each has an entry for each id, or is one number for all of them.
         images: The pictures that `ids` has placeholders for, in order.
         routing: For a mixture of experts, the sampler's choice of experts, which the learner then repeats.
+        example: Samples with the same number here reach the loss together, so that it can compare them.
+        token_types: For an encoder that reads a pair of texts, which text each id is from.
     """
 
     ids: Any
@@ -171,3 +174,5 @@ class Sample:
     arrays: Mapping[str, Any] = field(default_factory=dict)
     images: tuple[Image, ...] = ()
     routing: Routing | None = None
+    example: int | None = None
+    token_types: Any = None

@@ -71,6 +71,12 @@ def read_preferences(config: PreferenceConfig, wanted: Collection[str] = ()) -> 
         yield from examples
 
 
+def is_folder_of_subsets(path: str) -> bool:
+    """Whether a path is a folder of files whose names say nothing of splits."""
+    names = _subsets_in(Path(path).expanduser()).values()
+    return bool(names) and not any(splits_named(Path(name)) for name in names)
+
+
 def _subsets_in(folder: Path) -> dict[str, str]:
     """The subset's name for each file. Empty for a folder that is one data set: saved by `datasets`, or in splits."""
     if not folder.is_dir() or was_saved_to_disk(folder):

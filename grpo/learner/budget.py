@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from grpo.learner.config import OptimConfig
 from grpo.learner.sharding.interface import Sharding
 from grpo.models.hardware import working_memory
-from grpo.models.packing import MicroBatch, model_inputs, tree_tokens
+from grpo.models.packing import MicroBatch, examples_of, model_inputs, tree_tokens
 from grpo.records import Sample
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError
@@ -36,7 +36,7 @@ class TokenBudget:
 
     def tokens(self, samples: Sequence[Sample]) -> int:
         if not self._sharding.policy.fast:
-            return 0  # the plain path takes one sample at a time
+            return 0  # the plain path takes one example at a time
         asked = self._optim.tokens_per_micro_batch
         return min(self._auto(samples) if asked == "auto" else asked, self._ceiling)
 
@@ -46,9 +46,11 @@ class TokenBudget:
 
     def lower(self, batches: Sequence[MicroBatch], cause: str) -> None:
         """Halves the budget after one of `batches` ran out of memory, or raises where that would not help."""
-        sizes = [len(batch.tree.ids) for batch in batches if len(batch.samples) > 1]
+        sizes = [len(batch.tree.ids) for batch in batches if len(examples_of(batch.samples)) > 1]
         if not sizes:
-            raise RunError(f"A training pass ran out of memory with one response in it. To fit, {_REMEDIES}. {cause}")
+            raise RunError(
+                f"A training pass ran out of memory with one response or example in it. To fit, {_REMEDIES}. {cause}"
+            )
         half = max(sizes) // 2
         if not self._can_repeat:
             raise RunError(

@@ -5,7 +5,6 @@ from typing import Any, Literal, Protocol
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from grpo.data.config import DataConfig
 from grpo.models.config import LoadingConfig, LoraConfig
 from grpo.rollout.config import RolloutConfig
 from grpo.runtime.config import Section
@@ -80,17 +79,25 @@ class OptimConfig(Section):
 
 
 class LearnerSettings(Protocol):
-    """The part of a run's settings that a learner reads. A `GRPOConfig` has it."""
+    """The part of a run's settings that a learner reads. Every training command's config has it."""
 
     seed: int
     max_steps: int
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     cpu_threads: int | None
     ddp_timeout: float
-    optim: OptimConfig
     loading: LoadingConfig
     lora: LoraConfig
-    rollout: RolloutConfig  # the temperature of its log-probs, and how it samples
-    data: DataConfig  # how a prompt to sample from becomes ids
+
+    @property
+    def optim(self) -> OptimConfig: ...
+
+    @property
+    def rollout(self) -> RolloutConfig:
+        """The temperature of its log-probs, and how it samples."""
+
+    @property
+    def data(self) -> Section:
+        """A `DataConfig` says how a prompt to sample from becomes ids. With another, the defaults of that do."""
 
     def model_dump(self, *, mode: str) -> dict[str, Any]: ...

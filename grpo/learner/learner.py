@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 from grpo.learner.config import LearnerSettings
@@ -41,7 +42,8 @@ class Learner:
     out, and each rank gets the whole result.
 
     Args:
-        model: A Hub id, a folder, a PEFT adapter's folder, or a loaded model, with or without an adapter.
+        model: A Hub id, a folder, a PEFT adapter's folder, or a loaded model, with or without an adapter. A
+            sequence classifier with one label is trained on its `scores`.
         config: A `GRPOConfig`. It needs no data or rewards.
         tokenizer: One to use instead of the model's.
         peft_config: An adapter to add and train, for more control than `config.lora` gives.
@@ -86,10 +88,15 @@ class Learner:
 
         With `reference`, they are those of the model as it was loaded. That needs `keep_reference`.
         """
-        if reference and not self._has_reference:
-            raise UserError("There is no reference model. Call keep_reference() before the first optim_step().")
-        checked = self._checked(samples)
-        return self._lead(lambda: self._run(self._passes.forward, checked, None, reference)[0].logprobs)
+        if self._loaded.source.is_classifier:
+            raise UserError("This learner's model is a sequence classifier, which has no log-probs. Call scores().")
+        return self._outputs(samples, reference)
+
+    def scores(self, samples: Iterable[Sample], *, reference: bool = False) -> Tensor:
+        """A sequence classifier's score for each sample, in fp32. No gradient is kept. `reference` is as above."""
+        if not self._loaded.source.is_classifier:
+            raise UserError("This learner's model is a language model, which has no scores. Call logprobs().")
+        return torch.cat([torch.empty(0), *self._outputs(samples, reference)])
 
     def forward(self, samples: Iterable[Sample], loss: Callable[..., Any]) -> PassResult:
         """What `forward_backward` would return, with nothing added to the gradient."""
@@ -100,7 +107,8 @@ class Learner:
         """Adds the gradient of the summed losses to that of earlier calls. A call that raises adds nothing.
 
         `loss` names the arguments that it wants: `logprobs`, `entropy`, or arrays of the samples. It gets each as a
-        tensor with an entry for each id whose mask is on, and returns a loss for each of those ids.
+        tensor with an entry for each id whose mask is on, and returns a loss for each of those ids. With a
+        sequence classifier it names `scores` in place of the first two.
         """
         checked = self._checked(samples)
         result = self._lead(partial(self._forward_backward, checked, loss))
@@ -207,6 +215,12 @@ class Learner:
         self.engine.responses_sampled = state.get("responses_sampled", 0)
         self._has_changed = True
 
+    def _outputs(self, samples: Iterable[Sample], by_reference: bool) -> list[Tensor]:
+        if by_reference and not self._has_reference:
+            raise UserError("There is no reference model. Call keep_reference() before the first optim_step().")
+        checked = self._checked(samples)
+        return self._lead(lambda: self._run(self._passes.forward, checked, None, by_reference)[0].logprobs)
+
     def _checked(self, samples: Iterable[Sample]) -> list[Sample]:
         checked = checked_samples(samples, self._loaded.limits)
         if not self._ranks.is_leading:
@@ -250,7 +264,7 @@ class Learner:
     def _as_loss(self, function: Callable[..., Any], samples: list[Sample]) -> Loss | None:
         if not samples:  # it will not be called, and there are no arrays to check its arguments against
             return None
-        loss = Loss(function, samples)
+        loss = Loss(function, samples, self._loaded.source.is_classifier)
         if self._ranks.count > 1:
             pickle.dumps(loss)  # so that it fails before the other ranks wait for it
         return loss
@@ -340,5 +354,7 @@ def _fault_of(loss: Loss | None, result: PassResult, parts: Sequence[RankResult]
     if not_finite:
         return NotFinite(f"{loss.label} is NaN or infinite on sample {min(not_finite)}.", result)
     if any(part.order for part in parts) and not any(part.is_differentiable for part in parts):
-        return RunError(f"{loss.label} has no gradient: its result depends on neither logprobs nor entropy.")
+        return RunError(
+            f"{loss.label} has no gradient: its result does not depend on {' or '.join(loss.differentiable)}."
+        )
     return None

@@ -13,9 +13,10 @@ from grpo.learner.launch import Launch, choose_precision
 from grpo.learner.samples import SampleLimits
 from grpo.learner.sharding import choose_sharding
 from grpo.learner.sharding.interface import Sharding
+from grpo.models.classifier_policy import ClassifierPolicy
+from grpo.models.classifier_source import check_one_score, inspect_any_model
 from grpo.models.config import LoadingConfig
 from grpo.models.hardware import Precision
-from grpo.models.inspection import inspect_model
 from grpo.models.loading import load_model, new_adapter
 from grpo.models.memory import is_out_of_memory
 from grpo.models.packing import pack
@@ -63,9 +64,12 @@ def load_policy(
     if isinstance(model, ModelSource):
         source = model
     else:
-        source = inspect_model(str(model) if isinstance(model, Path) else model, tokenizer, config.loading)
-        if not _asks_for_images(tokenizer, config.loading) and isinstance(source.model, str) and not source.adapter:
+        source = inspect_any_model(str(model) if isinstance(model, Path) else model, tokenizer, config.loading)
+        is_whole_language_model = isinstance(source.model, str) and not source.adapter and not source.is_classifier
+        if is_whole_language_model and not _asks_for_images(tokenizer, config.loading):
             source = source.text_model()
+    if source.is_classifier:
+        check_one_score(source)
     added_adapter = new_adapter(source, config.lora, peft_config, resumed_adapter)
 
     torch.manual_seed(derive_seed(config.seed, "weights"))
@@ -78,7 +82,8 @@ def load_policy(
     checksums = [weight.sum(dtype=torch.float64).item() for weight in trained] if is_leader else []
     ranks.all_gather(None)  # waits with no timeout, however long the others take to load
 
-    policy = Policy(loaded, precision, source.open_vision(loaded))
+    policy_class = ClassifierPolicy if source.is_classifier else Policy
+    policy = policy_class(loaded, precision, source.open_vision(loaded))
     sharding = strategy(policy, config, launch)
     misfit = _processor_misfit(policy)
     if misfit:
@@ -102,6 +107,7 @@ def load_policy(
         pad_id=source.tokenizer.pad_token_id,
         placeholder_id=source.processor.placeholder_id if source.processor else None,
         why_blind=why_blind,
+        is_classifier=source.is_classifier,
     )
     return LoadedPolicy(source, added_adapter or source.adapter, precision, sharding, limits, checksums)
 

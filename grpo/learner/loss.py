@@ -11,13 +11,14 @@ from torch import Tensor
 
 from grpo.learner.user_function import UserFunction
 from grpo.models.memory import is_out_of_memory
-from grpo.models.packing import MicroBatch, scored_tokens
+from grpo.models.packing import MicroBatch, examples_of, scored_tokens
 from grpo.models.scores import Scores
 from grpo.models.transfers import upload
 from grpo.records import Sample
 from grpo.runtime.errors import RunError, UserError, brief
 
 FROM_THE_MODEL = ("logprobs", "entropy", "log_kept", "sample_index")
+FROM_A_CLASSIFIER = ("scores", "sample_index")
 
 
 @dataclass(frozen=True)
@@ -46,21 +47,24 @@ class LossValue:
 
 
 class Loss:
-    """Calls a loss function on one sample at a time, so that it cannot depend on how the samples were packed.
+    """Calls a loss function on one example at a time, so that it cannot depend on how the samples were packed.
 
+    An example is one sample, unless several name the same `example`.
     A function that names `sample_index` gets a whole micro-batch at once, which launches fewer kernels.
     """
 
-    def __init__(self, function: Callable[..., Any], samples: Sequence[Sample]) -> None:
+    def __init__(self, function: Callable[..., Any], samples: Sequence[Sample], of_classifier: bool = False) -> None:
         """Refuses a function that names an argument which these samples do not all have."""
         arrays = dict.fromkeys(name for sample in samples for name in sample.arrays)
         name = getattr(function, "__name__", type(function).__name__)
+        offered = FROM_A_CLASSIFIER if of_classifier else FROM_THE_MODEL
+        self.differentiable = ("scores",) if of_classifier else ("logprobs", "entropy")
         self._function = UserFunction(
-            f"The loss {name}", function, [*FROM_THE_MODEL, *arrays], for_kwargs=["logprobs", "entropy", *arrays]
+            f"The loss {name}", function, [*offered, *arrays], for_kwargs=[*self.differentiable, *arrays]
         )
         self.label = self._function.label
-        self._arrays = [name for name in self._function.wanted if name not in FROM_THE_MODEL]
-        self.wants_log_kept = "log_kept" in self._function.wanted
+        self._arrays = [name for name in self._function.wanted if name not in offered]
+        self.wants_log_kept = "log_kept" in self._function.wanted and not of_classifier
         for index, sample in enumerate(samples):
             for name in self._arrays:
                 if name not in sample.arrays:
@@ -73,6 +77,7 @@ class Loss:
         entropy = scores.entropy.detach().requires_grad_()
         given = {
             "logprobs": logprobs,
+            "scores": logprobs,
             "entropy": entropy,
             "log_kept": getattr(scores, "log_kept", torch.zeros_like(logprobs)),
         }
@@ -82,6 +87,8 @@ class Loss:
         if "sample_index" in self._function.wanted:
             given["sample_index"] = upload(np.repeat(np.arange(len(lengths)), lengths), logprobs.device)
             lengths = [sum(lengths)]
+        else:
+            lengths = [sum(lengths[index] for index in example) for example in examples_of(batch.samples)]
 
         parts = {name: given[name].split(lengths) for name in self._function.wanted}
         losses = []
@@ -111,7 +118,7 @@ class Loss:
             if not any(leaf is own for own in scores):
                 raise RunError(
                     f"{self.label} depends on a tensor of shape {list(leaf.shape)} that needs a gradient. Only "
-                    "logprobs and entropy get one: detach anything else."
+                    f"{' and '.join(self.differentiable)} get one: detach anything else."
                 )
         try:
             return torch.autograd.grad(losses.sum(), scores, allow_unused=True)

@@ -21,6 +21,7 @@ class _RecordedBatch:
     lengths: list[int]
     images: list[tuple[Image, ...]]
     routings: list[Routing | None]  # not copied, for their size
+    token_types: list[Ids | None]  # the learner's own copies
     gradient: ScoreGradient
 
 
@@ -41,6 +42,7 @@ class RecordedCall:
             lengths=list(map(len, ids)),
             images=[sample.images for sample in batch.samples],
             routings=[sample.routing for sample in batch.samples],
+            token_types=[sample.token_types for sample in batch.samples],
             gradient=gradient,
         )
         self.batches.append(recorded)
@@ -71,10 +73,15 @@ class Replay:
         gradient = batch.gradient
         start = 0
         parts = zip(
-            np.split(batch.ids, cuts), np.split(batch.loss_mask, cuts), batch.images, batch.routings, strict=True
+            np.split(batch.ids, cuts),
+            np.split(batch.loss_mask, cuts),
+            batch.images,
+            batch.routings,
+            batch.token_types,
+            strict=True,
         )
-        for ids, loss_mask, images, routing in parts:
-            sample = Sample(ids, loss_mask, images=images, routing=routing)
+        for ids, loss_mask, images, routing, token_types in parts:
+            sample = Sample(ids, loss_mask, images=images, routing=routing, token_types=token_types)
             own = slice(start, start + scored_tokens(sample))
             entropy = None if gradient.entropy is None else gradient.entropy[own]
             self.samples.append(sample)

@@ -15,7 +15,7 @@ from torch import Tensor
 from grpo.learner.loss import LossValue
 from grpo.models.experts.load import ExpertLoad
 from grpo.models.packing import MicroBatch, scored_tokens
-from grpo.models.scores import Scores, TruncatedScores
+from grpo.models.scores import ClassifierScores, Scores, TruncatedScores
 from grpo.runtime.errors import RunError
 
 
@@ -25,7 +25,7 @@ class PassResult:
 
     loss: float  # the sum over all tokens
     metrics: dict[str, float]  # the mean `entropy`, the mean of each tensor that the loss reported, and `experts/*`
-    logprobs: list[Tensor]  # for each sample, of the ids whose mask is on
+    logprobs: list[Tensor]  # for each sample, of the ids whose mask is on; of a classifier, its one score
     log_kept: list[Tensor] | None = None  # likewise, if the loss named it
 
 
@@ -77,7 +77,8 @@ class ResultBuilder:
         self._logprobs.append(scores.logprobs.detach())
         if isinstance(scores, TruncatedScores):
             self._log_kept.append(scores.log_kept)
-        self._add_metric("entropy", scores.entropy.detach())
+        if not isinstance(scores, ClassifierScores):
+            self._add_metric("entropy", scores.entropy.detach())
 
     def add_loss(self, value: LossValue) -> None:
         self._losses.append(value.losses)

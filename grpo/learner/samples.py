@@ -2,7 +2,8 @@
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
-from grpo.learner.loss import FROM_THE_MODEL
-from grpo.models.packing import input_keys, scored_tokens, split_evenly
+from grpo.learner.loss import FROM_A_CLASSIFIER, FROM_THE_MODEL
+from grpo.models.packing import examples_of, input_keys, scored_tokens, split_evenly
 from grpo.records import Ids, Image, Routing, Sample
 from grpo.runtime.errors import UserError
 from grpo.runtime.ranks import Ranks
@@ -27,6 +28,7 @@ class SampleLimits:
     pad_id: int | None = None
     placeholder_id: int | None = None  # the token that stands for each of an image's embeddings
     why_blind: str | None = None  # if it takes no images
+    is_classifier: bool = False
 
 
 def checked_samples(samples: Iterable[Sample], limits: SampleLimits) -> list[Sample]:
@@ -50,6 +52,7 @@ def check_same_on_every_rank(samples: Sequence[Sample], ranks: Ranks) -> None:
     for sample in samples:
         digest.update(sample.ids.tobytes())
         digest.update(sample.loss_mask.tobytes())
+        digest.update(repr(sample.example).encode())
         for image in sample.images:
             digest.update(image.digest.encode())
     if len(set(ranks.all_gather(digest.intdigest()))) > 1:
@@ -61,7 +64,8 @@ def share_out(samples: Sequence[Sample], ranks: int) -> list[dict[int, Sample]]:
     scored = [index for index, sample in enumerate(samples) if scored_tokens(sample)]
     if ranks == 1:
         return [{index: samples[index] for index in scored}]
-    shares = split_evenly([input_keys(samples[index]) for index in scored], ranks)
+    kept = [samples[index] for index in scored]
+    shares = split_evenly(list(map(input_keys, kept)), ranks, examples_of(kept))
     return [{scored[place]: samples[scored[place]] for place in share} for share in shares]
 
 
@@ -88,13 +92,48 @@ def _checked(sample: Sample, limits: SampleLimits) -> Sample:
         raise UserError(f"it is a {type(sample).__name__}, not a grpo.Sample.")
     ids = checked_ids(sample.ids, limits)
     loss_mask = _checked_mask(sample.loss_mask, len(ids))
-    return Sample(
+    if not limits.is_classifier and loss_mask[0]:
+        raise UserError("loss_mask is on for the first id, which nothing predicts. Turn it off there.")
+    if not limits.is_classifier and sample.token_types is not None:
+        raise UserError("it has token_types, which only a sequence classifier reads.")
+    checked = Sample(
         ids=ids,
         loss_mask=loss_mask,
-        arrays=_checked_arrays(sample.arrays, len(ids)),
+        arrays=_checked_arrays(sample.arrays, len(ids), FROM_A_CLASSIFIER if limits.is_classifier else FROM_THE_MODEL),
         images=_checked_images(sample.images, ids, loss_mask, limits),
         routing=_checked_routing(sample.routing, len(ids)),
+        example=_checked_example(sample.example),
+        token_types=_checked_types(sample.token_types, len(ids)),
     )
+    return _with_place_for_score(checked) if limits.is_classifier else checked
+
+
+def _with_place_for_score(sample: Sample) -> Sample:
+    """A classifier's sample in a language model's form: its score comes after all its ids, as a next token would."""
+    if sample.loss_mask[:-1].any() or not sample.loss_mask[-1]:
+        raise UserError("a sequence classifier has one score for it, so loss_mask must be on for the last id alone.")
+    if sample.routing is not None:
+        raise UserError("it has routing, which a sequence classifier does not replay.")
+    return replace(
+        sample,
+        ids=np.append(sample.ids, np.int32(0)),
+        loss_mask=np.append(False, sample.loss_mask),
+        arrays={name: array[-1, ...] if array.ndim else array for name, array in sample.arrays.items()},
+    )
+
+
+def _checked_example(given: Any) -> int | None:
+    if given is not None and not isinstance(given, Integral):
+        raise UserError(f"example must be a whole number, and is {given!r:.60}.")
+    return None if given is None else int(given)
+
+
+def _checked_types(given: Any, length: int) -> Ids | None:
+    if given is None:
+        return None
+    types = _as_array("token_types", given)
+    _check_length("token_types", types, length)
+    return types.astype(np.int32)
 
 
 def _checked_mask(given: Any, length: int) -> NDArray[np.bool_]:
@@ -102,19 +141,17 @@ def _checked_mask(given: Any, length: int) -> NDArray[np.bool_]:
     _check_length("loss_mask", mask, length)
     if mask.dtype != np.bool_ and not np.isin(mask, (0, 1)).all():
         raise UserError("loss_mask must hold only 0 and 1. To weight tokens, give the loss an array.")
-    if mask[0]:
-        raise UserError("loss_mask is on for the first id, which nothing predicts. Turn it off there.")
     return mask.astype(np.bool_, copy=False)
 
 
-def _checked_arrays(given: Any, length: int) -> dict[str, NDArray[Any]]:
+def _checked_arrays(given: Any, length: int, reserved: Sequence[str]) -> dict[str, NDArray[Any]]:
     if given is None:
         return {}
     if not isinstance(given, Mapping):
         raise UserError(f"its arrays must be a dict from their names, not a {type(given).__name__}.")
     arrays = {}
     for name, values in given.items():
-        if name in FROM_THE_MODEL:
+        if name in reserved:
             raise UserError(f"an array cannot be called {name!r}, which the learner itself gives a loss.")
         arrays[name] = _as_array(f"the array {name!r}", values)
         if arrays[name].ndim:

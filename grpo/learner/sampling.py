@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.data.chat_template import set_chat_template
+from grpo.data.config import DataConfig
 from grpo.data.prompts import make_tasks
 from grpo.data.tables import checked_table
 from grpo.learner.config import LearnerSettings
@@ -59,7 +60,14 @@ class LearnerEngine:
         """As `config.rollout` has it."""
         return SamplingParams.configured(self._config.rollout, set(self.policy.stop_ids))
 
+    @property
+    def _data(self) -> DataConfig:
+        data = self._config.data
+        return data if isinstance(data, DataConfig) else DataConfig()
+
     def sample(self, prompts: Sequence[Any], n: int, version: int) -> list[list[Trajectory]]:
+        if self._loaded.source.is_classifier:
+            raise UserError("This learner's model is a sequence classifier, which writes no text.")
         if isinstance(prompts, str | dict):
             raise UserError("Give sample() a list of prompts, even if there is only one.")
         prompts = list(prompts)
@@ -103,7 +111,7 @@ class LearnerEngine:
             raise UserError("Learner.sample does not use Ray workers. Set rollout.ray.workers to 0.")
         self.close()
         loaded = self._loaded
-        prompt_room = max(2 * prompt_length, self._config.data.max_prompt_length or _LEAST_PROMPT_ROOM)
+        prompt_room = max(2 * prompt_length, self._data.max_prompt_length or _LEAST_PROMPT_ROOM)
         room = prompt_room + rollout.max_completion_length
         room = min(room, loaded.limits.max_length or room)
         device = loaded.sharding.policy.device
@@ -125,7 +133,7 @@ class LearnerEngine:
 
     def _tasks(self, prompts: list[Any]) -> list[Task]:
         """Text and messages become ids as a run's data does."""
-        data = self._config.data
+        data = self._data
         limits = self._loaded.limits
         new_tokens = self._config.rollout.max_completion_length
         if any(map(_is_text, prompts)):
@@ -144,7 +152,7 @@ class LearnerEngine:
     def _text_task(self, index: int, prompt: Any) -> Task:
         if not prompt or (isinstance(prompt, str) and prompt.isspace()):
             raise UserError(f"Prompt {index} is empty.")
-        data = self._config.data
+        data = self._data
         row = prompt if isinstance(prompt, dict) else {data.prompt_column: prompt}
         table = checked_table("the prompts", [(f"prompt {index}", row)], data, wanted=())
         return make_tasks(table, data, self.policy.tokenizer, limit=None, encoder=self._encoder)[0]

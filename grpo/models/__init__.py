@@ -11,7 +11,10 @@ Loading
     quantization             a frozen base in 4 or 8 bits
     precision, rounding      bf16 and fp16 weights, rounded without bias
     checkpoints              a policy read back from a checkpoint or a run folder
-    classifier               a reward model
+Reward models
+    classifier_source        any model, read as a sequence classifier; classifier_adapters puts a saved adapter on it
+    classifier_policy        its scores for the learner, over a tree or on the plain path
+    classifier               its scores as a reward, in padded batches
 Log-probs
     policy, packing          the forward pass, over micro-batches in which each shared prefix appears once
     inputs, positions        the ids, positions and images that the model reads of such a tree

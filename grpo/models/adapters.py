@@ -8,6 +8,7 @@ import peft
 from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import GenerationConfig
 
+from grpo.models.architectures import head_modules, is_classifier
 from grpo.models.base_record import find_file
 from grpo.models.config import LoraConfig
 from grpo.models.embeddings import embedding_layers, is_tied, resize
@@ -15,6 +16,8 @@ from grpo.models.lora_targets import default_targets, named_targets, outside_pat
 from grpo.models.quantization import quantized_layers
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
+
+_USUAL_HEADS = ("lm_head", "score", "classifier", "pre_classifier")  # PEFT lists the last three for any classifier
 
 
 def lora_config(lora: LoraConfig, model: Any, towers: Sequence[Any] = ()) -> Any:
@@ -75,11 +78,22 @@ def add_new(model: Any, adapter: Any, new_tokens: tuple[int, ...], revision: str
             "give the earlier trainer's `model` and no peft_config; or load the model again."
         )
     adapter = copy.deepcopy(adapter)  # PEFT writes into it
+    if is_classifier(model):
+        train_head(adapter, model)
     names = getattr(adapter, "modules_to_save", None) or []
     trained_whole = [module for name in names for module in _modules_to_save(model, name)]
     if new_tokens:
         _train_token_rows(adapter, model, new_tokens, trained_whole)
     return peft.get_peft_model(model, adapter, revision=revision)
+
+
+def train_head(adapter: Any, classifier: Any) -> None:
+    """Sets the adapter to train and save all of a classifier's head, and nothing of a language model's."""
+    if adapter.is_prompt_learning:
+        raise UserError(f"A reward model's adapter must be LoRA or the like, and not a {type(adapter).__name__}.")
+    others = [name for name in adapter.modules_to_save or [] if name not in _USUAL_HEADS]
+    adapter.modules_to_save = list(dict.fromkeys([*others, *head_modules(classifier)]))
+    adapter.task_type = "SEQ_CLS"
 
 
 def _train_token_rows(adapter: Any, model: Any, new_tokens: tuple[int, ...], trained_whole: list[Any]) -> None:
@@ -100,12 +114,7 @@ def add_saved(model: Any, name: str, adapter: Any, revision: str | None) -> Any:
     An adapter that was trained with another vocabulary holds its embeddings, whole or the new rows alone. The model is
     resized to fit them.
     """
-    saved = peft.load_peft_weights(name, "cpu", revision=revision)
-    ends = tuple(f".{layer}{part}.weight" for layer in embedding_layers(model) for part in ("", ".base_layer"))
-    saved_rows = [len(weight) for key, weight in saved.items() if key.endswith(ends)]
-    rows = max(saved_rows, default=model.config.get_text_config().vocab_size)
-    rows_for_tokens = max(trained_tokens(adapter), default=-1) + 1
-    resize(model, max(rows, rows_for_tokens))
+    fit_embeddings(model, adapter, peft.load_peft_weights(name, "cpu", revision=revision))
     if find_file(name, "generation_config.json", revision):  # it has the tokens that the adapter learned to stop at
         model.generation_config = GenerationConfig.from_pretrained(name, revision=revision)
     try:
@@ -114,6 +123,15 @@ def add_saved(model: Any, name: str, adapter: Any, revision: str | None) -> Any:
         if "size mismatch" not in str(error):
             raise
         raise ValueError(str(error)) from None
+
+
+def fit_embeddings(model: Any, adapter: Any, saved: dict[str, Any]) -> None:
+    """Resizes the model's embeddings to the vocabulary of an adapter, whose tensors are `saved`."""
+    ends = tuple(f".{layer}{part}.weight" for layer in embedding_layers(model) for part in ("", ".base_layer"))
+    saved_rows = [len(weight) for key, weight in saved.items() if key.endswith(ends)]
+    rows = max(saved_rows, default=model.config.get_text_config().vocab_size)
+    rows_for_tokens = max(trained_tokens(adapter), default=-1) + 1
+    resize(model, max(rows, rows_for_tokens))
 
 
 def _modules_to_save(model: Any, name: str) -> list[Any]:

@@ -9,11 +9,16 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
 )
+
+CLASSIFIER_SUFFIX = "ForSequenceClassification"
 
 
 def auto_class(config: Any) -> Any:
     """The auto class that makes all of this config's model, a vision tower included."""
+    if names_classifier(config):
+        return AutoModelForSequenceClassification
     return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
 
 
@@ -29,6 +34,27 @@ def empty_model(
         return builder.from_config(
             copy.deepcopy(config), dtype=dtype, attn_implementation="eager", trust_remote_code=trust_remote_code
         )
+
+
+def names_classifier(config: Any) -> bool:
+    """Whether the config says that its model is a sequence classifier."""
+    return any(name.endswith(CLASSIFIER_SUFFIX) for name in config.architectures or [])
+
+
+def is_classifier(model: Any) -> bool:
+    """Whether a transformers or PEFT model is a sequence classifier."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return type(base).__name__.endswith(CLASSIFIER_SUFFIX)
+
+
+def head_modules(model: Any) -> dict[str, torch.nn.Module]:
+    """By name, what follows a transformers model's last layer: its output embeddings, or all of a classifier's head."""
+    if is_classifier(model):
+        heads = [part for part in model.children() if part is not model.base_model and list(part.parameters())]
+        heads.append(getattr(model.base_model, "pooler", None))  # BERT's, which a masked language model lacks
+    else:
+        heads = [model.get_output_embeddings()]
+    return {name: module for name, module in model.named_modules() if module in heads}
 
 
 def is_multimodal(config: Any) -> bool:

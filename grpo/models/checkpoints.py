@@ -16,10 +16,11 @@ import torch
 from transformers import CONFIG_MAPPING, GenerationConfig
 
 from grpo.models.adapters import stored_adapter
-from grpo.models.architectures import auto_class
+from grpo.models.architectures import CLASSIFIER_SUFFIX, auto_class
+from grpo.models.classifier_source import inspect_any_model, inspect_as_classifier
 from grpo.models.config import LoadingConfig
 from grpo.models.hardware import DTYPES, Precision, precision_of
-from grpo.models.inspection import inspect_model
+from grpo.models.inspection import inspect_model, not_a_language_model
 from grpo.models.loading import load_model
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model, policy_dtypes
@@ -112,14 +113,20 @@ class StoredPolicy:
     """
 
     def __init__(
-        self, name: str, trust_remote_code: bool = False, processor_kwargs: Mapping[str, Any] | None = None
+        self,
+        name: str,
+        trust_remote_code: bool = False,
+        processor_kwargs: Mapping[str, Any] | None = None,
+        takes_classifier: bool = False,
     ) -> None:
+        """A reward model is refused, unless `takes_classifier`."""
         path = Path(name).expanduser()
         if (path / "run.json").exists():
             path = _newest_in_run(path, name)
             name = str(path)
         self.name = name
         self._trust = trust_remote_code
+        self._takes_classifier = takes_classifier
         self.new_adapter: Any = None
         self.settings: dict[str, Any] = {}
         self._run_settings: dict[str, Any] = {}  # of the run that wrote the checkpoint, or that holds this final/
@@ -158,6 +165,8 @@ class StoredPolicy:
             self._check_frozen(model)
             if self._description["generation_config"]:
                 language_model.generation_config = GenerationConfig.from_dict(self._description["generation_config"])
+        if self.source.is_classifier:
+            return model
         tokenizer = self.source.tokenizer
         language_model.generation_config = generation_config_as_trained(language_model, tokenizer, self._run_settings)
         return model
@@ -208,7 +217,8 @@ class StoredPolicy:
 
         A `final/` of the first release records neither its stop tokens nor its base's quantisation, but its run does.
         """
-        source = inspect_model(self.name, loading=LoadingConfig(trust_remote_code=self._trust))
+        inspect = inspect_any_model if self._takes_classifier else inspect_model
+        source = inspect(self.name, loading=LoadingConfig(trust_remote_code=self._trust))
         run = path.absolute().parent
         if path.name != "final" or not (run / "run.json").exists() or not (run / "config.yaml").exists():
             return source
@@ -232,7 +242,13 @@ class StoredPolicy:
         model = self.settings.get("model") or self._from_config()
         revision = self.settings.get("loading", {}).get("revision")
         loading = LoadingConfig(revision=revision, trust_remote_code=self._trust)
-        source = inspect_model(model, _read_tokenizer(description["tokenizer"], self._trust), loading)
+        is_classifier = any(
+            kind.endswith(CLASSIFIER_SUFFIX) for kind in description["config"].get("architectures") or []
+        )
+        if is_classifier and not self._takes_classifier:
+            raise not_a_language_model(self.name)
+        inspect = inspect_as_classifier if is_classifier else inspect_model
+        source = inspect(model, _read_tokenizer(description["tokenizer"], self._trust), loading)
         if description["config"]["model_type"] != source.config.model_type:
             source = source.text_model()
         if description["adapter"] and not source.adapter:

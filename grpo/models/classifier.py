@@ -13,10 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import find_adapter_config_file
 
+from grpo.models.architectures import names_classifier
+from grpo.models.classifier_policy import in_fp32
+from grpo.models.classifier_source import inspect_as_classifier
 from grpo.models.forwards import replaced
 from grpo.models.hardware import DTYPES, Precision, cpu_lanes
-from grpo.models.source import context_length
+from grpo.models.loading import load_base, with_adapter
+from grpo.models.source import ModelSource, context_length
 from grpo.runtime.errors import UserError, brief
 
 _TOKENS_ON_A_CPU = 512
@@ -42,6 +47,7 @@ class ClassifierSource:
     name: str
     config: Any
     tokenizer: Any
+    adapted: ModelSource | None = None  # if `name` is a PEFT adapter
 
 
 def inspect_classifier(model: str) -> ClassifierSource:
@@ -49,14 +55,33 @@ def inspect_classifier(model: str) -> ClassifierSource:
     name = str(Path(model).expanduser())
     if model.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise UserError(f"There is no folder {model} to load a reward model from.")
+    name = str(Path(name).absolute()) if Path(name).is_dir() else name
     try:
+        if find_adapter_config_file(name):
+            return _inspect_adapter(name)
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the reward model {model!r}. {brief(error)}") from None
-    if config.architectures and not any(kind.endswith("ForSequenceClassification") for kind in config.architectures):
+    if config.architectures and not names_classifier(config):
         raise UserError(f"{model} is a {config.architectures[0]}, not a sequence classifier, so it gives no score.")
-    return ClassifierSource(str(Path(name).absolute()) if Path(name).is_dir() else name, config, tokenizer)
+    return ClassifierSource(name, config, tokenizer)
+
+
+def _inspect_adapter(name: str) -> ClassifierSource:
+    source = inspect_as_classifier(name, needs_head=True)
+    return ClassifierSource(name, source.config, source.tokenizer, adapted=source)
+
+
+def input_limit(model: Any, tokenizer: Any) -> int | None:
+    """The most tokens that a classifier, or its tokenizer, says it takes. The model need have no weights."""
+    positions = context_length(model.config)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    reserved = getattr(table, "padding_idx", None)
+    if positions and reserved is not None:
+        positions -= reserved + 1  # RoBERTa counts from after its pad id
+    stated = (positions, tokenizer.model_max_length)
+    return min((limit for limit in stated if limit and limit < _NO_LIMIT), default=None)
 
 
 class Classifier:
@@ -81,7 +106,7 @@ class Classifier:
             layer: partial(_at_first_token, layer) for layer in linears if self._needs_first_token_only(layer)
         }
         if linears and linears[-1].out_features == source.config.num_labels:
-            self._forwards[linears[-1]] = partial(_in_fp32, linears[-1])  # bf16 has so few values that scores would tie
+            self._forwards[linears[-1]] = partial(in_fp32, linears[-1])
         self._lane_count = min(torch.get_num_threads(), _MOST_LANES) if device.type == "cpu" else 1
         self._lanes = cpu_lanes(self._lane_count)
         if not self._ignores_padding(_TOLERANCE[dtype]):
@@ -93,14 +118,7 @@ class Classifier:
 
     @property
     def limit(self) -> int | None:
-        """The most tokens that the model, or its tokenizer, says it takes."""
-        positions = context_length(self._model.config)
-        table = getattr(getattr(self._model.base_model, "embeddings", None), "position_embeddings", None)
-        reserved = getattr(table, "padding_idx", None)
-        if positions and reserved is not None:
-            positions -= reserved + 1  # RoBERTa counts from after its pad id
-        stated = (positions, self._source.tokenizer.model_max_length)
-        return min((limit for limit in stated if limit and limit < _NO_LIMIT), default=None)
+        return input_limit(self._model, self._source.tokenizer)
 
     def logits(self, encodings: Sequence[Encoding]) -> list[Tensor | Exception]:
         """For each text its logits, [labels], or the error with which the model refused it.
@@ -208,6 +226,16 @@ class Classifier:
 
 
 def _load(source: ClassifierSource, dtype: torch.dtype) -> Any:
+    """The transformers model. An adapter's layers are inside it, and are not merged, which would round them away."""
+    if source.adapted:
+        model = with_adapter(load_base(source.adapted, dtype), source.adapted, adapter=None).get_base_model()
+    else:
+        model = _load_whole(source, dtype)
+    model.config.get_text_config().use_cache = False
+    return model.eval()
+
+
+def _load_whole(source: ClassifierSource, dtype: torch.dtype) -> Any:
     try:
         model, report = AutoModelForSequenceClassification.from_pretrained(
             source.name, dtype=dtype, trust_remote_code=False, output_loading_info=True
@@ -217,13 +245,7 @@ def _load(source: ClassifierSource, dtype: torch.dtype) -> Any:
     missing = sorted(report["missing_keys"])
     if missing:
         raise UserError(f"{source.name} has no weights for {', '.join(missing[:3])}, so its scores would be random.")
-    model.config.get_text_config().use_cache = False
-    return model.eval()
-
-
-def _in_fp32(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    bias = None if layer.bias is None else layer.bias.float()
-    return nn.functional.linear(inputs.float(), layer.weight.float(), bias)
+    return model
 
 
 def _at_first_token(layer: nn.Linear, inputs: Tensor) -> Tensor:

@@ -7,13 +7,15 @@ from torch import nn
 
 
 def embedding_layers(model: Any) -> dict[str, Any]:
-    """The input embeddings and then the head, by name."""
+    """The input embeddings and then the head, by name. A classifier has only the first."""
     names = {module: name for name, module in model.named_modules()}
-    return {names[layer]: layer for layer in (model.get_input_embeddings(), model.get_output_embeddings())}
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    return {names[layer]: layer for layer in layers if layer is not None}
 
 
 def is_tied(model: Any) -> bool:
-    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    head = model.get_output_embeddings()
+    return head is not None and head.weight is model.get_input_embeddings().weight
 
 
 @torch.no_grad()

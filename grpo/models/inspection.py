@@ -1,6 +1,7 @@
 """Reads what is cheap to read of a model and can be wrong: its config, tokenizer, processor and adapter's config."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from transformers.utils import find_adapter_config_file
 from grpo.models.adapters import (
     trained_tokens,
 )
-from grpo.models.architectures import is_language_model, is_multimodal, text_part
+from grpo.models.architectures import is_classifier, is_language_model, is_multimodal, names_classifier, text_part
 from grpo.models.base_record import read_base_record
 from grpo.models.config import LoadingConfig
 from grpo.models.load_errors import check_trust, explained
@@ -27,16 +28,46 @@ from grpo.runtime.errors import UserError, brief
 
 
 def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | None = None) -> ModelSource:
-    """Reads all but the weights of a Hub id, a folder or a loaded model.
+    """Reads all but the weights of a language model: a Hub id, a folder or a loaded model.
 
     `tokenizer`, which may be a processor, replaces the model's own.
     """
     loading = loading or LoadingConfig()
-    trust = loading.trust_remote_code
     given_processor = tokenizer if isinstance(tokenizer, ProcessorMixin) else None
-    if given_processor:
-        tokenizer = given_processor.tokenizer
     keeps_template = given_processor is None and tokenizer is not None and bool(tokenizer.chat_template)
+    source = read_source(model, tokenizer, loading, _check_language_model)
+    is_loaded = not isinstance(source.model, str)
+    name = source.base if is_loaded else source.model
+    if source.adapter and not is_loaded and text_part(source.config) and is_on_text_model(name, source.revision):
+        source = source.text_model()
+    if is_multimodal(source.config):
+        source = _with_processor(source, name, given_processor, loading, keeps_template)
+    elif text_part(source.config) and not is_loaded:  # what else it has, such as an audio encoder, has no use here
+        source = source.text_model()
+    for setting in ("train_vision", "processor_kwargs"):
+        if getattr(loading, setting) and source.processor is None:
+            raise UserError(f"loading.{setting} is for a model that sees, and this one does not: {source.why_blind}.")
+    return source
+
+
+class IsClassifier(UserError):
+    """A sequence classifier was given where a language model is needed."""
+
+
+def not_a_language_model(name: str) -> IsClassifier:
+    return IsClassifier(
+        f"{name} is a sequence classifier, not a causal language model. A reward model is given as a reward's "
+        "classifier.model, and `grpo eval-reward` measures it."
+    )
+
+
+def read_source(
+    model: Any, tokenizer: Any, loading: LoadingConfig, check_kind: Callable[[Any, Any, Any], None]
+) -> ModelSource:
+    """What every kind of model has. `check_kind` gets the loaded model or its name, its config and its adapter's."""
+    trust = loading.trust_remote_code
+    if isinstance(tokenizer, ProcessorMixin):
+        tokenizer = tokenizer.tokenizer
     is_loaded = isinstance(model, torch.nn.Module)
     name = model.config.name_or_path if is_loaded else str(Path(model).expanduser())
     is_hub_id = not is_loaded and not Path(name).is_dir()
@@ -60,8 +91,7 @@ def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | No
         check_trust(name, error)
         how = ": there is no such folder, so it was taken for a Hub id" if is_hub_id else ""
         raise UserError(f"Cannot load the model or tokenizer {name!r}{how}. {brief(error)}") from None
-    if not is_loaded and not is_language_model(config):
-        raise UserError(f"{name} is a {config.model_type} model, not a causal language model.")
+    check_kind(model if is_loaded else name, config, adapter)
 
     rows = config.get_text_config().vocab_size
     size_as_given = len(tokenizer)
@@ -78,7 +108,7 @@ def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | No
         new_tokens = unknown.union(tokenizer.convert_tokens_to_ids(loading.added_tokens))
 
     trained_over = record.quantization if record else {}
-    source = ModelSource(
+    return ModelSource(
         model=model if is_loaded else name,
         base=base,
         config=config,
@@ -92,19 +122,22 @@ def inspect_model(model: Any, tokenizer: Any = None, loading: LoadingConfig | No
         train_vision=loading.train_vision,
         trust_remote_code=trust,
     )
-    if source.adapter and not is_loaded and text_part(config) and _is_on_text_model(name, revision):
-        source = source.text_model()
-    if is_multimodal(source.config):
-        source = _with_processor(source, name, given_processor, loading, keeps_template)
-    elif text_part(source.config) and not is_loaded:  # what else it has, such as an audio encoder, has no use here
-        source = source.text_model()
-    for setting in ("train_vision", "processor_kwargs"):
-        if getattr(loading, setting) and source.processor is None:
-            raise UserError(f"loading.{setting} is for a model that sees, and this one does not: {source.why_blind}.")
-    return source
 
 
-def _is_on_text_model(adapter: str, revision: str | None) -> bool:
+def _check_language_model(model: Any, config: Any, adapter: Any) -> None:
+    is_name = isinstance(model, str)
+    if is_name:
+        saves_head = "score" in (getattr(adapter, "modules_to_save", None) or [])
+        classifies = names_classifier(config) or saves_head or getattr(adapter, "task_type", None) == "SEQ_CLS"
+    else:
+        classifies = is_classifier(model)
+    if classifies:
+        raise not_a_language_model(model if is_name else "The model")
+    if is_name and not is_language_model(config):
+        raise UserError(f"{model} is a {config.model_type} model, not a causal language model.")
+
+
+def is_on_text_model(adapter: str, revision: str | None) -> bool:
     """Whether a saved adapter's tensors are named for the text model alone, and not for the whole multimodal one."""
     with explained(f"the adapter {adapter}"):
         names = peft.load_peft_weights(adapter, "cpu", revision=revision)

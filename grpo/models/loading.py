@@ -13,7 +13,8 @@ from grpo.models.adapters import (
     lora_config,
     stored_adapter,
 )
-from grpo.models.architectures import auto_class
+from grpo.models.architectures import auto_class, head_modules
+from grpo.models.classifier_adapters import add_saved_to_classifier
 from grpo.models.config import LoraConfig
 from grpo.models.embeddings import resize
 from grpo.models.hardware import DTYPES, Precision
@@ -99,6 +100,8 @@ def load_base(source: ModelSource, dtype: torch.dtype, on_cpu: bool = False) -> 
             options["quantization_config"] = BitsAndBytesConfig.from_dict(
                 source.quantization | {"bnb_4bit_compute_dtype": dtype}
             )
+        if source.is_classifier:
+            options["num_labels"] = source.config.num_labels
         with explained(source.base):
             model, report = auto_class(source.config).from_pretrained(
                 source.base,
@@ -109,14 +112,24 @@ def load_base(source: ModelSource, dtype: torch.dtype, on_cpu: bool = False) -> 
                 **options,
             )
         _check_not_random(model, source, set(report["missing_keys"]))
+    if source.is_classifier:
+        # Set on a model that is already made, the pad id does not freeze that token's embedding.
+        model.config.get_text_config().pad_token_id = source.config.get_text_config().pad_token_id
+        model.config.architectures = [type(model).__name__]
     if source.is_resized:
         resize(model, source.rows)
     return model
 
 
 def _check_not_random(model: Any, source: ModelSource, missing: set[str]) -> None:
-    """Refuses a checkpoint without embeddings, or without a tower that is needed. Transformers draws them at random."""
+    """Refuses a checkpoint without embeddings, or without a tower that is needed. Transformers draws them at random.
+
+    Of a classifier, only the head may be new.
+    """
     needed = {model.get_input_embeddings().weight, *(tower_weights(model) if source.reads_images else [])}
+    if source.is_classifier:
+        head = [weight for module in head_modules(model).values() for weight in module.parameters()]
+        needed = set(model.parameters()).difference(head, tower_weights(model))
     for name, weight in model.named_parameters():
         if name in missing and weight in needed:
             raise UserError(
@@ -129,5 +142,7 @@ def with_adapter(base: Any, source: ModelSource, adapter: Any) -> Any:
     """The base under the adapter that `source` has saved, or under the new `adapter`, or else as it is."""
     with explained(f"{source.base} with an adapter"):
         if source.adapter and isinstance(source.model, str):
+            if source.is_classifier:
+                return add_saved_to_classifier(base, source)
             return add_saved(base, source.model, source.adapter, source.revision)
         return add_new(base, adapter, source.new_tokens, source.revision) if adapter else base

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from grpo.models.architectures import head_modules
 from grpo.models.experts.modules import expert_matrices, routers
 
 _ALL_LINEAR = "all-linear"
@@ -20,8 +21,8 @@ def default_targets(model: Any, towers: Sequence[nn.Module] = ()) -> dict[str, A
     """
     paths = {module: path for path, module in model.named_modules()}
     inside = {module for root in _roots(model, towers) for module in root.modules()}
-    head = model.get_output_embeddings()
-    linear = {module for module in paths if isinstance(module, nn.Linear | Conv1D) and module is not head}
+    head = {module for part in head_modules(model).values() for module in part.modules()}
+    linear = {module for module in paths if isinstance(module, nn.Linear | Conv1D) and module not in head}
     adapted = (linear & inside) - _left_alone(model)
     all_matrices = list(expert_matrices(model))
     matrices = [name for name in all_matrices if model.get_submodule(name.rpartition(".")[0]) in inside]
@@ -53,7 +54,7 @@ def outside_pattern(model: Any, towers: Sequence[nn.Module]) -> str | None:
     roots = _roots(model, towers)
     if model in roots:
         return None
-    roots.append(model.get_output_embeddings())
+    roots += head_modules(model).values()
     paths = [re.escape(path) for path, module in model.named_modules() if module in roots]
     return rf"(?!({'|'.join(paths)})(\.|$)).*"
 

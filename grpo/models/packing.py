@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from grpo.records import Ids, Image, Sample
 # A sequence's ids, but for a negative number at each image's placeholders, which stands for that picture.
 # Two sequences share what the model computes for as long as their keys are equal.
 Keys = NDArray[np.int32 | np.int64]
+# The indices of each example's sequences, which are never parted. By default each sequence is an example.
+Examples = list[list[int]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +67,11 @@ PADDING = MicroBatch([], [Sample(np.zeros(2, np.int32), np.zeros(2, np.bool_))])
 
 
 class _Cost(NamedTuple):
-    """What a sequence costs, in tokens."""
+    """What an example's sequences cost, in tokens."""
 
-    sequence: int  # its index
+    sequences: list[int]  # their indices
     alone: int
-    added: int  # to a tree that holds the sequence before it
+    added: int  # at most, to a tree that holds the example before it
 
 
 def prefix_keys(ids: Ids, images: Sequence[Image]) -> Keys:
@@ -115,12 +118,12 @@ def build_tree(sequences: Sequence[Keys]) -> TokenTree:
     return TokenTree(np.concatenate(pieces), np.concatenate(positions), ends[:size], paths)
 
 
-def split_by_budget(sequences: Sequence[Keys], budget: int) -> list[list[int]]:
-    """Indices, in parts whose trees have at most `budget` tokens. A sequence longer than that is a part alone.
+def split_by_budget(sequences: Sequence[Keys], budget: int, examples: Examples | None = None) -> list[list[int]]:
+    """Indices, in parts whose trees have at most `budget` tokens. An example larger than that is a part alone.
 
     A cut has what its two sides share computed twice, so the cuts fall where that costs least in all.
     """
-    costs = _costs(sequences)
+    costs = _costs(sequences, examples)
     overhead = 1 + budget // 32  # what one more pass is worth, in tokens
     # For each place where the last part may start: the waste so far, the place, and the tokens before its tree.
     candidates: list[tuple[int, int, int]] = []
@@ -138,14 +141,14 @@ def split_by_budget(sequences: Sequence[Keys], budget: int) -> list[list[int]]:
     stop = len(costs)
     while stop:
         start = starts[stop - 1]
-        parts.append([cost.sequence for cost in costs[start:stop]])
+        parts.append([index for cost in costs[start:stop] for index in cost.sequences])
         stop = start
     return parts[::-1]
 
 
-def split_evenly(sequences: Sequence[Keys], count: int) -> list[list[int]]:
+def split_evenly(sequences: Sequence[Keys], count: int, examples: Examples | None = None) -> list[list[int]]:
     """Indices, in `count` parts of neighbours, the largest of whose trees is as small as can be. Some may be empty."""
-    costs = _costs(sequences)
+    costs = _costs(sequences, examples)
     budgets = range(sum(map(len, sequences)) + 1)
     smallest = bisect_left(budgets, True, key=lambda budget: len(_cut(costs, budget)) <= count)
     parts = _cut(costs, smallest)
@@ -166,25 +169,46 @@ def scored_tokens(sample: Sample) -> int:
     return int(np.count_nonzero(sample.loss_mask))
 
 
+def examples_of(samples: Sequence[Sample]) -> Examples:
+    """The indices of each example's samples, in order. A sample that names no example is one by itself."""
+    examples: dict[tuple[str, int], list[int]] = {}
+    for index, sample in enumerate(samples):
+        key = ("alone", index) if sample.example is None else ("named", sample.example)
+        examples.setdefault(key, []).append(index)
+    return list(examples.values())
+
+
 def tree_tokens(samples: Sequence[Sample]) -> int:
     """How many tokens the samples' tree has."""
     return sum(cost.added for cost in _costs([input_keys(sample) for sample in samples]))
 
 
 def pack(samples: Sequence[Sample], budget: int) -> list[MicroBatch]:
-    """Micro-batches of at most `budget` tokens each, a shared prefix counted once."""
-    parts = split_by_budget([input_keys(sample) for sample in samples], budget)
+    """Micro-batches of at most `budget` tokens each, a shared prefix counted once.
+
+    An example's samples are in one micro-batch, side by side and in their order.
+    """
+    parts = split_by_budget([input_keys(sample) for sample in samples], budget, examples_of(samples))
     return [MicroBatch(part, [samples[index] for index in part]) for part in parts]
 
 
-def _costs(sequences: Sequence[Keys]) -> list[_Cost]:
+def _costs(sequences: Sequence[Keys], examples: Examples | None = None) -> list[_Cost]:
+    """The cost of each example, in the dictionary order of their first sequences."""
+    if examples is None:
+        examples = [[index] for index in range(len(sequences))]
+    in_order = [_sorted([sequences[index] for index in example]) for example in examples]
     costs = []
     previous: Keys = np.empty(0, np.int32)
-    for index in _neighbours_first(sequences):
-        sequence = sequences[index]
-        costs.append(_Cost(index, alone=len(sequence), added=len(sequence) - shared_length(previous, sequence)))
-        previous = sequence
+    for number in _neighbours_first([own[0] for own in in_order]):
+        own = in_order[number]
+        alone = sum(map(len, own)) - sum(starmap(shared_length, pairwise(own)))
+        costs.append(_Cost(examples[number], alone, added=alone - shared_length(previous, own[0])))
+        previous = own[-1]
     return costs
+
+
+def _sorted(sequences: list[Keys]) -> list[Keys]:
+    return sorted(sequences, key=as_bytes) if len(sequences) > 1 else sequences
 
 
 def _cut(costs: list[_Cost], budget: int) -> list[list[int]]:
@@ -196,7 +220,7 @@ def _cut(costs: list[_Cost], budget: int) -> list[list[int]]:
         if not parts or size > budget:
             parts.append([])
             size = cost.alone
-        parts[-1].append(cost.sequence)
+        parts[-1] += cost.sequences
     return parts
 
 

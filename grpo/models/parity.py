@@ -49,7 +49,7 @@ def _known_obstacle(policy: Policy, longest_sequence: int) -> str | None:
             f"its position encoding (LongRoPE) changes past {policy.rope_switch} tokens, which a prompt and "
             "rollout.max_completion_length exceed"
         )
-    return policy.mixing_layers.obstacle(policy.text_config)
+    return policy.tree_obstacle()
 
 
 def _difference(policy: Policy, longest_sequence: int) -> str | None:

@@ -24,7 +24,7 @@ from grpo.models.kernels import Kernels
 from grpo.models.mixing.interface import IMPLEMENTATION, Mixing, mixing_by
 from grpo.models.mixing.layers import MixingLayers
 from grpo.models.mixing.tree import TreeRecurrence
-from grpo.models.packing import MicroBatch, model_inputs
+from grpo.models.packing import MicroBatch, TokenTree, model_inputs
 from grpo.models.plain.scoring import score_plainly
 from grpo.models.positions import Positions
 from grpo.models.quantization import keep_trainable_layout, quantized_forwards, quantized_layers
@@ -42,6 +42,8 @@ class Policy(torch.nn.Module):
 
     `fast` and `kernels` are off until `parity.choose_path` has shown that they give the model's own results.
     """
+
+    must_be_causal = True
 
     def __init__(self, model: Any, precision: Precision = "fp32", vision: Vision | None = None) -> None:
         super().__init__()
@@ -99,6 +101,10 @@ class Policy(torch.nn.Module):
     def survey(self) -> Survey:
         """What the fast path finds in the model."""
         return self._survey or self.take_survey()
+
+    def tree_obstacle(self) -> str | None:
+        """Why the fast path cannot serve the model, if its parts say so."""
+        return self.mixing_layers.obstacle(self.text_config)
 
     def take_survey(self) -> Survey:
         """Makes the survey, in a pass over two tokens, which all ranks make together."""
@@ -183,10 +189,12 @@ class Policy(torch.nn.Module):
                 return joined(self._score_tree(batch, scoring, head_chunks, mixing))
             return joined(score_plainly(self, batch, scoring, head_chunks))
 
-    def _score_tree(
-        self, batch: MicroBatch, make_scoring: Callable[..., Scoring], head_chunks: int | None, mixing: Mixing | None
-    ) -> list[Scores]:
-        tree = batch.tree
+    def probed(self, batch: MicroBatch) -> Tensor:
+        """The numbers by which the check at start-up compares the two paths."""
+        return self(batch).logprobs
+
+    def tree_states(self, batch: MicroBatch, tree: TokenTree, mixing: Mixing | None) -> Tensor:
+        """[T, hidden], the last hidden state of each token in the batch's tree."""
         queries = np.arange(len(tree.ids))
         contexts = [Context(model_inputs(sample), sample.images) for sample in batch.samples]
         inputs = tree_inputs(tree, contexts, queries, self.vision)
@@ -194,7 +202,13 @@ class Policy(torch.nn.Module):
             attend=self.kernels.tree_attention(inputs.tree, queries, self.device),
             recur=TreeRecurrence(tree, queries, self.device),
         )
-        hidden = self.hidden_states(inputs.ids, inputs.positions, mixing, inputs.images)
+        return self.hidden_states(inputs.ids, inputs.positions, mixing, inputs.images)
+
+    def _score_tree(
+        self, batch: MicroBatch, make_scoring: Callable[..., Scoring], head_chunks: int | None, mixing: Mixing | None
+    ) -> list[Scores]:
+        tree = batch.tree
+        hidden = self.tree_states(batch, tree, mixing)
         # A token is predicted at the place of the one before it.
         places = np.concatenate(
             [path[sample.loss_mask[1:]] for path, sample in zip(tree.paths, batch.samples, strict=True)]

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from grpo.models.architectures import is_classifier
 from grpo.models.base_record import BaseRecord
 from grpo.models.hardware import precision_of
 from grpo.models.quantization import bitsandbytes_arguments, quantization_of
@@ -24,6 +25,18 @@ def save_pretrained(
 
     `settings` are its run's, as JSON values.
     """
+    if is_classifier(model):
+        model.save_pretrained(folder)
+    else:
+        _save_language_model(model, tokenizer, folder, settings or {})
+    if hasattr(model, "get_base_model"):
+        _finish_adapter(model, folder)
+    if processor:
+        processor.save(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _save_language_model(model: Any, tokenizer: Any, folder: Path, settings: Mapping[str, Any]) -> None:
     language_model = model.get_base_model() if hasattr(model, "get_base_model") else model
     shipped = language_model.generation_config
     # Transformers loads sampling defaults that it then refuses to save, such as a temperature without do_sample.
@@ -32,13 +45,8 @@ def save_pretrained(
         model.save_pretrained(folder)
     finally:
         language_model.generation_config = shipped
-    generation = generation_config_as_trained(language_model, tokenizer, settings or {})
+    generation = generation_config_as_trained(language_model, tokenizer, settings)
     generation.to_json_file(folder / "generation_config.json")
-    if language_model is not model:
-        _finish_adapter(model, folder)
-    if processor:
-        processor.save(folder)
-    tokenizer.save_pretrained(folder)
 
 
 def _finish_adapter(model: Any, folder: Path) -> None:

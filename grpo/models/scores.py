@@ -31,7 +31,14 @@ class TruncatedScores(NamedTuple):
     log_kept: Tensor  # [N], fp32, without a gradient
 
 
-Scores = TokenScores | TruncatedScores
+class ClassifierScores(NamedTuple):
+    """A sequence classifier's score for each of N samples, in the place of a token's log-prob."""
+
+    logprobs: Tensor  # [N], fp32
+    entropy: Tensor  # zeros
+
+
+Scores = TokenScores | TruncatedScores | ClassifierScores
 
 
 def joined(parts: Sequence[Scores]) -> Scores:

@@ -37,6 +37,7 @@ class ModelSource:
     whole_config: Any = None  # the checkpoint's, if only its text model is loaded
     train_vision: bool = False
     trust_remote_code: bool = False
+    is_classifier: bool = False  # whether it is loaded as a sequence classifier, whose head may be new
 
     @property
     def base_revision(self) -> str | None:

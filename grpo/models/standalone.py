@@ -28,7 +28,7 @@ def export_checkpoint(config: ExportConfig) -> None:
     """Writes a stored policy to `config.output_dir`, whole or not at all."""
     target = Path(config.output_dir).expanduser().resolve()
     _check_free(target)
-    stored = StoredPolicy(config.model, config.trust_remote_code)
+    stored = StoredPolicy(config.model, config.trust_remote_code, takes_classifier=True)
     if not config.merge and not stored.adapter:
         raise UserError(f"merge = false writes an adapter, and {stored.name} is a whole model.")
     settings, metrics = _history(stored)
@@ -85,7 +85,7 @@ def _merged(model: Any) -> Any:
         raise UserError(f"This adapter cannot be merged; use --merge false. {brief(error)}") from None
     embeddings = merged.get_input_embeddings()
     head = merged.get_output_embeddings()
-    is_tied = was_tied and head.weight.equal(embeddings.weight)
+    is_tied = was_tied and head is not None and head.weight.equal(embeddings.weight)
     if is_tied:
         head.weight = embeddings.weight
     merged.config.tie_word_embeddings = is_tied

@@ -15,7 +15,7 @@ from grpo.models.policy import Policy
 
 def fp32_logprobs(policy: Policy, batch: MicroBatch) -> Tensor:
     with torch.no_grad(), computing_in_fp32(policy):
-        return policy(batch).logprobs
+        return policy.probed(batch)
 
 
 @contextmanager

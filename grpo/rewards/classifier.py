@@ -14,7 +14,7 @@ from grpo.data.messages import image_parts
 from grpo.models.classifier import Classifier, Encoding, inspect_classifier
 from grpo.models.hardware import best_precision
 from grpo.records import Prompt
-from grpo.rewards.classifier_inputs import ClassifierInputs
+from grpo.rewards.classifier_inputs import ClassifierInputs, default_input_mode
 from grpo.rewards.config import ClassifierConfig
 from grpo.rewards.images import prompt_without_images
 from grpo.rewards.service import Arguments, CallOutcome, Service
@@ -136,11 +136,7 @@ def _input_mode(config: ClassifierConfig, tokenizer: Any) -> str:
     """The setting `classifier.input`, with `auto` decided by what the tokenizer has."""
     if config.input == "chat" and not tokenizer.chat_template:
         raise UserError(f"{config.model} has no chat template. Set its `input` to pair, joined or response.")
-    if config.input != "auto":
-        return config.input
-    if tokenizer.chat_template:
-        return "chat"
-    return "pair" if tokenizer.sep_token else "joined"
+    return default_input_mode(tokenizer) if config.input == "auto" else config.input
 
 
 def _label_index(config: ClassifierConfig, labels: dict[int, str]) -> int:

@@ -8,6 +8,13 @@ from grpo.records import Prompt
 from grpo.rewards.text import as_messages, as_text
 
 
+def default_input_mode(tokenizer: Any) -> str:
+    """What `classifier.input: auto` means for a model with this tokenizer."""
+    if tokenizer.chat_template:
+        return "chat"
+    return "pair" if tokenizer.sep_token else "joined"
+
+
 class ClassifierInputs:
     """Tokenizes a prompt and a response for a reward model.
 

@@ -21,6 +21,7 @@ from torch.distributed import distributed_c10d
 from grpo.learner.config import LearnerSettings
 from grpo.learner.launch import Launch
 from grpo.learner.sharding.interface import Sharding, make_optimizer
+from grpo.models.architectures import head_modules
 from grpo.models.packing import MicroBatch
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model
@@ -200,7 +201,7 @@ class Zero(Sharding):
     def model_to_save(self) -> Any:
         """A copy on the host. An adapter's base stays empty, but for the embeddings, which PEFT may save with it."""
         model = self.policy.language_model
-        saved = [model] if model is self.policy.model else [model.get_input_embeddings(), model.get_output_embeddings()]
+        saved = [model] if model is self.policy.model else [model.get_input_embeddings(), *head_modules(model).values()]
         needed = {id(weight) for module in saved for weight in module.parameters()}
         frozen = {name: weight for name, weight in self.frozen.items() if id(weight) in needed}
         return fill(self.empty_policy(), self.pieces(frozen | self.trained), torch.device("cpu")).model

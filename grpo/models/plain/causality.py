@@ -25,6 +25,8 @@ def check_causal(policy: Policy, longest_sequence: int, trains: bool) -> None:
     ids = np.random.default_rng(0).integers(policy.text_config.vocab_size, size=length, dtype=np.int32)
     whole = _batch(ids)
     _check_runs(policy, whole, trains)
+    if not policy.must_be_causal:
+        return
     try:
         alone = fp32_logprobs(policy, _batch(ids[: min(_START, length // 2)]))
         followed = fp32_logprobs(policy, whole)[: len(alone)]

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from grpo.models.architectures import head_modules
+
 
 def tower_modules(model: Any) -> dict[str, nn.Module]:
     """The tower's outermost modules, by their names in a transformers model. A text model has none.
@@ -12,7 +14,7 @@ def tower_modules(model: Any) -> dict[str, nn.Module]:
     """
     if model.config.get_text_config() is model.config:
         return {}
-    text_parts = {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()}
+    text_parts = {model.get_decoder(), model.get_input_embeddings(), *head_modules(model).values()}
 
     def outside_text(parent: nn.Module, prefix: str) -> dict[str, nn.Module]:
         found = {}

@@ -1,0 +1,51 @@
+"""The settings of `grpo train-reward`. Imports nothing heavy, so that `--help` is instant."""
+
+from typing import Self
+
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from grpo.data.config import PreferenceColumns
+from grpo.learner.config import OptimConfig
+from grpo.trainer.supervised.config import SupervisedConfig, SupervisedDataConfig
+
+_FULL_LEARNING_RATE = 1e-5
+_ADAPTER_LEARNING_RATE = 1e-4
+
+
+class RewardOptimConfig(OptimConfig):
+    learning_rate: NonNegativeFloat | None = None
+    """AdamW's peak learning rate. Default: 1e-5 for all weights, 1e-4 for an adapter."""
+
+    def peak_rate(self, is_adapter: bool) -> float:
+        if self.learning_rate is not None:
+            return self.learning_rate
+        return _ADAPTER_LEARNING_RATE if is_adapter else _FULL_LEARNING_RATE
+
+    @model_validator(mode="after")
+    def _check_one_update(self) -> Self:
+        for name in ("num_iterations", "num_mini_batches"):
+            if getattr(self, name) != 1:
+                raise ValueError(f"{name} is for GRPO. Here a step is one update: set batch_size or num_train_epochs")
+        return self
+
+
+class RewardDataConfig(PreferenceColumns, SupervisedDataConfig):
+    """The preference data, in any form that `grpo eval-reward` reads."""
+
+    prompt_column: str = "prompt"
+    """The column with a string or chat messages. With no `prompt`: question, instruction, input or conversations."""
+
+
+class RewardTrainingConfig(SupervisedConfig):
+    """Trains a Bradley-Terry reward model on preference data."""
+
+    model: str | None = None
+    """A language model, an encoder, or a reward model to go on from: a Hub id, a folder, or a PEFT adapter's folder."""
+    output_dir: str = Field(default="runs/reward", min_length=1)
+    """The run folder. One that holds a run is never overwritten."""
+    center_rewards_coefficient: NonNegativeFloat = 0.0
+    """Adds this times the square of the sum of a pair's scores to its loss, which keeps scores around 0. Try 0.01."""
+    optim: RewardOptimConfig = Field(default_factory=RewardOptimConfig)
+    """The update."""
+    data: RewardDataConfig = Field(default_factory=RewardDataConfig)
+    """The preferences."""
