@@ -48,9 +48,7 @@ class TokenBudget:
         """Halves the budget after one of `batches` ran out of memory, or raises where that would not help."""
         sizes = [len(batch.tree.ids) for batch in batches if len(examples_of(batch.samples)) > 1]
         if not sizes:
-            raise RunError(
-                f"A training pass ran out of memory with one response or example in it. To fit, {_REMEDIES}. {cause}"
-            )
+            raise RunError(f"A training pass ran out of memory with one response in it. To fit, {_REMEDIES}. {cause}")
         half = max(sizes) // 2
         if not self._can_repeat:
             raise RunError(

@@ -354,7 +354,6 @@ def _fault_of(loss: Loss | None, result: PassResult, parts: Sequence[RankResult]
     if not_finite:
         return NotFinite(f"{loss.label} is NaN or infinite on sample {min(not_finite)}.", result)
     if any(part.order for part in parts) and not any(part.is_differentiable for part in parts):
-        return RunError(
-            f"{loss.label} has no gradient: its result does not depend on {' or '.join(loss.differentiable)}."
-        )
+        names = " or ".join(loss.differentiable)
+        return RunError(f"{loss.label} has no gradient: its result does not depend on {names}.")
     return None

@@ -99,8 +99,9 @@ def without_idle_tower(state: dict[str, Any], policy: Policy) -> dict[str, Any]:
 
 
 class StoredPolicy:
-    """A policy on disk or on the Hub, inspected but not yet loaded. A run folder stands for its newest checkpoint.
+    """A policy on disk or on the Hub, inspected but not yet loaded.
 
+    A run folder stands for its newest checkpoint, or for its best one if the run made that its `final/`.
     A checkpoint holds only the weights that were trained, and names the model that has the rest. Code that comes with
     any of it runs only under `trust_remote_code`, whatever the stored settings say. If it has a processor,
     `processor_kwargs` go over that one's settings.
@@ -122,7 +123,7 @@ class StoredPolicy:
         """A reward model is refused, unless `takes_classifier`."""
         path = Path(name).expanduser()
         if (path / "run.json").exists():
-            path = _newest_in_run(path, name)
+            path = _result_of_run(path, name)
             name = str(path)
         self.name = name
         self._trust = trust_remote_code
@@ -242,9 +243,8 @@ class StoredPolicy:
         model = self.settings.get("model") or self._from_config()
         revision = self.settings.get("loading", {}).get("revision")
         loading = LoadingConfig(revision=revision, trust_remote_code=self._trust)
-        is_classifier = any(
-            kind.endswith(CLASSIFIER_SUFFIX) for kind in description["config"].get("architectures") or []
-        )
+        classes = description["config"].get("architectures") or []
+        is_classifier = any(name.endswith(CLASSIFIER_SUFFIX) for name in classes)
         if is_classifier and not self._takes_classifier:
             raise not_a_language_model(self.name)
         inspect = inspect_as_classifier if is_classifier else inspect_model
@@ -270,10 +270,16 @@ class StoredPolicy:
         raise UserError(f"{self.name} holds part of a model that has no name or folder. Use that run's final/ folder.")
 
 
-def _newest_in_run(run: Path, name: str) -> Path:
-    """A run's newest checkpoint, or its `final/` if it kept none. `name` is the run as the user gave it."""
+def _result_of_run(run: Path, name: str) -> Path:
+    """A run's newest checkpoint, or the best one if that became `final/`. With no such checkpoint, `final/` itself.
+
+    `name` is the run as the user gave it.
+    """
     checkpoints = Checkpoints(run / "checkpoints")
     steps = checkpoints.steps()
+    best = RunFolder(run).facts().get("best")
+    if best:
+        steps = [step for step in steps if step == best["step"]]
     if steps:
         return checkpoints.path(steps[-1])
     if not (run / "final").is_dir():

@@ -50,7 +50,7 @@ class ExportConfig(Section):
     """Turns a checkpoint into a Hugging Face model, with its tokenizer and a model card."""
 
     model: str = Field(min_length=1)
-    """A checkpoint, a run folder (its newest checkpoint), or an adapter."""
+    """A checkpoint, a run folder (its newest checkpoint, or the best if that became `final/`), or an adapter."""
     output_dir: str = Field(min_length=1)
     """A folder that is new or empty."""
     merge: bool = True

@@ -42,6 +42,8 @@ class _Preference:
 class RewardObjective:
     """Each response is read as the `classifier` reward will read it under its default settings, and gets one score."""
 
+    algorithm = "reward"
+
     def __init__(self, config: RewardTrainingConfig) -> None:
         if not config.model:
             raise UserError("There is no model to train. Set `model` to a Hub id or a folder.")

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from grpo.data.config import PreferenceColumns
 from grpo.learner.config import OptimConfig
@@ -10,6 +10,7 @@ from grpo.trainer.supervised.config import SupervisedConfig, SupervisedDataConfi
 
 _FULL_LEARNING_RATE = 1e-5
 _ADAPTER_LEARNING_RATE = 1e-4
+_MOST_HELD_OUT = 500
 
 
 class RewardOptimConfig(OptimConfig):
@@ -34,6 +35,11 @@ class RewardDataConfig(PreferenceColumns, SupervisedDataConfig):
 
     prompt_column: str = "prompt"
     """The column with a string or chat messages. With no `prompt`: question, instruction, input or conversations."""
+    eval_size: NonNegativeInt | None = None
+    """Prompts to hold out, or the most examples of a separate set. Default: a tenth, up to 500, or all of that set."""
+
+    def default_eval_size(self, prompts: int) -> int:
+        return min(prompts // 10, _MOST_HELD_OUT)
 
 
 class RewardTrainingConfig(SupervisedConfig):
