@@ -1,9 +1,12 @@
 """Reads preference data as examples, one at a time, so that memory does not grow with the rows."""
 
 import json
-from collections import defaultdict
+import pickle
+import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -190,15 +193,23 @@ def _own_subset(row: Row, config: PreferenceConfig) -> str:
 def _grouped_by_prompt(source: str, singles: Iterable[Example]) -> Iterator[Example]:
     """Joins examples of one response each into one for each prompt.
 
-    A prompt's rows may lie anywhere in the file, so this format alone is held in memory.
+    A prompt's rows may lie anywhere in the file, so they wait in a temporary database on disk.
     """
-    by_prompt = defaultdict(list)
-    for single in singles:
-        prompt = single.prompt.strip() if isinstance(single.prompt, str) else single.prompt
-        by_prompt[json.dumps([single.subset, prompt], default=str)].append(single)
-    for group in by_prompt.values():
-        if len(group) > MAX_CANDIDATES:
-            raise UserError(f"{source} has more than {MAX_CANDIDATES:,} responses to {group[0].prompt!r:.80}.")
-        completions = [single.completions[0] for single in group]
-        truth = [score for single in group for score in single.truth or []]
-        yield replace(group[0], completions=completions, truth=truth)
+    with closing(sqlite3.connect("", check_same_thread=False)) as database:
+        database.execute("CREATE TABLE singles (prompt BLOB, single BLOB)")
+        database.execute("CREATE INDEX by_prompt ON singles (prompt)")
+        database.executemany("INSERT INTO singles VALUES (?, ?)", ((_key(one), pickle.dumps(one)) for one in singles))
+        for (key,) in database.execute("SELECT prompt FROM singles GROUP BY prompt ORDER BY MIN(rowid)"):
+            found = database.execute("SELECT single FROM singles WHERE prompt = ? ORDER BY rowid", [key])
+            group = [pickle.loads(single) for (single,) in found.fetchmany(MAX_CANDIDATES + 1)]
+            if len(group) > MAX_CANDIDATES:
+                raise UserError(f"{source} has more than {MAX_CANDIDATES:,} responses to {group[0].prompt!r:.80}.")
+            completions = [single.completions[0] for single in group]
+            truth = [score for single in group for score in single.truth or []]
+            yield replace(group[0], completions=completions, truth=truth)
+
+
+def _key(single: Example) -> bytes:
+    """What the responses to one prompt have in common."""
+    prompt = single.prompt.strip() if isinstance(single.prompt, str) else single.prompt
+    return sha256(json.dumps([single.subset, prompt], default=str).encode()).digest()

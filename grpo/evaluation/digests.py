@@ -58,6 +58,8 @@ def digests_of_code(
             digests[f"the code behind {reward.name}"] = digest_of_code(reward.function, reward.source)
         elif reward.function.model_name:
             digests[f"the model of {reward.name}"] = digest_of_model(reward.function.model_name)
+            if reward.function.base_name:
+                digests[f"the base model of {reward.name}"] = digest_of_model(reward.function.base_name)
     return digests
 
 

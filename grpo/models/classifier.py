@@ -61,6 +61,8 @@ def inspect_classifier(model: str) -> ClassifierSource:
             return _inspect_adapter(name)
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except UserError:
+        raise
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the reward model {model!r}. {brief(error)}") from None
     if config.architectures and not names_classifier(config):
@@ -69,7 +71,12 @@ def inspect_classifier(model: str) -> ClassifierSource:
 
 
 def _inspect_adapter(name: str) -> ClassifierSource:
-    source = inspect_as_classifier(name, needs_head=True)
+    source = inspect_as_classifier(name)
+    if source.has_new_head:
+        raise UserError(
+            f"{name} is an adapter that holds no head, and its base {source.base} has none, so its scores would be "
+            "random. A reward model's adapter is trained with task_type SEQ_CLS."
+        )
     return ClassifierSource(name, source.config, source.tokenizer, adapted=source)
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import re
-from collections.abc import Collection
 from typing import Any
 
 import peft
@@ -24,6 +23,11 @@ def saved_labels(source: ModelSource) -> int | None:
     return next((len(weight) for key, weight in _saved(source).items() if _LAST_LAYER.fullmatch(key)), None)
 
 
+def saved_names(source: ModelSource) -> set[str]:
+    """The names of a saved adapter's tensors, as its base would have them."""
+    return {key.removeprefix(_PREFIX).replace(".base_layer", "") for key in _saved(source)}
+
+
 def add_saved_to_classifier(model: Any, source: ModelSource) -> Any:
     """The classifier under the adapter of `source`, ready to train on. The head is trained, and saved with it.
 
@@ -31,26 +35,29 @@ def add_saved_to_classifier(model: Any, source: ModelSource) -> Any:
     """
     adapter = copy.deepcopy(source.adapter)
     adapter.inference_mode = False
-    train_head(adapter, model)
     saved = {key: weight for key, weight in _saved(source).items() if not key.startswith(f"{_PREFIX}lm_head.")}
+    heads = tuple(f"{_PREFIX}{name}." for name in head_modules(model))
+    if not any(key.startswith(heads) and ".lora_" in key for key in saved):
+        train_head(adapter, model)
+    elif source.has_new_head:
+        raise UserError(f"{source.model} holds LoRA for a head that was random and was not saved, so it is of no use.")
     if isinstance(getattr(adapter, "trainable_token_indices", None), dict):
         adapter.trainable_token_indices.pop("lm_head", None)
     if model.config.get_text_config() is not model.config and any(map(_is_of_text_model, saved)):
         saved = _moved_into_whole_model(saved, adapter, model)
     fit_embeddings(model, adapter, saved)
-    heads = tuple(f"{_PREFIX}{name}." for name in head_modules(model))
     adapted = peft.get_peft_model(model, adapter, revision=adapter.revision)
     fresh = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    has_head = any(map(_LAST_LAYER.fullmatch, saved))
-    new_head = {key: weight for key, weight in fresh.items() if key.startswith(heads) and not has_head}
-    _check_complete(source, missing=[key for key in fresh if key.startswith(heads) and key not in new_head | saved])
+    own_head = {key: weight for key, weight in fresh.items() if key.startswith(heads) and ".lora_" not in key}
     try:
-        report = peft.set_peft_model_state_dict(adapted, new_head | saved)
+        report = peft.set_peft_model_state_dict(adapted, own_head | saved)
     except RuntimeError as error:
         if "size mismatch" not in str(error):
             raise
         raise ValueError(str(error)) from None
-    _check_complete(source, missing=[key for key in report.missing_keys if ".lora_" in key])
+    missing = [key for key in report.missing_keys if ".lora_" in key]
+    if missing:
+        raise UserError(f"{source.model} has no weights for {missing[0]}, so its scores would be wrong.")
     if report.unexpected_keys:
         raise UserError(f"{source.model} holds {report.unexpected_keys[0]}, for which {source.base} has no place.")
     return adapted
@@ -59,11 +66,6 @@ def add_saved_to_classifier(model: Any, source: ModelSource) -> Any:
 def _saved(source: ModelSource) -> dict[str, Tensor]:
     with explained(f"the adapter {source.model}"):
         return dict(peft.load_peft_weights(source.model, "cpu", revision=source.revision))
-
-
-def _check_complete(source: ModelSource, missing: Collection[str]) -> None:
-    if missing:
-        raise UserError(f"{source.model} has no weights for {min(missing)}, so its scores would be random.")
 
 
 def _is_of_text_model(key: str) -> bool:

@@ -24,13 +24,10 @@ def inspect_any_model(model: Any, tokenizer: Any = None, loading: LoadingConfig 
         return inspect_as_classifier(model, tokenizer, loading)
 
 
-def inspect_as_classifier(
-    model: Any, tokenizer: Any = None, loading: LoadingConfig | None = None, needs_head: bool = False
-) -> ModelSource:
+def inspect_as_classifier(model: Any, tokenizer: Any = None, loading: LoadingConfig | None = None) -> ModelSource:
     """The source that loads what `AutoModelForSequenceClassification` does, under its adapter if it is one.
 
-    A model without a head gets a new one with one label, unless `needs_head`. The config and the tokenizer of the
-    result have the same pad id.
+    A model without a head gets a new one with one label. The result's config and tokenizer have one pad id.
     """
     loading = loading or LoadingConfig()
     if loading.train_vision or loading.processor_kwargs:
@@ -41,17 +38,18 @@ def inspect_as_classifier(
     labels = saved_labels(source) if is_saved_adapter else None
     if labels is None and (names_classifier(config) or not isinstance(source.model, str)):
         labels = config.num_labels
-    if labels is None and needs_head:
-        raise UserError(
-            f"{source.model} is an adapter that holds no head, and its base {source.base} has none, so its scores "
-            "would be random. A reward model's adapter is trained with task_type SEQ_CLS."
-        )
     config.num_labels = labels or 1
     if not names_classifier(config):
         config.architectures = [CLASSIFIER_SUFFIX]  # which chooses the auto class. Loading gives the whole name.
-    source = replace(source, config=config, is_classifier=True, why_blind="it is a reward model, which reads text")
+    source = replace(
+        source,
+        config=config,
+        is_classifier=True,
+        has_new_head=labels is None,
+        why_blind="it is a reward model, which reads text",
+    )
     has_own_tokenizer = is_saved_adapter and bool(find_file(source.model, "tokenizer_config.json", source.revision))
-    return _with_pad(source, tokenizer_decides=has_own_tokenizer and labels is not None)
+    return _with_pad(source, tokenizer_decides=has_own_tokenizer and not source.has_new_head)
 
 
 def check_one_score(source: ModelSource) -> None:

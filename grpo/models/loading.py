@@ -14,7 +14,7 @@ from grpo.models.adapters import (
     stored_adapter,
 )
 from grpo.models.architectures import auto_class, head_modules
-from grpo.models.classifier_adapters import add_saved_to_classifier
+from grpo.models.classifier_adapters import add_saved_to_classifier, saved_names
 from grpo.models.config import LoraConfig
 from grpo.models.embeddings import resize
 from grpo.models.hardware import DTYPES, Precision
@@ -124,12 +124,15 @@ def load_base(source: ModelSource, dtype: torch.dtype, on_cpu: bool = False) -> 
 def _check_not_random(model: Any, source: ModelSource, missing: set[str]) -> None:
     """Refuses a checkpoint without embeddings, or without a tower that is needed. Transformers draws them at random.
 
-    Of a classifier, only the head may be new.
+    A classifier may lack only a head that is to be new, or what its adapter holds.
     """
     needed = {model.get_input_embeddings().weight, *(tower_weights(model) if source.reads_images else [])}
     if source.is_classifier:
-        head = [weight for module in head_modules(model).values() for weight in module.parameters()]
-        needed = set(model.parameters()).difference(head, tower_weights(model))
+        needed = set(model.parameters()).difference(tower_weights(model))
+        if source.has_new_head:
+            needed -= {weight for module in head_modules(model).values() for weight in module.parameters()}
+        elif source.adapter:
+            missing = missing - saved_names(source)
     for name, weight in model.named_parameters():
         if name in missing and weight in needed:
             raise UserError(

@@ -37,7 +37,8 @@ class ModelSource:
     whole_config: Any = None  # the checkpoint's, if only its text model is loaded
     train_vision: bool = False
     trust_remote_code: bool = False
-    is_classifier: bool = False  # whether it is loaded as a sequence classifier, whose head may be new
+    is_classifier: bool = False  # whether it is loaded as a sequence classifier
+    has_new_head: bool = False  # whether neither the classifier's base nor its adapter holds a head
 
     @property
     def base_revision(self) -> str | None:

@@ -43,6 +43,7 @@ class ClassifierReward(Service):
         self._precision = config.precision or precision
         self._source = inspect_classifier(config.model)
         self.model_name = self._source.name
+        self.base_name = self._source.adapted.base if self._source.adapted else None
         self._tokenizer = self._source.tokenizer
         if config.truncation_side:
             self._tokenizer.truncation_side = config.truncation_side

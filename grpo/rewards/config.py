@@ -43,7 +43,7 @@ class ClassifierConfig(Section):
     """A reward model: a Hugging Face sequence classifier."""
 
     model: str | None = None
-    """A sequence classifier's Hub id or folder."""
+    """The Hub id or folder of a sequence classifier, or of a PEFT adapter that makes one."""
     label: str | int | None = None
     """The label to score, by name or number. A head with several needs it."""
     output: Literal["logit", "probability"] = "logit"

@@ -28,6 +28,7 @@ class Service(ABC):
 
     columns: Sequence[str] = ()  # those of the data that it reads
     model_name: str | None = None  # its Hub id or folder, or what its server calls it
+    base_name: str | None = None  # that of the model under it, if it is an adapter
     is_batched = False  # whether it gains from getting many groups in one call
 
     @abstractmethod
