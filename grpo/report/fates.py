@@ -24,7 +24,7 @@ def fates(run: LoggedRun) -> Iterator[Panel]:
 
     endings = [fate for fate, count in counts.items() if count and fate not in ("started", "held")]
     per_step = {fate: np.diff(totals[fate], prepend=0) for fate in endings}
-    if "trained" in per_step:
+    if "trained" in per_step and "frac_reward_zero_std" in run.metric_names:  # a run with no rewards has none
         trained = per_step.pop("trained")
         flat = trained * np.array([row.get("frac_reward_zero_std") or 0 for row in rows])
         per_step = {"trained, rewards differ": trained - flat, "trained, flat": flat, **per_step}

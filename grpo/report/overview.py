@@ -92,7 +92,9 @@ def _held_out_figures(run: LoggedRun) -> Iterator[Figure]:
         prompts = round(responses[-1] / responses_per_prompt) if responses else 0
         on_set = f" on {name}" if name else ""
         for metric, title in _HELD_OUT[run.kind].items():
-            yield from _first_and_latest(run, prefix + metric, title + on_set, _mean_of(prompts, "prompt"))
+            is_by_token = metric == "teacher/kl" or run.kind == "sft"
+            basis = "mean of tokens" if is_by_token else _mean_of(prompts, "prompt")
+            yield from _first_and_latest(run, prefix + metric, title + on_set, basis)
 
 
 def _best(run: LoggedRun) -> Iterator[Figure]:
