@@ -153,16 +153,6 @@ class History:
     def has_fallen(self, before: Sequence[Row], after: Sequence[Row], errors: float = 2) -> bool:
         return self.has_risen(after, before, errors)
 
-    @property
-    def evaluations(self) -> list[Row]:
-        """The unnamed set's evaluations, with the log's names."""
-        scored = self.held_out[UNNAMED].scored if UNNAMED in self.held_out else []
-        return [{f"eval/{name}": value for name, value in one.items()} | {"step": one["step"]} for one in scored]
-
-    def held_out_prompts(self, evaluation: Row) -> int:
-        """The number of prompts that one of `evaluations` measured, or 0 if its row does not say."""
-        return self.held_out[UNNAMED].prompts({"completions/count": evaluation.get("eval/completions/count")})
-
     def _training_error(self, rows: Sequence[Row]) -> float:
         """The standard error of the mean reward. The unit is the group, whose responses are not independent."""
         deviation = mean(rows, "reward_std")

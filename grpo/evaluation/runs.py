@@ -104,9 +104,10 @@ def open_prompts(
     `wanted` are the columns that rewards and episodes read, and `scene` those that set an episode up. `can_see`
     says whether the policy does.
     """
-    theirs = read_yaml(run / "config.yaml").get("data", {}) if run else {}
-    source = _held_out_source(data) if run else []
+    settings = read_yaml(run / "config.yaml") if run else {}
+    source = _held_out_source(data) if _is_of_grpo(settings) else []
     if run and source:
+        theirs = settings.get("data", {})
         for name, own in DataConfig(**theirs).by_held_out_set.items():
             if source == _held_out_source(own):
                 return open_table_to_measure(data, wanted, read_split(run, theirs, scene, data), name)
@@ -139,7 +140,16 @@ def _settings_of(model: str) -> dict[str, Any]:
     else:
         run = run_of(model)
         settings = read_yaml(run / "config.yaml") if run else {}
-    return settings if "data" in settings else {}
+    if "data" not in settings:
+        return {}
+    if not _is_of_grpo(settings):  # it has no such setting, and has not chosen to show the model no image
+        settings["data"]["image_columns"] = DataConfig().image_columns
+    return settings
+
+
+def _is_of_grpo(settings: Mapping[str, Any]) -> bool:
+    """Whether a run's settings are those of `grpo train`, and not of a run on a fixed data set."""
+    return "rollout" in settings
 
 
 def _inherited_data(ours: Data, theirs: Mapping[str, Any], keys: Collection[str], name: str) -> Data:

@@ -102,7 +102,7 @@ def _best(run: LoggedRun) -> Iterator[Figure]:
     best = run.facts.get("best")
     if not best:
         return
-    basis = f"held-out {best['metric']} of {shown(best['value'])}"
+    basis = f"{best['metric']} of {shown(best['value'])}"
     if run.config.get("load_best_model_at_end") and (run.path / "final").exists():
         basis += "; it is in final/"
     yield Figure("Best step", f"{best['step']:,}", basis)

@@ -9,7 +9,7 @@ from grpo.report.runs import Json, LoggedRun
 from grpo.report.views import Panel, TextTable, duration, stacked_bars
 
 # These follow one another and make up a step. Any other time, such as the engine's idling, passes during them.
-_SEQUENTIAL = ("rollout", "collection", "learn")
+_SEQUENTIAL = ("rollout", "collection", "data", "learn")
 _BETWEEN_STEPS = "evaluation"
 
 Phases = Mapping[str, np.ndarray]  # each phase's seconds, in each row of metrics

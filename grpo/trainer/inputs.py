@@ -136,10 +136,6 @@ class Inputs:
             self._episodes.check_columns(self.rewards, table)
         return {name: self._make_tasks(table) for name, table in tables.items()}
 
-    def tasks_of(self, rows: Any) -> list[Task]:
-        """The tasks of all of `sets_of`."""
-        return [task for tasks in self.sets_of(rows).values() for task in tasks]
-
     def facts(self) -> dict[str, Any]:
         """The numbers of prompts, for run.json."""
         rows = sum(len(table.rows) for table in self.prompts.tables)

@@ -1,5 +1,7 @@
 """Transformers' `EarlyStoppingCallback`, on held-out scores that are known in advance."""
 
+import json
+
 import pytest
 import trl
 from datasets import Dataset
@@ -115,3 +117,38 @@ def test_saving_the_best_takes_the_place_of_save_steps():
     assert not config.load_best_model_at_end
     config.load_best_model_at_end = True
     assert config.checked_copy().load_best_model_at_end
+
+
+def test_with_trls_config_the_best_step_is_kept_and_becomes_final(tiny_model, tmp_path):
+    args = trl.GRPOConfig(
+        output_dir=str(tmp_path),
+        max_steps=6,
+        eval_strategy="steps",
+        eval_steps=1,
+        save_strategy="best",
+        load_best_model_at_end=True,
+        num_generations=2,
+        per_device_train_batch_size=2,
+        max_completion_length=1,
+        bf16=False,
+        use_cpu=True,
+    )
+    trainer = GRPOTrainer(tiny_model, scripted, args, ROWS, HELD_OUT)
+    trainer.train()
+    assert json.loads((tmp_path / "run.json").read_text())["best"] == {
+        "step": 4,
+        "metric": "eval/reward",
+        "value": 4.25,
+    }
+    assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoints/step-4")
+
+
+@pytest.mark.parametrize("metric", ["eval_falling_reward", "falling/reward"])
+def test_the_callback_watches_the_set_that_the_metric_names(tiny_model, tmp_path, metric):
+    def by_set(completions, answer, trainer_state, **_):
+        return [float(sign) * trainer_state.global_step for sign in answer]
+
+    sets = {"rising": [{"prompt": "Up", "answer": "1"}], "falling": [{"prompt": "Down", "answer": "-1"}]}
+    arguments = {"eval_dataset": sets, "callbacks": [EarlyStoppingCallback(2)]}
+    settings = {"max_steps": 5, "eval_steps": 1, "metric_for_best_model": metric}
+    assert outcome(make_trainer(tiny_model, tmp_path, by_set, arguments=arguments, **settings)) == (3, 1, -1)

@@ -1,11 +1,16 @@
 """An evaluation prompts and scores as the run did."""
 
+import json
 import shutil
 
 import pytest
 
+from grpo.cli import main
+from grpo.evaluation.config import EvalConfig
+from grpo.evaluation.runs import prompted_as_trained
 from tests.evaluation.commands import error, results, write_rows
 from tests.runs import read_lines, rollouts, train
+from tests.tiny_vision import picture
 
 LENGTH = ["grpo.rewards:length"]
 ONE_TOKEN = {"group_size": 1, "max_completion_length": 1}
@@ -92,3 +97,18 @@ def test_stored_responses_get_the_scores_that_training_gave_them(tiny_model, tmp
     logged = [row["reward"] for row in rollouts(tmp_path / "run")]
     assert scores == [reward for reward in logged if reward is not None]
     assert (None in logged) == ("episodes" in settings)  # a crashed one is scored by neither
+
+
+def test_a_policy_from_grpo_sft_is_prompted_as_in_its_run(tiny_model, tmp_path):
+    rows = [{"word": word, "completion": word} for word in "abcd"]
+    data = {"path": write_rows(tmp_path / "rows.jsonl", rows), "prompt_template": "Say {word}.", "eval_size": 1}
+    settings = {"model": tiny_model, "max_steps": 1, "data": data | {"system_prompt": "Be brief."}}
+    (tmp_path / "sft.yaml").write_text(json.dumps(settings))
+    assert main(["sft", "--config", str(tmp_path / "sft.yaml"), "--output_dir", str(tmp_path / "sft")]) == 0
+    prompt, _ = first_prompt(tmp_path / "out", tmp_path / "sft", [{"word": "e"}], "--data.eval_size", 1)
+    assert prompt == ["Be brief.", "Say e."]
+
+    with_images = EvalConfig(model=str(tmp_path / "sft"), data={"path": str(tmp_path / "pictures.jsonl")})
+    (tmp_path / "a.png").write_bytes(picture(1))
+    write_rows(tmp_path / "pictures.jsonl", [{"prompt": "What?", "image": "a.png"}])
+    assert "image" in prompted_as_trained(with_images).data.image_columns
