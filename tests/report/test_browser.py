@@ -233,3 +233,13 @@ def test_an_agents_episodes_show_their_own_prompts_and_pictures(visit, tmp_path)
     assert texts(tab, "#first .response > .quiet") == ["5 tokens · 2 branches", "1 token"]
     tab.fill("#search", "drawn")
     assert texts(tab, "#first mark") == ["Drawn"]
+
+
+def test_a_response_of_a_run_with_no_rewards_does_not_miss_one(visit, tmp_path):
+    responses = [response(1, "Distilled", "a", None, rewards={}, advantage=0.0)]
+    responses.append(response(2, "Failed", "b", None, rewards={"judge": None}))
+    tab = visit(write_run(tmp_path / "run", responses=responses))
+    assert texts(tab, "#first .figures") == [""]
+    tab.select_option("#filter", "missing")
+    assert texts(tab, "#first .prompt") == ["Failed"]
+    assert texts(tab, "#first .figures") == ["reward missing"]

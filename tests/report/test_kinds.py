@@ -116,3 +116,17 @@ def test_an_sft_run_shows_the_loss_of_each_set_and_shares_no_chart_with_grpo(rep
     assert "overlaps" not in page.section("time")
     assert not any(map(page.section, ("diagnoses", "fates", "groups")))
     assert report(run, trained).section("curves").count("<figcaption>loss<") == 2
+
+
+def test_a_reward_models_run_shows_its_accuracy(report, tiny_model, tmp_path):
+    rows = [{"prompt": row["prompt"], "chosen": "Yes.", "rejected": row["answer"]} for row in ROWS]
+    flags = ["--data.path", write_rows(tmp_path / "pairs.jsonl", rows), "--data.eval_size", "3"]
+    run = run_command("train-reward", tiny_model, tmp_path / "run", *flags)
+    page = report(run)
+    figures = page.figures()
+    assert "Reward model · " in page.text
+    for title, metric in (("Held-out", "eval/"), ("Training", "")):
+        assert figures[f"{title} accuracy"][0] == ends(run, f"{metric}accuracy")
+        assert figures[f"{title} loss"][0] == ends(run, f"{metric}loss")
+    assert "Best step" in figures
+    assert open_charts(page)[:5] == ["accuracy", "eval/accuracy", "loss", "eval/loss", "margin"]
