@@ -84,16 +84,16 @@ class DryRun(CommandTrainer):
         return groups, perf_counter() - began
 
     def _timed_evaluation(self, rollouts: RolloutClient) -> float:
-        """Seconds for all the held-out set, from as many responses as a step has."""
+        """Seconds for all the held-out sets, each from as many responses as a step has."""
         rollout = self.args.rollout
-        tasks = self._plan.inputs.held_out
-        tried = tasks[: math.ceil(rollout.prompts_per_step * rollout.group_size / rollout.num_generations_eval)]
-        if not tried:
-            return 0.0
-        rollouts.deliver_weights()
-        began = perf_counter()
-        rollouts.evaluate(tried)
-        return (perf_counter() - began) * len(tasks) / len(tried)
+        seconds = 0.0
+        for tasks in self._plan.inputs.held_out_sets.values():
+            tried = tasks[: math.ceil(rollout.prompts_per_step * rollout.group_size / rollout.num_generations_eval)]
+            rollouts.deliver_weights()
+            began = perf_counter()
+            rollouts.evaluate(tried)
+            seconds += (perf_counter() - began) * len(tasks) / len(tried)
+        return seconds
 
     def _time(self, step: float, evaluation: float) -> str:
         done = max(self._folder.checkpoints.steps(), default=0)
