@@ -118,7 +118,7 @@ class VllmTeacher(Teacher):
     def _choose(self, models: list[dict[str, Any]]) -> str:
         """The name to ask for. One model may be served under several."""
         names = [model["id"] for model in models]
-        if self._name in names:
+        if self._name and self._name in names:
             return self._name
         if self._name or len({model["root"] for model in models}) > 1:
             raise UserError(f"Set loss.teacher_name to one of the models at {self._url}: {', '.join(names)}.")
