@@ -10,6 +10,7 @@ from grpo.compat.config import GRPOConfig
 from grpo.evaluation.config import EvalConfig, SamplingConfig
 from grpo.runtime.config import flatten, merge, settings_of, validate
 from grpo.runtime.console import warn
+from grpo.runtime.errors import UserError
 
 _HELD_OUT_SETTINGS = ("eval_path", "eval_split", "eval_size")
 
@@ -19,7 +20,15 @@ def read_config(argv: Sequence[str]) -> EvalConfig:
     file, flags = parse_flags(EvalConfig, "grpo eval", argv)
     settings = settings_in(file)
     if file and _is_for_training(settings):
-        settings = _of_training_run(validate(GRPOConfig, settings), file)
+        if "batch_size" in settings and "rollout" not in settings:
+            raise UserError(
+                f"{file} is for `grpo sft` or `grpo train-reward`, and has no rewards to measure with. Give the run "
+                "as --model, with --data.path and --rewards. For a reward model, use `grpo eval-reward`."
+            )
+        run = validate(GRPOConfig, settings)
+        if run.loss.teacher and not (run.rewards or run.episodes.may_score_itself or "rewards" in flags):
+            raise UserError("That run learned from its teacher alone. Name what to measure in --rewards.")
+        settings = _of_training_run(run, file)
         _choose_rows(settings["data"], flag_names=flags.get("data", {}).keys())
     return validate(EvalConfig, merge(settings, flags))
 

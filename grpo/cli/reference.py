@@ -12,9 +12,13 @@ from grpo.control.config import GymConfig
 from grpo.evaluation.config import EvalConfig, EvalRewardConfig
 from grpo.models.config import ExportConfig
 from grpo.runtime.config import Section, section_of
+from grpo.trainer.supervised.reward_config import RewardTrainingConfig
+from grpo.trainer.supervised.sft_config import SFTConfig
 
 COMMANDS: dict[str, type[Section]] = {
     "train": TrainCommand,
+    "sft": SFTConfig,
+    "train-reward": RewardTrainingConfig,
     "eval": EvalConfig,
     "eval-reward": EvalRewardConfig,
     "export": ExportConfig,

@@ -65,7 +65,7 @@ def trl_names(evaluation: Evaluation, prefix: str = "eval") -> dict[str, Any]:
 
 
 def _flat(evaluation: Evaluation, prefix: str, separator: str) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, metrics in evaluation.items():
         lead = f"{prefix}{separator}{name}" if name else prefix
         flat |= {f"{lead}{separator}{metric}": value for metric, value in metrics.items()}

@@ -23,8 +23,8 @@ PYTHON_NAMES = {
     "grpo:GRPOTrainer": """
         train evaluate save_model push_to_hub add_callback create_model_card log_metrics save_metrics save_state end""",
     "grpo:Learner": """
-        __enter__ logprobs forward_backward forward optim_step zero_grad keep_reference sample save load save_model
-        close""",
+        __enter__ logprobs scores forward_backward forward optim_step zero_grad keep_reference sample save load
+        save_model close""",
     "grpo:NotFinite": "",
     "grpo:Sample": "",
     "grpo.buffer:DetachedReplayBuffer": "append extend sample get_length clear state_dict load_state_dict close",

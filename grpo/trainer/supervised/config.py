@@ -4,6 +4,7 @@ from typing import ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from grpo.data.config import UNNAMED, HeldOutPaths
 from grpo.rollout.config import RolloutConfig
 from grpo.runtime.config import Section
 from grpo.trainer.config import TrainingConfig
@@ -22,8 +23,8 @@ class SupervisedDataConfig(Section):
     """Longer examples, in tokens, are counted and left out. Default: the model's context."""
     shuffle_dataset: bool = True
     """Whether each epoch takes the examples in a new order."""
-    eval_path: str | dict[str, str] | None = None
-    """The held-out set, in any form that `path` takes, or a mapping of several by name."""
+    eval_path: HeldOutPaths = None
+    """The held-out set, in any form that `path` takes. Or several by name: `{easy: a.jsonl, hard: b.jsonl}`."""
     eval_split: str | None = None
     """The held-out split of the Hub data set or folder at `eval_path`, or else at `path`."""
     eval_size: NonNegativeInt | None = None
@@ -34,7 +35,7 @@ class SupervisedDataConfig(Section):
         """The path and split of each held-out set that is apart from the training data. A lone set has no name."""
         if not (self.eval_path or self.eval_split):
             return {}
-        paths = self.eval_path if isinstance(self.eval_path, dict) else {"": self.eval_path or self.path or ""}
+        paths = self.eval_path if isinstance(self.eval_path, dict) else {UNNAMED: self.eval_path or self.path or ""}
         return {
             name: (path, self.eval_split or ("test" if path == self.path else "auto")) for name, path in paths.items()
         }

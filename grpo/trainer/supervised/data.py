@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import xxhash
 
+from grpo.data.config import UNNAMED
 from grpo.data.digests import digest_of, prompt_key
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
@@ -76,7 +77,7 @@ class SupervisedData:
                 f"data.eval_size = {size} leaves nothing to train on: {config.path} has "
                 f"{counted(prompts, 'different prompt')}, and no example of a held-out prompt is trained on."
             )
-        return {"": _of_lowest_keys(given, size)} if size else {}
+        return {UNNAMED: _of_lowest_keys(given, size)} if size else {}
 
     def _without_held_out(self, given: Examples) -> Examples:
         if not self.held_out:

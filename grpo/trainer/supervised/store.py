@@ -51,6 +51,6 @@ class Examples:
     def __iter__(self) -> Iterator[TrainingExample]:
         return (self.store[index] for index in self.indices)
 
-    def select(self, which: NDArray[np.generic]) -> "Examples":
+    def select(self, which: NDArray[np.bool_] | NDArray[np.int64]) -> "Examples":
         """By a mask, or by their places among these."""
         return Examples(self.store, self.indices[which], self.keys[which])

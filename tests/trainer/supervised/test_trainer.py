@@ -171,6 +171,21 @@ def test_named_sets_are_measured_apart_and_one_picks_the_best(tiny_model, tmp_pa
     assert "trained with SFT" in (folder / "final/README.md").read_text()
 
 
+def test_named_sets_can_be_a_flag():
+    config = read_config(["--data.eval_path", "{easy: a.jsonl, hard: b.jsonl}"])
+    assert config.data.held_out_sources == {"easy": ("a.jsonl", "auto"), "hard": ("b.jsonl", "auto")}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [("batch_size: 4\nmax_steps: 2", "is for `grpo sft`"), ("rewards: []\nloss: {teacher: big}", "its teacher alone")],
+)
+def test_eval_says_why_it_cannot_take_a_config_with_no_rewards(tmp_path, capsys, settings, message):
+    (tmp_path / "run.yaml").write_text(settings)
+    assert main(["eval", "--config", str(tmp_path / "run.yaml")]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_long_examples_are_counted_and_left_out(tiny_model, tmp_path, capsys):
     longest = data_of(tiny_model, tmp_path / "run").longest
     data = data_of(tiny_model, tmp_path / "run", data={"max_length": longest - 2})
