@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=2, help="turns that each takes; 0 skips the speed")
     parser.add_argument("--trl-settings", nargs="+", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
-    parser.add_argument("--rows", type=int, default=3000, help="of the smaller data set; 0 skips the memory")
+    parser.add_argument("--rows", type=int, default=2500, help="of the smaller data set; 0 skips the memory")
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(args.threads)
@@ -82,14 +82,15 @@ def conversations(problems: Dataset, count: int) -> Iterator[dict[str, Any]]:
 
 
 def compare_speed(rows: list[dict[str, Any]], args: argparse.Namespace) -> dict[str, bool]:
-    """Tries each of TRL's settings once. Then its fastest and ours take turns, and only those turns count."""
-    tried = {name: report(f"TRL {name}", train_trl(rows, name, args)) for name in args.trl_settings}
-    best = max(tried, key=lambda name: tried[name].rate)
+    """The two take turns. In its first, TRL tries each of its settings, and it then keeps the fastest."""
+    names = args.trl_settings
     ratios = []
     for _ in range(args.repeats):
         ours = report("grpo", train_ours(rows, args))
-        theirs = report(f"TRL {best}", train_trl(rows, best, args))
-        ratios.append(ours.rate / theirs.rate)
+        theirs = {name: report(f"TRL {name}", train_trl(rows, name, args)).rate for name in names}
+        best = max(theirs, key=theirs.__getitem__)
+        names = [best]
+        ratios.append(ours.rate / theirs[best])
     ratio = median(ratios)
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
     return {f"{ratio:.2f}x TRL's fastest, {best} ({spread}), target {TARGET}x": ratio >= TARGET}
