@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from grpo.data.messages import check_text, image_parts, is_sharegpt, parsed, role_of, standardized, unpacked
@@ -10,10 +11,14 @@ from grpo.data.sources import read_rows, tidied
 from grpo.data.templates import PromptTemplate
 from grpo.data.tool_messages import standard_tools, with_standard_calls, without_nulls
 from grpo.records import Message, Prompt
+from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
 
 TEXT_ONLY = "`grpo sft` trains on text alone"
 _OTHER_COLUMNS = (CONVERSATIONS, "system", "tools", "chat_template_kwargs")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
+_warn_once = cache(warn)
 
 
 @dataclass(frozen=True)
@@ -179,6 +184,8 @@ def _tidied(turn: Message) -> Message:
     if message.get("weight", 1) not in (0, 1):
         raise BadRow(f"a message's weight must be 0 or 1, not {message['weight']!r:.40}")
     role = role_of(turn)
+    if role not in _ROLES:
+        _warn_once(f"Messages whose role is {role!r:.40} are not trained on. Only those of 'assistant' are.")
     return message | {"role": "tool" if role == "function" else role, "content": message.get("content")}
 
 

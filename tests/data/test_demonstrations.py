@@ -100,6 +100,11 @@ def test_a_null_that_was_written_on_purpose_stays(arguments, tmp_path):
     assert demonstration.completion[0]["tool_calls"] == [call({"x": None})]
 
 
+def test_a_role_that_may_be_a_misspelt_assistant_gets_a_warning(tmp_path, capsys):
+    read_row(tmp_path, {"messages": [user("a"), assistant("b"), user("c"), {"role": "asistant", "content": "d"}]})
+    assert "'asistant' are not trained on" in "".join(capsys.readouterr())
+
+
 def test_a_row_is_given_before_the_next_is_read(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "completion": "b"}\nnot JSON\n')
     rows = DemonstrationReader("messages", "prompt", "completion", None).read(
