@@ -1,7 +1,6 @@
 """Makes examples of a run's best responses: of the ids that were sampled, or for another tokenizer of their text."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from grpo.data.best_rollouts import RolloutLog
@@ -11,7 +10,7 @@ from grpo.data.demonstrations import TEXT_ONLY, Demonstration, pair
 from grpo.data.messages import is_prefilled
 from grpo.data.rows import BadRow, Row
 from grpo.models.tokenizer import load_tokenizer, with_tokens
-from grpo.records import Sample
+from grpo.records import Prompt, Sample
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.runtime.response_rows import digests_of, task_of
@@ -28,26 +27,29 @@ def rollout_examples(path: str, data: SFTDataConfig, tokenizer: Any, maker: Samp
     if why_text:
         say(f"Training on the text of the responses in {path}, and not on their ids: {why_text}.")
     variables = settings.get("data", {}).get("chat_template_kwargs", {})
+    replaced_system = settings.get("data", {}).get("system_prompt") if data.system_prompt else None
     for place, row in log.best(data.min_reward, data.best_per_group):
         try:
-            samples = _samples(row, maker, why_text, variables)
+            _check_usable(row, why_text)
+            if why_text:
+                samples = maker.samples(_as_text(row, replaced_system))
+            elif "prompt_ids" in row:
+                samples = _sampled_sequences(row)
+            else:  # an evaluation's
+                samples = (sample_of(maker.prompt_ids(row["prompt"], variables), row["completion_ids"]),)
         except BadRow as error:
             raise UserError(f"{place}: {error}.") from None
         yield TrainingExample(samples, task_of(row)["prompt"])
 
 
-def _samples(row: Row, maker: SampleMaker, why_text: str | None, variables: dict[str, Any]) -> tuple[Sample, ...]:
+def _check_usable(row: Row, why_text: str | None) -> None:
     if digests_of(row):
         raise BadRow(f"the response was sampled with images, and {TEXT_ONLY}")
     if "prompt_ids" in row and not why_text:
-        return _sampled_sequences(row)
+        return
     if "messages" in row.get("extras", {}) or row.get("branches") or 0 in row.get("loss_mask", ()):
         cause = why_text or "an evaluation does not store them"
         raise BadRow(f"an episode can be trained on only by its ids and masks, and {cause}")
-    if why_text:
-        return maker.samples(_as_text(row))
-    demonstration = replace(pair(row["prompt"], row["completion"]), variables=variables)
-    return (sample_of(maker.prompt_ids(demonstration), row["completion_ids"]),)
 
 
 def _sampled_sequences(row: Row) -> tuple[Sample, ...]:
@@ -59,13 +61,22 @@ def _sampled_sequences(row: Row) -> tuple[Sample, ...]:
     return tuple(samples)
 
 
-def _as_text(row: Row) -> Demonstration:
+def _as_text(row: Row, replaced_system: str | None) -> Demonstration:
     """The response as a row of data, with the `<think>` that its template may have opened for it."""
     text = row["completion"]
     is_whole_turn = isinstance(row["prompt"], list) and not is_prefilled(row["prompt"])
     if is_whole_turn and "</think>" in text and "<think>" not in text:
         text = "<think>\n" + text
-    return pair(row["prompt"], text)
+    return pair(_without_system(row["prompt"], replaced_system), text)
+
+
+def _without_system(prompt: Prompt, system: str | None) -> Prompt:
+    """A stored prompt without the `system` prompt that its run put before it."""
+    if system is None:
+        return prompt
+    if isinstance(prompt, str):
+        return prompt.removeprefix(f"{system}\n\n")
+    return prompt[1:] if prompt[0] == {"role": "system", "content": system} else prompt
 
 
 def _why_not_ids(log: RolloutLog, settings: dict[str, Any], data: SFTDataConfig, tokenizer: Any) -> str | None:

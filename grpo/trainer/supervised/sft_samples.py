@@ -15,7 +15,7 @@ from grpo.data.prompts import needs_special_tokens, with_lead
 from grpo.data.rows import BadRow
 from grpo.models.quoting import BREAK, Quoter
 from grpo.models.special_tokens import control_tokens, tag_ids
-from grpo.records import Message, Sample
+from grpo.records import Message, Prompt, Sample
 from grpo.runtime.console import say, warn
 from grpo.trainer.supervised.sft_turns import Turn, TurnRenderer, end_of_text
 
@@ -75,13 +75,12 @@ class SampleMaker:
             samples.append(sample)
         return tuple(samples)
 
-    def prompt_ids(self, demonstration: Demonstration) -> list[int]:
-        """The ids from which a response to the demonstration's prompt is sampled."""
-        prompt = with_lead(demonstration.prompt, self._config, self.chat)
+    def prompt_ids(self, prompt: Prompt, variables: dict[str, Any]) -> list[int]:
+        """The ids of a prompt that has its system prompt already. A string goes through no template."""
         if isinstance(prompt, str):
             add = needs_special_tokens(prompt, self._tokenizer.bos_token)
             return self._tokenizer.encode(prompt, add_special_tokens=add, verbose=False)
-        return self._quoter.encode(self.turns.context(prompt, demonstration.variables, is_prefilled(prompt)))
+        return self._quoter.encode(self.turns.context(prompt, variables, is_prefilled(prompt)))
 
     def _plain_sample(self, demonstration: Demonstration) -> Sample:
         """The sample of two strings and no template. A completion that ends with a stop token gets no other."""
@@ -93,7 +92,7 @@ class SampleMaker:
         written = self._quoted_words(words) + (stop or self._end_of_text)
         prompt = str(with_lead(demonstration.prompt, self._config, chat=False))
         ids = self._written_ids(self._quoter.encode(prompt), self._quoter.encode(prompt + written), written)
-        return sample_of(self.prompt_ids(demonstration), ids)
+        return sample_of(self.prompt_ids(prompt, {}), ids)
 
     def _turns_of(self, demonstration: Demonstration) -> Iterator[Turn]:
         prompt = demonstration.prompt

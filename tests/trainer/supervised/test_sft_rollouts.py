@@ -3,6 +3,8 @@
 import json
 import shutil
 import tarfile
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -134,14 +136,24 @@ def test_a_real_run_gives_the_very_ids_that_it_sampled(stopping_model, tmp_path)
     assert retokenized != [row["completion_ids"] for row in best]
 
 
-def test_a_real_evaluation_gives_the_ids_that_it_sampled(stopping_model, tmp_path):
+def test_another_system_prompt_replaces_the_runs(tiny_model, tmp_path):
+    prompt = [{"role": "system", "content": "Old."}, *PROMPT]
+    write_run(tmp_path, tiny_model, [replace(response("Yes.", 1), prompt=prompt), response("No.", 0)])
+    RunFolder(tmp_path).describe({"model": tiny_model, "data": {"system_prompt": "Old."}}, {})
+    _, (example,) = read(tiny_model, tmp_path, system_prompt="New.")
+    assert TOKENIZER.decode(example.samples[0].ids) == "<s>system:New.<end>user:So?<end>assistant:Yes.<end>"
+
+
+@pytest.mark.parametrize("chat", ["auto", "false"])
+def test_a_real_evaluation_gives_the_ids_that_it_sampled(chat, stopping_model, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", ROWS[:3])
     flags = "--rewards tests.runs:low_ids --rollout.max_completion_length 8 --rollout.group_size 4 --scoring.workers 0"
     places = ["--model", stopping_model, "--data.path", rows, "--output_dir", str(tmp_path / "eval")]
-    assert main(["eval", *places, *flags.split()]) == 0
+    assert main(["eval", *places, *flags.split(), "--data.chat", chat]) == 0
     _, examples = read(stopping_model, tmp_path / "eval", min_reward=-1)
     best = best_ended(read_lines(tmp_path / "eval/responses.jsonl"), "prompt_id")
-    prompts = [TOKENIZER.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in best]
+    encode = TOKENIZER if chat == "false" else partial(TOKENIZER.apply_chat_template, add_generation_prompt=True)
+    prompts = [encode(row["prompt"])["input_ids"] for row in best]
     assert list(map(turns, examples)) == [
         [(ids, row["completion_ids"])] for ids, row in zip(prompts, best, strict=True)
     ]

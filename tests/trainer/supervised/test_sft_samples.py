@@ -1,7 +1,9 @@
 """Which tokens `grpo sft` trains, and after which context. Real models' templates come from TRL's bundle."""
 
+import string
+
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from grpo.models.quoting import Quoter
@@ -196,6 +198,23 @@ def test_no_trained_token_spans_the_end_of_a_prompt(tmp_path):
     messages = [user("a"), assistant(") b"), user("c"), assistant("d")]
     objective, (example,) = read(str(tmp_path), write_jsonl(tmp_path / "rows.jsonl", [{"messages": messages}]))
     assert trained_texts(objective, example) == [") b<end>", "d<end>"]
+    assert_contexts_are_those_of_inference(objective, example, messages)
+
+
+@pytest.mark.parametrize("scheme", ["first", "always"])
+def test_a_sentencepiece_tokenizer_puts_no_space_before_an_answer(scheme, tmp_path):
+    """It puts one before a text, or after each added token too. Its end of a turn takes the spaces around it."""
+    characters = ["\u2581", *string.ascii_letters, "\n", ":"]
+    core = Tokenizer(models.BPE({character: index for index, character in enumerate(characters)}, []))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    core.add_special_tokens([AddedToken("<end>", lstrip=True, rstrip=True, normalized=False), "<s>"])
+    template = make_tokenizer().chat_template.replace("<end>", " <end>\n")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template)
+    tokenizer.save_pretrained(tmp_path)
+    make_model().config.save_pretrained(tmp_path)
+    messages = [user("a"), assistant("b"), user("c"), assistant("d")]
+    objective, (example,) = read(str(tmp_path), write_jsonl(tmp_path / "rows.jsonl", [{"messages": messages}]))
+    assert [tokenizer.convert_ids_to_tokens(ids) for _, ids in turns(example)] == [["b", "<end>"], ["d", "<end>"]]
     assert_contexts_are_those_of_inference(objective, example, messages)
 
 
