@@ -33,7 +33,7 @@ def ticket() -> dict[str, str]:
 
 
 def past_reply() -> dict[str, str]:
-    """Staff were courteous about half of the time."""
+    """Staff were courteous three times in seven."""
     row = ticket()
     return row | {"completion": random.choice(COURTEOUS + CURT).format(**row)}
 

@@ -7,6 +7,7 @@ from tests.runs import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
+PIPELINE = ROOT / "docs/pipeline.md"
 
 
 def blocks_of(page, language):
@@ -15,8 +16,10 @@ def blocks_of(page, language):
 
 
 def blocks(language):
-    """Each code block as (page, text), but for the tutorial's, which build on each other and have their own test."""
-    return [(page.name, text) for page in PAGES if page != TUTORIAL for text in blocks_of(page, language)]
+    """Each code block as (page, text), but for the tutorials', which build on each other and have their own tests."""
+    return [
+        (page.name, text) for page in PAGES if page not in (TUTORIAL, PIPELINE) for text in blocks_of(page, language)
+    ]
 
 
 def commands():
