@@ -37,7 +37,7 @@ def _embedding(layer: Any, ids: Tensor) -> Tensor:
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    linear = onednn.linear if onednn.suits(weight) and inputs.numel() else nn.functional.linear
+    linear = onednn.linear if onednn.suits_training(weight) and inputs.numel() else nn.functional.linear
     return linear(inputs, weight, bias)
 
 

@@ -16,6 +16,11 @@ def suits(weight: Tensor) -> bool:
     return weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and best_precision(weight.device) == "bf16")
 
 
+def suits_training(weight: Tensor) -> bool:
+    """Whether it also wins on many rows and an unpacked weight. With AVX2 alone, MKL is faster there in fp32."""
+    return suits(weight) and (weight.dtype != torch.float32 or torch.backends.cpu.get_cpu_capability() == "AVX512")
+
+
 def packed(weight: Tensor) -> Tensor:
     """A copy in the layout that the kernel reads, for a weight that serves many small products."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
