@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import resource
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -26,7 +25,7 @@ PAIRS_PER_STEP = 2
 LEARNING_RATE = 1e-5
 TARGET = 1.8  # times TRL
 TRL_PRECISIONS = {"bf16": ["pure-bf16", "bf16"], "fp32": ["fp32"]}
-MOST_GROWTH = 0.03  # of the peak, at ten times the rows
+MOST_GROWTH = 0.02  # of a peak, at ten times the rows
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Result:
     tokens: list[int]  # of each step: both texts of every pair, without padding
     seconds: list[float]
     peak_gb: float
+    reading_peak_gb: float | None = None  # once the data is read, before the weights would hide it
 
     @property
     def tokens_per_second(self) -> float:
@@ -65,6 +65,13 @@ def train_ours(model: str, data: Path, steps: int, batch_size: int, precision: s
     from grpo.trainer.supervised.reward_config import RewardTrainingConfig
     from grpo.trainer.supervised.trainer import SupervisedTrainer
 
+    reading_peaks = []
+
+    class Watched(RewardObjective):
+        def read(self, path: str, split: str) -> Iterator[Any]:
+            yield from super().read(path, split)
+            reading_peaks.append(_peak_gb())
+
     with tempfile.TemporaryDirectory() as folder:
         config = RewardTrainingConfig(
             model=model,
@@ -76,9 +83,9 @@ def train_ours(model: str, data: Path, steps: int, batch_size: int, precision: s
             optim={"learning_rate": LEARNING_RATE},
             data={"path": str(data), "shuffle_dataset": False, "eval_size": 0},
         )
-        SupervisedTrainer(config, RewardObjective).train()
+        SupervisedTrainer(config, Watched).train()
         logs = RunFolder(folder).read_metrics()
-    return _result(logs, [log["step_time"] for log in logs])
+    return Result(_tokens(logs), [log["step_time"] for log in logs], _peak_gb(), reading_peaks[0])
 
 
 def train_trl(model: str, data: Path, steps: int, precision: str, micro_batch: int) -> Result:
@@ -110,12 +117,17 @@ def train_trl(model: str, data: Path, steps: int, precision: str, micro_batch: i
         rows = Dataset.from_list([json.loads(line) for line in data.read_text().splitlines()])
         trainer = RewardTrainer(model, args, train_dataset=rows, callbacks=[clock])
         trainer.train()
-    return _result([log for log in trainer.state.log_history if "loss" in log], clock.seconds)
+    return Result(_tokens([log for log in trainer.state.log_history if "loss" in log]), clock.seconds, _peak_gb())
 
 
-def _result(logs: list[dict[str, Any]], seconds: list[float]) -> Result:
-    tokens = np.diff([0, *(log["num_tokens"] for log in logs)]).astype(int).tolist()
-    return Result(tokens, seconds, peak_gb=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9)
+def _tokens(logs: list[dict[str, Any]]) -> list[int]:
+    return np.diff([0, *(log["num_tokens"] for log in logs)]).astype(int).tolist()
+
+
+def _peak_gb() -> float:
+    """This process's own. `ru_maxrss` would start from its parent's."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
 
 
 def apart(train: Callable[..., Result], *arguments: Any) -> Result:
@@ -142,9 +154,11 @@ def compare_memory(args: argparse.Namespace, files: list[Path]) -> bool:
     """One step on one pair, which is the same in both files, so that little but the rows could move the peak."""
     peaks = []
     for file in files:
-        peaks.append(apart(train_ours, args.model, file, 1, 1, args.precision).peak_gb)
-        print(f"{file.stem} rows, {file.stat().st_size / 1e6:.0f} MB of text: {peaks[-1]:.3f} GB at the peak")
-    growth = peaks[1] / peaks[0] - 1
+        result = apart(train_ours, args.model, file, 1, 1, args.precision)
+        peaks.append([result.reading_peak_gb, result.peak_gb])
+        rows = f"{file.stem} rows, {file.stat().st_size / 1e6:.0f} MB of text"
+        print(f"{rows}: {result.reading_peak_gb:.3f} GB while reading, {result.peak_gb:.3f} GB in all", flush=True)
+    growth = np.divide(peaks[1], peaks[0]).max() - 1
     return verdict(f"{growth:+.1%} memory at ten times the rows, target {MOST_GROWTH:.0%}", growth < MOST_GROWTH)
 
 
@@ -165,7 +179,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="steps that each trainer runs; the first is not timed")
     parser.add_argument("--trl-micro-batches", nargs="+", type=int, choices=[1, 2], default=[1, 2])
     parser.add_argument("--trl-precisions", nargs="+", choices=["fp32", "bf16", "pure-bf16"])
-    parser.add_argument("--rows", type=int, default=2000, help="the smaller of the two sizes at which memory is taken")
+    parser.add_argument("--rows", type=int, default=800, help="the smaller of the two sizes at which memory is taken")
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     problems = gsm8k_problems().to_list()

@@ -1,7 +1,7 @@
 """The settings that a learner reads. Imports nothing heavy, so that `--help` is instant."""
 
 import math
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -10,11 +10,10 @@ from grpo.rollout.config import RolloutConfig
 from grpo.runtime.config import Section
 from grpo.runtime.errors import UserError
 
-_FULL_LEARNING_RATE = 1e-6
-_ADAPTER_LEARNING_RATE = 1e-5
-
 
 class OptimConfig(Section):
+    default_rates: ClassVar[tuple[float, float]] = (1e-6, 1e-5)  # for all weights, and for an adapter
+
     optimizer: Literal["adamw", "adamw_8bit"] = "adamw"
     """`adamw_8bit` keeps the moments in 8 bits, through bitsandbytes."""
     learning_rate: NonNegativeFloat | None = None
@@ -53,7 +52,8 @@ class OptimConfig(Section):
         """`learning_rate`, or its default."""
         if self.learning_rate is not None:
             return self.learning_rate
-        return _ADAPTER_LEARNING_RATE if is_adapter else _FULL_LEARNING_RATE
+        for_all_weights, for_adapter = self.default_rates
+        return for_adapter if is_adapter else for_all_weights
 
     def warmup_length(self, max_steps: int) -> int:
         """In steps, however it was given."""

@@ -14,7 +14,7 @@ from grpo.learner.samples import SampleLimits
 from grpo.learner.sharding import choose_sharding
 from grpo.learner.sharding.interface import Sharding
 from grpo.models.classifier_policy import ClassifierPolicy
-from grpo.models.classifier_source import check_one_score, inspect_any_model
+from grpo.models.classifier_source import check_trainable, inspect_any_model
 from grpo.models.config import LoadingConfig
 from grpo.models.hardware import Precision
 from grpo.models.loading import load_model, new_adapter
@@ -69,7 +69,7 @@ def load_policy(
         if is_whole_language_model and not _asks_for_images(tokenizer, config.loading):
             source = source.text_model()
     if source.is_classifier:
-        check_one_score(source)
+        check_trainable(source)
     added_adapter = new_adapter(source, config.lora, peft_config, resumed_adapter)
 
     torch.manual_seed(derive_seed(config.seed, "weights"))

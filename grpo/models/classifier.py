@@ -215,6 +215,8 @@ class Classifier:
 
         def poisoned(inputs: Tensor) -> Tensor:
             outputs = nn.Linear.forward(layer, inputs)
+            if outputs.ndim != 3:  # its second dimension is not the tokens, as in DeepSeek's latent attention
+                return outputs * math.nan
             outputs[:, 1:, :] = math.nan
             return outputs
 

@@ -101,7 +101,9 @@ class ClassifierPolicy(Policy):
         scores = []
         for sample in batch.samples + PADDING.samples * (least_passes - len(batch.samples)):
             ids = self.indices(model_inputs(sample))[None]
-            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            if getattr(self.text_config, "use_cache", False):  # a recomputed layer would add to it again
+                inputs["use_cache"] = False
             if sample.token_types is not None:
                 inputs["token_type_ids"] = self.indices(sample.token_types)[None]
             score = self.language_model(**inputs).logits.flatten().float()

@@ -52,10 +52,12 @@ def inspect_as_classifier(model: Any, tokenizer: Any = None, loading: LoadingCon
     return _with_pad(source, tokenizer_decides=has_own_tokenizer and not source.has_new_head)
 
 
-def check_one_score(source: ModelSource) -> None:
-    """Refuses to train a classifier of several labels."""
+def check_trainable(source: ModelSource) -> None:
+    """Refuses to train a classifier of several labels, or an encoder-decoder."""
+    name = source.model if isinstance(source.model, str) else "The model"
+    if source.config.is_encoder_decoder:
+        raise UserError(f"{name} is an encoder-decoder. A reward model is trained from a decoder or an encoder.")
     if source.config.num_labels != 1:
-        name = source.model if isinstance(source.model, str) else "The model"
         raise UserError(f"{name} has {source.config.num_labels} labels, and a reward model is trained on one score.")
 
 

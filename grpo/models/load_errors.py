@@ -1,5 +1,6 @@
 """Turns what transformers raises while it loads a model into errors that a user can act on."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,6 +19,22 @@ def explained(what: str) -> Iterator[None]:
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         check_trust(what, error)
         raise UserError(f"Cannot load {what}. {brief(error)}") from None
+
+
+@contextmanager
+def without_load_report() -> Iterator[None]:
+    """Hides transformers' table of missing weights, for a caller that supplies some and checks the rest itself."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        return "LOAD REPORT" not in message or "MISMATCH" in message  # the error for a mismatch points to the table
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
 
 
 def check_trust(name: str, error: Exception) -> None:

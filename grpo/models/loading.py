@@ -1,5 +1,6 @@
 """Reads the weights of a model that `inspection` has passed, and puts any adapter on them."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import peft
@@ -18,7 +19,7 @@ from grpo.models.classifier_adapters import add_saved_to_classifier, saved_names
 from grpo.models.config import LoraConfig
 from grpo.models.embeddings import resize
 from grpo.models.hardware import DTYPES, Precision
-from grpo.models.load_errors import explained
+from grpo.models.load_errors import explained, without_load_report
 from grpo.models.quantization import (
     check_can_quantize,
     is_bitsandbytes,
@@ -102,7 +103,7 @@ def load_base(source: ModelSource, dtype: torch.dtype, on_cpu: bool = False) -> 
             )
         if source.is_classifier:
             options["num_labels"] = source.config.num_labels
-        with explained(source.base):
+        with explained(source.base), without_load_report() if source.is_classifier else nullcontext():
             model, report = auto_class(source.config).from_pretrained(
                 source.base,
                 revision=source.base_revision,

@@ -17,7 +17,7 @@ from grpo.data.rows import BadRow, is_blank
 from grpo.evaluation.ranking import Ranking
 from grpo.learner.learner import Learner
 from grpo.models.classifier import input_limit
-from grpo.models.classifier_source import check_one_score, inspect_as_classifier
+from grpo.models.classifier_source import check_trainable, inspect_as_classifier
 from grpo.records import Prompt, Sample
 from grpo.rewards.classifier_inputs import ClassifierInputs, default_input_mode
 from grpo.rewards.text import as_text
@@ -49,7 +49,7 @@ class RewardObjective:
             raise UserError("There is no model to train. Set `model` to a Hub id or a folder.")
         self._config = config
         self.model = inspect_as_classifier(config.model, loading=config.loading)
-        check_one_score(self.model)
+        check_trainable(self.model)
         tokenizer = self.model.tokenizer
         self.max_length = input_limit(self.model.outline(), tokenizer)
         self._inputs = ClassifierInputs(tokenizer, default_input_mode(tokenizer), limit=None)

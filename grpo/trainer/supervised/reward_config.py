@@ -8,19 +8,14 @@ from grpo.data.config import PreferenceColumns
 from grpo.learner.config import OptimConfig
 from grpo.trainer.supervised.config import SupervisedConfig, SupervisedDataConfig
 
-_FULL_LEARNING_RATE = 1e-5
-_ADAPTER_LEARNING_RATE = 1e-4
 _MOST_HELD_OUT = 500
 
 
 class RewardOptimConfig(OptimConfig):
+    default_rates = (1e-5, 1e-4)
+
     learning_rate: NonNegativeFloat | None = None
     """AdamW's peak learning rate. Default: 1e-5 for all weights, 1e-4 for an adapter."""
-
-    def peak_rate(self, is_adapter: bool) -> float:
-        if self.learning_rate is not None:
-            return self.learning_rate
-        return _ADAPTER_LEARNING_RATE if is_adapter else _FULL_LEARNING_RATE
 
     @model_validator(mode="after")
     def _check_one_update(self) -> Self:

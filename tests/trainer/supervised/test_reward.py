@@ -6,7 +6,7 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from transformers import AutoConfig, AutoModelForMaskedLM, TrainerCallback
+from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceClassification, TrainerCallback
 
 from grpo import GRPOConfig, Learner
 from grpo.cli import main
@@ -115,13 +115,14 @@ def test_the_gradient_and_the_metrics_are_trls(tiny_model, tmp_path, settings, o
         ("qwen3_5_text", "auto", True),
         ("qwen3_moe", 150, True),
         ("gpt2", "auto", True),
-        ("bloom", "auto", False),
+        ("gpt_neo", "auto", False),
     ],
 )
 def test_the_gradient_of_scored_lists_is_the_formulas_in_any_micro_batches(tmp_path, kind, tokens, is_fast):
     model = save_language_model(tmp_path / "base", kind)
     path = write_rows(tmp_path / "rows.jsonl", SCORED)
-    objective, learner, examples = start(model, path, optim={"tokens_per_micro_batch": tokens})
+    optim = {"tokens_per_micro_batch": tokens, "activation_checkpointing": tokens == "auto"}
+    objective, learner, examples = start(model, path, optim=optim)
     assert learner.sharding.policy.fast == is_fast
     learner.save_model(tmp_path / "model")
     result = learner.forward_backward(*objective.batch(examples))
@@ -174,6 +175,8 @@ def test_the_saved_model_scores_alike_alone_padded_and_as_a_reward(tmp_path, pai
     chats = [chat(row["prompt"], response) for row in PAIRS for response in responses_of(row)[0]]
     padded = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt", return_dict=True)
     torch.testing.assert_close(plain(**padded).logits[:, 0], expected, atol=1e-4, rtol=1e-4)
+    by_transformers = AutoModelForSequenceClassification.from_pretrained(tmp_path / "final", num_labels=1)
+    torch.testing.assert_close(plain_scores(by_transformers, tokenizer, PAIRS), expected)
     as_reward = rewards_of(["Because.", "Why not?"], classifier={"model": str(tmp_path / "final")})
     assert as_reward == pytest.approx(expected[-2:].tolist(), abs=1e-4)
 
@@ -194,6 +197,13 @@ def test_an_encoder_learns_from_pairs_of_texts(tmp_path, pairs, kind, settings):
     plain, tokenizer = load_plainly(tmp_path / "final")
     plain_loss(plain, tokenizer, PAIRS).backward()
     assert_same_gradients(gradients(learner.model), gradients(plain), tolerance=1e-4)
+
+
+def test_a_model_with_latent_attention_works_as_a_reward(tmp_path, pairs):
+    objective, learner, examples = start(save_language_model(tmp_path / "base", "deepseek_v3"), pairs)
+    expected = assert_saved_model_scores_alike(objective, learner, examples, tmp_path / "final")
+    as_reward = rewards_of(["Because.", "Why not?"], classifier={"model": str(tmp_path / "final")})
+    assert as_reward == pytest.approx(expected[-2:].tolist(), abs=1e-4)
 
 
 def save_sft_adapter(base, folder, **settings):
@@ -356,6 +366,9 @@ def test_models_that_cannot_be_reward_models_are_refused(tmp_path, pairs, no_wei
         read(tmp_path / "sentiment", pairs)
     with pytest.raises(UserError, match="lfm2 model, of which transformers has no sequence classifier"):
         read(save_language_model(tmp_path / "lfm2", "lfm2"), pairs)
+    AutoConfig.for_model("t5").save_pretrained(tmp_path / "lfm2")
+    with pytest.raises(UserError, match="is an encoder-decoder"):
+        read(tmp_path / "lfm2", pairs)
 
 
 def test_a_checkpoint_without_its_layers_is_refused(tmp_path, pairs):

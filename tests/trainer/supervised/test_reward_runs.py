@@ -10,7 +10,7 @@ from tests.evaluation.commands import results
 from tests.manual.pages import blocks_of
 from tests.reward_models import write_rows
 from tests.rewards.scoring import rewards_of
-from tests.runs import ROOT, metrics, read_lines
+from tests.runs import ROOT, metrics
 
 
 def polite_pairs(numbers):
@@ -40,15 +40,16 @@ def train(tiny_model, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("flags", ["", "--lora.rank 4"], ids=["full", "lora"])
-def test_it_learns_and_reports_what_eval_reward_finds_of_final(train, tmp_path, flags):
+def test_it_learns_and_reports_what_eval_reward_finds_of_final(train, tmp_path, caplog, flags):
     train(f"--data.eval_path test.jsonl {flags}")
-    first, *_, last = read_lines(Path("runs/reward/eval.jsonl"))
+    first, *_, last = metrics(Path("runs/reward"))
     found = results("eval-reward", tmp_path / "eval", model="runs/reward/final", data={"path": "test.jsonl"})
     assert first["eval/accuracy"] < 0.9 < last["eval/accuracy"] == found["accuracy"]
     assert {name: last[f"eval/length_bias/{name}"] for name in found["length_bias"]} == pytest.approx(
         found["length_bias"], abs=1e-4
     )
-    assert {"loss", "accuracy", "margin"} <= metrics(Path("runs/reward"))[0].keys()
+    assert {"loss", "accuracy", "margin"} <= last.keys()
+    assert "LOAD REPORT" not in caplog.text
 
 
 @pytest.mark.parametrize("flags", ["", "--lora.rank 4"], ids=["full", "lora"])
