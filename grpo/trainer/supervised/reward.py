@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ class _Preference:
 class RewardObjective:
     """Each response is read as the `classifier` reward will read it under its default settings, and gets one score."""
 
-    algorithm = "reward"
+    algorithm: ClassVar[str] = "reward"
 
     def __init__(self, config: RewardTrainingConfig) -> None:
         if not config.model:
@@ -142,7 +142,7 @@ class RewardObjective:
 
 def _margin_of(example: Example) -> float:
     """By how much the better response's score should be higher: the column `margin`, or else 0."""
-    cell = example.columns.get(_MARGIN)
+    cell: Any = example.columns.get(_MARGIN)
     if is_blank(cell):
         return 0.0
     try:
