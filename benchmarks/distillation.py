@@ -118,7 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--grpo-rate", type=float, default=1e-5)
-    parser.add_argument("--distillation-rate", type=float, default=3e-5)
+    parser.add_argument("--distillation-rate", type=float, default=1e-5)
     parser.add_argument("--runs", type=Path, default=Path("runs/distillation"), help="finished runs here are reused")
     args = parser.parse_args()
     args.runs.mkdir(parents=True, exist_ok=True)

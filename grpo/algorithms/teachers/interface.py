@@ -15,6 +15,11 @@ from grpo.runtime.phases import phase
 
 Logprobs = NDArray[np.float32]
 
+HOW_TO_SHORTEN = (
+    "Shorten the run's sequences with rollout.max_completion_length, data.max_prompt_length, or an agent's "
+    "episodes.max_context_length."
+)
+
 
 class Teacher(ABC):
     """A frozen model that has the student's vocabulary. Rank 0 calls it, while it leads."""

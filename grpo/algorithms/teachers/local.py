@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from grpo.algorithms.teachers.interface import Logprobs, Teacher
+from grpo.algorithms.teachers.interface import HOW_TO_SHORTEN, Logprobs, Teacher
 from grpo.algorithms.teachers.vocabulary import check_same_tokens
 from grpo.learner.samples import share_out
 from grpo.models.config import LoadingConfig
@@ -56,7 +56,7 @@ class LocalTeacherPlan:
         if teacher.context_length and teacher.context_length < self.longest:
             raise UserError(
                 f"loss.teacher can read {teacher.context_length} tokens, and a prompt with its response may have "
-                f"{self.longest}. Lower rollout.max_completion_length or data.max_prompt_length."
+                f"{self.longest}. {HOW_TO_SHORTEN}"
             )
         if self.reads_images:
             _check_sees_alike(student, teacher)

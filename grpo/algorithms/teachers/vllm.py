@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from grpo.algorithms.config import LossConfig
-from grpo.algorithms.teachers.interface import Logprobs, Teacher
+from grpo.algorithms.teachers.interface import HOW_TO_SHORTEN, Logprobs, Teacher
 from grpo.algorithms.teachers.vocabulary import check_same_decoding, token_count
 from grpo.models.source import ModelSource
 from grpo.records import Sample
@@ -104,8 +104,8 @@ class VllmTeacher(Teacher):
         context = models[0]["max_model_len"]  # the base's, since an adapter's entry has none
         if context <= longest:  # a request must leave room to write a token
             raise UserError(
-                f"loss.teacher: the vLLM server at {self._url} must be started with --max-model-len {longest + 1} or "
-                f"more (it has {context}). Or lower rollout.max_completion_length or data.max_prompt_length."
+                f"loss.teacher: the vLLM server at {self._url} has a context of {context} tokens, and this run needs "
+                f"--max-model-len {longest + 1} or more. {HOW_TO_SHORTEN}"
             )
 
         async def decode(ids: list[int]) -> str:
