@@ -24,7 +24,7 @@ from grpo.runtime.files import follow_umask, written_aside
 from grpo.runtime.run import Run
 from grpo.runtime.run_folder import RunFolder
 from grpo.trainer import hub
-from grpo.trainer.best import BestCheckpoints, Score, best_score
+from grpo.trainer.best import BestCheckpoints, Score, Scores, scores_differently
 from grpo.trainer.callbacks import Callbacks
 from grpo.trainer.config import TrainingConfig
 from grpo.trainer.display import Display
@@ -68,10 +68,12 @@ class BaseTrainer(ABC, Generic[Config, State]):
         self._learner = learner
         self._ranks = launch.ranks
         self._folder = folder
+        self._scores = Scores(config, self.state)
         self._callbacks = Callbacks(
             callbacks,
             config,
             self.state,
+            self._scores,
             model=self.model,
             processing_class=self.processing_class,
             optimizer=learner.sharding.optimizer,
@@ -171,7 +173,7 @@ class BaseTrainer(ABC, Generic[Config, State]):
         began = time.perf_counter()
         check_edits(self._built_from, self.args)
         folder = self._folder
-        checkpoints = BestCheckpoints(folder.checkpoints, self.args, self.state)
+        checkpoints = BestCheckpoints(folder.checkpoints, self.args, self.state, self._scores)
         on_save = partial(self._callbacks.fire, "on_save")
         with Run(self._state, folder, checkpoints=checkpoints, on_save=on_save, how_to_resume=_HOW_TO_RESUME) as run:
             self._resume(run, asked)
@@ -208,11 +210,26 @@ class BaseTrainer(ABC, Generic[Config, State]):
     def _start(self, run: Run) -> None:
         config = self.args
         disk_use = self._state.disk_use(self._state.step, len(self._folder.checkpoints.steps()))
-        run.start(config, self._facts(), disk_use, trained_with=self._trained_with, inputs=self._contents())
+        training_with = {**config.model_dump(mode="json"), **self._contents()}
+        restarts = self._score_restarts(training_with)
+        facts = self._facts() | ({"scores_restart_after": restarts} if restarts else {})
+        run.start(config, facts, disk_use, trained_with=self._trained_with, inputs=self._contents())
+        if self._state.step in restarts and (config.keeps_best or self._callbacks.early_stoppers):
+            say(f"Held-out scores are now measured otherwise, so those up to step {self._state.step} do not compete.")
         self._has_trained = True
-        self._trained_with = {**config.model_dump(mode="json"), **self._contents()}
+        self._trained_with = training_with
+        self._scores.restarts = restarts
         self.state.max_steps = config.max_steps
         self.state.log_history = run.history
+
+    def _score_restarts(self, training_with: Mapping[str, Any]) -> list[int]:
+        """The steps after which a resume, this one included, has changed how held-out scores are measured."""
+        step = self._state.step
+        restarts = [earlier for earlier in self._folder.facts().get("scores_restart_after", []) if earlier < step]
+        was_evaluated = any("time/evaluation" in row for row in self._folder.read_metrics())
+        if step and was_evaluated and scores_differently(self.args, self._trained_with, training_with):
+            restarts.append(step)
+        return restarts
 
     def _go_back_to_best(self, checkpoints: BestCheckpoints) -> Score:
         """Gives the learner the weights of the best step that has a checkpoint."""
@@ -222,8 +239,8 @@ class BaseTrainer(ABC, Generic[Config, State]):
                 f"No evaluation gave {self.args.metric_for_best_model} a value, so no step is the best. To make the "
                 "last one final/, resume with load_best_model_at_end false."
             )
-        ever = best_score(self.args, self.state.log_history)
-        if ever and ever.value != best.value:
+        ever = self._scores.best_beside(best)
+        if ever.value != best.value:
             which = f"Step {ever.step}, which has no checkpoint," if ever.step else "The model before training"
             warn(f"{which} did better than step {best.step}: its {ever.metric} was {ever.value:.4g}.")
         path = self._folder.checkpoints.path(best.step)

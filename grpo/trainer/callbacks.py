@@ -8,7 +8,7 @@ from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.numbers import counted
-from grpo.trainer.best import logged_name, score_in
+from grpo.trainer.best import Scores, logged_name, score_in
 from grpo.trainer.config import TrainingConfig
 from grpo.trainer.method import Evaluation, logged_names, trl_names
 
@@ -31,8 +31,11 @@ class Callbacks:
     `context` holds the keywords that every event gets, such as `model`.
     """
 
-    def __init__(self, callbacks: Sequence[Any], config: TrainingConfig, state: TrainerState, **context: Any) -> None:
+    def __init__(
+        self, callbacks: Sequence[Any], config: TrainingConfig, state: TrainerState, scores: Scores, **context: Any
+    ) -> None:
         self.state = state
+        self._scores = scores
         self.control = TrainerControl()
         self._config = config
         self._context = context
@@ -71,27 +74,31 @@ class Callbacks:
         name = logged_name(self._config, logged)
         if name:
             metrics[f"eval_{metric}"] = logged[name]  # under the spelling that a callback will look for
-        else:
-            measured = ", ".join(name.removeprefix("eval/") for name in logged)
-            self._report_not_measured(f"metric_for_best_model = {metric!r} is not measured. These are: {measured}.")
         self.fire("on_evaluate", metrics=metrics)
 
-    def _report_not_measured(self, problem: str) -> None:
+    def check_measured(self, evaluation: Evaluation) -> None:
+        """Refuses an evaluation of the run's own sets that lacks `metric_for_best_model`, if anything needs that."""
         config = self._config
-        if self._early_stoppers or config.keeps_best:
+        logged = logged_names(evaluation)
+        if logged_name(config, logged):
+            return
+        metric = config.metric_for_best_model.removeprefix("eval_")
+        measured = ", ".join(name.removeprefix("eval/") for name in logged)
+        problem = f"metric_for_best_model = {metric!r} is not measured. These are: {measured}."
+        if self.early_stoppers or config.keeps_best:
             raise UserError(problem)
         is_default = config.metric_for_best_model == type(config).model_fields["metric_for_best_model"].default
         if self.state.global_step == 0 and not is_default:
             warn(problem)
 
     @property
-    def _early_stoppers(self) -> list[EarlyStoppingCallback]:
+    def early_stoppers(self) -> list[EarlyStoppingCallback]:
         return [callback for callback in self._callbacks if isinstance(callback, EarlyStoppingCallback)]
 
     def _score(self, row: Mapping[str, Any]) -> float | None:
-        """A logged row's `metric_for_best_model`. As in transformers, the score before training does not compete."""
+        """A logged row's `metric_for_best_model`, if that competes."""
         score = score_in(self._config, row)
-        return score.value if score and score.step else None
+        return score.value if score and self._scores.competes(score.step) else None
 
     def _update_best(self, row: Mapping[str, Any]) -> None:
         score = self._score(row)
@@ -107,15 +114,15 @@ class Callbacks:
         """Brings the best score and the patience that is used up to where the logged evaluations left them."""
         self.state.best_metric = None
         self.state.best_global_step = None
-        for stopper in self._early_stoppers:
+        for stopper in self.early_stoppers:
             stopper.early_stopping_patience_counter = 0
         for row in self.state.log_history:
             score = self._score(row)
             if score is not None:
-                for stopper in self._early_stoppers:
+                for stopper in self.early_stoppers:
                     stopper.check_metric_value(self._config, self.state, self.control, score)
                 self._update_best(row)
-        for stopper in self._early_stoppers:
+        for stopper in self.early_stoppers:
             waited = stopper.early_stopping_patience_counter
             if waited and waited >= stopper.early_stopping_patience:
                 say(f"The run has stopped early. To go on, raise early_stopping_patience above {waited}.")
@@ -123,7 +130,7 @@ class Callbacks:
 
     def _check_early_stopping_can_act(self) -> None:
         """Without evaluations during training it would never stop the run, and say nothing."""
-        if not self._early_stoppers:
+        if not self.early_stoppers:
             return
         if not self._config.eval_steps:
             raise UserError(

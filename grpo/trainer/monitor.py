@@ -106,6 +106,7 @@ class Monitor:
             began = time.perf_counter()
             evaluation = self._method.evaluate()
             seconds = time.perf_counter() - began
+        self._callbacks.check_measured(evaluation)
         self._callbacks.report_evaluation(evaluation)
         return logged_names(evaluation) | {"time/evaluation": seconds}
 

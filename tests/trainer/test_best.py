@@ -165,3 +165,45 @@ def test_a_metric_that_never_has_a_value_makes_no_final(tiny_model, tmp_path):
     with pytest.raises(RunError, match="no step is the best"):
         trained(tiny_model, tmp_path, reward=missing_when_held_out, max_steps=1)
     assert saved_steps(tmp_path) == [1] and not (tmp_path / "final").exists()
+
+
+def a_tenth(**arguments):
+    return [score / 10 for score in scripted(**arguments)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"reward_weights": [0.1]},
+        {"reward": a_tenth},
+        {"held_out": [{"prompt": "Mirror", "answer": "000"}]},
+        {"data": {"prompt_template": "{prompt}"}},
+    ],
+    ids=["a weight", "another function", "another set", "a template"],
+)
+def test_scores_from_before_a_change_of_measure_do_not_compete(tiny_model, tmp_path, capsys, change):
+    """Step 2 has the highest score. Its checkpoint stays, and the patience that step 3 used up does not count."""
+    settings = {"save_total_limit": 1, "early_stopping_patience": 2}
+    trained(tiny_model, tmp_path, max_steps=3, **settings)
+    trained(tiny_model, tmp_path, max_steps=4, resume=True, **settings | change)
+    assert "those up to step 3 do not compete" in capsys.readouterr().out
+    assert (best_of(tmp_path)["step"], saved_steps(tmp_path)) == (4, [2, 4])
+
+    trainer = trained(tiny_model, tmp_path, max_steps=5, resume=True, **settings | change)
+    best = 5 if "held_out" in change else 4
+    assert (trainer.state.global_step, trainer.state.best_global_step, best_of(tmp_path)["step"]) == (5, best, best)
+    assert "did better" not in "".join(capsys.readouterr())
+
+
+def test_scores_still_compete_after_a_resume_that_measures_the_deciding_set_alike(tiny_model, tmp_path):
+    sets = {"plain": HELD_OUT}
+    trained(tiny_model, tmp_path, sets, max_steps=2, metric_for_best_model="plain/reward")
+    sets["mirror"] = [{"prompt": "Mirror", "answer": "000"}]
+    changes = {"resume": True, "optim": {"learning_rate": 0.1}}
+    trained(tiny_model, tmp_path, sets, max_steps=3, metric_for_best_model="plain/reward", **changes)
+    assert best_of(tmp_path)["step"] == 2
+
+
+def test_evaluate_takes_rows_that_lack_the_deciding_metric(tiny_model, tmp_path):
+    trainer = trainer_for(tiny_model, tmp_path, {"plain": HELD_OUT}, metric_for_best_model="plain/reward")
+    assert trainer.evaluate("plain")["eval_reward"] == trainer.evaluate(HELD_OUT)["eval_reward"] == SCORES[0]
