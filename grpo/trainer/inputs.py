@@ -17,13 +17,14 @@ from grpo.data.sight import check_image_columns
 from grpo.data.splits import named_sets, open_held_out
 from grpo.data.tables import Table
 from grpo.evaluation.digests import digests_of_code
+from grpo.evaluation.runs import count_trained_on
 from grpo.records import Task
 from grpo.rewards.functions import Reward, wanted_columns
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.scheduler_state import with_rewards_dropped
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.config import flatten
-from grpo.runtime.console import say
+from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
 from grpo.trainer.config import RunConfig
 from grpo.trainer.tasks import Prompts
@@ -62,6 +63,7 @@ class Inputs:
         self._episodes = episodes
         self._wanted = [*wanted_columns(rewards), *episodes.columns_wanted]
         self._read(checkpoint)
+        self._warn_of_earlier_training()
         # After `_read`, which imports the generator and so makes its neighbours importable.
         self._code = digests_of_code(rewards, [*episodes.code_sources, config.curriculum.generator])
 
@@ -212,6 +214,19 @@ class Inputs:
             "the training data": self._described(training),
             "the held-out set": "; ".join(held_out) or "no rows",
         }
+
+    def _warn_of_earlier_training(self) -> None:
+        """The model may come from a run of ours, such as a warm start on the same data with nothing held out."""
+        model = self._config.model
+        if not model:
+            return
+        for name, table in self.prompts.held_out.items():
+            count = count_trained_on(model, table, self._episodes.columns_wanted)
+            if count:
+                warn(
+                    f"{count} of the {len(table.rows)} {name or 'held-out'} prompts are in the data that {model} was "
+                    "trained on, so their scores may be too high. Hold the same prompts out of both runs."
+                )
 
     def _split_of(self, checkpoint: Checkpoint) -> Split:
         if "inputs" not in checkpoint.state:

@@ -8,6 +8,8 @@ import xxhash
 
 from grpo.data.config import UNNAMED
 from grpo.data.digests import digest_of, prompt_key
+from grpo.data.held_out import Split
+from grpo.data.sources import has_splits
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.numbers import counted
@@ -37,10 +39,17 @@ class SupervisedData:
         given = self._read(config.path, config.split)
         self.held_out = self._held_out_sets(given)
         self.training = self._without_held_out(given)
+        held_out = [f"{name}: {_described(one)}" if name else _described(one) for name, one in self.held_out.items()]
         self.contents = {
             "the training data": _described(self.training),
-            "the held-out set": "; ".join(map(_described, self.held_out.values())) or "no examples",
+            "the held-out set": "; ".join(held_out) or "no examples",
         }
+
+    def split(self) -> Split:
+        """The record of the prompts that are trained on, by which later stages tell that they measure on them."""
+        split = Split()
+        split.trained = set(self.training.keys.tolist())
+        return split
 
     def _read(self, path: str, split: str) -> Examples:
         first = len(self._store)
@@ -67,6 +76,10 @@ class SupervisedData:
         size = config.eval_size
         if size == 0:
             return {}
+        if config.eval_split and not config.eval_path and not has_splits(config.path):
+            raise UserError(
+                "data.eval_split needs a Hub data set or a folder. Use data.eval_path or data.eval_size instead."
+            )
         if config.held_out_sources:
             sets = {name: self._read(path, split) for name, (path, split) in config.held_out_sources.items()}
             return {name: _of_lowest_keys(examples, size) if size else examples for name, examples in sets.items()}

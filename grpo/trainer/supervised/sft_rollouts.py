@@ -39,7 +39,7 @@ def rollout_examples(path: str, data: SFTDataConfig, tokenizer: Any, maker: Samp
                 samples = (sample_of(maker.prompt_ids(row["prompt"], variables), row["completion_ids"]),)
         except BadRow as error:
             raise UserError(f"{place}: {error}.") from None
-        yield TrainingExample(samples, task_of(row)["prompt"])
+        yield TrainingExample(samples, _without_lead(task_of(row)["prompt"], settings.get("data", {})))
 
 
 def _check_usable(row: Row, why_text: str | None) -> None:
@@ -77,6 +77,20 @@ def _without_system(prompt: Prompt, system: str | None) -> Prompt:
     if isinstance(prompt, str):
         return prompt.removeprefix(f"{system}\n\n")
     return prompt[1:] if prompt[0] == {"role": "system", "content": system} else prompt
+
+
+def _without_lead(prompt: Prompt, data: dict[str, Any]) -> Prompt:
+    """A stored prompt as its row of data had it, and so as a held-out set has it. `data` is the run's section."""
+    prompt = _without_system(prompt, data.get("system_prompt"))
+    shots = data.get("few_shot", [])
+    prefill = data.get("prefill", "")
+    if isinstance(prompt, str):
+        examples = "".join(f"{shot['prompt']}\n{shot['completion']}\n\n" for shot in shots)
+        return prompt.removeprefix(examples).removesuffix(prefill)
+    if prefill and prompt[-1] == {"role": "assistant", "content": prefill}:
+        prompt = prompt[:-1]
+    start = 1 if prompt[0]["role"] == "system" else 0
+    return prompt[:start] + prompt[start + 2 * len(shots) :]
 
 
 def _why_not_ids(log: RolloutLog, settings: dict[str, Any], data: SFTDataConfig, tokenizer: Any) -> str | None:

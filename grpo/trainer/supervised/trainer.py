@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+from grpo.data.saved_splits import write_split
 from grpo.learner.launch import Launch, join_ranks
 from grpo.learner.learner import Learner
 from grpo.runtime.checkpoint import Checkpoint
@@ -76,6 +77,10 @@ class SupervisedTrainer(BaseTrainer[SupervisedConfig, SupervisedState]):
     def _load(self, checkpoint: Checkpoint) -> Mapping[str, str]:
         self._state.load(checkpoint)
         return checkpoint.state["supervised"]["contents"]
+
+    def _start(self, run: Run) -> None:
+        write_split(self._folder.path, self._plan.data.split())
+        super()._start(run)
 
     def _running(self, run: Run) -> AbstractContextManager[tuple[SupervisedMethod, SupervisedDisplay]]:
         return nullcontext((SupervisedMethod(self._state), SupervisedDisplay(run.history, self._state.step, self.args)))

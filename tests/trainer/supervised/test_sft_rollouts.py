@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 from grpo.cli import main
+from grpo.data.digests import prompt_key
 from grpo.records import Group, Trajectory
 from grpo.runtime.errors import UserError
 from grpo.runtime.run_folder import RunFolder
@@ -181,3 +182,13 @@ def test_a_folder_with_images_or_no_responses_is_refused(tiny_model, tmp_path):
     shutil.rmtree(tmp_path / "rollouts")
     with pytest.raises(UserError, match="holds no responses"):
         read(tiny_model, tmp_path)
+
+
+@pytest.mark.parametrize("chat", [True, False])
+def test_a_held_out_prompt_is_known_whatever_the_run_put_around_it(stopping_model, tmp_path, chat):
+    shots = [{"prompt": "One?", "completion": "Yes."}]
+    around = {"system_prompt": "Be brief.", "few_shot": shots, "prefill": "Well,", "chat": chat}
+    train(stopping_model, tmp_path / "run", data=around)
+    _, examples = read(stopping_model, tmp_path / "run", min_reward=-2)
+    keys = {prompt_key(example.prompt) for example in examples}
+    assert keys and keys <= {prompt_key(row["prompt"]) for row in ROWS}

@@ -141,6 +141,19 @@ def test_grpo_holds_out_the_same_prompts_and_does_not_take_the_folder(tiny_model
         make_trainer(tiny_model, folder, resume=True)
 
 
+def test_later_stages_warn_of_measuring_on_prompts_that_were_fine_tuned_on(tiny_model, tmp_path, capsys):
+    train(tiny_model, tmp_path / "run", max_steps=1, data={"eval_size": 2})
+    final = str(tmp_path / "run/final")
+    make_trainer(final, tmp_path / "grpo", rows=ROWS, data={"eval_size": 2})
+    assert "was trained on" not in "".join(capsys.readouterr())
+    make_trainer(final, tmp_path / "grpo", rows=ROWS, data={"eval_size": 3})
+    assert "1 of the 3 held-out prompts are in the data" in "".join(capsys.readouterr())
+
+    flags = ["--model", final, "--data.path", str(tmp_path / "run.jsonl"), "--output_dir", str(tmp_path / "eval")]
+    assert main(["eval", *flags, "--rewards", "grpo.rewards:length", "--rollout.max_completion_length", "1"]) == 0
+    assert json.loads((tmp_path / "eval/results.json").read_text())["prompts_trained_on"] == 5
+
+
 def test_no_example_of_a_held_out_prompt_is_trained_on(tiny_model, tmp_path):
     rows = ROWS + [{"prompt": row["prompt"].replace(" ", "  "), "completion": "Again"} for row in ROWS]
     data = data_of(tiny_model, tmp_path / "run", rows, data={"eval_size": 2})
@@ -218,6 +231,7 @@ def test_memory_does_not_hold_the_examples(tiny_model, tmp_path):
         ("--data.path null", "no data to train on"),
         ("--model null", "no model to train"),
         ("--data.eval_size 7", "leaves nothing to train on"),
+        ("--data.eval_split test", "data.eval_split needs a Hub data set or a folder"),
         ("--data.max_length 2", "Every example of"),
         ("--load_best_model_at_end", "needs a held-out set"),
         ("--rollout.group_size 2", "no such setting"),
