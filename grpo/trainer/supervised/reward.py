@@ -110,10 +110,9 @@ class RewardObjective:
     def _preference_config(self, path: str, split: str) -> PreferenceConfig:
         data = self._config.data
         columns = data.model_dump(include={"prompt_column", *PreferenceColumns.model_fields})
-        subset = data.subset if path == data.path else None
-        if split == "train" and not subset and is_folder_of_subsets(path):
+        if split == "train" and not data.subset and is_folder_of_subsets(path):
             split = "auto"
-        return PreferenceConfig(path=path, split=split, subset=subset, **columns)
+        return PreferenceConfig(path=path, split=split, subset=data.subset, **columns)
 
     def _encoded(self, example: Example) -> TrainingExample:
         assert example.truth
