@@ -21,10 +21,13 @@ from tests.ranks.launching import REWARD, run
 from tests.runs import ROOT, ROWS, metrics
 from tests.tiny import save_classifier
 
-# These need a GPU, a cluster, somebody's server, a model that sees or a script's rows, so they are only parsed.
-ELSEWHERE = re.compile("gsm8k_gpu|HEAD:6379|circles|reasoning_gym|verifiers")
+# These need a GPU, a cluster, somebody's server, a model that sees, a script's rows or right answers,
+# so they are only parsed.
+ELSEWHERE = re.compile("gsm8k_gpu|HEAD:6379|circles|reasoning_gym|verifiers|--data.path runs/")
 SHRUNK = {
     "train": "--max_steps 2 --precision fp32 --rollout.prompts_per_step 2 --data.eval_size 2",
+    "sft": "--max_steps 2 --precision fp32",
+    "train-reward": "--max_steps 2 --precision fp32",
     "sac": "--total_steps 64 --eval_episodes 2 --algorithm.learning_starts 8 --algorithm.batch_size 8",
     "eval": "--rollout.max_completion_length 4",
     "eval-reward": "",
@@ -45,6 +48,10 @@ def project(tmp_path, monkeypatch):
     for name in ("train", "test", "prompts"):
         write_rows(tmp_path / f"{name}.jsonl", ROWS)
     write_rows(tmp_path / "pairs.jsonl", [{**row, "chosen": "Yes, it is.", "rejected": "No."} for row in ROWS])
+    turns = [
+        [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["answer"]}] for row in ROWS
+    ]
+    write_rows(tmp_path / "conversations.jsonl", [{"messages": messages} for messages in turns])
     (tmp_path / "my_rewards.py").write_text(REWARD.replace("low_ids", "score"))
     shutil.copy("recipes/quickstart.yaml", "mine.yaml")
     return tmp_path
@@ -89,13 +96,15 @@ def test_the_commands_run(project, tiny_model):
     runnable = [words for words in commands() if not ELSEWHERE.search(" ".join(words))]
     runnable = [words for index, words in enumerate(runnable) if words not in runnable[:index]]
     # The others read what training wrote.
-    for typed in sorted(runnable, key=lambda words: grpo_arguments(words)[0] not in ("train", "sac")):
+    for typed in sorted(
+        runnable, key=lambda words: grpo_arguments(words)[0] not in ("train", "sft", "train-reward", "sac")
+    ):
         name = grpo_arguments(typed)[0]
         words = [stand_ins.get(word, re.sub(r"step-\d+", "step-2", word)) for word in typed]
         if name == "train":
             # Naming the stand-in would turn a command that means the quickstart into one that starts from nothing.
             words += [] if {"--config", "--model"} & {*words} else ["--config", "recipes/quickstart.yaml"]
-            words += ["--model", tiny_model]
+            words += [] if "runs/sft/final" in words else ["--model", tiny_model]
             if not NEED_THEIR_OWN_ROWS & {*words}:
                 words += FEW_SHORT_ROWS.split()
         words += SHRUNK.get("eval" if "--policy" in words else name, "").split()

@@ -2,12 +2,41 @@
 
 from typing import ClassVar, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from grpo.data.config import UNNAMED, HeldOutPaths
+from grpo.learner.config import OptimConfig
 from grpo.rollout.config import RolloutConfig
 from grpo.runtime.config import Section
 from grpo.trainer.config import TrainingConfig
+
+
+class SupervisedOptimConfig(OptimConfig):
+    """The update. A step on a fixed data set has only one."""
+
+    default_rates = (2e-5, 1e-4)
+
+    learning_rate: NonNegativeFloat | None = None
+    """AdamW's peak learning rate. Default: 2e-5 for all weights, 1e-4 for an adapter."""
+    num_iterations: PositiveInt = 1
+    """Always 1. For more passes, set `num_train_epochs`."""
+    num_mini_batches: PositiveInt = 1
+    """Always 1. For more updates, lower `batch_size`."""
+
+    @field_validator("num_iterations", "num_mini_batches")
+    @classmethod
+    def _check_one_update(cls, given: int) -> int:
+        if given != 1:
+            raise ValueError("this is for GRPO. Here a step is one update: set num_train_epochs or batch_size")
+        return given
 
 
 class SupervisedDataConfig(Section):
@@ -60,6 +89,8 @@ class SupervisedConfig(TrainingConfig):
     """The held-out metric that decides the best step, and when to stop early. Of a named set: NAME/METRIC."""
     save_steps: NonNegativeInt = 500
     """Steps between checkpoints. The last step is always saved; 0: only that."""
+    optim: SupervisedOptimConfig = Field(default_factory=SupervisedOptimConfig)
+    """The update."""
     data: SupervisedDataConfig = Field(default_factory=SupervisedDataConfig)
     """The examples."""
 

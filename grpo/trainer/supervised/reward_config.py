@@ -1,28 +1,20 @@
 """The settings of `grpo train-reward`. Imports nothing heavy, so that `--help` is instant."""
 
-from typing import Self
-
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from grpo.data.config import PreferenceColumns
-from grpo.learner.config import OptimConfig
-from grpo.trainer.supervised.config import SupervisedConfig, SupervisedDataConfig
+from grpo.trainer.supervised.config import SupervisedConfig, SupervisedDataConfig, SupervisedOptimConfig
 
 _MOST_HELD_OUT = 500
 
 
-class RewardOptimConfig(OptimConfig):
+class RewardOptimConfig(SupervisedOptimConfig):
+    """The update, with the learning rates of a reward model."""
+
     default_rates = (1e-5, 1e-4)
 
     learning_rate: NonNegativeFloat | None = None
     """AdamW's peak learning rate. Default: 1e-5 for all weights, 1e-4 for an adapter."""
-
-    @model_validator(mode="after")
-    def _check_one_update(self) -> Self:
-        for name in ("num_iterations", "num_mini_batches"):
-            if getattr(self, name) != 1:
-                raise ValueError(f"{name} is for GRPO. Here a step is one update: set batch_size or num_train_epochs")
-        return self
 
 
 class RewardDataConfig(PreferenceColumns, SupervisedDataConfig):

@@ -2,38 +2,12 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from grpo.data.config import DataConfig
-from grpo.learner.config import OptimConfig
 from grpo.trainer.supervised.config import SupervisedConfig, SupervisedDataConfig
 
-_FULL_LEARNING_RATE = 2e-5
-_ADAPTER_LEARNING_RATE = 1e-4
 _OF_PROMPTS = {"prompt_column", "prompt_template", "chat", "chat_template", "chat_template_kwargs", "system_prompt"}
-
-
-class SFTOptimConfig(OptimConfig):
-    """The update, with learning rates for supervised fine-tuning."""
-
-    learning_rate: NonNegativeFloat | None = None
-    """AdamW's peak learning rate. Default: 2e-5 for all weights, 1e-4 for an adapter."""
-    num_iterations: PositiveInt = 1
-    """Always 1. For more passes, set `num_train_epochs`."""
-    num_mini_batches: PositiveInt = 1
-    """Always 1. For more updates, lower `batch_size`."""
-
-    def peak_rate(self, is_adapter: bool) -> float:
-        if self.learning_rate is not None:
-            return self.learning_rate
-        return _ADAPTER_LEARNING_RATE if is_adapter else _FULL_LEARNING_RATE
-
-    @field_validator("num_iterations", "num_mini_batches")
-    @classmethod
-    def _check_one_update(cls, given: int) -> int:
-        if given != 1:
-            raise ValueError("a step of `grpo sft` is one update. Set num_train_epochs or batch_size instead")
-        return given
 
 
 class SFTDataConfig(SupervisedDataConfig):
@@ -81,11 +55,9 @@ class SFTDataConfig(SupervisedDataConfig):
 
 
 class SFTConfig(SupervisedConfig):
-    """Fine-tunes a language model on the assistant's turns of conversations. A section can be given as a dict."""
+    """Fine-tunes a language model on the assistant's turns of conversations."""
 
     output_dir: str = Field(default="runs/sft", min_length=1)
     """The run folder. One that holds a run is never overwritten."""
-    optim: SFTOptimConfig = Field(default_factory=SFTOptimConfig)
-    """The update."""
     data: SFTDataConfig = Field(default_factory=SFTDataConfig)
     """The conversations."""
