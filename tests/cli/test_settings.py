@@ -105,7 +105,15 @@ def test_the_manual_has_every_setting():
     page = (ROOT / "docs/settings.md").read_text()
     assert page == reference.as_markdown() + "\n", "python -m grpo.cli.reference > docs/settings.md"
     assert "| `top_p` | number > 0, ≤ 1 | `1.0` | Samples from the likeliest" in page
-    assert re.findall(r"^## grpo (.*)", page, re.MULTILINE) == ["train", "eval", "eval-reward", "export", "sac"]
+    assert re.findall(r"^## grpo (.*)", page, re.MULTILINE) == [
+        "train",
+        "sft",
+        "train-reward",
+        "eval",
+        "eval-reward",
+        "export",
+        "sac",
+    ]
 
 
 def test_rewards_as_flags():

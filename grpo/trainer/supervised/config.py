@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -33,9 +34,11 @@ class SupervisedOptimConfig(OptimConfig):
 
     @field_validator("num_iterations", "num_mini_batches")
     @classmethod
-    def _check_one_update(cls, given: int) -> int:
+    def _check_one_update(cls, given: int, info: ValidationInfo) -> int:
         if given != 1:
-            raise ValueError("this is for GRPO. Here a step is one update: set num_train_epochs or batch_size")
+            raise ValueError(
+                f"{info.field_name} is for GRPO. Here a step is one update: set num_train_epochs or batch_size"
+            )
         return given
 
 
