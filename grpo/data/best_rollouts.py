@@ -21,7 +21,14 @@ _SAMPLED = ("prompt", "prompt_ids", "completion_ids", "images")
 
 def holds_rollouts(path: str) -> bool:
     """Whether `path` is the folder of a run or of an evaluation."""
-    return any((Path(path).expanduser() / name).is_file() for name in ("run.json", "evaluation.json"))
+    folder = Path(path).expanduser()
+    return (folder / "run.json").is_file() or (folder / "evaluation.json").is_file() or bool(_named_sets(folder))
+
+
+def _named_sets(folder: Path) -> list[Path]:
+    """The evaluations within one of several held-out sets."""
+    files = folder.glob("*/responses.jsonl")
+    return sorted(file.parent for file in files if file.with_name("evaluation.json").is_file())
 
 
 class RolloutLog:
@@ -31,6 +38,9 @@ class RolloutLog:
         self.folder = Path(path).expanduser()
         RunFolder(self.folder).facts()  # refuses a later format
         self._files = [*sorted(self.folder.glob("rollouts/step-*.jsonl")), *self.folder.glob("responses.jsonl")]
+        sets = _named_sets(self.folder)
+        if sets and not self._files:
+            raise UserError(f"{path} holds an evaluation of each named set. Give one of them, such as {sets[0]}.")
         if not self._files:
             raise UserError(
                 f"{path} holds no responses. `grpo eval` stores them, and so does `grpo train`, "
@@ -43,7 +53,7 @@ class RolloutLog:
         return read_yaml(file) if file.is_file() else {}
 
     def best(self, min_reward: float | None, per_group: int) -> Iterator[PlacedRow]:
-        """The best responses of each group that ended by themselves and scored well enough, each only once."""
+        """The best responses of each group that have words, ended by themselves and scored well, each only once."""
         least = self._default_least_reward() if min_reward is None else min_reward
         seen: set[int] = set()
         responses = 0
@@ -62,8 +72,8 @@ class RolloutLog:
                     yield place, row
         if not seen:
             raise UserError(
-                f"None of the {responses} responses in {self.folder} both ended before its length limit and has a "
-                f"reward that reaches {least:.4g}. Lower data.min_reward, or sample longer responses."
+                f"None of the {responses} responses in {self.folder} has words, ended before its length limit and "
+                f"has a reward that reaches {least:.4g}. Lower data.min_reward, or sample longer responses."
             )
         say(f"Taking {len(seen)} of the {responses} responses in {self.folder}, with rewards from {lowest:.4g} up.")
 
@@ -105,9 +115,15 @@ def _checked(place: str, row: Row) -> PlacedRow:
     return place, row
 
 
+def is_episode(row: Row) -> bool:
+    """Whether a response is more than its `completion`."""
+    return "messages" in row.get("extras", {}) or bool(row.get("branches")) or 0 in row.get("loss_mask", ())
+
+
 def _is_good(row: Row, least_reward: float) -> bool:
     has_ended = row["finish_reason"] == "stop" and bool(row["completion_ids"])
-    return has_ended and row["reward"] is not None and row["reward"] >= least_reward
+    has_words = bool(row["completion"].strip()) or is_episode(row)  # an empty answer would teach silence
+    return has_ended and has_words and row["reward"] is not None and row["reward"] >= least_reward
 
 
 def _digest(row: Row) -> int:

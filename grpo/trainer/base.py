@@ -17,9 +17,9 @@ from grpo.learner.learner import Learner
 from grpo.models.card import write_model_card
 from grpo.models.saving import save_pretrained
 from grpo.models.source import ModelSource
-from grpo.runtime.checkpoint import Checkpoint
+from grpo.runtime.checkpoint import Checkpoint, Damaged
 from grpo.runtime.console import say, warn
-from grpo.runtime.errors import RunError
+from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.files import follow_umask, written_aside
 from grpo.runtime.run import Run
 from grpo.runtime.run_folder import RunFolder
@@ -246,8 +246,11 @@ class BaseTrainer(ABC, Generic[Config, State]):
         path = self._folder.checkpoints.path(best.step)
         self.state.best_model_checkpoint = str(path)
         if best.step != self._state.step:
+            try:
+                self._learner.load(path)
+            except Damaged as error:
+                raise UserError(f"{error} It was the best. To take the next best, move it away and resume.") from None
             self._loaded_best = best
-            self._learner.load(path)
         return best
 
     def _output(self, first_step: int, seconds: float) -> TrainOutput:

@@ -207,3 +207,13 @@ def test_scores_still_compete_after_a_resume_that_measures_the_deciding_set_alik
 def test_evaluate_takes_rows_that_lack_the_deciding_metric(tiny_model, tmp_path):
     trainer = trainer_for(tiny_model, tmp_path, {"plain": HELD_OUT}, metric_for_best_model="plain/reward")
     assert trainer.evaluate("plain")["eval_reward"] == trainer.evaluate(HELD_OUT)["eval_reward"] == SCORES[0]
+
+
+def test_a_damaged_best_checkpoint_can_be_passed_over(tiny_model, tmp_path):
+    trained(tiny_model, tmp_path, max_steps=3)
+    (tmp_path / "checkpoints/step-2/tensors.safetensors").write_bytes(b"cut")
+    with pytest.raises(UserError, match=r"step-2 is damaged.*move it away and resume"):
+        trained(tiny_model, tmp_path, max_steps=3, resume=True)
+    (tmp_path / "checkpoints/step-2").rename(tmp_path / "damaged")
+    trained(tiny_model, tmp_path, max_steps=3, resume=True)
+    assert best_of(tmp_path)["step"] == 3

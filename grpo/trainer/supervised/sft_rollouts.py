@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from grpo.data.best_rollouts import RolloutLog
+from grpo.data.best_rollouts import RolloutLog, is_episode
 from grpo.data.chat_template import set_chat_template
 from grpo.data.config import DataConfig
 from grpo.data.demonstrations import TEXT_ONLY, Demonstration, pair
 from grpo.data.messages import is_prefilled
-from grpo.data.rows import BadRow, Row
+from grpo.data.rows import BadRow, Row, empty_prompt
+from grpo.evaluation.runs import run_of
 from grpo.models.tokenizer import load_tokenizer, with_tokens
 from grpo.records import Prompt, Sample
 from grpo.runtime.console import say
@@ -39,7 +40,7 @@ def rollout_examples(path: str, data: SFTDataConfig, tokenizer: Any, maker: Samp
                 samples = (sample_of(maker.prompt_ids(row["prompt"], variables), row["completion_ids"]),)
         except BadRow as error:
             raise UserError(f"{place}: {error}.") from None
-        yield TrainingExample(samples, _without_lead(task_of(row)["prompt"], settings.get("data", {})))
+        yield TrainingExample(samples, _without_lead(_problem_of(row, settings), settings.get("data", {})))
 
 
 def _check_usable(row: Row, why_text: str | None) -> None:
@@ -47,7 +48,7 @@ def _check_usable(row: Row, why_text: str | None) -> None:
         raise BadRow(f"the response was sampled with images, and {TEXT_ONLY}")
     if "prompt_ids" in row and not why_text:
         return
-    if "messages" in row.get("extras", {}) or row.get("branches") or 0 in row.get("loss_mask", ()):
+    if is_episode(row):
         cause = why_text or "an evaluation does not store them"
         raise BadRow(f"an episode can be trained on only by its ids and masks, and {cause}")
 
@@ -77,6 +78,14 @@ def _without_system(prompt: Prompt, system: str | None) -> Prompt:
     if isinstance(prompt, str):
         return prompt.removeprefix(f"{system}\n\n")
     return prompt[1:] if prompt[0] == {"role": "system", "content": system} else prompt
+
+
+def _problem_of(row: Row, settings: dict[str, Any]) -> Prompt:
+    """The prompt by which a response is held out. An environment's first words tell apart rows that are alike."""
+    episodes = settings.get("episodes", {})
+    task = task_of(row)["prompt"]
+    is_from_environment = episodes.get("env") or episodes.get("environment_factory") or task == empty_prompt()
+    return row["prompt"] if is_from_environment else task
 
 
 def _without_lead(prompt: Prompt, data: dict[str, Any]) -> Prompt:
@@ -117,6 +126,8 @@ def _sampling_tokenizer(log: RolloutLog, settings: dict[str, Any]) -> Any:
         return load_tokenizer(str(final))
     if not settings.get("model"):
         raise UserError("The model was given from Python.")
-    tokenizer = with_tokens(load_tokenizer(settings["model"]), settings.get("loading", {}).get("added_tokens", []))
+    run = run_of(settings["model"])  # an evaluation's model may be a run's folder, or a checkpoint
+    model = str(run / "final") if run and (run / "final").is_dir() else settings["model"]
+    tokenizer = with_tokens(load_tokenizer(model), settings.get("loading", {}).get("added_tokens", []))
     set_chat_template(tokenizer, DataConfig(chat_template=settings.get("data", {}).get("chat_template")))
     return tokenizer

@@ -192,3 +192,30 @@ def test_a_held_out_prompt_is_known_whatever_the_run_put_around_it(stopping_mode
     _, examples = read(stopping_model, tmp_path / "run", min_reward=-2)
     keys = {prompt_key(example.prompt) for example in examples}
     assert keys and keys <= {prompt_key(row["prompt"]) for row in ROWS}
+
+
+def test_an_empty_response_is_not_taught(tiny_model, tmp_path):
+    write_run(tmp_path, tiny_model, [response(" ", 1), response("short", 0.9), response("wrong", 0)])
+    assert taught(tiny_model, tmp_path) == ["short"]
+
+
+def test_episodes_on_rows_that_are_alike_are_told_apart_by_their_first_words(tiny_model, tmp_path):
+    run = RunFolder(tmp_path)
+    with run.locked():
+        run.describe({"model": tiny_model, "episodes": {"env": "game.py:Game"}}, {})
+        for step in (1, 2):
+            episode = replace(response(f"Go {step}", 1), prompt=[user(f"So?\n\nRoom {step}")])
+            run.write_rollouts(step, rollout_rows([Group(step, 0, 0, (episode,), prompt=PROMPT)], step, 10_000))
+    _, examples = read(tiny_model, tmp_path, min_reward=1)
+    assert len({prompt_key(example.prompt) for example in examples}) == 2
+
+
+def test_an_evaluation_of_a_run_folder_and_of_named_sets(stopping_model, tmp_path, capsys):
+    train(stopping_model, tmp_path / "run", max_steps=1)
+    sets = f"{{easy: {write_jsonl(tmp_path / 'rows.jsonl', ROWS[:2])}}}"
+    flags = ["--model", str(tmp_path / "run"), "--data.eval_path", sets, "--output_dir", str(tmp_path / "eval")]
+    assert main(["eval", *flags, "--rewards", "grpo.rewards:length", "--rollout.max_completion_length", "8"]) == 0
+    with pytest.raises(UserError, match=r"Give one of them, such as .*easy"):
+        read(stopping_model, tmp_path / "eval")
+    _, examples = read(stopping_model, tmp_path / "eval/easy", min_reward=-100)
+    assert examples and "not on their ids" not in capsys.readouterr().out
