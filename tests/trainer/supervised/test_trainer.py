@@ -184,6 +184,12 @@ def test_named_sets_are_measured_apart_and_one_picks_the_best(tiny_model, tmp_pa
     assert "trained with SFT" in (folder / "final/README.md").read_text()
 
 
+def test_a_runs_config_with_another_metric_has_that_metrics_direction(tiny_model, tmp_path):
+    assert train(tiny_model, tmp_path / "run", max_steps=1).args.greater_is_better is False
+    flags = ["--config", str(tmp_path / "run/config.yaml"), "--metric_for_best_model", "accuracy"]
+    assert read_config(flags).best_is_highest
+
+
 def test_named_sets_can_be_a_flag():
     config = read_config(["--data.eval_path", "{easy: a.jsonl, hard: b.jsonl}"])
     assert config.data.held_out_sources == {"easy": ("a.jsonl", "auto"), "hard": ("b.jsonl", "auto")}
