@@ -97,7 +97,8 @@ def resolve(
         episodes.settle_rewards,
         may_be_none=bool(config.loss.teacher),
     )
-    _check_choice_of_groups(config, has_rewards=bool(rewards))
+    if config.loss.teacher:
+        _settle_distillation(config, has_rewards=any(reward.weight for reward in rewards))
     reward_weights = {reward.name: reward.weight for reward in rewards}
     loss = custom_loss(config.loss)
     estimator = AdvantageEstimator(config.loss, reward_weights)
@@ -166,12 +167,17 @@ def resolve(
     )
 
 
-def _check_choice_of_groups(config: RunConfig, has_rewards: bool) -> None:
-    """Filters and curricula judge by rewards, and know nothing of a teacher."""
+def _settle_distillation(config: RunConfig, has_rewards: bool) -> None:
+    """Filters, curricula and the best step go by the total reward. With no reward that has a weight, that is 0."""
     drops_flat_groups = config.rollout.group_filter == "not_flat"
-    if drops_flat_groups and not has_rewards:
-        raise UserError("rollout.group_filter: not_flat would reject every group, since there are no rewards.")
-    if drops_flat_groups and config.loss.teacher:
-        warn("rollout.group_filter: not_flat drops flat groups, from which loss.teacher would still teach.")
-    if config.curriculum.sampler != "uniform" and not has_rewards:
-        raise UserError(f"curriculum.sampler: {config.curriculum.sampler} chooses by rewards, and there are none.")
+    if has_rewards:
+        if drops_flat_groups:
+            warn("rollout.group_filter: not_flat drops flat groups, from which loss.teacher would still teach.")
+        return
+    if drops_flat_groups:
+        raise UserError("rollout.group_filter: not_flat would reject every group, since no reward has a weight.")
+    if config.curriculum.sampler != "uniform":
+        raise UserError(f"curriculum.sampler: {config.curriculum.sampler} chooses by rewards, and none has a weight.")
+    if config.metric_for_best_model == "reward":
+        config.metric_for_best_model = "teacher/kl"
+        config.greater_is_better = False

@@ -19,6 +19,7 @@ from grpo.models.packing import pack, scored_tokens
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model
+from grpo.models.quantization import is_bitsandbytes, kind_of
 from grpo.models.source import ModelSource
 from grpo.records import Sample
 from grpo.runtime.console import say_loading, warn
@@ -50,9 +51,14 @@ class LocalTeacherPlan:
         return source if self.reads_images else source.for_text()
 
     def check(self, student: ModelSource) -> None:
-        """Refuses a teacher that could not read what the student reads and writes."""
+        """Refuses a teacher that could not run here, or could not read what the student reads and writes."""
         teacher = self.inspect()
         check_same_tokens(student, teacher)
+        if teacher.quantization and not is_bitsandbytes(teacher.quantization):
+            raise UserError(
+                f"loss.teacher is quantised by {kind_of(teacher.quantization)}, which cannot run in the trainer. "
+                "Serve it with vLLM and give its URL, or take its unquantised version."
+            )
         if teacher.context_length and teacher.context_length < self.longest:
             raise UserError(
                 f"loss.teacher can read {teacher.context_length} tokens, and a prompt with its response may have "

@@ -123,6 +123,20 @@ def test_the_held_out_kl_is_that_of_the_held_out_responses(tiny_model, teacher, 
     assert measured["eval_teacher/kl"] == pytest.approx(kl, abs=1e-4)
 
 
+@pytest.mark.parametrize(("rewards", "weights"), [([], None), ([low_ids], [0])], ids=["none", "weightless"])
+def test_with_no_reward_that_counts_the_best_step_is_the_nearest_to_the_teacher(
+    tiny_model, teacher, tmp_path, rewards, weights
+):
+    settings = {"loss": {"teacher": teacher}, "reward_weights": weights, "data": {"eval_size": 2}, "eval_steps": 1}
+    # The config.yaml of a run on rewards says that greater is better.
+    best = {"load_best_model_at_end": True, "greater_is_better": True}
+    trainer = train(tiny_model, tmp_path / "run", rewards, max_steps=3, **best, **settings)
+    distances = [row["eval/teacher/kl"] for row in metrics(tmp_path / "run") if row["step"]]
+    assert trainer.state.best_metric == min(distances) < max(distances)
+    with pytest.raises(UserError, match="would reject every group"):
+        make_trainer(tiny_model, tmp_path / "other", rewards, rollout={"group_filter": "not_flat"}, **settings)
+
+
 def test_a_resumed_run_is_the_same_run(tiny_model, teacher, tmp_path):
     settings = {"rewards": [], "loss": {"teacher": teacher}, "lora": {"rank": 2}}
     train(tiny_model, tmp_path / "whole", max_steps=3, **settings)
@@ -188,6 +202,7 @@ def test_the_teacher_may_have_added_tokens(tiny_model, tmp_path, added):
             "id 260 is '<a>' for the student, and '<b>'",
         ),
         ({"max_position_embeddings": 16}, {}, "can read 16 tokens"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantised by fp8, .* Serve it with vLLM"),
         ({}, {"rollout": {"group_filter": "not_flat"}}, "would reject every group"),
         (
             {},
