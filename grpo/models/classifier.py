@@ -20,6 +20,7 @@ from grpo.models.classifier_policy import in_fp32
 from grpo.models.classifier_source import inspect_as_classifier
 from grpo.models.forwards import replaced
 from grpo.models.hardware import DTYPES, Precision, cpu_lanes
+from grpo.models.load_errors import check_not_run_or_checkpoint
 from grpo.models.loading import load_base, with_adapter
 from grpo.models.source import ModelSource, context_length
 from grpo.runtime.errors import UserError, brief
@@ -55,6 +56,7 @@ def inspect_classifier(model: str) -> ClassifierSource:
     name = str(Path(model).expanduser())
     if model.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise UserError(f"There is no folder {model} to load a reward model from.")
+    check_not_run_or_checkpoint(name)
     name = str(Path(name).absolute()) if Path(name).is_dir() else name
     try:
         if find_adapter_config_file(name):

@@ -17,7 +17,7 @@ from grpo.models.adapters import (
 from grpo.models.architectures import is_classifier, is_language_model, is_multimodal, names_classifier, text_part
 from grpo.models.base_record import read_base_record
 from grpo.models.config import LoadingConfig
-from grpo.models.load_errors import check_trust, explained
+from grpo.models.load_errors import check_not_run_or_checkpoint, check_trust, explained
 from grpo.models.quantization import (
     choose_quantization,
 )
@@ -168,14 +168,18 @@ def _with_processor(
 
 def _read_configs(name: str, revision: str | None, trust: bool) -> tuple[str, Any, Any]:
     """The base's name, the base's config, and the adapter's config or None, for a folder or a Hub id."""
-    base = name
-    base_revision = revision
-    adapter = None
-    if find_adapter_config_file(name, revision=revision):
-        adapter = peft.PeftConfig.from_pretrained(name, revision=revision)
-        base = adapter.base_model_name_or_path
-        base_revision = adapter.revision
-    return base, AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=trust), adapter
+    check_not_run_or_checkpoint(name)
+    if not find_adapter_config_file(name, revision=revision):
+        return name, AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust), None
+    adapter = peft.PeftConfig.from_pretrained(name, revision=revision)
+    base = adapter.base_model_name_or_path
+    try:
+        return base, AutoConfig.from_pretrained(base, revision=adapter.revision, trust_remote_code=trust), adapter
+    except OSError as error:
+        raise UserError(
+            f"Cannot load {base!r}, the base of the adapter {name} (a folder is looked for from {Path.cwd()}). If it "
+            f"is elsewhere, set base_model_name_or_path in the adapter's adapter_config.json. {brief(error)}"
+        ) from None
 
 
 def _check_adapter_knows(tokens: set[int], adapter: Any, tokenizer: Any) -> None:

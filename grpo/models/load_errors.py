@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from safetensors import SafetensorError
 
@@ -44,3 +45,17 @@ def check_trust(name: str, error: Exception) -> None:
             f"{name} comes with Python code of its own, which must run to load it. If you trust that code, set "
             "loading.trust_remote_code to true (for `grpo eval` and `grpo export`: --trust_remote_code true)."
         ) from None
+
+
+def check_not_run_or_checkpoint(name: str) -> None:
+    """Refuses the folders of a run that transformers cannot load, and names the one that it can."""
+    folder = Path(name)
+    if (folder / "config.json").exists() or (folder / "adapter_config.json").exists():
+        return
+    is_run = (folder / "run.json").exists()
+    if is_run and (folder / "final").is_dir():
+        raise UserError(f"{name} is a run's folder. Its model is {folder / 'final'}.")
+    if is_run or (folder / "state.json").exists():
+        raise UserError(
+            f"{name} holds a run's state. Make a model of it: `grpo export --model {name} --output_dir NEW`."
+        )

@@ -1,12 +1,13 @@
 """`grpo train-reward` from the command to its uses."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
 from grpo.cli import main
-from tests.evaluation.commands import results
+from tests.evaluation.commands import error, results
 from tests.manual.pages import blocks_of
 from tests.reward_models import write_rows
 from tests.rewards.scoring import rewards_of
@@ -69,3 +70,20 @@ def test_the_manuals_code_loads_an_adapter(train, tiny_model):
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model), names)
     as_reward = rewards_of(["4."], prompt="What is 2 + 2?", classifier={"model": "runs/reward/final"})
     assert [names["score"]] == pytest.approx(as_reward, abs=1e-4)
+
+
+def test_a_run_or_a_checkpoint_given_as_a_model_is_told_from_one(train, tmp_path, capsys):
+    train("--max_steps 1")
+    advice = {"runs/reward": "Its model is runs/reward/final", "runs/reward/checkpoints/step-1": "`grpo export --model"}
+    for folder, expected in advice.items():
+        assert expected in error(capsys, "eval-reward", tmp_path / "eval", model=folder, data={"path": "test.jsonl"})
+        assert main(["train-reward", "--model", folder, "--data.path", "test.jsonl", "--output_dir", "next"]) == 2
+        assert expected in capsys.readouterr().err
+
+
+def test_an_adapter_whose_base_has_gone_names_that_base(train, tiny_model, tmp_path, capsys):
+    shutil.copytree(tiny_model, "base")
+    train("--model ./base --max_steps 1 --lora.rank 4")
+    shutil.move("base", "moved")
+    said = error(capsys, "eval-reward", tmp_path / "eval", model="runs/reward/final", data={"path": "test.jsonl"})
+    assert "Cannot load 'base', the base of the adapter" in said
