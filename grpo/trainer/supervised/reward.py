@@ -58,6 +58,7 @@ class RewardObjective:
         """The examples in which a response is better than another. The others are counted and left out."""
         count = 0
         tied = 0
+        alike = 0
         has_guessed_prompt = False
         for example in read_preferences(self._preference_config(path, split), wanted=[_MARGIN]):
             count += 1
@@ -66,11 +67,20 @@ class RewardObjective:
                 tied += 1
                 continue
             try:
-                yield self._encoded(example)
+                encoded = self._encoded(example)
             except BadRow as error:
                 raise UserError(f"{path}, example {count} ({as_text(example.prompt)!r:.60}): {error}.") from None
+            alike += len({sample.ids.tobytes() for sample in encoded.samples}) == 1
+            yield encoded
         if tied == count:
             raise UserError(f"No row of {path} has a response that is better than another.")
+        if tied + alike == count:
+            raise UserError(
+                f"The model reads the same tokens for all the responses to each prompt of {path}, so it could learn "
+                "nothing. See that they differ, and that its chat template shows their role."
+            )
+        if alike:
+            warn(f"{alike:,} of the {count:,} examples in {path} have responses that are all alike, and teach nothing.")
         if tied:
             warn(f"{tied:,} of the {count:,} examples in {path} prefer no response to another, and are left out.")
         if has_guessed_prompt:

@@ -353,11 +353,21 @@ def test_a_spreadsheets_named_columns_and_margins_are_read(tiny_model, tmp_path)
         ([PAIRS[0], PAIRS[4] | {"margin": "wide"}], r"example 2 \('Why\?'\): the margin 'wide' is not a number"),
         ([SCORED[1] | {"scores": [1, 1]}], "No row of .* has a response that is better than another"),
         ([PAIRS[0], PAIRS[1] | {"chosen": None}], "line 2: 'chosen' is empty"),
+        ([row | {"chosen": "", "rejected": ""} for row in PAIRS], "reads the same tokens for all the responses"),
     ],
 )
 def test_bad_data_is_refused(tiny_model, tmp_path, rows, message):
     with pytest.raises(UserError, match=message):
         read(tiny_model, write_rows(tmp_path / "rows.jsonl", rows))
+
+
+def test_responses_that_the_model_cannot_tell_apart_are_counted(tiny_model, tmp_path, pairs, capsys):
+    rows = [PAIRS[0], PAIRS[1] | {"chosen": "So", "rejected": "So"}]
+    assert len(read(tiny_model, write_rows(tmp_path / "rows.jsonl", rows))) == 2  # as `grpo eval-reward` keeps it
+    assert "1 of the 2 examples" in "".join(capsys.readouterr())
+    only_prompts = tokenizer_with(chat_template="{{ messages[0].content }}<end>")
+    with pytest.raises(UserError, match="its chat template shows their role"):
+        read(save_language_model(tmp_path / "base", tokenizer=only_prompts), pairs)
 
 
 def test_models_that_cannot_be_reward_models_are_refused(tmp_path, pairs, no_weights):
