@@ -180,4 +180,3 @@ def _settle_distillation(config: RunConfig, has_rewards: bool) -> None:
         raise UserError(f"curriculum.sampler: {config.curriculum.sampler} chooses by rewards, and none has a weight.")
     if config.metric_for_best_model == "reward":
         config.metric_for_best_model = "teacher/kl"
-        config.greater_is_better = False

@@ -128,9 +128,7 @@ def test_with_no_reward_that_counts_the_best_step_is_the_nearest_to_the_teacher(
     tiny_model, teacher, tmp_path, rewards, weights
 ):
     settings = {"loss": {"teacher": teacher}, "reward_weights": weights, "data": {"eval_size": 2}, "eval_steps": 1}
-    # The config.yaml of a run on rewards says that greater is better.
-    best = {"load_best_model_at_end": True, "greater_is_better": True}
-    trainer = train(tiny_model, tmp_path / "run", rewards, max_steps=3, **best, **settings)
+    trainer = train(tiny_model, tmp_path / "run", rewards, max_steps=3, load_best_model_at_end=True, **settings)
     distances = [row["eval/teacher/kl"] for row in metrics(tmp_path / "run") if row["step"]]
     assert trainer.state.best_metric == min(distances) < max(distances)
     with pytest.raises(UserError, match="would reject every group"):
