@@ -91,8 +91,6 @@ class Trainer(BaseTrainer[RunConfig, GRPOState]):
         checkpoint = self._early_checkpoint(config, folder)
         earlier = checkpoint.state if checkpoint else state_to_resume(folder, config)
         plan = resolve(config, given, launch, checkpoint, earlier)
-        if not plan.rewards and config.metric_for_best_model == "reward":
-            plan.config.metric_for_best_model = "teacher/kl"
         check_can_compare(plan.config, has_held_out=bool(plan.inputs.held_out_sets))
         check_servers(plan.engine)
         self._plan = plan

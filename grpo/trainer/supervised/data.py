@@ -1,10 +1,8 @@
 """Reads a run's examples once, and decides which are trained on and which are held out."""
 
 from array import array
-from collections.abc import Iterable, Iterator
 
 import numpy as np
-import xxhash
 
 from grpo.data.config import UNNAMED
 from grpo.data.digests import digest_of, prompt_key
@@ -105,8 +103,8 @@ class SupervisedData:
 
 
 def _key(example: TrainingExample) -> int:
-    """The hash of its prompt, as `grpo train` takes it. An example with no prompt is known by its tokens."""
-    return prompt_key(example.prompt or digest_of(_tokens([example])))
+    """The hash of its prompt, as `grpo train` takes it. An example with no prompt is known by what it teaches."""
+    return prompt_key(example.prompt or _taught(example))
 
 
 def _of_lowest_keys(examples: Examples, prompts: int) -> Examples:
@@ -115,11 +113,11 @@ def _of_lowest_keys(examples: Examples, prompts: int) -> Examples:
 
 
 def _described(examples: Examples) -> str:
-    return f"{counted(len(examples), 'example')}, {digest_of(_tokens(examples))[:8]}"
+    digest = digest_of((_key(example), _taught(example)) for example in examples)
+    return f"{counted(len(examples), 'example')}, {digest[:8]}"
 
 
-def _tokens(examples: Iterable[TrainingExample]) -> Iterator[int]:
-    """A hash of each sample's ids and mask."""
-    for example in examples:
-        for sample in example.samples:
-            yield xxhash.xxh3_64_intdigest(np.array([sample.ids, sample.loss_mask], np.int32).tobytes())
+def _taught(example: TrainingExample) -> str:
+    """A digest of what is learned from it. The other tokens are left out, since a chat template may add the date."""
+    trained = [sample.ids[sample.loss_mask].tolist() for sample in example.samples]
+    return digest_of([trained, example.details])
