@@ -1,7 +1,8 @@
 """The learnability sampler. It prefers tasks that are sometimes solved, whose success rate p has a high p(1 - p)."""
 
+import math
 from collections.abc import Iterable, Sequence
-from statistics import fmean
+from statistics import fmean, pvariance
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,21 @@ def widened(extremes: Sequence[float], seen: Iterable[float]) -> list[float]:
 def group_performance(rewards: Sequence[float], extremes: Sequence[float]) -> float:
     """A group's mean reward. A group with no rewards teaches nothing, so it counts as the worst so far."""
     return fmean(rewards) if rewards else extremes[0]
+
+
+def binary_performance(rewards: Sequence[float], extremes: Sequence[float]) -> float:
+    """The mean of a group that varies as much as this one, but whose rewards are all the worst or the best.
+
+    So its p(1 - p) is this group's variance, which is what GRPO learns from. The plain mean would put a flat group of
+    half marks at the peak. Of the two such means, it is the one nearer to the plain mean.
+    """
+    worst, best = extremes
+    mean = group_performance(rewards, extremes)
+    if set(rewards) <= {worst, best}:
+        return mean
+    middle = (worst + best) / 2
+    distance = math.sqrt(max((best - middle) ** 2 - pvariance(rewards), 0))
+    return min(middle + distance, best) if mean > middle else max(middle - distance, worst)
 
 
 def success_rate(performance: Any, worst: float, best: float) -> Any:

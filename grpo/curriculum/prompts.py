@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from grpo.curriculum.config import CurriculumConfig, ParameterRange
-from grpo.curriculum.learnability import group_performance, learnability, success_rate, widened
+from grpo.curriculum.learnability import binary_performance, learnability, success_rate, widened
 from grpo.curriculum.sources import Moves, ShuffledTasks
 from grpo.curriculum.space import Parameters, Space, as_number
 from grpo.curriculum.stream import Outcome, TaskStream
@@ -20,7 +20,7 @@ _LEAST_EXPLORATION = 0.01  # or a data set that is all solved would never give a
 
 
 class LearnableRows(ShuffledTasks):
-    """A shuffle that passes over a row by chance, if its last group was nearly all right or all wrong.
+    """A shuffle that passes over a row by chance, if its last group was flat or nearly so.
 
     So it differs from the plain shuffle only from the second epoch on.
     """
@@ -47,7 +47,7 @@ class LearnableRows(ShuffledTasks):
     def observe(self, prompt_id: Any, rewards: Sequence[float]) -> Outcome:
         self._extremes = widened(self._extremes, rewards)
         if self._extremes:
-            self._means[prompt_id] = group_performance(rewards, self._extremes)
+            self._means[prompt_id] = binary_performance(rewards, self._extremes)
         return _outcome(prompt_id, {}, rewards)
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpo.curriculum.behavior import Behavior
 from grpo.curriculum.config import TaskSettings
-from grpo.curriculum.learnability import group_performance, widened
+from grpo.curriculum.learnability import binary_performance, group_performance, widened
 from grpo.curriculum.space import Parameters
 
 Outcome = dict[str, Any]  # a line of curriculum.jsonl: `parameters` and `performance`, and for a group `prompt_id`
@@ -19,6 +19,7 @@ class TaskStream:
     def __init__(self, settings: TaskSettings, seed: int) -> None:
         self._behavior = Behavior(settings, seed)
         self._repeats = settings.num_repeat
+        self._performance_of = binary_performance if settings.sampler == "learnability" else group_performance
         self._proposed: list[Parameters] = []
         self._extremes: list[float] = []  # the worst and the best of the single rewards
 
@@ -39,7 +40,7 @@ class TaskStream:
         self._extremes = widened(self._extremes, rewards)
         if self._extremes:
             self._behavior.set_extremes(self._extremes)
-            self._behavior.record([(parameters, group_performance(rewards, self._extremes))])
+            self._behavior.record([(parameters, self._performance_of(rewards, self._extremes))])
 
     def state_dict(self) -> dict[str, Any]:
         return {"behavior": self._behavior.state_dict(), "proposed": list(self._proposed), "extremes": self._extremes}
