@@ -16,6 +16,8 @@ from tests.algorithms.teachers.examples import plain_distillation, save_teacher,
 from tests.ranks.launching import launcher, make_project, run
 from tests.ranks.test_runs import final_weights
 from tests.runs import ROWS, assert_same_run, low_ids, make_trainer, metrics, rollouts, train
+from tests.servers import TEMPERATURE
+from tests.versions import assert_every_group_is_accounted_for
 
 PICTURED = [
     {"prompt": "What is it?", "image": PIL.Image.open(io.BytesIO(tiny_vision.picture(seed)))} for seed in (0, 1)
@@ -141,6 +143,16 @@ def test_a_resumed_run_is_the_same_run(tiny_model, teacher, tmp_path):
     train(tiny_model, tmp_path / "parts", max_steps=1, **settings)
     train(tiny_model, tmp_path / "parts", max_steps=3, resume=True, **settings)
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_a_sampler_that_runs_ahead_goes_on_through_evaluations(served_model, server, teacher, tmp_path):
+    rollout = {"temperature": TEMPERATURE, "vllm": {"urls": [server]}, "max_staleness": 2}
+    settings = {"rollout": rollout, "eval_steps": 2, "data": {"eval_size": 2}, "optim": {"learning_rate": 1e-3}}
+    train(served_model, tmp_path, [], max_steps=4, loss={"teacher": teacher}, **settings)
+    rows = metrics(tmp_path)
+    assert [row["step"] for row in rows if row.get("eval/teacher/kl")] == [0, 2, 4]
+    assert max(row["staleness/max"] for row in rows[1:]) in (1, 2)  # which, depends on when the server starts a group
+    assert_every_group_is_accounted_for(tmp_path)
 
 
 def test_the_teacher_sees_the_students_images(tmp_path):
