@@ -57,7 +57,6 @@ class BaseTrainer(ABC, Generic[Config, State]):
         processing_class: Any = None,
     ) -> None:
         """`config` counts in steps by now. `processing_class` stands in for the learner's tokenizer."""
-        config.fill_in_direction()
         self.args = config
         self.accelerator = launch.accelerator
         self.model = learner.model

@@ -1,6 +1,7 @@
 """Calls transformers' `TrainerCallback`s, and keeps the best held-out score that they compare with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
@@ -62,7 +63,8 @@ class Callbacks:
         elif event == "on_log":  # after `on_evaluate`, in which a callback compares with the best score before it
             self._update_best(details["logs"])
         for callback in self._callbacks:
-            returned = getattr(callback, event)(self._config, self.state, self.control, **self._context, **details)
+            with self._direction_filled_in():
+                returned = getattr(callback, event)(self._config, self.state, self.control, **self._context, **details)
             if returned is not None:  # the loop holds on to `self.control`, so it is changed in place
                 vars(self.control).update(vars(returned))
 
@@ -95,6 +97,16 @@ class Callbacks:
     def early_stoppers(self) -> list[EarlyStoppingCallback]:
         return [callback for callback in self._callbacks if isinstance(callback, EarlyStoppingCallback)]
 
+    @contextmanager
+    def _direction_filled_in(self) -> Iterator[None]:
+        """Callbacks read `greater_is_better`. Its default is not kept, or config.yaml would give it to any metric."""
+        given = self._config.greater_is_better
+        self._config.greater_is_better = self._config.best_is_highest
+        try:
+            yield
+        finally:
+            self._config.greater_is_better = given
+
     def _score(self, row: Mapping[str, Any]) -> float | None:
         """A logged row's `metric_for_best_model`, if that competes."""
         score = score_in(self._config, row)
@@ -120,7 +132,8 @@ class Callbacks:
             score = self._score(row)
             if score is not None:
                 for stopper in self.early_stoppers:
-                    stopper.check_metric_value(self._config, self.state, self.control, score)
+                    with self._direction_filled_in():
+                        stopper.check_metric_value(self._config, self.state, self.control, score)
                 self._update_best(row)
         for stopper in self.early_stoppers:
             waited = stopper.early_stopping_patience_counter

@@ -10,9 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    PrivateAttr,
     ValidationError,
-    field_serializer,
     field_validator,
     model_validator,
 )
@@ -102,8 +100,6 @@ class TrainingConfig(Section):
     lora: LoraConfig = Field(default_factory=LoraConfig)
     """Training an adapter instead of all weights."""
 
-    _default_direction: bool | None = PrivateAttr(default=None)  # what `fill_in_direction` gave `greater_is_better`
-
     @property
     def keeps_best(self) -> bool:
         """Whether the best step's checkpoint is written, and never pruned."""
@@ -121,12 +117,6 @@ class TrainingConfig(Section):
             return not self.metric_for_best_model.endswith(("loss", "kl"))
         return self.greater_is_better
 
-    def fill_in_direction(self) -> None:
-        """Gives `greater_is_better` its default, for callbacks. That is not saved, or it would outlive its metric."""
-        if self.greater_is_better is None:
-            self._default_direction = self.best_is_highest
-            self.greater_is_better = self._default_direction
-
     def checked_copy(self) -> Self:
         """A deep copy, validated again, since an assignment is not."""
         return validate(type(self), self.model_dump(warnings=False))
@@ -137,10 +127,6 @@ class TrainingConfig(Section):
             alternative, cleared = IN_PLACE_OF_STEPS[name]
             super().__setattr__(alternative, cleared)
         super().__setattr__(name, value)
-
-    @field_serializer("greater_is_better")
-    def _as_given(self, direction: bool | None) -> bool | None:
-        return None if direction == self._default_direction else direction
 
     @field_validator("metric_for_best_model")
     @classmethod

@@ -185,7 +185,7 @@ def test_named_sets_are_measured_apart_and_one_picks_the_best(tiny_model, tmp_pa
 
 
 def test_a_runs_config_with_another_metric_has_that_metrics_direction(tiny_model, tmp_path):
-    assert train(tiny_model, tmp_path / "run", max_steps=1).args.greater_is_better is False
+    assert not train(tiny_model, tmp_path / "run", max_steps=1).args.best_is_highest
     flags = ["--config", str(tmp_path / "run/config.yaml"), "--metric_for_best_model", "accuracy"]
     assert read_config(flags).best_is_highest
 
