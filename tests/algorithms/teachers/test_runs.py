@@ -147,7 +147,8 @@ def test_a_resumed_run_is_the_same_run(tiny_model, teacher, tmp_path):
 
 def test_a_sampler_that_runs_ahead_goes_on_through_evaluations(served_model, server, teacher, tmp_path):
     rollout = {"temperature": TEMPERATURE, "vllm": {"urls": [server]}, "max_staleness": 2}
-    settings = {"rollout": rollout, "eval_steps": 2, "data": {"eval_size": 2}, "optim": {"learning_rate": 1e-3}}
+    held_out = {"eval_dataset": [{"prompt": "Another question"}]}
+    settings = {"rollout": rollout, "eval_steps": 2, "arguments": held_out, "optim": {"learning_rate": 1e-3}}
     train(served_model, tmp_path, [], max_steps=4, loss={"teacher": teacher}, **settings)
     rows = metrics(tmp_path)
     assert [row["step"] for row in rows if row.get("eval/teacher/kl")] == [0, 2, 4]
