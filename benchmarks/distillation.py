@@ -26,7 +26,7 @@ HELD_OUT = 128
 ROLLOUT = {"group_size": 8, "prompts_per_step": 4, "max_completion_length": 16}
 SAMPLES_PER_STEP = ROLLOUT["group_size"] * ROLLOUT["prompts_per_step"]
 GRPO = {"max_steps": 16, "eval_steps": 4}
-DISTILLATION = {"max_steps": 8, "eval_steps": 2, "reward_weights": [0.0]}  # the reward only measures
+DISTILLATION = {"max_steps": 12, "eval_steps": 4, "reward_weights": [0.0]}  # the reward only measures
 TEACHER = {"seed": 100, "max_steps": 64, "optim": {"learning_rate": 1.5e-5, "lr_scheduler_type": "linear"}}
 
 Point = dict[str, float]
@@ -142,7 +142,8 @@ def main() -> None:
         distilled.append(run("distillation", taught, args.distillation_rate, seed))
         compare(f"Seed {seed}", grpo[-1], distilled[-1])
     ratio = compare("Mean", mean_curve(grpo), mean_curve(distilled))
-    print(f"{ratio:.2f}x fewer samples than GRPO, target {TARGET}x: {'met' if ratio >= TARGET else 'MISSED'}")
+    found = f"{ratio:.2f}x fewer samples than GRPO" if ratio else "GRPO's score is not reached"
+    print(f"{found}, target {TARGET}x: {'met' if ratio >= TARGET else 'MISSED'}")
     raise SystemExit(ratio < TARGET)
 
 
