@@ -99,16 +99,17 @@ class GRPODisplay(Display):
 
 
 def _rewards(row: Row, label: str, prefix: str) -> Iterator[str]:
-    """The mean total reward, if the row has it, and where there are several functions, the mean of each."""
-    parts = [
-        f"{name.removeprefix(f'{prefix}rewards/').removesuffix('/mean')} {_score(value)}"
+    """The mean total reward, if the row has it, and each function's mean unless that says the same."""
+    means = {
+        name.removeprefix(f"{prefix}rewards/").removesuffix("/mean"): _score(value)
         for name, value in row.items()
         if name.startswith(f"{prefix}rewards/") and name.endswith("/mean")
-    ]
-    if not parts and row.get(f"{prefix}reward") is None:  # there are no rewards, or this row has none of them
+    }
+    if not means and row.get(f"{prefix}reward") is None:  # there are no rewards, or this row has none of them
         return
-    total = f"{label} {_score(row[f'{prefix}reward'])}"
-    yield f"{total} ({', '.join(parts)})" if len(parts) > 1 else total
+    total = _score(row[f"{prefix}reward"])
+    parts = ", ".join(f"{name} {mean}" for name, mean in means.items())
+    yield f"{label} {total}" if list(means.values()) in ([], [total]) else f"{label} {total} ({parts})"
 
 
 def _score(value: float | None) -> str:

@@ -25,6 +25,12 @@ def test_the_step_line_has_each_reward(capsys):
     )
 
 
+def test_a_lone_reward_is_named_only_if_its_weight_hides_its_score(capsys):
+    row = {"step": 1, "rewards/right/mean": 0.5}
+    assert step_line(capsys, [], row | {"reward": 0.5}, max_steps=1) == "step 1/1  reward 0.500"
+    assert step_line(capsys, [], row | {"reward": 0.0}, max_steps=1) == "step 1/1  reward 0.000 (right 0.500)"
+
+
 def test_the_eta_counts_the_evaluations_that_are_left(capsys):
     """Seven steps of 2 s are left, and evaluations of a minute after steps 4, 8 and 10."""
     earlier = [{"step": 0, "eval/reward": 0.5, "time/evaluation": 60.0}]
