@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default=best_precision(torch.device("cpu")))
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--batch-size", type=int, default=8, help="conversations in a step")
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=2, help="turns that each takes; 0 skips the speed")
     parser.add_argument("--trl-settings", nargs="+", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
     parser.add_argument("--rows", type=int, default=2500, help="of the smaller data set; 0 skips the memory")

@@ -165,6 +165,7 @@ class Learner:
         A prompt is a string, a list of messages, a row of data or a list of ids. The engine starts at the first call,
         and runs until `close`.
         """
+        self._passes.free_activations()
         return self._lead(lambda: self.engine.sample(prompts, n, self.steps))
 
     def save(self, path: str | Path) -> None:

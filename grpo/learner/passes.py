@@ -68,6 +68,7 @@ class Passes:
         self._bytes_per_token = activation_bytes_per_token(policy, is_checkpointed, self._tunes_for_cpu)
         self._budget = TokenBudget(sharding, config.optim, self._bytes_per_token, can_repeat=is_alone)
         self._batches: list[MicroBatch] = []  # those being run
+        self._arena: ActivationArena | None = None  # kept between passes, since new pages cost a twentieth of a step
         self._calls: list[RecordedCall] = []  # since the last update
         self._calls_summed: int | None = 0  # how many of them the gradient holds; None if it holds anything else
         ranks.serve(self)
@@ -98,7 +99,12 @@ class Passes:
         self._calls.pop()
         self._calls_summed = None
 
+    def free_activations(self) -> None:
+        """Gives up the memory that the next pass would use again, as for generation. Any rank may call it alone."""
+        self._arena = None
+
     def zero_grad(self) -> None:
+        self.free_activations()
         self._calls = []
         if self._calls_summed != 0:
             self._sharding.discard_gradient()
@@ -236,7 +242,11 @@ class Passes:
         if not self._tunes_for_cpu:
             return nullcontext
         most_tokens = max((len(batch.tree.ids) for batch in self._batches), default=1)
-        return ActivationArena(self._bytes_per_token * most_tokens, self._policy).filling
+        size = self._bytes_per_token * most_tokens
+        if self._arena is None or self._arena.size < size:
+            self.free_activations()
+            self._arena = ActivationArena(size * 5 // 4, self._policy)  # with room for a later, larger batch
+        return self._arena.filling
 
     def _within_memory(self, passes: Callable[[], T]) -> T:
         """Runs them again, in smaller micro-batches, for as long as they run out of memory."""
@@ -248,6 +258,7 @@ class Passes:
                     raise
                 cause = brief(error)
             # Outside the handler, whose traceback holds the failed pass's tensors.
+            self.free_activations()
             gc.collect()
             torch.cuda.empty_cache()
             self._budget.lower(self._batches, cause)

@@ -27,6 +27,7 @@ class ActivationArena:
         trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
         if trim:
             trim(0)  # glibc holds on to the engine's cache and its snapshot of the weights
+        self.size = size
         self._block = torch.empty(size, dtype=torch.uint8)
         self._weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
         self.used = 0

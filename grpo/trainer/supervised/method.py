@@ -45,8 +45,9 @@ class SupervisedMethod:
         samples, loss = self._plan.objective.batch(batch)
         try:
             result, grad_norm = updates.apply(samples, loss, rate, before_update)
-        finally:
+        except BaseException:
             learner.zero_grad()  # an interrupted update's gradient must not join the next
+            raise
         return {"loss": result.loss, **result.metrics, "grad_norm": grad_norm, **updates.metrics(rate)}
 
     def record(self, batch: Batch, learned: dict[str, float]) -> dict[str, Any]:
