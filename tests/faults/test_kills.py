@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 BEGUN = r"os\.mkdir run/checkpoints/\.step"
 WHOLE = r"os\.rename run/checkpoints/\.step"
-IN_A_STEP = (".next_batch", ".collect", ".learn", ".record_step", "ranks._follow")
+IN_A_STEP = (".next_batch", ".collect", ".learn", ".record", "ranks._follow")
 
 
 def moments(chance, kills, calls_in_a_step):
@@ -44,7 +44,7 @@ def campaign(job, seed, kills, calls_in_a_step, *flags, ranks=1):
         assert all(other == 1 for other, _ in endings), endings
         stack, steps = printed.partition("Killed in")[2].split(), job.checkpoints.steps()
         print(moment, steps[-3:], *stack[3:7])
-        assert {"trainer.train", "gym_run.train"} & set(stack), printed
+        assert {"base.train", "gym_run.train"} & set(stack), printed
         drafts_left += "checkpoint.save" in stack and any(job.checkpoints.root.glob(".step-*.partial"))
         in_training += any(frame.endswith(IN_A_STEP) for frame in stack)
         assert max(steps, default=0) >= newest
