@@ -23,10 +23,10 @@ from grpo.rewards import math_answer
 TARGET = 2.0
 STUDENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT = 128
-ROLLOUT = {"group_size": 8, "prompts_per_step": 4, "max_completion_length": 16}
-SAMPLES_PER_STEP = ROLLOUT["group_size"] * ROLLOUT["prompts_per_step"]
+SAMPLES_PER_STEP = 32
 GRPO = {"max_steps": 16, "eval_steps": 4}
-DISTILLATION = {"max_steps": 12, "eval_steps": 4, "reward_weights": [0.0]}  # the reward only measures
+GRPO_GROUP_SIZE = 8
+DISTILLATION = {"max_steps": 8, "eval_steps": 4, "reward_weights": [0.0]}  # the reward only measures
 TEACHER = {"seed": 100, "max_steps": 64, "optim": {"learning_rate": 1.5e-5, "lr_scheduler_type": "linear"}}
 
 Point = dict[str, float]
@@ -59,15 +59,17 @@ class Curve(TrainerCallback):
         )
 
 
+def in_groups_of(size: int) -> dict[str, Any]:
+    return {"rollout": {"group_size": size, "prompts_per_step": SAMPLES_PER_STEP // size, "max_completion_length": 16}}
+
+
 def train(settings: dict[str, Any], model_folder: Path | None) -> list[Point]:
     """Every run, the teacher's too, has the same held-out sums. The trained model is kept in `model_folder`."""
     os.dup2(2, 1)
     rows = random.Random(0).sample(sums(), len(sums()))
     curve = Curve()
     with tempfile.TemporaryDirectory() as folder:
-        config = GRPOConfig(
-            output_dir=folder, save_steps=0, precision="fp32", cpu_threads=1, rollout=ROLLOUT, **settings
-        )
+        config = GRPOConfig(output_dir=folder, save_steps=0, precision="fp32", cpu_threads=1, **settings)
         GRPOTrainer(STUDENT, [math_answer], config, rows[HELD_OUT:], rows[:HELD_OUT], callbacks=[curve]).train()
         if model_folder:
             shutil.copytree(Path(folder, "final"), model_folder, dirs_exist_ok=True)
@@ -119,27 +121,29 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--grpo-rate", type=float, default=1e-5)
     parser.add_argument("--distillation-rate", type=float, default=1e-5)
+    parser.add_argument("--grpo-group-size", type=int, default=GRPO_GROUP_SIZE, choices=[2, 4, 8, 16])
+    parser.add_argument("--distillation-group-size", type=int, default=2, choices=[2, 4, 8, 16])
     parser.add_argument("--runs", type=Path, default=Path("runs/distillation"), help="finished runs here are reused")
     args = parser.parse_args()
     args.runs.mkdir(parents=True, exist_ok=True)
     teacher = args.runs.resolve() / "teacher"
-    trained = curve_of(args.runs / "teacher.json", TEACHER, teacher)[-1]
+    trained = curve_of(args.runs / "teacher.json", TEACHER | in_groups_of(GRPO_GROUP_SIZE), teacher)[-1]
     print(
         "The teacher has {score:.3f}, from {samples} samples and {cpu_seconds:.0f} s of the processor.".format(
             **trained
         )
     )
 
-    def run(name: str, settings: dict[str, Any], rate: float, seed: int) -> list[Point]:
+    def run(name: str, settings: dict[str, Any], rate: float, size: int, seed: int) -> list[Point]:
         own = {"seed": seed, "optim": {"learning_rate": rate}}
-        return curve_of(args.runs / f"{name}-{rate:g}-{seed}.json", settings | own)
+        return curve_of(args.runs / f"{name}-{rate:g}-{size}-{seed}.json", settings | own | in_groups_of(size))
 
     taught = DISTILLATION | {"loss": {"teacher": str(teacher)}}
     grpo = []
     distilled = []
     for seed in args.seeds:
-        grpo.append(run("grpo", GRPO, args.grpo_rate, seed))
-        distilled.append(run("distillation", taught, args.distillation_rate, seed))
+        grpo.append(run("grpo", GRPO, args.grpo_rate, args.grpo_group_size, seed))
+        distilled.append(run("distillation", taught, args.distillation_rate, args.distillation_group_size, seed))
         compare(f"Seed {seed}", grpo[-1], distilled[-1])
     ratio = compare("Mean", mean_curve(grpo), mean_curve(distilled))
     found = f"{ratio:.2f}x fewer samples than GRPO" if ratio else "GRPO's score is not reached"
