@@ -1,6 +1,6 @@
 """Supervised fine-tuning: the mean negative log-probability of the tokens whose mask is on."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from grpo.learner.learner import Learner
 from grpo.models.packing import scored_tokens
 from grpo.records import Sample
+from grpo.runtime.chunks import chunks_of
 
 _TOKENS_PER_CALL = 262_144  # of a held-out set, which is never held whole
 
@@ -28,24 +29,10 @@ def held_out_metrics(learner: Learner, samples: Iterable[Sample]) -> dict[str, f
     loss = 0.0
     entropy = 0.0
     tokens = 0
-    for chunk in _chunks(samples):
+    for chunk in chunks_of(samples, lambda sample: len(sample.ids), _TOKENS_PER_CALL):
         result = learner.forward(weighted_by_token(chunk), sft_loss)
         count = sum(map(scored_tokens, chunk))
         loss += count * result.loss
         entropy += count * result.metrics["entropy"]
         tokens += count
     return {"loss": loss / tokens, "entropy": entropy / tokens}
-
-
-def _chunks(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-    chunk = []
-    tokens = 0
-    for sample in samples:
-        chunk.append(sample)
-        tokens += len(sample.ids)
-        if tokens >= _TOKENS_PER_CALL:
-            yield chunk
-            chunk = []
-            tokens = 0
-    if chunk:
-        yield chunk

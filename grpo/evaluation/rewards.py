@@ -22,6 +22,7 @@ from grpo.rewards.arguments import GroupArguments, call_arguments
 from grpo.rewards.functions import Reward, resolve_rewards
 from grpo.rewards.scorer import Scorer, extras_of, is_failure, total
 from grpo.rewards.service import CallOutcome
+from grpo.runtime.chunks import chunks_of
 from grpo.runtime.console import say
 from grpo.runtime.errors import RunError
 from grpo.runtime.event_loop import BackgroundLoop
@@ -108,17 +109,7 @@ def _score_remaining(examples: Examples, roles: _Roles, config: EvalRewardConfig
 
 def in_chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
     """The examples in lists that are each scored at once."""
-    chunk = []
-    texts = 0
-    for example in examples:
-        chunk.append(example)
-        texts += len(example.completions)
-        if texts >= _TEXTS_AT_A_TIME:
-            yield chunk
-            chunk = []
-            texts = 0
-    if chunk:
-        yield chunk
+    return chunks_of(examples, lambda example: len(example.completions), _TEXTS_AT_A_TIME)
 
 
 async def score_chunk(

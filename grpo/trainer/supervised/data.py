@@ -113,7 +113,7 @@ def _of_lowest_keys(examples: Examples, prompts: int) -> Examples:
 
 
 def _described(examples: Examples) -> str:
-    digest = digest_of((_key(example), _taught(example)) for example in examples)
+    digest = digest_of(zip(map(int, examples.keys), map(_taught, examples), strict=True))
     return f"{counted(len(examples), 'example')}, {digest[:8]}"
 
 
