@@ -5,9 +5,8 @@ import re
 import shutil
 import sys
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -19,8 +18,10 @@ from grpo.models.truncation import Truncation
 from grpo.models.vision.processor import Processor
 from grpo.rollout.config import RolloutConfig, VllmConfig
 from grpo.rollout.engines.probe import image_probe_length, probe_length
-from grpo.rollout.engines.vllm.adapters import RANK_LIMITS, AdapterOutline, adapter_obstacle
+from grpo.rollout.engines.vllm.adapters import AdapterOutline
 from grpo.rollout.engines.vllm.architecture import Architecture, read_architecture
+from grpo.rollout.engines.vllm.delivery_plan import DeliveryPlan, check_weights, plan_delivery
+from grpo.rollout.engines.vllm.unsuited import Unsuited, refuse
 from grpo.runtime.console import say
 from grpo.runtime.errors import UserError
 from grpo.runtime.extras import install_command
@@ -50,25 +51,16 @@ _AGAINST_ROUTING = re.compile(
 )
 
 
-class _Unsuited(Exception):
-    """vLLM cannot serve this run. The message says why."""
-
-
 @dataclass(frozen=True)
-class VllmPlan:
+class VllmPlan(DeliveryPlan):
     """How a run uses vLLM: the servers to start, their limits, and the way that weights reach them."""
 
     rollout: RolloutConfig
     model: str  # the base's Hub id or folder
     architecture: Architecture
-    needs_export: bool  # the learner's model is not the one that vLLM would make of `model`
     executable: str
     gpus: list[list[str]]  # each managed server's, as CUDA_VISIBLE_DEVICES names them; none on a CPU or on Ray
     shares_gpu: bool  # with the learner
-    delivery: Literal["lora", "files", "nccl"]
-    merges_adapter: bool  # into all the weights, which then go as `files` or over `nccl`
-    lora_rank: int  # the least limit on ranks that vLLM offers and the adapter fits
-    adapts_experts: bool  # the adapter that vLLM loads covers fused experts
     replays_routing: bool
     context: int  # the longest sequence that will be asked for
     rope_switch: int | None  # a server with a longer context would use LongRoPE's long frequencies throughout
@@ -135,7 +127,7 @@ def plan_servers(
 
     try:
         return _plan(rollout, source, adapter, device, precision, longest, local_ranks, processor, on_gpu)
-    except _Unsuited as obstacle:
+    except Unsuited as obstacle:
         if not is_optional:
             raise UserError(f"vLLM cannot be used: {obstacle}. The other choice is --rollout.engine local.") from None
         say(f"Using the local engine, not vLLM: {obstacle}.")
@@ -153,40 +145,30 @@ def _plan(
     processor: Processor | None,
     on_gpu: bool,
 ) -> VllmPlan:
-    """The plan for servers that are `on_gpu` or not. Raises `_Unsuited` if they could not serve the run."""
+    """The plan for servers that are `on_gpu` or not. Raises `Unsuited` if they could not serve the run."""
     config = rollout.vllm
     executable = find_program(config.executable)
-    _refuse(_obstacle(rollout, source, executable, longest))
-    if adapter:
-        _refuse(_adapter_obstacle(adapter, source, config, is_fp32_on_gpu=on_gpu and precision == "fp32"))
+    refuse(_obstacle(rollout, source, executable, longest))
+    check_weights(config, source, adapter, precision, on_gpu)
     model = replace(source, model=source.base).outline()  # never the loaded one, which would get the adapter
     architecture = read_architecture(model)
     if not config.urls:
-        _refuse(_model_obstacle(architecture, precision, on_gpu, has_images=processor is not None))
+        refuse(_model_obstacle(architecture, precision, on_gpu, has_images=processor is not None))
     outline = AdapterOutline(adapter, model, has_images=processor is not None) if adapter else None
-    reason_to_merge = _reason_to_merge(config, outline, architecture, on_gpu) if outline else None
-    sent = None if reason_to_merge else outline
-    if architecture.kind == "gpt_oss" and not sent:  # its loader writes them where a reload does not look
-        raise _Unsuited("when it is sent all of gpt-oss's weights, it keeps the old experts")
 
     visible = visible_gpus() if on_gpu else []
     learners = learner_gpus(device, local_ranks) if visible else []
     gpus = [] if config.urls or rollout.ray.workers else assign_gpus(config, visible, learners)
     shares_gpu = any(visible[index] in own for own in gpus for index in learners)
-    can_broadcast = on_gpu and device.type == "cuda" and not shares_gpu and rollout.ray.delivery == "auto"
-    is_changed = source.is_part_of_checkpoint or source.is_resized or bool(source.base_revision)
+    delivery = plan_delivery(rollout, source, outline, architecture, on_gpu, device.type == "cuda", shares_gpu)
     plan = VllmPlan(
+        **vars(delivery),
         rollout=rollout,
         model=source.base,
         architecture=architecture,
-        needs_export=not isinstance(source.model, str) or is_changed,
         executable=executable or "",
         gpus=gpus,
         shares_gpu=shares_gpu,
-        delivery="lora" if sent else _full_delivery(config, can_broadcast),
-        merges_adapter=bool(reason_to_merge),
-        lora_rank=next(limit for limit in RANK_LIMITS if limit >= sent.rank) if sent else 0,
-        adapts_experts=bool(sent and sent.adapts_parameters),
         replays_routing=_replays_routing(config, architecture, on_gpu),
         context=max(longest, probe_length(source.config), image_probe_length(processor)),
         rope_switch=rope_switch(source.config),
@@ -194,15 +176,10 @@ def _plan(
         processor=processor,
         trust_remote_code=source.trust_remote_code,
     )
-    _refuse(_memory_obstacle(plan, local_ranks))
-    if reason_to_merge:
-        say(f"vLLM gets all the weights, with the adapter merged in: {reason_to_merge}.")
+    refuse(_memory_obstacle(plan, local_ranks))
+    if plan.reason_to_merge:
+        say(f"vLLM gets all the weights, with the adapter merged in: {plan.reason_to_merge}.")
     return plan
-
-
-def _refuse(obstacle: str | None) -> None:
-    if obstacle:
-        raise _Unsuited(obstacle)
 
 
 def find_program(name: str) -> str | None:
@@ -243,30 +220,15 @@ def assign_gpus(config: VllmConfig, visible: list[str], learners: list[int]) -> 
     return [[visible[index] for index in offered[first : first + size]] for first in range(0, servers * size, size)]
 
 
-def _full_delivery(config: VllmConfig, can_broadcast: bool) -> Literal["files", "nccl"]:
-    """The way that weights reach the servers when all of them are trained."""
-    possible = can_broadcast and find_spec("vllm") is not None
-    if config.delivery == "nccl" and not possible:
-        raise UserError(
-            "rollout.vllm.delivery = nccl needs the learner and the servers on different GPUs, "
-            "and vLLM installed in the trainer's own environment. Use `files`."
-        )
-    return "nccl" if possible and config.delivery != "files" else "files"
-
-
 def _obstacle(rollout: RolloutConfig, source: ModelSource, executable: str | None, longest: int) -> str | None:
     """Why vLLM cannot serve this model, if there is a reason."""
     config = rollout.vllm
-    if is_bitsandbytes(source.quantization):
-        return "it would not sample from the quantised weights that the learner has"
     runs_elsewhere = config.urls or (rollout.ray.address and rollout.engine == "vllm")
     if not executable and not runs_elsewhere:
         return (
             f"there is no program {config.executable!r}. "
             f"Install it with {install_command('vllm')}, or set rollout.vllm.executable"
         )
-    if config.urls and source.is_resized:
-        return "a server of yours has no room for the new tokens"
     switch = rope_switch(source.config)
     if switch and longest > switch:
         return (
@@ -307,31 +269,6 @@ def _memory_obstacle(plan: VllmPlan, local_ranks: int) -> str | None:
         f"a server needs {needed:.0f} GiB of each of its GPUs, and would get {max(share, 0):.0f}. "
         "Give it more GPUs, with rollout.vllm.gpus and tensor_parallel_size"
     )
-
-
-def _adapter_obstacle(adapter: Any, source: ModelSource, config: VllmConfig, is_fp32_on_gpu: bool) -> str | None:
-    """Why vLLM cannot serve this adapter, if there is a reason."""
-    if source.new_tokens:
-        return "it does not load the embeddings of new tokens with an adapter"
-    if is_fp32_on_gpu and not config.urls and config.merge_adapter is not True:
-        return "on a GPU it runs adapters in half precision only, and `precision` is fp32"
-    if config.urls and source.is_part_of_checkpoint:
-        return "a server of yours runs all of this checkpoint, and would ignore an adapter for its text model"
-    return adapter_obstacle(adapter)
-
-
-def _reason_to_merge(
-    config: VllmConfig, adapter: AdapterOutline, architecture: Architecture, on_gpu: bool
-) -> str | None:
-    """Why the adapter is to be sent merged into all the weights, if it is."""
-    reason = adapter.reason_to_merge(architecture, on_gpu)
-    if reason and config.merge_adapter is False:
-        raise _Unsuited(f"{reason}, and rollout.vllm.merge_adapter is false")
-    if config.merge_adapter is True:
-        reason = "rollout.vllm.merge_adapter is true"
-    if reason and adapter.adapts_tied_weights:
-        raise _Unsuited(f"{reason}, and an adapter on tied embeddings cannot be merged")
-    return reason
 
 
 def _replays_routing(config: VllmConfig, architecture: Architecture, on_gpu: bool) -> bool:
