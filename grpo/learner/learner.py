@@ -21,7 +21,7 @@ from grpo.learner.passes import Job, Passes
 from grpo.learner.results import NotFinite, PassResult, RankResult, join_results
 from grpo.learner.samples import check_same_on_every_rank, checked_samples, share_out
 from grpo.learner.sampling import LearnerEngine
-from grpo.learner.state import check_outside_a_run, load_weights, weights_state
+from grpo.learner.state import TrainedState, check_outside_a_run
 from grpo.models.checkpoints import check_same_model, describe_model
 from grpo.models.experts.routing import agreed_routing
 from grpo.models.saving import save_pretrained
@@ -73,6 +73,7 @@ class Learner:
         with self._ranks.in_step():
             self._loaded = load_policy(model, config, launch, tokenizer, peft_config, max_length, resumed_adapter)
             self._passes = Passes(self._loaded.sharding, config, self._ranks)
+            self._trained = TrainedState(self._loaded.sharding, self._ranks)
         self.sharding = self._loaded.sharding
         self.model = self.sharding.policy.model
         self.tokenizer = self._loaded.source.tokenizer
@@ -198,7 +199,7 @@ class Learner:
     def state_dict(self) -> dict[str, Any]:
         """For a checkpoint, on rank 0 while it leads. A sharded tensor is a function that gathers it."""
         return {
-            **weights_state(self.sharding),
+            **self._trained.state_dict(),
             "loss_scale": asdict(self._loss_scale) if self._loss_scale else None,
             "reference": self._loaded.checksums if self._has_reference else [],
             "steps": self.steps,
@@ -207,7 +208,7 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """On rank 0 while it leads. The optimizer's settings stay those of the present config."""
-        load_weights(self.sharding, state, self._loaded.checksums if self._has_reference else [])
+        self._trained.load_state_dict(state, self._loaded.checksums if self._has_reference else [])
         self.zero_grad()
         self.engine.close()  # servers know weights by their version, which may now go back
         if self._loss_scale and state.get("loss_scale"):

@@ -8,18 +8,21 @@ from torch import Tensor
 
 from grpo.learner.config import LearnerSettings, OptimConfig
 from grpo.learner.launch import Launch
+from grpo.models.architectures import head_modules
 from grpo.models.packing import MicroBatch
 from grpo.models.policy import Policy
 from grpo.models.scores import Scores
-from grpo.models.weights import Named, Weights
-from grpo.runtime.errors import UserError
+from grpo.models.weights import Named, Weights, fill
 
 
 class Sharding(Weights, ABC):
     """A policy and its optimizer, placed over the ranks. It steps, saves and restores them.
 
-    Every rank calls `backward`, `discard_gradient`, `update` and the reference's methods together. Rank 0 alone calls
-    the others, which bring in the rest where they need to.
+    Every rank calls `backward`, `discard_gradient`, `update`, the reference's methods and a checkpoint's together.
+    Rank 0 alone calls the others, which bring in the rest where they need to.
+
+    For a checkpoint, a rank holds one `span` of each flattened weight. It gives that with `saved`. To resume, it calls
+    `clear_optimizer`, `restore` for every trained weight, and then `write_policy`.
 
     From `Weights` it inherits `gather`, `logprobs`, `are_finite` and `empty_policy`, through which engines read the
     policy. A strategy that splits the policy's own weights, and not only the optimizer's state, sets `is_sharded` and
@@ -38,7 +41,7 @@ class Sharding(Weights, ABC):
         """A subclass takes a policy as it was loaded, and leaves it on the device in its own precision."""
         super().__init__(policy)
         self._ranks = launch.ranks
-        self._is_8bit = config.optim.optimizer == "adamw_8bit"
+        self.is_8bit = config.optim.optimizer == "adamw_8bit"
         self._reference: Named = {}
         launch.ranks.serve(self)
 
@@ -65,36 +68,49 @@ class Sharding(Weights, ABC):
         """Clips the gradient, applies it and drops it. Returns its norm; if that is not finite, no weight changes."""
 
     @abstractmethod
-    def saved(self, name: str) -> tuple[Any, dict[str, Any]]:
-        """A weight, whole and in fp32, and Adam's state for it, as tensors or as functions that give them."""
+    def span(self, name: str) -> range:
+        """The elements of a flattened trained weight whose masters this rank holds, without padding. It may be empty.
+
+        Unless `is_replicated`, each element is in the span of exactly one rank.
+        """
 
     @abstractmethod
-    def model_to_save(self) -> Any:
-        """The transformers or PEFT model, with whole weights."""
+    def saved(self, name: str) -> tuple[Tensor, Named]:
+        """The fp32 master of this rank's span, and Adam's state for it: `step`, and the moments of the span.
+
+        They are flat, or whole and in their own shapes if `is_replicated`. They may be views, on any device.
+        A weight that has had no update may have no state. No other rank is involved.
+        """
 
     @abstractmethod
-    def _restore(self, name: str, value: Tensor, moments: Named) -> None:
-        """This rank's part of `restore`."""
+    def restore(self, name: str, master: Tensor, moments: Named) -> None:
+        """Takes back what `saved` gives, as tensors on the host that it may keep. No other rank is involved."""
 
-    def restore(self, name: str, weight: Tensor, moments: Named) -> None:
-        """Takes what `saved` gave."""
-        was_8bit = "state1" in moments
-        if moments and was_8bit != self._is_8bit:
-            saved_with = "adamw_8bit" if was_8bit else "adamw"
-            raise UserError(f"The run being resumed has optim.optimizer = {saved_with}. It cannot change.")
-        # Copies, since pickling a view of a mapped file would send all of the file.
-        self._ranks.call(self._restore, name, weight.clone(), {key: value.clone() for key, value in moments.items()})
+    @abstractmethod
+    def write_policy(self) -> None:
+        """Rounds all the masters into the policy's weights."""
 
     def clear_optimizer(self) -> None:
-        """Makes Adam's state what it is before the first update."""
-        self._ranks.call(self._clear_optimizer)
+        """Makes this rank's state of Adam what it is before the first update."""
+        self.optimizer.state.clear()
+
+    def model_to_save(self) -> Any:
+        """A copy of the transformers or PEFT model on the host.
+
+        An adapter's base stays empty, but for the embeddings, which PEFT may save with it.
+        """
+        model = self.policy.language_model
+        saved = [model] if model is self.policy.model else [model.get_input_embeddings(), *head_modules(model).values()]
+        needed = {id(weight) for module in saved for weight in module.parameters()}
+        frozen = {name: weight for name, weight in self.frozen.items() if id(weight) in needed}
+        return fill(self.empty_policy(), self.pieces(frozen | self.trained), torch.device("cpu")).model
 
     @property
     def optimizer_bytes_to_come(self) -> int:
         """Adam's state is made at its first update."""
         if self.optimizer.state:
             return 0
-        bytes_per_weight = 2 if self._is_8bit else 8
+        bytes_per_weight = 2 if self.is_8bit else 8
         return bytes_per_weight * sum(weight.numel() for weight in self.trained.values())
 
     def keep_reference(self) -> None:
@@ -115,9 +131,6 @@ class Sharding(Weights, ABC):
 
     def free_memory(self) -> None:
         self._ranks.call(self._free_memory)
-
-    def _clear_optimizer(self) -> None:
-        self.optimizer.state.clear()
 
     def _point_at(self, values: Named) -> None:
         for name, weight in self.trained.items():

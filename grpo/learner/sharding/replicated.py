@@ -34,7 +34,7 @@ class Replicated(Sharding):
         self.module = policy
         if self._ranks.count > 1:
             _copy_from_leader([*self._masters.weights.values(), *self.frozen.values(), *policy.buffers()])
-            self._masters.write_policy(*self.trained)
+            self.write_policy()
 
     @classmethod
     def check(cls, config: LearnerSettings) -> None:
@@ -67,28 +67,31 @@ class Replicated(Sharding):
             norm = torch.nn.utils.clip_grad_norm_(masters, self._max_grad_norm).item()
             if math.isfinite(norm):
                 self.optimizer.step()
-                self._masters.write_policy(*self.trained)
+                self.write_policy()
         finally:
             self.optimizer.zero_grad()
         return norm
 
-    def saved(self, name: str) -> tuple[Any, dict[str, Any]]:
-        master = self._masters.weights[name]
-        state = self.optimizer.state.get(master, {})
-        if self._is_8bit:  # its step is an int, and its code books are shared, which safetensors refuses
-            state = {key: torch.as_tensor(value).clone for key, value in state.items()}
-        return self._masters.with_edits(name), state
+    def span(self, name: str) -> range:
+        return range(self.trained[name].numel())
+
+    def saved(self, name: str) -> tuple[Tensor, Named]:
+        state = self.optimizer.state.get(self._masters.weights[name], {})
+        moments = {key: torch.as_tensor(value) for key, value in state.items()}  # 8-bit Adam's step is an int
+        return self._masters.with_edits(name).detach(), moments
+
+    def restore(self, name: str, master: Tensor, moments: Named) -> None:
+        own = self._masters.weights[name]
+        own.detach().copy_(master)
+        self.optimizer.state[own] = {key: moment.to(own.device) for key, moment in moments.items()}
+        if self.is_8bit and moments:
+            self.optimizer.state[own]["step"] = int(moments["step"])
+
+    def write_policy(self) -> None:
+        self._masters.write_policy(*self.trained)
 
     def model_to_save(self) -> Any:
         return self.policy.model
-
-    def _restore(self, name: str, value: Tensor, moments: Named) -> None:
-        master = self._masters.weights[name]
-        master.detach().copy_(value)
-        self._masters.write_policy(name)
-        self.optimizer.state[master] = {key: moment.to(master.device) for key, moment in moments.items()}
-        if self._is_8bit and moments:
-            self.optimizer.state[master]["step"] = int(moments["step"])
 
     def _take_edits(self) -> None:
         """Copies what the user changed in the policy to the masters, which the update would otherwise write over it.

@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO. Its shards never reach a file: a checkpoint has whole tensors, and so fits any ranks and stage."""
+"""DeepSpeed ZeRO."""
 
 import copy
 import math
@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Mapping
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import deepspeed
@@ -14,20 +13,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from deepspeed import utils as fragments
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
 from grpo.learner.config import LearnerSettings
 from grpo.learner.launch import Launch
 from grpo.learner.sharding.interface import Sharding, make_optimizer
-from grpo.models.architectures import head_modules
 from grpo.models.packing import MicroBatch
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model
 from grpo.models.rounding import round_into
 from grpo.models.scores import Scores
-from grpo.models.weights import Named, empty_copy, fill
+from grpo.models.weights import Named, empty_copy, whole_shape
 from grpo.records import Sample
 from grpo.runtime.errors import UserError
 
@@ -140,7 +137,9 @@ class Zero(Sharding):
             for name in self.trained:
                 value = exact.pop(name).to(accelerator.device, torch.float32)
                 dist.broadcast(value, 0)
-                self._restore(name, value, {})
+                span = self.span(name)
+                self.restore(name, value.flatten()[span.start : span.stop], {})
+            self.write_policy()
 
     @classmethod
     def check(cls, config: LearnerSettings) -> None:
@@ -182,7 +181,7 @@ class Zero(Sharding):
         if not self.module.was_step_applied():
             return math.inf
         if self._is_half:
-            self._write_policy()
+            self.write_policy()
         return float(self.module.get_global_grad_norm())
 
     def empty_policy(self) -> Policy:
@@ -193,30 +192,45 @@ class Zero(Sharding):
             weight.data = weight.data.to(own.dtype)
         return copy.deepcopy(self._empty)
 
-    def saved(self, name: str) -> tuple[Any, dict[str, Any]]:
-        read = partial(self._ranks.call, self._read, name)
-        step = next(iter(self.optimizer.state.values()))["step"].clone()
-        return partial(read, None), {"step": step, **{key: partial(read, key) for key in _MOMENTS}}
+    def span(self, name: str) -> range:
+        own = self._shards[self._ranks.rank].get(name, slice(0, 0))
+        return range(own.start, own.stop)
 
-    def model_to_save(self) -> Any:
-        """A copy on the host. An adapter's base stays empty, but for the embeddings, which PEFT may save with it."""
-        model = self.policy.language_model
-        saved = [model] if model is self.policy.model else [model.get_input_embeddings(), *head_modules(model).values()]
-        needed = {id(weight) for module in saved for weight in module.parameters()}
-        frozen = {name: weight for name, weight in self.frozen.items() if id(weight) in needed}
-        return fill(self.empty_policy(), self.pieces(frozen | self.trained), torch.device("cpu")).model
+    def saved(self, name: str) -> tuple[Tensor, Named]:
+        step = next(iter(self.optimizer.state.values()))["step"]
+        return self._fragment(name), {"step": step, **{key: self._fragment(name, key) for key in _MOMENTS}}
+
+    def restore(self, name: str, master: Tensor, moments: Named) -> None:
+        self._fragment(name).copy_(master)
+        if moments:
+            for key in _MOMENTS:
+                self._fragment(name, key).copy_(moments[key])
+            for state in self.optimizer.state.values():
+                state["step"].copy_(moments["step"])
+
+    def write_policy(self) -> None:
+        """Each rank rounds its masters into the policy, and sends the result to the others."""
+        for name, span in self._shards[self._ranks.rank].items():
+            round_into(self.trained[name].detach().view(-1)[span], self._fragment(name), name, span.start)
+        pending = [
+            dist.broadcast(self.trained[name].detach().view(-1)[span], rank, async_op=True)
+            for rank, shard in enumerate(self._shards)
+            for name, span in shard.items()
+        ]
+        for work in pending:
+            work.wait()
+
+    def clear_optimizer(self) -> None:
+        """In place, since DeepSpeed holds views of the moments."""
+        for state in self.optimizer.state.values():
+            for value in state.values():
+                value.zero_()
 
     def _place(self) -> None:
         self.policy.to(self._accelerator.device)
 
     def _flat_masters(self) -> list[Tensor]:
         return [master for group in self.optimizer.param_groups for master in group["params"]]
-
-    def _clear_optimizer(self) -> None:
-        """In place, since DeepSpeed holds views of the moments."""
-        for state in self.optimizer.state.values():
-            for value in state.values():
-                value.zero_()
 
     def _own_shard(self) -> dict[str, slice]:
         """The elements of each flattened weight whose masters this rank has."""
@@ -228,37 +242,10 @@ class Zero(Sharding):
                 shard[name] = slice(address.start, address.start + address.numel)
         return shard
 
-    def _write_policy(self) -> None:
-        """Each rank rounds its masters into the policy, and sends the result to the others."""
-        for name, span in self._shards[self._ranks.rank].items():
-            weight: Any = self.trained[name]
-            round_into(weight.detach().view(-1)[span], weight._hp_mapping.hp_fragment, name, span.start)
-        pending = [
-            dist.broadcast(self.trained[name].detach().view(-1)[span], rank, async_op=True)
-            for rank, shard in enumerate(self._shards)
-            for name, span in shard.items()
-        ]
-        for work in pending:
-            work.wait()
-
-    def _read(self, name: str, key: str | None) -> Tensor:
-        weight = self.trained[name]
-        if key is None:
-            return fragments.safe_get_full_fp32_param(weight).detach()
-        return fragments.safe_get_full_optimizer_state(weight, key)
-
-    def _restore(self, name: str, value: Tensor, moments: Named) -> None:
-        self._write(name, value, {key: moments[key] for key in _MOMENTS if moments})
-        if moments:
-            for state in self.optimizer.state.values():
-                state["step"].copy_(moments["step"])
-
-    def _write(self, name: str, value: Tensor, moments: Named) -> None:
-        weight = self.trained[name]
-        round_into(weight, value, name)
-        fragments.safe_set_full_fp32_param(weight, value)
-        for key, moment in moments.items():
-            fragments.safe_set_full_optimizer_state(weight, moment, key)
+    def _fragment(self, name: str, moment: str | None = None) -> Tensor:
+        """A view of this rank's span of a master, or of one of its moments."""
+        mapping = self.trained[name]._hp_mapping  # type: ignore[attr-defined]
+        return torch.empty(0) if mapping is None else mapping.get_hp_fragment(moment).detach()
 
 
 class Zero3(Zero):
@@ -275,6 +262,19 @@ class Zero3(Zero):
 
     def are_finite(self) -> bool:
         return self._ranks.call(self._are_finite)
+
+    def span(self, name: str) -> range:
+        weight: Any = self.trained[name]
+        size = weight.ds_tensor.numel()
+        start = size * self._ranks.rank
+        return range(math.prod(whole_shape(weight)))[start : start + size]
+
+    def write_policy(self) -> None:
+        self.module.optimizer.empty_partition_cache()  # an update leaves the small weights gathered
+        for name, part in self._slices().items():
+            span = self.span(name)
+            if span:
+                round_into(part[: len(span)], self._fragment(name), name, span.start)
 
     def keep_reference(self) -> None:
         self._reference = {name: part.clone() for name, part in self._slices().items()}
@@ -298,11 +298,13 @@ class Zero3(Zero):
     def _flat_masters(self) -> list[Tensor]:
         return self.module.optimizer.fp32_partitioned_groups_flat
 
-    def _write_policy(self) -> None:
-        self.module.optimizer.empty_partition_cache()  # an update leaves the small weights gathered
-        for name, part in self._slices().items():
-            master = fragments.safe_get_local_fp32_param(self.trained[name])
-            round_into(part, master, name, start=self._ranks.rank * part.numel())
+    def _fragment(self, name: str, moment: str | None = None) -> Tensor:
+        """DeepSpeed's own getter would copy an offloaded one to the device."""
+        optimizer = self.module.optimizer
+        group, offset, _ = optimizer.grad_position[optimizer.get_param_id(self.trained[name])]
+        masters = self._flat_masters()[group]
+        flat = self.optimizer.state[masters][moment] if moment else masters
+        return flat.detach().narrow(0, offset, len(self.span(name)))
 
     def _slices(self) -> Named:
         return {name: weight.ds_tensor for name, weight in self.trained.items()}  # type: ignore[attr-defined]
@@ -325,18 +327,3 @@ class Zero3(Zero):
 
     def _are_finite(self) -> bool:
         return all(self._ranks.all_gather(all(master.sum().isfinite() for master in self._flat_masters())))
-
-    def _write(self, name: str, value: Tensor, moments: Named) -> None:
-        """By slice, since DeepSpeed's own setter fails on a size that the ranks do not divide."""
-        weight: Any = self.trained[name]
-        size = weight.ds_tensor.numel()
-
-        def own(whole: Tensor) -> Tensor:
-            part = whole.flatten()[size * self._ranks.rank :][:size]
-            return torch.nn.functional.pad(part, (0, size - len(part)))
-
-        weight.partition()
-        round_into(weight.ds_tensor, own(value), name, start=self._ranks.rank * size)
-        fragments.safe_set_local_fp32_param(weight, own(value))
-        for key, moment in moments.items():
-            fragments.safe_set_local_optimizer_state(weight, own(moment), key)
