@@ -4,6 +4,7 @@ import asyncio
 import copy
 import os
 import shutil
+import time
 import urllib.request
 from contextlib import contextmanager
 
@@ -27,6 +28,7 @@ from grpo.rollout.engines.vllm.plan import plan_servers
 from grpo.runtime.config import merge
 from grpo.runtime.event_loop import BackgroundLoop
 from tests import tiny
+from tests.gloo_for_nccl import GlooCommunicator
 from tests.runs import ROOT, wait_for
 
 CPU_VLLM = str(ROOT / ".venv-vllm/bin/vllm")
@@ -40,6 +42,26 @@ SHAPE = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
 def need_gpus(count):
     if torch.cuda.device_count() < count or not shutil.which("vllm"):
         pytest.skip(f"needs {count} CUDA GPU{'s' * (count > 1)} and the official vLLM (the `vllm` extra)")
+
+
+class GlooGroup:
+    """An `NcclGroup` over gloo. As with NCCL, a broadcast that a member does not receive blocks until an abort."""
+
+    def __init__(self, rendezvous, device):
+        place = rendezvous["master_address"], rendezvous["master_port"]
+        self._communicator = GlooCommunicator(*place, 0, rendezvous["world_size"])
+        self._is_aborted = False
+
+    def broadcast(self, tensors):
+        for tensor in tensors:
+            sending = self._communicator.start_broadcast(tensor.contiguous())
+            while not sending.is_completed():
+                if self._is_aborted:
+                    return
+                time.sleep(0.001)
+
+    def abort(self):
+        self._is_aborted = True
 
 
 def save_model(folder, kind="llama", **overrides):

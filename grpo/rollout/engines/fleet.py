@@ -3,13 +3,13 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import asynccontextmanager, suppress
 
 from grpo.models.weights import Weights
 from grpo.rollout.config import FleetConfig
-from grpo.rollout.engines.delivery import LABEL_PREFIX, Delivery
+from grpo.rollout.engines.delivery import LABEL_PREFIX, Delivery, living, on_each
 from grpo.rollout.engines.interface import NOTHING, Generation, Request
 from grpo.rollout.engines.probe import Probe
 from grpo.rollout.engines.replica import Lost, Replica
@@ -60,6 +60,7 @@ class Fleet:
         self._shares_gpu = shares_gpu
         self._supervisor = Supervisor(len(makers), config.max_restarts)
         self._keepers: list[asyncio.Task[None]] = []  # a `_keep_alive` for each maker
+        self._first_starts_are_over = False
         self._version = -1
         self._id = uuid.uuid4().hex[:8]  # tells our weights from those that another run left on a server
         self._staged_label = ""
@@ -79,7 +80,7 @@ class Fleet:
         """Has every request return what it has written so far."""
         async with self._lock:
             serving = [replica for replica in self.replicas if replica.is_open]
-            await _on_each(serving, lambda replica: replica.drain())
+            await on_each(serving, lambda replica: replica.drain())
             await self._open(serving)
 
     async def update(self, version: int) -> None:
@@ -103,7 +104,7 @@ class Fleet:
         async with self._lock:
             self._may_read_weights = False
             if self._shares_gpu:
-                await _on_each(self.replicas, lambda replica: replica.sleep())
+                await on_each(self.replicas, lambda replica: replica.sleep())
         if self._shares_gpu:
             await self._until(lambda: all(replica.is_asleep for replica in self.replicas))  # or has been ended
 
@@ -120,15 +121,19 @@ class Fleet:
 
     async def _deliver(self) -> None:
         """Brings every living replica to the present version. The caller holds the lock."""
-        alive = [replica for replica in self.replicas if not replica.lost.done()]
-        behind = [replica for replica in alive if not replica.is_open or replica.version != self._version]
+        behind = [
+            replica for replica in living(self.replicas) if not replica.is_open or replica.version != self._version
+        ]
         if not behind:
             return
         began = time.perf_counter()
         label = f"{LABEL_PREFIX}{self._id}-{self._version}"
         await asyncio.wrap_future(self._compute.submit(self._stage, label))
         self.router.forget_homes()
-        await _on_each(behind, lambda replica: self._deliver_to(replica, label))
+        await on_each(behind, lambda replica: replica.drain())
+        await on_each(behind, lambda replica: replica.pause())
+        await self._delivery.deliver(living(behind), label)
+        await on_each(behind, lambda replica: self._resume_and_check(replica, label))
         await self._open(behind)
         self.add_metrics({"time/delivery": time.perf_counter() - began})
 
@@ -144,11 +149,8 @@ class Fleet:
         if self._shares_gpu:
             self._weights.free_memory()
 
-    async def _deliver_to(self, replica: Replica, label: str) -> None:
-        """Sends and checks the weights. If sending fails it stays paused: half-loaded weights kill a vLLM server."""
-        await replica.drain()
-        await replica.pause()
-        await self._delivery.send(replica, label)
+    async def _resume_and_check(self, replica: Replica, label: str) -> None:
+        """For one that got all the weights. Any other stays paused, since half-loaded weights kill a vLLM server."""
         await replica.resume(label, self._version)
         replica.version = self._version
         if not replica.deliveries:
@@ -159,8 +161,7 @@ class Fleet:
 
     async def _open(self, replicas: Sequence[Replica]) -> None:
         """Opens them to requests all at once, or the first would take every one."""
-        checked = [replica for replica in replicas if not replica.lost.done()]
-        await _on_each(checked, lambda replica: replica.open())
+        await on_each(replicas, lambda replica: replica.open())
         for replica in replicas:
             replica.is_open = not replica.lost.done()
         self.router.dispatch()
@@ -196,6 +197,7 @@ class Fleet:
             else:
                 await self._start(replica)
             watch = asyncio.create_task(replica.watch())
+            await self._until(lambda: self._first_starts_are_over or replica.lost.done())  # to share one delivery
             async with self._learner_waiting(replica):
                 await self._deliver()
             if replica.deliveries:
@@ -213,6 +215,8 @@ class Fleet:
         replica.facts = await replica.start()
         self.library_versions |= replica.facts.library_versions
         self.replicas.append(replica)
+        self._first_starts_are_over |= len(self.replicas) == len(self._makers)
+        self._changed.set()
 
     async def _end(self, replica: Replica) -> str:
         """Ends a replica's process. Returns its post-mortem."""
@@ -246,10 +250,3 @@ class Fleet:
             await self._changed.wait()
         if self._failure:
             raise self._failure
-
-
-async def _on_each(replicas: Sequence[Replica], action: Callable[[Replica], Awaitable[None]]) -> None:
-    """Runs an action on all of them at once. One that is lost on the way is left to `_keep_alive`."""
-    for outcome in await asyncio.gather(*map(action, replicas), return_exceptions=True):
-        if isinstance(outcome, BaseException) and not isinstance(outcome, Lost):
-            raise outcome

@@ -14,7 +14,7 @@ from grpo.models.hardware import precision_of
 from grpo.models.kernel_checks import choose_kernels
 from grpo.models.policy import Policy
 from grpo.models.weights import Weights, check_complete, fill, write_pieces, written_shapes
-from grpo.rollout.engines.delivery import Delivery, new_version_folder
+from grpo.rollout.engines.delivery import FolderDelivery, new_version_folder
 from grpo.rollout.engines.interface import Generation, Request
 from grpo.rollout.engines.local.decoding import Decoding
 from grpo.rollout.engines.local.engine import LocalEngine
@@ -31,7 +31,7 @@ def send_own_code_by_value() -> None:
             ray.cloudpickle.register_pickle_by_value(module)
 
 
-class TrainedDelivery(Delivery):
+class TrainedDelivery(FolderDelivery):
     """Delivers the trained weights, an adapter's or all, as files with the learner's own names."""
 
     def __init__(self, weights: Weights, folder: Path) -> None:

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from grpo.models.export import Export
 from grpo.models.vision.tower import tower_weights
 from grpo.models.weights import Shapes, Weights, check_complete, write_pieces, written_shapes
-from grpo.rollout.engines.delivery import LABEL_PREFIX, Delivery, new_version_folder
+from grpo.rollout.engines.delivery import LABEL_PREFIX, FolderDelivery, new_version_folder
 from grpo.rollout.engines.replica import Lost
 from grpo.rollout.engines.vllm.client import GENERATE
 from grpo.rollout.engines.vllm.server import Server
@@ -25,7 +25,7 @@ _CONFIG_FILE = "adapter_config.json"
 _WEIGHTS_FILE = "adapter_model.safetensors"
 
 
-class FileDelivery(Delivery):
+class FileDelivery(FolderDelivery):
     """Writes all the weights to a folder, and has each server reload them from it."""
 
     def __init__(self, weights: Export, folder: Path, has_experts: bool = False) -> None:
@@ -45,7 +45,7 @@ class FileDelivery(Delivery):
         await server.post("/collective_rpc", method=method, kwargs={"weights_path": path})
 
 
-class AdapterDelivery(Delivery):
+class AdapterDelivery(FolderDelivery):
     """Saves the LoRA adapter to a folder, and has each server load it.
 
     Each version has a name and a folder of its own, since the server's cache takes equal ones for equal weights.

@@ -1,32 +1,63 @@
 """The delivery of all weights from the learner's GPU to the servers' over NCCL, with no copy on the host."""
 
 import asyncio
+import ipaddress
 import json
 import socket
-import threading
-from concurrent.futures import Executor, Future
+from collections.abc import Awaitable, Iterable, Sequence
+from concurrent.futures import Executor
 from typing import Any
 from urllib.parse import urlsplit
 
 import torch
 
 from grpo.models.export import Export
-from grpo.models.weights import check_complete
-from grpo.rollout.engines.delivery import Delivery
+from grpo.models.weights import Named
+from grpo.rollout.engines.delivery import Delivery, living, on_each
 from grpo.rollout.engines.replica import Lost
 from grpo.rollout.engines.vllm.hosts import free_port
 from grpo.rollout.engines.vllm.server import Server
+from grpo.rollout.engines.vllm.streaming import describe, gathered_pieces
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, brief
+from grpo.runtime.event_loop import in_daemon_thread
 
 _OTHER_WAY = "To do without NCCL, set rollout.vllm.delivery to files."
+_LOOPBACK = "127.0.0.1"
+
+
+class NcclGroup:
+    """The learner's end of an NCCL group, in which it is rank 0. Making one blocks until all the others have joined."""
+
+    def __init__(self, rendezvous: dict[str, Any], device: torch.device) -> None:
+        from vllm.distributed.weight_transfer.nccl_common import trainer_init
+
+        self._device = device
+        self._is_aborted = False
+        with torch.cuda.device(device):
+            self._communicator = trainer_init(rendezvous)
+        if self._communicator.disabled:  # its broadcasts would do nothing, silently
+            raise RuntimeError("vLLM's NCCL library is disabled, or did not load")
+
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Returns once they are sent, or the group is aborted."""
+        stream = torch.cuda.current_stream(self._device)
+        for tensor in tensors:
+            if not self._is_aborted:
+                self._communicator.broadcast(tensor.to(self._device).contiguous(), src=0, stream=stream)
+        stream.synchronize()
+
+    def abort(self) -> None:
+        """Ends the group, from any thread. That frees a broadcast which nobody receives."""
+        self._is_aborted = True
+        self._communicator.destroy()
 
 
 class NcclDelivery(Delivery):
-    """Broadcasts the weights to one server after another.
+    """Gathers each piece once, and broadcasts it once to all the servers.
 
-    Each server has an NCCL group of its own, with the learner as rank 0, so that losing one disturbs no other. Joining
-    and broadcasting block each side until the other takes part, so the HTTP request runs beside our half.
+    A broadcast needs every member of its group. So the group is always exactly the servers that are being sent to,
+    and is formed again when those change, as when one is lost or replaced.
     """
 
     def __init__(self, weights: Export, device: torch.device, compute: Executor, timeout: float) -> None:
@@ -34,99 +65,110 @@ class NcclDelivery(Delivery):
         self._device = device
         self._compute = compute
         self._timeout = timeout
-        self._groups: dict[Server, Any] = {}
-        self._turn = asyncio.Lock()
-        # What a server is told to expect, and sizes its buffers by: each weight's name, dtype and shape.
-        self._announced: list[tuple[str, torch.dtype, tuple[int, ...]]] = []
+        self._group: NcclGroup | None = None
+        self._members: list[Server] = []
 
-    def stage(self, label: str) -> None:
-        """Lists the weights' names, dtypes and shapes, in the order in which they are sent. That never changes."""
-        if not self._announced:
-            pieces = self._weights.pieces()
-            found = [(name, weight.dtype, tuple(weight.shape)) for piece in pieces for name, weight in piece.items()]
-            check_complete({name: shape for name, _, shape in found}, self._weights.outline())
-            self._announced = found
-
-    async def send(self, server: Server, label: str) -> None:
-        if server not in self._groups:
-            await self._connect(server)
-        async with self._turn:  # broadcasts go one at a time, and a server's timeout must not count the others'
-            await self._update(server)
+    async def deliver(self, servers: Sequence[Server], label: str) -> None:
+        await self._regroup(servers)  # first, so that a failure leaves no server in the middle of an update
+        await on_each(servers, _start_update)
+        async for piece in gathered_pieces(self._weights, self._compute):
+            await self._regroup(servers)
+            if not self._members:
+                return
+            await self._broadcast(piece)
+        await on_each(servers, lambda server: server.post("/finish_weight_update"))
 
     async def leave(self, server: Server) -> None:
-        group = self._groups.pop(server, None)
-        if group:
-            await asyncio.to_thread(group.destroy)
+        if server in self._members:
+            await self._disband()
 
-    async def _update(self, server: Server) -> None:
-        names, dtypes, shapes = zip(*self._announced, strict=True)
-        dtype_names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
-        update = {"names": names, "dtype_names": dtype_names, "shapes": shapes}
-        try:
-            await server.post("/start_weight_update")
-        except Lost as loss:
-            warn(f"If an earlier run ended during a delivery, restart the server: {loss}")
-            raise
-        try:
-            ours = asyncio.wrap_future(self._compute.submit(self._broadcast, server))
-            await asyncio.gather(server.post("/update_weights", update_info=update), ours)
-        except Exception:
-            await self.leave(server)  # frees the learner's thread from a broadcast that nobody receives
-            raise
-        await server.post("/finish_weight_update")
+    async def _regroup(self, servers: Sequence[Server]) -> None:
+        """Makes the group that of the living ones among these servers, unless it is that already."""
+        if self._members == living(servers):
+            return
+        await self._disband()
+        workers: dict[Server, int] = {}
 
-    async def _connect(self, server: Server) -> None:
-        """Forms an NCCL group of the learner and this server's workers."""
-        workers = json.loads(await server.get("/get_world_size"))["world_size"]
-        address = _own_address(server.url)
-        rendezvous = {"master_address": address, "master_port": free_port(address), "world_size": 1 + workers}
-        # A join cannot be called off if the server dies, and it moves its thread to another CUDA stream.
-        joined: Future[Any] = Future()
-        joined.set_running_or_notify_cancel()
-        threading.Thread(target=self._join, args=(rendezvous, joined), name="grpo-nccl", daemon=True).start()
-        theirs = server.post(
-            "/init_weight_transfer_engine", init_info={**rendezvous, "rank_offset": 1, "packed": False}
-        )
-        try:
-            _, self._groups[server] = await asyncio.gather(
-                theirs, asyncio.wait_for(asyncio.wrap_future(joined), self._timeout)
-            )
-        except TimeoutError:
-            raise server.lose(f"it did not join the learner's NCCL group. {_OTHER_WAY}") from None
+        async def count_workers(server: Server) -> None:
+            workers[server] = json.loads(await server.get("/get_world_size"))["world_size"]
 
-    def _join(self, rendezvous: dict[str, Any], joined: Future[Any]) -> None:
-        """The learner's half of forming a group, on a thread of its own. `joined` gets the group or the error."""
-        try:
-            from vllm.distributed.weight_transfer.nccl_common import trainer_init
+        await on_each(servers, count_workers)
+        members = living(servers)
+        if not members:
+            return
+        address = _own_address([server.url for server in members])
+        size = 1 + sum(workers[server] for server in members)
+        rendezvous = {"master_address": address, "master_port": free_port(address), "world_size": size}
+        theirs = []
+        first_rank = 1
+        for server in members:
+            settings = {**rendezvous, "rank_offset": first_rank, "packed": False}
+            theirs.append(server.post("/init_weight_transfer_engine", init_info=settings))
+            first_rank += workers[server]
+        # A join cannot be called off if a server dies, and it moves its thread to another CUDA stream.
+        joined = in_daemon_thread(lambda: self._join(rendezvous))
+        if await self._together(members, theirs, asyncio.wrap_future(joined)):
+            self._group = joined.result()
+            self._members = members
 
-            with torch.cuda.device(self._device):
-                group = trainer_init(rendezvous)
-            if group.disabled:  # its broadcasts would do nothing, silently
-                raise RuntimeError("vLLM's NCCL library is disabled, or did not load")
-            joined.set_result(group)
+    def _join(self, rendezvous: dict[str, Any]) -> NcclGroup:
+        try:
+            return NcclGroup(rendezvous, self._device)
         except Exception as error:
-            joined.set_exception(RunError(f"The learner could not start NCCL ({brief(error)}). {_OTHER_WAY}"))
+            raise RunError(f"The learner could not start NCCL ({brief(error)}). {_OTHER_WAY}") from None
 
-    def _broadcast(self, server: Server) -> None:
-        """The learner's half of an update, on the learner's thread."""
-        stream = torch.cuda.current_stream(self._device)
-        announced = iter(self._announced)
-        for piece in self._weights.pieces():
-            for name, weight in piece.items():
-                if (name, weight.dtype, tuple(weight.shape)) != next(announced, None):
-                    raise RunError(f"The weights for vLLM are not those announced, from {name} on.")
-                group = self._groups.get(server)
-                if not group:  # being destroyed
-                    return
-                group.broadcast(weight.contiguous(), src=0, stream=stream)
-        unsent = next(announced, None)
-        if unsent:
-            raise RunError(f"The weights for vLLM are not complete: {unsent[0]} is missing.")
-        stream.synchronize()
+    async def _broadcast(self, piece: Named) -> None:
+        assert self._group
+        theirs = [server.post("/update_weights", update_info=describe(piece)) for server in self._members]
+        ours = self._compute.submit(self._group.broadcast, list(piece.values()))
+        await self._together(self._members, theirs, asyncio.wrap_future(ours))
+
+    async def _together(self, members: list[Server], theirs: list[Any], ours: Awaitable[Any]) -> bool:
+        """Awaits a collective: each member's request, and the learner's half. Returns whether all got through.
+
+        If one does not, the others wait inside NCCL, where no request can reach them. So all are then marked as lost.
+        """
+        halves = [asyncio.ensure_future(half) for half in (*theirs, ours)]
+        try:
+            await asyncio.wait_for(asyncio.gather(*halves), self._timeout)
+        except (Lost, TimeoutError):
+            first = next((server for server in members if server.lost.done()), None)
+            cause = f"{first.name} was lost" if first else f"it took more than {self._timeout:g} s"
+            for server in members:
+                server.lose(f"its NCCL group broke: {cause}. {_OTHER_WAY}")
+            await self._disband()
+            return False
+        except BaseException:
+            await self._disband()
+            raise
+        finally:
+            for half in halves:
+                half.cancel()
+        return True
+
+    async def _disband(self) -> None:
+        group = self._group
+        self._group = None
+        self._members = []
+        if group:
+            await asyncio.to_thread(group.abort)
 
 
-def _own_address(url: str) -> str:
-    """This machine's address on the route to the server: loopback for a local one. No packet is sent."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((urlsplit(url).hostname, urlsplit(url).port or 80))
-        return probe.getsockname()[0]
+async def _start_update(server: Server) -> None:
+    try:
+        await server.post("/start_weight_update")
+    except Lost as loss:
+        warn(f"If an earlier delivery to {server.name} was cut short, restart it: {loss}")
+        raise
+
+
+def _own_address(urls: Sequence[str]) -> str:
+    """An address of this machine that all these servers can reach: loopback if all are local. No packet is sent."""
+    for url in map(urlsplit, urls):
+        if url.hostname:  # a Unix socket has none
+            with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+                probe.connect((url.hostname, url.port or 80))
+                address = probe.getsockname()[0]
+            if not ipaddress.ip_address(address).is_loopback:
+                return address
+    return _LOOPBACK
