@@ -249,7 +249,7 @@ def _load(source: ClassifierSource, dtype: torch.dtype) -> Any:
 def _load_whole(source: ClassifierSource, dtype: torch.dtype) -> Any:
     try:
         model, report = AutoModelForSequenceClassification.from_pretrained(
-            source.name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            source.name, dtype=dtype, trust_remote_code=False, use_kernels=False, output_loading_info=True
         )
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(f"Cannot load the reward model {source.name}. {brief(error)}") from None

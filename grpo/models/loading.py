@@ -110,6 +110,7 @@ def load_base(source: ModelSource, dtype: torch.dtype, on_cpu: bool = False) -> 
                 dtype=dtype,
                 trust_remote_code=source.trust_remote_code,
                 output_loading_info=True,
+                use_kernels=False,  # on a GPU, transformers would fetch layers from the Hub and run them
                 **options,
             )
         _check_not_random(model, source, set(report["missing_keys"]))

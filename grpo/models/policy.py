@@ -47,7 +47,9 @@ class Policy(torch.nn.Module):
 
     def __init__(self, model: Any, precision: Precision = "fp32", vision: Vision | None = None) -> None:
         super().__init__()
-        self.model = model.eval()
+        self.model = model
+        self.language_model.use_kernels = False  # the Hub's, for a model in eval mode, may have no backward pass
+        model.eval()
         self.vision = vision
         self.compute_dtype = DTYPES[precision]
         self.text_config = self.config = model.config.get_text_config()  # Accelerate sizes ZeRO's buffers by `config`

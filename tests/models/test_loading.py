@@ -161,3 +161,12 @@ def test_a_weights_file_that_is_cut_short_is_named(tmp_path):
     weights.write_bytes(weights.read_bytes()[:1000])
     with pytest.raises(UserError, match=r"Cannot load .*model\. SafetensorError"):
         make_trainer(folder, tmp_path / "run")
+
+
+def test_no_layer_comes_from_the_hub(tmp_path, monkeypatch):
+    """Transformers swaps the Hub's kernels into a model that it loads onto a GPU, as it does a quantised one."""
+    folder = saved(tmp_path / "model")
+    loaded = AutoModelForCausalLM.from_pretrained(folder, use_kernels=True)
+    assert not make_trainer(loaded, tmp_path / "loaded").model.use_kernels
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: pytest.fail("it was kernelized"))
+    assert not make_trainer(folder, tmp_path / "named").model.use_kernels
