@@ -1,15 +1,17 @@
 """How many tokens go through the model at once."""
 
-import sys
 from collections.abc import Sequence
 
 from grpo.learner.config import OptimConfig
 from grpo.learner.sharding.interface import Sharding
+from grpo.learner.trials import NO_LIMIT
 from grpo.models.hardware import working_memory
 from grpo.models.packing import MicroBatch, examples_of, model_inputs, tree_tokens
+from grpo.models.policy import Policy
 from grpo.records import Sample
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError
+from grpo.runtime.ranks import Ranks
 
 _MAX_AUTO_TOKENS = 16384
 _CPU_ACTIVATION_BYTES = 5 * 2**28
@@ -17,6 +19,11 @@ _REMEDIES = (
     "set optim.activation_checkpointing, train an adapter (lora.rank), or lower rollout.max_completion_length or "
     "data.max_prompt_length"
 )
+
+
+def head_bytes(policy: Policy) -> int:
+    """The most that the head takes: a chunk's logits, their gradient, and the head's own."""
+    return 3 * policy.head_chunk_bytes
 
 
 class TokenBudget:
@@ -31,7 +38,7 @@ class TokenBudget:
         self._optim = optim
         self._bytes_per_token = bytes_per_token
         self._can_repeat = can_repeat
-        self._ceiling = sys.maxsize
+        self._ceiling = NO_LIMIT
         self._memory: int | None = None
 
     def tokens(self, samples: Sequence[Sample]) -> int:
@@ -44,6 +51,10 @@ class TokenBudget:
         """Free memory is measured once for each update, so that its passes are packed, and round, alike."""
         self._memory = None
 
+    def agree(self, ranks: Ranks) -> None:
+        """Gives every rank the lowest budget that any has fallen to. All ranks call it together."""
+        self._ceiling = min(ranks.all_gather(self._ceiling))
+
     def lower(self, batches: Sequence[MicroBatch], cause: str) -> None:
         """Halves the budget after one of `batches` ran out of memory, or raises where that would not help."""
         sizes = [len(batch.tree.ids) for batch in batches if len(examples_of(batch.samples)) > 1]
@@ -52,8 +63,8 @@ class TokenBudget:
         half = max(sizes) // 2
         if not self._can_repeat:
             raise RunError(
-                f"A training pass of up to {max(sizes)} tokens ran out of memory, and with several ranks or ZeRO it "
-                f"cannot be repeated. Resume with optim.tokens_per_micro_batch {half or 1}, or {_REMEDIES}. {cause}"
+                f"A training pass of up to {max(sizes)} tokens ran out of memory, and under ZeRO or FSDP it cannot "
+                f"be repeated. Resume with optim.tokens_per_micro_batch {half or 1}, or {_REMEDIES}. {cause}"
             )
         self._ceiling = half
         warn(
@@ -65,8 +76,7 @@ class TokenBudget:
         sharding = self._sharding
         device = sharding.policy.device
         if self._memory is None:
-            head = 3 * sharding.policy.head_chunk_bytes  # a chunk's logits, their gradient, and the head's own
-            to_come = sharding.gradient_bytes + sharding.optimizer_bytes_to_come + head
+            to_come = sharding.gradient_bytes + sharding.optimizer_bytes_to_come + head_bytes(sharding.policy)
             self._memory = working_memory(device, to_come, _CPU_ACTIVATION_BYTES)
         bytes_per_token = self._bytes_per_token + self._state_bytes_per_token(samples)
         # Under a budget near the prompt's length, each response or branch would compute the prompt again.

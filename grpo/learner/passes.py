@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from grpo.learner.budget import TokenBudget
+from grpo.learner.budget import TokenBudget, head_bytes
 from grpo.learner.config import LearnerSettings
 from grpo.learner.loss import Loss, ScoreGradient
 from grpo.learner.replay import RecordedCall, Replay
 from grpo.learner.results import RankResult, ResultBuilder
 from grpo.learner.sharding.interface import Sharding
+from grpo.learner.trials import Run, Trials, memory_of
 from grpo.models.accumulation import accumulating_layers
 from grpo.models.activation_arena import ActivationArena
 from grpo.models.footprint import activation_bytes_per_token
@@ -49,6 +50,9 @@ class Passes:
     A loss is differentiated in two stages: as far as each token's log-prob and entropy, and then through the model.
     The first stage's results are kept until the update, so the gradient can be thrown away and made again: after memory
     runs out, after fp16 overflows, and after a call that fails, which then leaves the earlier calls' sum as it was.
+
+    Replicated ranks do not meet inside a pass, so one that runs out of memory repeats its own share. Sharded ranks make
+    each pass in step, and a failure would leave the others inside a collective. They find their budget by `Trials`.
     """
 
     def __init__(self, sharding: Sharding, config: LearnerSettings, ranks: Ranks) -> None:
@@ -61,12 +65,15 @@ class Passes:
         self._checkpointed_layers = checkpointed_layers(policy) if is_checkpointed else {}
         if is_checkpointed and not self._checkpointed_layers:
             raise UserError("optim.activation_checkpointing: this model does not mark its layers for it.")
-        # Among ranks a failed pass leaves the others inside a collective, and a sharded gradient half reduced.
+        self._is_in_step = not sharding.is_replicated
         is_alone = ranks.count == 1 and sharding.is_replicated
         self._tunes_for_cpu = is_alone and policy.fast and policy.device.type == "cpu"
         policy.experts.check(policy, policy.fast)
         self._bytes_per_token = activation_bytes_per_token(policy, is_checkpointed, self._tunes_for_cpu)
-        self._budget = TokenBudget(sharding, config.optim, self._bytes_per_token, can_repeat=is_alone)
+        self._budget = TokenBudget(sharding, config.optim, self._bytes_per_token, can_repeat=not self._is_in_step)
+        memory = memory_of(policy.device) if self._is_in_step else None
+        self._scoring_trials = Trials(memory, ranks, head_bytes(policy)) if memory else None
+        self._training_trials = Trials(memory, ranks, head_bytes(policy)) if memory else None
         self._batches: list[MicroBatch] = []  # those being run
         self._arena: ActivationArena | None = None  # kept between passes, since new pages cost a twentieth of a step
         self._calls: list[RecordedCall] = []  # since the last update
@@ -92,6 +99,7 @@ class Passes:
         if math.isfinite(norm):
             self._calls = []
             self._budget.measure_again()
+            self._note_no_gradient()
         return norm
 
     def undo(self) -> None:
@@ -109,9 +117,14 @@ class Passes:
         if self._calls_summed != 0:
             self._sharding.discard_gradient()
         self._calls_summed = 0
+        self._note_no_gradient()
 
     def keep_reference(self) -> None:
         self._sharding.keep_reference()
+
+    def _note_no_gradient(self) -> None:
+        if self._training_trials:
+            self._training_trials.measure_again()
 
     def _forward(self, job: Job) -> RankResult:
         model = self._sharding.reference_scores if job.by_reference else self._policy
@@ -165,10 +178,16 @@ class Passes:
         result: ResultBuilder,
     ) -> None:
         """The forward pass of each micro-batch, with no gradient."""
-        with self._layers():
-            for batch, options in self._micro_batches(samples, loss):
-                with phase("forward"), self._routing(batch, result):
-                    take(batch, model(batch, **options))
+
+        def run(batches: list[MicroBatch], take: Callable[..., object], result: ResultBuilder | None) -> None:
+            with self._layers():
+                for batch, options in self._with_options(batches, loss):
+                    with phase("forward"), self._routing(batch, result):
+                        take(batch, model(batch, **options))
+
+        if self._scoring_trials:
+            self._scoring_trials.measure_again()
+        run(self._pack(samples, self._scoring_trials, partial(run, take=_zero_gradient, result=None)), take, result)
 
     @torch.enable_grad()
     def _accumulate(
@@ -179,11 +198,24 @@ class Passes:
         loss: Loss | None = None,
         result: ResultBuilder | None = None,
     ) -> None:
+        """Adds the samples to the gradient. A trial adds zeros."""
+        run = partial(self._train, loss_scale=loss_scale, loss=loss)
+        batches = self._pack(samples, self._training_trials, partial(run, differentiate=_zero_gradient, result=None))
+        run(batches, differentiate=differentiate, result=result)
+
+    def _train(
+        self,
+        batches: list[MicroBatch],
+        differentiate: Callable[[MicroBatch, Scores], ScoreGradient],
+        loss_scale: float,
+        loss: Loss | None,
+        result: ResultBuilder | None,
+    ) -> None:
         """The forward and backward pass of each micro-batch."""
-        batches = self._micro_batches(samples, loss)
+        passes = self._with_options(batches, loss)
         keeping_activations = self._activation_store()
         with self._policy.running(), replaced(self._checkpointed_layers), self._layers():
-            for batch, options in batches:
+            for batch, options in passes:
                 with self._routing(batch, result):
                     with phase("forward"):
                         with keeping_activations():
@@ -212,14 +244,22 @@ class Passes:
             return ScoreGradient(gradient.logprobs, torch.zeros_like(gradient.logprobs))
         return gradient
 
-    def _micro_batches(self, samples: Sequence[Sample], loss: Loss | None) -> list[tuple[MicroBatch, dict[str, Any]]]:
-        """This rank's micro-batches, each with the options of its forward pass.
+    def _pack(self, samples: Sequence[Sample], trials: Trials | None, run_trial: Run) -> list[MicroBatch]:
+        """This rank's micro-batches."""
+        budget = self._budget.tokens(samples)
+        if trials:
+            budget = trials.budget(samples, budget, run_trial)
+        return pack(samples, budget)
 
-        ZeRO needs as many on every rank, and stage 3 as many calls of the head in each, so some may be padding. There
-        is always one, which gives Adam a zero gradient when no token has a loss.
+    def _with_options(self, batches: list[MicroBatch], loss: Loss | None) -> list[tuple[MicroBatch, dict[str, Any]]]:
+        """The micro-batches that are about to run, each with the options of its forward pass.
+
+        Ranks in step need as many, and with sharded weights as many calls of the head in each, so some may be padding.
+        There is always one, which gives Adam a zero gradient when no token has a loss.
         """
-        self._batches = pack(samples, self._budget.tokens(samples))
-        chunks_by_rank = self._ranks.all_gather([self._policy.head_chunks(batch) for batch in self._batches])
+        self._batches = batches
+        own_chunks = [self._policy.head_chunks(batch) for batch in batches]
+        chunks_by_rank = self._ranks.all_gather(own_chunks) if self._is_in_step else [own_chunks]
         most_chunks = [max(chunks) for chunks in zip_longest([1], *chunks_by_rank, fillvalue=1)]
         rollout = self._rollout
         options: dict[str, Any] = {"temperature": rollout.temperature}
@@ -227,7 +267,7 @@ class Passes:
             options["truncation"] = Truncation(rollout.top_k, rollout.top_p)
         return [
             (batch or PADDING, options | {"head_chunks": chunks if self._sharding.is_sharded else None})
-            for batch, chunks in zip_longest(self._batches, most_chunks)
+            for batch, chunks in zip_longest(batches, most_chunks)
         ]
 
     def _layers(self) -> AbstractContextManager[None]:
@@ -249,14 +289,20 @@ class Passes:
         return self._arena.filling
 
     def _within_memory(self, passes: Callable[[], T]) -> T:
-        """Runs them again, in smaller micro-batches, for as long as they run out of memory."""
+        """Runs them again, in smaller micro-batches, for as long as they run out of memory.
+
+        The ranks meet only once each has got through, and all then keep the lowest budget.
+        """
         while True:
             try:
-                return passes()
+                result = passes()
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
                 cause = brief(error)
+            else:
+                self._budget.agree(self._ranks)
+                return result
             # Outside the handler, whose traceback holds the failed pass's tensors.
             self.free_activations()
             gc.collect()
@@ -276,4 +322,8 @@ def _evaluate(loss: Loss | None, batch: MicroBatch, scores: Scores, result: Resu
             else:
                 result.add_loss(value)
                 return value.gradient
+    return _zero_gradient(batch, scores)
+
+
+def _zero_gradient(_: MicroBatch, scores: Scores) -> ScoreGradient:
     return ScoreGradient(torch.zeros_like(scores.logprobs))
