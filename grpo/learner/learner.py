@@ -30,6 +30,7 @@ from grpo.runtime.checkpoint import read_checkpoint, write_checkpoint
 from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.files import follow_umask
+from grpo.runtime.shared_files import SharedFiles
 
 T = TypeVar("T")
 
@@ -74,6 +75,7 @@ class Learner:
             self._loaded = load_policy(model, config, launch, tokenizer, peft_config, max_length, resumed_adapter)
             self._passes = Passes(self._loaded.sharding, config, self._ranks)
             self._trained = TrainedState(self._loaded.sharding, self._ranks)
+        self._files = SharedFiles(self._ranks)
         self.sharding = self._loaded.sharding
         self.model = self.sharding.policy.model
         self.tokenizer = self._loaded.source.tokenizer
@@ -197,7 +199,7 @@ class Learner:
             self.engine.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """For a checkpoint, on rank 0 while it leads. A sharded tensor is a function that gathers it."""
+        """For a checkpoint, on rank 0 while it leads. Its tensors are stand-ins, which the ranks write."""
         return {
             **self._trained.state_dict(),
             "loss_scale": asdict(self._loss_scale) if self._loss_scale else None,
@@ -207,7 +209,7 @@ class Learner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """On rank 0 while it leads. The optimizer's settings stay those of the present config."""
+        """From a checkpoint, on rank 0 while it leads. The optimizer's settings stay those of the present config."""
         self._trained.load_state_dict(state, self._loaded.checksums if self._has_reference else [])
         self.zero_grad()
         self.engine.close()  # servers know weights by their version, which may now go back
@@ -308,6 +310,7 @@ class Learner:
 
     def _save(self, folder: Path) -> None:
         check_outside_a_run(folder)
+        self._files.check_shared(folder.parent)
         self._check_finite()
         source = self._loaded.source
         name = source.model if isinstance(source.model, str) else source.base
@@ -324,7 +327,7 @@ class Learner:
             raise UserError(
                 f"{folder} is not a folder of Learner.save, or a checkpoint such as RUN/checkpoints/step-N."
             )
-        state = read_checkpoint(folder)
+        state = read_checkpoint(folder, checksums=self._files.checksums)
         if "learner" not in state:
             raise UserError(f"{folder} is not a checkpoint of a language model.")
         check_same_model(state["model"], self.model, self.tokenizer)

@@ -1,17 +1,23 @@
-"""The weights and the optimizer's state in a checkpoint. They are whole there, and so fit any ranks and sharding."""
+"""The weights and the optimizer's state in a checkpoint. Each rank writes its spans, and reads any others it needs."""
 
-from functools import partial
+import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from grpo.learner.sharding.interface import Sharding
-from grpo.models.checkpoints import without_idle_tower
+from grpo.models.checkpoints import idle_tower_weights
 from grpo.models.weights import whole_shape
 from grpo.runtime.errors import UserError
+from grpo.runtime.parts import Part, Parted, PartWriter
 from grpo.runtime.ranks import Ranks
+from grpo.runtime.tensor_files import StoredTensor
+
+
+class _StoredWeight(NamedTuple):
+    master: StoredTensor
+    moments: dict[str, StoredTensor]
 
 
 class TrainedState:
@@ -20,68 +26,95 @@ class TrainedState:
     def __init__(self, sharding: Sharding, ranks: Ranks) -> None:
         self._sharding = sharding
         self._ranks = ranks
+        self._writer = PartWriter(ranks, self._own_parts, can_write_alone=sharding.is_replicated)
         ranks.serve(self)
 
     def state_dict(self) -> dict[str, Any]:
-        weights: dict[str, Any] = {}
-        optimizer: dict[str, Any] = {}
+        """A `Parted` for each tensor. The values are those at the moment when a checkpoint of it is begun."""
+        weights = {}
+        optimizer = {}
         for name in self._sharding.trained:
-            master, moments = self._sharding.saved(name)
-            if self._sharding.is_replicated:
-                weights[name] = master
-                optimizer[name] = {
-                    key: value.clone() if self._sharding.is_8bit else value for key, value in moments.items()
-                }
-            else:
-                weights[name] = partial(self._whole, name, None)
-                optimizer[name] = {
-                    key: value.clone() if key == "step" else partial(self._whole, name, key)
-                    for key, value in moments.items()
-                }
+            _, moments = self._sharding.saved(name)
+            weights[name] = Parted(name, self._writer)
+            optimizer[name] = {key: Parted(f"{name}/{key}", self._writer) for key in moments}
         return {"weights": weights, "optimizer": optimizer}
 
     def load_state_dict(self, state: dict[str, Any], reference: list[float]) -> None:
-        """`reference` is the checksums of the reference model, if one is kept. It is not stored, so it must match."""
-        sharding = self._sharding
-        state = without_idle_tower(state, sharding.policy)
-        saved_shapes = {name: whole_shape(weight) for name, weight in state["weights"].items()}
-        shapes = {name: whole_shape(weight) for name, weight in sharding.trained.items()}
-        if saved_shapes != shapes:
+        """Takes what `read_checkpoint` gave.
+
+        `reference` is the checksums of the reference model, if one is kept. It is not stored, so it must be the same.
+        """
+        idle = idle_tower_weights(state, self._sharding.policy)
+        stored = {
+            name: _StoredWeight(master, state["optimizer"][name].places)
+            for name, master in state["weights"].places.items()
+            if name not in idle
+        }
+        self._check_fits(stored)
+        saved_reference = [] if idle else state["reference"]  # whose checksums would include the idle weights
+        if saved_reference and reference and not np.allclose(saved_reference, reference, rtol=1e-9):
+            raise UserError("The KL reference is the model given, and the run started from another. Load it afresh.")
+        self._ranks.call(self._restore, stored)
+
+    def _check_fits(self, stored: dict[str, _StoredWeight]) -> None:
+        shapes = {name: whole_shape(weight) for name, weight in self._sharding.trained.items()}
+        if {name: weight.master.shape for name, weight in stored.items()} != shapes:
             advice = "Use the same model and adapter."
-            if any(".lora_" in name for name in saved_shapes) and any(".experts." in name for name in shapes):
+            if any(".lora_" in name for name in stored) and any(".experts." in name for name in shapes):
                 advice += (
                     " A mixture of experts saved with LoRA on all linear layers needs lora.target_modules [all-linear]."
                 )
             raise UserError(f"The checkpoint holds other weights than this run trains. {advice}")
-        if state["reference"] and reference and not np.allclose(state["reference"], reference, rtol=1e-9):
-            raise UserError("The KL reference is the model given, and the run started from another. Load it afresh.")
-        for moments in state["optimizer"].values():
+        for _, moments in stored.values():
             was_8bit = "state1" in moments
-            if moments and was_8bit != sharding.is_8bit:
+            if moments and was_8bit != self._sharding.is_8bit:
                 saved_with = "adamw_8bit" if was_8bit else "adamw"
                 raise UserError(f"The run being resumed has optim.optimizer = {saved_with}. It cannot change.")
-        self._ranks.call(sharding.clear_optimizer)  # a weight that had no update yet has no moments to restore
-        for name in shapes:
-            moments = {key: value.clone() for key, value in state["optimizer"][name].items()}
-            self._ranks.call(self._restore, name, state["weights"][name].clone(), moments)
-        self._ranks.call(sharding.write_policy)
 
-    def _whole(self, name: str, key: str | None) -> torch.Tensor:
-        parts = self._ranks.each(self._part, [(name, key)] * self._ranks.count)
-        return torch.cat(parts).view(whole_shape(self._sharding.trained[name]))
+    def _restore(self, stored: dict[str, _StoredWeight]) -> None:
+        """Each rank reads its span of one weight at a time."""
+        sharding = self._sharding
+        sharding.clear_optimizer()  # a weight that had no update yet has no moments to restore
+        for name, (master, moments) in stored.items():
+            span = None if sharding.is_replicated else sharding.span(name)
+            sharding.restore(
+                name,
+                master.read(span),
+                {key: moment.read(None if key == "step" else span) for key, moment in moments.items()},
+            )
+        sharding.write_policy()
 
-    def _part(self, which: tuple[str, str | None]) -> torch.Tensor:
-        name, key = which
-        master, moments = self._sharding.saved(name)
-        return (moments[key] if key else master).to("cpu", copy=True)
+    def _own_parts(self, writers: int) -> dict[str, Part]:
+        return self._share_of_replica(writers) if self._sharding.is_replicated else self._spans()
 
-    def _restore(self, name: str, master: torch.Tensor, moments: dict[str, torch.Tensor]) -> None:
-        if not self._sharding.is_replicated:
+    def _spans(self) -> dict[str, Part]:
+        parts = {}
+        for name, weight in self._sharding.trained.items():
             span = self._sharding.span(name)
-            own = slice(span.start, span.stop)
-            master = master.flatten()[own]
-            moments = {key: value if key == "step" else value.flatten()[own] for key, value in moments.items()}
-        self._sharding.restore(name, master, moments)
+            master, moments = self._sharding.saved(name)
+            if span:
+                parts[name] = Part(master, span.start, whole_shape(weight))
+            for key, values in moments.items():
+                if key == "step" and self._ranks.rank == 0:
+                    parts[f"{name}/{key}"] = Part(values, 0, tuple(values.shape))
+                elif key != "step" and span:
+                    parts[f"{name}/{key}"] = Part(values, span.start, whole_shape(weight))
+        return parts
+
+    def _share_of_replica(self, writers: int) -> dict[str, Part]:
+        """Rank 0 writes the masters, since only it has a callback's edits. Moments go to whichever rank has least."""
+        sizes = {name: math.prod(whole_shape(weight)) for name, weight in self._sharding.trained.items()}
+        loads = [sum(sizes.values())] + [0] * (writers - 1)
+        tensors = {}
+        for name, size in sizes.items():
+            writer = loads.index(min(loads))
+            loads[writer] += 2 * size
+            master, moments = self._sharding.saved(name)
+            if self._ranks.rank == 0:
+                tensors[name] = master
+            if self._ranks.rank == writer:
+                tensors |= {f"{name}/{key}": values for key, values in moments.items()}
+        return {name: Part(values, 0, tuple(values.shape)) for name, values in tensors.items()}
 
 
 def check_outside_a_run(folder: Path) -> None:

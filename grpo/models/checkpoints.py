@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 from transformers import CONFIG_MAPPING, GenerationConfig
 
 from grpo.models.adapters import stored_adapter
@@ -78,10 +79,10 @@ def check_same_model(saved: dict[str, Any], model: Any, tokenizer: Any) -> None:
             raise UserError(f"The run being resumed was trained over other frozen weights: {name} differs.")
 
 
-def without_idle_tower(state: dict[str, Any], policy: Policy) -> dict[str, Any]:
-    """A learner's state, less the weights of a vision tower that is now frozen, if they never had a gradient.
+def idle_tower_weights(state: dict[str, Any], policy: Policy) -> set[str]:
+    """In a learner's state, the weights of a vision tower that is now frozen, if they never had a gradient.
 
-    Some checkpoints of runs on text hold those. Their checksums of the reference include them, and so go too.
+    Some checkpoints of runs on text hold those.
     """
     paths = {module: path for path, module in policy.named_modules()}
     tower = tuple(f"{paths[module]}." for module in tower_modules(policy.language_model).values())
@@ -91,11 +92,7 @@ def without_idle_tower(state: dict[str, Any], policy: Policy) -> dict[str, Any]:
         moments = [value for key, value in state["optimizer"][name].items() if key != "step"]
         return not any(moment.any() for moment in moments)
 
-    idle = {name for name in state["weights"] if name.startswith(tower) and name not in trained and is_idle(name)}
-    if not idle:
-        return state
-    weights = {name: weight for name, weight in state["weights"].items() if name not in idle}
-    return state | {"weights": weights, "reference": []}
+    return {name for name in state["weights"] if name.startswith(tower) and name not in trained and is_idle(name)}
 
 
 class StoredPolicy:
@@ -131,7 +128,7 @@ class StoredPolicy:
         self.new_adapter: Any = None
         self.settings: dict[str, Any] = {}
         self._run_settings: dict[str, Any] = {}  # of the run that wrote the checkpoint, or that holds this final/
-        self._trained: dict[str, torch.Tensor] = {}  # a checkpoint's master weights
+        self._trained: Mapping[str, torch.Tensor] = {}  # a checkpoint's master weights
         self._description: dict[str, Any] = {}  # a checkpoint's, from `describe_model`
         state = read_checkpoint(path) if (path / "state.json").exists() else None
         self.source = self._open_folder(path) if state is None else self._open_checkpoint(state)
@@ -309,6 +306,7 @@ def _frozen_fingerprints(model: Any) -> dict[str, torch.Tensor]:
         name: _fingerprint(weight)
         for name, weight in model.named_parameters("model")
         if weight.numel()  # ZeRO-3 leaves it empty
+        and not isinstance(weight, DTensor)  # FSDP2 leaves a shard of it
         and not weight.requires_grad
         and weight not in packed
         and not re.search(r"\.(original_module|token_adapter|lora_\w+)\.", name)

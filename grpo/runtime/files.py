@@ -69,14 +69,14 @@ def written_aside(target: Path) -> Iterator[Path]:
             if draft.is_dir():
                 follow_umask(draft)
             for path in [*draft.rglob("*"), draft]:
-                _flush(path)
+                flush_to_disk(path)
             if target.is_dir():
                 if not draft.is_dir():
                     raise UserError(f"{target} is a folder. Give the path of a file to write.")
                 _delete(old)
                 target.rename(old)
             draft.replace(target)
-            _flush(target.parent)
+            flush_to_disk(target.parent)
             _delete(old)
         finally:
             _delete(draft)
@@ -118,7 +118,7 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def flush_to_disk(path: Path) -> None:
     """Has the system write a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:

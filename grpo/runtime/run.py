@@ -22,19 +22,21 @@ A loop on it reads:
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol, Self
 
 from grpo.runtime.checkpoint import Checkpoint, read_checkpoint
-from grpo.runtime.console import say
+from grpo.runtime.console import say, warn
 from grpo.runtime.disk import DiskUse
-from grpo.runtime.errors import RunError, UserError
+from grpo.runtime.errors import RunError, UserError, brief
 from grpo.runtime.interrupts import Interrupts
 from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.tracking import tracking
 
 Row = dict[str, Any]  # the metrics of one step, with its number under "step"
+StartSave = Callable[[int, dict[str, Any], int | None], Future[None]]  # takes what `CheckpointStore.save` does
 
 
 class TrainingState(Protocol):
@@ -90,12 +92,14 @@ class Run:
     - However `training()` ends, the last whole step is saved, unless an update was left half done.
     - Weights that are not finite are never saved, and so never get a good checkpoint pruned.
     - The logs hold each step once, and never lag a checkpoint.
+    - At most one checkpoint is being written. `training()` does not end before it does, and reports its failure.
 
     Args:
         state: What is saved.
         folder: Where the logs go. With None, nothing is written.
         checkpoints: Where checkpoints go, if not to the folder's `checkpoints/`.
-        on_save: Called after each checkpoint is written.
+        start_save: Begins a save in the background, for `save(wait=False)`.
+        on_save: Called after each checkpoint is written, on the main thread.
         how_to_resume: What the user is told after a run has stopped early and saved.
     """
 
@@ -105,6 +109,7 @@ class Run:
         folder: RunFolder | None,
         *,
         checkpoints: CheckpointStore | None = None,
+        start_save: StartSave | None = None,
         on_save: Callable[[], None] = lambda: None,
         how_to_resume: str = "Go on with --resume true.",
     ) -> None:
@@ -114,6 +119,8 @@ class Run:
         self._checkpoints = checkpoints
         if folder and not checkpoints:
             self._checkpoints = folder.checkpoints
+        self._start_save = start_save
+        self._saving: Future[None] | None = None
         self._on_save = on_save
         self._how_to_resume = how_to_resume
         self._interrupts = Interrupts()
@@ -215,6 +222,7 @@ class Run:
         """Logs `row` when the block ends, with what the block has added to it, such as an evaluation.
 
         If the block is cut short the row is still written, and a resume can complete it with `amend_log`.
+        A save that has failed in the background is raised here, where the step is whole and can be saved instead.
         """
         try:
             yield
@@ -223,6 +231,8 @@ class Run:
             if self._folder:
                 self._folder.append_metrics(row)
         self._send_to_trackers(row)
+        if self._saving and self._saving.done():
+            self._finish_save()
 
     def log(self, row: Row) -> None:
         """Writes a row to `metrics.jsonl` and sends it to the trackers."""
@@ -247,25 +257,44 @@ class Run:
         self._send_to_trackers(row)
         return row
 
-    def save(self) -> None:
-        """Writes a checkpoint of the present step, unless there is one."""
+    def save(self, wait: bool = True) -> None:
+        """Writes a checkpoint of the present step, unless there is one. Without `wait`, training may go on meanwhile."""
+        self._finish_save()
         if not self._state.is_finite():
             raise RunError("The weights are not finite, so they were not saved. The checkpoints are intact.")
-        self._write_checkpoint()
+        self._write_checkpoint(wait)
 
     def _save_last_whole_step(self) -> None:
         state = self._state
+        if self._saving and not self._saving.done():
+            say("Stopping: finishing the checkpoint that is being written.")
+        try:
+            self._finish_save()
+        except Exception as error:  # what ended the run is raised, and a save may yet succeed
+            warn(f"The last save failed. {brief(error)}")
         if not self._checkpoints or not state.step or self._is_mid_update:
             return
         if state.is_reachable() and state.is_finite():
             say(f"Stopping: saving step {state.step}.")
-            self._write_checkpoint()
+            self._write_checkpoint(wait=True)
             say(f"Saved. {self._how_to_resume}")
 
-    def _write_checkpoint(self) -> None:
+    def _write_checkpoint(self, wait: bool) -> None:
         state = self._state
-        if self._checkpoints and not self._checkpoints.covers(state.step):
+        if not self._checkpoints or self._checkpoints.covers(state.step):
+            return
+        if self._start_save and not wait:
+            self._saving = self._start_save(state.step, state.state_dict(), state.checkpoints_to_keep)
+        else:
             self._checkpoints.save(state.step, state.state_dict(), keep=state.checkpoints_to_keep)
+            self._on_save()
+
+    def _finish_save(self) -> None:
+        """Waits for the checkpoint that is being written, if there is one, and raises its error."""
+        saving = self._saving
+        self._saving = None
+        if saving:
+            saving.result()
             self._on_save()
 
     def _present_row(self) -> Row:
@@ -297,7 +326,9 @@ def checkpoint_to_resume(
     if asked and asked is not True:
         path = _named_checkpoint(folder, asked)
         step = int(path.name.removeprefix("step-"))
-        return Checkpoint(step, path, read_checkpoint(path)) if step > step_in_memory else None
+        if step <= step_in_memory:
+            return None
+        return Checkpoint(step, path, read_checkpoint(path, checksums=folder.checkpoints.checksums))
     steps = folder.checkpoints.steps()
     if asked and not steps:
         raise UserError(

@@ -22,6 +22,7 @@ from grpo.runtime.yaml_text import dump_yaml
 
 if TYPE_CHECKING:
     from grpo.runtime.checkpoint import Checkpoints
+    from grpo.runtime.ranks import Ranks
 
 FORMAT_VERSION = 3  # 2 had no images or branches, and 1 also no split.json and no masked keys. Both still open.
 
@@ -53,6 +54,19 @@ class RunFolder:
         from grpo.runtime.checkpoint import Checkpoints  # it imports torch, which a report does without
 
         return Checkpoints(self.path / "checkpoints", before_save=self.flush_logs)
+
+    def share_with(self, ranks: "Ranks") -> None:
+        """Refuses a folder that some rank cannot reach, and has the ranks verify checkpoints. Every rank calls it."""
+        from grpo.runtime.shared_files import SharedFiles
+
+        def check() -> None:
+            self.check(resume=True)
+            files.check_shared(self.path)
+
+        if ranks.count > 1:
+            files = SharedFiles(ranks)
+            self.checkpoints.checksums = files.checksums
+            ranks.lead(check)
 
     def check(self, resume: bool) -> None:
         """Refuses a folder in which this run would destroy something. Writes nothing."""

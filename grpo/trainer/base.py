@@ -173,8 +173,15 @@ class BaseTrainer(ABC, Generic[Config, State]):
         check_edits(self._built_from, self.args)
         folder = self._folder
         checkpoints = BestCheckpoints(folder.checkpoints, self.args, self.state, self._scores)
-        on_save = partial(self._callbacks.fire, "on_save")
-        with Run(self._state, folder, checkpoints=checkpoints, on_save=on_save, how_to_resume=_HOW_TO_RESUME) as run:
+        run = Run(
+            self._state,
+            folder,
+            checkpoints=checkpoints,
+            start_save=checkpoints.start_save,
+            on_save=partial(self._callbacks.fire, "on_save"),
+            how_to_resume=_HOW_TO_RESUME,
+        )
+        with run:
             self._resume(run, asked)
             if self.args.push_to_hub:
                 with run.interruptible():

@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -137,6 +138,7 @@ class BestCheckpoints:
         self._config = config
         self._progress = progress
         self._provisional: set[int] = set()
+        self._last_begun = 0  # the step of the last save, which may not be whole yet
 
     def best(self) -> Score | None:
         """That of the last period which has a score."""
@@ -158,19 +160,34 @@ class BestCheckpoints:
         return self._checkpoints.covers(step)
 
     def save(self, step: int, state: dict[str, Any], keep: int | None = None) -> None:
+        tidy = self._plan_tidying(step, keep)
         self._checkpoints.save(step, state)
+        tidy()
+
+    def start_save(self, step: int, state: dict[str, Any], keep: int | None = None) -> Future[None]:
+        """As `save`, in the background."""
+        return self._checkpoints.start_save(step, state, once_whole=self._plan_tidying(step, keep))
+
+    def _plan_tidying(self, step: int, keep: int | None) -> Callable[[], None]:
+        """What to do once this step's checkpoint is whole. It is decided now, since later steps have no say in it."""
+        self._last_begun = step
         best = self.best()
         spared = {step, *(score.step for score in self._kept())}
-        for beaten in self._provisional - spared:
-            discard(self._checkpoints.path(beaten))
-        self._provisional &= spared
-        if keep:
-            self._checkpoints.prune(keep, spared)
-        if best:
-            self._progress.best_model_checkpoint = str(self._checkpoints.path(best.step))
+        beaten = (self._provisional - spared) & set(self._checkpoints.steps())
+
+        def tidy() -> None:
+            for old in beaten:
+                discard(self._checkpoints.path(old))
+            if keep:
+                self._checkpoints.prune(keep, spared)
+            if best:
+                self._progress.best_model_checkpoint = str(self._checkpoints.path(best.step))
+
+        return tidy
 
     def _kept(self) -> list[Score]:
-        """Each period's best, among the steps that have a checkpoint and the present one."""
+        """Each period's best, among the steps that have a checkpoint or are getting one, and the present one."""
         if not self._config.keeps_best:
             return []
-        return self._scores.best_of_each_period({*self._checkpoints.steps(), self._progress.global_step} - {0})
+        steps = {*self._checkpoints.steps(), self._last_begun, self._progress.global_step}
+        return self._scores.best_of_each_period(steps - {0})

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
 
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
@@ -49,6 +49,11 @@ class Callbacks:
     def add(self, callback: Any) -> None:
         """Takes a callback or its class."""
         self._callbacks.append(callback() if isinstance(callback, type) else callback)
+
+    def listens_to(self, event: str) -> bool:
+        """Whether any callback has a method of its own for this event."""
+        methods = (getattr(callback, event) for callback in self._callbacks)
+        return any(getattr(method, "__func__", None) is not getattr(TrainerCallback, event) for method in methods)
 
     def fire(self, event: str, **details: Any) -> None:
         """Calls each callback's method of this name, in the order in which they were added."""

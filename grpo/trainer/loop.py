@@ -39,4 +39,4 @@ def train_loop(state: LearningState, method: Method[Any], monitor: Monitor, run:
         if monitor.save_is_due():
             with run.interruptible():
                 method.before_save()
-            run.save()
+            run.save(wait=monitor.save_must_be_whole())

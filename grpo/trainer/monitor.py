@@ -59,6 +59,10 @@ class Monitor:
         is_asked = self._callbacks.control.should_save or _every(self._config.save_interval, self._state.step)
         return (is_asked and not self._state.is_skipping) or self._checkpoints.claim_present_step()
 
+    def save_must_be_whole(self) -> bool:
+        """Whether nothing is gained by saving in the background: the run ends, or a callback expects the files."""
+        return self.should_stop or self._state.step >= self._config.max_steps or self._callbacks.listens_to("on_save")
+
     def begin_training(self) -> None:
         self._callbacks.fire("on_train_begin")
         if self._state.step < self._config.max_steps:

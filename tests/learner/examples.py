@@ -2,6 +2,8 @@
 
 import re
 from contextlib import chdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import torch
@@ -21,6 +23,13 @@ ADAM = {"learning_rate": 0.02, "adam_epsilon": 1.0, "max_grad_norm": 0}
 def manual_code(name):
     page = (ROOT / "docs/learner.md").read_text()
     return re.search(rf"## {name}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
+
+
+def saved_state(learner):
+    """The learner's part of a checkpoint, with whole tensors. Under a launcher, call it on rank 0 while it leads."""
+    with TemporaryDirectory() as folder:
+        learner.save(Path(folder, "saved"))
+        return read_checkpoint(Path(folder, "saved"))["learner"]
 
 
 def saved_vectors(learner, folder):

@@ -89,7 +89,7 @@ def test_an_overflow_is_repeated_at_a_lower_scale(grpo_in):
     figures = grpo.learn(groups, 0)
     assert figures["skipped_updates"] == 0
     assert figures["loss_scale"] * expected.abs().max() < 2**16  # fp16 ends there
-    moments = grpo.learner.state_dict()["optimizer"].values()
+    moments = saved_state(grpo.learner)["optimizer"].values()
     assert tiny.relative_error(vector(one["exp_avg"] for one in moments), 0.1 * expected) < 0.02
     assert {one["step"].item() for one in moments} == {1}
 
@@ -107,7 +107,7 @@ def test_the_loss_scale_keeps_a_gradient_that_fp16_would_lose(grpo_in):
     grpo.learner._loss_scale = LossScale()
     assert tiny.relative_error(tiny.take_gradient(model).cpu(), expected) > 0.5
     grpo.learn(groups, 0)
-    moments = grpo.learner.state_dict()["optimizer"].values()
+    moments = saved_state(grpo.learner)["optimizer"].values()
     assert tiny.relative_error(vector(one["exp_avg"] for one in moments), 0.1 * expected) < 0.02
 
 

@@ -41,6 +41,7 @@ class SupervisedTrainer(BaseTrainer[SupervisedConfig, SupervisedState]):
         check_keys_given(config)
         launch = join_ranks(config)
         folder = RunFolder(config.output_dir, objective.algorithm)
+        folder.share_with(launch.ranks)
         decided = launch.ranks.lead(partial(self._make_plan, config, objective, launch, folder))
         config = decided.config
         source = objective(config).model if launch.ranks.rank else self._plan.objective.model
