@@ -340,7 +340,8 @@ class Learner:
     def _save_model(self, folder: Path) -> None:
         self._check_finite()
         settings = self.config.model_dump(mode="json")
-        save_pretrained(self.sharding.model_to_save(), self.tokenizer, folder, settings, self._loaded.source.processor)
+        processor = self._loaded.source.processor
+        save_pretrained(self.sharding.model_to_save(), self.tokenizer, folder, settings, processor, self.sharding)
         follow_umask(folder)
 
     def _check_finite(self) -> None:

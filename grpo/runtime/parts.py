@@ -77,8 +77,8 @@ class PartWriter:
         folder = folder.absolute()
         try:
             places = self._ranks.each(self._start, [(folder, stage)] * self._ranks.count)
-        except RankFailed:
-            if not self._can_write_alone:
+        except RuntimeError:
+            if not (self._ranks.is_broken and self._can_write_alone):
                 raise
             places = [self._begin(folder, stage=False, writers=Ranks(), reports=_Reports())]
         index: dict[str, dict[str, Any]] = {}

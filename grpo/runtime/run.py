@@ -258,7 +258,7 @@ class Run:
         return row
 
     def save(self, wait: bool = True) -> None:
-        """Writes a checkpoint of the present step, unless there is one. Without `wait`, training may go on meanwhile."""
+        """Writes a checkpoint of the present step, unless there is one. Without `wait`, training goes on meanwhile."""
         self._finish_save()
         if not self._state.is_finite():
             raise RunError("The weights are not finite, so they were not saved. The checkpoints are intact.")

@@ -290,10 +290,10 @@ class BaseTrainer(ABC, Generic[Config, State]):
             self._write_card(draft, **card)
 
     def _save_to(self, folder: Path) -> None:
-        model = self._learner.sharding.model_to_save()
-        save_pretrained(
-            model, self._learner.tokenizer, folder, self.args.model_dump(mode="json"), self._source.processor
-        )
+        sharding = self._learner.sharding
+        settings = self.args.model_dump(mode="json")
+        tokenizer = self._learner.tokenizer
+        save_pretrained(sharding.model_to_save(), tokenizer, folder, settings, self._source.processor, sharding)
 
     def _write_card(self, folder: Path, **card: Any) -> None:
         step = self._loaded_best.step if self._loaded_best else self.state.global_step

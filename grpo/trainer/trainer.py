@@ -59,6 +59,7 @@ class Trainer(BaseTrainer[RunConfig, GRPOState]):
         launch = join_ranks(config)
         is_leader = launch.ranks.rank == 0
         folder = RunFolder(config.output_dir)
+        folder.share_with(launch.ranks)
         decided = launch.ranks.lead(partial(self._make_plan, config, given, launch, folder))
         if is_leader:
             config = self._plan.config

@@ -24,6 +24,7 @@ from grpo.rollout.remote.local import TrainedDelivery
 from grpo.runtime.run_folder import RunFolder
 from tests import tiny
 from tests.algorithms.test_grpo import make_groups, make_grpo, plain_loss, with_advantages_times
+from tests.learner.examples import saved_state
 from tests.runs import assert_same_run, metrics, train
 
 halves = pytest.mark.parametrize("precision", ["bf16", "fp16"])

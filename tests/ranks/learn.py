@@ -10,19 +10,19 @@ from grpo import GRPOConfig, Learner
 from grpo.algorithms.grpo import GRPO
 from grpo.learner.launch import join_ranks
 from grpo.models.policy import Policy
-from tests.learner.examples import PLAIN_LOSSES, run_example
+from tests.learner.examples import PLAIN_LOSSES, run_example, saved_state
 from tests.learner.mishaps import train_through_mishaps
 from tests.tiny import VOCABULARY, make_tokenizer
 
 
 def whole(value):
-    return (value() if callable(value) else value).detach().to("cpu", copy=True)
+    return value.detach().to("cpu", copy=True)
 
 
 def learn(learner, batches):
     steps, sharding, grpo = [], learner.sharding, GRPO(learner, learner.config.loss)
     for version, groups in enumerate(batches):
-        figures, state = grpo.learn(groups, version), learner.state_dict()
+        figures, state = grpo.learn(groups, version), saved_state(learner)
         momentum = {name: whole(one["exp_avg"]) for name, one in state["optimizer"].items() if one}
         weights = {name: whole(weight) for name, weight in state["weights"].items()}
         # As for a server that is replaced: weights are read after a probe.

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from grpo.learner.config import LearnerSettings, OptimConfig
 from grpo.learner.launch import Launch
+from grpo.learner.placement import Placement
 from grpo.models.architectures import head_modules
 from grpo.models.packing import MicroBatch
 from grpo.models.policy import Policy
+from grpo.models.saving import has_adapter
 from grpo.models.scores import Scores
 from grpo.models.weights import Named, Weights, fill
 
@@ -49,6 +51,17 @@ class Sharding(Weights, ABC):
     @abstractmethod
     def check(cls, config: LearnerSettings) -> None:
         """Refuses, before any weights load, what this strategy cannot train."""
+
+    @classmethod
+    def placement(cls, launch: Launch) -> Placement:
+        """How much of the learner one rank's GPU holds, for the memory plan."""
+        ranks = launch.ranks.count
+        return Placement(
+            weights=1 / ranks if cls.is_sharded else 1,
+            gradient=1 / ranks if cls.is_sharded else 1,
+            state=1 if cls.is_replicated else 1 / ranks,
+            can_move=cls.is_replicated,
+        )
 
     @property
     @abstractmethod
@@ -95,12 +108,14 @@ class Sharding(Weights, ABC):
         self.optimizer.state.clear()
 
     def model_to_save(self) -> Any:
-        """A copy of the transformers or PEFT model on the host.
+        """A copy of the transformers or PEFT model on the host. A whole model is empty, and is saved from `gather`.
 
-        An adapter's base stays empty, but for the embeddings, which PEFT may save with it.
+        An adapter has its weights. Its base is empty, but for the embeddings, which PEFT may save with it.
         """
+        if not has_adapter(self.policy.model):
+            return self.empty_policy().model
         model = self.policy.language_model
-        saved = [model] if model is self.policy.model else [model.get_input_embeddings(), *head_modules(model).values()]
+        saved = [model.get_input_embeddings(), *head_modules(model).values()]
         needed = {id(weight) for module in saved for weight in module.parameters()}
         frozen = {name: weight for name, weight in self.frozen.items() if id(weight) in needed}
         return fill(self.empty_policy(), self.pieces(frozen | self.trained), torch.device("cpu")).model
@@ -112,6 +127,13 @@ class Sharding(Weights, ABC):
             return 0
         bytes_per_weight = 2 if self.is_8bit else 8
         return bytes_per_weight * sum(weight.numel() for weight in self.trained.values())
+
+    def training_state(self) -> list[Tensor]:
+        """This rank's tensors that only training reads: the masters, Adam's state, any gradient and the reference."""
+        masters = [master for group in self.optimizer.param_groups for master in group["params"]]
+        moments = [value for state in self.optimizer.state.values() for value in state.values()]
+        gradients = [weight.grad for weight in self.trained.values()]
+        return [one for one in (*masters, *moments, *gradients, *self._reference.values()) if isinstance(one, Tensor)]
 
     def keep_reference(self) -> None:
         """Copies the present values of what is trained. For an adapter that is the adapter alone."""
