@@ -65,6 +65,7 @@ def run_stage(name: str, folder: Path, tiny: bool) -> dict[str, Any]:
     command = ["pytest", "-q", *tests] if tests else ["benchmarks.gpu_stages", name, str(folder), size]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    environment["USE_HUB_KERNELS"] = "NO"  # TRL's model would fetch them
     environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with (log := folder / f"{name}.log").open("wb") as output:
         options: dict[str, Any] = {"stdout": output, "stderr": output, "cwd": ROOT, "start_new_session": True}

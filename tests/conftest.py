@@ -11,6 +11,7 @@ from tests.tiny import make_model, make_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+torch.backends.cudnn.allow_tf32 = False  # or in fp32 a vision tower's convolution would round, unlike its reference
 
 
 @pytest.hookimpl(tryfirst=True)

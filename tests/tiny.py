@@ -219,7 +219,9 @@ def plain_distributions(model, prompt_ids, ids, temperature=1.0):
 
 
 def plain_logprobs(model, prompt_ids, ids, temperature=1.0):
-    return plain_distributions(model, prompt_ids, ids, temperature)[range(len(ids)), [int(token) for token in ids]]
+    """On the host, wherever the model is."""
+    distributions = plain_distributions(model, prompt_ids, ids, temperature)
+    return distributions[range(len(ids)), [int(token) for token in ids]].cpu()
 
 
 def take_gradient(model):
@@ -231,7 +233,7 @@ def take_gradient(model):
 
 
 def relative_error(found, expected):
-    return ((found - expected).norm() / expected.norm()).item()
+    return ((found.cpu() - expected.cpu()).norm() / expected.norm().cpu()).item()
 
 
 def save_classifier(folder, kind="llama", labels=("score",), tokenizer=None, **overrides):

@@ -271,11 +271,12 @@ class Passes:
         ]
 
     def _layers(self) -> AbstractContextManager[None]:
-        """On a CPU, layers that add to the gradient in place. Passes with no gradient use them too, to round alike.
+        """Layers that add to the gradient in place. Passes with no gradient use them too, to round alike.
 
         They are found at each call, since the user may freeze some.
         """
-        return replaced(accumulating_layers(self._policy) if self._tunes_for_cpu else {})
+        on_gpu = self._sharding.is_replicated and self._policy.kernels.fp32_accumulation
+        return replaced(accumulating_layers(self._policy) if self._tunes_for_cpu or on_gpu else {})
 
     def _activation_store(self) -> Callable[[], AbstractContextManager[None]]:
         """Surrounds each forward pass. On a CPU, all of them keep their activations in one block of memory."""

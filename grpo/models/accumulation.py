@@ -1,8 +1,9 @@
 """Linear and embedding layers that add their gradient in place to that of earlier micro-batches.
 
-Autograd would make a new gradient and then add it, which costs a CPU another pass over memory.
+Autograd would make a new gradient and then add it, which costs more passes over memory.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,9 @@ _BLOCK_ELEMENTS = 2**20  # of a half-precision gradient: a block's temporaries s
 
 def accumulating_layers(model: nn.Module) -> Forwards:
     """Accumulating forward functions for the model's layers. They bypass gradient hooks, such as DDP's."""
-    kinds = {nn.Linear: _linear, nn.Embedding: _embedding}
+    kinds: dict[type, Callable[..., Tensor]] = {nn.Linear: _linear}
+    if next(model.parameters()).is_cpu:  # a GPU adds a sparse gradient in no fixed order
+        kinds[nn.Embedding] = _embedding
     layers: list[Any] = [module for module in model.modules() if type(module) in kinds and not is_replaced(module)]
     return {layer: partial(kinds[type(layer)], layer) for layer in layers if _can_accumulate(layer.weight)}
 
@@ -41,10 +44,13 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return linear(inputs, weight, bias)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Adds `left @ right` to the fp32 `total`. A CPU has no such product for half precision, so that goes by blocks."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
+        return
+    if total.is_cuda:
+        torch.addmm(total, left, right, torch.float32, out=total)  # type: ignore[call-overload]
         return
     rows = max(1, _BLOCK_ELEMENTS // total.shape[1])
     for block, factor in zip(total.split(rows), left.split(rows), strict=True):
@@ -68,7 +74,7 @@ class _AccumulatingLinear(torch.autograd.Function):
         d_rows = d_outputs.flatten(0, -2)
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight, dtype=torch.float32)
-        _add_product(weight.grad, d_rows.T, inputs.flatten(0, -2))
+        add_product(weight.grad, d_rows.T, inputs.flatten(0, -2))
         d_inputs = _product(d_outputs, weight.detach().T) if ctx.needs_input_grad[0] else None
         d_bias = d_rows.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         return d_inputs, None, d_bias

@@ -22,7 +22,8 @@ def eager(function: Function) -> Function:
 @cache
 def compiled(function: Function) -> Function:
     """The `Compiler` that compiles. Only a change in tensors' first dimensions does not compile the function again."""
-    optimized = torch.compile(function, fullgraph=True, dynamic=False)
+    options: dict[str, Any] = {"online_softmax": False}  # for short rows it turns itself off, with a warning
+    optimized = torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
     def call(*arguments: Any) -> Any:
         arguments = tuple(map(_standing_alone, arguments))

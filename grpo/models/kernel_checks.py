@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from grpo.models.accumulation import add_product
 from grpo.models.attention.flex import NARROWEST_HEAD
 from grpo.models.attention.interface import Attend, AttentionOptions, capped
 from grpo.models.fused import gated, rms_norm, rotated
@@ -50,6 +51,8 @@ def choose_kernels(policy: Policy, trains: bool) -> None:
         is_wide_enough = all(min(layer.key_width, layer.value_width) >= NARROWEST_HEAD for layer in layers)
         if is_wide_enough and not policy.survey.is_sparse:
             try_kernel(policy, "flex_attention", attention)
+        if trains and policy.compute_dtype != torch.float32:
+            try_kernel(policy, "fp32_accumulation", _check_accumulation)
         is_installed = kernel_packages(policy.mixing_layers.recurrent)
         if any(is_installed.values()) and policy.compute_dtype != torch.float32:
             try_kernel(policy, "recurrent_packages", partial(check_recurrences, trains=trains))
@@ -207,6 +210,15 @@ def _check_compiled(policy: Policy, trains: bool) -> None:
 
     (logits,) = random_tensors(policy, (_TOKENS, vocabulary))
     compare("log-prob", logprobs, plain_logprobs, [4 * logits], trains)
+
+
+def _check_accumulation(policy: Policy) -> None:
+    """A weight's gradient, added in place, must equal the sum in fp32."""
+    hidden = policy.text_config.hidden_size
+    earlier, d_outputs, inputs = random_tensors(policy, (hidden, hidden), (_TOKENS, hidden), (_TOKENS, hidden))
+    total = earlier.float()
+    add_product(total, d_outputs.T, inputs)
+    check_close("sum", total, earlier.float() + d_outputs.T.float() @ inputs.float(), torch.float32)
 
 
 def compare(what: str, kernel: Function, formula: Function, inputs: Sequence[Tensor], trains: bool) -> None:

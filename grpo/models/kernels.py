@@ -24,6 +24,7 @@ class Kernels:
     compiled_layers: bool = False  # those gates and rotations, and the scores of the head, as one kernel each
     flex_attention: bool = False
     cpu_flash_attention: bool = False
+    fp32_accumulation: bool = False  # a GPU adds products of half precision straight into the fp32 gradient
     recurrent_packages: bool = False  # fla, causal_conv1d and mamba_ssm, for hybrids
     # For decoding:
     joined_projections: bool = False

@@ -250,7 +250,7 @@ def test_running_out_of_memory_changes_only_the_budget(error, from_pass):
     for version in (0, 1):
         assert short.learn(groups, version) == pytest.approx(roomy.learn(groups, version), rel=1e-3, abs=1e-5)
         assert len(failures) == 1
-    ours, theirs, origin = (torch.nn.utils.parameters_to_vector(one.parameters()) for one in (*models, start))
+    ours, theirs, origin = (torch.nn.utils.parameters_to_vector(one.parameters()).cpu() for one in (*models, start))
     assert relative_error(ours - origin, theirs - origin) < 1e-4
 
 

@@ -112,7 +112,7 @@ def changes_what_it_needs(logprobs):
         (lambda logprobs: None, RuntimeError, "returned None"),
         (lambda logprobs: (logprobs, {"mean": 1}), RuntimeError, "metrics as a dict of tensors"),
         (lambda logprobs: logprobs.detach(), RuntimeError, "has no gradient"),
-        (lambda logprobs: logprobs * torch.ones(1, requires_grad=True), RuntimeError, r"shape \[1\] that needs a"),
+        (lambda logprobs: logprobs * logprobs.new_ones(1).requires_grad_(), RuntimeError, r"shape \[1\] that needs a"),
         (lambda logprobs: (logprobs, {"entropy": logprobs}), RuntimeError, "a metric called 'entropy'"),
         (changes_what_it_needs, RuntimeError, "changes_what_it_needs cannot be differentiated"),
         (lambda logprobs: logprobs.log(), NotFinite, "NaN or infinite on sample"),

@@ -125,7 +125,9 @@ def test_bf16_is_near_fp32(device):
 def test_every_kernel_of_the_device_over_many_blocks(kind, precision, device):
     """With a window, a soft-cap, recomputed layers and several micro-batches."""
     policy = make_policy(make_model(kind, head_dim=16, sliding_window=300).to(device), precision)
-    expected = {"cpu": ["cpu_flash_attention"], "cuda": ["compiled_layers", "flex_attention"]}[device]
+    expected = {"cpu": ["cpu_flash_attention"], "cuda": ["compiled_layers", "flex_attention", "fp32_accumulation"]}[
+        device
+    ]
     assert policy.kernels.names == ["fused_layers"] * (kind == "qwen3") + expected
     exact = copy.deepcopy(policy.model).float()
     tolerance = {"bf16": 0.1, "fp16": 0.015}[precision]
@@ -243,10 +245,10 @@ def test_gradients_added_in_place_in_a_model_wide_enough_for_onednn():
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "phi"])
-def test_bf16_gradients_added_in_place_are_those_of_autograd(kind, monkeypatch):
+def test_bf16_gradients_added_in_place_are_those_of_autograd(kind, device, monkeypatch):
     """Over several micro-batches, and in blocks that do not divide a matrix."""
     monkeypatch.setattr("grpo.models.accumulation._BLOCK_ELEMENTS", 7 * 32)
-    policy = make_policy(make_model(kind), "bf16")
+    policy = make_policy(make_model(kind).to(device), "bf16")
     Masters(policy, policy.device)  # makes its gradients fp32
     gradients = []
     for layers in ({}, accumulating_layers(policy)):

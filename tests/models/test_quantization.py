@@ -34,16 +34,22 @@ def base(tmp_path_factory):
     return str(folder)
 
 
-def quantized(folder, kind="nf4", device="cpu", **options):
+def quantized(folder, kind="nf4", device=None, **options):
+    """By default on the device that a run takes: a GPU rounds the scales of the blocks otherwise than a CPU."""
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     four = {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": True}
     config = BitsAndBytesConfig(**({"load_in_8bit": True} if kind == "int8" else four) | options)
-    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map={"": device})
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, device_map={"": device}, use_kernels=False
+    )
     return model.train()  # where bitsandbytes uses no inference kernel, and on a CPU no 8-bit activations
 
 
 def frozen(model):
     state = model.get_base_model().state_dict() if isinstance(model, PeftModel) else model.state_dict()
-    return {name.replace(".base_layer", ""): value.clone() for name, value in state.items() if "lora_" not in name}
+    return {
+        name.replace(".base_layer", ""): value.cpu().clone() for name, value in state.items() if "lora_" not in name
+    }
 
 
 def assert_same_tensors(found, expected):

@@ -102,20 +102,24 @@ def _attend(
     def cap(score: Tensor, _batch: Tensor, _head: Tensor, _query: Tensor, _key: Tensor) -> Tensor:
         return capped(score, softcap)
 
+    # The heads that share keys go in the batch. As grouped heads, one multiprocessor would sum the gradient of a
+    # prompt's keys over all of them and all its responses, while the others wait.
+    kv_heads = key.shape[1]
+    group = query.shape[1] // kv_heads
     output, extra = flex_attention(  # type: ignore[call-overload]
-        query.transpose(0, 1)[None],
-        key.transpose(0, 1)[None],
-        value.transpose(0, 1)[None],
+        query.unflatten(1, (kv_heads, group)).permute(2, 1, 0, 3),  # [group, kv_heads, Q, D]
+        key.transpose(0, 1).expand(group, -1, -1, -1),
+        value.transpose(0, 1).expand(group, -1, -1, -1),
         score_mod=cap if softcap else None,
         block_mask=block_mask(mask, len(query), len(key)),
         scale=scale,
-        enable_gqa=True,
         kernel_options={"BACKEND": "TRITON", "IS_DIVISIBLE": True},
         return_aux=AuxRequest(lse=sinks is not None),
     )
     if sinks is not None:  # a sink takes its share of the weight from the keys
-        output = (output * torch.sigmoid(extra.lse - sinks[:, None])[..., None]).to(output.dtype)
-    return output[0].transpose(0, 1)
+        shares = torch.sigmoid(extra.lse - sinks.view(kv_heads, group).T[..., None])
+        output = (output * shares[..., None]).to(output.dtype)
+    return output.permute(2, 1, 0, 3).flatten(1, 2)
 
 
 def _extremes(values: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

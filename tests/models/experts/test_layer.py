@@ -93,7 +93,7 @@ def test_experts_compute_in_the_runs_precision_and_a_router_in_its_own(precision
     assert {dtypes for name, dtypes in operations.seen if name == "topk"} == {(torch.float32,)}
     learner.optim_step(0.1)
     bias = "model.layers.1.mlp.gate.e_score_correction_bias"
-    assert learner.model.get_buffer(bias).equal(model.get_buffer(bias))
+    assert learner.model.get_buffer(bias).cpu().equal(model.get_buffer(bias))
 
 
 def test_a_small_update_is_not_rounded_away_in_bf16():
