@@ -75,7 +75,7 @@ def cut(trajectory, turns_per_branch):
 def plain_terms(model, reference, branch, advantage, mean_length, settings):
     """The loss and the entropy of each token that the policy wrote in one sequence."""
     written = torch.from_numpy(branch.loss_mask)
-    distributions = plain_distributions(model, branch.prompt_ids, branch.ids)[written]
+    distributions = plain_distributions(model, branch.prompt_ids, branch.ids).cpu()[written]
     logprobs = distributions[range(len(distributions)), branch.ids[branch.loss_mask].tolist()]
     entropy = -(distributions.exp() * distributions).sum(-1)
     log_ratio = logprobs - torch.from_numpy(branch.logprobs)[written]
@@ -149,7 +149,9 @@ def test_several_updates_equal_a_plain_training_loop(settings, is_per_branch, tm
         optimizer.step()
         optimizer.zero_grad()
     assert grpo.learn(branched, 0)["clip_ratio/region_mean"] > 0
-    ours, theirs, origin = (torch.nn.utils.parameters_to_vector(one.parameters()) for one in (model, plain, start))
+    ours, theirs, origin = (
+        torch.nn.utils.parameters_to_vector(one.parameters()).cpu() for one in (model, plain, start)
+    )
     assert relative_error(ours - origin, theirs - origin) < 1e-3
 
 

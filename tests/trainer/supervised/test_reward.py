@@ -225,7 +225,7 @@ def test_a_language_models_adapter_goes_on_under_a_new_head(tmp_path, pairs, set
     language_model = save_sft_adapter(save_language_model(tmp_path / "base"), tmp_path / "sft", **settings)
     objective, learner, examples = start(tmp_path / "sft", pairs)
     ids = torch.tensor([[1, 2, language_model.config.vocab_size - 1, 4]])
-    states = [model.get_base_model().model(ids).last_hidden_state for model in (learner.model.cpu(), language_model)]
+    states = [model.cpu().get_base_model().model(ids).last_hidden_state for model in (learner.model, language_model)]
     torch.testing.assert_close(*states)
 
     take_steps(objective, learner, examples)
@@ -255,7 +255,7 @@ def test_a_model_that_sees_becomes_a_reward_model_of_text(tmp_path, pairs, how):
     assert not any("visual" in name for name in trained)
     if how.startswith("from"):
         ids = torch.tensor([[1, 2, 3, 4]])
-        states = [one.get_base_model().model(ids).last_hidden_state for one in (learner.model.cpu(), language_model)]
+        states = [one.cpu().get_base_model().model(ids).last_hidden_state for one in (learner.model, language_model)]
         torch.testing.assert_close(*states)
     take_steps(objective, learner, examples)
     assert_saved_model_scores_alike(objective, learner, examples, tmp_path / "final")
