@@ -7,12 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 from safetensors.torch import load_file
 
 from grpo import GRPOConfig, GRPOTrainer
 from grpo.runtime.config import merge
 
 ROOT = Path(__file__).parent.parent
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # which a learner takes
 ROWS = [{"prompt": f"Question {number}{'?' * number}", "answer": f"{number:03d}"} for number in range(7)]
 SMALL = {
     "max_steps": 2,

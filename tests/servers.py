@@ -70,13 +70,15 @@ def save_model(folder, kind="llama", **overrides):
     return str(folder)
 
 
-def make_plan(model, adapter=None, device="cpu", precision="fp32", **rollout):
+def make_plan(model, adapter=None, device="cpu", precision="fp32", demand=None, **rollout):
     """`model` may be a `ModelSource`. Prompts then have images if it reads them."""
     defaults = {"engine": "vllm", "temperature": TEMPERATURE, "vllm": {"executable": CPU_VLLM}}
     config = RolloutConfig(**merge(defaults, rollout))
     source = model if isinstance(model, ModelSource) else inspect_model(model, tiny.make_tokenizer())
     processor = source.processor if source.reads_images else None
-    return plan_servers(config, source, adapter, torch.device(device), precision, CONTEXT, processor=processor)
+    return plan_servers(
+        config, source, adapter, torch.device(device), precision, CONTEXT, processor=processor, demand=demand
+    )
 
 
 @contextmanager

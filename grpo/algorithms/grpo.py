@@ -36,7 +36,7 @@ class GRPO:
         self.teacher = teacher
         self._config = config
         self._custom = custom
-        self._is_truncated = is_truncated
+        self.is_truncated = is_truncated
         self._needs_reference = bool(config.beta or (custom and custom.needs_reference))
         self._updates = Updates(learner)
         if self._needs_reference:
@@ -108,7 +108,7 @@ class GRPO:
 
     def _loss(self, batch: MiniBatch) -> Callable[..., Any]:
         loss = PolicyLoss(self._config, batch.totals, self._custom)
-        return loss.after_truncation if self._is_truncated and not batch.has_old_logprobs else loss
+        return loss.after_truncation if self.is_truncated and not batch.has_old_logprobs else loss
 
     def _metrics(self, batch: MiniBatch, result: PassResult) -> dict[str, float]:
         """Where every token was masked, the means are 0."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -36,6 +37,7 @@ from grpo.rollout.encoders import encoder_of, outline_encoder_of
 from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.opening import SampledPolicy, open_rollouts
 from grpo.rollout.plan import check_servers, choose_engine
+from grpo.rollout.running import RunningRollouts
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.console import say
 from grpo.runtime.response_rows import logged_task
@@ -115,12 +117,22 @@ class Subject:
         check_servers(self._plan)  # only now, since a finished evaluation needs none
         policy = self._load_policy()
         sampling = SamplingParams.configured(self._config.rollout, set(policy.stop_ids))
+        opener = partial(
+            open_rollouts,
+            policy=policy,
+            episodes=self._episodes,
+            rewards=rewards,
+            scoring=self._config.scoring,
+            folder=folder.path,
+        )
         with (
             folder.appending(log) as append,
-            open_rollouts(self._plan, policy, self._episodes, rewards, self._config.scoring, folder.path) as opened,
+            closing(RunningRollouts(self._plan, opener)) as running,
             progress(done, len(self.tasks)) as advance,
         ):
-            loop, worker = opened
+            running.update(0)
+            self.engine = running.plan.name
+            worker = running.worker
 
             def save(task: Task, trajectories: list[Trajectory]) -> None:
                 for images in (task.images, *(trajectory.images for trajectory in trajectories)):
@@ -129,7 +141,7 @@ class Subject:
                 worker.metrics.pop("eval")  # or it would grow
                 advance()
 
-            loop.run(self._sample(worker, sampling, self.tasks[done:], save))
+            running.loop.run(self._sample(worker, sampling, self.tasks[done:], save))
 
     def _whole(self, outline: Task) -> Task:
         """A task with its ids and its images, which are read now."""
@@ -160,7 +172,6 @@ class Subject:
             task, group = in_flight.popleft()
             save(task, await group)
 
-        await worker.engine.update(0)
         try:
             for task in map(self._whole, tasks):
                 group = sample_group(worker, task, sampling, size, self._config.seed, STATE)

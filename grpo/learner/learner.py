@@ -79,7 +79,7 @@ class Learner:
         self.sharding = self._loaded.sharding
         self.model = self.sharding.policy.model
         self.tokenizer = self._loaded.source.tokenizer
-        self.engine = LearnerEngine(self._loaded, config, self._ranks)
+        self.engine = LearnerEngine(self._loaded, config, launch)
         self._loss_scale = LossScale() if self._loaded.precision == "fp16" else None
         self._has_reference = False
         self._has_changed = False  # since it was loaded

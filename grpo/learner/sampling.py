@@ -3,8 +3,9 @@
 import asyncio
 import tempfile
 import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,10 @@ from grpo.data.config import DataConfig
 from grpo.data.prompts import make_tasks
 from grpo.data.tables import checked_table
 from grpo.learner.config import LearnerSettings
+from grpo.learner.launch import Launch
 from grpo.learner.loading import LoadedPolicy
+from grpo.learner.occupancy import estimate_learner
+from grpo.learner.offload import RanksOffload
 from grpo.learner.samples import checked_ids
 from grpo.models.stops import stop_token_ids
 from grpo.records import Task, Trajectory
@@ -22,11 +26,13 @@ from grpo.rollout.agents.single_turn import SingleTurnAgent
 from grpo.rollout.encoders import encoder_of
 from grpo.rollout.engines.interface import SamplingParams
 from grpo.rollout.engines.local.distributed import DistributedDecoding
+from grpo.rollout.engines.vllm.plan import Demand
 from grpo.rollout.opening import SampledPolicy, open_engine
-from grpo.rollout.plan import check_servers, choose_engine
+from grpo.rollout.plan import EnginePlan, check_servers, choose_engine
+from grpo.rollout.running import RunningRollouts
 from grpo.rollout.worker import RolloutWorker
 from grpo.runtime.errors import UserError
-from grpo.runtime.ranks import Ranks
+from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.seeds import derive_seed
 
 _MAX_RESPONSES = 1_000_000
@@ -36,14 +42,17 @@ _LEAST_PROMPT_ROOM = 1024  # in tokens, since a server must start again for a pr
 class LearnerEngine:
     """Starts an engine when `Learner.sample` first needs one, and keeps it. Every rank makes one; rank 0 calls it."""
 
-    def __init__(self, loaded: LoadedPolicy, config: LearnerSettings, ranks: Ranks) -> None:
+    def __init__(self, loaded: LoadedPolicy, config: LearnerSettings, launch: Launch) -> None:
+        ranks = launch.ranks
         sharding = loaded.sharding
         tokenizer = loaded.source.tokenizer
         decoding = None
         if ranks.count > 1 or sharding.is_sharded:
             decoding = DistributedDecoding(sharding, tokenizer, config.rollout.memory_bytes, ranks)
         stop_ids = stop_token_ids(sharding.policy.model, tokenizer) | set(config.rollout.stop_token_ids)
-        self.policy = SampledPolicy(sharding, tokenizer, stop_ids, decoding)  # what any engine samples from
+        self._placement = sharding.placement(launch)
+        offload = RanksOffload(sharding, self._placement.can_move, ranks)
+        self.policy = SampledPolicy(sharding, tokenizer, stop_ids, decoding, offload)  # what any engine samples from
         self.responses_sampled = 0  # so that each has a seed of its own
         self._loaded = loaded
         self._config = config
@@ -78,7 +87,8 @@ class LearnerEngine:
             return []
         try:
             self._make_room(max(len(task.prompt_ids) for task in tasks), any(task.images for task in tasks))
-            return self._loop.run(self._generate(tasks, int(n), version))
+            self._rollouts.update(version)
+            return self._rollouts.loop.run(self._generate(tasks, int(n)))
         except BaseException:  # requests may be left in flight
             self.close()
             raise
@@ -87,17 +97,17 @@ class LearnerEngine:
         self._room = 0
         self._running.close()
 
-    async def _generate(self, tasks: list[Task], n: int, version: int) -> list[list[Trajectory]]:
+    async def _generate(self, tasks: list[Task], n: int) -> list[list[Trajectory]]:
         sampling = self.sampling
-        await self._worker.engine.update(version)
+        worker = self._rollouts.worker
         groups = []
         for task in tasks:
             numbers = range(self.responses_sampled, self.responses_sampled + n)
             self.responses_sampled += n
             seeds = [derive_seed(self._config.seed, "sample", number) for number in numbers]
-            groups.append(self._worker.run(task, sampling, seeds))
+            groups.append(worker.run(task, sampling, seeds, None))
         trajectories = await asyncio.gather(*groups)
-        await self._worker.engine.release()
+        await worker.engine.release()
         return trajectories
 
     def _make_room(self, prompt_length: int, has_images: bool) -> None:
@@ -115,6 +125,9 @@ class LearnerEngine:
         room = prompt_room + rollout.max_completion_length
         room = min(room, loaded.limits.max_length or room)
         device = loaded.sharding.policy.device
+        learner = partial(
+            estimate_learner, loaded.source, loaded.adapter, loaded.precision, self._config.optim, self._placement, room
+        )
         plan = choose_engine(
             rollout,
             loaded.source,
@@ -124,11 +137,10 @@ class LearnerEngine:
             room,
             self._local_ranks,
             self._takes_images,
+            Demand(learner),
         )
         check_servers(plan)
-        folder = Path(self._running.enter_context(tempfile.TemporaryDirectory(prefix="grpo-")))
-        self._loop, engine = self._running.enter_context(open_engine(plan, self.policy, folder))
-        self._worker = RolloutWorker(engine, SingleTurnAgent(self.policy.tokenizer))
+        self._rollouts = self._running.enter_context(closing(RunningRollouts(plan, partial(_open_worker, self.policy))))
         self._room = room
 
     def _tasks(self, prompts: list[Any]) -> list[Task]:
@@ -163,6 +175,15 @@ class LearnerEngine:
         except UserError as error:
             raise UserError(f"Prompt {index}: {error}") from None
         return Task(index, self.policy.tokenizer.decode(ids.tolist()), ids.copy(), columns={})
+
+
+@contextmanager
+def _open_worker(policy: SampledPolicy, plan: EnginePlan) -> Iterator[tuple[BackgroundLoop, RolloutWorker]]:
+    with (
+        tempfile.TemporaryDirectory(prefix="grpo-") as folder,
+        open_engine(plan, policy, Path(folder)) as (loop, engine),
+    ):
+        yield loop, RolloutWorker(engine, SingleTurnAgent(policy.tokenizer))
 
 
 def _is_text(prompt: Any) -> bool:

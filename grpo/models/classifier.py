@@ -1,5 +1,6 @@
 """A sequence classifier's logits for many texts, each as the model gives them for that text alone."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -27,6 +28,7 @@ from grpo.runtime.errors import UserError, brief
 
 _TOKENS_ON_A_CPU = 512
 _TOKENS_ON_A_GPU = 16384
+_WIDTHS_IN_A_PASS = 16  # hidden states' worth of activations that a token has at once
 _MOST_LANES = 8
 _MOST_PADDING = 0.1
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.05, torch.float16: 0.01}
@@ -49,6 +51,14 @@ class ClassifierSource:
     config: Any
     tokenizer: Any
     adapted: ModelSource | None = None  # if `name` is a PEFT adapter
+
+    def gpu_bytes(self, precision: Precision, tokens: int | None) -> int:
+        """An estimate of its weights, and of the activations of a batch of `tokens`."""
+        with torch.device("meta"):
+            model = AutoModelForSequenceClassification.from_config(copy.deepcopy(self.config), trust_remote_code=False)
+        width = model.get_input_embeddings().weight.shape[1]
+        numbers = model.num_parameters() + (tokens or _TOKENS_ON_A_GPU) * _WIDTHS_IN_A_PASS * width
+        return numbers * DTYPES[precision].itemsize
 
 
 def inspect_classifier(model: str) -> ClassifierSource:

@@ -2,6 +2,8 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
 from threading import Barrier
 from typing import Literal
 
@@ -16,6 +18,15 @@ DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfl
 # MKL picks its kernels for exp, cos and the like at the first such call. If several threads make that call at once, one
 # may take a kernel that is 1e-4 off. A single element is computed by one thread.
 torch.zeros(1, device="cpu").exp()
+
+
+@dataclass(frozen=True)
+class Card:
+    """The bytes of a GPU."""
+
+    total: int
+    usable: int  # less what other processes and this one's CUDA context hold
+    host: int = 0  # free in the machine's own memory, for each GPU that needs some
 
 
 def best_precision(device: torch.device) -> Precision:
@@ -52,6 +63,31 @@ def learner_gpus(device: torch.device, local_ranks: int) -> list[int]:
     if device.type != "cuda":
         return []
     return list(range(local_ranks)) if local_ranks > 1 else [device.index or 0]
+
+
+def shared_card(device: torch.device, sharers: int = 1) -> Card:
+    """This process's GPU. `sharers` ranks divide the host's memory, and theirs are taken to be like it."""
+    free, total = torch.cuda.mem_get_info(device)
+    return Card(total, free + torch.cuda.memory_reserved(device), free_host_memory() // sharers)
+
+
+def own_card(gpus: list[str]) -> Card:
+    """The smallest of these visible GPUs. What is free is not asked, which would leave a CUDA context on each."""
+    visible = visible_gpus()
+    total = min(torch.cuda.get_device_properties(visible.index(gpu)).total_memory for gpu in gpus)
+    return Card(total, usable=total)
+
+
+def free_host_memory() -> int:
+    """Available bytes, within the limit of a container or a scheduler's job. Cached files count as free."""
+    free = psutil.virtual_memory().available
+    own = Path("/proc/self/cgroup")
+    group = Path(own.read_text().partition("0::")[2].strip().lstrip("/") if own.exists() else "")
+    for folder in (group, *group.parents):
+        limit = Path("/sys/fs/cgroup", folder, "memory.max")
+        if limit.exists() and limit.read_text().strip().isdigit():
+            free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss)
+    return free
 
 
 def set_cpu_threads(threads: int | None, local_ranks: int = 1) -> None:

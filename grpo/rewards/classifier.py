@@ -58,9 +58,8 @@ class ClassifierReward(Service):
             torch.empty(1, device=device)
         except (RuntimeError, AssertionError, ImportError) as error:
             raise UserError(f"The reward {name} cannot run on {config.device}. {brief(error)}") from None
-        precision: Any = best_precision(device) if self._precision == "auto" else self._precision
         self._name = name
-        self._model = Classifier(self._source, device, precision, config.tokens_per_batch)
+        self._model = Classifier(self._source, device, self._precision_on(device), config.tokens_per_batch)
         self._limit = config.max_length or self._model.limit
         self._has_warned_of_truncation = False
         self._inputs = ClassifierInputs(self._tokenizer, self._input_mode, self._limit)
@@ -73,6 +72,12 @@ class ClassifierReward(Service):
             self.check_takes_images()
         return await asyncio.wrap_future(self._thread.submit(self._score, groups))
 
+    def bytes_on(self, gpu: torch.device) -> int:
+        device = _parse_device(self._config.device)
+        if device.type != gpu.type or device.index not in (None, gpu.index or 0):
+            return 0
+        return self._source.gpu_bytes(self._precision_on(gpu), self._config.tokens_per_batch)
+
     def check_takes_images(self) -> None:
         if not self._config.ignore_images and self._input_mode != "response":
             raise UserError(
@@ -83,6 +88,9 @@ class ClassifierReward(Service):
     def close(self) -> None:
         self._model.close()
         self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _precision_on(self, device: torch.device) -> Any:
+        return best_precision(device) if self._precision == "auto" else self._precision
 
     def _score(self, groups: Sequence[Arguments]) -> list[CallOutcome]:
         inputs_by_group = [list(map(self._encode, group["prompts"], group["completions"])) for group in groups]

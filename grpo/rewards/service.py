@@ -39,6 +39,10 @@ class Service(ABC):
     async def score(self, groups: Sequence[Arguments]) -> list[CallOutcome]:
         """An outcome for each group, in order."""
 
+    def bytes_on(self, gpu: Any) -> int:
+        """What it will hold on the GPU of this torch device, once it is open."""
+        return 0
+
     def check_takes_images(self) -> None:  # noqa: B027
         """Raises a `UserError` if it would score a prompt with images as if it had none."""
 

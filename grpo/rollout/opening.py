@@ -1,11 +1,15 @@
 """Starts the threads and processes that generate and score, and ends them afterwards."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import SafetensorError
+
+from grpo.models.offload import Offload, Tenant
 from grpo.models.weights import Weights
 from grpo.rewards.config import ScoringConfig
 from grpo.rewards.functions import Reward
@@ -20,6 +24,7 @@ from grpo.rollout.engines.local.engine import LocalEngine
 from grpo.rollout.engines.vllm.opening import make_engine
 from grpo.rollout.plan import EnginePlan
 from grpo.rollout.worker import Rollouts, RolloutWorker
+from grpo.runtime.errors import RunError, brief
 from grpo.runtime.event_loop import BackgroundLoop
 
 
@@ -31,6 +36,11 @@ class SampledPolicy:
     tokenizer: Any
     stop_ids: Collection[int]
     decoding: DistributedDecoding | None = None  # if the local engine is to share its work out among ranks
+    tenant: Tenant | None = None  # makes room for a server on its GPU. Default: one that moves the policy alone
+
+
+class ExportFailed(RunError):
+    """What a server starts from could not be written."""
 
 
 RunningEngine = tuple[BackgroundLoop, Engine]
@@ -49,9 +59,17 @@ def _open_local(plan: EnginePlan, policy: SampledPolicy, folder: Path) -> Iterat
 @contextmanager
 def _open_vllm(plan: EnginePlan, policy: SampledPolicy, folder: Path) -> Iterator[RunningEngine]:
     assert plan.vllm
-    reserved = policy.weights.optimizer_bytes_to_come
-    with scratch_folder(plan.vllm.config.weights_dir, folder) as scratch, BackgroundLoop() as loop:
-        yield loop, make_engine(plan.vllm, policy.weights, policy.tokenizer, loop, scratch, folder / "logs", reserved)
+    tenant = policy.tenant or Offload(policy.weights.policy)
+    with (
+        closing(tenant) if plan.shares_gpu else nullcontext(),  # last, once the servers have ended
+        scratch_folder(plan.vllm.config.weights_dir, folder) as scratch,
+        BackgroundLoop() as loop,
+    ):
+        try:
+            engine = make_engine(plan.vllm, policy.weights, policy.tokenizer, loop, scratch, folder / "logs", tenant)
+        except (OSError, SafetensorError, torch.OutOfMemoryError) as error:
+            raise ExportFailed(f"The model for vLLM could not be written in {scratch}. {brief(error)}") from None
+        yield loop, engine
 
 
 # By the names that `rollout.engine` takes.

@@ -1,7 +1,7 @@
 """Decides, before any weights load, which engine generates, where it runs, and how far ahead of the learner."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from grpo.rewards.functions import Reward
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.config import RolloutConfig
 from grpo.rollout.engines.vllm.inspection import check_attached
-from grpo.rollout.engines.vllm.plan import VllmPlan, plan_servers
+from grpo.rollout.engines.vllm.plan import Demand, VllmPlan, plan_servers
 from grpo.runtime.errors import UserError
 from grpo.runtime.event_loop import BackgroundLoop
 from grpo.runtime.extras import require
@@ -38,6 +38,18 @@ class EnginePlan:
         return "files" if self.config.ray.workers else None
 
     @property
+    def shares_gpu(self) -> bool:
+        """Whether servers take turns with the learner on its GPUs."""
+        return bool(self.vllm and self.vllm.shares_gpu)
+
+    @property
+    def fallback(self) -> "EnginePlan | None":
+        """The plan for the local engine, if `auto` chose vLLM and this process starts the servers."""
+        if self.config.engine != "auto" or not (self.vllm and self.vllm.gpus):
+            return None
+        return replace(self, name="local", vllm=None, max_staleness=0)
+
+    @property
     def truncates_logprobs(self) -> bool:
         """Whether the engine's log-probs are taken after top-k and top-p."""
         return bool(self.vllm and self.vllm.truncation)
@@ -52,6 +64,7 @@ def choose_engine(
     longest: int,
     local_ranks: int = 1,
     has_images: bool = False,
+    demand: Demand | None = None,
 ) -> EnginePlan:
     """Makes the plan, asking no server.
 
@@ -65,7 +78,7 @@ def choose_engine(
     processor = source.processor if has_images else None
     vllm = None
     if name in ("auto", "vllm"):
-        vllm = plan_servers(config, source, adapter, device, precision, longest, local_ranks, processor)
+        vllm = plan_servers(config, source, adapter, device, precision, longest, local_ranks, processor, demand)
         name = "vllm" if vllm else "local"
     return EnginePlan(name, config, vllm, _max_staleness(config, vllm), local_ranks, processor)
 

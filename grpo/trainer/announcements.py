@@ -11,6 +11,7 @@ from grpo.learner.sharding.interface import Sharding
 from grpo.models.hardware import Precision
 from grpo.models.mixing.hybrids import kernel_packages
 from grpo.rollout.config import VllmConfig
+from grpo.rollout.plan import EnginePlan
 from grpo.runtime.console import say, warn
 from grpo.runtime.numbers import counted
 from grpo.runtime.ranks import Ranks
@@ -40,13 +41,19 @@ def learner_facts(learner: Learner, ranks: Ranks, precision: Precision, is_adapt
 def run_facts(plan: RunPlan, learner: Learner, ranks: Ranks) -> dict[str, Any]:
     """How a GRPO run really runs."""
     return learner_facts(learner, ranks, plan.precision, plan.is_adapter) | {
-        "engine": plan.engine.name,
-        "delivery": plan.engine.delivery,
-        "ray_workers": plan.config.rollout.ray.workers,
-        "max_staleness": plan.engine.max_staleness,
+        **engine_facts(plan.engine),
         "rewards": {reward.name: reward.weight for reward in plan.rewards},
         "teacher": plan.config.model_dump(mode="json")["loss"]["teacher"],  # with any key in its URL masked
         **plan.inputs.facts(),
+    }
+
+
+def engine_facts(engine: EnginePlan) -> dict[str, Any]:
+    return {
+        "engine": engine.name,
+        "delivery": engine.delivery,
+        "ray_workers": engine.config.ray.workers,
+        "max_staleness": engine.max_staleness,
     }
 
 

@@ -41,6 +41,10 @@ class DryRun(CommandTrainer):
         self._ranks.lead(self._rehearse)
 
     def _rehearse(self) -> None:
+        servers = self._plan.engine.vllm
+        if servers and servers.memory:
+            say("\nThe plan for the GPU's memory", "bold")
+            say(servers.memory.table())
         interrupts = Interrupts()
         if self.args.push_to_hub:
             hub.check_login(self.hub_model_id)

@@ -6,6 +6,7 @@ from typing import Any
 from grpo.curriculum.stream import choice_metrics
 from grpo.records import Group, Task
 from grpo.runtime.run_folder import RunFolder
+from grpo.trainer.announcements import engine_facts
 from grpo.trainer.grpo_display import GRPODisplay
 from grpo.trainer.logs import batch_metrics, rollout_images, rollout_rows
 from grpo.trainer.method import Evaluation
@@ -30,6 +31,8 @@ class GRPOMethod:
 
     def start(self) -> Mapping[str, str]:
         self._rollouts.deliver_weights()
+        self._rollouts.return_gpu()
+        self._folder.write_facts(self._folder.facts() | engine_facts(self._state.plan.engine))  # it may have given way
         return self._rollouts.library_versions
 
     def collect(self) -> list[Group]:
@@ -57,10 +60,15 @@ class GRPOMethod:
         return sum(len(trajectory.completion_ids) for group in groups for trajectory in group.trajectories)
 
     def before_evaluation(self) -> float:
+        if self._state.plan.engine.shares_gpu:  # the next step delivers again
+            self._rollouts.deliver_weights()
+            return 0.0
         return self._rollouts.deliver_weights() if self._state.step else 0.0
 
     def evaluate(self) -> Evaluation:
-        return {name: self._rollouts.evaluate(tasks) for name, tasks in self.held_out.items()}
+        evaluation = {name: self._rollouts.evaluate(tasks) for name, tasks in self.held_out.items()}
+        self._rollouts.return_gpu()
+        return evaluation
 
     def before_save(self) -> None:
         self._rollouts.snapshot_drafts()

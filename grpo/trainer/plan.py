@@ -12,15 +12,19 @@ from grpo.data.builtin import BLANK
 from grpo.data.prompts import prompt_limit
 from grpo.data.sight import say_what_is_not_shown
 from grpo.learner.launch import Launch, asked_precision, choose_precision
+from grpo.learner.occupancy import estimate_learner
 from grpo.learner.sharding import choose_sharding
 from grpo.models.hardware import Precision
 from grpo.models.inspection import inspect_model
 from grpo.models.loading import new_adapter
+from grpo.models.occupancy import Occupancy
 from grpo.models.source import ModelSource
 from grpo.rewards.functions import Reward, resolve_rewards
+from grpo.rewards.service import Service
 from grpo.rollout.agents.choice import plan_agent
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.encoders import encoder_of, outline_encoder_of
+from grpo.rollout.engines.vllm.plan import Demand
 from grpo.rollout.plan import EnginePlan, check_workers, choose_engine
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.console import say_loading, warn
@@ -86,7 +90,7 @@ def resolve(
         raise UserError("There is no model to train. Set `model` to a Hub id or a folder.")
     check_installed(config.report_to)
     precision = choose_precision(config, device)
-    choose_sharding(launch, config, precision)
+    placement = choose_sharding(launch, config, precision).placement(launch)
 
     say_loading("the rewards")
     episodes = plan_agent(config.episodes, given.env_factory, given.tools, given.environment_factory, given.agent)
@@ -147,6 +151,16 @@ def resolve(
     config.optim.learning_rate = config.optim.peak_rate(is_adapter=adapter is not None)
     resolve_schedule(config, None if inputs.prompts.is_endless else len(inputs.tasks))
     longest = episodes.longest_sequence(inputs.longest_prompt(limit), config.rollout.max_completion_length)
+    teacher = plan_teacher(config.loss, config.rollout, config.loading, model, precision, longest)
+
+    def learner() -> Occupancy:
+        has_reference = bool(config.loss.beta or (loss and loss.needs_reference))
+        others = sum(reward.function.bytes_on(device) for reward in rewards if isinstance(reward.function, Service))
+        others += teacher.gpu_bytes() if teacher else 0
+        return estimate_learner(model, adapter, precision, config.optim, placement, longest, has_reference, others)
+
+    held_out = max(map(len, inputs.held_out_sets.values()), default=0)
+    demand = Demand(learner, other_requests=held_out * config.rollout.num_generations_eval)
     return RunPlan(
         config=config,
         model=model,
@@ -158,12 +172,12 @@ def resolve(
         rewards=rewards,
         episodes=episodes,
         engine=choose_engine(
-            config.rollout, model, adapter, device, precision, longest, local_ranks, has_images=model.reads_images
+            config.rollout, model, adapter, device, precision, longest, local_ranks, model.reads_images, demand
         ),
         estimate_advantages=estimator,
         keeps_group=keeps_group,
         custom_loss=loss,
-        teacher=plan_teacher(config.loss, config.rollout, config.loading, model, precision, longest),
+        teacher=teacher,
     )
 
 

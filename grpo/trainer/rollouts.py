@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from grpo.evaluation.held_out import sample_held_out
 from grpo.records import Group, Task, Trajectory
 from grpo.rollout.opening import open_rollouts
+from grpo.rollout.running import RunningRollouts
 from grpo.rollout.worker import Rollouts
 from grpo.runtime.event_loop import BackgroundLoop
 from grpo.trainer.logs import trajectory_metrics
@@ -27,10 +29,17 @@ class RolloutFigures(NamedTuple):
 class RolloutClient:
     """Gets batches and evaluations from the rollout worker. Each call waits for the event loop."""
 
-    def __init__(self, state: GRPOState, loop: BackgroundLoop, worker: Rollouts) -> None:
+    def __init__(self, state: GRPOState, running: RunningRollouts) -> None:
         self._state = state
-        self._loop = loop
-        self._worker = worker
+        self._running = running
+
+    @property
+    def _loop(self) -> BackgroundLoop:
+        return self._running.loop
+
+    @property
+    def _worker(self) -> Rollouts:
+        return self._running.worker
 
     @property
     def library_versions(self) -> dict[str, str]:
@@ -38,10 +47,16 @@ class RolloutClient:
         return self._worker.engine.library_versions
 
     def deliver_weights(self) -> float:
-        """Has the engine sample from the present weights. Returns the seconds that this took."""
+        """Has the engine sample from the present weights, and starts it the first time. Returns the seconds taken."""
         began = time.perf_counter()
-        self._loop.run(self._worker.engine.update(self._state.step))
+        self._running.update(self._state.step)
+        self._state.use_engine(self._running.plan)
         return time.perf_counter() - began
+
+    def return_gpu(self) -> None:
+        """Puts the servers on the learner's GPU to sleep, and brings the learner back, for callbacks and saves."""
+        if self._running.plan.shares_gpu:
+            self._loop.run(self._worker.engine.release())
 
     def next_batch(self) -> list[Group]:
         """Delivers the present weights, and waits for a step's groups. Later steps' may go on being generated."""
@@ -95,9 +110,17 @@ def running_rollouts(state: GRPOState, folder: Path) -> Iterator[RolloutClient]:
     """Starts the engine and the rewards' workers. Afterwards the scheduler is as it was at the end of the last step."""
     plan = state.plan
     policy = state.learner.engine.policy
+    opener = partial(
+        open_rollouts,
+        policy=policy,
+        episodes=plan.episodes,
+        rewards=plan.rewards,
+        scoring=state.config.scoring,
+        folder=folder,
+    )
     try:
-        with open_rollouts(plan.engine, policy, plan.episodes, plan.rewards, state.config.scoring, folder) as opened:
-            yield RolloutClient(state, *opened)
+        with closing(RunningRollouts(plan.engine, opener)) as running:
+            yield RolloutClient(state, running)
     finally:
         state.scheduler.load_state_dict(state.scheduler_at_step_end)
 

@@ -1,5 +1,6 @@
 """All that a GRPO run carries from one step to the next, and so all that a checkpoint holds."""
 
+from dataclasses import replace
 from typing import Any
 
 from transformers import TrainerState
@@ -7,6 +8,7 @@ from transformers import TrainerState
 from grpo.algorithms.grpo import GRPO
 from grpo.learner.learner import Learner
 from grpo.models.checkpoints import check_same_model, describe_model
+from grpo.rollout.plan import EnginePlan
 from grpo.rollout.scheduler import Scheduler, make_scheduler
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.console import say
@@ -33,6 +35,15 @@ class GRPOState(LearningState):
     @property
     def is_skipping(self) -> bool:
         return self.algorithm.is_skipping
+
+    def use_engine(self, engine: EnginePlan) -> None:
+        """Follows a change of engine, which comes before any group is started."""
+        if engine is self.plan.engine:
+            return
+        self.plan = replace(self.plan, engine=engine)
+        self.algorithm.is_truncated = engine.truncates_logprobs
+        self.scheduler = self._make_scheduler()
+        self.scheduler.load_state_dict(self.scheduler_at_step_end)
 
     def state_dict(self) -> dict[str, Any]:
         return {

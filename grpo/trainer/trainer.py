@@ -116,7 +116,7 @@ class Trainer(BaseTrainer[RunConfig, GRPOState]):
         return state
 
     def _facts(self) -> dict[str, Any]:
-        return run_facts(self._plan, self._learner, self._ranks)
+        return run_facts(self._state.plan, self._learner, self._ranks)
 
     def _contents(self) -> Mapping[str, str]:
         return self._plan.inputs.contents

@@ -20,6 +20,7 @@ from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
 from grpo.models.precision import cast_model
 from grpo.models.quantization import is_bitsandbytes, kind_of
+from grpo.models.sizes import read_sizes
 from grpo.models.source import ModelSource
 from grpo.records import Sample
 from grpo.runtime.console import say_loading, warn
@@ -72,6 +73,10 @@ class LocalTeacherPlan:
                 f"{student.tokenizer.eos_token!r}. The student will learn the teacher's way, so see that it stops a "
                 f"response: rollout.stop_token_ids: [{teacher.tokenizer.eos_token_id}]."
             )
+
+    def gpu_bytes(self) -> int:
+        source = self.inspect()
+        return read_sizes(source, source.adapter, self.precision).policy_bytes
 
     def open(self, ranks: Ranks, device: torch.device) -> Teacher:
         """Rank 0 calls it. Each other rank must have made a `LocalTeacher`."""

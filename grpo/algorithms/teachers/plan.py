@@ -19,6 +19,9 @@ from grpo.runtime.ranks import Ranks
 class TeacherPlan(Protocol):
     """A teacher that has passed its checks."""
 
+    def gpu_bytes(self) -> int:
+        """What it will keep on each rank's GPU."""
+
     def open(self, ranks: Ranks, device: torch.device) -> Teacher:
         """Loads any weights. Rank 0 calls it, while it leads."""
 

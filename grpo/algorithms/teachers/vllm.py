@@ -50,6 +50,9 @@ class VllmTeacher(Teacher):
             cause = error if isinstance(error, Lost | Refused) else f"its reply cannot be read ({brief(error)})"
             raise UserError(f"loss.teacher: no vLLM server that can be a teacher is at {self._url}: {cause}") from None
 
+    def gpu_bytes(self) -> int:
+        return 0
+
     def open(self, ranks: Ranks, device: torch.device) -> Teacher:
         """There is nothing to load."""
         return self

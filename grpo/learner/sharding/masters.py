@@ -52,7 +52,7 @@ class Masters:
         if not self._are_copies:
             return []
         written = torch.stack([self._checksums[name] for name in names])
-        now = torch.stack([_checksum(self._trained[name]) for name in names])
+        now = torch.stack([_checksum(self._trained[name]).to(written.device) for name in names])
         return list(compress(names, (now != written).tolist()))
 
     def with_edits(self, name: str) -> Tensor:
@@ -60,7 +60,7 @@ class Masters:
         master = self.weights[name]
         if not self.edited(name):
             return master
-        weight = self._trained[name]
+        weight = self._trained[name].to(master.device)  # either may be waiting in host memory
         is_unchanged = rounded(master.detach(), weight.dtype, name) == weight
         return torch.where(is_unchanged, master, weight).detach()
 

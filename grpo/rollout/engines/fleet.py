@@ -6,7 +6,10 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import NamedTuple
 
+from grpo.models.offload import Room, Tenant
 from grpo.models.weights import Weights
 from grpo.rollout.config import FleetConfig
 from grpo.rollout.engines.delivery import LABEL_PREFIX, Delivery, living, on_each
@@ -19,6 +22,13 @@ from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.supervisor import Supervisor
 
 _SECONDS_TO_LEAVE = 6  # for a replica that is ending to let go of what the delivery gave it
+
+
+class Turns(NamedTuple):
+    """How replicas take turns with the learner on its GPUs."""
+
+    learner: Tenant
+    room: Room
 
 
 class Fleet:
@@ -35,7 +45,7 @@ class Fleet:
         delivery: Takes the weights to a replica.
         probe: Checks that they have arrived.
         compute: Runs whatever touches the learner's tensors.
-        shares_gpu: Whether the replicas and the learner take turns on a GPU.
+        turns: If they share the learner's GPUs. It moves off before any wakes, and comes back once all sleep.
     """
 
     def __init__(
@@ -46,7 +56,7 @@ class Fleet:
         delivery: Delivery,
         probe: Probe,
         compute: Executor,
-        shares_gpu: bool = False,
+        turns: Turns | None = None,
     ) -> None:
         self.library_versions: dict[str, str] = {}
         self.replicas: list[Replica] = []  # those that have started and not yet ended
@@ -57,7 +67,8 @@ class Fleet:
         self._delivery = delivery
         self._probe = probe
         self._compute = compute
-        self._shares_gpu = shares_gpu
+        self._turns = turns
+        self._has_gpu = False  # whether the learner has made room
         self._supervisor = Supervisor(len(makers), config.max_restarts)
         self._keepers: list[asyncio.Task[None]] = []  # a `_keep_alive` for each maker
         self._first_starts_are_over = False
@@ -103,10 +114,12 @@ class Fleet:
         """Gives the weights back to the learner, and a shared GPU too."""
         async with self._lock:
             self._may_read_weights = False
-            if self._shares_gpu:
+            if self._turns:
                 await on_each(self.replicas, lambda replica: replica.sleep())
-        if self._shares_gpu:
+        if self._turns:
             await self._until(lambda: all(replica.is_asleep for replica in self.replicas))  # or has been ended
+            await self._move_learner(self._turns.learner.come_back)
+            self._has_gpu = False
 
     def add_metrics(self, counts: dict[str, float]) -> None:
         for name, count in counts.items():
@@ -129,13 +142,28 @@ class Fleet:
         began = time.perf_counter()
         label = f"{LABEL_PREFIX}{self._id}-{self._version}"
         await asyncio.wrap_future(self._compute.submit(self._stage, label))
+        await self._take_gpu()
         self.router.forget_homes()
         await on_each(behind, lambda replica: replica.drain())
         await on_each(behind, lambda replica: replica.pause())
         await self._delivery.deliver(living(behind), label)
+        await self._take_gpu()  # what the delivery left in torch's cache is where a server's own cache wakes
         await on_each(behind, lambda replica: self._resume_and_check(replica, label))
         await self._open(behind)
         self.add_metrics({"time/delivery": time.perf_counter() - began})
+
+    async def _take_gpu(self) -> None:
+        """Has the learner make room on a shared GPU, or if it has, give back what it has cached since."""
+        if not self._turns:
+            return
+        learner, room = self._turns
+        await self._move_learner(learner.free_cache if self._has_gpu else partial(learner.make_room, room))
+        self._has_gpu = True
+
+    async def _move_learner(self, move: Callable[[], None]) -> None:
+        began = time.perf_counter()
+        await asyncio.wrap_future(self._compute.submit(move))
+        self.add_metrics({"time/offload": time.perf_counter() - began})
 
     def _stage(self, label: str) -> None:
         """Readies the weights for sending, once for each version."""
@@ -146,8 +174,6 @@ class Fleet:
                 )
             self._delivery.stage(label)
             self._staged_label = label
-        if self._shares_gpu:
-            self._weights.free_memory()
 
     async def _resume_and_check(self, replica: Replica, label: str) -> None:
         """For one that got all the weights. Any other stays paused, since half-loaded weights kill a vLLM server."""
@@ -190,10 +216,11 @@ class Fleet:
         """Starts a replica, gives it the weights and watches it until it is lost. Returns the cause."""
         watch = None
         try:
-            if self._shares_gpu:
+            if self._turns:
                 async with self._learner_waiting(replica):
-                    await asyncio.wrap_future(self._compute.submit(self._weights.free_memory))
+                    await self._take_gpu()
                     await self._start(replica)
+                    await replica.sleep()  # so that the first delivery too has the room of its cache
             else:
                 await self._start(replica)
             watch = asyncio.create_task(replica.watch())

@@ -24,7 +24,8 @@ from grpo.rollout.engines.delivery import Delivery, scratch_folder
 from grpo.rollout.engines.fleet import Fleet
 from grpo.rollout.engines.probe import Probe
 from grpo.rollout.engines.replica import Facts
-from grpo.rollout.engines.vllm.plan import VllmPlan, worker_gpus
+from grpo.rollout.engines.vllm.gpus import worker_gpus
+from grpo.rollout.engines.vllm.plan import VllmPlan
 from grpo.rollout.engines.vllm.sending import export_model, make_delivery
 from grpo.rollout.plan import EnginePlan
 from grpo.rollout.remote.actor import Setup

@@ -1,18 +1,23 @@
 """Decides, before any weights load, whether vLLM runs, on which GPUs, and how weights reach it."""
 
+import math
 import os
 import re
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from grpo.models.hardware import DTYPES, Precision, learner_gpus, visible_gpus
+from grpo.models.hardware import Precision, learner_gpus, own_card, shared_card, visible_gpus
+from grpo.models.occupancy import Occupancy
+from grpo.models.offload import Room
 from grpo.models.quantization import is_bitsandbytes
 from grpo.models.rope import rope_switch
+from grpo.models.sizes import read_sizes
 from grpo.models.source import ModelSource
 from grpo.models.truncation import Truncation
 from grpo.models.vision.processor import Processor
@@ -21,34 +26,26 @@ from grpo.rollout.engines.probe import image_probe_length, probe_length
 from grpo.rollout.engines.vllm.adapters import AdapterOutline
 from grpo.rollout.engines.vllm.architecture import Architecture, read_architecture
 from grpo.rollout.engines.vllm.delivery_plan import DeliveryPlan, check_weights, plan_delivery
+from grpo.rollout.engines.vllm.gpus import assign_gpus, worker_gpus
+from grpo.rollout.engines.vllm.memory import OWN_GPU_SHARE, MemoryPlan, Serving, plan_own_gpu, plan_shared_gpu
+from grpo.rollout.engines.vllm.obstacles import model_obstacle, run_obstacle
+from grpo.rollout.engines.vllm.registry import registry_obstacle
+from grpo.rollout.engines.vllm.routing import replays_routing
 from grpo.rollout.engines.vllm.unsuited import Unsuited, refuse
-from grpo.runtime.console import say
+from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
-from grpo.runtime.extras import install_command
 
-OWN_GPU_SHARE = 0.9
-SHARED_GPU_MARGIN = 0.15  # for what stays on the GPU beside the learner's tensors, and for the probe
-_LEAST_WORKING_GIB = 3  # a server's activations, graphs and adapters, and a small cache
-# vLLM builds these from its common layer of experts, which records its choices. It fails to start if asked of others.
-_REPORT_ROUTING = (
-    "deepseek_v3",
-    "gemma4_text",
-    "glm4_moe",
-    "gpt_oss",
-    "granitemoehybrid",
-    "mixtral",
-    "olmoe",
-    "qwen2_moe",
-    "qwen3_5_moe_text",
-    "qwen3_moe",
-    "qwen3_next",
-    "qwen3_vl_moe_text",
-)
-# So it may with any of these arguments.
-_AGAINST_ROUTING = re.compile(
-    r"--(no-enable-prefix-caching|pipeline-parallel|\w+-context-parallel|kv-transfer|speculative|moe-backend|config)"
-    r"|--(quantization|model-impl)|-(pp|dcp|pcp|sc|q)\b"
-)
+_MOST_BEYOND_A_STEP = 256  # sequences at once, for an evaluation or a script
+# With these a server's weights or cache take less of a GPU than the memory plan would count.
+_SMALLER_SERVER = re.compile(r"--(quantization|[\w-]*offload|kv-cache|[\w-]+-parallel|config)|-(q|tp|pp|dp)\b")
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the caller will ask of an engine, and hold on its own GPU."""
+
+    learner: Callable[[], Occupancy] | None = None  # default: the policy alone, as in an evaluation
+    other_requests: int = _MOST_BEYOND_A_STEP  # the most at once, outside the steps of training
 
 
 @dataclass(frozen=True)
@@ -67,10 +64,25 @@ class VllmPlan(DeliveryPlan):
     precision: Precision
     processor: Processor | None  # if prompts have images
     trust_remote_code: bool
+    max_sequences: int = _MOST_BEYOND_A_STEP  # that a server runs at once
+    sharing_ranks: tuple[int, ...] = (0,)  # whose GPUs the servers have too, if `shares_gpu`
+    memory: MemoryPlan | None = None  # of the GPUs of this machine's servers
 
     @property
     def config(self) -> VllmConfig:
         return self.rollout.vllm
+
+    @property
+    def gpu_share(self) -> float:
+        """vLLM's `--gpu-memory-utilization`."""
+        return self.config.gpu_memory_utilization or (self.memory.share if self.memory else OWN_GPU_SHARE)
+
+    @property
+    def room(self) -> Room:
+        """What the servers ask of a learner whose GPUs they share. With no memory plan it moves all that it can."""
+        if not self.memory:
+            return Room("layers", ranks=self.sharing_ranks)
+        return Room(self.memory.move, self.memory.bytes_to_wake, self.sharing_ranks)
 
     @property
     def logprobs_mode(self) -> str:
@@ -103,6 +115,7 @@ def plan_servers(
     longest: int,
     local_ranks: int = 1,
     processor: Processor | None = None,
+    demand: Demand | None = None,
 ) -> VllmPlan | None:
     """The plan for vLLM, or None if the local engine is to run.
 
@@ -115,6 +128,7 @@ def plan_servers(
         longest: The most tokens that a prompt and its response can take.
         local_ranks: How many of the learner's ranks are on this machine.
         processor: The model's, if any prompt may have an image.
+        demand: What the servers and the learner's GPU are wanted for.
     """
     config = rollout.vllm
     on_ray = rollout.ray.workers > 0
@@ -126,12 +140,18 @@ def plan_servers(
         return None
 
     try:
-        return _plan(rollout, source, adapter, device, precision, longest, local_ranks, processor, on_gpu)
+        plan = _plan(rollout, source, adapter, device, precision, longest, local_ranks, processor, on_gpu)
+        plan = _with_memory(plan, source, adapter, device, demand or Demand())
     except Unsuited as obstacle:
         if not is_optional:
             raise UserError(f"vLLM cannot be used: {obstacle}. The other choice is --rollout.engine local.") from None
         say(f"Using the local engine, not vLLM: {obstacle}.")
         return None
+    if plan.reason_to_merge:
+        say(f"vLLM gets all the weights, with the adapter merged in: {plan.reason_to_merge}.")
+    if plan.memory and plan.shares_gpu:
+        say(plan.memory.summary())
+    return plan
 
 
 def _plan(
@@ -148,20 +168,23 @@ def _plan(
     """The plan for servers that are `on_gpu` or not. Raises `Unsuited` if they could not serve the run."""
     config = rollout.vllm
     executable = find_program(config.executable)
-    refuse(_obstacle(rollout, source, executable, longest))
+    refuse(run_obstacle(rollout, source, executable, longest))
     check_weights(config, source, adapter, precision, on_gpu)
     model = replace(source, model=source.base).outline()  # never the loaded one, which would get the adapter
     architecture = read_architecture(model)
     if not config.urls:
-        refuse(_model_obstacle(architecture, precision, on_gpu, has_images=processor is not None))
+        refuse(model_obstacle(architecture, precision, on_gpu, has_images=processor is not None))
+    if executable and not (config.urls or rollout.ray.address or config.extra_args or source.trust_remote_code):
+        refuse(registry_obstacle(executable, model))
     outline = AdapterOutline(adapter, model, has_images=processor is not None) if adapter else None
 
     visible = visible_gpus() if on_gpu else []
     learners = learner_gpus(device, local_ranks) if visible else []
     gpus = [] if config.urls or rollout.ray.workers else assign_gpus(config, visible, learners)
-    shares_gpu = any(visible[index] in own for own in gpus for index in learners)
+    sharing_ranks = tuple(rank for rank, index in enumerate(learners) if any(visible[index] in own for own in gpus))
+    shares_gpu = bool(sharing_ranks)
     delivery = plan_delivery(rollout, source, outline, architecture, on_gpu, device.type == "cuda", shares_gpu)
-    plan = VllmPlan(
+    return VllmPlan(
         **vars(delivery),
         rollout=rollout,
         model=source.base,
@@ -169,17 +192,60 @@ def _plan(
         executable=executable or "",
         gpus=gpus,
         shares_gpu=shares_gpu,
-        replays_routing=_replays_routing(config, architecture, on_gpu),
+        sharing_ranks=sharing_ranks,
+        replays_routing=replays_routing(config, architecture, on_gpu),
         context=max(longest, probe_length(source.config), image_probe_length(processor)),
         rope_switch=rope_switch(source.config),
         precision=precision,
         processor=processor,
         trust_remote_code=source.trust_remote_code,
     )
-    refuse(_memory_obstacle(plan, local_ranks))
-    if plan.reason_to_merge:
-        say(f"vLLM gets all the weights, with the adapter merged in: {plan.reason_to_merge}.")
-    return plan
+
+
+def _with_memory(plan: VllmPlan, source: ModelSource, adapter: Any, device: torch.device, demand: Demand) -> VllmPlan:
+    """The plan with its servers' concurrency and memory. Raises `Unsuited` if they do not fit their GPUs."""
+    config = plan.config
+    plan = replace(plan, max_sequences=_concurrency(plan, demand))
+    if not any(plan.gpus) or not torch.cuda.is_available():
+        return plan
+    learner = demand.learner() if demand.learner and plan.shares_gpu else None
+    sizes = learner.sizes if learner else read_sizes(source, adapter, plan.precision)
+    serving = Serving(
+        sizes=sizes,
+        sequences=plan.max_sequences,
+        longest=plan.context,
+        gpus=config.tensor_parallel_size,
+        takes_adapter=plan.delivery == "lora",
+        has_images=plan.processor is not None,
+        share=config.gpu_memory_utilization,
+    )
+    try:
+        if plan.shares_gpu:
+            card = shared_card(device, sharers=len(plan.sharing_ranks))
+            memory = plan_shared_gpu(serving, learner or Occupancy(sizes, sizes.policy_bytes), card)
+        else:
+            memory = plan_own_gpu(serving, own_card([gpu for own in plan.gpus for gpu in own]))
+    except Unsuited as misfit:
+        is_smaller = any(_SMALLER_SERVER.match(word.replace("_", "-")) for word in config.extra_args)
+        if is_smaller and not plan.shares_gpu:
+            return plan
+        if plan.rollout.engine != "vllm":
+            raise
+        if not config.gpu_memory_utilization:
+            raise Unsuited(f"{misfit}. To try it anyway, set rollout.vllm.gpu_memory_utilization") from None
+        warn(f"By the memory plan vLLM does not fit: {misfit}. It is tried, since its share is set.")
+        return plan
+    return replace(plan, memory=memory, max_sequences=memory.max_sequences)
+
+
+def _concurrency(plan: VllmPlan, demand: Demand) -> int:
+    """The most sequences that one server is sent at once. A group stays on one server."""
+    rollout = plan.rollout
+    servers = rollout.ray.workers or len(plan.gpus) or len(plan.config.urls)
+    groups = rollout.prompts_per_step * max(plan.max_staleness, 1)
+    in_training = math.ceil(groups / servers) * rollout.group_size
+    otherwise = min(math.ceil(demand.other_requests / servers), _MOST_BEYOND_A_STEP)
+    return min(max(in_training, otherwise), plan.config.max_requests)
 
 
 def find_program(name: str) -> str | None:
@@ -187,98 +253,3 @@ def find_program(name: str) -> str | None:
     search_path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     found = shutil.which(Path(name).expanduser(), path=search_path)
     return str(Path(found).absolute()) if found else None
-
-
-def worker_gpus(rollout: RolloutConfig, learner: torch.device) -> int:
-    """How many GPUs each Ray worker gets."""
-    default = rollout.vllm.tensor_parallel_size if learner.type == "cuda" else 0
-    return default if rollout.ray.gpus is None else rollout.ray.gpus
-
-
-def assign_gpus(config: VllmConfig, visible: list[str], learners: list[int]) -> list[list[str]]:
-    """Each managed server's GPUs. By default they are those that the learner leaves, and its own if those are too few.
-
-    `learners` are indices into `visible`. On a machine without GPUs, each server gets an empty list.
-    """
-    size = config.tensor_parallel_size
-    if not visible:
-        if config.gpus or size > 1:
-            raise UserError("rollout.vllm.gpus and tensor_parallel_size need GPUs, and this machine shows none.")
-        return [[] for _ in range(config.servers or 1)]
-    if len(set(config.gpus)) < len(config.gpus) or any(index >= len(visible) for index in config.gpus):
-        raise UserError(f"rollout.vllm.gpus = {config.gpus}: name each once, from 0 to {len(visible) - 1}.")
-    others = [index for index in range(len(visible)) if index not in learners]
-    least = size * (config.servers or 1)
-    offered = config.gpus or (others if len(others) >= least else [*others, *learners])
-    servers = config.servers or max(1, len(offered) // size)
-    if len(offered) < least or (config.gpus and len(offered) != servers * size):
-        where = " in rollout.vllm.gpus" if config.gpus else ""
-        raise UserError(
-            f"rollout.vllm: {servers} servers x tensor_parallel_size {size} take {servers * size} GPUs, "
-            f"and there are {len(offered)}{where}."
-        )
-    return [[visible[index] for index in offered[first : first + size]] for first in range(0, servers * size, size)]
-
-
-def _obstacle(rollout: RolloutConfig, source: ModelSource, executable: str | None, longest: int) -> str | None:
-    """Why vLLM cannot serve this model, if there is a reason."""
-    config = rollout.vllm
-    runs_elsewhere = config.urls or (rollout.ray.address and rollout.engine == "vllm")
-    if not executable and not runs_elsewhere:
-        return (
-            f"there is no program {config.executable!r}. "
-            f"Install it with {install_command('vllm')}, or set rollout.vllm.executable"
-        )
-    switch = rope_switch(source.config)
-    if switch and longest > switch:
-        return (
-            f"this model's position encoding (LongRoPE) changes past {switch} tokens, and vLLM would change it for "
-            f"shorter sequences too. A prompt and its response can take {longest} here: to stay within {switch}, "
-            "lower rollout.max_completion_length or data.max_prompt_length"
-        )
-    return None
-
-
-def _model_obstacle(architecture: Architecture, precision: Precision, on_gpu: bool, has_images: bool) -> str | None:
-    """Why a server of ours would fail on this model, or compute it differently, if there is a reason."""
-    if architecture.has_gated_delta and (precision == "fp32" or (precision == "fp16" and not on_gpu)):
-        return f"it does not run gated-delta layers in {precision} on this device. Set `precision` to bf16"
-    if has_images and architecture.has_bidirectional_images and not on_gpu:
-        return "on a CPU its attention is always causal, and this model's is not within an image"
-    return None
-
-
-def _memory_obstacle(plan: VllmPlan, local_ranks: int) -> str | None:
-    """Why a server cannot fit its share of its GPUs, if so. `extra_args` may quantise or offload the weights."""
-    if not any(plan.gpus) or plan.config.extra_args or not torch.cuda.is_available():
-        return None
-    gpus = visible_gpus()
-    smallest = min(torch.cuda.get_device_properties(gpus.index(gpu)).total_memory for own in plan.gpus for gpu in own)
-    total = smallest / 2**30
-    weights = plan.architecture.parameters * DTYPES[plan.precision].itemsize / 2**30
-    if plan.config.gpu_memory_utilization:
-        share = plan.config.gpu_memory_utilization * total
-    elif plan.shares_gpu:
-        share = (1 - SHARED_GPU_MARGIN) * total - weights / local_ranks  # the learner takes that at the least
-    else:
-        share = OWN_GPU_SHARE * total
-    needed = weights / plan.config.tensor_parallel_size + _LEAST_WORKING_GIB
-    if needed <= share:
-        return None
-    return (
-        f"a server needs {needed:.0f} GiB of each of its GPUs, and would get {max(share, 0):.0f}. "
-        "Give it more GPUs, with rollout.vllm.gpus and tensor_parallel_size"
-    )
-
-
-def _replays_routing(config: VllmConfig, architecture: Architecture, on_gpu: bool) -> bool:
-    """Whether the servers' choice of experts is asked for. A server of the user's gives it if it was started to."""
-    if not architecture.expert_layers:
-        return False
-    if config.routing_replay != "auto":
-        return config.routing_replay
-    if config.urls:
-        return True
-    is_ruled_out = any(_AGAINST_ROUTING.match(word.replace("_", "-")) for word in config.extra_args)
-    has_older_runner = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "0"
-    return on_gpu and architecture.kind in _REPORT_ROUTING and not (is_ruled_out or has_older_runner)

@@ -1,5 +1,6 @@
 """What is decided, and refused, before any weights load."""
 
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -12,8 +13,10 @@ from grpo.cli.train import read_config
 from grpo.models.config import LoadingConfig
 from grpo.models.inspection import inspect_model
 from grpo.rollout.config import VllmConfig
+from grpo.rollout.engines.vllm.gpus import assign_gpus
 from grpo.rollout.engines.vllm.hosts import free_port, serve_command, serve_environment
-from grpo.rollout.engines.vllm.plan import assign_gpus
+from grpo.rollout.engines.vllm.plan import Demand
+from grpo.rollout.engines.vllm.registry import listed_architectures
 from grpo.runtime.errors import UserError
 from tests import tiny, tiny_vision
 from tests.runs import make_trainer, train
@@ -186,8 +189,40 @@ def test_every_expert_counts_towards_a_servers_memory(two_gpus, tmp_path, monkey
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 2**30))
     source = inspect_model(str(tmp_path), tiny.make_tokenizer())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert command_on_gpu(source, gpus=[1])
-    with pytest.raises(UserError, match="needs 60 GiB of each of its GPUs, and would get 11"):
-        command_on_gpu(source, gpus=[0])
-    with pytest.raises(UserError, match="would get 56"):
-        command_on_gpu(source, gpus=[1], gpu_memory_utilization=0.7)
+    plan = make_plan(source, None, "cuda:0", "bf16", vllm={"gpus": [1]})
+    assert plan.memory.server.weights == pytest.approx(2 * 30.5e9, rel=0.01)
+    with pytest.raises(UserError, match=r"needs 6\d.\d GiB of each of its GPUs, and would get 36.0"):
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=40 * 2**30))
+        command_on_gpu(source, gpus=[1])
+    assert command_on_gpu(source, gpus=[1], extra_args=["--quantization", "fp8"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "other_requests", "expected"),
+    [
+        ({}, 0, 32),
+        ({}, 100, 100),
+        ({}, 5000, 256),
+        ({"prompts_per_step": 64}, 100, 512),
+        ({"prompts_per_step": 3, "max_staleness": 3, "vllm": {"servers": 2}}, 0, 40),  # 5 of the 9 groups
+        ({"vllm": {"max_requests": 20}}, 100, 20),
+    ],
+)
+def test_a_server_is_told_the_real_concurrency(tiny_model, settings, other_requests, expected):
+    plan = make_plan(tiny_model, demand=Demand(other_requests=other_requests), **settings)
+    command = serve_command(plan, [], "m", 0)
+    assert command[command.index("--max-num-seqs") + 1] == str(expected)
+
+
+def test_a_model_that_the_installed_vllm_lacks_is_known_before_it_loads(two_gpus, tmp_path, capsys):
+    listed = listed_architectures(CPU_VLLM)
+    assert {"LlamaForCausalLM", "Qwen3_5ForConditionalGeneration"} <= listed
+    assert "MllamaForConditionalGeneration" not in listed  # which it names as dropped
+    assert listed_architectures(sys.executable) is None or shutil.which("vllm")
+
+    AutoConfig.for_model("rwkv", num_hidden_layers=2, architectures=["RwkvForCausalLM"]).save_pretrained(tmp_path)
+    source = inspect_model(str(tmp_path), tiny.make_tokenizer())
+    with pytest.raises(UserError, match="no implementation of RwkvForCausalLM"):
+        make_plan(source)
+    assert make_plan(source, None, "cuda:0", "bf16", engine="auto") is None
+    assert "no implementation of RwkvForCausalLM" in capsys.readouterr().out

@@ -1,0 +1,130 @@
+"""A learner that moves to the host and back. On a CPU the host is a second block of the same memory."""
+
+import pytest
+import torch
+
+from grpo import GRPOConfig, Learner
+from grpo.models.offload import Room
+from grpo.runtime.config import merge
+from tests import tiny
+from tests.runs import DEVICE
+
+SAMPLES = [tiny.make_sample([5, 6, 7], range(first, first + 9)) for first in (10, 40)]
+LORA = {"lora": {"rank": 4}}
+KINDS = {
+    "bf16": {},
+    "fp32": {"precision": "fp32"},
+    "lora": LORA,
+    "nf4 and 8-bit Adam": LORA | {"loading": {"quantization": "nf4"}, "optim": {"optimizer": "adamw_8bit"}},
+    "int8": LORA | {"loading": {"quantization": "int8"}},
+    "8-bit Adam": {"optim": {"optimizer": "adamw_8bit"}},
+}
+pytestmark = pytest.mark.parametrize("device", [DEVICE])  # a learner takes the GPU if there is one
+
+
+def make_learner(model, **settings):
+    config = GRPOConfig(**merge({"precision": "bf16", "optim": {"learning_rate": 1e-2}}, settings))
+    learner = Learner(model, config, tokenizer=tiny.make_tokenizer(), max_length=64)
+    learner.keep_reference()
+    return learner
+
+
+def backward(learner):
+    learner.forward_backward(SAMPLES, lambda logprobs: -logprobs)
+
+
+def values(learner):
+    optimizer = learner.sharding.optimizer
+    masters = [master for group in optimizer.param_groups for master in group["params"]]
+    moments = [torch.as_tensor(value) for master in masters for _, value in sorted(optimizer.state[master].items())]
+    tensors = [*learner.model.parameters(), *masters, *moments]
+    return [tensor.data.to("cpu", copy=True) for tensor in tensors]
+
+
+def are_equal(some, others):
+    return all(one.equal(other) for one, other in zip(some, others, strict=True))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_with_moves_equals_training_without(tiny_model, device, kind):
+    if "8" in kind:
+        pytest.importorskip("bitsandbytes")
+    outcomes = []
+    for move in ("nothing", "layers"):
+        # A CPU's fp32 weights would be mapped from their file, which cannot be emptied.
+        model = tiny.make_model(tie_word_embeddings=True) if kind == "fp32" else tiny_model
+        learner = make_learner(model, **KINDS[kind])
+        tenant = learner.engine.policy.tenant
+        storage = learner.sharding.policy.text_model.layers[1].mlp.up_proj.weight.untyped_storage()
+        seen = []
+        for _ in range(3):
+            backward(learner)  # a script may sample with a gradient pending
+            tenant.make_room(Room(move))
+            assert (storage.nbytes() == 0) == (move == "layers")
+            seen.append(learner.sharding.logprobs(SAMPLES[0], temperature=1))  # as the probe does
+            assert (storage.nbytes() == 0) == (move == "layers")
+            tenant.come_back()
+            backward(learner)
+            learner.optim_step()
+            seen += learner.logprobs(SAMPLES, reference=True)
+        assert not seen[0].equal(seen[3])
+        assert learner.model.get_input_embeddings().weight is learner.model.get_output_embeddings().weight
+        outcomes.append([*seen, *values(learner)])
+        tenant.close()
+    assert are_equal(*outcomes)
+
+
+@pytest.mark.parametrize("move", ["state", "layers"])
+def test_a_learner_that_is_away_can_be_read_edited_and_saved(tiny_model, tmp_path, device, move):
+    """So a run that is stopped while a server has the GPU is saved without it."""
+    learner = make_learner(tiny_model)
+    backward(learner)
+    learner.optim_step()
+    sharding = learner.sharding
+    at_home = values(learner)
+    weights = [weight.detach().clone() for weight in sharding.trained.values()]
+    learner.engine.policy.tenant.make_room(Room(move))
+    assert are_equal(sharding.gather(sharding.trained).values(), weights)  # which would fail across devices
+    learner.save(tmp_path / "away")
+    edited = sharding.policy.text_model.layers[0].mlp.up_proj.weight
+    edited.data[0, 0] = 3
+    learner.save(tmp_path / "edited")
+    learner.engine.policy.tenant.come_back()
+    assert (edited[0, 0].item(), edited.device.type) == (3, device)
+
+    learner.load(tmp_path / "away")
+    assert are_equal(values(learner), at_home)
+    learner.load(tmp_path / "edited")
+    assert edited[0, 0].item() == 3
+
+
+def test_the_gpus_memory_is_freed(device):
+    if device != "cuda":
+        pytest.skip("needs a CUDA GPU")
+    model = tiny.make_model(hidden_size=1024, intermediate_size=8192, num_hidden_layers=4)
+    learner = make_learner(model)
+    backward(learner)
+    learner.optim_step()
+    in_layers = sum(weight.numel() for weight in model.model.layers.parameters())
+    state = (4 + 8 + 2) * model.num_parameters()  # masters, moments and the reference
+    tenant = learner.engine.policy.tenant
+
+    def free():
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    before = free()
+    allocated = torch.cuda.memory_allocated()
+    for room, expected in (
+        (Room("nothing"), 0),
+        (Room("state"), state),
+        (Room("layers"), state + 2 * in_layers),
+        (Room("nothing", free_bytes=before + state // 2), state),  # more than was planned, since too little is free
+    ):
+        tenant.make_room(room)
+        assert allocated - torch.cuda.memory_allocated() == pytest.approx(expected, rel=0.03, abs=2**20)
+        assert free() - before >= 0.9 * expected - 2**25
+        assert all(tensor.is_pinned() for tensor in learner.sharding.training_state() if expected)
+        tenant.come_back()
+    assert all(tensor.is_cuda for tensor in (*model.parameters(), *learner.sharding.training_state()))
+    tenant.close()
