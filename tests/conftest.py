@@ -31,6 +31,15 @@ def tiny_model(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="session")
+def movable_model(tmp_path_factory):
+    """The same in fp16, which loading converts. Otherwise a CPU's weights stay mapped from the file, and never move."""
+    folder = tmp_path_factory.mktemp("movable")
+    make_model(tie_word_embeddings=True).half().save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture
 def no_weights(monkeypatch):
     """Fails a test that gets as far as loading a model's weights."""

@@ -46,14 +46,12 @@ def are_equal(some, others):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_training_with_moves_equals_training_without(tiny_model, device, kind):
+def test_training_with_moves_equals_training_without(movable_model, device, kind):
     if "8" in kind:
         pytest.importorskip("bitsandbytes")
     outcomes = []
     for move in ("nothing", "layers"):
-        # A CPU's fp32 weights would be mapped from their file, which cannot be emptied.
-        model = tiny.make_model(tie_word_embeddings=True) if kind == "fp32" else tiny_model
-        learner = make_learner(model, **KINDS[kind])
+        learner = make_learner(movable_model, **KINDS[kind])
         tenant = learner.engine.policy.tenant
         storage = learner.sharding.policy.text_model.layers[1].mlp.up_proj.weight.untyped_storage()
         seen = []
@@ -75,9 +73,9 @@ def test_training_with_moves_equals_training_without(tiny_model, device, kind):
 
 
 @pytest.mark.parametrize("move", ["state", "layers"])
-def test_a_learner_that_is_away_can_be_read_edited_and_saved(tiny_model, tmp_path, device, move):
+def test_a_learner_that_is_away_can_be_read_edited_and_saved(movable_model, tmp_path, device, move):
     """So a run that is stopped while a server has the GPU is saved without it."""
-    learner = make_learner(tiny_model)
+    learner = make_learner(movable_model)
     backward(learner)
     learner.optim_step()
     sharding = learner.sharding

@@ -22,8 +22,6 @@ _LAUNCHER_VARIABLES = re.compile(r"(TORCHELASTIC|GROUP|ROLE|MASTER|ACCELERATE)_.
 # Not FastAPI's, which it logs for the empty request that `inspect_server` sends.
 _EXCEPTION = re.compile(r"(^|[\])] )(?!fastapi)[\w.]+Error: ")
 _EXIT_NOISE = re.compile(r"nanobind|^ - (leaked|\.\.\.)")  # Triton's, longer than the whole tail that we show
-# vLLM fails to start unless its cache has a state for each sequence that it may run, by default up to 1,024.
-_HYBRID_SEQUENCES = 256
 _SECONDS_TO_EXIT = 8
 _LOG_BYTES = 200_000
 _LOG_LINES = 25
@@ -134,6 +132,7 @@ def serve_command(plan: VllmPlan, gpus: Sequence[str], exported: Path, gpu_share
     command += ["--dtype", str(DTYPES[plan.precision]).removeprefix("torch."), "--max-model-len", str(plan.context)]
     command += ["--logprobs-mode", plan.logprobs_mode, "--generation-config", "vllm"]
     command += ["--enable-scale-out", "--disable-uvicorn-access-log"]
+    command += ["--max-num-seqs", str(plan.max_sequences)]
     if plan.trust_remote_code:
         command += ["--trust-remote-code"]
     command += _image_arguments(plan)
@@ -148,9 +147,7 @@ def serve_command(plan: VllmPlan, gpus: Sequence[str], exported: Path, gpu_share
     if plan.shares_gpu:
         command += ["--enable-sleep-mode"]
     if gpus:
-        command += ["--tensor-parallel-size", str(len(gpus)), "--gpu-memory-utilization", f"{gpu_share:.2f}"]
-        if plan.architecture.is_hybrid:
-            command += ["--max-num-seqs", str(_HYBRID_SEQUENCES)]
+        command += ["--tensor-parallel-size", str(len(gpus)), "--gpu-memory-utilization", f"{gpu_share:.3f}"]
     else:
         command += _cpu_arguments(plan)
     return [*command, *plan.config.extra_args]

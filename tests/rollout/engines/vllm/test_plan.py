@@ -191,8 +191,8 @@ def test_every_expert_counts_towards_a_servers_memory(two_gpus, tmp_path, monkey
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     plan = make_plan(source, None, "cuda:0", "bf16", vllm={"gpus": [1]})
     assert plan.memory.server.weights == pytest.approx(2 * 30.5e9, rel=0.01)
-    with pytest.raises(UserError, match=r"needs 6\d.\d GiB of each of its GPUs, and would get 36.0"):
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=40 * 2**30))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=40 * 2**30))
+    with pytest.raises(UserError, match=r"needs 59\.0 GiB of each of its GPUs, and would get 36\.0"):
         command_on_gpu(source, gpus=[1])
     assert command_on_gpu(source, gpus=[1], extra_args=["--quantization", "fp8"])
 

@@ -74,18 +74,18 @@ def run(trainer, watch):
 
 
 @pytest.fixture(scope="module")
-def unmoved(tiny_model, tmp_path_factory):
+def unmoved(movable_model, tmp_path_factory):
     """The folder of a run whose server has a GPU of its own."""
     folder = tmp_path_factory.mktemp("unmoved")
-    trainer, watch = watched_trainer(tiny_model, folder, {"shares_gpu": False, "memory": None})
+    trainer, watch = watched_trainer(movable_model, folder, {"shares_gpu": False, "memory": None})
     run(trainer, watch)
     assert all(is_home for _, is_home in watch.events)
     return folder
 
 
 @on_the_device
-def test_they_take_turns_and_the_run_is_the_same(tiny_model, tmp_path, unmoved, device):
-    trainer, watch = watched_trainer(tiny_model, tmp_path)
+def test_they_take_turns_and_the_run_is_the_same(movable_model, tmp_path, unmoved, device):
+    trainer, watch = watched_trainer(movable_model, tmp_path)
     run(trainer, watch)
     generating = [*TURN, "generate", "sleep", "callback"]  # for each of two steps and two evaluations
     assert watch.names() == ["start", "sleep", *TURN, "sleep", *generating * 4, "end", "callback"]
@@ -96,8 +96,10 @@ def test_they_take_turns_and_the_run_is_the_same(tiny_model, tmp_path, unmoved, 
 
 @on_the_device
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, RunError])
-def test_a_run_that_stops_while_the_learner_is_away_is_saved_and_goes_on(tiny_model, tmp_path, unmoved, device, fault):
-    trainer, watch = watched_trainer(tiny_model, tmp_path)
+def test_a_run_that_stops_while_the_learner_is_away_is_saved_and_goes_on(
+    movable_model, tmp_path, unmoved, device, fault
+):
+    trainer, watch = watched_trainer(movable_model, tmp_path)
 
     def stop():
         if trainer.state.global_step == 1:
@@ -111,14 +113,14 @@ def test_a_run_that_stops_while_the_learner_is_away_is_saved_and_goes_on(tiny_mo
         run(trainer, watch)
     assert watch.is_home and ("generate", True) not in watch.events
     assert [path.name for path in tmp_path.glob("checkpoints/step-*")] == ["step-1"]
-    run(*watched_trainer(tiny_model, tmp_path, resume=True))
+    run(*watched_trainer(movable_model, tmp_path, resume=True))
     assert_same_run(tmp_path, unmoved)
 
 
 @on_the_device
-def test_a_learner_is_back_after_it_has_sampled(tiny_model, device):
+def test_a_learner_is_back_after_it_has_sampled(movable_model, device):
     watch = Watch()
-    with vllm_planned(**SHARING), Learner(tiny_model, GRPOConfig(precision="bf16", rollout=ROLLOUT)) as learner:
+    with vllm_planned(**SHARING), Learner(movable_model, GRPOConfig(precision="bf16", rollout=ROLLOUT)) as learner:
         watch.follow(learner)
         with standing_in(learner.model, watch.note):
             for _ in range(2):
@@ -128,12 +130,12 @@ def test_a_learner_is_back_after_it_has_sampled(tiny_model, device):
         assert not [name for name, is_home in watch.events if is_home]
 
 
-def test_the_plan_counts_the_reference_a_teacher_and_a_reward_model(tiny_model, tmp_path, monkeypatch):
+def test_the_plan_counts_the_reference_a_teacher_and_a_reward_model(movable_model, tmp_path, monkeypatch):
     demands = []
     monkeypatch.setattr("grpo.rollout.plan.plan_servers", lambda *arguments: demands.append(arguments[-1]))
     tiny.save_classifier(tmp_path / "judge")
     reward = {"classifier": {"model": str(tmp_path / "judge"), "tokens_per_batch": 10}}
-    trainer = make_trainer(tiny_model, tmp_path / "run", [reward], loss={"beta": 0.1, "teacher": tiny_model})
+    trainer = make_trainer(movable_model, tmp_path / "run", [reward], loss={"beta": 0.1, "teacher": movable_model})
     policy = 4 * trainer.model.num_parameters()
     learner = demands[0].learner()
     assert (learner.weights, learner.state) == (policy, 2 * policy + policy)
@@ -141,8 +143,8 @@ def test_the_plan_counts_the_reference_a_teacher_and_a_reward_model(tiny_model, 
     assert learner.others == policy + 4 * (judge.num_parameters() + 10 * 16 * judge.config.hidden_size)  # and a batch
 
 
-def test_a_dry_run_prints_the_plan(tiny_model, tmp_path, capsys):
-    trainer, watch = watched_trainer(tiny_model, tmp_path, max_steps=1)
+def test_a_dry_run_prints_the_plan(movable_model, tmp_path, capsys):
+    trainer, watch = watched_trainer(movable_model, tmp_path, max_steps=1)
     sizes = read_sizes(trainer._plan.model, None, "bf16")
     card = Card(total=8 * 2**30, usable=7 * 2**30, host=2**35)
     memory = plan_shared_gpu(Serving(sizes, 8, 64), Occupancy(sizes, weights=2**30), card)
@@ -164,34 +166,36 @@ def broken(tmp_path):
 
 
 @pytest.mark.parametrize("fields", [{}, SHARING], ids=["own GPU", "shared"])
-def test_auto_goes_on_with_the_local_engine_if_the_server_does_not_start(tiny_model, tmp_path, broken, capsys, fields):
+def test_auto_goes_on_with_the_local_engine_if_the_server_does_not_start(
+    movable_model, tmp_path, broken, capsys, fields
+):
     with vllm_planned(**fields):
-        train(tiny_model, tmp_path / "auto", rollout=broken, precision="bf16")
+        train(movable_model, tmp_path / "auto", rollout=broken, precision="bf16")
     shown = "".join(capsys.readouterr())
     assert "no kernel for this card" in shown and "Using the local engine, since vLLM did not start" in shown
     facts = json.loads((tmp_path / "auto/run.json").read_text())
     assert (facts["engine"], facts["delivery"], facts["max_staleness"]) == ("local", None, 0)
-    train(tiny_model, tmp_path / "local", rollout=broken | {"engine": "local"}, precision="bf16")
+    train(movable_model, tmp_path / "local", rollout=broken | {"engine": "local"}, precision="bf16")
     assert_same_run(tmp_path / "auto", tmp_path / "local")
 
 
-def test_so_do_a_learner_and_an_evaluation(tiny_model, tmp_path, broken, capsys):
+def test_so_do_a_learner_and_an_evaluation(movable_model, tmp_path, broken, capsys):
     (tmp_path / "rows.json").write_text(json.dumps(ROWS))
-    flags = f"--model {tiny_model} --data.path {tmp_path}/rows.json --rewards tests.runs:low_ids --scoring.workers 0"
+    flags = f"--model {movable_model} --data.path {tmp_path}/rows.json --rewards tests.runs:low_ids --scoring.workers 0"
     flags += f" --rollout.max_completion_length 4 --rollout.vllm.executable {broken['vllm']['executable']}"
-    with vllm_planned(), Learner(tiny_model, GRPOConfig(rollout=broken | {"max_completion_length": 4})) as learner:
+    with vllm_planned(), Learner(movable_model, GRPOConfig(rollout=broken | {"max_completion_length": 4})) as learner:
         assert len(learner.sample(["Hello"], n=2)[0]) == 2
         assert main(["eval", *flags.split(), "--output_dir", str(tmp_path / "eval")]) == 0
     assert '"engine": "local"' in (tmp_path / "eval/results.json").read_text()
 
 
-def test_so_does_a_run_whose_disk_has_no_room_for_the_servers_model(tiny_model, tmp_path, broken, monkeypatch):
+def test_so_does_a_run_whose_disk_has_no_room_for_the_servers_model(movable_model, tmp_path, broken, monkeypatch):
     def export(*_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("grpo.rollout.engines.vllm.opening.export_model", export)
     with vllm_planned():
-        train(tiny_model, tmp_path / "run", rollout=broken, max_steps=1)
+        train(movable_model, tmp_path / "run", rollout=broken, max_steps=1)
     assert json.loads((tmp_path / "run/run.json").read_text())["engine"] == "local"
 
 
