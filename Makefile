@@ -6,9 +6,16 @@ GSM8K ?= $(wildcard ../shared/data/gsm8k)
 LLMBAR ?= $(wildcard ../shared/data/llmbar)
 export GSM8K LLMBAR
 # Two workers of one thread each: most tests are too small for a second thread to help.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+WORKERS := --numprocesses 2 --dist loadgroup
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(WORKERS)
+# The official vLLM around which `make gpu-set` pins the rest.
+VLLM ?= 0.36.0
+UV := .venv-gpu/bin/uv
+# uv resolves from metadata, for any Python, where pip would download gigabytes of wheels.
+RESOLVE := $(UV) pip compile pyproject.toml --extra vllm --extra dev --python-platform x86_64-manylinux_2_28 \
+	--quiet --no-annotate --no-header
 
-.PHONY: install vllm-cpu verifiers quickstart lint checked test test-all bench gpu-check
+.PHONY: install vllm-cpu verifiers quickstart lint checked test test-all bench gpu-check gpu-set check-gpu-set test-gpu-set
 
 install: .venv/installed-dev
 
@@ -53,6 +60,28 @@ test: checked
 
 test-all: checked
 	$(PYTEST)
+
+$(UV):
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet uv==0.14.0
+
+# Writes constraints-gpu.txt. It keeps each version of constraints.txt that vLLM allows.
+# setuptools is left free, since vLLM limits it from Python 3.12 on.
+gpu-set: $(UV)
+	cp constraints.txt .venv-gpu/pins.txt
+	$(RESOLVE) --python-version 3.11 --upgrade-package vllm==$(VLLM) --no-emit-package setuptools -o .venv-gpu/pins.txt
+	echo '# Versions for Linux x86-64 with a GPU: the official vLLM, DeepSpeed and all else. `make gpu-set` writes it.' \
+		| cat - .venv-gpu/pins.txt > constraints-gpu.txt
+
+check-gpu-set: $(UV)
+	for version in 3.11 3.12 3.13; do \
+		$(RESOLVE) --python-version $$version --constraint constraints-gpu.txt > /dev/null || exit; \
+	done
+
+# The quick tests on those versions. It needs no GPU, and about 12 GB of disk.
+test-gpu-set: check-gpu-set vllm-cpu verifiers
+	$(UV) pip install --quiet --python .venv-gpu --constraint constraints-gpu.txt --editable ".[vllm,dev]"
+	OMP_NUM_THREADS=1 .venv-gpu/bin/pytest $(WORKERS) -m "not slow" $(ARGS)
 
 # Installs nothing, so that it needs no network: it takes .venv if there is one, and else the Python that you have.
 gpu-check:
