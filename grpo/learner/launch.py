@@ -6,10 +6,12 @@ from datetime import timedelta
 from typing import Literal
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from grpo.learner.config import LearnerSettings
+from grpo.learner.fsdp_settings import take_fsdp_settings
 from grpo.models.hardware import Precision, best_precision, set_cpu_threads
 from grpo.runtime.errors import UserError
 from grpo.runtime.extras import require
@@ -23,6 +25,7 @@ class Launch:
 
     accelerator: Accelerator
     ranks: Ranks
+    uses_fsdp: bool = False  # Accelerate's own word for it is lost on a CPU
 
     @property
     def device(self) -> torch.device:
@@ -67,10 +70,13 @@ def _join(config: LearnerSettings) -> Launch:
     on_cpu = not torch.cuda.is_available()
     is_a_rank = "LOCAL_RANK" in os.environ
     wants_zero = is_on("ACCELERATE_USE_DEEPSPEED")
-    if is_on("ACCELERATE_USE_FSDP") or is_on("ACCELERATE_USE_MEGATRON_LM"):
-        raise UserError("grpo shards with DeepSpeed ZeRO, not FSDP or Megatron. Use one of the files in launch/.")
+    wants_fsdp = is_on("ACCELERATE_USE_FSDP")
+    if is_on("ACCELERATE_USE_MEGATRON_LM"):
+        raise UserError("grpo shards with FSDP2 or DeepSpeed ZeRO, not Megatron. Use one of the files in launch/.")
+    if wants_fsdp:
+        take_fsdp_settings()
     if not is_a_rank:
-        check_that_one_process_was_meant(world_size, wants_zero)
+        check_that_one_process_was_meant(world_size, "DeepSpeed" if wants_zero else "FSDP" if wants_fsdp else None)
         return Launch(Accelerator(mixed_precision="no", cpu=on_cpu), Ranks())  # the policy casts for itself
     check_gpu_count()
     keep_on_loopback(nccl_too=not config.rollout.vllm.urls and not config.rollout.ray.address)
@@ -89,4 +95,6 @@ def _join(config: LearnerSettings) -> Launch:
             f"The launcher {'asks' if wants_zero else 'does not ask'} for DeepSpeed, and Accelerate chose "
             f"{accelerator.distributed_type.value}. Unset ACCELERATE_USE_CPU, and make no Accelerator of your own."
         )
-    return Launch(accelerator, Ranks(is_distributed=True))
+    if not dist.is_initialized():  # Accelerate makes no group for one rank on a CPU
+        dist.init_process_group(group.backend, timeout=group.timeout)
+    return Launch(accelerator, Ranks(is_distributed=True), uses_fsdp=wants_fsdp)

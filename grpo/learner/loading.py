@@ -1,5 +1,6 @@
 """Loads a model onto the ranks, and checks the fast path on it."""
 
+import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from grpo.learner.sharding.interface import Sharding
 from grpo.models.classifier_policy import ClassifierPolicy
 from grpo.models.classifier_source import check_trainable, inspect_any_model
 from grpo.models.config import LoadingConfig
+from grpo.models.deferred import DeferredTensor, blocks, read_onto
 from grpo.models.hardware import Precision
 from grpo.models.loading import load_model, new_adapter
 from grpo.models.memory import is_out_of_memory
@@ -25,6 +27,7 @@ from grpo.models.policy import Policy
 from grpo.models.source import ModelSource
 from grpo.runtime.console import say_loading, warn
 from grpo.runtime.errors import UserError, brief
+from grpo.runtime.ranks import Ranks
 from grpo.runtime.seeds import derive_seed
 
 
@@ -74,13 +77,17 @@ def load_policy(
 
     torch.manual_seed(derive_seed(config.seed, "weights"))
     say_loading(f"the weights of {source.base or 'the model'}, and checking the fast path")
-    loaded = load_model(source, added_adapter, precision, needs_masters=strategy.is_replicated or is_leader)
+    # A sharding strategy widens its own shard of a model that came loaded. A deferred tensor is widened as it is read.
+    needs_masters = strategy.is_replicated or isinstance(source.model, str)
+    defers = ranks.count > 1 or not strategy.is_replicated
+    loaded = load_model(source, added_adapter, precision, needs_masters, defers)
+    if strategy.is_replicated:
+        read_onto(loaded, launch.device)
     loaded.zero_grad()  # a model that came loaded may hold a gradient
     trained = [weight for weight in loaded.parameters() if weight.requires_grad]
     if not trained:
         raise UserError("All that would be trained is in the vision tower, which is frozen. Set loading.train_vision.")
-    checksums = [weight.sum(dtype=torch.float64).item() for weight in trained] if is_leader else []
-    ranks.all_gather(None)  # waits with no timeout, however long the others take to load
+    checksums = _checksums(trained, ranks)  # it waits with no timeout, however long the others take to load
 
     policy_class = ClassifierPolicy if source.is_classifier else Policy
     policy = policy_class(loaded, precision, source.open_vision(loaded))
@@ -112,6 +119,17 @@ def load_policy(
     return LoadedPolicy(source, added_adapter or source.adapter, precision, sharding, limits, checksums)
 
 
+def _checksums(weights: list[torch.Tensor], ranks: Ranks) -> list[float]:
+    """The sum of each weight. The ranks share the reading of one that is in a file, and any other is rank 0's."""
+    sums = []
+    for weight in weights:
+        readers = ranks.count if isinstance(weight, DeferredTensor) else 1
+        size = math.ceil(weight.numel() / readers)
+        own = range(weight.numel())[size * ranks.rank :][:size]
+        sums.append(sum((block.sum(dtype=torch.float64) for block in blocks(weight, own)), torch.tensor(0.0)).item())
+    return [sum(parts) for parts in zip(*ranks.all_gather(sums), strict=True)]
+
+
 def _processor_misfit(policy: Policy) -> str | None:
     """Why the model's own forward pass does not take an image as its processor gives it, if it does not."""
     if policy.vision is None:
@@ -133,7 +151,7 @@ def _why_blind(source: ModelSource, sharding: Sharding) -> str | None:
     if not source.reads_images:
         return "it was loaded for a run without images"
     if sharding.is_sharded and not sharding.policy.fast:
-        return "on the plain path, ZeRO-3's ranks would not call the vision tower in step. Use launch/zero2.yaml"
+        return f"on the plain path, images do not work under {sharding.name}. Use launch/zero2.yaml"
     return None
 
 
@@ -144,6 +162,8 @@ def _asks_for_images(tokenizer: Any, loading: LoadingConfig) -> bool:
 
 def _check_whole(model: Any) -> None:
     """Such a model's parameters are empty, and it would train and be saved as zeros."""
+    if isinstance(model, torch.nn.Module) and hasattr(model, "_is_fsdp_managed_module"):
+        raise UserError("The model is already sharded by FSDP. Give its Hub id or folder instead.")
     if isinstance(model, torch.nn.Module) and any(hasattr(weight, "ds_id") for weight in model.parameters()):
         raise UserError(
             "The model is already sharded by DeepSpeed, as transformers does under ZeRO-3 once a TrainingArguments "

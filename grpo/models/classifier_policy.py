@@ -90,7 +90,7 @@ class ClassifierPolicy(Policy):
         places = [path[self._place_read(sample)] for path, sample in paths if scored_tokens(sample)]
         # Unlike `index_select`, this sums the gradients of a shared token in a fixed order on a GPU too.
         rows = nn.functional.embedding(self.indices(places), hidden)
-        return self.language_model.score(rows).flatten()
+        return self.language_model.score(rows).flatten().clone()  # FSDP warns of a result that is a view
 
     def _place_read(self, sample: Sample) -> int:
         is_text = model_inputs(sample) != self.text_config.pad_token_id

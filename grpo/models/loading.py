@@ -17,6 +17,7 @@ from grpo.models.adapters import (
 from grpo.models.architectures import auto_class, head_modules
 from grpo.models.classifier_adapters import add_saved_to_classifier, saved_names
 from grpo.models.config import LoraConfig
+from grpo.models.deferred import deferring_reads, set_values, values_of
 from grpo.models.embeddings import resize
 from grpo.models.hardware import DTYPES, Precision
 from grpo.models.load_errors import explained, without_load_report
@@ -68,14 +69,20 @@ def _lora_for(source: ModelSource, lora: LoraConfig) -> Any:
     return lora_config(lora, outline, towers)
 
 
-def load_model(source: ModelSource, adapter: Any, precision: Precision, needs_masters: bool = True) -> Any:
+def load_model(
+    source: ModelSource, adapter: Any, precision: Precision, needs_masters: bool = True, defers: bool = False
+) -> Any:
     """The model with its trained weights in fp32, to be the masters. `cast_model` then puts it in `precision`.
 
     A frozen base needs no masters, and is read in `precision`. So is all of the model without `needs_masters`.
     A vision tower is frozen, with any adapter's layers in it, unless `source.train_vision`.
+    With `defers`, the matrices that are in safetensors files are left there, as deferred tensors.
     """
     base_has_masters = needs_masters and not adapter and not source.adapter
-    base = load_base(source, dtype=torch.float32 if base_has_masters else DTYPES[precision])
+    with deferring_reads() if defers and not source.quantization else nullcontext():
+        base = load_base(source, dtype=torch.float32 if base_has_masters else DTYPES[precision])
+    for buffer in base.buffers():
+        set_values(buffer, values_of(buffer))
     model = with_adapter(base, source, adapter)
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UserError("The model has no trainable weights. Load an adapter with is_trainable=True.")

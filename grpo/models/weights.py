@@ -38,7 +38,7 @@ class Weights:
 
     def gather(self, weights: Mapping[str, Tensor]) -> Named:
         """The values of some of the policy's parameters and buffers, under any names."""
-        return {name: weight.detach() for name, weight in weights.items()}
+        return {name: weight.detach().to(self.policy.device) for name, weight in weights.items()}
 
     def pieces(self, weights: Mapping[str, Tensor]) -> Iterator[Named]:
         """A layer at a time, so that the whole model is never copied or gathered."""
@@ -56,7 +56,7 @@ class Weights:
             return self.policy(batch, temperature).logprobs.cpu()
 
     def are_finite(self) -> bool:
-        sums = [weight.sum(dtype=torch.float32) for weight in self.trained.values()]
+        sums = [weight.sum(dtype=torch.float32).to(self.policy.device) for weight in self.trained.values()]
         return bool(torch.stack(sums).isfinite().all())
 
     def free_memory(self) -> None:
@@ -76,6 +76,19 @@ def empty_copy(policy: Policy) -> Policy:
     return copy.deepcopy(policy, stand_ins)
 
 
+class EmptyPolicy:
+    """Makes copies of a policy without weights. It is made before a sharding library puts its hooks on the model."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._empty = empty_copy(policy)
+
+    def copy(self) -> Policy:
+        self._empty.fast = self._policy.fast
+        self._empty.kernels = self._policy.kernels
+        return copy.deepcopy(self._empty)
+
+
 def fill(policy: Policy, pieces: Iterable[Named], device: torch.device) -> Policy:
     """Gives an empty policy the parameters that `pieces` name."""
     parameters = dict(policy.to(device).named_parameters())
@@ -86,8 +99,12 @@ def fill(policy: Policy, pieces: Iterable[Named], device: torch.device) -> Polic
 
 
 def whole_shape(weight: Tensor) -> tuple[int, ...]:
-    """ZeRO-3 leaves a parameter empty, and notes its shape on it."""
-    return tuple(getattr(weight, "ds_shape", weight.shape))
+    """A sharded parameter is empty, and has its shape noted on it."""
+    return tuple(getattr(weight, "whole_shape", weight.shape))
+
+
+def note_whole_shape(weight: Tensor, shape: tuple[int, ...]) -> None:
+    vars(weight)["whole_shape"] = tuple(shape)
 
 
 def write_pieces(pieces: Iterable[Named], folder: Path) -> None:

@@ -18,7 +18,7 @@ def join_plain_ranks(device: torch.device) -> tuple[Ranks, torch.device]:
     """Joins the ranks without Accelerate, for a learner that averages its own gradients. Returns its device too."""
     world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if not dist.is_initialized() and "LOCAL_RANK" not in os.environ:
-        check_that_one_process_was_meant(world_size, wants_zero=False)
+        check_that_one_process_was_meant(world_size)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise UserError(f"device is {device}, and torch finds no GPU.")
     if world_size == 1:
@@ -56,8 +56,8 @@ def keep_on_loopback(nccl_too: bool) -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
-def check_that_one_process_was_meant(world_size: int, wants_zero: bool) -> None:
-    """Refuses to run as one plain process where several, or DeepSpeed, were asked for.
+def check_that_one_process_was_meant(world_size: int, sharding: str | None = None) -> None:
+    """Refuses to run as one plain process where several, or the library `sharding`, were asked for.
 
     With `--cpu` or MULTI_CPU the launcher starts one, whatever it was asked for, and only its arguments tell.
     """
@@ -74,9 +74,10 @@ def check_that_one_process_was_meant(world_size: int, wants_zero: bool) -> None:
         has_file = given.config_file or (os.path.isfile(default_config_file) and not given.cpu)  # noqa: PTH113
         file = load_config_from_file(given.config_file) if has_file else None
         world_size = max(world_size, given.num_processes or getattr(file, "num_processes", 1))
-        wants_zero |= getattr(file, "distributed_type", None) == DistributedType.DEEPSPEED
-    if world_size > 1 or wants_zero:
-        wanted = "DeepSpeed was" if wants_zero else f"{world_size} processes were"
+        libraries: dict[object, str] = {DistributedType.DEEPSPEED: "DeepSpeed", DistributedType.FSDP: "FSDP"}
+        sharding = sharding or libraries.get(getattr(file, "distributed_type", None))
+    if world_size > 1 or sharding:
+        wanted = f"{sharding} was" if sharding else f"{world_size} processes were"
         raise UserError(
             f"{wanted} asked for, and this is one plain process. "
             "Use accelerate launch with a file from launch/ (cpu_*.yaml on a CPU), and without --cpu."

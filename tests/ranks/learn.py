@@ -47,4 +47,4 @@ if __name__ == "__main__":
         results[name] = run_example(name, model, folder)
     results["mishaps"] = train_through_mishaps(model, folder)
     if not launch.ranks.rank:
-        torch.save((launch.ranks.count, learner.sharding.zero_stage, results), sys.argv[2])
+        torch.save((launch.ranks.count, learner.sharding.name, results), sys.argv[2])

@@ -47,8 +47,17 @@ CASES = {
     "fp16 that overflows": {"precision": "fp16", "loss": {"beta": 0.1}, "gain": 100},
     "a NaN on one rank in fp16": {"precision": "fp16", "spoil": 1},
 }
-LAYOUTS = {"one": (1, 0), "ddp": (2, 0), "zero1": (2, 1), "zero2": (2, 2), "zero3": (2, 3), "zero3_offload": (3, 3)}
-SLOW = ("one", "zero1", "zero2", "zero3_offload")
+LAYOUTS = {
+    "one": (1, "DDP"),
+    "ddp": (2, "DDP"),
+    "zero1": (2, "ZeRO-1"),
+    "zero2": (2, "ZeRO-2"),
+    "zero3": (2, "ZeRO-3"),
+    "zero3_offload": (3, "ZeRO-3"),
+    "fsdp": (2, "FSDP2"),
+    "fsdp_on_three": (3, "FSDP2"),
+}
+SLOW = ("one", "zero1", "zero2", "zero3_offload", "fsdp_on_three")
 # With DeepSpeed's own limits a tiny model is never released or prefetched, as a real one is.
 TIGHT = {"param_persistence_threshold": 100, "max_reuse_distance": 4000, "prefetch_bucket_size": 1000}
 
@@ -98,7 +107,7 @@ def plain_run(case):
     scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in LAYOUTS]
 )
 def learned(request, tmp_path_factory, tiny_model):
-    folder, (ranks, stage) = tmp_path_factory.mktemp(request.param), LAYOUTS[request.param]
+    folder, (ranks, strategy) = tmp_path_factory.mktemp(request.param), LAYOUTS[request.param]
     if 0 < torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs, or none")
     torch.save({case: plain_run(case)[0] for case in CASES}, folder / "cases.pt")
@@ -110,7 +119,7 @@ def learned(request, tmp_path_factory, tiny_model):
         start += ["--main_process_port=0"]
     run([*start, "-m", "tests.ranks.learn", folder / "cases.pt", folder / "results.pt", tiny_model], ROOT)
     *layout, results = torch.load(folder / "results.pt")
-    assert layout == [ranks, stage]
+    assert layout == [ranks, strategy]
     return results
 
 

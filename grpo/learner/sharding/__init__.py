@@ -15,5 +15,9 @@ def choose_sharding(launch: Launch, config: LearnerSettings, precision: Precisio
 
         stage = zero.configure(launch.accelerator, config, precision)
         strategy = zero.Zero3 if stage == 3 else zero.Zero
+    elif launch.uses_fsdp:
+        from grpo.learner.sharding.fsdp import Fsdp
+
+        strategy = Fsdp
     strategy.check(config)
     return strategy

@@ -18,18 +18,19 @@ from torch.distributed import distributed_c10d
 
 from grpo.learner.config import LearnerSettings
 from grpo.learner.launch import Launch
+from grpo.learner.sharding.initial import InitialWeights
 from grpo.learner.sharding.interface import Sharding, make_optimizer
+from grpo.learner.sharding.limits import check_not_quantized, check_shardable
 from grpo.models.packing import MicroBatch
 from grpo.models.policy import Policy
-from grpo.models.precision import cast_model
 from grpo.models.rounding import round_into
 from grpo.models.scores import Scores
-from grpo.models.weights import Named, empty_copy, whole_shape
+from grpo.models.vision.tower import tower_weights
+from grpo.models.weights import EmptyPolicy, Named, note_whole_shape, whole_shape
 from grpo.records import Sample
 from grpo.runtime.errors import UserError
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_NOT_QUANTIZED = "A quantised model cannot be trained under DeepSpeed. Use launch/ddp.yaml, or one process."
 
 
 def before_joining() -> None:
@@ -91,14 +92,6 @@ def configure(accelerator: Accelerator, config: LearnerSettings, precision: str)
     return stage
 
 
-def _cast_for_deepspeed(policy: Policy) -> None:
-    """Buffers get the dtypes that they have without DeepSpeed. Parameters must all have one."""
-    cast_model(policy.model, policy.compute_dtype)
-    for weight in policy.parameters():
-        if weight.is_floating_point():
-            weight.data = weight.data.to(policy.compute_dtype)
-
-
 class Zero(Sharding):
     """ZeRO stages 1 and 2: every rank has the policy, and a shard of the fp32 masters and of Adam's state.
 
@@ -109,20 +102,22 @@ class Zero(Sharding):
     libraries = ("deepspeed",)
 
     def __init__(self, policy: Policy, config: LearnerSettings, launch: Launch) -> None:
-        if policy.quantized:  # by whoever loaded or saved it, which `check` cannot see
-            raise UserError(_NOT_QUANTIZED)
+        check_not_quantized(policy, "DeepSpeed")
         accelerator = launch.accelerator
         self._accelerator = accelerator
         self.zero_stage = accelerator.state.deepspeed_plugin.zero_stage
         self.name = f"ZeRO-{self.zero_stage}"
         self._is_half = policy.compute_dtype != torch.float32
-        exact = {name: weight.detach() for name, weight in policy.named_parameters() if weight.requires_grad}
-        if self._is_half:
-            _cast_for_deepspeed(policy)
-        self._empty = empty_copy(policy)
         super().__init__(policy, config, launch)
+        initial = InitialWeights(policy, accelerator.device)
+        for weight in policy.parameters():  # DeepSpeed wants one dtype
+            if weight.is_floating_point():
+                weight.data = weight.data.to(policy.compute_dtype)
+        self._empty = EmptyPolicy(policy)
+        for name, weight in self.trained.items():  # a host gives these no pages, and the masters are read below
+            weight.data = torch.empty(initial.shape(name), dtype=weight.dtype)
         self.optimizer = make_optimizer(self.trained, config.optim)
-        self._place()
+        self._place(initial)
         self.module = accelerator.prepare(policy, self.optimizer)[0]
         # DeepSpeed makes a group of its own, with torch's default timeout.
         distributed_c10d._set_pg_timeout(timedelta(seconds=config.ddp_timeout), self.module.data_parallel_group)
@@ -133,27 +128,13 @@ class Zero(Sharding):
         if not self.is_sharded:
             self.module.optimizer._lazy_init_hp_params_optimizer_state()
             self._shards = self._ranks.all_gather(self._own_shard())
-        if self._is_half:  # DeepSpeed took its masters from the rounded weights
-            for name in self.trained:
-                value = exact.pop(name).to(accelerator.device, torch.float32)
-                dist.broadcast(value, 0)
-                span = self.span(name)
-                self.restore(name, value.flatten()[span.start : span.stop], {})
-            self.write_policy()
+        for name in self.trained:
+            initial.move_into(self._fragment(name), name, self.span(name).start)
+        self.write_policy()
 
     @classmethod
     def check(cls, config: LearnerSettings) -> None:
-        if config.loading.quantization != "none":
-            raise UserError(_NOT_QUANTIZED)
-        if config.loading.train_vision:
-            raise UserError(
-                "loading.train_vision does not work under DeepSpeed, whose ranks must all compute the same gradients "
-                "in each pass, and a micro-batch may have no image. Use launch/ddp.yaml."
-            )
-        if config.optim.optimizer == "adamw_8bit":
-            raise UserError(
-                "optim.optimizer = adamw_8bit cannot be sharded by DeepSpeed. Use adamw, or launch/ddp.yaml."
-            )
+        check_shardable(config, "DeepSpeed")
 
     @property
     def gradient_bytes(self) -> int:
@@ -185,12 +166,7 @@ class Zero(Sharding):
         return float(self.module.get_global_grad_norm())
 
     def empty_policy(self) -> Policy:
-        """A copy without weights, made before DeepSpeed put its hooks on the model."""
-        self._empty.fast = self.policy.fast
-        self._empty.kernels = self.policy.kernels
-        for weight, own in zip(self._empty.parameters(), self.policy.parameters(), strict=True):
-            weight.data = weight.data.to(own.dtype)
-        return copy.deepcopy(self._empty)
+        return self._empty.copy()
 
     def span(self, name: str) -> range:
         own = self._shards[self._ranks.rank].get(name, slice(0, 0))
@@ -226,8 +202,12 @@ class Zero(Sharding):
             for value in state.values():
                 value.zero_()
 
-    def _place(self) -> None:
-        self.policy.to(self._accelerator.device)
+    def _place(self, initial: InitialWeights) -> None:
+        """Puts the frozen weights on the device, and makes room there for the trained ones."""
+        for name, weight in self.frozen.items():
+            weight.data = initial.whole(name, weight.dtype)
+        for weight in self.trained.values():
+            weight.data = torch.empty_like(weight, device=self._accelerator.device)
 
     def _flat_masters(self) -> list[Tensor]:
         return [master for group in self.optimizer.param_groups for master in group["params"]]
@@ -264,7 +244,7 @@ class Zero3(Zero):
         return self._ranks.call(self._are_finite)
 
     def span(self, name: str) -> range:
-        weight: Any = self.trained[name]
+        weight: Any = self.policy.get_parameter(name)
         size = weight.ds_tensor.numel()
         start = size * self._ranks.rank
         return range(math.prod(whole_shape(weight)))[start : start + size]
@@ -286,14 +266,25 @@ class Zero3(Zero):
         finally:
             self._swap_reference()
 
-    def _place(self) -> None:
+    def _place(self, initial: InitialWeights) -> None:
         """A tensor at a time: left to itself, DeepSpeed would first move the whole model to the device."""
+        tower = set(tower_weights(self.policy.model) if self.policy.vision else [])
+        for name, weight in self.frozen.items():
+            if weight in tower:
+                weight.data = initial.whole(name, weight.dtype)
+            else:
+                weight.data = torch.empty(initial.shape(name), dtype=weight.dtype)
+        for weight in self.policy.parameters():
+            note_whole_shape(weight, weight.shape)
         if self.policy.vision:  # the ranks have other images, so they cannot gather a sharded tower in step
             self.policy.vision.copy_tower(self._accelerator.device)
         settings = self._accelerator.state.deepspeed_plugin.deepspeed_config
         decided = {key: value for key, value in settings["zero_optimization"].items() if value != "auto"}
         deepspeed.zero.Init(self.policy, config_dict_or_path={**settings, "zero_optimization": decided})
-        self.policy.to(self._accelerator.device)  # the buffers
+        for name, weight in self.frozen.items():
+            if weight not in tower:
+                span = self.span(name)
+                initial.move_into(weight.ds_tensor[: len(span)], name, span.start)  # type: ignore[attr-defined]
 
     def _flat_masters(self) -> list[Tensor]:
         return self.module.optimizer.fp32_partitioned_groups_flat
