@@ -35,6 +35,7 @@ from grpo.rewards.functions import Reward
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.encoders import encoder_of, outline_encoder_of
 from grpo.rollout.engines.interface import SamplingParams
+from grpo.rollout.engines.vllm.plan import Demand
 from grpo.rollout.opening import SampledPolicy, open_rollouts
 from grpo.rollout.plan import check_servers, choose_engine
 from grpo.rollout.running import RunningRollouts
@@ -88,6 +89,7 @@ class Subject:
             self.precision,
             self._longest,
             has_images=source.reads_images,
+            demand=Demand(other_requests=min(len(self.tasks) * rollout.group_size, _RESPONSES_IN_FLIGHT)),
         )
         self.engine = self._plan.name
 

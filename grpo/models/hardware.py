@@ -3,13 +3,13 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from threading import Barrier
 from typing import Literal
 
 import psutil
 import torch
 
+from grpo.runtime.host_memory import available_host_bytes
 from grpo.runtime.processes import is_launched
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -68,7 +68,7 @@ def learner_gpus(device: torch.device, local_ranks: int) -> list[int]:
 def shared_card(device: torch.device, sharers: int = 1) -> Card:
     """This process's GPU. `sharers` ranks divide the host's memory, and theirs are taken to be like it."""
     free, total = torch.cuda.mem_get_info(device)
-    return Card(total, free + torch.cuda.memory_reserved(device), free_host_memory() // sharers)
+    return Card(total, free + torch.cuda.memory_reserved(device), available_host_bytes() // sharers)
 
 
 def own_card(gpus: list[str]) -> Card:
@@ -76,18 +76,6 @@ def own_card(gpus: list[str]) -> Card:
     visible = visible_gpus()
     total = min(torch.cuda.get_device_properties(visible.index(gpu)).total_memory for gpu in gpus)
     return Card(total, usable=total)
-
-
-def free_host_memory() -> int:
-    """Available bytes, within the limit of a container or a scheduler's job. Cached files count as free."""
-    free = psutil.virtual_memory().available
-    own = Path("/proc/self/cgroup")
-    group = Path(own.read_text().partition("0::")[2].strip().lstrip("/") if own.exists() else "")
-    for folder in (group, *group.parents):
-        limit = Path("/sys/fs/cgroup", folder, "memory.max")
-        if limit.exists() and limit.read_text().strip().isdigit():
-            free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss)
-    return free
 
 
 def set_cpu_threads(threads: int | None, local_ranks: int = 1) -> None:

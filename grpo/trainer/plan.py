@@ -24,7 +24,7 @@ from grpo.rewards.service import Service
 from grpo.rollout.agents.choice import plan_agent
 from grpo.rollout.agents.plan import AgentPlan
 from grpo.rollout.encoders import encoder_of, outline_encoder_of
-from grpo.rollout.engines.vllm.plan import Demand
+from grpo.rollout.engines.vllm.plan import USUAL_REQUESTS, Demand
 from grpo.rollout.plan import EnginePlan, check_workers, choose_engine
 from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.console import say_loading, warn
@@ -160,7 +160,7 @@ def resolve(
         return estimate_learner(model, adapter, precision, config.optim, placement, longest, has_reference, others)
 
     held_out = max(map(len, inputs.held_out_sets.values()), default=0)
-    demand = Demand(learner, other_requests=held_out * config.rollout.num_generations_eval)
+    demand = Demand(learner, other_requests=min(held_out * config.rollout.num_generations_eval, USUAL_REQUESTS))
     return RunPlan(
         config=config,
         model=model,

@@ -35,7 +35,8 @@ from grpo.rollout.engines.vllm.unsuited import Unsuited, refuse
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
 
-_MOST_BEYOND_A_STEP = 256  # sequences at once, for an evaluation or a script
+USUAL_REQUESTS = 256  # at once, for a script, or for the held-out prompts of a training run
+_MOST_STATES = 256  # of a hybrid, on a device whose memory is not known
 # With these a server's weights or cache take less of a GPU than the memory plan would count.
 _SMALLER_SERVER = re.compile(r"--(quantization|[\w-]*offload|kv-cache|[\w-]+-parallel|config)|-(q|tp|pp|dp)\b")
 
@@ -45,7 +46,7 @@ class Demand:
     """What the caller will ask of an engine, and hold on its own GPU."""
 
     learner: Callable[[], Occupancy] | None = None  # default: the policy alone, as in an evaluation
-    other_requests: int = _MOST_BEYOND_A_STEP  # the most at once, outside the steps of training
+    other_requests: int = USUAL_REQUESTS  # the most at once, outside the steps of training
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class VllmPlan(DeliveryPlan):
     precision: Precision
     processor: Processor | None  # if prompts have images
     trust_remote_code: bool
-    max_sequences: int = _MOST_BEYOND_A_STEP  # that a server runs at once
+    max_sequences: int = USUAL_REQUESTS  # that a server runs at once
     sharing_ranks: tuple[int, ...] = (0,)  # whose GPUs the servers have too, if `shares_gpu`
     memory: MemoryPlan | None = None  # of the GPUs of this machine's servers
 
@@ -73,9 +74,15 @@ class VllmPlan(DeliveryPlan):
         return self.rollout.vllm
 
     @property
+    def asked_share(self) -> float | None:
+        """The share of a GPU that the user has set. One in `extra_args` wins, as it does on the command line."""
+        given = re.findall(r"--gpu[-_]memory[-_]utilization[ =](\d*\.?\d+)", " ".join(self.config.extra_args))
+        return float(given[-1]) if given else self.config.gpu_memory_utilization
+
+    @property
     def gpu_share(self) -> float:
         """vLLM's `--gpu-memory-utilization`."""
-        return self.config.gpu_memory_utilization or (self.memory.share if self.memory else OWN_GPU_SHARE)
+        return self.asked_share or (self.memory.share if self.memory else OWN_GPU_SHARE)
 
     @property
     def room(self) -> Room:
@@ -205,19 +212,20 @@ def _plan(
 def _with_memory(plan: VllmPlan, source: ModelSource, adapter: Any, device: torch.device, demand: Demand) -> VllmPlan:
     """The plan with its servers' concurrency and memory. Raises `Unsuited` if they do not fit their GPUs."""
     config = plan.config
-    plan = replace(plan, max_sequences=_concurrency(plan, demand))
+    sequences = _concurrency(plan, demand)
+    plan = replace(plan, max_sequences=min(sequences, _MOST_STATES) if plan.architecture.is_hybrid else sequences)
     if not any(plan.gpus) or not torch.cuda.is_available():
         return plan
     learner = demand.learner() if demand.learner and plan.shares_gpu else None
     sizes = learner.sizes if learner else read_sizes(source, adapter, plan.precision)
     serving = Serving(
         sizes=sizes,
-        sequences=plan.max_sequences,
+        sequences=sequences,
         longest=plan.context,
         gpus=config.tensor_parallel_size,
         takes_adapter=plan.delivery == "lora",
         has_images=plan.processor is not None,
-        share=config.gpu_memory_utilization,
+        share=plan.asked_share,
     )
     try:
         if plan.shares_gpu:
@@ -231,7 +239,7 @@ def _with_memory(plan: VllmPlan, source: ModelSource, adapter: Any, device: torc
             return plan
         if plan.rollout.engine != "vllm":
             raise
-        if not config.gpu_memory_utilization:
+        if not plan.asked_share:
             raise Unsuited(f"{misfit}. To try it anyway, set rollout.vllm.gpu_memory_utilization") from None
         warn(f"By the memory plan vLLM does not fit: {misfit}. It is tried, since its share is set.")
         return plan
@@ -244,7 +252,7 @@ def _concurrency(plan: VllmPlan, demand: Demand) -> int:
     servers = rollout.ray.workers or len(plan.gpus) or len(plan.config.urls)
     groups = rollout.prompts_per_step * max(plan.max_staleness, 1)
     in_training = math.ceil(groups / servers) * rollout.group_size
-    otherwise = min(math.ceil(demand.other_requests / servers), _MOST_BEYOND_A_STEP)
+    otherwise = math.ceil(demand.other_requests / servers)
     return min(max(in_training, otherwise), plan.config.max_requests)
 
 

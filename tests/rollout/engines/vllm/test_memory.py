@@ -256,3 +256,8 @@ def test_where_nothing_fits_auto_takes_the_local_engine_and_vllm_is_refused(on_a
         on_a_card(16)
     forced = on_a_card(16, vllm={"gpu_memory_utilization": 0.5})
     assert (forced.gpu_share, forced.room.move) == (0.5, "layers")
+
+
+def test_a_share_in_the_extra_arguments_is_planned_for(on_a_card):
+    assert on_a_card(40).room.move == "nothing"
+    assert on_a_card(40, vllm={"extra_args": ["--gpu-memory-utilization=0.8"]}).room.move == "layers"

@@ -163,7 +163,7 @@ def test_routing_is_asked_for_where_a_server_can_give_it(two_gpus, tiny_model):
 
 def test_gated_delta_layers_need_bf16_and_a_limit_on_states(two_gpus):
     model = tiny.make_model("qwen3_5_text")
-    assert "--max-num-seqs 256" in command_on_gpu(model)
+    assert make_plan(model, None, "cuda:0", "bf16", prompts_per_step=64).max_sequences == 256
     with pytest.raises(UserError, match="gated-delta layers in fp32"):
         make_plan(model)
 
@@ -202,7 +202,7 @@ def test_every_expert_counts_towards_a_servers_memory(two_gpus, tmp_path, monkey
     [
         ({}, 0, 32),
         ({}, 100, 100),
-        ({}, 5000, 256),
+        ({}, 5000, 1024),
         ({"prompts_per_step": 64}, 100, 512),
         ({"prompts_per_step": 3, "max_staleness": 3, "vllm": {"servers": 2}}, 0, 40),  # 5 of the 9 groups
         ({"vllm": {"max_requests": 20}}, 100, 20),

@@ -8,7 +8,7 @@ from itertools import groupby
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
 
 from grpo import GRPOConfig, Learner
 from grpo.cli import main
@@ -21,7 +21,7 @@ from grpo.trainer.dry_run import DryRun
 from tests import tiny
 from tests.rollout.engines.vllm.stand_in import ROLLOUT, SHARING, standing_in, vllm_planned
 from tests.runs import DEVICE, ROWS, assert_same_run, low_ids, make_trainer, metrics, train
-from tests.servers import need_gpus
+from tests.servers import TEMPERATURE, need_gpus
 
 on_the_device = pytest.mark.parametrize("device", [DEVICE])
 TURN = ["wake weights", "deliver", "wake cache", "probe"]
@@ -34,10 +34,10 @@ class Watch(TrainerCallback):
         self.events = []
         self.at = {}  # what to do at an event
 
-    def follow(self, learner):
+    def follow(self, learner, masters=True):
         layer = learner.sharding.policy.text_model.layers[1].mlp.up_proj.weight
-        master = learner.sharding.optimizer.param_groups[0]["params"][0]
-        self._storages = [layer.untyped_storage(), master.untyped_storage()]
+        master = learner.sharding.optimizer.param_groups[0]["params"][0]  # in fp32, the embeddings themselves
+        self._storages = [one.untyped_storage() for one in ([layer, master] if masters else [layer])]
 
     @property
     def is_home(self):
@@ -197,6 +197,25 @@ def test_so_does_a_run_whose_disk_has_no_room_for_the_servers_model(movable_mode
     with vllm_planned():
         train(movable_model, tmp_path / "run", rollout=broken, max_steps=1)
     assert json.loads((tmp_path / "run/run.json").read_text())["engine"] == "local"
+
+
+def test_a_real_server_gets_its_weights_from_a_learner_that_is_away(server, served_model, tmp_path):
+    """A CPU's server takes the calls to sleep and wake, and frees nothing."""
+    rollout = {"vllm": {"urls": [server]}, "temperature": TEMPERATURE, "max_staleness": 0}
+    model = AutoModelForCausalLM.from_pretrained(served_model).double().float()  # no longer mapped from its file
+    watch = Watch()
+
+    def reward(completion_ids, **_):
+        watch.note("reward")
+        return low_ids(completion_ids)
+
+    with vllm_planned(**SHARING):
+        trainer = make_trainer(model, tmp_path, reward, arguments={"callbacks": [watch]}, rollout=rollout)
+    watch.follow(trainer._learner, masters=False)
+    trainer.train()
+    assert set(watch.events) == {("reward", False), ("callback", True)}
+    tolerance = 1e-4 if DEVICE == "cpu" else 0.02
+    assert [row["sampling/logprob_gap"] < tolerance for row in metrics(tmp_path)] == [True, True]
 
 
 @pytest.mark.parametrize("lora", [0, 8], ids=["all weights", "adapter"])
