@@ -12,12 +12,19 @@ from tests.faults.processes import Process
 from tests.ranks.launching import make_project
 from tests.runs import assert_same_run, metrics, read_lines
 
+# What the launcher's files put in a rank's environment.
+STRATEGIES = {
+    "ddp": {},
+    "zero3": {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"},
+    "fsdp": {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"},
+}
+
 
 class Job:
     """A user's folder, whose run is in `run/`. It saves every second step, and keeps two checkpoints."""
 
-    def __init__(self, folder, words, steps, ranks=1):
-        self.folder, self.steps, self._ranks = folder, steps, ranks
+    def __init__(self, folder, words, steps, ranks=1, strategy="ddp"):
+        self.folder, self.steps, self._ranks, self._strategy = folder, steps, ranks, strategy
         self.run, self._words = folder / "run", [*words, "--resume", "true", "--save_steps", 2, "--save_total_limit", 2]
         self.checkpoints = RunFolder(self.run).checkpoints
 
@@ -26,7 +33,7 @@ class Job:
         size, environment = str(self._ranks), {}
         if self._ranks > 1:
             environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port("127.0.0.1"))}
-            environment |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+            environment |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, **STRATEGIES[self._strategy]}
         return [
             Process(
                 self.folder,
@@ -56,11 +63,11 @@ class Job:
 class GRPO(Job):
     start_up = "Loading PyTorch and transformers..."
 
-    def __init__(self, folder, model, steps, ranks=1, **settings):
+    def __init__(self, folder, model, steps, ranks=1, strategy="ddp", **settings):
         (folder / "held_out.json").write_text(json.dumps([{"prompt": "A held-out question"}]))
         own = {"max_steps": steps, "eval_steps": 3, "data": {"eval_path": "held_out.json"}}
         _, *words = make_project(folder, model, cpu_threads=1, **merge(own, settings))
-        super().__init__(folder, ["train", *words], steps, ranks)
+        super().__init__(folder, ["train", *words], steps, ranks, strategy)
 
     def assert_nothing_is_lost(self):
         super().assert_nothing_is_lost()

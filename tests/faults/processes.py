@@ -6,6 +6,7 @@ import re
 import resource
 import signal
 import sys
+import threading
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from unittest.mock import patch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from grpo.cli import main
+from grpo.trainer.grpo_method import GRPOMethod
 from tests.runs import wait_for
 
 _FORKS = multiprocessing.get_context("forkserver")
@@ -62,7 +64,7 @@ def _run(folder, words, fault, environment, output):
 
 
 def _on_each_event(hear):
-    """`hear` gets lines such as "os.mkdir run/checkpoints", and "update" for an optimizer's, just before each."""
+    """`hear` gets lines such as "os.mkdir run/checkpoints", "update" and GRPO's "collect", just before each."""
 
     def audit(event, arguments):
         if event in _FILE_EVENTS and not isinstance(path := arguments[0], int):
@@ -72,19 +74,23 @@ def _on_each_event(hear):
 
     sys.addaudithook(audit)
     register_optimizer_step_pre_hook(lambda *_: hear("update"))
+    collect = GRPOMethod.collect
+    GRPOMethod.collect = lambda method: hear("collect") or collect(method)
 
 
 @dataclass
 class Kill:
     """SIGKILL, so many file operations or else function calls after the `nth` event that matches `after`.
 
-    A moment is counted and not timed, so that it is the same one on a busy machine.
+    A moment is counted and not timed, so that it is the same one on a busy machine. It is counted in the main
+    thread, or `in_background` in those that write a checkpoint, which the training's pace does not hold up.
     """
 
     after: str
     nth: int = 1
     file_operations: int | None = None
     calls: int | None = None
+    in_background: bool = False
 
     def __call__(self):
         matches, operations, calls = 0, count(), count()
@@ -92,6 +98,8 @@ class Kill:
         def hear(event):
             nonlocal matches
             matches += bool(re.search(self.after, event))
+            if (threading.current_thread() is threading.main_thread()) == self.in_background:
+                return
             if matches >= self.nth and self.calls is not None:
                 sys.setprofile(lambda *_: next(calls) == self.calls and _die())
             elif matches >= self.nth and next(operations) == self.file_operations:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import signal
+from functools import partial
 
 import psutil
 import pytest
@@ -117,6 +119,38 @@ def test_slurms_sigterm_reaches_both_ranks_and_the_last_step_is_saved(tiny_model
     assert job.checkpoints.steps() == [3]
     job.finish()
     job.assert_nothing_is_lost()
+
+
+def test_a_disk_that_fills_under_another_rank_leaves_no_checkpoint_and_one_message(tiny_model, tmp_path):
+    job = GRPO(tmp_path, tiny_model, 7, ranks=2, strategy="zero3")
+    fault = NoRoom(r"\.step-4\.partial/part-1", 1000)
+    (status, printed), (other_status, _) = (
+        process.end() for process in job.start("--save_total_limit", 1, fault=fault, victim=1)
+    )
+    assert (status, other_status) == (1, 1) and "Traceback" not in printed, printed
+    assert "error: No room to write run/checkpoints/step-" in printed and "File too large" in printed
+    assert [path.name for path in job.checkpoints.root.iterdir()] == ["step-2"]
+
+    part = job.checkpoints.path(2) / "part-1-0.safetensors"
+    whole = part.read_bytes()
+    part.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    status, printed = job.attempt()
+    assert status == 2 and "part-1-0.safetensors has changed" in printed
+    part.write_bytes(whole)
+    job.finish()
+    job.assert_nothing_is_lost()
+
+
+def test_ranks_that_do_not_share_the_run_folder_are_refused_before_the_weights_load(tiny_model, tmp_path):
+    job = GRPO(tmp_path, tiny_model, 2, ranks=2)
+    (tmp_path / "other machine").mkdir()
+    shutil.copy(tmp_path / "c.yaml", tmp_path / "other machine")
+    own_disk = "/proc/self/cwd/run"  # one path, and another folder for each rank
+    ranks = job.start("--output_dir", own_disk, fault=partial(os.chdir, "other machine"), victim=1)
+    (status, printed), _ = (process.end() for process in ranks)
+    assert status == 2 and f"Rank 1 does not share {own_disk} with rank 0" in printed
+    assert "Loading the weights" not in printed
+    assert not list(tmp_path.rglob("run")) and not list(tmp_path.glob(".*"))
 
 
 def print_to_a_full_disk():
