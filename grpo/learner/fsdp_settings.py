@@ -27,9 +27,7 @@ _SETTINGS = {
 def take_fsdp_settings() -> None:
     """Checks them, and keeps transformers from acting on them."""
     if os.environ.get("FSDP_VERSION") != "2":
-        raise UserError(
-            "The launcher asks for FSDP1, and grpo has FSDP2. Use launch/fsdp.yaml."
-        )
+        raise UserError("The launcher asks for FSDP1, and grpo has FSDP2. Use launch/fsdp.yaml.")
     for variable, (name, allowed, reason) in _SETTINGS.items():
         value = os.environ.get(variable, "")
         if value.lower() not in ("", "none", *allowed):

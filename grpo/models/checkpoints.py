@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 from transformers import CONFIG_MAPPING, GenerationConfig
 
 from grpo.models.adapters import stored_adapter
@@ -305,8 +304,7 @@ def _frozen_fingerprints(model: Any) -> dict[str, torch.Tensor]:
     return {
         name: _fingerprint(weight)
         for name, weight in model.named_parameters("model")
-        if weight.numel()  # ZeRO-3 leaves it empty
-        and not isinstance(weight, DTensor)  # FSDP2 leaves a shard of it
+        if weight.numel()  # ZeRO-3 and FSDP2 leave it empty
         and not weight.requires_grad
         and weight not in packed
         and not re.search(r"\.(original_module|token_adapter|lora_\w+)\.", name)

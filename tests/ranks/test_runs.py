@@ -67,8 +67,8 @@ def started(command, folder):
 @pytest.mark.parametrize(
     ("rank", "stages"),
     [
-        (0, [("zero3", 2), ("zero2", 3)]),
-        (4, [("zero2", 2), ("ddp", 2), ("zero3", 3)]),
+        (0, [("zero3", 2), ("fsdp", 3), ("zero2", 3)]),
+        (4, [("zero2", 2), ("ddp", 2), ("zero3", 3), ("fsdp", 2)]),
         (0, [("ddp", 2), ("zero1", 2), ("zero3_offload", 2), ("zero3", 1)]),
     ],
     ids=["all weights", "an adapter", "the other layouts"],
@@ -78,11 +78,14 @@ def test_a_run_that_changes_its_ranks_at_each_step_equals_one_process(tiny_model
         pytest.skip("needs 3 GPUs, or none")
     settings, folder = {**STEADY, "lora": {"rank": rank}}, tmp_path / "run"
     arguments = make_project(tmp_path, tiny_model, resume=True, **settings)
-    for step, (kind, ranks) in enumerate(stages, 1):
+    for path in (folder, tmp_path / "alone"):
+        train(tiny_model, path, max_steps=1, **settings)
+    for step, (kind, ranks) in enumerate(stages, 2):
         printed = run([*launcher(kind, ranks), *arguments, "--max_steps", step], tmp_path)
         stage, facts = int(kind[4]) if "zero" in kind else 0, RunFolder(folder).facts()
         assert (facts["world_size"], facts["zero_stage"], facts["fast_path"]) == (ranks, stage, True)
-        assert " ".join(printed.split()).count(f"under {f'ZeRO-{stage}' if stage else 'DDP'}") == 1
+        name = {"ddp": "DDP", "fsdp": "FSDP2"}.get(kind, f"ZeRO-{stage}")
+        assert " ".join(printed.split()).count(f"under {name}") == 1
         assert f"({ranks} rank" in " ".join(printed.split())
         train(tiny_model, tmp_path / "alone", resume=True, max_steps=step, **settings)
         assert_close_runs(folder, tmp_path / "alone")
@@ -95,7 +98,7 @@ def test_a_run_that_changes_its_ranks_at_each_step_equals_one_process(tiny_model
 @slow
 @pytest.mark.parametrize(
     ("kind", "precision", "rank"),
-    [("ddp", "fp16", 0), ("zero1", "bf16", 0), ("zero2", "fp16", 4), ("zero3", "bf16", 0)],
+    [("ddp", "fp16", 0), ("zero1", "bf16", 0), ("zero2", "fp16", 4), ("zero3", "bf16", 0), ("fsdp", "bf16", 0)],
 )
 def test_in_half_precision_a_resume_is_exact_and_final_is_the_export(tiny_model, tmp_path, kind, precision, rank):
     arguments = make_project(tmp_path, tiny_model, precision=precision, lora={"rank": rank}, loss={"beta": 0.1})

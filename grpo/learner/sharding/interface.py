@@ -151,15 +151,9 @@ class Sharding(Weights, ABC):
         finally:
             self._point_at(own)
 
-    def free_memory(self) -> None:
-        self._ranks.call(self._free_memory)
-
     def _point_at(self, values: Named) -> None:
         for name, weight in self.trained.items():
             weight.data = values[name]
-
-    def _free_memory(self) -> None:
-        super().free_memory()
 
 
 def make_optimizer(weights: Named, optim: OptimConfig) -> torch.optim.Optimizer:

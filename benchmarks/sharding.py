@@ -1,0 +1,131 @@
+"""Each rank's peak memory in loading, resuming, saving and writing `final/`, and how long a save holds training up.
+
+    python -m benchmarks.sharding [--ranks 2 4] [--strategies zero3 fsdp] [--baseline CHECKOUT]
+
+The model is random, has the shape of Qwen2.5-0.5B, and trains in bf16 on CPU ranks. It takes 20 GB of memory and 15 of
+disk. Each launch resumes from the checkpoint of the one before it, and so from another strategy or number of ranks.
+
+A rank's bound is 1.3 times its share, plus one decoder layer in fp32, its interpreter and, in a save, one copy of its
+part. The baseline is a checkout whose ranks gather a checkpoint for rank 0 to write. It runs under ZeRO-3.
+The exit status is 1 if a peak is over its bound, or a stall is not under a third of the baseline's.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, Qwen2Config
+
+from tests.tiny import make_tokenizer
+
+ROOT = Path(__file__).parent.parent
+SHARE_BYTES = 2 + 4 + 4 + 8  # for each weight: the policy, its master, its gradient and Adam's moments
+PART_BYTES = 4 + 8
+PHASES = ("loading", "resuming", "saving", "final/")
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    weights: int
+    weights_in_a_layer: int
+
+    def bound(self, phase: str, ranks: int, interpreter: int) -> float:
+        staged = PART_BYTES * self.weights / ranks if phase == "saving" else 0
+        return 1.3 * SHARE_BYTES * self.weights / ranks + 4 * self.weights_in_a_layer + interpreter + staged
+
+
+def write_model(folder: Path, layers: int) -> Model:
+    tokenizer = make_tokenizer()
+    config = Qwen2Config(
+        vocab_size=151_936,
+        hidden_size=896,
+        intermediate_size=4864,
+        num_hidden_layers=layers,
+        num_attention_heads=14,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return Model(folder, model.num_parameters(), sum(weight.numel() for weight in model.model.layers[0].parameters()))
+
+
+def launch(checkout: Path, strategy: str, ranks: int, model: Model, output: Path, resume: Path | None) -> Any:
+    """Runs the ranks on the `grpo` of `checkout`, and returns their figures."""
+    output.mkdir()
+    command = [
+        *(Path(sys.executable).with_name("accelerate"), "launch", f"--num_processes={ranks}"),
+        *("--config_file", checkout / f"launch/cpu_{strategy}.yaml", ROOT / "benchmarks/sharding_rank.py"),
+        *(model.folder, output, *(["--resume", resume] if resume else [])),
+    ]
+    environment = os.environ | {"PYTHONPATH": str(checkout), "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, cwd=output, env=environment, stdout=sys.stderr, check=True)
+    shutil.rmtree(output / "final")
+    return json.loads((output / "figures.json").read_text())
+
+
+def report(name: str, figures: Any, model: Model) -> bool:
+    """Prints each phase's figures for the rank that came nearest to its bound. Returns whether all kept theirs."""
+    ranks = figures["ranks"]
+    shares = []
+    for phase in filter(ranks[0].__contains__, PHASES):
+        bounds = [model.bound(phase, len(ranks), rank["interpreter"]) for rank in ranks]
+        used = [rank[phase]["peak"] / bound for rank, bound in zip(ranks, bounds, strict=True)]
+        nearest = used.index(max(used))
+        own = ranks[nearest][phase]
+        shares.append(used[nearest])
+        print(
+            f"{name:9} {len(ranks)} ranks  {phase:9} {own['seconds']:5.1f} s  from {own['before'] / 1e9:5.2f} GB to a "
+            f"peak of {own['peak'] / 1e9:5.2f}, bound {bounds[nearest] / 1e9:5.2f} ({used[nearest]:.2f})"
+        )
+    print(f"{name:9} {len(ranks)} ranks  a save holds training up for {figures['stall']:.1f} s", flush=True)
+    return max(shares) <= 1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--strategies", nargs="+", default=["zero3", "fsdp"], choices=["zero3", "fsdp"])
+    parser.add_argument("--baseline", type=Path, help="a checkout of a commit whose checkpoints have format 5")
+    parser.add_argument("--layers", type=int, default=24)
+    args = parser.parse_args()
+    met = []
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        model = write_model(folder / "model", args.layers)
+        print(f"{model.weights / 1e6:.0f}M weights", flush=True)
+        earlier = folder / "first"
+        launch(ROOT, args.strategies[-1], args.ranks[0], model, earlier, resume=None)
+        for ranks in args.ranks:
+            stalls = {}
+            for strategy in args.strategies:
+                output = folder / f"{strategy}-{ranks}"
+                figures = launch(ROOT, strategy, ranks, model, output, resume=earlier / "checkpoint")
+                met.append(report(strategy, figures, model))
+                stalls[strategy] = figures["stall"]
+                shutil.rmtree(earlier)
+                earlier = output
+            if args.baseline:
+                figures = launch(args.baseline.resolve(), "zero3", ranks, model, folder / "baseline", resume=None)
+                shutil.rmtree(folder / "baseline")
+                report("baseline", figures, model)
+                for strategy, stall in stalls.items():
+                    print(f"{strategy:9} {ranks} ranks  stall over the baseline's: {stall / figures['stall']:.2f}")
+                    met.append(stall < figures["stall"] / 3)
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
