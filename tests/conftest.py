@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from grpo.rollout.engines.vllm import extension
+from grpo.rollout.engines.vllm.inspection import NCCL_FLAG
 from tests.runs import ROOT
 from tests.servers import own_server, save_model
 from tests.tiny import make_model, make_tokenizer
@@ -69,6 +71,9 @@ def served_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(served_model, tmp_path_factory):
-    """One real server for the quick tests, since a start takes most of a minute."""
-    with own_server(served_model, tmp_path_factory.mktemp("server") / "log") as url:
+    """One real server for the quick tests, since a start takes most of a minute. It takes weights in every way."""
+    extra_args = [*NCCL_FLAG, "--worker-extension-cls", "extension_with_gloo.WithGloo"]
+    environment = {"PYTHONPATH": f"{extension.FOLDER}:{ROOT / 'tests/vllm_cpu'}"}
+    log = tmp_path_factory.mktemp("server") / "log"
+    with own_server(served_model, log, environment=environment, vllm={"extra_args": extra_args}) as url:
         yield url

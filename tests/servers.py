@@ -21,15 +21,15 @@ from grpo.models.weights import Weights
 from grpo.rollout.config import RolloutConfig
 from grpo.rollout.engines.delivery import scratch_folder
 from grpo.rollout.engines.interface import Request, SamplingParams
-from grpo.rollout.engines.vllm.hosts import Managed, serve_command, serve_environment
+from grpo.rollout.engines.vllm.hosts import Managed, free_port, serve_command, serve_environment
 from grpo.rollout.engines.vllm.inspection import check_base_unchanged
 from grpo.rollout.engines.vllm.opening import make_engine
 from grpo.rollout.engines.vllm.plan import plan_servers
 from grpo.runtime.config import merge
 from grpo.runtime.event_loop import BackgroundLoop
 from tests import tiny
-from tests.gloo_for_nccl import GlooCommunicator
 from tests.runs import ROOT, wait_for
+from tests.vllm_cpu.gloo_for_nccl import GlooCommunicator
 
 CPU_VLLM = str(ROOT / ".venv-vllm/bin/vllm")
 TEMPERATURE = 0.7
@@ -81,12 +81,18 @@ def make_plan(model, adapter=None, device="cpu", precision="fp32", demand=None, 
     )
 
 
+class OnLoopback(Managed):
+    def _address(self, folder):
+        port = free_port("127.0.0.1")
+        return ["--port", str(port)], f"http://127.0.0.1:{port}"
+
+
 @contextmanager
 def own_server(model, log, adapter=None, environment=(), without=(), **rollout):
     """The URL of a server such as a user would run."""
-    plan = make_plan(model, adapter, **rollout)
+    plan = make_plan(model, adapter, **merge(rollout, {"vllm": {"delivery": "files"}}))
     command = [word for word in serve_command(plan, [], plan.model, 0) if word not in without]
-    host = Managed("server", command, serve_environment(plan, []) | dict(environment), log)
+    host = OnLoopback("server", command, serve_environment(plan, []) | dict(environment), log)
     url = host.start()
 
     def answers():
@@ -156,7 +162,7 @@ def assert_updates_arrive(plan, model, folder, tolerance=1e-4, updates=1):
 
 def server_processes(url, parent=None):
     """The API process that we started for `url`, then its children."""
-    port = url.rpartition(":")[2]
+    port = url.rpartition(":")[2].removeprefix("//")  # or a socket's path
     children = psutil.Process(parent or os.getpid()).children()
     (api,) = (one for one in children if one.status() != psutil.STATUS_ZOMBIE and one.cmdline()[-1:] == [port])
     return [api, *api.children(recursive=True)]

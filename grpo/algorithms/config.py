@@ -62,8 +62,8 @@ class LossConfig(Section):
         if not given or "://" not in given:
             return given
         url = given.strip().rstrip("/").removesuffix("/v1")
-        if not re.fullmatch(r"https?://[^\s/@?#,]+(/[^\s?#,]*)?", url, re.IGNORECASE):
-            raise ValueError("give a server as http://HOST:PORT, and its key in VLLM_API_KEY")
+        if not re.fullmatch(r"https?://[^\s/@?#,]+(/[^\s?#,]*)?|(?-i:unix):///.+", url, re.IGNORECASE):
+            raise ValueError("give a server as http://HOST:PORT or unix:///PATH, and its key in VLLM_API_KEY")
         return url
 
     @field_validator("scale_rewards", mode="before")

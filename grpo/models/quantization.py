@@ -136,7 +136,7 @@ def quantized_forwards(layers: Sequence[Any], dtype: torch.dtype) -> Forwards:
 def dequantize(model: Any, dtype: torch.dtype) -> None:
     """Gives the model ordinary layers, with the values that the quantised ones stood for."""
     layers = set(quantized_layers(model))
-    transposed = [name for name, one in model.named_modules() if one in layers and issubclass(one.source_cls, Conv1D)]
+    transposed = [name for name, one in model.named_modules() if one in layers and is_conv1d(one)]
     model.dequantize(dtype)
     for name in transposed:  # transformers leaves these as `Linear`, which GPT-2's checkpoints do not fit
         linear = model.get_submodule(name)
@@ -146,14 +146,37 @@ def dequantize(model: Any, dtype: torch.dtype) -> None:
         layer.bias = linear.bias
 
 
+def dequantized_weight(layer: Any, packed: Tensor) -> Tensor:
+    """The values of a quantised layer's weight, whose bits are `packed`, as an unquantised checkpoint lays them out."""
+    if hasattr(layer.weight, "quant_state"):
+        values = sys.modules["bitsandbytes"].functional.dequantize_4bit(packed, layer.weight.quant_state)
+    else:
+        values = _expanded(packed, _scales(layer).to(packed.device))
+    return values.T if is_conv1d(layer) else values
+
+
+def dequantized_shape(layer: Any) -> tuple[int, int]:
+    shape = layer.out_features, layer.in_features
+    return shape[::-1] if is_conv1d(layer) else shape
+
+
+def is_conv1d(layer: Any) -> bool:
+    """Whether this is a layer of GPT-2's kind, whose weight is [inputs, outputs], or was one before quantisation."""
+    return issubclass(getattr(layer, "source_cls", type(layer)), Conv1D)
+
+
+def _scales(layer: Any) -> Tensor:
+    """Of an 8-bit layer's rows. Its own first pass moves them."""
+    return layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB
+
+
 def _forward(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     weight = layer.weight
     bias = None if layer.bias is None else layer.bias.to(dtype)
     if hasattr(weight, "quant_state"):
         outputs = sys.modules["bitsandbytes"].matmul_4bit(inputs.to(dtype), weight, weight.quant_state, bias=bias)
     else:
-        scales = layer.state.SCB if weight.SCB is None else weight.SCB  # the layer's own first pass moves them
-        outputs = _Int8Product.apply(inputs.to(dtype), weight.data, scales)
+        outputs = _Int8Product.apply(inputs.to(dtype), weight.data, _scales(layer))
         outputs = outputs if bias is None else outputs + bias
     return outputs.to(inputs.dtype)
 

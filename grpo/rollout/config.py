@@ -67,17 +67,17 @@ class VllmConfig(FleetConfig):
     tensor_parallel_size: PositiveInt = 1
     """GPUs per server."""
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
-    """The share of a GPU that a server takes. Default: 0.9, or on the learner's GPU what the learner leaves."""
+    """The share of a GPU that a server takes. Default: 0.9, or on the learner's GPU what the memory plan gives it."""
     urls: list[str] = Field(default_factory=list)
-    """Servers that you run, such as http://127.0.0.1:8000. The trainer then starts none, and replaces their weights."""
-    delivery: Literal["auto", "files", "nccl"] = "auto"
-    """How all weights reach the servers; an adapter goes as files. `auto` takes NCCL between separate GPUs."""
+    """Servers that you run, as http://HOST:PORT or unix:///PATH. The trainer starts none, and sets their weights."""
+    delivery: Literal["auto", "memory", "files", "nccl"] = "auto"
+    """How weights reach the servers. `auto`: NCCL between separate GPUs, shared memory on one machine, else files."""
     merge_adapter: Literal["auto"] | bool = "auto"
     """Whether to send all the weights with the adapter added in. `auto`: where vLLM would not run all of it."""
     routing_replay: Literal["auto"] | bool = "auto"
     """Whether the learner repeats the servers' choice of experts. `auto`: where they are known to report it."""
     weights_dir: str | None = None
-    """Where files for servers and Ray workers go, at a path that servers see too. Default: the run folder."""
+    """Where files for servers and Ray workers go, in place of shared memory too. Default: the run folder."""
 
     @field_validator("extra_args", mode="before")
     @classmethod
@@ -94,8 +94,8 @@ class VllmConfig(FleetConfig):
         """Takes an address as it is given to an OpenAI client too, and without a scheme."""
         urls = [_root_url(url.strip()) for url in given]
         for url in urls:
-            if not re.fullmatch(r"https?://[^\s/@?#,]+(/[^\s?#,]*)?", url, re.IGNORECASE):
-                raise ValueError("give each as http://HOST:PORT, and a key in VLLM_API_KEY")
+            if not re.fullmatch(r"https?://[^\s/@?#,]+(/[^\s?#,]*)?|(?-i:unix):///.+", url, re.IGNORECASE):
+                raise ValueError("give each as http://HOST:PORT or unix:///PATH, and a key in VLLM_API_KEY")
         if len(set(urls)) < len(urls):
             raise ValueError("a server is named twice")
         return urls

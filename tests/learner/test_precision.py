@@ -20,6 +20,7 @@ from grpo.models.hardware import DTYPES, best_precision
 from grpo.models.precision import cast_model
 from grpo.models.rounding import rounded
 from grpo.rollout.engines.vllm.delivery import AdapterDelivery, FileDelivery
+from grpo.rollout.engines.vllm.transit import FolderTransit
 from grpo.rollout.remote.local import TrainedDelivery
 from grpo.runtime.run_folder import RunFolder
 from tests import tiny
@@ -171,7 +172,9 @@ def test_there_is_one_policy(tiny_model, tmp_path, precision, rank):
 
     (tmp_path / "vllm").mkdir()
     to_vllm = (
-        AdapterDelivery(sharding, tmp_path / "vllm") if rank else FileDelivery(Export(sharding), tmp_path / "vllm")
+        AdapterDelivery(sharding, FolderTransit(tmp_path / "vllm"))
+        if rank
+        else FileDelivery(Export(sharding), tmp_path / "vllm")
     )
     to_vllm.stage("grpo-2")
     assert_same_bits(read_weights(tmp_path / "vllm/grpo-2"), final)

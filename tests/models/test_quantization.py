@@ -13,12 +13,11 @@ from grpo.models.config import LoadingConfig
 from grpo.models.inspection import inspect_model
 from grpo.models.loading import load_model
 from grpo.models.packing import pack
-from grpo.rollout.config import RolloutConfig
-from grpo.rollout.engines.vllm.plan import plan_servers
 from grpo.runtime.checkpoint import Checkpoints
 from grpo.runtime.errors import UserError
 from tests import tiny
 from tests.runs import assert_same_run, make_trainer, metrics, rollouts, train
+from tests.servers import make_plan
 
 bnb = pytest.importorskip("bitsandbytes")
 
@@ -156,7 +155,6 @@ def test_a_fine_tuned_adapter_goes_on_over_a_quantised_base(base, tmp_path):
     ("settings", "message"),
     [
         ({"lora": {}}, "train an adapter"),
-        ({"rollout": {"engine": "vllm"}}, "quantised weights"),
         ({"rollout": {"ray": {"workers": 1}}}, "Ray workers cannot"),
     ],
 )
@@ -176,10 +174,10 @@ def test_a_setting_that_the_model_contradicts_is_refused(base, tmp_path, no_weig
         make_trainer(other, tmp_path, lora={"rank": 4})
 
 
-def test_auto_takes_the_local_engine_on_a_gpu(base, capsys):
+def test_auto_takes_vllm_on_a_gpu_and_starts_it_from_the_learners_values(base):
     source = inspect_model(base, None, LoadingConfig(quantization="nf4"))
-    assert plan_servers(RolloutConfig(), source, LoraConfig(), torch.device("cuda"), "bf16", 100) is None
-    assert "quantised weights" in capsys.readouterr().out
+    plan = make_plan(source, LoraConfig(), "cuda:0", "bf16", engine="auto")
+    assert (plan.delivery, plan.needs_export) == ("lora", True)
 
 
 @pytest.mark.parametrize("settings", [QLORA, {"optim": {"optimizer": "adamw_8bit"}}])

@@ -34,6 +34,9 @@ class Delivery(ABC):
     async def leave(self, replica: Any) -> None:  # noqa: B027
         """Frees what is held for a replica that is lost, or whose run is ending."""
 
+    def close(self) -> None:  # noqa: B027
+        """Frees all that it holds, once the replicas have ended."""
+
 
 class FolderDelivery(Delivery):
     """A delivery whose `stage` writes a folder, which each replica then reads for itself."""

@@ -101,6 +101,7 @@ class Fleet:
         """
         if not self._keepers:
             self._keepers = [asyncio.create_task(self._keep_alive(number)) for number in range(len(self._makers))]
+            asyncio.gather(*self._keepers, return_exceptions=True).add_done_callback(lambda _: self._delivery.close())
         async with self._lock:
             self._version = version
             self._may_read_weights = True

@@ -3,10 +3,12 @@
 import asyncio
 import io
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import PIL.Image
+from numpy.typing import NDArray
 
 from grpo.models.experts.modules import routers
 from grpo.models.hardware import precision_of
@@ -23,6 +25,7 @@ PROBE_LENGTH = 264  # long enough to be served from the prefix cache, which a st
 
 _NEW_TOKENS = 8
 _NEW_TOKENS_OF_MIXTURES = 32  # enough for a median
+_REPEATS = 15  # more responses, after one that fails
 _IMAGE_SIZE = (96, 64)
 _RESAMPLING = 0.02  # the two sides may resize an image with different libraries
 
@@ -70,33 +73,49 @@ class Probe:
         return max([await self._check(replica, request, likely_fault) for request in self._requests])
 
     async def _check(self, replica: Replica, request: Request, likely_fault: str) -> float:
-        replica.load += 1  # so that a hang is noticed
-        try:
-            sampled = await replica.generate(request)
-        finally:
-            replica.load -= 1
-        if sampled.finish_reason != "length":
-            raise replica.lose("somebody else aborted our request")
-        gap = await asyncio.wrap_future(self._compute.submit(self._gap, request, sampled))
+        """A few tokens can be far off by chance, so a failure stands only if it holds over many more.
+
+        Those answer the same prompt, so whatever is stale, in the weights or the cache, moves them as it did the first.
+        """
         tolerance = replica.config.probe_tolerance or self._rounding(replica, request)
+        differences = await self._differences(replica, [request])
+        if not self._gap(differences) <= tolerance:
+            repeats = [replace(request, seed=seed) for seed in range(1, 1 + _REPEATS)]
+            differences = np.concatenate([differences, await self._differences(replica, repeats)])
+        gap = self._gap(differences)
         if not gap <= tolerance:
             where = " after an image" if request.images else ""
             raise RunError(
                 f"{replica.name} is not running version {replica.version} of the weights: its log-probs{where} differ "
-                f"from the learner's by {gap:.2g}, and rounding explains {tolerance:.2g}. {likely_fault}, or it may "
-                f"compute this model differently. If it is quantized, raise {replica.config.key}.probe_tolerance."
+                f"from the learner's by {gap:.2g} over {len(differences)} tokens, and rounding explains "
+                f"{tolerance:.2g}. {likely_fault}, or it may compute this model differently. If it is quantized, "
+                f"raise {replica.config.key}.probe_tolerance."
             )
         return gap
 
-    def _gap(self, request: Request, sampled: Generation) -> float:
-        """The mean difference of log-probs, or for a mixture of experts the median.
+    async def _differences(self, replica: Replica, requests: list[Request]) -> NDArray[np.float32]:
+        """For each token that the replica samples, how far its log-prob is from the learner's."""
+        replica.load += 1  # so that a hang is noticed
+        try:
+            responses = await asyncio.gather(*map(replica.generate, requests))
+        finally:
+            replica.load -= 1
+        if any(response.finish_reason != "length" for response in responses):
+            raise replica.lose("somebody else aborted our request")
+        ours = await asyncio.wrap_future(self._compute.submit(list, map(self._logprobs, requests, responses)))
+        return np.abs(np.concatenate(ours) - np.concatenate([response.logprobs for response in responses]))
 
-        There, rounding gives a few tokens other experts, which moves them far. Wrong weights move all the tokens.
-        """
+    def _logprobs(self, request: Request, sampled: Generation) -> NDArray[np.float32]:
         ids = np.concatenate([request.prompt_ids, sampled.ids])
         is_new = np.arange(len(ids)) >= len(request.prompt_ids)
         sample = Sample(ids, loss_mask=is_new, images=request.images, routing=sampled.routing)
-        differences = np.abs(self._weights.logprobs(sample, self._temperature).numpy() - sampled.logprobs)
+        return self._weights.logprobs(sample, self._temperature).numpy()
+
+    def _gap(self, differences: NDArray[np.float32]) -> float:
+        """The mean difference, or for a mixture of experts the median.
+
+        There, rounding gives a few tokens other experts, which moves them far. Wrong weights move all the tokens.
+        """
         return float(np.median(differences) if self._is_mixture else differences.mean())
 
     def _rounding(self, replica: Replica, request: Request) -> float:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shutil
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -30,6 +29,7 @@ from grpo.rollout.remote.gate import GatedEngine
 from grpo.rollout.remote.local import LocalCopy
 from grpo.rollout.worker import RolloutWorker
 from grpo.runtime.errors import UserError
+from grpo.runtime.private_folder import PrivateFolder
 from grpo.runtime.user_code import call_guarded
 
 Listing = dict[str, tuple[int, int]]
@@ -73,10 +73,8 @@ class RolloutActor:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._scratch = Path(tempfile.mkdtemp(prefix="grpo-worker-"))
-        # This removes the folder when its pipe closes, which happens however this process ends.
-        sweep = ["/bin/sh", "-c", 'read _; rm -rf "$0"', str(self._scratch)]
-        self._sweeper = subprocess.Popen(sweep, stdin=subprocess.PIPE, start_new_session=True)
+        self._folder = PrivateFolder("grpo-worker-")  # it ends with this process
+        self._scratch = self._folder.path
         self._user_thread = ThreadPoolExecutor(1, "grpo-user")
         self._scorer: Scorer | None = None
         self._agent: Agent | None = None

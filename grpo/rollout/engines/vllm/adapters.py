@@ -7,20 +7,19 @@ read in its source, versions 0.32 and 0.36. `AdapterDelivery.check` finds what i
 import copy
 from typing import Any
 
-import peft
 import torch
 from peft.tuners import lora
+from peft.utils.other import AuxiliaryTrainingWrapper
 
+from grpo.models.adapters import add_new
+from grpo.models.embeddings import embedding_layers, is_tied
 from grpo.models.vision.tower import tower_modules
 from grpo.rollout.engines.vllm.architecture import Architecture, text_model
 from grpo.runtime.errors import UserError, brief
 
 RANK_LIMITS = (8, 16, 32, 64, 128, 256, 320, 512)
 
-_BEYOND_PLAIN_LORA = (
-    "use_dora",
-    "modules_to_save",
-    "trainable_token_indices",
+_NOT_MERGEABLE = (
     "lora_bias",
     "alora_invocation_tokens",
     "layer_replication",
@@ -68,9 +67,7 @@ def adapter_obstacle(adapter: Any) -> str | None:
     """Why an adapter with this PEFT config can reach vLLM in neither way, if there is a reason."""
     if adapter.peft_type != "LORA":
         return f"it loads LoRA adapters only, and this is a {type(adapter).__name__}"
-    used = [name for name in _BEYOND_PLAIN_LORA if getattr(adapter, name, None)]
-    if adapter.bias != "none":
-        used.append("bias")
+    used = [name for name in _NOT_MERGEABLE if getattr(adapter, name, None)]
     if used:
         return f"it does not load an adapter with {', '.join(used)}"
     if max([adapter.r, *adapter.rank_pattern.values()]) > RANK_LIMITS[-1]:
@@ -86,15 +83,16 @@ def lora_layers(model: Any) -> dict[str, Any]:
 class AdapterOutline:
     """The layers that a LoRA config adapts, and their ranks. PEFT may make more of a config than it says."""
 
-    def __init__(self, adapter: Any, model: Any, has_images: bool) -> None:
+    def __init__(self, adapter: Any, model: Any, has_images: bool, new_tokens: tuple[int, ...] = ()) -> None:
         """`model` has no weights, and gets the adapter's layers. Those in a tower count only if there are images."""
         self._changes_base = adapter.init_lora_weights not in _STARTS_THAT_KEEP_THE_BASE
         self._model = model
+        self._was_tied = is_tied(model)
         adapter = copy.deepcopy(adapter)  # PEFT writes into it
         adapter.init_lora_weights = False  # other starts read the weights
         try:
             with torch.device("meta"):
-                peft.get_peft_model(model, adapter)
+                self._config = add_new(model, adapter, new_tokens, revision=None).active_peft_config
         except ValueError as error:
             raise UserError(f"Cannot put this adapter on the model. {brief(error)}") from None
         unused = set() if has_images else {part for tower in tower_modules(model).values() for part in tower.modules()}
@@ -113,10 +111,21 @@ class AdapterOutline:
         return any(isinstance(layer, lora.ParamWrapper) for layer in self._layers.values())
 
     @property
-    def adapts_tied_weights(self) -> bool:
-        """Whether it adapts the embeddings or the head where they are one tensor, which merging would change twice."""
-        ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
-        return ends[0].weight is ends[1].weight and any(isinstance(end, lora.LoraLayer) for end in ends)
+    def trains_embeddings(self) -> bool:
+        """Whether it trains the embeddings or the head themselves, whole or some rows."""
+        return any(isinstance(end, AuxiliaryTrainingWrapper) for end in embedding_layers(self._model).values())
+
+    def obstacle_to_merging(self) -> str | None:
+        """Why the merged weights would not fit a server that holds the embeddings and the head as one tensor."""
+        if not self._was_tied:
+            return None
+        ends = embedding_layers(self._model).values()
+        if any(isinstance(end, lora.LoraLayer) for end in ends):
+            return "an adapter on tied embeddings cannot be merged"
+        in_embeddings, in_head = ({weight for weight in end.parameters() if weight.requires_grad} for end in ends)
+        if in_embeddings != in_head:
+            return "the adapter trains the tied embeddings and head apart (PEFT's ensure_weight_tying keeps them one)"
+        return None
 
     def reason_to_merge(self, architecture: Architecture, on_gpu: bool) -> str | None:
         """Why vLLM would not run the whole adapter if it were sent as it is, if there is a reason."""
@@ -124,6 +133,12 @@ class AdapterOutline:
             return f"it has no LoRA for {self._model.config.model_type} models"
         if architecture.expert_layers and not on_gpu:
             return "on a CPU it has no LoRA for a mixture of experts"
+        if self._config.use_dora:
+            return "it has no DoRA"
+        if self.trains_embeddings:
+            return "it does not load trained embeddings with an adapter"
+        if self._config.modules_to_save or self._config.trainable_token_indices or self._config.bias != "none":
+            return "it does not load an adapter that trains whole modules, rows or biases"
         if self._changes_base:
             return "this init_lora_weights changes the base weights"
         if self.rank > RANK_LIMITS[-1]:

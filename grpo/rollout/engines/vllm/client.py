@@ -4,8 +4,8 @@ import asyncio
 import base64
 import io
 import json
-import os
 import re
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from grpo.records import Routing
 from grpo.rollout.config import VllmConfig
 from grpo.rollout.engines.interface import Generation, Request
 from grpo.rollout.engines.replica import Link, Lost
+from grpo.rollout.engines.vllm.connection import http_url, open_session
 from grpo.runtime.errors import RunError, brief
 from grpo.runtime.replies import read_reply
 from grpo.runtime.seeds import derive_seed
@@ -46,7 +47,10 @@ class OtherPrompt(RunError):
 
 
 class Client(Link):
-    """Calls one vLLM server. A failed connection, a timeout or an unreadable reply marks the server as lost."""
+    """Calls one vLLM server. A failed connection, a timeout or an unreadable reply marks the server as lost.
+
+    Its `url` is http://HOST:PORT, or unix:///PATH for a Unix socket.
+    """
 
     def __init__(self, config: VllmConfig, url: str = "") -> None:
         super().__init__(config)
@@ -55,17 +59,12 @@ class Client(Link):
         self.takes_seeds = True
         self.expert_layers: tuple[int, ...] = ()  # of the model, if its routing is wanted
         self.routed_layers = 0  # how many layers a reply may have routing for, wanted or not
-        key = os.environ.get("VLLM_API_KEY")
-        self._session = aiohttp.ClientSession(
-            # The server drops idle connections, and one dropped just as it is reused would look like a crash.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            timeout=aiohttp.ClientTimeout(),
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-        )
+        self._session: aiohttp.ClientSession | None = None  # made at the first call, once the URL is known
 
     async def aclose(self) -> None:
         self.lose("it was closed")
-        await self._session.close()
+        if self._session:
+            await self._session.close()
 
     async def is_healthy(self) -> bool:
         with suppress(aiohttp.ClientError, TimeoutError, Lost):
@@ -78,6 +77,14 @@ class Client(Link):
 
     async def post(self, route: str, **body: Any) -> str:
         return await self._call("POST", route, body)
+
+    async def call_workers(self, name: str, /, **arguments: str) -> None:
+        """Runs a method on each of the server's workers. The call has no timeout of its own."""
+        await self._call("POST", "/collective_rpc", {"method": name, "kwargs": arguments}, is_timed=False)
+
+    async def in_time(self, reply: Awaitable[object], what: str) -> None:
+        """Awaits the server's answer to `what`, which comes by another way than HTTP."""
+        await self._unless_lost(reply, what)
 
     async def sample(self, request: Request, label: str, version: int, **fields: Any) -> Generation:
         """Samples a response, and checks that it is from the weights of `version`, which the server calls `label`.
@@ -211,7 +218,10 @@ class Client(Link):
         self, method: str, route: str, body: Any = None, limit: int = MAX_REPLY_BYTES
     ) -> tuple[int, str]:
         """One HTTP request. Returns the reply's status and text."""
-        async with self._session.request(method, self.url + route, json=body, allow_redirects=False) as response:
+        self._session = self._session or open_session(self.url)
+        async with self._session.request(
+            method, http_url(self.url) + route, json=body, allow_redirects=False
+        ) as response:
             reply = await read_reply(response, limit)
             if reply is None:
                 raise self.lose(f"it answered {route} with more than the limit of {limit:,} bytes")

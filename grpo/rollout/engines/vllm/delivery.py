@@ -8,15 +8,15 @@ from pathlib import Path
 
 import torch
 from peft import get_peft_model_state_dict
-from safetensors.torch import save_file
 
 from grpo.models.export import Export
 from grpo.models.vision.tower import tower_weights
-from grpo.models.weights import Shapes, Weights, check_complete, write_pieces, written_shapes
+from grpo.models.weights import Named, Shapes, Weights, check_complete, write_pieces, written_shapes
 from grpo.rollout.engines.delivery import LABEL_PREFIX, FolderDelivery, new_version_folder
 from grpo.rollout.engines.replica import Lost
 from grpo.rollout.engines.vllm.client import GENERATE
 from grpo.rollout.engines.vllm.server import Server
+from grpo.rollout.engines.vllm.transit import Transit
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
 
@@ -40,9 +40,13 @@ class FileDelivery(FolderDelivery):
 
     async def send(self, server: Server, label: str) -> None:
         path = await server.mirror(self._folder / label)
-        needs_extension = self._has_experts and not server.facts.is_on_gpu
-        method = "reload_with_experts" if needs_extension else "reload_weights"
+        method = reload_method(server, self._has_experts)
         await server.post("/collective_rpc", method=method, kwargs={"weights_path": path})
+
+
+def reload_method(server: Server, has_experts: bool) -> str:
+    """The method by which this server's workers load all the weights."""
+    return "reload_with_experts" if has_experts and not server.facts.is_on_gpu else "reload_weights"
 
 
 class AdapterDelivery(FolderDelivery):
@@ -53,17 +57,17 @@ class AdapterDelivery(FolderDelivery):
 
     likely_fault = "Its base weights must be those of `model`, unchanged by an earlier run"
 
-    def __init__(self, weights: Weights, folder: Path, has_experts: bool = False) -> None:
+    def __init__(self, weights: Weights, transit: Transit, has_experts: bool = False) -> None:
         """`has_experts` says that it adapts fused experts, whose factors PEFT stacks in a layout of their own."""
         self._weights = weights
         self._has_experts = has_experts
         self._model = weights.policy.model
-        self._folder = folder
+        self._transit = transit
         self._writing = asyncio.Lock()  # servers are checked side by side, on the same files
 
     def stage(self, label: str) -> None:
         # A server may read its adapter again at any time, and dies if the folder is gone.
-        folder = new_version_folder(self._folder, label, keep=1)
+        folder = new_version_folder(self._transit.folder, label, keep=1)
         adapter = self._model.active_adapter
         in_tower = set(tower_weights(self._model))  # an adapter is merged where those are used
         weights = {
@@ -75,7 +79,7 @@ class AdapterDelivery(FolderDelivery):
             self._model, state_dict=self._weights.gather(weights), adapter_name=adapter, save_embedding_layers=False
         )
         on_cpu = {name: weight.cpu().contiguous() for name, weight in saved.items()}
-        save_file(on_cpu, folder / _WEIGHTS_FILE)
+        self._transit.save(on_cpu, folder / _WEIGHTS_FILE)
         self._model.peft_config[adapter].save_pretrained(str(folder))
         # In its files, PEFT leaves the adapter's name out of each weight's.
         expected = {"".join(name.rsplit(f".{adapter}", 1)): weight for name, weight in weights.items()}
@@ -84,7 +88,7 @@ class AdapterDelivery(FolderDelivery):
     async def send(self, server: Server, label: str) -> None:
         await self.leave(server)
         try:
-            await self._load(server, label, self._folder / label)
+            await self._load(server, label, self._transit.folder / label)
         except Lost:
             if not server.deliveries:
                 warn(f"{server.name} did not load the adapter. {_OTHER_WAY}")
@@ -97,13 +101,13 @@ class AdapterDelivery(FolderDelivery):
         """
         base = json.loads(await server.get("/v1/models"))["data"][0]["id"]
         unadapted = await _some_logprobs(server, base)
-        shapes = written_shapes(self._folder / label)
+        shapes = written_shapes(self._transit.folder / label)
         for number, layer in enumerate(_one_of_each_kind(shapes)):
             name = f"{label}-trial-{number}"
-            folder = self._folder / f"trial-{number}"
+            folder = self._transit.folder / f"trial-{number}"
             async with self._writing:
                 if not folder.exists():
-                    await asyncio.to_thread(_write_trial, folder, layer, shapes, self._folder / label / _CONFIG_FILE)
+                    await asyncio.to_thread(self._write_trial, folder, layer, shapes, label)
             await self._load(server, name, folder)
             adapted = await _some_logprobs(server, name)
             await server.post("/v1/unload_lora_adapter", lora_name=name)
@@ -115,6 +119,14 @@ class AdapterDelivery(FolderDelivery):
         for model in json.loads(await server.get("/v1/models"))["data"]:
             if model["parent"] and model["id"].startswith(LABEL_PREFIX):
                 await server.post("/v1/unload_lora_adapter", lora_name=model["id"])
+
+    def close(self) -> None:
+        self._transit.close()
+
+    def _write_trial(self, folder: Path, layer: str, shapes: Shapes, label: str) -> None:
+        folder.mkdir()
+        self._transit.save(_trial_weights(layer, shapes), folder / _WEIGHTS_FILE)
+        shutil.copy(self._transit.folder / label / _CONFIG_FILE, folder)
 
     async def _load(self, server: Server, name: str, folder: Path) -> None:
         path = await server.mirror(folder)
@@ -134,8 +146,8 @@ def _one_of_each_kind(shapes: Shapes) -> list[str]:
     return list(firsts.values())
 
 
-def _write_trial(folder: Path, layer: str, shapes: Shapes, config: Path) -> None:
-    """Writes an adapter that changes `layer` by about the size of its input.
+def _trial_weights(layer: str, shapes: Shapes) -> Named:
+    """An adapter that changes `layer` by about the size of its input.
 
     The layers beside it are there as zeros, since vLLM joins some of them and may refuse one without the others.
     """
@@ -147,9 +159,7 @@ def _write_trial(folder: Path, layer: str, shapes: Shapes, config: Path) -> None
             weights[name] = torch.randn(shape, generator=generator) / shape[-1] ** 0.5
         elif _layer_of(name).rpartition(".")[0] == parent:
             weights[name] = torch.zeros(shape)
-    folder.mkdir()
-    save_file(weights, folder / _WEIGHTS_FILE)
-    shutil.copy(config, folder)
+    return weights
 
 
 async def _some_logprobs(server: Server, model: str) -> list[float]:

@@ -12,8 +12,10 @@ from typing import Protocol
 
 from grpo.models.hardware import DTYPES, cpu_cores
 from grpo.rollout.engines.vllm import extension
+from grpo.rollout.engines.vllm.connection import UNIX
 from grpo.rollout.engines.vllm.inspection import EXPERT_LORA_FLAG, NCCL_FLAG, ROUTING_FLAG
 from grpo.rollout.engines.vllm.plan import VllmPlan
+from grpo.runtime.private_folder import PrivateFolder
 from grpo.runtime.processes import Child
 from grpo.runtime.secrets import masked, redact_log
 
@@ -72,7 +74,10 @@ class Attached:
 
 
 class Managed:
-    """The `Host` of a server that we run as a child process, with its output in the file `log`."""
+    """The `Host` of a server that we run as a child process, with its output in the file `log`.
+
+    It listens on a Unix socket in a private folder: whoever reaches a server can replace its weights, key or no key.
+    """
 
     def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         self.name = name
@@ -80,17 +85,20 @@ class Managed:
         self._environment = environment
         self._log = log
         self._child: Child | None = None
+        self._folder: PrivateFolder | None = None
         self._log_start = 0
 
     def start(self) -> str:
-        port = free_port("127.0.0.1")
-        command = [*self._command, "--port", str(port)]
+        self._folder = PrivateFolder(for_sockets=True)
+        arguments, url = self._address(self._folder.path)
+        command = [*self._command, *arguments]
+        environment = {"VLLM_RPC_BASE_PATH": str(self._folder.path), **self._environment}  # for its own sockets
         self._log.parent.mkdir(parents=True, exist_ok=True)
         with self._log.open("a", encoding="utf-8") as log:
             print("$", shlex.join(masked(command)), file=log, flush=True)
             self._log_start = log.tell()
-            self._child = Child(command, _SECONDS_TO_EXIT, stdout=log, stderr=subprocess.STDOUT, env=self._environment)
-        return f"http://127.0.0.1:{port}"
+            self._child = Child(command, _SECONDS_TO_EXIT, stdout=log, stderr=subprocess.STDOUT, env=environment)
+        return url
 
     def exit_status(self) -> int | None:
         return self._child.exit_status() if self._child else None
@@ -101,6 +109,8 @@ class Managed:
         if child:
             child.kill()
             redact_log(self._log)
+        if self._folder:
+            self._folder.close()
 
     def log(self) -> list[str]:
         redact_log(self._log)  # vLLM lists its arguments, and hides only some keys
@@ -115,6 +125,11 @@ class Managed:
         lines = self.log()
         first_error = [f"{line}\n[...]" for line in lines[:-_LOG_LINES] if _EXCEPTION.search(line)][:1]
         return "\n".join([f"The end of {self._log}:", *first_error, *lines[-_LOG_LINES:]])
+
+    def _address(self, folder: Path) -> tuple[list[str], str]:
+        """The arguments that say where the server listens, and its URL."""
+        path = folder / "vllm.sock"
+        return ["--uds", str(path)], f"{UNIX}{path}"
 
 
 def free_port(address: str) -> int:
@@ -144,6 +159,9 @@ def serve_command(plan: VllmPlan, gpus: Sequence[str], exported: Path, gpu_share
         command += [ROUTING_FLAG]
     if plan.delivery == "nccl":
         command += NCCL_FLAG
+    worker_extension = _worker_extension(plan, gpus)
+    if worker_extension:
+        command += ["--worker-extension-cls", worker_extension]
     if plan.shares_gpu:
         command += ["--enable-sleep-mode"]
     if gpus:
@@ -153,14 +171,19 @@ def serve_command(plan: VllmPlan, gpus: Sequence[str], exported: Path, gpu_share
     return [*command, *plan.config.extra_args]
 
 
+def _worker_extension(plan: VllmPlan, gpus: Sequence[str]) -> str | None:
+    """The class of ours that the server's workers need, if any."""
+    if plan.delivery == "memory":
+        return extension.SHARED_MEMORY
+    return extension.CPU_EXPERTS if plan.architecture.expert_layers and not gpus else None
+
+
 def _cpu_arguments(plan: VllmPlan) -> list[str]:
     """Arguments that keep clear of the faults of vLLM's CPU build."""
     architecture = plan.architecture
     arguments = ["--enforce-eager"]
     if not architecture.is_hybrid or architecture.has_mamba2:  # a hybrid's prefix cache needs chunks
         arguments += ["--no-enable-chunked-prefill"]  # chunks would cost us the seeds
-    if architecture.expert_layers:
-        arguments += ["--worker-extension-cls", extension.CPU_EXPERTS]
     if architecture.kind in ("lfm2", "lfm2_moe"):  # the rotary kernel gets their queries wrong
         arguments += ["--compilation-config", json.dumps({"custom_ops": ["-rotary_embedding"]})]
     if architecture.has_mamba2:  # their scan fails when it is to leave a state in the prefix cache
@@ -193,6 +216,8 @@ def serve_environment(plan: VllmPlan, gpus: Sequence[str]) -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "PATH": os.pathsep.join([str(Path(plan.executable).parent), *os.get_exec_path()]),  # for its compilers
     }
+    if _worker_extension(plan, gpus):
+        fixed["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), extension.FOLDER]))
     if not gpus:
         defaults |= {
             "VLLM_CPU_KVCACHE_SPACE": str(max(1, round(plan.rollout.memory_gb or 1))),
@@ -202,8 +227,6 @@ def serve_environment(plan: VllmPlan, gpus: Sequence[str]) -> dict[str, str]:
             # With AVX-512, MKL's first call can spoil the rotary table: see models/hardware.py. Products use oneDNN.
             "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         }
-        if plan.architecture.expert_layers:
-            fixed["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), extension.FOLDER]))
         busy_processes = len(plan.gpus)  # one entry for each server
         if plan.max_staleness:  # the learner runs at the same time, and needs cores too
             busy_processes += 1

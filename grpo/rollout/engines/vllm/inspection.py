@@ -108,7 +108,11 @@ def _missing_flags(settings: dict[str, Any], plan: VllmPlan) -> list[str]:
     if must_report_routing and not settings["aux_output_config"]["enable_return_routed_experts"]:
         missing.append(ROUTING_FLAG)
     has_experts_on_cpu = plan.architecture.expert_layers and settings["device_config"]["device"] == "cpu"
-    if has_experts_on_cpu and settings["parallel_config"]["worker_extension_cls"] != extension.CPU_EXPERTS:
+    is_extended = settings["parallel_config"]["worker_extension_cls"] in (
+        extension.CPU_EXPERTS,
+        extension.SHARED_MEMORY,
+    )
+    if has_experts_on_cpu and not is_extended:
         missing.append(f"PYTHONPATH={extension.FOLDER} and --worker-extension-cls {extension.CPU_EXPERTS}")
     if plan.processor:
         missing += _missing_image_flags(model["multimodal_config"] or {}, plan)

@@ -176,21 +176,23 @@ def _plan(
     config = rollout.vllm
     executable = find_program(config.executable)
     refuse(run_obstacle(rollout, source, executable, longest))
-    check_weights(config, source, adapter, precision, on_gpu)
+    check_weights(config, source, adapter)
     model = replace(source, model=source.base).outline()  # never the loaded one, which would get the adapter
     architecture = read_architecture(model)
     if not config.urls:
         refuse(model_obstacle(architecture, precision, on_gpu, has_images=processor is not None))
     if executable and not (config.urls or rollout.ray.address or config.extra_args or source.trust_remote_code):
         refuse(registry_obstacle(executable, model))
-    outline = AdapterOutline(adapter, model, has_images=processor is not None) if adapter else None
+    outline = AdapterOutline(adapter, model, processor is not None, source.new_tokens) if adapter else None
 
     visible = visible_gpus() if on_gpu else []
     learners = learner_gpus(device, local_ranks) if visible else []
     gpus = [] if config.urls or rollout.ray.workers else assign_gpus(config, visible, learners)
     sharing_ranks = tuple(rank for rank, index in enumerate(learners) if any(visible[index] in own for own in gpus))
     shares_gpu = bool(sharing_ranks)
-    delivery = plan_delivery(rollout, source, outline, architecture, on_gpu, device.type == "cuda", shares_gpu)
+    delivery = plan_delivery(
+        rollout, source, outline, architecture, precision, on_gpu, device.type == "cuda", shares_gpu
+    )
     return VllmPlan(
         **vars(delivery),
         rollout=rollout,

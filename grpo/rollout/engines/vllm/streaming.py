@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from concurrent.futures import Executor
+from typing import Any
 
 from grpo.models.export import Export
 from grpo.models.weights import Named, Shapes, check_complete
@@ -25,7 +26,7 @@ async def gathered_pieces(weights: Export, compute: Executor) -> AsyncIterator[N
     check_complete(shapes, await asyncio.wrap_future(compute.submit(weights.outline)))
 
 
-def describe(piece: Named) -> dict[str, list]:
+def describe(piece: Named) -> dict[str, Any]:
     """What a server must know to receive a piece, in the form of vLLM's `update_info`."""
     return {
         "names": list(piece),

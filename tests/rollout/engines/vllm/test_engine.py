@@ -7,10 +7,16 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import peft
 import pytest
 import safetensors.torch
+import torch
 from transformers import AutoModelForCausalLM
 
+from grpo.models.config import LoadingConfig
+from grpo.models.export import Export
+from grpo.models.inspection import inspect_model
+from grpo.models.loading import load_model
 from grpo.rollout.config import VllmConfig
 from grpo.rollout.engines.interface import Request
 from grpo.rollout.engines.vllm.client import Client
@@ -19,7 +25,18 @@ from grpo.rollout.engines.vllm.server import Server
 from grpo.runtime.errors import RunError
 from tests import tiny
 from tests.runs import wait_for
-from tests.servers import CONTEXT, SAMPLING, gap, generate_all, long_requests, make_plan, running, server_processes
+from tests.servers import (
+    CONTEXT,
+    SAMPLING,
+    GlooGroup,
+    assert_updates_arrive,
+    gap,
+    generate_all,
+    long_requests,
+    make_plan,
+    running,
+    server_processes,
+)
 
 TOKENIZER = tiny.make_tokenizer()
 ENDLESS = replace(SAMPLING, max_tokens=CONTEXT - 300)
@@ -32,10 +49,9 @@ def model(served_model):
 
 @pytest.fixture
 def attach(served_model, server, model, tmp_path):
-    def attach(shares_gpu=False, **vllm):
-        return running(
-            replace(make_plan(served_model, vllm={"urls": [server], **vllm}), shares_gpu=shares_gpu), model, tmp_path
-        )
+    def attach(shares_gpu=False, delivery="files", **vllm):
+        plan = make_plan(served_model, vllm={"urls": [server], **vllm})
+        return running(replace(plan, shares_gpu=shares_gpu, delivery=delivery), model, tmp_path)
 
     return attach
 
@@ -58,10 +74,15 @@ def wait_for_tokens(loop, url):
     wait_for(lambda: written() > before + 20)
 
 
-def test_after_a_large_update_it_samples_the_new_weights_and_not_the_old(attach, model):
+@pytest.mark.parametrize("delivery", ["files", "memory", "nccl"])
+def test_after_a_large_update_it_samples_the_new_weights_and_not_the_old(attach, model, server, monkeypatch, delivery):
+    """vLLM's own NCCL engine receives the broadcast, over gloo."""
     assert model.lm_head.weight is model.model.embed_tokens.weight
+    if delivery == "nccl":
+        monkeypatch.setattr("grpo.rollout.engines.vllm.nccl.NcclGroup", GlooGroup)
+        asyncio.run(ask(server, "/collective_rpc", method="use_gloo"))
     requests = long_requests()
-    with attach() as (loop, engine):
+    with attach(delivery=delivery) as (loop, engine):
         assert gap(model, requests, loop.run(generate_all(engine, requests))) < 1e-4
         old = copy.deepcopy(model)
         tiny.shake(model, 0.1)
@@ -176,6 +197,65 @@ def test_a_stale_prefix_cache_fails_the_probe(attach, model, monkeypatch):
             loop.run(engine.update(1))
 
 
+@pytest.mark.parametrize("noisy_responses", [1, math.inf])
+def test_a_probe_that_fails_by_noise_is_repeated_on_more_tokens(attach, monkeypatch, noisy_responses):
+    """The noise is four times what a CPU may have in fp32. It passes in one response, and not in all."""
+    generate = Server.generate
+    seeds = []
+
+    async def noisy(self, request):
+        seeds.append(request.seed)
+        noise = 2e-3 if len(seeds) <= noisy_responses else 0
+        result = await generate(self, request)
+        return replace(result, logprobs=result.logprobs + noise)
+
+    with attach() as (loop, engine):
+        monkeypatch.setattr(Server, "generate", noisy)
+        if noisy_responses == 1:
+            loop.run(engine.update(1))
+            assert engine.take_metrics()["sampling/probe_gap"] == pytest.approx(2e-3 / 16, rel=0.1)
+            loop.run(engine.update(2))  # which passes at once
+            assert seeds == [*range(16), 0]
+        else:
+            with pytest.raises(RunError, match=r"by 0\.002 over 128 tokens"):
+                loop.run(engine.update(1))
+
+
+def test_a_delivery_through_memory_that_the_server_fails_is_made_again(attach, model, monkeypatch):
+    """It is sent a tensor that it has no place for, between two pieces."""
+    pieces = Export.pieces
+    faults = [{"model.no_such.weight": torch.zeros(3)}]
+
+    def with_a_fault(export):
+        first, *rest = pieces(export)
+        return iter([first, *([faults.pop()] if faults else []), *rest])
+
+    requests = long_requests()
+    with attach(delivery="memory") as (loop, engine):
+        monkeypatch.setattr(Export, "pieces", with_a_fault)
+        tiny.shake(model, 0.1)
+        loop.run(engine.update(1))
+        assert gap(model, requests, loop.run(generate_all(engine, requests))) < 1e-4
+        assert engine.take_metrics()["vllm/restarts"] == 1
+
+
+@pytest.mark.parametrize("kind", ["qlora", "dora", "qdora", "new rows", "whole modules"])
+def test_an_adapter_that_vllm_cannot_load_arrives_merged(served_model, server, tmp_path, kind):
+    """On a server of the user's. test_managed.py has QLoRA's adapter over an exported base, and a larger vocabulary."""
+    quantization = "nf4" if kind in ("qlora", "qdora") else "none"
+    source = inspect_model(served_model, loading=LoadingConfig(quantization=quantization))
+    settings = {
+        "dora": {"use_dora": True},
+        "qdora": {"use_dora": True},
+        "new rows": {"trainable_token_indices": list(range(0, 200, 2))},
+        "whole modules": {"modules_to_save": ["model.norm", "lm_head"], "ensure_weight_tying": True},
+    }
+    adapter = peft.LoraConfig(target_modules="all-linear", **settings.get(kind, {}))
+    plan = make_plan(source, adapter, vllm={"urls": [server]})
+    assert plan.merges_adapter
+    assert_updates_arrive(replace(plan, delivery="memory"), load_model(source, adapter, "fp32"), tmp_path)
+
+
 def test_weights_that_are_not_finite_are_named_as_the_cause(attach, model):
     with attach() as (loop, engine):
         model.model.norm.weight.data.fill_(math.nan)
@@ -210,7 +290,7 @@ def test_a_hang_is_noticed_though_the_server_says_it_is_healthy(attach, server):
 def test_the_calls_that_share_a_gpu(attach, model, server):
     """A CPU server takes them and stops scheduling, but frees no memory."""
     requests = long_requests()
-    with attach(shares_gpu=True) as (loop, engine):
+    with attach(shares_gpu=True, delivery="memory") as (loop, engine):
         loop.run(engine.release())
         assert json.loads(loop.run(ask(server, "/is_sleeping"))) == {"is_sleeping": True}
         waiting = loop.start(generate_all(engine, requests))

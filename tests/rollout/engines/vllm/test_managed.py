@@ -2,6 +2,7 @@
 
 import json
 import signal
+import stat
 import subprocess
 import sys
 from collections import defaultdict
@@ -12,14 +13,17 @@ import pytest
 import torch
 import yaml
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from grpo.models.config import LoadingConfig
+from grpo.models.inspection import inspect_model
+from grpo.models.loading import load_model
 from grpo.rollout.engines.vllm.inspection import inspect_server
 from grpo.rollout.engines.vllm.server import Server
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.run_folder import RunFolder
 from tests import tiny
-from tests.runs import ROWS, SMALL, is_alive, low_ids, make_trainer, metrics, train, wait_for
+from tests.runs import ROWS, SMALL, is_alive, low_ids, make_trainer, metrics, rollouts, train, wait_for
 from tests.servers import (
     CPU_VLLM,
     SHAPE,
@@ -60,6 +64,42 @@ def test_an_adapter(tmp_path):
     assert_updates_arrive(make_plan(base, adapter), model, tmp_path, updates=3)
 
 
+def test_qlora_is_an_adapter_over_the_dequantised_base(served_model, tmp_path):
+    """The base as published, which vLLM would load by itself, is another policy."""
+    source = inspect_model(served_model, loading=LoadingConfig(quantization="nf4"))
+    adapter = LoraConfig(r=4, target_modules="all-linear")
+    model = load_model(source, adapter, "fp32")
+    published = AutoModelForCausalLM.from_pretrained(served_model)
+    ids = torch.arange(100)[None]
+    assert (model(ids).logits.log_softmax(-1) - published(ids).logits.log_softmax(-1)).abs().mean() > 0.01
+    plan = make_plan(source, adapter)
+    assert (plan.delivery, plan.needs_export) == ("lora", True)
+    assert_updates_arrive(plan, model, tmp_path)
+
+
+def test_a_run_with_added_tokens_under_dora(served_model, tmp_path):
+    """The vocabulary grows, and the new rows are in both the prompts and the head."""
+    added = [f"<new{number}>" for number in range(40)]
+    versions = Versions()
+    trainer = train(
+        served_model,
+        tmp_path,
+        rows=[{"prompt": "".join(added[number::4])} for number in range(4)],
+        arguments={"callbacks": [versions]},
+        max_steps=3,
+        loading={"added_tokens": added},
+        lora={"rank": 4, "use_dora": True},
+        optim={"learning_rate": 0.03},
+        rollout=MANAGED,
+    )
+    new_ids = set(trainer.processing_class.convert_tokens_to_ids(added))
+    assert max(new_ids) >= AutoConfig.from_pretrained(served_model).vocab_size
+    assert new_ids & {token for one in rollouts(tmp_path) if min(one["versions"]) for token in one["completion_ids"]}
+    assert_each_token_is_of_its_version(tmp_path, versions.models)
+    with pytest.raises(AssertionError):
+        assert_each_token_is_of_its_version(tmp_path, dict.fromkeys(versions.models, versions.models[0]))
+
+
 def test_two_servers_share_the_groups_and_a_killed_one_is_replaced(served_model, tmp_path, monkeypatch):
     homes, generate, versions, killed, inspected = defaultdict(set), Server.generate, Versions(), [], []
 
@@ -67,7 +107,7 @@ def test_two_servers_share_the_groups_and_a_killed_one_is_replaced(served_model,
         if len(request.prompt_ids) < 100:  # not the probe
             homes[self.version, request.group].add(self.url)
             if self.version == 2 and not killed:
-                (api,) = (one for one in api_processes(None) if one.cmdline()[-1] == self.url.rpartition(":")[2])
+                (api,) = (one for one in api_processes(None) if self.url == f"unix://{one.cmdline()[-1]}")
                 killed.extend([self.url, api, *api.children(recursive=True)])
                 api.kill()
         return await generate(self, request)
@@ -138,9 +178,17 @@ def test_after_sigkill_of_the_trainer_no_child_remains_and_it_resumes(served_mod
             addresses = {
                 one.laddr.ip for child in children for one in child.net_connections() if one.status == "LISTEN"
             }
+            (api,) = api_processes(process.pid)
+            socket_folder = Path(api.cmdline()[-1]).parent
+            assert stat.S_IMODE(socket_folder.stat().st_mode) == 0o700
+            assert Path(api.cmdline()[-1]).is_socket()
+            assert not list(tmp_path.glob("run/.weights*/**/*.safetensors"))
+            folders = [Path(one.cmdline()[-1]) for one in children if "rm -rf" in " ".join(one.cmdline())]
         finally:
             process.send_signal(signal.SIGKILL)
-    assert addresses == {"127.0.0.1"}
+    assert addresses <= {"127.0.0.1"}
+    assert len(folders) == 2  # the socket's and the adapter's
+    wait_for(lambda: not any(folder.exists() for folder in folders), 20)
     assert len(children) >= 3
     wait_for(lambda: not any(is_alive(child.pid) for child in children), 20)
     steps = RunFolder(tmp_path / "run").checkpoints.steps()[-1] + 4
@@ -164,13 +212,14 @@ def test_the_flags_that_a_stock_server_lacks_are_named(served_model, tmp_path, m
 @pytest.mark.parametrize(
     ("gpus", "delivery", "vllm"),
     [
-        (1, "files", {"gpus": [0]}),
+        (1, "memory", {"gpus": [0]}),
+        (1, "files", {"gpus": [0], "delivery": "files"}),
         (1, "lora", {"gpus": [0]}),
         (2, "nccl", {"gpus": [1]}),
         (3, "nccl", {"gpus": [1, 2]}),
         (3, "nccl", {"gpus": [1, 2], "tensor_parallel_size": 2}),
     ],
-    ids=["sleep", "sleep with an adapter", "nccl", "nccl to two servers", "nccl, tensor parallel"],
+    ids=["sleep", "sleep with files", "sleep with an adapter", "nccl", "nccl to two servers", "nccl, tensor parallel"],
 )
 def test_on_gpus(served_model, tmp_path, gpus, delivery, vllm):
     need_gpus(gpus)

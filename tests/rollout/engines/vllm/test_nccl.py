@@ -18,8 +18,8 @@ from grpo.rollout.engines.vllm.nccl import NcclDelivery
 from grpo.runtime.errors import RunError
 from grpo.runtime.event_loop import BackgroundLoop
 from tests import tiny
-from tests.gloo_for_nccl import GlooCommunicator
 from tests.servers import GlooGroup
+from tests.vllm_cpu.gloo_for_nccl import GlooCommunicator
 
 WORKERS = (1, 2, 1)  # of each server
 

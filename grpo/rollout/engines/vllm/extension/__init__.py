@@ -4,3 +4,4 @@ from pathlib import Path
 
 FOLDER = str(Path(__file__).parent)
 CPU_EXPERTS = "grpo_cpu_experts.ExpertReloading"
+SHARED_MEMORY = "grpo_shared_memory.SharedMemoryLoading"  # it has the other's method too

@@ -10,10 +10,10 @@ from typing import Any
 class ExpertReloading:
     """A class for `--worker-extension-cls`, whose method the server's workers then have."""
 
-    def reload_with_experts(self: Any, weights_path: str) -> None:
+    def reload_with_experts(self: Any, **source: Any) -> None:
         """Drops the experts' kernels and reloads the weights. The kernels are then made again, as at the start."""
         for module in self.get_model().modules():
             method: Any = getattr(module, "quant_method", None)
             if hasattr(method, "moe_kernel"):
                 method.moe_kernel = None
-        self.reload_weights(weights_path=weights_path)
+        self.reload_weights(**source)

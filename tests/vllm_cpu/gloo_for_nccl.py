@@ -32,3 +32,14 @@ class GlooCommunicator:
 
     def destroy(self):
         pass
+
+
+def replace_nccl_in_worker():
+    """Has vLLM's own NCCL engine, in the process of a worker, join and receive over gloo."""
+    import torch
+    from vllm.distributed.weight_transfer import nccl_common
+
+    nccl_common.stateless_init_process_group = lambda *place, device: GlooCommunicator(*place)
+    torch.accelerator.current_device_index = lambda: 0
+    torch.cuda.current_stream = lambda: None
+    torch.accelerator.synchronize = lambda: None
