@@ -73,7 +73,7 @@ def served_model(tmp_path_factory):
 def server(served_model, tmp_path_factory):
     """One real server for the quick tests, since a start takes most of a minute. It takes weights in every way."""
     extra_args = [*NCCL_FLAG, "--worker-extension-cls", "extension_with_gloo.WithGloo"]
-    environment = {"PYTHONPATH": f"{extension.FOLDER}:{ROOT / 'tests/vllm_cpu'}"}
+    environment = {"PYTHONPATH": f"{extension.FOLDER}:{ROOT / 'tests/vllm_worker'}"}
     log = tmp_path_factory.mktemp("server") / "log"
     with own_server(served_model, log, environment=environment, vllm={"extra_args": extra_args}) as url:
         yield url

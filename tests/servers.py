@@ -29,7 +29,7 @@ from grpo.runtime.config import merge
 from grpo.runtime.event_loop import BackgroundLoop
 from tests import tiny
 from tests.runs import ROOT, wait_for
-from tests.vllm_cpu.gloo_for_nccl import GlooCommunicator
+from tests.vllm_worker.gloo_for_nccl import GlooCommunicator
 
 CPU_VLLM = str(ROOT / ".venv-vllm/bin/vllm")
 TEMPERATURE = 0.7

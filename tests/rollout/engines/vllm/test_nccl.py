@@ -19,7 +19,7 @@ from grpo.runtime.errors import RunError
 from grpo.runtime.event_loop import BackgroundLoop
 from tests import tiny
 from tests.servers import GlooGroup
-from tests.vllm_cpu.gloo_for_nccl import GlooCommunicator
+from tests.vllm_worker.gloo_for_nccl import GlooCommunicator
 
 WORKERS = (1, 2, 1)  # of each server
 
