@@ -10,7 +10,7 @@ Files are read and not mapped, since a mapped page counts as the rank's memory.
 import json
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from unittest.mock import patch
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -29,9 +30,11 @@ _ELEMENTWISE = (aten.detach.default, aten.alias.default, aten.clone.default, ate
 _JOINS = (aten.cat.default, aten.stack.default)
 
 
-def deferring_reads() -> AbstractContextManager[Any]:
+@contextmanager
+def deferring_reads() -> Iterator[None]:
     """A block in which `from_pretrained` leaves the matrices of safetensors files unread."""
-    return patch("transformers.modeling_utils.safe_open", _DeferringFile)
+    with patch("transformers.modeling_utils.safe_open", _DeferringFile), _ReadingAssigned():
+        yield
 
 
 def blocks(tensor: Tensor, span: range) -> Iterator[Tensor]:
@@ -270,6 +273,15 @@ def _are_equal(first: DeferredTensor, second: DeferredTensor) -> bool:
         return torch.equal(values_of(first), values_of(second))
     everything = range(first.numel())
     return all(map(torch.equal, blocks(first, everything), blocks(second, everything)))
+
+
+class _ReadingAssigned(TorchFunctionMode):
+    """Reads a deferred tensor that becomes the `data` of a plain one, which would otherwise have no storage."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__ and not isinstance(args[0], DeferredTensor):  # type: ignore[attr-defined]
+            args = (args[0], values_of(args[1]))
+        return func(*args, **(kwargs or {}))
 
 
 class _DeferringFile:

@@ -81,9 +81,9 @@ def load_model(
     base_has_masters = needs_masters and not adapter and not source.adapter
     with deferring_reads() if defers and not source.quantization else nullcontext():
         base = load_base(source, dtype=torch.float32 if base_has_masters else DTYPES[precision])
-    for buffer in base.buffers():
+        model = with_adapter(base, source, adapter)
+    for buffer in model.buffers():
         set_values(buffer, values_of(buffer))
-    model = with_adapter(base, source, adapter)
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UserError("The model has no trainable weights. Load an adapter with is_trainable=True.")
     if not source.train_vision:

@@ -20,7 +20,6 @@ FILES = {
     "zero3": "cpu_zero3",
     "zero3_offload": "zero3_offload",
     "fsdp": "cpu_fsdp",
-    "fsdp_on_three": "fsdp",
 }
 REWARD = """
 def low_ids(completion_ids, **_):

@@ -20,5 +20,5 @@ if __name__ == "__main__":
         scores = learner.scores(objective.batch(examples)[0])
         learner.save_model(folder / "after")
         if learner.rank == 0:  # after one update, Adam's momentum is a tenth of the gradient
-            results = {"gradient": 10 * momentum, "scores": scores, "zero_stage": learner.sharding.zero_stage}
+            results = {"gradient": 10 * momentum, "scores": scores, "strategy": learner.sharding.name}
             torch.save(results, folder / "results.pt")

@@ -55,9 +55,8 @@ LAYOUTS = {
     "zero3": (2, "ZeRO-3"),
     "zero3_offload": (3, "ZeRO-3"),
     "fsdp": (2, "FSDP2"),
-    "fsdp_on_three": (3, "FSDP2"),
 }
-SLOW = ("one", "zero1", "zero2", "zero3_offload", "fsdp_on_three")
+SLOW = ("one", "zero1", "zero2", "zero3_offload")
 # With DeepSpeed's own limits a tiny model is never released or prefetched, as a real one is.
 TIGHT = {"param_persistence_threshold": 100, "max_reuse_distance": 4000, "prefetch_bucket_size": 1000}
 

@@ -13,7 +13,7 @@ from tests.tiny_vision import picture, save_vlm
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(("kind", "train_vision"), [("zero3", False), ("ddp", True)])
+@pytest.mark.parametrize(("kind", "train_vision"), [("zero3", False), ("fsdp", False), ("ddp", True)])
 def test_ranks_with_and_without_images_agree_with_one_process(tmp_path, kind, train_vision):
     model = save_vlm(tmp_path / "base", "qwen3_vl")
     files = [tmp_path / f"{seed}.png" for seed in range(3)]

@@ -32,7 +32,7 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module", params=["ddp", "zero3"])
+@pytest.fixture(scope="module", params=["ddp", "zero3", "fsdp"])
 def learned(request, tmp_path_factory):
     """Each case's folder."""
     if torch.cuda.device_count() == 1:
@@ -46,7 +46,8 @@ def learned(request, tmp_path_factory):
         cases.append({"folder": str(folders[name]), "settings": merge({"optim": OPTIM}, settings)})
     (root / "cases.json").write_text(json.dumps(cases))
     run([*launcher(request.param), "-m", "tests.ranks.learn_rewards", root / "cases.json"], ROOT)
-    assert torch.load(folders["pairs"] / "results.pt")["zero_stage"] == {"ddp": 0, "zero3": 3}[request.param]
+    strategy = {"ddp": "DDP", "zero3": "ZeRO-3", "fsdp": "FSDP2"}[request.param]
+    assert torch.load(folders["pairs"] / "results.pt")["strategy"] == strategy
     return folders
 
 

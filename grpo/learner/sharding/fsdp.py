@@ -58,6 +58,7 @@ class Fsdp(Sharding):
         self._masters: Named = {}  # this rank's rows of those that are trained, flat
         self._shards: Named = {}  # this rank's rows in the policy's precision, flat; in fp32, the masters themselves
         self._used: set[str] = set()  # the weights that this rank's passes gave a gradient
+        self._unit_sizes: list[tuple[int, int]] = []  # the bytes that each unit gathers, and its trained elements
         self._is_reference_gathered = False
 
         whole = {*tower_weights(policy.model), *(weight for weight in policy.parameters() if not weight.ndim)}
@@ -69,14 +70,12 @@ class Fsdp(Sharding):
         for name, weight in self.frozen.items():
             if weight in whole:
                 weight.data = initial.whole(name, weight.dtype)
-        self._unit_sizes: list[tuple[int, int]] = []  # the bytes that each unit gathers, and its trained elements
-        mesh = DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), self._device.type)
+        mesh = DeviceMesh.from_group(dist.group.WORLD, self._device.type)
         for unit in self._units:
             self._shard(unit, mesh, initial, whole)
         self._start()
-        shaped = {name: self._rows(name, master) for name, master in self._masters.items()}
-        self.optimizer = make_optimizer(shaped, config.optim)
-        self._optimized = shaped
+        self._optimized = {name: self._rows(name, master) for name, master in self._masters.items()}
+        self.optimizer = make_optimizer(self._optimized, config.optim)
         self.write_policy()
 
     @classmethod
@@ -203,9 +202,9 @@ class Fsdp(Sharding):
     def _start(self) -> None:
         """FSDP finishes its set-up in the first call of its root, and must find its own parameters there."""
         policy: Any = self.policy
-        policy.do_nothing = lambda: None
+        policy.do_nothing = lambda _: None  # torch 2.11 fails on a call with no argument
         register_fsdp_forward_method(policy, "do_nothing")
-        policy.do_nothing()
+        policy.do_nothing(None)
         del policy.do_nothing
         policy.register_forward_hook(lambda *_: self._release(), always_call=True)
         for layer in self._units[:-1]:  # the check at start-up calls a layer's experts alone

@@ -5,6 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch.distributed import distributed_c10d
 
 from grpo.learner.config import LearnerSettings
 from grpo.learner.launch import Launch
+from grpo.learner.placement import Placement
 from grpo.learner.sharding.initial import InitialWeights
 from grpo.learner.sharding.interface import Sharding, make_optimizer
 from grpo.learner.sharding.limits import check_not_quantized, check_shardable
@@ -135,6 +137,16 @@ class Zero(Sharding):
     @classmethod
     def check(cls, config: LearnerSettings) -> None:
         check_shardable(config, "DeepSpeed")
+
+    @classmethod
+    def placement(cls, launch: Launch) -> Placement:
+        plugin = launch.accelerator.state.deepspeed_plugin
+        placement = super().placement(launch)
+        if plugin.zero_stage == 2:
+            placement = replace(placement, gradient=1 / launch.ranks.count)
+        if plugin.get_value("zero_optimization.offload_optimizer.device") == "cpu":
+            placement = replace(placement, state=0)
+        return placement
 
     @property
     def gradient_bytes(self) -> int:

@@ -13,7 +13,7 @@ from tests.runs import ROOT
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["ddp", "zero3"])
+@pytest.mark.parametrize("layout", ["ddp", "zero3", "fsdp"])
 def test_ranks_give_the_gradient_and_the_load_of_one_process(layout, tmp_path):
     start = launcher(layout)
     if layout == "zero3":
