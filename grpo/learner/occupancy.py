@@ -28,13 +28,17 @@ def estimate_learner(
     moments = (2 if optim.optimizer == "adamw_8bit" else 8) * sizes.trained
     reference = sizes.itemsize * sizes.trained if has_reference else 0
     logits = min(longest * sizes.vocabulary * sizes.itemsize, _HEAD_CHUNK_BYTES)
-    gathered = 2 * sizes.largest_piece * sizes.itemsize if placement.weights < 1 else 0  # one in use, and the next
+    gradient = round(placement.gradient * 4 * sizes.trained)  # in fp32
+    gradient += 6 * sizes.largest_trained  # what is being added to a tensor, in half precision and in fp32
+    gathered = 0
+    if placement.weights < 1:  # a pass makes two pieces whole, such as the embeddings and the head
+        gathered = 2 * sizes.largest_piece * sizes.itemsize
+        gradient += 2 * 4 * sizes.largest_trained
     return Occupancy(
         sizes=sizes,
         weights=round(placement.weights * sizes.policy_bytes) + gathered,
         state=round(placement.state * (masters + moments) + placement.weights * reference),
-        # It is fp32. While a tensor is added to, what is added exists in half precision and in fp32.
-        gradient=round(placement.gradient * 4 * sizes.trained) + 6 * sizes.largest_trained,
+        gradient=gradient,
         activations=longest * sizes.kept_bytes_per_token + 3 * logits,
         others=others,
         can_move=placement.can_move,

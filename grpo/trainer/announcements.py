@@ -30,6 +30,7 @@ def learner_facts(learner: Learner, ranks: Ranks, precision: Precision, is_adapt
         "precision": precision,
         "world_size": ranks.count,
         "zero_stage": sharding.zero_stage,
+        "sharding": sharding.name if ranks.count > 1 or not sharding.is_replicated else None,
         "device": sharding.policy.device.type,
         "cpu_threads": torch.get_num_threads(),
         "fast_path": sharding.policy.fast,

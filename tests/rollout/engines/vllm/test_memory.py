@@ -178,6 +178,7 @@ def test_a_sharded_learner_holds_its_share_and_cannot_move():
     learner = learner_of("7B", "full", Placement(weights=1 / 8, gradient=1 / 8, state=1 / 8, can_move=False))
     two_embedding_tables = 2 * 2 * 152_064 * 3584
     assert (learner.weights, learner.state) == (full.weights / 8 + two_embedding_tables, full.state / 8)
+    assert learner.gradient == 4 * full.trained / 8 + (6 + 2 * 4) * 152_064 * 3584
     assert plan_of(learner, card_of(40), "full").move == "nothing"
     with pytest.raises(Unsuited, match="a sharded learner cannot move"):
         plan_of(learner, card_of(32), "full")

@@ -1,8 +1,10 @@
 """Whole runs in which the learner and a server take turns on a GPU, or in which the server does not start."""
 
+import asyncio
 import json
 import signal
 import sys
+from contextlib import aclosing
 from dataclasses import replace
 from itertools import groupby
 
@@ -15,6 +17,8 @@ from grpo.cli import main
 from grpo.models.hardware import Card
 from grpo.models.occupancy import Occupancy
 from grpo.models.sizes import read_sizes
+from grpo.rollout.config import VllmConfig
+from grpo.rollout.engines.vllm.client import Client
 from grpo.rollout.engines.vllm.memory import Serving, plan_shared_gpu
 from grpo.runtime.errors import RunError
 from grpo.trainer.dry_run import DryRun
@@ -199,6 +203,11 @@ def test_so_does_a_run_whose_disk_has_no_room_for_the_servers_model(movable_mode
     assert json.loads((tmp_path / "run/run.json").read_text())["engine"] == "local"
 
 
+async def wake(url):
+    async with aclosing(Client(VllmConfig(), url)) as client:
+        await client.post("/wake_up")
+
+
 def test_a_real_server_gets_its_weights_from_a_learner_that_is_away(server, served_model, tmp_path):
     """A CPU's server takes the calls to sleep and wake, and frees nothing."""
     rollout = {"vllm": {"urls": [server]}, "temperature": TEMPERATURE, "max_staleness": 0}
@@ -213,6 +222,7 @@ def test_a_real_server_gets_its_weights_from_a_learner_that_is_away(server, serv
         trainer = make_trainer(model, tmp_path, reward, arguments={"callbacks": [watch]}, rollout=rollout)
     watch.follow(trainer._learner, masters=False)
     trainer.train()
+    asyncio.run(wake(server))  # other tests have it too
     assert set(watch.events) == {("reward", False), ("callback", True)}
     tolerance = 1e-4 if DEVICE == "cpu" else 0.02
     assert [row["sampling/logprob_gap"] < tolerance for row in metrics(tmp_path)] == [True, True]
