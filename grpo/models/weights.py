@@ -59,10 +59,6 @@ class Weights:
         sums = [weight.sum(dtype=torch.float32).to(self.policy.device) for weight in self.trained.values()]
         return bool(torch.stack(sums).isfinite().all())
 
-    def free_memory(self) -> None:
-        """Gives back what torch has cached, for a server on the same GPU."""
-        torch.cuda.empty_cache()
-
     def empty_policy(self) -> Policy:
         """A copy on the host whose parameters are empty. It is small, and can be pickled."""
         return empty_copy(self.policy)

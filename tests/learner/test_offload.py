@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from grpo import GRPOConfig, Learner
+from grpo.models.dequantized import DequantizedWeights
 from grpo.models.offload import Room
 from grpo.runtime.config import merge
 from tests import tiny
@@ -45,6 +46,7 @@ def are_equal(some, others):
     return all(one.equal(other) for one, other in zip(some, others, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_with_moves_equals_training_without(movable_model, device, kind):
     if "8" in kind:
@@ -60,12 +62,15 @@ def test_training_with_moves_equals_training_without(movable_model, device, kind
             tenant.make_room(Room(move))
             assert (storage.nbytes() == 0) == (move == "layers")
             seen.append(learner.sharding.logprobs(SAMPLES[0], temperature=1))  # as the probe does
+            delivered = DequantizedWeights(learner.sharding).gather(dict(learner.model.named_parameters()))
+            assert {weight.device.type for weight in delivered.values()} == {device}
+            seen.append(torch.cat([weight.flatten().float().cpu() for weight in delivered.values()]))
             assert (storage.nbytes() == 0) == (move == "layers")
             tenant.come_back()
             backward(learner)
             learner.optim_step()
             seen += learner.logprobs(SAMPLES, reference=True)
-        assert not seen[0].equal(seen[3])
+        assert not seen[0].equal(seen[4])
         assert learner.model.get_input_embeddings().weight is learner.model.get_output_embeddings().weight
         outcomes.append([*seen, *values(learner)])
         tenant.close()

@@ -99,6 +99,7 @@ def test_they_take_turns_and_the_run_is_the_same(movable_model, tmp_path, unmove
 
 
 @on_the_device
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, RunError])
 def test_a_run_that_stops_while_the_learner_is_away_is_saved_and_goes_on(
     movable_model, tmp_path, unmoved, device, fault
@@ -183,6 +184,7 @@ def test_auto_goes_on_with_the_local_engine_if_the_server_does_not_start(
     assert_same_run(tmp_path / "auto", tmp_path / "local")
 
 
+@pytest.mark.slow
 def test_so_do_a_learner_and_an_evaluation(movable_model, tmp_path, broken, capsys):
     (tmp_path / "rows.json").write_text(json.dumps(ROWS))
     flags = f"--model {movable_model} --data.path {tmp_path}/rows.json --rewards tests.runs:low_ids --scoring.workers 0"
@@ -193,6 +195,7 @@ def test_so_do_a_learner_and_an_evaluation(movable_model, tmp_path, broken, caps
     assert '"engine": "local"' in (tmp_path / "eval/results.json").read_text()
 
 
+@pytest.mark.slow
 def test_so_does_a_run_whose_disk_has_no_room_for_the_servers_model(movable_model, tmp_path, broken, monkeypatch):
     def export(*_):
         raise OSError(28, "No space left on device")
@@ -208,6 +211,7 @@ async def wake(url):
         await client.post("/wake_up")
 
 
+@pytest.mark.slow
 def test_a_real_server_gets_its_weights_from_a_learner_that_is_away(server, served_model, tmp_path):
     """A CPU's server takes the calls to sleep and wake, and frees nothing."""
     rollout = {"vllm": {"urls": [server]}, "temperature": TEMPERATURE, "max_staleness": 0}
