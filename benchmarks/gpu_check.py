@@ -18,20 +18,35 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 _LIBRARIES = ("torch", "transformers", "accelerate", "trl", "vllm", "deepspeed")
+_PYTEST = ["gpu", "pytest", "xdist", "hypothesis"]
+_SIDE_BY_SIDE = ["--numprocesses=logical", "--maxprocesses=12", "--dist=worksteal"]
+_CUDA_TESTS = [
+    "tests/models",
+    "tests/learner",
+    "tests/rollout/engines",
+    "tests/rewards/test_classifier.py",
+    "tests/faults/test_background.py",
+    "tests/control/test_sac.py",
+]
+_RANK_TESTS = ["tests/ranks/test_shards.py", "tests/ranks/test_memory.py"]
+_VLLM_TESTS = ["tests/rollout/engines/vllm/test_managed.py", "tests/rollout/engines/vllm/test_sharing.py"]
 # In order: each stage's needs and its seconds at most. A test stage also has its arguments for pytest.
 STAGES: dict[str, tuple[list[str], int, list[str]]] = {
-    "tests": (["gpu", "pytest", "hypothesis"], 900, ["tests/models", "tests/rollout", "tests/trainer", "-k", "cuda"]),
+    "tests": (_PYTEST, 900, [*_CUDA_TESTS, "-k", "cuda", *_SIDE_BY_SIDE]),
+    "rank-tests": ([*_PYTEST, "deepspeed"], 300, [*_RANK_TESTS, "-k", "cuda", *_SIDE_BY_SIDE]),
     "model": ([], 180, []),
     "grpo": ([], 180, []),
     "long": ([], 120, []),
     "overheads": ([], 120, []),
     "grpo-lora": ([], 180, []),
     "grpo-qlora": (["bitsandbytes"], 180, []),
+    "sharing": ([], 240, []),
     "trl": (["trl"], 480, []),
     "grpo-vllm": (["gpu", "vllm"], 150, []),
     "trl-vllm": (["gpu", "vllm", "trl"], 150, []),
-    "vllm-tests": (["gpu", "vllm", "pytest"], 150, ["tests/rollout/engines/vllm/test_managed.py", "-k", "gpu"]),
-    "deepspeed-tests": (["gpu", "deepspeed", "pytest"], 150, ["tests/ranks/test_gradients.py", "-k", "zero"]),
+    "vllm-tests": (["gpu", "vllm", "pytest"], 900, [*_VLLM_TESTS, "-k", "gpu"]),
+    "deepspeed-tests": (["gpu", "deepspeed", "pytest"], 900, ["tests/ranks/test_gradients.py", "-k", "zero"]),
+    "fsdp-tests": (["gpu", "pytest"], 900, ["tests/ranks/test_gradients.py", "-k", "fsdp"]),
 }
 
 
@@ -65,7 +80,10 @@ def run_stage(name: str, folder: Path, tiny: bool) -> dict[str, Any]:
     command = ["pytest", "-q", *tests] if tests else ["benchmarks.gpu_stages", name, str(folder), size]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
-    environment["USE_HUB_KERNELS"] = "NO"  # TRL's model would fetch them
+    if "--numprocesses=logical" in tests:  # or each of them would start a thread for every core
+        environment |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    if not tests:
+        environment["USE_HUB_KERNELS"] = "NO"  # transformers would fetch them for TRL's model
     environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with (log := folder / f"{name}.log").open("wb") as output:
         options: dict[str, Any] = {"stdout": output, "stderr": output, "cwd": ROOT, "start_new_session": True}

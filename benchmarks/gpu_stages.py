@@ -13,6 +13,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 
+from benchmarks.gpu_sharing import measure_sharing
 from benchmarks.limits import Machine, best_time, phase_table, training_share
 from benchmarks.measure import Result, measure_here
 from benchmarks.overheads import measure_overheads
@@ -28,6 +29,7 @@ _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
 # The model's sizes, then prompts in a step, their tokens, and new tokens. The full one is Qwen2.5-1.5B's.
 SHAPES = {"full": ((151_936, 1536, 8960, 28, 12), 16, 128, 512), "tiny": ((512, 64, 96, 2, 4), 2, 12, 8)}
 LONG_RESPONSE = {"full": 16_384, "tiny": 64}
+SHARING_TOKENS = {"full": 2048, "tiny": 64}
 STEPS = 3
 # TRL's precision and micro-batch. Its weights and Adam's state are bf16 too in the pure form, which is its fastest.
 TRL_SETTINGS = [("pure-bf16", 8), ("pure-bf16", 16), ("pure-bf16", 32), ("bf16", 8)]
@@ -41,6 +43,7 @@ def main() -> None:
     stages = {
         "model": lambda: make_model(folder / "model", size),
         "overheads": lambda: measure_overheads(str(folder / "model")),
+        "sharing": lambda: measure_sharing(str(folder / "model"), SHARING_TOKENS[size]),
         "long": lambda: time_long_response(folder / "model", size),
     }
     figures = stages[name]() if name in stages else (time_trl if "trl" in name else time_grpo)(name, folder, size)

@@ -65,6 +65,8 @@ def assert_sampled_from(model, folder, step):
 
 @pytest.mark.parametrize("kind", ["nf4", "fp4", "int8"])
 def test_logprobs_and_gradient_are_those_of_a_plain_pass(base, kind, device):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("a run would quantise on the GPU")
     adapter = LoraConfig(target_modules="all-linear")
     source = inspect_model(base, None, LoadingConfig(quantization=kind))
     model = tiny.shake(load_model(source, adapter, "fp32").to(device), 0.1)
@@ -106,7 +108,7 @@ def test_qlora_with_8_bit_adam_resumes_exactly_and_leaves_the_base_alone(base, t
 def test_8_bit_adam_follows_adam(base, tmp_path):
     start, moves = AutoModelForCausalLM.from_pretrained(base), []
     for name in ("adamw", "adamw_8bit"):
-        model = train(base, tmp_path / name, optim={"optimizer": name, "learning_rate": 1e-4}).model
+        model = train(base, tmp_path / name, optim={"optimizer": name, "learning_rate": 1e-4}).model.cpu()
         moves.append(
             torch.cat([(a - b).flatten() for a, b in zip(model.parameters(), start.parameters(), strict=True)])
         )
