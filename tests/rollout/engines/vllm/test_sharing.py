@@ -4,7 +4,7 @@ import asyncio
 import json
 import signal
 import sys
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import replace
 from itertools import groupby
 
@@ -23,7 +23,7 @@ from grpo.rollout.engines.vllm.memory import Serving, plan_shared_gpu
 from grpo.runtime.errors import RunError
 from grpo.trainer.dry_run import DryRun
 from tests import tiny
-from tests.rollout.engines.vllm.stand_in import ROLLOUT, SHARING, standing_in, vllm_planned
+from tests.rollout.engines.vllm.stand_in import ROLLOUT, SHARING, Copying, standing_in, vllm_planned
 from tests.runs import DEVICE, ROWS, assert_same_run, low_ids, make_trainer, metrics, train
 from tests.servers import TEMPERATURE, need_gpus
 
@@ -185,7 +185,25 @@ def test_auto_goes_on_with_the_local_engine_if_the_server_does_not_start(
 
 
 @pytest.mark.slow
-def test_so_do_a_learner_and_an_evaluation(movable_model, tmp_path, broken, capsys):
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_failed_probe_changes_the_engine_only_at_the_first_start(movable_model, tmp_path, monkeypatch, step):
+    trainer, watch = watched_trainer(movable_model, tmp_path)
+    deliver = Copying.deliver
+
+    async def spoil(self, replicas, label):
+        await deliver(self, replicas, label)
+        if trainer.state.global_step == step:
+            tiny.shake(replicas[0].model, 1)
+
+    monkeypatch.setattr(Copying, "deliver", spoil)
+    with pytest.raises(RunError, match="is not running version 1") if step else nullcontext():
+        run(trainer, watch)
+    assert watch.is_home
+    assert json.loads((tmp_path / "run.json").read_text())["engine"] == ("vllm" if step else "local")
+
+
+@pytest.mark.slow
+def test_a_learner_and_an_evaluation_go_on_too(movable_model, tmp_path, broken, capsys):
     (tmp_path / "rows.json").write_text(json.dumps(ROWS))
     flags = f"--model {movable_model} --data.path {tmp_path}/rows.json --rewards tests.runs:low_ids --scoring.workers 0"
     flags += f" --rollout.max_completion_length 4 --rollout.vllm.executable {broken['vllm']['executable']}"
@@ -196,7 +214,9 @@ def test_so_do_a_learner_and_an_evaluation(movable_model, tmp_path, broken, caps
 
 
 @pytest.mark.slow
-def test_so_does_a_run_whose_disk_has_no_room_for_the_servers_model(movable_model, tmp_path, broken, monkeypatch):
+def test_auto_goes_on_in_a_run_whose_disk_has_no_room_for_the_servers_model(
+    movable_model, tmp_path, broken, monkeypatch
+):
     def export(*_):
         raise OSError(28, "No space left on device")
 
