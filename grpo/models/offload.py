@@ -61,6 +61,7 @@ class Offload:
         self._away: dict[Move, list[_Storage]] = {}
         self._blocks: dict[Move, _HostBlock] = {}  # kept from one move to the next, since pinning memory is slow
         self._hooks: list[Any] = []
+        self._is_repacked = False
 
     @property
     def moved_bytes(self) -> int:
@@ -124,6 +125,32 @@ class Offload:
             storage.empty()
         if move == "layers":
             self._lend_to_calls(layers, storages)
+            self._repack()
+
+    def _repack(self) -> None:
+        """Gives what stays on the device new places, once. Torch cannot free a block while any tensor is left in it.
+
+        Transformers loads a quantised model into a single block, in which the embeddings would keep all of it.
+        """
+        if self._is_repacked:
+            return
+        policy = self._policy
+        scales = [tensor for layer in policy.quantized for tensor in _scales(layer)]
+        storages = self._storages([*policy.parameters(), *policy.buffers(), *scales], staying=[])
+        for storage in storages:
+            storage.copy_to(torch.empty(storage.nbytes, dtype=torch.uint8, device="cpu"))
+        self._wait()
+        if policy.device.type == "cuda":
+            torch._C._cuda_clearCublasWorkspaces()  # they lie in such blocks too, and are made again
+        try:
+            for storage in storages:
+                storage.empty()
+            self.free_cache()
+        finally:
+            for storage in storages:
+                storage.fill()
+            self._wait()
+        self._is_repacked = True
 
     def _storages(self, tensors: Iterable[Tensor], staying: Iterable[Tensor]) -> list["_Storage"]:
         """Those on the device that hold `tensors`, and none of `staying`."""
@@ -205,6 +232,14 @@ class _HostBlock:
     def part(self, offset: int, nbytes: int) -> Tensor:
         """Bytes with a storage of their own, which keeps the memory mapped."""
         return torch.frombuffer(self._memory, dtype=torch.uint8, count=nbytes, offset=offset)
+
+
+def _scales(layer: Any) -> list[Tensor]:
+    """The tensors that bitsandbytes keeps beside a quantised layer's weight."""
+    state = getattr(layer.weight, "quant_state", None)
+    holders = (layer.weight, getattr(layer, "state", None), state, getattr(state, "state2", None))
+    found = (getattr(holder, name, None) for holder in holders for name in ("SCB", "absmax"))
+    return [tensor for tensor in found if tensor is not None]
 
 
 def _unpin(whole: Tensor) -> None:

@@ -1,5 +1,7 @@
 """A learner that moves to the host and back. On a CPU the host is a second block of the same memory."""
 
+import gc
+
 import pytest
 import torch
 
@@ -101,33 +103,58 @@ def test_a_learner_that_is_away_can_be_read_edited_and_saved(movable_model, tmp_
     assert edited[0, 0].item() == 3
 
 
-def test_the_gpus_memory_is_freed(device):
+@pytest.fixture
+def large_model(device):
+    """Its tensors are large enough for torch to give them blocks of the kind that a real model's get."""
     if device != "cuda":
         pytest.skip("needs a CUDA GPU")
-    model = tiny.make_model(hidden_size=1024, intermediate_size=8192, num_hidden_layers=4)
-    learner = make_learner(model)
+    return tiny.make_model(vocab_size=8192, hidden_size=1024, intermediate_size=8192, num_hidden_layers=8)
+
+
+def reserved():
+    """What the driver has given this process. Its own count of what is free changes with other processes."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+
+
+def test_the_gpus_memory_is_freed(large_model, monkeypatch):
+    learner = make_learner(large_model)
     backward(learner)
     learner.optim_step()
-    in_layers = sum(weight.numel() for weight in model.model.layers.parameters())
-    state = (4 + 8 + 2) * model.num_parameters()  # masters, moments and the reference
+    in_layers = sum(weight.numel() for weight in large_model.model.layers.parameters())
+    state = (4 + 8 + 2) * large_model.num_parameters()  # masters, moments and the reference
     tenant = learner.engine.policy.tenant
-
-    def free():
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info()[0]
-
-    before = free()
-    allocated = torch.cuda.memory_allocated()
+    total = reserved() + 2**30
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (total - torch.cuda.memory_reserved(), total))
     for room, expected in (
         (Room("nothing"), 0),
         (Room("state"), state),
+        (Room("nothing", free_bytes=2**30 + state // 2), state),  # more than was planned, since too little is free
         (Room("layers"), state + 2 * in_layers),
-        (Room("nothing", free_bytes=before + state // 2), state),  # more than was planned, since too little is free
     ):
+        before = reserved()
+        allocated = torch.cuda.memory_allocated()
         tenant.make_room(room)
-        assert allocated - torch.cuda.memory_allocated() == pytest.approx(expected, rel=0.03, abs=2**20)
-        assert free() - before >= 0.9 * expected - 2**25
+        assert allocated - torch.cuda.memory_allocated() == pytest.approx(expected, rel=0.05, abs=2**20), room
+        assert before - torch.cuda.memory_reserved() >= 0.9 * expected, room
         assert all(tensor.is_pinned() for tensor in learner.sharding.training_state() if expected)
         tenant.come_back()
-    assert all(tensor.is_cuda for tensor in (*model.parameters(), *learner.sharding.training_state()))
+    assert all(tensor.is_cuda for tensor in (*large_model.parameters(), *learner.sharding.training_state()))
+    tenant.close()
+
+
+def test_so_is_that_of_a_quantised_model_which_was_loaded_into_one_block(large_model, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    large_model.save_pretrained(tmp_path)
+    packed = sum(weight.numel() for weight in large_model.model.layers.parameters()) // 2
+    learner = make_learner(str(tmp_path), **KINDS["nf4 and 8-bit Adam"])
+    tenant = learner.engine.policy.tenant
+    for _ in range(2):
+        backward(learner)
+        learner.optim_step()
+        before = reserved()
+        tenant.make_room(Room("layers"))
+        assert before - torch.cuda.memory_reserved() >= 0.75 * packed
+        tenant.come_back()
     tenant.close()

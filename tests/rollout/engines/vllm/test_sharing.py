@@ -214,9 +214,7 @@ def test_a_learner_and_an_evaluation_go_on_too(movable_model, tmp_path, broken, 
 
 
 @pytest.mark.slow
-def test_auto_goes_on_in_a_run_whose_disk_has_no_room_for_the_servers_model(
-    movable_model, tmp_path, broken, monkeypatch
-):
+def test_auto_goes_on_if_the_disk_has_no_room_for_the_servers_model(movable_model, tmp_path, broken, monkeypatch):
     def export(*_):
         raise OSError(28, "No space left on device")
 
