@@ -24,11 +24,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
+from grpo.runtime.host_memory import available_host_bytes
 from tests.tiny import make_tokenizer
 
 ROOT = Path(__file__).parent.parent
 SHARE_BYTES = 2 + 4 + 4 + 8  # for each weight: the policy, its master, its gradient and Adam's moments
 PART_BYTES = 4 + 8
+INTERPRETER_BYTES = 6 * 10**8  # about, to refuse a machine that is too small. The bound uses what is measured.
 PHASES = ("loading", "resuming", "saving", "final/")
 
 
@@ -43,10 +45,10 @@ class Model:
         return 1.3 * SHARE_BYTES * self.weights / ranks + 4 * self.weights_in_a_layer + interpreter + staged
 
 
-def write_model(folder: Path, layers: int) -> Model:
+def write_model(folder: Path, layers: int, vocabulary: int) -> Model:
     tokenizer = make_tokenizer()
     config = Qwen2Config(
-        vocab_size=151_936,
+        vocab_size=vocabulary,
         hidden_size=896,
         intermediate_size=4864,
         num_hidden_layers=layers,
@@ -64,6 +66,9 @@ def write_model(folder: Path, layers: int) -> Model:
 
 def launch(checkout: Path, strategy: str, ranks: int, model: Model, output: Path, resume: Path | None) -> Any:
     """Runs the ranks on the `grpo` of `checkout`, and returns their figures."""
+    needed = (SHARE_BYTES + PART_BYTES) * model.weights + ranks * INTERPRETER_BYTES
+    if available_host_bytes() < needed:
+        sys.exit(f"{ranks} ranks need {needed / 1e9:.0f} GB, and {available_host_bytes() / 1e9:.0f} are available.")
     output.mkdir()
     command = [
         *(Path(sys.executable).with_name("accelerate"), "launch", f"--num_processes={ranks}"),
@@ -100,11 +105,12 @@ def main() -> int:
     parser.add_argument("--strategies", nargs="+", default=["zero3", "fsdp"], choices=["zero3", "fsdp"])
     parser.add_argument("--baseline", type=Path, help="a checkout of a commit whose checkpoints have format 5")
     parser.add_argument("--layers", type=int, default=24)
+    parser.add_argument("--vocabulary", type=int, default=151_936)
     args = parser.parse_args()
     met = []
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        model = write_model(folder / "model", args.layers)
+        model = write_model(folder / "model", args.layers, args.vocabulary)
         print(f"{model.weights / 1e6:.0f}M weights", flush=True)
         earlier = folder / "first"
         launch(ROOT, args.strategies[-1], args.ranks[0], model, earlier, resume=None)
