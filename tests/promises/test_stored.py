@@ -15,10 +15,11 @@ from grpo.buffer import GroupAwareReplayBuffer
 from grpo.cli import main
 from grpo.control import OffPolicyRunner
 from grpo.curriculum import TaskManager
-from grpo.runtime.checkpoint import Checkpoints
+from grpo.runtime.checkpoint import Checkpoints, read_checkpoint
 from tests import tiny
 from tests.control.envs import Clock, assert_same_state
 from tests.promises.store import NETWORKS, STORED, WALK, without_ray
+from tests.ranks.launching import launcher, run
 from tests.runs import metrics, read_lines, rollouts
 
 
@@ -81,6 +82,24 @@ def test_a_grpo_run_goes_on_with_its_weights_its_moments_and_its_place_in_the_da
         expected = 0.999 * old["exp_avg_sq"] + 0.001 * gradient**2
         torch.testing.assert_close(after[name]["exp_avg_sq"], expected, rtol=1e-3, atol=1e-12)
         assert after[name]["step"] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
+@stored("full")
+def test_sharded_ranks_read_their_spans_of_a_checkpoint_that_holds_whole_tensors(folder):
+    script = """
+from grpo import GRPOConfig, Learner
+learner = Learner("model", GRPOConfig(precision="fp32"), max_length=64)
+learner.load("full/checkpoints/step-2")
+learner.save("again")
+"""
+    Path("script.py").write_text(script)
+    run([*launcher("fsdp"), "script.py"], Path.cwd())
+    assert len(list(Path("again").glob("part-*"))) == 2
+    old, new = (read_checkpoint(Path(name))["learner"] for name in ("full/checkpoints/step-2", "again"))
+    for key in ("weights", "optimizer"):
+        torch.testing.assert_close(new[key], old[key], rtol=0, atol=0)
 
 
 @stored("full", "lora")

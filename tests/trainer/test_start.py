@@ -74,5 +74,5 @@ def test_every_file_follows_the_umask(tiny_model, tmp_path, umask, mode, rank):
         os.umask(before)
     assert RunFolder(tmp_path / "run").checkpoints.steps() == [1]
     files = [path for path in tmp_path.rglob("*") if path.is_file() and path.name != ".lock"]
-    assert sum(path.suffix == ".safetensors" for path in files) == 3
+    assert sum(path.suffix == ".safetensors" for path in files) == 4
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {mode}
