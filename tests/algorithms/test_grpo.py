@@ -264,6 +264,7 @@ def test_running_out_of_memory_changes_only_the_budget(error, from_pass):
 )
 def test_a_pass_that_cannot_be_repeated_stops_the_run(error, is_replicated, raised, message, monkeypatch):
     monkeypatch.setattr(Replicated, "is_replicated", is_replicated)
+    monkeypatch.setattr("grpo.learner.passes.memory_of", lambda _: None)  # as when trials did not foresee it
     model = make_model()
     grpo = make_grpo(model)
     run_out_of_memory(grpo, error, 50)

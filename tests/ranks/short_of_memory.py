@@ -20,7 +20,7 @@ from tests.learner.mishaps import weighted
 FIXED_BYTES = 2**20
 BYTES_PER_TOKEN = 2**14
 TOKENS_THAT_FIT = 150  # in the small card
-GPU_ROOM = 400 * 2**20  # a call's activations take over three times that
+GPU_ROOM = 3 * 2**29  # the second call's activations take 5 GB or more
 
 
 class Card:
@@ -60,7 +60,7 @@ class Card:
 
 
 def make_model(on_gpu):
-    return tiny.make_model(**{"hidden_size": 128, "intermediate_size": 4096, "head_dim": 32} if on_gpu else {})
+    return tiny.make_model(**{"hidden_size": 128, "intermediate_size": 16384, "head_dim": 32} if on_gpu else {})
 
 
 def make_calls(on_gpu):
@@ -69,7 +69,7 @@ def make_calls(on_gpu):
     calls = []
     for count in (3, 640 if on_gpu else 40):
         lengths = generator.integers(15, 45, size=count)
-        arrays = [(tiny.random_ids(generator, length), generator.normal(size=length)) for length in lengths]
+        arrays = [(generator.integers(tiny.BOS, size=length), generator.normal(size=length)) for length in lengths]
         calls.append([Sample(ids, np.arange(len(ids)) >= 5, {"weight": weight}) for ids, weight in arrays])
     return calls
 
@@ -83,17 +83,16 @@ def train(folder):
     if not on_gpu:
         patch("grpo.learner.passes.memory_of", return_value=card).start()
     learner = Learner(make_model(on_gpu), config, tokenizer=tiny.make_tokenizer(), max_length=100, launch=launch)
-    if on_gpu:
-        torch.cuda.empty_cache()
-        total = torch.cuda.mem_get_info()[1]
-        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + GPU_ROOM) / total)
-    else:
+    if not on_gpu:
         card.hold(learner)
 
     first, second = make_calls(on_gpu)
     learner.forward_backward(first, weighted)
+    if on_gpu:  # only now, since compiling the first pass takes memory of its own
+        torch.cuda.empty_cache()
+        total = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + GPU_ROOM) / total)
     learner.forward_backward(second, weighted)
-    card.passes.clear()
     logprobs = learner.logprobs(second)
     learner.optim_step()
     gradient = 10 * saved_vectors(learner, folder / "checkpoint")[1]

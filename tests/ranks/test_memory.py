@@ -19,22 +19,24 @@ on_cpus = pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks would 
 
 
 @cache
-def plain_update(on_gpu):
+def plain_update(device):
     """The gradient of both calls, and the log-probs of the second."""
-    model = make_model(on_gpu)
+    on_gpu = device == "cuda"
+    model = make_model(on_gpu).to(device)
     for samples in make_calls(on_gpu):
         logprobs = []
         for sample in samples:
             logprobs.append(plain_scores(model, sample)[0])
-            weighted(logprobs[-1], torch.tensor(sample.arrays["weight"][sample.loss_mask])).sum().backward()
-    return tiny.take_gradient(model), torch.cat(logprobs).detach()
+            weight = torch.tensor(sample.arrays["weight"][sample.loss_mask], device=device)
+            weighted(logprobs[-1], weight).sum().backward()
+    return tiny.take_gradient(model).cpu(), torch.cat(logprobs).detach().cpu()
 
 
 def train(start, folder, tolerance):
     """Checks the results against the plain loop's. Returns what was printed, and the outcome."""
     printed = run([*start, "-m", "tests.ranks.short_of_memory", folder], ROOT)
     outcome = torch.load(folder / "outcome.pt")
-    gradient, logprobs = plain_update(torch.cuda.is_available())
+    gradient, logprobs = plain_update("cuda" if torch.cuda.is_available() else "cpu")
     assert tiny.relative_error(outcome["gradient"], gradient) < tolerance
     assert tiny.relative_error(outcome["logprobs"], logprobs) < tolerance
     return printed, outcome
@@ -50,7 +52,7 @@ def test_under_ddp_the_rank_that_ran_out_repeats_its_share_and_all_lower_the_bud
 
 @on_cpus
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["zero2", "zero3"])
+@pytest.mark.parametrize("kind", ["zero2", "zero3", "fsdp"])
 def test_sharded_ranks_all_lower_the_budget_before_any_runs_out(kind, tmp_path):
     printed, outcome = train(launcher(kind), tmp_path, 1e-5)
     assert TRIED in printed
@@ -59,7 +61,7 @@ def test_sharded_ranks_all_lower_the_budget_before_any_runs_out(kind, tmp_path):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("file", [None, "zero3"])
+@pytest.mark.parametrize("file", [None, "zero3", "fsdp"])
 def test_a_real_limit_on_cuda_memory_changes_only_the_budget(file, tmp_path):
     one_rank = [ACCELERATE, "launch", "--config_file", ROOT / f"launch/{file}.yaml", "--num_processes=1"]
     printed, _ = train(one_rank if file else [sys.executable], tmp_path, 1e-3)
