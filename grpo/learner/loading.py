@@ -20,7 +20,7 @@ from grpo.models.config import LoadingConfig
 from grpo.models.deferred import DeferredTensor, blocks, read_onto
 from grpo.models.hardware import Precision
 from grpo.models.loading import load_model, new_adapter
-from grpo.models.memory import is_out_of_memory
+from grpo.models.memory import is_out_of_memory, return_large_blocks
 from grpo.models.packing import pack
 from grpo.models.parity import choose_path
 from grpo.models.policy import Policy
@@ -75,6 +75,8 @@ def load_policy(
         check_trainable(source)
     added_adapter = new_adapter(source, config.lora, peft_config, resumed_adapter)
 
+    if launch.device.type == "cpu" and not strategy.is_replicated:
+        return_large_blocks()
     torch.manual_seed(derive_seed(config.seed, "weights"))
     say_loading(f"the weights of {source.base or 'the model'}, and checking the fast path")
     # A sharding strategy widens its own shard of a model that came loaded. A deferred tensor is widened as it is read.

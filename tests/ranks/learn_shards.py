@@ -1,5 +1,6 @@
 """What each rank runs for `test_shards`: an update of each case, of which rank 0 writes the outcome."""
 
+import faulthandler
 import json
 import sys
 from pathlib import Path
@@ -70,6 +71,8 @@ if __name__ == "__main__":
     root = Path(sys.argv[1])
     for name, (model, settings) in json.loads((root / "cases.json").read_text()).items():
         print(name, flush=True)
+        if torch.cuda.is_available():  # a collective that hangs would say nothing for half an hour
+            faulthandler.dump_traceback_later(60, exit=True)
         outcome, rank = take_step(model, settings, root / name)
         if rank == 0:
             torch.save(outcome, root / f"{name}.pt")

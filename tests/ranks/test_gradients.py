@@ -112,7 +112,7 @@ def learned(request, tmp_path_factory, tiny_model):
     torch.save({case: plain_run(case)[0] for case in CASES}, folder / "cases.pt")
     start = launcher(request.param, ranks) if ranks > 1 else [sys.executable]
     if request.param == "zero3":
-        zero = {"stage": 3, **{f"stage3_{key}": value for key, value in TIGHT.items()}}
+        zero = {"stage": 3, "reduce_bucket_size": 2000, **{f"stage3_{key}": value for key, value in TIGHT.items()}}
         (file := folder / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
         start = [ACCELERATE, "launch", "--use_deepspeed", f"--deepspeed_config_file={file}", "--num_processes=2"]
         start += ["--main_process_port=0"]

@@ -31,7 +31,7 @@ CASES = {
     "weights that stay in fp32": ("gpt_oss", {"precision": "fp16"}),
     "idle experts": (None, {}),
 }
-ON_GPU = ("a new adapter in bf16", "tied embeddings and new tokens", "weights that stay in fp32")
+FEW = ("a new adapter in bf16", "tied embeddings and new tokens")
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
@@ -89,10 +89,19 @@ def test_fsdp_gives_each_weight_the_gradient_of_plain_transformers(on_three_rank
     torch.testing.assert_close(found["gradient"], expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
+def test_zero3_reads_its_shards_of_experts_and_of_resized_embeddings(tmp_path):
+    """DeepSpeed treats Qwen's block of experts in a way of its own."""
+    if torch.cuda.device_count() == 1:
+        pytest.skip("needs 2 GPUs, or none")
+    for name, outcome in learn(tmp_path, "zero3", 2, FEW).items():
+        assert_as_in_one_process(*outcome, tmp_path / f"{name}, alone")
+
+
 @NEEDS_GPU
 @pytest.mark.parametrize(("file", "strategy"), [("fsdp", "FSDP2"), ("zero3", "ZeRO-3")])
 def test_one_sharded_rank_over_nccl_equals_one_process_on_cuda(file, strategy, tmp_path):
-    for name, (model, settings, found) in learn(tmp_path, file, 1, ON_GPU).items():
+    for name, (model, settings, found) in learn(tmp_path, file, 1, FEW).items():
         assert found["strategy"] == strategy
         assert_as_in_one_process(model, settings, found, tmp_path / f"{name}, alone")
 

@@ -33,6 +33,7 @@ from grpo.records import Sample
 from grpo.runtime.errors import UserError
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_LEAST_BUFFER = 2**20
 
 
 def before_joining() -> None:
@@ -89,9 +90,23 @@ def configure(accelerator: Accelerator, config: LearnerSettings, precision: str)
     )
     if stage == 1:  # its one reduction is then in `step`, with nothing to overlap
         settings["zero_optimization"]["overlap_comm"] = False
+    if stage == 3:  # it would take the hooks off the experts of Qwen and Mixtral, which our check calls alone
+        settings["zero_optimization"].setdefault("leaf_module", {}).setdefault("classes", [])
     if is_fp16 and accelerator.device.type == "cpu":  # DeepSpeed asks for instructions that torch can do without
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     return stage
+
+
+def _buffer_sizes(policy: Policy) -> dict[str, int]:
+    """ZeRO-3's limits, in elements, for about a layer at a time. Its own would keep a model of 1B gathered."""
+    lists = [module for module in policy.modules() if isinstance(module, torch.nn.ModuleList)]
+    sizes = [sum(map(Tensor.numel, layer.parameters())) for layers in lists for layer in layers.children()]
+    layer = max([_LEAST_BUFFER, *sizes])
+    return {
+        "reduce_bucket_size": min(layer, 5 * 10**8),
+        "stage3_prefetch_bucket_size": min(layer, 5 * 10**7),
+        "stage3_max_reuse_distance": min(layer, 10**9),
+    }
 
 
 class Zero(Sharding):
@@ -291,6 +306,8 @@ class Zero3(Zero):
         if self.policy.vision:  # the ranks have other images, so they cannot gather a sharded tower in step
             self.policy.vision.copy_tower(self._accelerator.device)
         settings = self._accelerator.state.deepspeed_plugin.deepspeed_config
+        for key, size in _buffer_sizes(self.policy).items():
+            settings["zero_optimization"].setdefault(key, size)
         decided = {key: value for key, value in settings["zero_optimization"].items() if value != "auto"}
         deepspeed.zero.Init(self.policy, config_dict_or_path={**settings, "zero_optimization": decided})
         for name, weight in self.frozen.items():
