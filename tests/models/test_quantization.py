@@ -178,7 +178,7 @@ def test_a_setting_that_the_model_contradicts_is_refused(base, tmp_path, no_weig
 
 def test_auto_takes_vllm_on_a_gpu_and_starts_it_from_the_learners_values(base):
     source = inspect_model(base, None, LoadingConfig(quantization="nf4"))
-    plan = make_plan(source, LoraConfig(), "cuda:0", "bf16", engine="auto")
+    plan = make_plan(source, LoraConfig(), "cuda:0", "bf16", engine="auto", vllm={"executable": "true"})
     assert (plan.delivery, plan.needs_export) == ("lora", True)
 
 

@@ -27,20 +27,21 @@ class MergedWeights(Weights):
         self._weights = weights
         self._adapter = model.active_adapter
         self._layers = [layer for layer in lora_layers(model).values() if self._adapter in layer.r]
-        self._row_layers: dict[Tensor, Any] = {
-            layer.get_base_layer().weight: layer
+        self._row_layers: list[Any] = [
+            layer
             for layer in model.modules()
             if isinstance(layer, TrainableTokensLayer) and self._adapter in layer.token_indices
-        }
+        ]
 
     def gather(self, weights: Mapping[str, Tensor]) -> Named:
         layers = self._layers_by_weight()
+        row_layers = {layer.get_base_layer().weight: layer for layer in self._row_layers}
         values = self._weights.gather(weights)
         for name, weight in weights.items():
             for layer in layers.get(weight, []):
                 values[name] = self._merge(values[name], layer, name)
-            if weight in self._row_layers:
-                values[name] = self._with_trained_rows(values[name], self._row_layers[weight])
+            if weight in row_layers:
+                values[name] = self._with_trained_rows(values[name], row_layers[weight])
         return values
 
     def _layers_by_weight(self) -> dict[Tensor, list[Any]]:
