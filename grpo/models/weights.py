@@ -82,6 +82,8 @@ class EmptyPolicy:
     def copy(self) -> Policy:
         self._empty.fast = self._policy.fast
         self._empty.kernels = self._policy.kernels
+        for weight, own in zip(self._empty.parameters(), self._policy.parameters(), strict=True):
+            weight.data = weight.data.to(own.dtype)  # ZeRO-3 takes some back to fp32
         return copy.deepcopy(self._empty)
 
 

@@ -96,6 +96,7 @@ def test_a_script_trains_over_four_bits(project, monkeypatch):
         ("ddp", ["--bf16", "false"]),
         pytest.param("zero2", LORA, marks=pytest.mark.slow),
         pytest.param("zero3", [], marks=pytest.mark.slow),
+        pytest.param("fsdp", LORA, marks=pytest.mark.slow),
     ],
 )
 def test_a_script_runs_on_two_ranks_that_trls_config_has_joined(project, kind, flags):
@@ -105,7 +106,7 @@ def test_a_script_runs_on_two_ranks_that_trls_config_has_joined(project, kind, f
     assert len(rollouts(project / "run")) == 2 * 4 * 2 * 2  # steps x batch size x accumulation x ranks
     assert all(row["grad_norm"] > 0 for row in metrics(project / "run")[1:])
     facts = json.loads((project / "run/run.json").read_text())
-    assert facts["zero_stage"] == {"ddp": 0, "zero2": 2, "zero3": 3}[kind]
+    assert facts["sharding"] == {"ddp": "DDP", "zero2": "ZeRO-2", "zero3": "ZeRO-3", "fsdp": "FSDP2"}[kind]
     (saved,) = project.glob("run/*.safetensors")
     assert all(weight.any() for weight in load_file(saved).values())
 
