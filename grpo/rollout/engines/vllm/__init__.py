@@ -2,7 +2,8 @@
 
 - `plan` decides whether vLLM runs and where, and `opening` builds the engine: a `Fleet` of servers.
 - A `server` is a replica. It comes from one of the `hosts`, passes `inspection`, and is called through a `client`.
-- Weights reach it as files (`delivery`) or from GPU to GPU (`nccl`).
+- `delivery_plan` chooses how weights reach it, and `sending` builds that: files or an adapter (`delivery`), or a piece
+  at a time (`streaming`) through `shared_memory` or from GPU to GPU (`nccl`).
 - The model's `architecture` shapes the plan. `adapters` decides whether an adapter goes as it is, or `merged`.
-- `images` has the form in which a server takes them, and `extension` the code that a CPU server needs for experts.
+- `images` has the form in which a server takes them, and `extension` the code of ours that runs inside one.
 """

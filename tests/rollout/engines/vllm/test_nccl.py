@@ -172,3 +172,11 @@ def test_a_weight_that_is_left_out_is_named_and_no_server_goes_on(monkeypatch):
         with pytest.raises(RunError, match=r"lm_head\.weight is missing"):
             loop.run(fleet.update(1))
         assert not any(server.is_open for server in fleet.replicas)
+
+
+def test_the_delivery_is_closed_once_the_servers_have_ended(monkeypatch):
+    closed = []
+    monkeypatch.setattr(NcclDelivery, "close", lambda delivery: closed.append(list(fleet.replicas)))
+    with three_servers(monkeypatch) as (_, fleet, _):
+        assert not closed
+    assert closed == [[]]
