@@ -5,6 +5,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from grpo.models.occupancy import MOVES, Move
 from grpo.models.policy import Policy
 from grpo.models.sizes import outermost_layers
+from grpo.runtime.console import warn
 from grpo.runtime.interrupts import signals_deferred
 
 _ALIGNMENT = 256
@@ -114,7 +116,7 @@ class Offload:
         needed = sum(storage.aligned_bytes for storage in storages)
         if needed > (self._blocks[move].nbytes if move in self._blocks else 0):
             self._blocks.pop(move, None)  # first, or both would exist at once
-            self._blocks[move] = _HostBlock(needed, is_pinned=self._policy.device.type == "cuda")
+            self._blocks[move] = _HostBlock(needed, self._policy.device)
         offset = 0
         for storage in storages:
             storage.copy_to(self._blocks[move].part(offset, storage.nbytes))
@@ -221,12 +223,11 @@ class _Storage:
 class _HostBlock:
     """Host memory of an exact size. Torch's own pinned allocator rounds each tensor up to a power of two."""
 
-    def __init__(self, nbytes: int, is_pinned: bool) -> None:
+    def __init__(self, nbytes: int, device: torch.device) -> None:
         self.nbytes = nbytes
         self._memory = mmap.mmap(-1, nbytes)
-        if is_pinned:
-            whole = self.part(0, nbytes)
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(whole.data_ptr(), nbytes, 0))
+        whole = self.part(0, nbytes)
+        if device.type == "cuda" and _pin(whole, device):
             weakref.finalize(self, _unpin, whole).atexit = False
 
     def part(self, offset: int, nbytes: int) -> Tensor:
@@ -240,6 +241,17 @@ def _scales(layer: Any) -> list[Tensor]:
     holders = (layer.weight, getattr(layer, "state", None), state, getattr(state, "state2", None))
     found = (getattr(holder, name, None) for holder in holders for name in ("SCB", "absmax"))
     return [tensor for tensor in found if tensor is not None]
+
+
+def _pin(whole: Tensor, device: torch.device) -> bool:
+    """Returns whether it could. A driver may limit pinned memory, as under WSL."""
+    cudart = torch.cuda.cudart()
+    if cudart.cudaHostRegister(whole.data_ptr(), whole.nbytes, 0) == cudart.cudaError.success:
+        return True
+    with suppress(RuntimeError):  # the next kernel's launch reports the error, and so clears it
+        torch.ones(1, device=device)
+    warn(f"{whole.nbytes / 2**30:.1f} GiB of host memory could not be pinned, so the learner's moves are slower.")
+    return False
 
 
 def _unpin(whole: Tensor) -> None:

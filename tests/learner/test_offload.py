@@ -144,7 +144,20 @@ def test_the_gpus_memory_is_freed(large_model, monkeypatch):
     tenant.close()
 
 
-def test_so_is_that_of_a_quantised_model_which_was_loaded_into_one_block(large_model, tmp_path):
+def test_memory_that_the_driver_does_not_pin_is_used_as_it_is(large_model, monkeypatch):
+    learner = make_learner(large_model)
+    before = values(learner)
+    register = torch.cuda.cudart().cudaHostRegister
+    monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", lambda address, *_: register(address, 0, 0xFFFF))
+    tenant = learner.engine.policy.tenant
+    tenant.make_room(Room("layers"))
+    assert {(weight.is_cpu, weight.is_pinned()) for weight in large_model.model.layers.parameters()} == {(True, False)}
+    tenant.close()
+    assert are_equal(values(learner), before)
+    backward(learner)
+
+
+def test_a_quantised_model_that_was_loaded_into_one_block_is_freed(large_model, tmp_path):
     pytest.importorskip("bitsandbytes")
     large_model.save_pretrained(tmp_path)
     packed = sum(weight.numel() for weight in large_model.model.layers.parameters()) // 2
