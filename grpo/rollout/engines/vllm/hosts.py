@@ -24,6 +24,7 @@ _LAUNCHER_VARIABLES = re.compile(r"(TORCHELASTIC|GROUP|ROLE|MASTER|ACCELERATE)_.
 # Not FastAPI's, which it logs for the empty request that `inspect_server` sends.
 _EXCEPTION = re.compile(r"(^|[\])] )(?!fastapi)[\w.]+Error: ")
 _EXIT_NOISE = re.compile(r"nanobind|^ - (leaked|\.\.\.)")  # Triton's, longer than the whole tail that we show
+_SEQUENCES_ON_ANY_GPU = 256  # the logits of more may not fit a card that has no memory plan, such as a Ray worker's
 _SECONDS_TO_EXIT = 8
 _LOG_BYTES = 200_000
 _LOG_LINES = 25
@@ -147,7 +148,8 @@ def serve_command(plan: VllmPlan, gpus: Sequence[str], exported: Path, gpu_share
     command += ["--dtype", str(DTYPES[plan.precision]).removeprefix("torch."), "--max-model-len", str(plan.context)]
     command += ["--logprobs-mode", plan.logprobs_mode, "--generation-config", "vllm"]
     command += ["--enable-scale-out", "--disable-uvicorn-access-log"]
-    command += ["--max-num-seqs", str(plan.max_sequences)]
+    if plan.memory or not gpus or plan.max_sequences <= _SEQUENCES_ON_ANY_GPU:  # or else vLLM's default for the card
+        command += ["--max-num-seqs", str(plan.max_sequences)]
     if plan.trust_remote_code:
         command += ["--trust-remote-code"]
     command += _image_arguments(plan)

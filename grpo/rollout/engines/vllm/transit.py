@@ -1,5 +1,6 @@
 """Where an adapter's files wait for the servers: in a folder, or in this process's memory."""
 
+import ctypes
 import os
 from contextlib import ExitStack, closing
 from functools import cached_property
@@ -11,6 +12,8 @@ import safetensors.torch
 from grpo.models.weights import Named
 from grpo.runtime.private_folder import PrivateFolder
 
+_MFD_CLOEXEC = 1
+
 
 class MemoryFile:
     """A file in memory, which this user's processes can open at `path`, and no others.
@@ -19,7 +22,11 @@ class MemoryFile:
     """
 
     def __init__(self, content: bytes = b"") -> None:
-        self._file = os.fdopen(os.memfd_create("grpo-weights"), "wb")
+        # Not `os.memfd_create`, which a Python that was built for an old glibc lacks. Conda's is one.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"grpo-weights", _MFD_CLOEXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._file = os.fdopen(descriptor, "wb")
         self._file.write(content)
         self._file.flush()
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"

@@ -6,6 +6,7 @@ import stat
 import subprocess
 import sys
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from grpo.models.config import LoadingConfig
 from grpo.models.inspection import inspect_model
 from grpo.models.loading import load_model
+from grpo.rollout.engines.vllm.hosts import serve_command
 from grpo.rollout.engines.vllm.inspection import inspect_server
 from grpo.rollout.engines.vllm.server import Server
 from grpo.runtime.errors import RunError, UserError
@@ -238,3 +240,10 @@ def test_a_sleeping_server_leaves_the_gpu_to_the_learner(served_model, tmp_path)
         loop.run(engine.release())
         free, total = torch.cuda.mem_get_info(0)
     assert free > 0.75 * total
+
+
+@pytest.mark.parametrize(("prompts", "expected"), [(32, ["256"]), (64, [])])
+def test_a_gpu_with_no_memory_plan_is_not_given_more_sequences_than_its_default(tiny_model, prompts, expected):
+    plan = make_plan(tiny_model, prompts_per_step=prompts, group_size=8)
+    command = serve_command(plan, ["0"], Path("model"), 0.9)
+    assert [value for flag, value in pairwise(command) if flag == "--max-num-seqs"] == expected

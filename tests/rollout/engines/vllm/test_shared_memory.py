@@ -26,7 +26,7 @@ from grpo.rollout.engines.replica import Facts
 from grpo.rollout.engines.vllm import extension
 from grpo.rollout.engines.vllm.client import Client
 from grpo.rollout.engines.vllm.shared_memory import SharedMemoryDelivery
-from grpo.rollout.engines.vllm.transit import MemoryTransit
+from grpo.rollout.engines.vllm.transit import MemoryFile, MemoryTransit
 from grpo.runtime.errors import UserError
 from grpo.runtime.private_folder import PrivateFolder
 from tests import tiny
@@ -113,6 +113,13 @@ def test_every_worker_gets_every_weight_though_other_servers_die_or_hang(tmp_pat
     expected = {name: weight.cpu() for name, weight in model.state_dict().items()}
     for file in files:
         torch.testing.assert_close(safetensors.torch.load_file(file), expected, rtol=0, atol=0)
+
+
+def test_a_file_in_memory_works_in_condas_python_and_is_not_inherited(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with closing(MemoryFile(b"weights")) as file:
+        assert subprocess.check_output(["cat", file.path]) == b"weights"
+        assert not os.get_inheritable(int(Path(file.path).name))
 
 
 def test_an_adapter_in_memory_is_freed_with_its_version():
