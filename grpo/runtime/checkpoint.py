@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError, brief
@@ -30,7 +30,7 @@ from grpo.runtime.files import check_format, clear_leftovers, discard, written_a
 from grpo.runtime.interrupts import signals_deferred
 from grpo.runtime.parts import BYTES_PER_FILE, Parted, PartWriter, Writing, in_background
 from grpo.runtime.shared_files import own_checksums
-from grpo.runtime.tensor_files import StoredSpan, StoredTensor, StoredTensors, byte_offsets
+from grpo.runtime.tensor_files import StoredSpan, StoredTensor, StoredTensors, map_tensors
 
 # The owner of each part of a state reads its earlier layouts. Format 5 held the learner's tensors whole, with the rest.
 # Format 4 also held no bytes, and so no images.
@@ -295,8 +295,10 @@ class _Reader:
         whole = [path.name for path in folder.glob("tensors*.safetensors")]
         in_parts = {file for entry in index.values() for file, _ in entry["parts"]}
         self._paths = {path.name: path.absolute() for path in folder.iterdir()}
-        self._tensors = {file: load_file(self._paths[file]) for file in (*whole, *in_parts)}
-        self._offsets = {file: byte_offsets(self._paths[file]) for file in self._tensors}
+        self._tensors: dict[str, dict[str, torch.Tensor]] = {}
+        self._offsets: dict[str, dict[str, int]] = {}
+        for file in (*whole, *in_parts):
+            self._tensors[file], self._offsets[file] = map_tensors(self._paths[file])
         self._file_of = {name: file for file in whole for name in self._tensors[file]}
 
     def state(self, tree: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import xxhash
+from safetensors import safe_open
 from torch import Tensor
 
 _DTYPES = {
@@ -27,6 +28,9 @@ _DTYPES = {
     torch.int32: "I32",
     torch.int16: "I16",
     torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
@@ -88,13 +92,22 @@ def checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
-def byte_offsets(path: Path) -> dict[str, int]:
-    """Where in the file each of its tensors starts."""
-    with path.open("rb") as file:
+def map_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """A file's tensors, mapped, and the byte at which each starts.
+
+    No page of them is touched. The library's loader touches each, which can make a gigabyte resident.
+    """
+    with safe_open(path, "numpy"), path.open("rb") as file:  # the library checks the header against the file
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
-    return {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items()}
+    data = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)[8 + length :]
+    dtypes = {code: dtype for dtype, code in _DTYPES.items()}
+    tensors = {
+        name: data[slice(*entry["data_offsets"])].view(dtypes[entry["dtype"]]).view(entry["shape"])
+        for name, entry in header.items()
+    }
+    return tensors, {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items()}
 
 
 class StoredSpan(NamedTuple):

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from grpo.runtime.host_memory import room_in_cgroups
-from grpo.runtime.tensor_files import StoredSpan, StoredTensor, byte_offsets, write_tensors
+from grpo.runtime.tensor_files import StoredSpan, StoredTensor, map_tensors, write_tensors
 
 
 def test_the_library_reads_what_is_written_in_any_order_dtype_and_stride(tmp_path):
@@ -20,6 +20,10 @@ def test_the_library_reads_what_is_written_in_any_order_dtype_and_stride(tmp_pat
     }
     write_tensors(tmp_path / "file", {name: one.to("meta") for name, one in tensors.items()}, tensors.items())
     torch.testing.assert_close(load_file(tmp_path / "file"), tensors, rtol=0, atol=0)
+    save_file(
+        {name: one.contiguous().clone() for name, one in load_file(tmp_path / "file").items()}, tmp_path / "theirs"
+    )
+    torch.testing.assert_close(map_tensors(tmp_path / "theirs")[0], tensors, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("given", "fault"), [({}, "lacks a"), ({"a": torch.ones(2).half()}, "a is torch.float16")])
@@ -34,7 +38,7 @@ def test_every_span_is_read_from_the_parts_that_hold_it_and_no_other(tmp_path):
     for elements in (range(4), range(4, 5), range(5, 10)):
         path = tmp_path / str(elements.start)
         save_file({"before": torch.ones(3), "w": whole[elements].clone()}, path)
-        spans.append(StoredSpan(elements, path, byte_offsets(path)["w"]))
+        spans.append(StoredSpan(elements, path, map_tensors(path)[1]["w"]))
     stored = StoredTensor((2, 5), torch.float32, tuple(spans))
     assert stored.read().equal(whole.view(2, 5))
     for start in range(11):
