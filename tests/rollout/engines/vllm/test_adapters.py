@@ -65,7 +65,7 @@ def test_the_rank_is_the_one_that_peft_gives_the_experts():
 )
 def test_what_vllm_would_drop_is_merged_unless_that_is_forbidden(kind, settings, reason):
     model = tiny.make_model(kind)
-    plan = plan_on_gpu(model, peft.LoraConfig(**settings))
+    plan = plan_on_gpu(model, peft.LoraConfig(**settings), delivery="files")  # `auto` depends on what is installed
     assert (plan.delivery, plan.merges_adapter) == ("files", True)
     with pytest.raises(UserError, match=f"{reason}.*merge_adapter is false"):
         plan_on_gpu(model, peft.LoraConfig(**settings), merge_adapter=False)
