@@ -9,6 +9,7 @@ Files are read and not mapped, since a mapped page counts as the rank's memory.
 
 import json
 import math
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -32,8 +33,13 @@ _JOINS = (aten.cat.default, aten.stack.default)
 
 @contextmanager
 def deferring_reads() -> Iterator[None]:
-    """A block in which `from_pretrained` leaves the matrices of safetensors files unread."""
-    with patch("transformers.modeling_utils.safe_open", _DeferringFile), _ReadingAssigned():
+    """A block in which `from_pretrained` leaves the matrices of safetensors files unread, on this thread alone."""
+    thread = threading.get_ident()
+
+    def open_file(*arguments: Any, **keywords: Any) -> Any:
+        return (_DeferringFile if threading.get_ident() == thread else safe_open)(*arguments, **keywords)
+
+    with patch("transformers.modeling_utils.safe_open", open_file), _ReadingAssigned():
         yield
 
 
@@ -200,7 +206,7 @@ class DeferredTensor(Tensor):
         tensor.storage_cell = cell or _Cell(recipe)
         return tensor
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"DeferredTensor({tuple(self.shape)}, {self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

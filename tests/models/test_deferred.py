@@ -1,6 +1,7 @@
 """A model whose tensors stay in their files, against the one that transformers and PEFT load whole."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -141,3 +142,10 @@ def test_a_plain_tensor_that_is_given_deferred_data_gets_the_values(tmp_path):
     with deferring_reads():
         plain.data = weight.data
     assert torch.equal(plain, tiny.make_model().lm_head.weight)
+
+
+def test_a_model_that_another_thread_loads_meanwhile_is_whole(tmp_path):
+    source = save(tmp_path)
+    with deferring_reads(), ThreadPoolExecutor(1) as pool:
+        model = pool.submit(load_model, source, None, "fp32").result()
+    assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -70,7 +70,7 @@ class Fsdp(Sharding):
         for name, weight in self.frozen.items():
             if weight in whole:
                 weight.data = initial.whole(name, weight.dtype)
-        mesh = DeviceMesh.from_group(dist.group.WORLD, self._device.type)
+        mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), self._device.type)
         for unit in self._units:
             self._shard(unit, mesh, initial, whole)
         self._start()

@@ -127,7 +127,7 @@ class Zero(Sharding):
         self._is_half = policy.compute_dtype != torch.float32
         super().__init__(policy, config, launch)
         initial = InitialWeights(policy, accelerator.device)
-        for weight in policy.parameters():  # DeepSpeed wants one dtype
+        for weight in (self.trained | self.frozen).values():  # DeepSpeed wants one dtype
             if weight.is_floating_point():
                 weight.data = weight.data.to(policy.compute_dtype)
         self._empty = EmptyPolicy(policy)
