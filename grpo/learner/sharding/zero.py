@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from torch import Tensor
-from torch.distributed import distributed_c10d
 
 from grpo.learner.config import LearnerSettings
 from grpo.learner.launch import Launch
@@ -137,7 +136,7 @@ class Zero(Sharding):
         self._place(initial)
         self.module = accelerator.prepare(policy, self.optimizer)[0]
         # DeepSpeed makes a group of its own, with torch's default timeout.
-        distributed_c10d._set_pg_timeout(timedelta(seconds=config.ddp_timeout), self.module.data_parallel_group)
+        self.module.data_parallel_group.set_timeout(timedelta(seconds=config.ddp_timeout))
         self._names = {id(weight): name for name, weight in policy.named_parameters()}
         for master in self._flat_masters():  # Adam would make them at its first update, too late for a resume
             moments = {key: torch.zeros_like(master) for key in _MOMENTS}
