@@ -26,7 +26,6 @@ _CUDA_TESTS = [
     "tests/rollout/engines",
     "tests/rewards/test_classifier.py",
     "tests/faults/test_background.py",
-    "tests/control/test_sac.py",
 ]
 _RANK_TESTS = ["tests/ranks/test_shards.py", "tests/ranks/test_memory.py"]
 _VLLM_TESTS = ["tests/rollout/engines/vllm/test_managed.py", "tests/rollout/engines/vllm/test_sharing.py"]
@@ -34,6 +33,11 @@ _VLLM_TESTS = ["tests/rollout/engines/vllm/test_managed.py", "tests/rollout/engi
 STAGES: dict[str, tuple[list[str], int, list[str]]] = {
     "tests": (_PYTEST, 900, [*_CUDA_TESTS, "-k", "cuda", *_SIDE_BY_SIDE]),
     "rank-tests": ([*_PYTEST, "deepspeed"], 300, [*_RANK_TESTS, "-k", "cuda", *_SIDE_BY_SIDE]),
+    "sac-tests": (
+        [*_PYTEST, "rsl_rl"],
+        180,
+        ["tests/control/test_sac.py", "tests/control/test_runner.py", "-k", "cuda"],
+    ),
     "model": ([], 180, []),
     "grpo": ([], 180, []),
     "long": ([], 120, []),

@@ -5,6 +5,7 @@ A pass needs a fixed amount of memory, and an amount for each token. If one of m
 tokens therefore takes at most p * n / m. Each trial stays within that bound, and tightens it for the next.
 """
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -39,10 +40,17 @@ class Memory(Protocol):
 
 
 class GpuMemory:
-    """The `Memory` of a CUDA device."""
+    """The `Memory` of a CUDA device.
+
+    All that PyTorch has cached counts as room. That holds only with expandable segments: otherwise a small tensor that
+    stays, such as Adam's state, pins the large block that it was cut from. A user's own allocator settings are kept.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+            torch.cuda.empty_cache()
 
     def allocated(self) -> int:
         return torch.cuda.memory_allocated(self._device)
