@@ -254,21 +254,22 @@ class Passes:
     def _with_options(self, batches: list[MicroBatch], loss: Loss | None) -> list[tuple[MicroBatch, dict[str, Any]]]:
         """The micro-batches that are about to run, each with the options of its forward pass.
 
-        Ranks in step need as many, and with sharded weights as many calls of the head in each, so some may be padding.
-        There is always one, which gives Adam a zero gradient when no token has a loss.
+        Ranks in step need as many, and with sharded weights as many calls of the layers and of the head in each, so
+        some may be padding. There is always one, which gives Adam a zero gradient when no token has a loss.
         """
         self._batches = batches
-        own_chunks = [self._policy.head_chunks(batch) for batch in batches]
-        chunks_by_rank = self._ranks.all_gather(own_chunks) if self._is_in_step else [own_chunks]
-        most_chunks = [max(chunks) for chunks in zip_longest([1], *chunks_by_rank, fillvalue=1)]
+        own_sizes = [(self._policy.head_chunks(batch), len(batch.samples)) for batch in batches]
+        sizes_by_rank = self._ranks.all_gather(own_sizes) if self._is_in_step else [own_sizes]
         rollout = self._rollout
         options: dict[str, Any] = {"temperature": rollout.temperature}
         if loss and loss.wants_log_kept:
             options["truncation"] = Truncation(rollout.top_k, rollout.top_p)
-        return [
-            (batch or PADDING, options | {"head_chunks": chunks if self._sharding.is_sharded else None})
-            for batch, chunks in zip_longest(batches, most_chunks)
-        ]
+        passes = []
+        for batch, sizes in zip_longest(batches, zip_longest([(1, 1)], *sizes_by_rank, fillvalue=(1, 1))):
+            chunks, samples = map(max, zip(*sizes, strict=True))
+            in_step = {"head_chunks": chunks, "least_samples": samples} if self._sharding.is_sharded else {}
+            passes.append((batch or PADDING, options | in_step))
+        return passes
 
     def _layers(self) -> AbstractContextManager[None]:
         """Layers that add to the gradient in place. Passes with no gradient use them too, to round alike.

@@ -14,7 +14,7 @@ from grpo.models.architectures import head_modules
 from grpo.models.forwards import replaced
 from grpo.models.hardware import Precision
 from grpo.models.mixing.interface import Mixing
-from grpo.models.packing import PADDING, MicroBatch, model_inputs, scored_tokens
+from grpo.models.packing import MicroBatch, model_inputs, padded, scored_tokens
 from grpo.models.policy import Policy
 from grpo.models.scores import ClassifierScores
 from grpo.models.truncation import Truncation
@@ -41,8 +41,7 @@ class ClassifierPolicy(Policy):
         return 0
 
     def head_chunks(self, batch: MicroBatch) -> int:
-        """How many times the head is called. The plain path takes a pass for each sample."""
-        return 1 if self.fast else len(batch.samples)
+        return 1
 
     def tree_obstacle(self) -> str | None:
         if list(head_modules(self.language_model)) != ["score"]:
@@ -62,10 +61,11 @@ class ClassifierPolicy(Policy):
         head_chunks: int | None = None,
         truncation: Truncation | None = None,
         mixing: Mixing | None = None,
+        least_samples: int = 0,
     ) -> ClassifierScores:
-        """The score of each sample whose mask is on anywhere. `temperature` and `truncation` do not apply."""
+        """The score of each sample whose mask is on anywhere. The options of a language model's head do not apply."""
         with self.running():
-            scores = self._on_tree(batch, mixing) if self.fast else self._one_by_one(batch, head_chunks or 0)
+            scores = self._on_tree(batch, mixing) if self.fast else self._one_by_one(padded(batch, least_samples))
         return ClassifierScores(scores, torch.zeros_like(scores))
 
     def probed(self, batch: MicroBatch) -> Tensor:
@@ -96,10 +96,9 @@ class ClassifierPolicy(Policy):
         is_text = model_inputs(sample) != self.text_config.pad_token_id
         return int(np.flatnonzero(is_text).max(initial=0))
 
-    def _one_by_one(self, batch: MicroBatch, least_passes: int) -> Tensor:
-        """Passes that score nothing make up `least_passes`, for ranks that must keep in step."""
+    def _one_by_one(self, batch: MicroBatch) -> Tensor:
         scores = []
-        for sample in batch.samples + PADDING.samples * (least_passes - len(batch.samples)):
+        for sample in batch.samples:
             ids = self.indices(model_inputs(sample))[None]
             inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
             if getattr(self.text_config, "use_cache", False):  # a recomputed layer would add to it again

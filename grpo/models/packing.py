@@ -66,6 +66,11 @@ class MicroBatch:
 PADDING = MicroBatch([], [Sample(np.zeros(2, np.int32), np.zeros(2, np.bool_))])
 
 
+def padded(batch: MicroBatch, least_samples: int) -> MicroBatch:
+    """The batch, and after it as many samples that score no token as make up `least_samples`."""
+    return MicroBatch(batch.indices, batch.samples + PADDING.samples * (least_samples - len(batch.samples)))
+
+
 class _Cost(NamedTuple):
     """What an example's sequences cost, in tokens."""
 

@@ -24,7 +24,7 @@ from grpo.models.kernels import Kernels
 from grpo.models.mixing.interface import IMPLEMENTATION, Mixing, mixing_by
 from grpo.models.mixing.layers import MixingLayers
 from grpo.models.mixing.tree import TreeRecurrence
-from grpo.models.packing import MicroBatch, TokenTree, model_inputs
+from grpo.models.packing import MicroBatch, TokenTree, model_inputs, padded
 from grpo.models.plain.scoring import score_plainly
 from grpo.models.positions import Positions
 from grpo.models.quantization import keep_trainable_layout, quantized_forwards, quantized_layers
@@ -179,17 +179,19 @@ class Policy(torch.nn.Module):
         head_chunks: int | None = None,
         truncation: Truncation | None = None,
         mixing: Mixing | None = None,
+        least_samples: int = 0,
     ) -> Scores:
         """The log-prob and entropy at each token whose mask is on.
 
         `head_chunks` fixes how many times the head is called, for ranks that must keep in step.
+        For them too, the plain path, which calls the layers for each sample, adds padding up to `least_samples`.
         `truncation` adds `log_kept` to the scores, and changes nothing else. `mixing` replaces the tree's own.
         """
         scoring = partial(Scoring, temperature=temperature, truncation=truncation)
         with self.running():
             if self.fast:
                 return joined(self._score_tree(batch, scoring, head_chunks, mixing))
-            return joined(score_plainly(self, batch, scoring, head_chunks))
+            return joined(score_plainly(self, padded(batch, least_samples), scoring, head_chunks))
 
     def probed(self, batch: MicroBatch) -> Tensor:
         """The numbers by which the check at start-up compares the two paths."""

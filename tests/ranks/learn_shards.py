@@ -3,6 +3,7 @@
 import faulthandler
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -50,7 +51,9 @@ def take_step(model, settings, folder):
     model = model or with_idle_experts(launch.ranks.rank)
     learner = Learner(model, config, tokenizer=tiny.make_tokenizer(), max_length=100, launch=launch)
     learner.keep_reference()
-    learner.forward_backward(make_samples(0), weighted)
+    samples = make_samples(0)
+    samples[:2] = [replace(sample, example=0) for sample in samples[:2]]  # on the plain path, one rank has two passes
+    learner.forward_backward(samples, weighted)
     learner.optim_step()
     learner.save(folder)
     state = read_checkpoint(folder)["learner"]

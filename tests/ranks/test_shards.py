@@ -30,6 +30,7 @@ CASES = {
     "layers that share keys": ("gemma4_text", CHECKPOINTED),
     "weights that stay in fp32": ("gpt_oss", {"precision": "fp16"}),
     "idle experts": (None, {}),
+    "the plain path": ("mamba", {}),
 }
 FEW = ("a new adapter in bf16", "tied embeddings and new tokens")
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -94,7 +95,7 @@ def test_zero3_reads_its_shards_of_experts_and_of_resized_embeddings(tmp_path):
     """DeepSpeed treats Qwen's block of experts in a way of its own."""
     if torch.cuda.device_count() == 1:
         pytest.skip("needs 2 GPUs, or none")
-    for name, outcome in learn(tmp_path, "zero3", 2, FEW).items():
+    for name, outcome in learn(tmp_path, "zero3", 2, (*FEW, "the plain path")).items():
         assert_as_in_one_process(*outcome, tmp_path / f"{name}, alone")
 
 
