@@ -31,11 +31,6 @@ class Weights:
         self.trained: Named = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
         self.frozen: Named = {name: weight for name, weight in policy.named_parameters() if not weight.requires_grad}
 
-    @property
-    def optimizer_bytes_to_come(self) -> int:
-        """Device memory that training has yet to take, and will then keep."""
-        return 0
-
     def gather(self, weights: Mapping[str, Tensor]) -> Named:
         """The values of some of the policy's parameters and buffers, under any names."""
         return {name: weight.detach().to(self.policy.device) for name, weight in weights.items()}
