@@ -50,7 +50,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
         return
     if total.is_cuda:
-        torch.addmm(total, left, right, torch.float32, out=total)  # type: ignore[call-overload]
+        torch.addmm(total, left, right, torch.float32, out=total)
         return
     rows = max(1, _BLOCK_ELEMENTS // total.shape[1])
     for block, factor in zip(total.split(rows), left.split(rows), strict=True):

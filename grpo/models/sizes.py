@@ -137,7 +137,7 @@ def _cache_bytes_per_token(policy: Policy) -> int:
 def _state_bytes(layer: Any, itemsize: int) -> int:
     """The last inputs of a recurrent layer's convolutions, and the fp32 state of its gated delta rule or its scan."""
     convolutions = [module for module in layer.modules() if isinstance(module, nn.Conv1d)]
-    inputs = sum(one.in_channels * (one.kernel_size[0] - 1) for one in convolutions)
+    inputs = sum(one.in_channels * (one.kernel_size[0] - 1) * one.dilation[0] for one in convolutions)
     if hasattr(layer, "head_k_dim"):
         state = layer.num_v_heads * layer.head_k_dim * layer.head_v_dim
     else:
