@@ -343,8 +343,8 @@ def _join(value: Any, tensors: dict[str, Any]) -> Any:
     match value:
         case {"$tensor": name}:
             return tensors[name]
-        case {"$array": name}:
-            return tensors[name].numpy()
+        case {"$array": name}:  # its owner may keep it, and a file that is still mapped cannot be pruned on NFS
+            return tensors[name].numpy().copy()
         case {"$bytes": name}:
             if isinstance(tensors[name], torch.Tensor):  # from here on, every place that names it shares one object
                 tensors[name] = tensors[name].numpy().tobytes()

@@ -196,6 +196,7 @@ class Run:
         """
         try:
             yield
+            self._finish_save()
         except BaseException:
             self._save_last_whole_step()
             raise

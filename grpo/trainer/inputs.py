@@ -199,7 +199,7 @@ class Inputs:
             split = Split(episodes.columns_wanted, self._can_see, episodes.kind_column)
         self._split_from = checkpoint
         self._followed = checkpoint and checkpoint.path
-        self._read_with = checkpoint
+        self._read_with = checkpoint and _without_tensors(checkpoint)
         self.prompts = Prompts(self._config, self._wanted, self._train_rows, self._eval_rows, split)
         training = self.prompts.tables[0]
         self.rewards = episodes.rewards_for(self.rewards, training)
@@ -254,6 +254,12 @@ class Inputs:
         if self.prompts.split.rows_may_be_appended and not self.prompts.tables[0].parts:
             return {task.prompt_id: task.prompt_id for task in self.tasks[:size]}
         return {}
+
+
+def _without_tensors(checkpoint: Checkpoint) -> Checkpoint:
+    """Its tensors would keep its files mapped, and so on the disk, after it is pruned."""
+    state = {key: value for key, value in checkpoint.state.items() if key not in ("learner", "model")}
+    return Checkpoint(checkpoint.step, checkpoint.path, state)
 
 
 def _matched(before: list[list[int]], now: list[list[int]]) -> Moves:

@@ -5,6 +5,7 @@ import json
 import signal
 import threading
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -52,6 +53,11 @@ def assert_same_checkpoint(folder, other, step):
     assert json.dumps(first, default=str) == json.dumps(second, default=str)
 
 
+class SaveFirst(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_save = state.global_step == 1
+
+
 def no_room():
     raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -96,6 +102,33 @@ def test_a_write_that_fails_stops_the_run_which_saves_if_it_then_can(tiny_model,
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 
 
+def test_the_last_step_is_saved_though_an_earlier_write_fails_after_it(tiny_model, tmp_path, monkeypatch):
+    is_over = threading.Event()
+
+    class Notes(TrainerCallback):
+        def on_log(self, args, state, control, **_):
+            if state.global_step == 2:
+                is_over.set()
+
+    disk = SlowDisk(monkeypatch, tmp_path, then=lambda: is_over.wait(60) and no_room())
+    with pytest.raises(DiskFull):
+        train(tiny_model, tmp_path, arguments={"callbacks": [disk, SaveFirst(), Notes()]}, max_steps=2)
+    assert RunFolder(tmp_path).checkpoints.steps() == [2]
+
+
+def test_a_run_lets_go_of_the_checkpoint_that_it_resumed_from(tiny_model, tmp_path):
+    """A file that is mapped keeps its room on the disk once it is pruned, and on NFS its folder cannot be deleted."""
+    mapped = []
+
+    class Notes(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            mapped.append([one.path for one in psutil.Process().memory_maps() if str(tmp_path) in one.path])
+
+    train(tiny_model, tmp_path, max_steps=1)
+    train(tiny_model, tmp_path, arguments={"callbacks": [Notes()]}, resume=True, max_steps=2)
+    assert mapped == [[]]
+
+
 def test_an_old_checkpoint_outlives_every_save_that_fails(tiny_model, tmp_path, monkeypatch):
     train(tiny_model, tmp_path, max_steps=1)
     monkeypatch.setattr(parts, "write_tensors", lambda *_: no_room())
@@ -118,10 +151,6 @@ def test_a_signal_waits_for_the_write_and_its_failure_is_said(tiny_model, tmp_pa
         def on_step_end(self, args, state, control, **_):
             if state.global_step == 2:
                 signal.raise_signal(signal.SIGTERM)
-
-    class SaveFirst(TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
-            control.should_save = state.global_step == 1
 
     callbacks = [SlowDisk(monkeypatch, tmp_path, then=until_the_run_waits), SaveFirst(), Stop()]
     with pytest.raises(KeyboardInterrupt):
