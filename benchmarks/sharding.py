@@ -1,13 +1,13 @@
 """Each rank's peak memory in loading, resuming, saving and writing `final/`, and how long a save holds training up.
 
-    python -m benchmarks.sharding [--ranks 2 4] [--strategies zero3 fsdp] [--baseline CHECKOUT]
+    python -m benchmarks.sharding [--ranks 2 4] [--strategies zero3 fsdp]
 
-The model is random, has the shape of Qwen2.5-0.5B, and trains in bf16 on CPU ranks. It takes 20 GB of memory and 15 of
+The model is random, has the shape of Qwen2.5-0.5B, and trains in bf16 on CPU ranks. It takes 20 GB of memory and 20 of
 disk. Each launch resumes from the checkpoint of the one before it, and so from another strategy or number of ranks.
 
 A rank's bound is 1.3 times its share, plus one decoder layer in fp32, its interpreter and, in a save, one copy of its
-part. The baseline is a checkout whose ranks gather a checkpoint for rank 0 to write. It runs under ZeRO-3.
-The exit status is 1 if a peak is over its bound, or a stall is not under a third of the baseline's.
+part. A save's stall is compared with a peer on the same ranks, which gathers each tensor for rank 0 to write.
+The exit status is 1 if a peak is over its bound, or a stall is not under a third of the peer's.
 """
 
 import argparse
@@ -64,28 +64,26 @@ def write_model(folder: Path, layers: int, vocabulary: int) -> Model:
     return Model(folder, model.num_parameters(), sum(weight.numel() for weight in model.model.layers[0].parameters()))
 
 
-def launch(checkout: Path, strategy: str, ranks: int, model: Model, output: Path, resume: Path | None) -> Any:
-    """Runs the ranks on the `grpo` of `checkout`, and returns their figures."""
+def launch(strategy: str, ranks: int, model: Model, output: Path, resume: Path | None) -> None:
+    """Runs the ranks, which leave their checkpoint and figures in `output`."""
     needed = (SHARE_BYTES + PART_BYTES) * model.weights + ranks * INTERPRETER_BYTES
     if available_host_bytes() < needed:
         sys.exit(f"{ranks} ranks need {needed / 1e9:.0f} GB, and {available_host_bytes() / 1e9:.0f} are available.")
     output.mkdir()
     command = [
         *(Path(sys.executable).with_name("accelerate"), "launch", f"--num_processes={ranks}"),
-        *("--config_file", checkout / f"launch/cpu_{strategy}.yaml", ROOT / "benchmarks/sharding_rank.py"),
+        *("--config_file", ROOT / f"launch/cpu_{strategy}.yaml", ROOT / "benchmarks/sharding_rank.py"),
         *(model.folder, output, *(["--resume", resume] if resume else [])),
     ]
-    environment = os.environ | {"PYTHONPATH": str(checkout), "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run(command, cwd=output, env=environment, stdout=sys.stderr, check=True)
-    shutil.rmtree(output / "final")
-    return json.loads((output / "figures.json").read_text())
 
 
 def report(name: str, figures: Any, model: Model) -> bool:
-    """Prints each phase's figures for the rank that came nearest to its bound. Returns whether all kept theirs."""
+    """Prints each phase's figures for the rank that came nearest to its bound. Returns whether all are met."""
     ranks = figures["ranks"]
     shares = []
-    for phase in filter(ranks[0].__contains__, PHASES):
+    for phase in PHASES:
         bounds = [model.bound(phase, len(ranks), rank["interpreter"]) for rank in ranks]
         used = [rank[phase]["peak"] / bound for rank, bound in zip(ranks, bounds, strict=True)]
         nearest = used.index(max(used))
@@ -95,15 +93,16 @@ def report(name: str, figures: Any, model: Model) -> bool:
             f"{name:9} {len(ranks)} ranks  {phase:9} {own['seconds']:5.1f} s  from {own['before'] / 1e9:5.2f} GB to a "
             f"peak of {own['peak'] / 1e9:5.2f}, bound {bounds[nearest] / 1e9:5.2f} ({used[nearest]:.2f})"
         )
-    print(f"{name:9} {len(ranks)} ranks  a save holds training up for {figures['stall']:.1f} s", flush=True)
-    return max(shares) <= 1
+    stall = figures["stall"]
+    peer = ranks[0]["the peer"]["seconds"]
+    print(f"{name:9} {len(ranks)} ranks  stall {stall:.1f} s, the peer's {peer:.1f} s ({stall / peer:.2f})", flush=True)
+    return max(shares) <= 1 and stall < peer / 3
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
-    parser.add_argument("--strategies", nargs="+", default=["zero3", "fsdp"], choices=["zero3", "fsdp"])
-    parser.add_argument("--baseline", type=Path, help="a checkout of a commit whose checkpoints have format 5")
+    parser.add_argument("--strategies", nargs="+", default=["fsdp", "zero3"], choices=["zero3", "fsdp"])
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--vocabulary", type=int, default=151_936)
     args = parser.parse_args()
@@ -113,23 +112,14 @@ def main() -> int:
         model = write_model(folder / "model", args.layers, args.vocabulary)
         print(f"{model.weights / 1e6:.0f}M weights", flush=True)
         earlier = folder / "first"
-        launch(ROOT, args.strategies[-1], args.ranks[0], model, earlier, resume=None)
+        launch("zero3", args.ranks[0], model, earlier, resume=None)  # which has Adam's state before any step
         for ranks in args.ranks:
-            stalls = {}
             for strategy in args.strategies:
                 output = folder / f"{strategy}-{ranks}"
-                figures = launch(ROOT, strategy, ranks, model, output, resume=earlier / "checkpoint")
-                met.append(report(strategy, figures, model))
-                stalls[strategy] = figures["stall"]
+                launch(strategy, ranks, model, output, resume=earlier / "checkpoint")
+                met.append(report(strategy, json.loads((output / "figures.json").read_text()), model))
                 shutil.rmtree(earlier)
                 earlier = output
-            if args.baseline:
-                figures = launch(args.baseline.resolve(), "zero3", ranks, model, folder / "baseline", resume=None)
-                shutil.rmtree(folder / "baseline")
-                report("baseline", figures, model)
-                for strategy, stall in stalls.items():
-                    print(f"{strategy:9} {ranks} ranks  stall over the baseline's: {stall / figures['stall']:.2f}")
-                    met.append(stall < figures["stall"] / 3)
     return 0 if all(met) else 1
 
 
