@@ -41,7 +41,8 @@ class Parted:
     writer: "PartWriter"
 
 
-class Writing(NamedTuple):
+@dataclass(frozen=True)
+class Writing:
     """A write of all the ranks' parts that has begun."""
 
     index: dict[str, dict[str, Any]]  # each tensor's shape, and the file and first element of each of its parts
