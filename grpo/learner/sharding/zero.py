@@ -108,6 +108,11 @@ def _buffer_sizes(policy: Policy) -> dict[str, int]:
     }
 
 
+def _zeros_like(master: Tensor) -> Tensor:
+    """On a host they take memory only once they are written, and so leave room for the check at start-up."""
+    return torch.from_numpy(np.zeros(master.shape, np.float32)) if master.is_cpu else torch.zeros_like(master)
+
+
 class Zero(Sharding):
     """ZeRO stages 1 and 2: every rank has the policy, and a shard of the fp32 masters and of Adam's state.
 
@@ -139,7 +144,7 @@ class Zero(Sharding):
         self.module.data_parallel_group.set_timeout(timedelta(seconds=config.ddp_timeout))
         self._names = {id(weight): name for name, weight in policy.named_parameters()}
         for master in self._flat_masters():  # Adam would make them at its first update, too late for a resume
-            moments = {key: torch.zeros_like(master) for key in _MOMENTS}
+            moments = {key: _zeros_like(master) for key in _MOMENTS}
             self.optimizer.state[master] = {"step": master.new_zeros(()), **moments}
         if not self.is_sharded:
             self.module.optimizer._lazy_init_hp_params_optimizer_state()
