@@ -2,7 +2,7 @@
 
     python -m benchmarks.sharding [--ranks 2 4] [--strategies zero3 fsdp]
 
-The model is random, has the shape of Qwen2.5-0.5B, and trains in bf16 on CPU ranks. It takes 20 GB of memory and 20 of
+The model is random, has the shape of Qwen2.5-0.5B, and trains in bf16 on CPU ranks. It takes 21 GB of memory and 20 of
 disk. Each launch resumes from the checkpoint of the one before it, and so from another strategy or number of ranks.
 
 A rank's bound is 1.3 times its share, plus one decoder layer in fp32, its interpreter and, in a save, one copy of its
@@ -39,6 +39,7 @@ class Model:
     folder: Path
     weights: int
     weights_in_a_layer: int
+    embeddings: int
 
     def bound(self, phase: str, ranks: int, interpreter: int) -> float:
         staged = PART_BYTES * self.weights / ranks if phase == "saving" else 0
@@ -61,12 +62,14 @@ def write_model(folder: Path, layers: int, vocabulary: int) -> Model:
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return Model(folder, model.num_parameters(), sum(weight.numel() for weight in model.model.layers[0].parameters()))
+    in_a_layer = sum(weight.numel() for weight in model.model.layers[0].parameters())
+    return Model(folder, model.num_parameters(), in_a_layer, vocabulary * config.hidden_size)
 
 
 def launch(strategy: str, ranks: int, model: Model, output: Path, resume: Path | None) -> None:
     """Runs the ranks, which leave their checkpoint and figures in `output`."""
-    needed = (SHARE_BYTES + PART_BYTES) * model.weights + ranks * INTERPRETER_BYTES
+    in_a_step = ranks * SHARE_BYTES * model.embeddings  # each rank gathers them, and has their gradient whole
+    needed = SHARE_BYTES * model.weights + ranks * INTERPRETER_BYTES + max(PART_BYTES * model.weights, in_a_step)
     if available_host_bytes() < needed:
         sys.exit(f"{ranks} ranks need {needed / 1e9:.0f} GB, and {available_host_bytes() / 1e9:.0f} are available.")
     output.mkdir()
