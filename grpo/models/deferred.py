@@ -206,7 +206,7 @@ class DeferredTensor(Tensor):
         tensor.storage_cell = cell or _Cell(recipe)
         return tensor
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"DeferredTensor({tuple(self.shape)}, {self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
