@@ -52,6 +52,7 @@ def test_gpus(gpus, settings, expected):
 @pytest.mark.parametrize(("visible", "theirs", "staleness"), [("5", "5", 0), ("5, GPU-7", "GPU-7", 2)])
 def test_auto_takes_vllm_beside_a_gpu(tiny_model, monkeypatch, visible, theirs, staleness):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible.count(",") + 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # a CUDA build may go by the count
     for name, value in {"CUDA_VISIBLE_DEVICES": visible, "RANK": "0", "TORCHELASTIC_USE_AGENT_STORE": "True"}.items():
         monkeypatch.setenv(name, value)
     plan = make_plan(tiny_model, LoraConfig(r=4, rank_pattern={"q_proj": 20}), "cuda:0", "bf16", engine="auto")
@@ -141,6 +142,7 @@ def test_the_plan_knows_when_log_probs_are_of_a_cut_distribution(tiny_model, tem
 @pytest.fixture
 def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # a CUDA build may go by the count
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
 
 
