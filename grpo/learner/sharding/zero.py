@@ -344,7 +344,7 @@ class Zero3(Zero):
         self.module.optimizer.empty_partition_cache()  # a pass with no backward half leaves prefetches in flight
         weights = {key: self.policy.get_parameter(name) for key, name in names.items()}
         with deepspeed.zero.GatheredParameters(list(weights.values())):
-            return {key: weight.detach().clone() for key, weight in weights.items()}
+            return {key: weight.detach() for key, weight in weights.items()}  # these outlive the block
 
     def _logprobs(self, sample: Sample, temperature: float) -> Tensor:
         return super().logprobs(sample, temperature)
