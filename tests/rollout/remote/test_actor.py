@@ -30,7 +30,7 @@ def test_a_stuck_probe_shows_no_progress_and_an_idle_worker_does():
         await asyncio.sleep(0)
         probed = await has_progressed(actor)
         probe.cancel()
-        actor._sweeper.communicate()
+        actor._folder.close()
         return idle, probed
 
     assert asyncio.run(idle_and_probed()) == (True, False)
