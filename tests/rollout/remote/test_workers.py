@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -129,12 +130,20 @@ def test_workers_that_keep_dying_stop_the_run_saved(tiny_model, tmp_path):
     assert RunFolder(tmp_path).checkpoints.steps() == [1]
 
 
+@pytest.fixture
+def own_tmpdir(monkeypatch):
+    """Apart from that of other tests' workers, and short enough for Ray's sockets."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield Path(folder)
+
+
 @slow
-def test_zero3_with_workers_is_killed_leaves_nothing_and_resumes(tiny_model, tmp_path):
+def test_zero3_with_workers_is_killed_leaves_nothing_and_resumes(tiny_model, tmp_path, own_tmpdir):
     rollout = {**ROLLOUT, "ray": {"workers": 2, "gpus": 0, "delivery": "object_store"}}
     settings = {"rollout": rollout, "optim": GENTLE, "scoring": {"workers": 1}, "save_steps": 1, "resume": True}
     command = [*launcher("zero3"), *make_project(tmp_path, tiny_model, **settings), "--max_steps"]
-    folder, scratch = tmp_path / "run", lambda: set(Path(os.environ.get("TMPDIR", "/tmp")).glob("grpo-worker-*"))
+    folder, scratch = tmp_path / "run", lambda: set(own_tmpdir.glob("grpo-worker-*"))
     before = scratch()
     with subprocess.Popen(list(map(str, [*command, 1000])), cwd=tmp_path) as process:
         try:
