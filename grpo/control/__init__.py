@@ -6,10 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from grpo.control.runner import OffPolicyRunner
     from grpo.control.sac import SAC
+    from grpo.control.torch_envs import Dock, Reach
 
-__all__ = ["SAC", "OffPolicyRunner"]
+__all__ = ["SAC", "Dock", "OffPolicyRunner", "Reach"]
 
-_HOMES = {"SAC": "grpo.control.sac", "OffPolicyRunner": "grpo.control.runner"}
+_HOMES = {
+    "SAC": "grpo.control.sac",
+    "OffPolicyRunner": "grpo.control.runner",
+    "Dock": "grpo.control.torch_envs",
+    "Reach": "grpo.control.torch_envs",
+}
 
 
 def __getattr__(name: str) -> Any:
