@@ -83,6 +83,8 @@ class ReplayBuffer:
         """Replaces what it holds. If there is less room now, the newest rows are kept."""
         capacity = len(self._rows)
         rows = state["rows"]
+        if rows.shape[1] != self._rows.shape[1]:
+            raise UserError("The saved replay buffer has other observations or joints. Load the rest without it.")
         next_row = state["next"]
         if len(rows) != capacity:
             rows = rows.roll(-next_row, 0)[-capacity:]  # oldest first

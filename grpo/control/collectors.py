@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from grpo.buffer import DetachedReplayBuffer
-from grpo.control.config import RunnerConfig
 from grpo.control.envs import EnvSpec, EnvStep, LocalEnvs
 from grpo.control.policy import SACPolicy
+from grpo.control.runner_config import RunnerConfig
 from grpo.control.sac import SAC
 from grpo.curriculum.stream import Outcome
 from grpo.models.hardware import visible_gpus

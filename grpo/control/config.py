@@ -1,4 +1,4 @@
-"""The settings of SAC, of its runner and of `grpo sac`. Imports nothing heavy, so that `--help` is instant."""
+"""The settings of SAC and of `grpo sac`. Imports nothing heavy, so that `--help` is instant."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -71,20 +71,6 @@ class SACConfig(Section):
         return [given] if isinstance(given, int | float) else given
 
 
-class ObsGroups(Section):
-    policy: list[str] = Field(default_factory=lambda: ["policy"], min_length=1)
-    """The groups that the actor sees, joined in this order."""
-    critic: list[str] = Field(default_factory=list)
-    """The groups that the critics see. Default: the actor's."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _explain_actor(cls, given: Any) -> Any:
-        if isinstance(given, Mapping) and "actor" in given:
-            raise ValueError("the set that rsl_rl calls `actor` is called `policy` here")
-        return given
-
-
 class CollectorsConfig(Section):
     count: NonNegativeInt = 0
     """Ray actors that step environments while the learner updates; 0: the learner steps them itself."""
@@ -98,19 +84,6 @@ class CollectorsConfig(Section):
     """GPUs for each collector; a fraction shares one."""
     max_restarts: NonNegativeInt = 3
     """Times in a row that a lost collector is replaced before the run saves and stops."""
-
-
-class RunnerConfig(Section):
-    """The `train_cfg` of `OffPolicyRunner`."""
-
-    algorithm: SACConfig = Field(default_factory=SACConfig)
-    obs_groups: ObsGroups = Field(default_factory=ObsGroups)
-    collectors: CollectorsConfig = Field(default_factory=CollectorsConfig)
-    curriculum: ControlCurriculumConfig = Field(default_factory=ControlCurriculumConfig)
-    save_interval: NonNegativeInt = 500
-    save_total_limit: PositiveInt | None = None
-    log_interval: PositiveInt = 10
-    logger: Literal["tensorboard", "wandb"] | None = "tensorboard"
 
 
 class GymConfig(Section):
@@ -137,7 +110,7 @@ class GymConfig(Section):
     save_steps: NonNegativeInt = 10_000
     """Steps between checkpoints. The last step is always saved; 0: only that."""
     save_total_limit: PositiveInt | None = 2
-    """How many of the newest checkpoints to keep, each with its replay buffer; null: all."""
+    """How many of the newest checkpoints to keep; null: all. Only the newest holds the replay buffer."""
     resume: bool = False
     """Goes on from the newest checkpoint in `output_dir`, or starts if there is none."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

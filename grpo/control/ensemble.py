@@ -38,9 +38,9 @@ class Ensemble(nn.Module):
             if tape is not None:
                 tape.append(hidden)
             if weight.shape[1] == 1:  # BLAS is several times slower at one column than at one row
-                hidden = torch.baddbmm(bias, weight, hidden.mT).mT
+                hidden = torch.baddbmm(bias, weight, hidden.transpose(1, 2)).transpose(1, 2)
             else:
-                hidden = torch.baddbmm(bias, hidden, weight.mT)
+                hidden = torch.baddbmm(bias, hidden, weight.transpose(1, 2))  # torch's old ONNX exporter lacks `mT`
         return hidden
 
     def backward(self, tape: Tape, gradient: Tensor) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo.control.config import RunnerConfig, SACConfig
-from grpo.control.observations import is_finite, joined
+from grpo.control.config import SACConfig
+from grpo.control.observations import group_names, is_finite, joined
+from grpo.control.runner_config import RunnerConfig
 from grpo.control.sac import SAC
 from grpo.control.tasks import EpisodeTasks
 from grpo.curriculum.stream import Outcome
@@ -29,6 +30,8 @@ class EnvSpec:
     n_act: int
     actor_obs_dim: int
     critic_obs_dim: int | None
+    obs_groups: list[list[str]]  # the actor's, and the critics'
+    offered_groups: list[str]
     options: dict[str, Any]  # those of SAC's that follow from the environment unless they are set
 
 
@@ -81,12 +84,14 @@ class LocalEnvs:
             )
         self._env = env
         self._device = device
-        groups = config.obs_groups
-        self._groups = {"obs": groups.policy}  # for each observation that `store_transition` takes
-        if groups.critic not in ([], groups.policy):
-            self._groups["critic_obs"] = groups.critic
         self._tasks = EpisodeTasks(env, config.curriculum, curriculum_seed) if config.curriculum.parameters else None
-        self._obs = self._flat(env.get_observations())
+        first_obs = env.get_observations()
+        offered_groups = group_names(first_obs)
+        actor_groups, critic_groups = config.obs_groups.resolved(offered_groups)
+        self._groups = {"obs": actor_groups}  # for each observation that `store_transition` takes
+        if critic_groups != actor_groups:
+            self._groups["critic_obs"] = critic_groups
+        self._obs = self._flat(first_obs)
 
         dims = {name: obs.shape[1] for name, obs in self._obs.items()}
         self.spec = EnvSpec(
@@ -94,6 +99,8 @@ class LocalEnvs:
             n_act=env.num_actions,
             actor_obs_dim=dims["obs"],
             critic_obs_dim=dims.get("critic_obs"),
+            obs_groups=[actor_groups, critic_groups],
+            offered_groups=offered_groups,
             options={**_action_bounds(env, config.algorithm), "random_steps": _random_steps(env, config.algorithm)},
         )
 
@@ -114,12 +121,12 @@ class LocalEnvs:
         """Steps every environment with the actions that `act` gives."""
         actions = act(self._obs["obs"])
         obs, rewards, dones, extras = self._env.step(actions.to(self._env.device, copy=True))
-        rewards = self._column(rewards, torch.float32)
-        dones = self._column(dones, torch.bool)
+        rewards = self._column("rewards", rewards, torch.float32)
+        dones = self._column("dones", dones, torch.bool)
         if not is_finite(rewards):
             raise UserError(f"The reward is NaN or infinite in {_where(~rewards.isfinite())}.")
         time_outs = extras.get("time_outs")
-        truncations = dones & (False if time_outs is None else self._column(time_outs, torch.bool))
+        truncations = dones & (False if time_outs is None else self._column("time_outs", time_outs, torch.bool))
         transitions = {**self._obs, "actions": actions, "rewards": rewards, "dones": dones, "truncations": truncations}
 
         self._obs = self._flat(obs)
@@ -170,9 +177,15 @@ class LocalEnvs:
                         raise UserError(f"The observation {group!r} holds NaN or infinity in {_where(faulty)}.")
         return flat
 
-    def _column(self, values: Any, dtype: torch.dtype) -> Tensor:
+    def _column(self, name: str, values: Any, dtype: torch.dtype) -> Tensor:
         """A copy with one entry for each environment, since a simulator may reuse its tensors."""
-        return torch.as_tensor(values).to(self._device, dtype, copy=True).reshape(-1)
+        column = torch.as_tensor(values)
+        if column.numel() != self.spec.num_envs:
+            raise UserError(
+                f"The step's {name} have shape {list(column.shape)}, for {self.spec.num_envs} environments. "
+                "There must be one number for each."
+            )
+        return column.to(self._device, dtype, copy=True).reshape(-1)
 
 
 def _action_bounds(env: Any, options: SACConfig) -> dict[str, list[float]]:

@@ -118,4 +118,28 @@ def _make(name: str, keywords: Mapping[str, Any]) -> gymnasium.Env:
     if not env.observation_space.is_np_flattenable:
         raise UserError(f"env: the observations of {name} have no fixed size: {env.observation_space}.")
     is_flat = isinstance(env.observation_space, gymnasium.spaces.Box) and len(env.observation_space.shape) == 1
-    return env if is_flat else gymnasium.wrappers.FlattenObservation(env)
+    return _PlainAnswers(env if is_flat else gymnasium.wrappers.FlattenObservation(env))
+
+
+class _PlainAnswers(gymnasium.Wrapper):
+    """Answers in the form that a vector environment can stack.
+
+    The reward and the flags become Python's numbers, from arrays or tensors of one. The infos, which training does not
+    read and whose shapes may vary, are left out.
+    """
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        return self.env.reset(seed=seed, options=options)[0], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, _ = self.env.step(action)
+        is_terminated = bool(_number("terminated", terminated))
+        is_truncated = bool(_number("truncated", truncated))
+        return obs, _number("reward", reward), is_terminated, is_truncated, {}
+
+
+def _number(name: str, value: Any) -> float:
+    array = np.asarray(value)
+    if array.size != 1:
+        raise UserError(f"env: a step's {name} must be one number, and has shape {list(array.shape)}.")
+    return float(array.item())

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 
 from grpo.control import export
-from grpo.control.config import GymConfig, RunnerConfig
+from grpo.control.config import GymConfig
 from grpo.control.metrics import show
 from grpo.control.policy import SACPolicy
+from grpo.control.runner_config import RunnerConfig
 from grpo.control.tasks import set_tasks
-from grpo.control.training import SACTraining, share_of
+from grpo.control.training import SACTraining, replays_of, share_of, with_replays
 from grpo.curriculum import config as curriculum
 from grpo.curriculum.space import Space
-from grpo.runtime.checkpoint import Checkpoint
+from grpo.runtime.checkpoint import Checkpoint, Damaged
 from grpo.runtime.config import check_keys_given, check_unchanged
-from grpo.runtime.console import say
+from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
 from grpo.runtime.extras import require
 from grpo.runtime.files import written_aside
@@ -104,7 +105,8 @@ class _Leader:
             iterations = max(0, math.ceil((config.total_steps - first_step) / training.steps_per_iteration))
             last_step = first_step + iterations * training.steps_per_iteration
             saves = min(times_due(config.save_steps, first_step, last_step), iterations)
-            disk_use = training.disk_use(iterations, saves, checkpoints_held=len(folder.checkpoints.steps()))
+            held = len(folder.checkpoints.steps())
+            disk_use = training.disk_use(iterations, saves, checkpoints_held=held, holds_replay=held > 0)
             run.start(config, facts, disk_use, trained_with=trained_with)
 
             self._clock_zero = time.perf_counter() - (run.history[-1]["train_time"] if run.history else 0)
@@ -172,11 +174,16 @@ class _Leader:
         shares = [share_of(checkpoint.state["loop"], rank) for rank in range(self._ranks.count)]
         self._ranks.each(self._training.load_state_dict, shares)
         run.resume_from(checkpoint)
+        if not replays_of(checkpoint.state["loop"]):
+            warn("That checkpoint has no replay buffer. Its policy collects learning_starts steps before it updates.")
         return checkpoint.state["config"]
 
 
 class _Checkpoints:
-    """A `CheckpointStore`: the folder's checkpoints, each with the settings, and written after the curriculum's log."""
+    """A `CheckpointStore`: the folder's checkpoints, each with the settings, and written after the curriculum's log.
+
+    Once a checkpoint is whole, the one before it gives up its replay buffers.
+    """
 
     def __init__(self, config: GymConfig, folder: RunFolder, training: SACTraining) -> None:
         self._settings = config.model_dump(mode="json")
@@ -189,6 +196,30 @@ class _Checkpoints:
     def save(self, step: int, state: dict[str, Any], keep: int | None = None) -> None:
         self._training.log_choices(self._folder)
         self._folder.checkpoints.save(step, {"config": self._settings, "loop": state}, keep)
+        for older in reversed(self._folder.checkpoints.steps()[:-1]):  # more than one has them only after a kill
+            smaller = self._without_replays(older)
+            if not smaller:
+                break
+            self._folder.checkpoints.save(older, smaller)
+
+    def _without_replays(self, step: int) -> dict[str, Any] | None:
+        """That checkpoint's state less its buffers. None if it has none, is damaged, or is of format 1."""
+        try:
+            state = self._folder.checkpoints.load(step)
+        except Damaged:
+            return None
+        if state["loop"]["format_version"] == 1 or not replays_of(state["loop"]):
+            return None
+        return _unmapped(state | {"loop": with_replays(state["loop"], [])})
+
+
+def _unmapped(value: Any) -> Any:
+    """A state with copies of its tensors, since NFS cannot delete a file that is still mapped."""
+    if isinstance(value, dict):
+        return {key: _unmapped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unmapped(item) for item in value]
+    return value.clone() if isinstance(value, torch.Tensor) else value
 
 
 def _checkpoint_to_resume(config: GymConfig, folder: RunFolder) -> Checkpoint | None:

@@ -21,14 +21,17 @@ def is_finite(values: Tensor) -> bool:
     return math.isfinite(values.sum(dtype=torch.float64))
 
 
-def _group(obs: Mapping[str, Any], name: str, where: str) -> Tensor:
+def group_names(obs: Mapping[str, Any]) -> list[str]:
     if not hasattr(obs, "keys"):
         raise UserError(f"Observations must be a TensorDict or a dict of groups, not a {type(obs).__name__}.")
-    group = obs.get(name)
+    return list(obs.keys())
+
+
+def _group(obs: Mapping[str, Any], name: str, where: str) -> Tensor:
+    group = obs.get(name) if hasattr(obs, "keys") else None
     if group is None:
-        raise UserError(
-            f"{where or 'obs_groups'}: there is no observation group {name!r}. On offer: {', '.join(obs.keys())}."
-        )
+        offered = ", ".join(group_names(obs))
+        raise UserError(f"{where or 'obs_groups'}: there is no observation group {name!r}. On offer: {offered}.")
     if hasattr(group, "keys"):
         raise UserError(f"The observation group {name!r} holds separate terms. Have the environment concatenate them.")
     return torch.as_tensor(group)

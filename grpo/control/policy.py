@@ -44,38 +44,53 @@ class Normalizer(nn.Module):
 
 
 class SACPolicy(nn.Module):
-    """The actor with its normaliser and action bounds. Called, it gives the mean action, in the environment's units."""
+    """The actor with its normaliser and action bounds. Called, it gives the mean action, in the environment's units.
+
+    A joint whose bounds are equal is held there. The networks know only the others, the free joints.
+    """
 
     center: Tensor
     radius: Tensor
+    free_joints: Tensor
+    columns: Tensor  # for each joint, the actor's output that moves it; any, for one that is held
 
     def __init__(self, obs_dim: int, hidden_dims: Sequence[int], low: Tensor, high: Tensor) -> None:
         super().__init__()
         self.groups: Sequence[str] = ("policy",)  # what it takes from a dict of observations
+        self.obs_dim = obs_dim
+        is_free = low < high
         self.normalizer = Normalizer(obs_dim)
-        self.actor = Ensemble(1, [obs_dim, *hidden_dims, 2 * len(low)])
+        self.actor = Ensemble(1, [obs_dim, *hidden_dims, 2 * int(is_free.sum())])
         self.register_buffer("center", (high + low) / 2)
         self.register_buffer("radius", (high - low) / 2)
+        self.register_buffer("free_joints", is_free.nonzero()[:, 0], persistent=False)
+        self.register_buffer("columns", (is_free.cumsum(0) - 1).clamp(min=0), persistent=False)
 
     def forward(self, obs: Tensor | Mapping[str, Any]) -> Tensor:
         obs = obs if isinstance(obs, Tensor) else joined(obs, self.groups, self.center.device)
-        width = len(self.normalizer.mean)
+        width = self.obs_dim
         if obs.shape[-1] != width:  # a width of 1 would broadcast
             raise UserError(
                 f"The policy takes {width} features, and got the shape {list(obs.shape)}. "
                 "In a dict, each group has a row for each environment."
             )
-        joints = len(self.center)
-        rows = obs.to(self.center).reshape(-1, width)
-        mean = self.actor(self.normalizer(rows))[0, :, :joints]
-        return self._scaled(mean.tanh()).reshape(*obs.shape[:-1], joints)
+        rows = obs.type_as(self.center).reshape(-1, width)  # `to` would fix the device in a trace
+        mean = self.actor(self.normalizer(rows))[0, :, : len(self.free_joints)]
+        return self._scaled(mean.tanh()).reshape(*obs.shape[:-1], len(self.center))
+
+    def reset(self, dones: Tensor | None = None) -> None:
+        """Does nothing, since the policy has no memory. rsl_rl's users call it after each step."""
 
     def explore(self, obs: Tensor, generator: torch.Generator, is_uniform: bool) -> Tensor:
         """Samples actions, from the actor's distribution or uniformly within the bounds."""
         if is_uniform:
-            return self._scaled(obs.new_empty(len(obs), len(self.center)).uniform_(-1, 1, generator=generator))
+            return self._scaled(obs.new_empty(len(obs), len(self.free_joints)).uniform_(-1, 1, generator=generator))
         mean, log_std, _ = gaussian(self.actor(self.normalizer(obs))[0])
         return self._scaled(torch.normal(mean, log_std.exp(), generator=generator).tanh())
 
+    def unscaled(self, actions: Tensor) -> Tensor:
+        """From actions in the environment's units, those of the free joints in [-1, 1]."""
+        return ((actions - self.center) / self.radius).index_select(1, self.free_joints)
+
     def _scaled(self, actions: Tensor) -> Tensor:
-        return actions * self.radius + self.center
+        return actions.index_select(1, self.columns) * self.radius + self.center

@@ -1,22 +1,30 @@
 """`OffPolicyRunner`: SAC behind the interface of rsl_rl's runner."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from grpo.control.config import RunnerConfig
-from grpo.control.export import export_onnx
+from grpo.control.export import export_jit, export_onnx
+from grpo.control.git_log import log_git_state
 from grpo.control.metrics import show
-from grpo.control.model_files import ModelFiles, read_model_file, write_model_file
+from grpo.control.model_files import (
+    REPLAY_FILE,
+    ModelFiles,
+    check_loadable,
+    read_model_file,
+    read_replay_file,
+    write_model_file,
+)
 from grpo.control.policy import SACPolicy
-from grpo.control.training import SACTraining, share_of
+from grpo.control.runner_config import LoadConfig, read_train_cfg
+from grpo.control.sac import PARTS, SAC
+from grpo.control.training import SACTraining, replays_of, share_of, with_replays
 from grpo.runtime.config import validate
 from grpo.runtime.console import warn
 from grpo.runtime.errors import UserError
-from grpo.runtime.files import clear_leftovers
 from grpo.runtime.launch import join_plain_ranks
 from grpo.runtime.progress import StepBar, times_due
 from grpo.runtime.run import Row, Run, new_run_id
@@ -32,7 +40,7 @@ class OffPolicyRunner:
     Args:
         env: An rsl_rl `VecEnv`. With collectors, a function that makes one from a collector's number.
         train_cfg: `algorithm`, `obs_groups`, `save_interval`, `save_total_limit`, `log_interval`, `logger`,
-            `collectors` and `curriculum`; see docs/control.md.
+            `wandb_project`, `collectors` and `curriculum`; see docs/control.md.
         log_dir: Where checkpoints and logs go. With None, nothing is written.
         device: The learner's, which need not be the environment's.
     """
@@ -40,25 +48,34 @@ class OffPolicyRunner:
     def __init__(
         self, env: Any, train_cfg: Mapping[str, Any], log_dir: str | Path | None = None, device: str = "cpu"
     ) -> None:
-        known = RunnerConfig.model_fields
-        config = validate(RunnerConfig, {key: train_cfg[key] for key in train_cfg if key in known})
+        config, warnings = read_train_cfg(train_cfg)
         self._config = config
         self._folder = None if log_dir is None else RunFolder(log_dir)
         self._loggers = [config.logger] if config.logger and self._folder else []
         check_installed(self._loggers, "logger")
         self._ranks, own_device = join_plain_ranks(torch.device(device))
-        unused = [key for key in train_cfg if key not in known]
-        if unused and not self._ranks.rank:  # not an error: rsl_rl's configs also hold what the user's script reads
-            warn(f"train_cfg: ignoring {', '.join(unused)}. The runner reads {', '.join(known)}.")
+        for warning in warnings:  # not errors: rsl_rl's configs also hold what the user's script reads
+            self._warn(warning)
 
         self._training = SACTraining(env, config, own_device, self._ranks, _EPISODES_AVERAGED)
         self.env = env
-        self.alg = self._training.learner
-        self._obs_groups = [config.obs_groups.policy, config.obs_groups.critic or config.obs_groups.policy]
+        self.cfg = train_cfg
+        self.device = str(own_device)
+        spec = self._training.source.spec
+        self._obs_groups = spec.obs_groups
+        if "critic" in spec.offered_groups and not config.obs_groups.critic and not config.obs_groups.actor:
+            self._warn("The critics see the actor's groups. To give them the group `critic`, set obs_groups.critic.")
         self._run_id = new_run_id()
         self._files_written: list[Path] = []
         self._rows_tracked: list[Row] = []
         self._is_resuming = False  # from a `load` of one of log_dir's files until the next `learn`
+        self._lacks_replay: tuple[Path, dict[str, Any]] | None = None  # a file that was loaded, and its state
+
+    @property
+    def alg(self) -> SAC:
+        """The learner."""
+        self._load_replay(warn_if_absent=False)
+        return self._training.learner
 
     @property
     def current_learning_iteration(self) -> int:
@@ -72,39 +89,67 @@ class OffPolicyRunner:
 
     def learn(self, num_learning_iterations: int, init_at_random_ep_len: bool = False) -> None:
         """Runs that many more iterations. At a signal or an error it saves the last whole one, and then raises."""
+        self._load_replay(warn_if_absent=True)
         self._ranks.lead(lambda: self._learn(num_learning_iterations, init_at_random_ep_len))
 
-    def save(self, path: str | Path) -> None:
-        """Writes all that a resume needs, with every rank's replay buffer."""
+    def save(self, path: str | Path, infos: dict[str, Any] | None = None) -> None:
+        """Writes all that a resume needs into one file, with every rank's replay buffer and the user's `infos`."""
         file = Path(path).expanduser()
-        self._ranks.lead(lambda: write_model_file(file, self._training.state_dict() | self._labels()))
+        check_loadable(infos)
+        self._load_replay(warn_if_absent=False)
+        self._ranks.lead(lambda: write_model_file(file, self._training.state_dict() | self._labels(infos)))
 
-    def load(self, path: str | Path, load_optimizer: bool = True) -> dict[str, Any]:
-        """Restores the weights, the replay buffer and the iteration, and returns what the file holds."""
-        file = Path(path).expanduser()
+    def load(
+        self,
+        path: str | Path,
+        load_optimizer: bool | Mapping[str, bool] | None = True,
+        strict: bool = True,
+        map_location: Any = None,
+        *,
+        load_cfg: Mapping[str, bool] | None = None,
+    ) -> dict[str, Any]:
+        """Restores the weights, the replay buffer and the iteration, and returns the state.
+
+        Args:
+            path: A `model_N.pt`, which goes on with its run's newest buffer, or a file that `save` wrote.
+            load_optimizer: Whether to load Adam's moments. A dict is a `load_cfg`, which rsl_rl takes in this place.
+            strict: If false, the actor or the critics stay as they are where their shapes differ.
+            map_location: Has no effect. A file is read on the host, and copied to the runner's device.
+            load_cfg: Which of `actor`, `critic`, `optimizer`, `iteration` and `replay` to load. Default: all.
+        """
+        file = Path(path).expanduser().absolute()
+        parts = _parts_to_load(load_optimizer, load_cfg)
         state = read_model_file(file)
-        if state["obs_groups"] != self._obs_groups:
-            raise UserError(
-                f"{path} was trained on the groups {state['obs_groups']}, and obs_groups are {self._obs_groups}."
-            )
-        self._training.load_state_dict(share_of(state, self._ranks.rank), load_optimizer)
-        self._files_written = []
-        # A file from another folder starts a new run, which must not log into the old one.
-        self._is_resuming = self._folder is not None and file.resolve().parent == self._folder.path.resolve()
-        if self._is_resuming:
-            self._run_id = state["run_id"]
-        return state
+        self._check_groups(file, state["obs_groups"], parts)
+        self._training.load_state_dict(share_of(state, self._ranks.rank), parts, strict)
+        if "iteration" in parts:
+            self._go_on_from(file, state["run_id"])
+        if "replay" in parts:
+            self._lacks_replay = None if replays_of(state) else (file, state)
+        # A runner without a folder most often only plays, so it leaves the buffer unread until something needs it.
+        whole_state = self._load_replay(warn_if_absent=False) if self._folder else None
+        return whole_state or state
 
-    def get_inference_policy(self, device: str | None = None) -> SACPolicy:
+    def get_inference_policy(self, device: str | torch.device | None = None) -> SACPolicy:
         """A frozen copy of the policy as it is now. It takes a dict of groups, or the actor's groups joined."""
-        policy = self.alg.get_inference_policy(device)
-        policy.groups = self._config.obs_groups.policy
+        policy = self._training.learner.get_inference_policy(device)
+        policy.groups = self._obs_groups[0]
         return policy
 
-    def export_policy_to_onnx(self, path: str | Path, filename: str = "policy.onnx") -> None:
+    def export_policy_to_onnx(self, path: str | Path, filename: str = "policy.onnx", verbose: bool = False) -> None:
         """Writes the policy with its normaliser into the folder `path`. Its input is the actor's groups, joined."""
         if not self._ranks.rank:
-            export_onnx(self.get_inference_policy("cpu"), Path(path).expanduser() / filename)
+            export_onnx(self.get_inference_policy("cpu"), Path(path).expanduser() / filename, verbose)
+
+    def export_policy_to_jit(self, path: str | Path, filename: str = "policy.pt") -> None:
+        """Writes the same policy as TorchScript."""
+        if not self._ranks.rank:
+            export_jit(self.get_inference_policy("cpu"), Path(path).expanduser() / filename)
+
+    def add_git_repo_to_log(self, repo_file_path: str | Path) -> None:
+        """Writes the commit and the uncommitted changes of the repository around that file to `log_dir/git/`."""
+        if self._folder and not self._ranks.rank:
+            log_git_state(Path(repo_file_path).expanduser().resolve(), self._folder.path)
 
     def close(self) -> None:
         """Ends the collectors, if there are any."""
@@ -133,9 +178,46 @@ class OffPolicyRunner:
                 if config.save_interval and training.iteration % config.save_interval == 0:
                     run.save()
 
+    def _check_groups(self, file: Path, saved_groups: list[list[str]], parts: Set[str]) -> None:
+        """Refuses to load a part that would take its inputs for others."""
+        readers = ({"actor", "replay"}, {"critic", "replay"})
+        for saved, own, of_parts in zip(saved_groups, self._obs_groups, readers, strict=True):
+            if saved != own and parts & of_parts:
+                raise UserError(
+                    f"{file} was trained on the groups {saved_groups}, and obs_groups are {self._obs_groups}."
+                )
+
+    def _go_on_from(self, file: Path, run_id: str) -> None:
+        """Joins the file's run if it is in `log_dir`. Any other starts a new run, which must not log into the old."""
+        self._files_written = []
+        self._is_resuming = self._folder is not None and file.resolve().parent == self._folder.path.resolve()
+        if self._is_resuming:
+            self._run_id = run_id
+
+    def _load_replay(self, warn_if_absent: bool) -> dict[str, Any] | None:
+        """Loads the buffer that lies beside a file that was loaded without one. Returns the state with it, if so."""
+        if not self._lacks_replay:
+            return None
+        file, state = self._lacks_replay
+        buffers = read_replay_file(file.resolve().parent, state["run_id"])
+        if not buffers:
+            if warn_if_absent:
+                self._lacks_replay = None
+                self._warn(
+                    f"There is no {REPLAY_FILE} of its run beside {file}. "
+                    "The policy collects learning_starts transitions before it updates."
+                )
+            return None
+        if buffers["iter"] != state["iter"]:
+            self._warn(f"{file.name} goes on with its run's newest replay buffer, of iteration {buffers['iter']}.")
+        state = with_replays(state, buffers["replays"])
+        self._training.load_state_dict(share_of(state, self._ranks.rank), {"replay"})
+        self._lacks_replay = None
+        return state
+
     @contextmanager
     def _open_run(self, iterations: int) -> Iterator[Run]:
-        """A `Run` in `log_dir`, which as rsl_rl's holds only logs and `model_N.pt` files."""
+        """A `Run` in `log_dir`, which as rsl_rl's has no `run.json` and no `checkpoints/`."""
         folder = self._folder
         training = self._training
         if folder is None:
@@ -145,9 +227,10 @@ class OffPolicyRunner:
 
         files = ModelFiles(folder, training, self._labels(), self._files_written)
         with Run(training, folder, checkpoints=files, how_to_resume="Go on with load() and learn().") as run:
-            clear_leftovers(folder.path, "model_*.pt")
+            files.clear_leftovers()
             saves = times_due(self._config.save_interval, training.iteration, training.iteration + iterations)
-            disk_use = training.disk_use(iterations, saves, checkpoints_held=len(self._files_written))
+            holds_replay = (folder.path / REPLAY_FILE).exists()
+            disk_use = training.disk_use(iterations, saves, len(self._files_written), holds_replay)
             disk_use.check(folder.path, interval_setting="save_interval")
             if self._is_resuming:
                 self._rows_tracked = [_by_iteration(row) for row in folder.rewind(training.step)]
@@ -159,7 +242,9 @@ class OffPolicyRunner:
     def _logger(self, log_dir: Path) -> Iterator[Callable[[Row], None]]:
         """The tracker that `logger` names. As in rsl_rl, it plots against the iteration."""
         settings = self._config.model_dump(mode="json")
-        with tracking(self._loggers, log_dir, self._run_id, log_dir.name, settings, self._rows_tracked) as send:
+        history = self._rows_tracked
+        project = self._config.wandb_project
+        with tracking(self._loggers, log_dir, self._run_id, log_dir.name, settings, history, project) as send:
 
             def send_by_iteration(row: Row) -> None:
                 self._rows_tracked.append(_by_iteration(row))
@@ -167,9 +252,23 @@ class OffPolicyRunner:
 
             yield send_by_iteration
 
-    def _labels(self) -> dict[str, Any]:
+    def _labels(self, infos: dict[str, Any] | None = None) -> dict[str, Any]:
         """What a file holds beside the state."""
-        return {"run_id": self._run_id, "obs_groups": self._obs_groups}
+        return {"run_id": self._run_id, "obs_groups": self._obs_groups, "infos": infos}
+
+    def _warn(self, message: str) -> None:
+        if not self._ranks.rank:
+            warn(message)
+
+
+def _parts_to_load(load_optimizer: bool | Mapping[str, bool] | None, load_cfg: Mapping[str, bool] | None) -> Set[str]:
+    """The parts that `load`'s arguments ask for."""
+    if load_optimizer is None:  # in the place of rsl_rl's `load_cfg`
+        load_optimizer = True
+    if isinstance(load_optimizer, Mapping):
+        return validate(LoadConfig, load_optimizer).parts()
+    parts = PARTS if load_cfg is None else validate(LoadConfig, load_cfg).parts()
+    return parts if load_optimizer else parts - {"optimizer"}
 
 
 def _by_iteration(row: Row) -> Row:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from statistics import fmean
 from typing import Any
 
@@ -15,6 +15,7 @@ from grpo.buffer.replay import ReplayBuffer, Transitions
 from grpo.control import losses
 from grpo.control.config import SACConfig
 from grpo.control.ensemble import Ensemble, Tape
+from grpo.control.export import ActorCritic
 from grpo.control.observations import is_finite
 from grpo.control.policy import Normalizer, SACPolicy
 from grpo.runtime.config import validate
@@ -24,6 +25,7 @@ from grpo.runtime.files import check_format
 from grpo.runtime.seeds import derive_seed
 
 FORMAT_VERSION = 1
+PARTS = frozenset({"actor", "critic", "optimizer", "iteration", "replay"})  # of a state, as `LoadConfig` describes them
 
 
 class _Networks(nn.Module):
@@ -34,7 +36,7 @@ class _Networks(nn.Module):
         low, high = _bounds(config, n_act)
         self.policy = SACPolicy(actor_obs_dim, config.actor_hidden_dims, low, high)
         self.critic_normalizer = Normalizer(critic_obs_dim) if critic_obs_dim else None
-        inputs = (critic_obs_dim or actor_obs_dim) + n_act
+        inputs = (critic_obs_dim or actor_obs_dim) + len(self.policy.free_joints)
         self.critics = Ensemble(2, [inputs, *config.critic_hidden_dims, 1])
         self.targets = copy.deepcopy(self.critics)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(config.initial_alpha)), requires_grad=False)
@@ -78,17 +80,21 @@ class SAC:
         self._actor_obs_dim = actor_obs_dim
         self._critic_obs_dim = critic_obs_dim
         self._n_act = n_act
-        self._target_entropy = -n_act if config.target_entropy is None else config.target_entropy
 
         networks = _Networks(config, actor_obs_dim, critic_obs_dim, n_act).to(device)
         self._networks = networks
+        self._n_free = len(networks.policy.free_joints)
+        self._target_entropy = -self._n_free if config.target_entropy is None else config.target_entropy
         self._critic_optimizer = torch.optim.Adam(networks.critics.weights, config.learning_rate, fused=True)
         actor_weights = [*networks.policy.actor.weights, networks.log_alpha]
         self.actor_optimizer = torch.optim.Adam(actor_weights, config.learning_rate, fused=True)
         stored_dim = actor_obs_dim + (critic_obs_dim or 0)
-        self._replay = ReplayBuffer(config.buffer_size, stored_dim, n_act, num_envs, config.n_steps, self._device)
+        self._replay = ReplayBuffer(
+            config.buffer_size, stored_dim, self._n_free, num_envs, config.n_steps, self._device
+        )
 
         self._transitions = 0
+        self._replay_transitions = 0  # those that this buffer was given: fewer, after a load without it
         self._updates = 0
         self._seed = int(torch.randint(2**62, ()))
         self._action_generator = torch.Generator(device)
@@ -100,8 +106,12 @@ class SAC:
     @property
     def is_warming_up(self) -> bool:
         """Whether actions are still uniform."""
-        config = self._config
-        return self._transitions < (config.learning_starts if config.random_steps is None else config.random_steps)
+        return self._transitions < self._random_steps
+
+    @property
+    def policy(self) -> ActorCritic:
+        """A frozen copy of the policy, for Isaac Lab's `play.py` where it finds rsl_rl 3."""
+        return ActorCritic(self.get_inference_policy())
 
     def act(self, obs: Tensor, critic_obs: Tensor | None = None) -> Tensor:
         """Samples actions, which are uniform for the first `random_steps`. After `eval()` it gives the mean action."""
@@ -136,7 +146,7 @@ class SAC:
         ended = self._column("dones", dones).bool() | truncated
         step = Transitions(
             obs=self._stored(obs, critic_obs),
-            actions=(self._checked("actions", actions, self._n_act) - policy.center) / policy.radius,
+            actions=policy.unscaled(self._checked("actions", actions, self._n_act)),
             rewards=self._column("rewards", rewards),
             discounts=(truncated | ~ended) * self._config.gamma,
             next_obs=self._stored(next_obs, next_critic_obs),
@@ -148,6 +158,7 @@ class SAC:
         if self._config.normalize_observations and policy.training:
             self._observe(step.obs)
         self._transitions += self._num_envs
+        self._replay_transitions += self._num_envs
         self._seed_actions()
 
     def cut_episodes(self) -> None:
@@ -156,7 +167,7 @@ class SAC:
 
     def update(self) -> dict[str, float]:
         """Takes `gradient_steps` updates and returns their mean losses; before `learning_starts`, nothing."""
-        if self._transitions < max(1, self._config.learning_starts):
+        if self._replay_transitions < max(1, self._config.learning_starts):
             return {}
         if not self._replay:
             raise UserError("No transition is usable yet: all ended at a time limit. Raise learning_starts.")
@@ -191,12 +202,16 @@ class SAC:
         """A frozen copy of the policy as it is now: a module from raw observations to the mean action."""
         return copy.deepcopy(self._networks.policy).to(device or self._device).eval()
 
-    def saved_bytes(self, iterations: int) -> int:
-        """About the size of a checkpoint, with every rank's replay buffer, after that many more iterations."""
+    def saved_bytes(self) -> int:
+        """About the size of a checkpoint without a replay buffer."""
         networks = sum(weight.nbytes for weight in self._networks.parameters())
         trained = (weight for one in self._optimizers.values() for weight in one.param_groups[0]["params"])
         moments = 2 * sum(weight.nbytes for weight in trained)
-        return networks + moments + self._world_size * self._replay.saved_bytes(iterations * self._num_envs)
+        return networks + moments
+
+    def replay_bytes(self, iterations: int) -> int:
+        """The saved size of all ranks' replay buffers, after that many more iterations."""
+        return self._world_size * self._replay.saved_bytes(iterations * self._num_envs)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy on the host, with this rank's replay buffer."""
@@ -211,22 +226,61 @@ class SAC:
             "counts": [self._seed, self._transitions, self._updates],
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], load_optimizer: bool = True) -> None:
-        """The action bounds come with the weights. The other options stay as they are, the learning rate too."""
+    def load_state_dict(
+        self, state: Mapping[str, Any], load_optimizer: bool = True, *, parts: Set[str] = PARTS, strict: bool = True
+    ) -> None:
+        """The action bounds come with the weights. The other options stay as they are, the learning rate too.
+
+        Args:
+            state: From `state_dict`. If its `replay` is None, updates wait for `learning_starts` new transitions.
+            load_optimizer: Whether to load Adam's moments.
+            parts: What to load. The rest stays as it is.
+            strict: If false, the actor or the critics stay as they are where their shapes differ, with a warning.
+        """
         check_format("This state", state["format_version"], FORMAT_VERSION)
-        weights = state["networks"]
-        _check_same_shapes(self._networks.state_dict(), weights)
-        policy = self._networks.policy
-        if not all(getattr(policy, name).cpu().equal(weights[f"policy.{name}"].cpu()) for name in ("center", "radius")):
-            warn("The action bounds are the saved policy's, which differ from those set now.")
-        self._networks.load_state_dict(weights)
-        if load_optimizer:
+        parts = self._parts_that_fit(state["networks"], parts, strict)
+        weights = {name: weight for name, weight in state["networks"].items() if _part_of(name) in parts}
+        if "actor" in parts:
+            self._check_bounds(weights)
+        self._networks.load_state_dict(weights, strict=False)
+        if load_optimizer and "optimizer" in parts:
             for name, optimizer in self._optimizers.items():
                 moments = {int(index): _on_host(saved) for index, saved in state["optimizers"][name].items()}
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-        self._replay.load_state_dict(state["replay"])
-        self._seed, self._transitions, self._updates = state["counts"]
+        if "replay" in parts and state["replay"] is not None:
+            self._replay.load_state_dict(state["replay"])
+            self._replay_transitions = len(self._replay)
+        if "iteration" in parts:
+            self._seed, self._transitions, self._updates = state["counts"]
+        elif "actor" in parts:  # a trained actor explores better than uniform actions do
+            self._transitions = max(self._transitions, self._random_steps)
         self._seed_actions()
+
+    def _parts_that_fit(self, weights: Mapping[str, Tensor], parts: Set[str], strict: bool) -> Set[str]:
+        """Those of `parts` whose shapes are this learner's. If `strict`, any other is an error."""
+        for network in ("actor", "critic"):
+            misfit = _misfit(self._networks.state_dict(), weights, network)
+            if not misfit or parts.isdisjoint({network, "optimizer"}):
+                continue
+            if strict:
+                raise UserError(
+                    f"{misfit} The observations, the joints and the networks must be those of the saved run."
+                )
+            warn(f"{misfit} The {network} and the optimizers are not loaded.")
+            parts = parts - {network, "optimizer"}
+        return parts
+
+    def _check_bounds(self, weights: Mapping[str, Tensor]) -> None:
+        """Warns if the saved action bounds are not this policy's, and refuses those that hold other joints."""
+        policy = self._networks.policy
+        free_joints = weights["policy.radius"].nonzero()[:, 0].tolist()
+        if free_joints != policy.free_joints.tolist():
+            raise UserError(
+                f"The saved policy moves the joints {free_joints}, and the action bounds leave "
+                f"{policy.free_joints.tolist()} free. They must be the same."
+            )
+        if not all(getattr(policy, name).cpu().equal(weights[f"policy.{name}"].cpu()) for name in ("center", "radius")):
+            warn("The action bounds are the saved policy's, which differ from those set now.")
 
     def _update_once(self) -> dict[str, Tensor]:
         """Updates the critics on one batch, and every `policy_delay` times the actor and the temperature too."""
@@ -266,7 +320,7 @@ class SAC:
         drawn = self._sample(obs, actor_tape)
         values = networks.critics(torch.cat([critic_obs, drawn.actions], 1), critic_tape)
         shares = losses.critic_shares(values, self._config.pessimism)
-        value_slope = networks.critics.input_gradient(critic_tape, shares, self._n_act)
+        value_slope = networks.critics.input_gradient(critic_tape, shares, self._n_free)
         networks.policy.actor.backward(actor_tape, losses.actor_gradient(drawn, value_slope, alpha)[None])
 
         entropy = -drawn.log_probs.mean()
@@ -280,7 +334,7 @@ class SAC:
         return measured | {"alpha": alpha, "entropy": entropy}
 
     def _sample(self, obs: Tensor, tape: Tape | None = None) -> losses.SampledActions:
-        noise = torch.randn(len(obs), self._n_act, generator=self._update_generator, device=self._device)
+        noise = torch.randn(len(obs), self._n_free, generator=self._update_generator, device=self._device)
         return losses.sample(self._networks.policy.actor(obs, tape)[0], noise)
 
     def _step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -332,6 +386,11 @@ class SAC:
         self._action_generator.manual_seed(derive_seed(self._seed, self._rank, "act", self._transitions))
 
     @property
+    def _random_steps(self) -> int:
+        config = self._config
+        return config.learning_starts if config.random_steps is None else config.random_steps
+
+    @property
     def _optimizers(self) -> dict[str, torch.optim.Optimizer]:
         return {"actor": self.actor_optimizer, "critics": self._critic_optimizer}
 
@@ -343,21 +402,26 @@ def _bounds(config: SACConfig, n_act: int) -> tuple[Tensor, Tensor]:
         if len(bound) not in (1, n_act):
             raise UserError(f"{name} has {len(bound)} numbers, for {n_act} joints. Give one, or one for each.")
     low, high = (torch.tensor(bound).expand(n_act) for bound in given.values())
-    wrong = (low >= high).nonzero().flatten().tolist()
+    wrong = (low > high).nonzero().flatten().tolist()
     if wrong:
-        raise UserError(f"action_low must be below action_high, and is not at joints {wrong}.")
+        raise UserError(f"action_low must be at most action_high, and is not at joints {wrong}.")
+    if low.equal(high):
+        raise UserError("action_low equals action_high at every joint, so there is nothing to learn.")
     return low, high
 
 
-def _check_same_shapes(own_weights: Mapping[str, Tensor], saved_weights: Mapping[str, Tensor]) -> None:
+def _part_of(weight_name: str) -> str:
+    return "actor" if weight_name.startswith("policy.") else "critic"
+
+
+def _misfit(own_weights: Mapping[str, Tensor], saved_weights: Mapping[str, Tensor], part: str) -> str | None:
+    """A sentence about the first weight of that part whose shapes differ, if any."""
     own = {name: list(weight.shape) for name, weight in own_weights.items()}
     saved = {name: list(weight.shape) for name, weight in saved_weights.items()}
     for name in own | saved:
-        if own.get(name) != saved.get(name):
-            raise UserError(
-                f"The saved {name} has shape {saved.get(name)}, and this one {own.get(name)}. "
-                "The observations, the joints and the networks must be those of the saved run."
-            )
+        if _part_of(name) == part and own.get(name) != saved.get(name):
+            return f"The saved {name} has shape {saved.get(name)}, and this one {own.get(name)}."
+    return None
 
 
 def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

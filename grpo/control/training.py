@@ -3,17 +3,17 @@
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
 from itertools import zip_longest
 from typing import Any
 
 import torch
 
 from grpo.control.collectors import Collectors
-from grpo.control.config import RunnerConfig
 from grpo.control.envs import LocalEnvs, StepSource
 from grpo.control.metrics import EpisodeTotals, Meter, episode_means, means
-from grpo.control.sac import SAC
+from grpo.control.runner_config import RunnerConfig
+from grpo.control.sac import PARTS, SAC
 from grpo.curriculum.stream import choice_metrics
 from grpo.runtime.disk import DiskUse, checkpoints_added
 from grpo.runtime.errors import RunError, UserError
@@ -22,7 +22,7 @@ from grpo.runtime.ranks import Ranks
 from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.seeds import derive_seed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 always held the replay buffers
 
 
 class SACTraining:
@@ -108,11 +108,13 @@ class SACTraining:
             folder.append_choices(self.step, outcomes)
         return choice_metrics(outcomes)
 
-    def disk_use(self, iterations: int, saves: int, checkpoints_held: int) -> DiskUse:
-        """The room that more iterations need. The buffers grow, so the middle checkpoint kept stands for them all."""
+    def disk_use(self, iterations: int, saves: int, checkpoints_held: int, holds_replay: bool) -> DiskUse:
+        """The room that more iterations need. The buffers are on disk once, and twice while a save replaces them."""
         count = checkpoints_added(saves, self.checkpoints_to_keep, checkpoints_held)
-        middle = iterations - iterations * max(count - 1, 0) // (2 * max(saves, 1))
-        return DiskUse(count, self.learner.saved_bytes(middle))
+        held = self.learner.replay_bytes(0) if holds_replay else 0
+        last = self.learner.replay_bytes(iterations) if saves else 0
+        before_last = self.learner.replay_bytes(iterations - iterations // saves) if saves > 1 else held
+        return DiskUse(count, self.learner.saved_bytes(), replay_bytes=last + before_last - held)
 
     def is_reachable(self) -> bool:
         """Each rank holds a replay buffer of its own, so a save needs them all."""
@@ -133,13 +135,14 @@ class SACTraining:
             "curricula": [curriculum for state in of_ranks for curriculum in state["curricula"]],
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], load_optimizer: bool = True) -> None:
-        """Loads this rank alone, from its `share_of` a state."""
-        self.learner.load_state_dict(state["algorithm"], load_optimizer)
-        self.iteration = state["iter"]
-        self.step = state["steps"]
+    def load_state_dict(self, state: Mapping[str, Any], parts: Set[str] = PARTS, strict: bool = True) -> None:
+        """Loads this rank alone, from its `share_of` a state. `parts` and `strict` are as the learner takes them."""
+        self.learner.load_state_dict(state["algorithm"], parts=parts, strict=strict)
         self.source.discard()
-        self.source.load_curriculum(state["curricula"], self._ranks.rank)
+        if "iteration" in parts:
+            self.iteration = state["iter"]
+            self.step = state["steps"]
+            self.source.load_curriculum(state["curricula"], self._ranks.rank)
 
     def _begin_on_rank(self, at_random_lengths: bool) -> None:
         self.source.begin(at_random_lengths)
@@ -187,6 +190,17 @@ class SACTraining:
 def share_of(state: Mapping[str, Any], rank: int) -> dict[str, Any]:
     """The state with only that rank's replay buffer. With more ranks than were saved, the buffers repeat."""
     check_format("The checkpoint", state["format_version"], FORMAT_VERSION)
-    replays = [state["algorithm"]["replay"], *state["other_replays"]]
-    algorithm = state["algorithm"] | {"replay": replays[rank % len(replays)]}
-    return {**state, "algorithm": algorithm, "other_replays": []}
+    replays = replays_of(state)
+    return with_replays(state, [replays[rank % len(replays)]] if replays else [])
+
+
+def replays_of(state: Mapping[str, Any]) -> list[Any]:
+    """Each rank's replay buffer, or none if the state was saved without them."""
+    first = state["algorithm"]["replay"]
+    return [] if first is None else [first, *state["other_replays"]]
+
+
+def with_replays(state: Mapping[str, Any], replays: Sequence[Any]) -> dict[str, Any]:
+    """The state with these replay buffers in place of its own."""
+    algorithm = state["algorithm"] | {"replay": replays[0] if replays else None}
+    return {**state, "algorithm": algorithm, "other_replays": list(replays[1:])}

@@ -17,23 +17,26 @@ class DiskUse:
     checkpoints: int
     checkpoint_bytes: int
     final_bytes: int = 0
+    replay_bytes: int = 0  # SAC's replay buffers, which do not grow with the number of checkpoints
 
     @property
     def total_bytes(self) -> int:
-        return self.checkpoints * self.checkpoint_bytes + self.final_bytes
+        return self.checkpoints * self.checkpoint_bytes + self.final_bytes + self.replay_bytes
 
     def __str__(self) -> str:
         final = "final/ and " if self.final_bytes else ""
         checkpoints = counted(self.checkpoints, "checkpoint")
-        return f"{decimal(self.total_bytes)} for {final}{checkpoints} of {decimal(self.checkpoint_bytes)}"
+        replay = "the replay buffer and " if self.replay_bytes else ""
+        return f"{decimal(self.total_bytes)} for {final}{replay}{checkpoints} of {decimal(self.checkpoint_bytes)}"
 
     def check(self, folder: Path, interval_setting: str = "save_steps") -> None:
         """Refuses a run that would fill the folder's disk. The message advises raising `interval_setting`."""
         usage = shutil.disk_usage(nearest_existing(folder))
         if usage.total and self.total_bytes > usage.free:  # a mounted bucket may report no size at all
+            lower = "algorithm.buffer_size or save_total_limit" if self.replay_bytes else "save_total_limit"
             raise UserError(
                 f"This run needs {self}, and the disk of {folder} has {decimal(usage.free)} free. "
-                f"Set a lower save_total_limit or a higher {interval_setting}, free some space, or use another disk."
+                f"Set a lower {lower} or a higher {interval_setting}, free some space, or use another disk."
             )
 
 

@@ -32,7 +32,13 @@ def check_installed(names: Sequence[str], setting: str = "report_to") -> None:
 
 @contextmanager
 def tracking(
-    names: Sequence[str], folder: Path, run_id: str, run_name: str, config: Row, history: Sequence[Row] = ()
+    names: Sequence[str],
+    folder: Path,
+    run_id: str,
+    run_name: str,
+    config: Row,
+    history: Sequence[Row] = (),
+    wandb_project: str | None = None,
 ) -> Iterator[Callable[[Row], None]]:
     """Gives a function that logs one row of metrics.
 
@@ -43,7 +49,9 @@ def tracking(
         if "tensorboard" in names:
             trackers.append(stack.enter_context(closing(_TensorBoard(folder, history))))
         if "wandb" in names:
-            trackers.append(stack.enter_context(closing(_Wandb(folder, run_id, run_name, config, history))))
+            trackers.append(
+                stack.enter_context(closing(_Wandb(folder, run_id, run_name, config, history, wandb_project)))
+            )
 
         def log(row: Row) -> None:
             for tracker in trackers:
@@ -73,7 +81,10 @@ class _Wandb:
     gets the history first. `wandb/position.json` names the current wandb run, and the last row that it got.
     """
 
-    def __init__(self, folder: Path, run_id: str, run_name: str, config: Row, history: Sequence[Row]) -> None:
+    def __init__(
+        self, folder: Path, run_id: str, run_name: str, config: Row, history: Sequence[Row], project: str | None
+    ) -> None:
+        self._project = project or os.environ.get("WANDB_PROJECT", "grpo")
         self._folder = folder
         self._run_id = run_id
         self._run_name = run_name
@@ -124,9 +135,8 @@ class _Wandb:
 
     def _open(self, wandb_id: str) -> None:
         self._wandb_id = wandb_id
-        project = os.environ.get("WANDB_PROJECT", "grpo")
         self._tracker = WandBTracker(
-            project, dir=self._folder, id=wandb_id, name=self._run_name, config=self._config, resume="allow"
+            self._project, dir=self._folder, id=wandb_id, name=self._run_name, config=self._config, resume="allow"
         )
         with _keys_masked_in_argv():
             _start(self._tracker)

@@ -129,9 +129,31 @@ class Toy(gymnasium.Env):
 gymnasium.register("Toy-v0", Toy, max_episode_steps=3)
 
 
+class Boxed(Toy):
+    """Answers with arrays of one, and with infos that cannot be stacked. Its second joint cannot move."""
+
+    def __init__(self, rewards=1):
+        super().__init__()
+        self.action_space = gymnasium.spaces.Box(np.float32([-1, 0.3, 2]), np.float32([1, 0.3, 4]))
+        self.rewards = rewards
+
+    def step(self, action):
+        obs, reward, *_ = super().step(action)
+        info = {"contacts": np.zeros(self.np_random.integers(2, 9))}
+        return obs, np.full(self.rewards, reward), np.array([self.time == 2]), torch.tensor([False]), info
+
+
+gymnasium.register("Boxed-v0", Boxed, max_episode_steps=3)
+
+
 def replay_rows(state):
     """Each is the observations, the actions, the reward, the discount and the next observations."""
     return state["replay"]["rows"].tolist()
+
+
+def saved_replays(folder):
+    """The rows of each rank's buffer, in a runner's folder."""
+    return [replay_rows({"replay": replay}) for replay in torch.load(folder / "replay_buffer.pt")["replays"]]
 
 
 def assert_same_state(one, other):

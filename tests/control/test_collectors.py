@@ -25,6 +25,7 @@ from tests.control.envs import (
     paid,
     reach_return,
     replay_rows,
+    saved_replays,
     uneven_clock,
 )
 from tests.control.test_curriculum import chosen
@@ -125,7 +126,7 @@ def test_a_collector_that_dies_with_its_curriculum_does_not_take_the_learner_alo
     with closing(runner), pytest.raises(RunError, match="Collector 0 is lost"):
         runner.learn(20)
     earlier, last = (torch.load(tmp_path / f"model_{iteration}.pt") for iteration in (5, 7))
-    assert len(replay_rows(last["algorithm"])) == 7 * 2
+    assert len(saved_replays(tmp_path)[0]) == 7 * 2
     assert last["curricula"] == earlier["curricula"] != []
 
 
@@ -178,7 +179,8 @@ def test_only_losses_in_a_row_end_the_run_which_then_saves(tmp_path):
     ):
         runner.learn(20)
     assert lives.read_text() == "..."
-    assert len(replay_rows(torch.load(tmp_path / "run/model_4.pt")["algorithm"])) == 4 * 2
+    assert torch.load(tmp_path / "run/model_4.pt")["iter"] == 4
+    assert len(saved_replays(tmp_path / "run")[0]) == 4 * 2
 
 
 def test_a_replacement_goes_on_with_the_curriculum_of_the_last_checkpoint(tmp_path):
@@ -229,4 +231,5 @@ def test_a_run_saves_though_its_replacement_never_starts(fault, error, tmp_path)
     runner = curriculum_runner(make_env, tmp_path, collectors={"count": 1, "max_staleness": 0}, save_interval=5)
     with closing(runner), pytest.raises(error):
         runner.learn(20)
-    assert len(replay_rows(torch.load(tmp_path / "model_7.pt")["algorithm"])) == 7 * 2
+    assert torch.load(tmp_path / "model_7.pt")["iter"] == 7
+    assert len(saved_replays(tmp_path)[0]) == 7 * 2

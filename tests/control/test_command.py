@@ -66,6 +66,16 @@ def test_a_seed_repeats_a_mujoco_run(tmp_path):
     assert replay_rows(saved(tmp_path / "first", 20))[0] != replay_rows(saved(tmp_path / "other", 20))[0]
 
 
+def test_arrays_of_one_and_a_joint_with_equal_bounds_are_ordinary(tmp_path):
+    assert sac(tmp_path, "--env Boxed-v0 --num_envs 3 --total_steps 18") == 0
+    assert [(row["eval/return"], row["eval/episode_length"]) for row in metrics(tmp_path)] == [(4, 2), (4, 2)]
+    assert metrics(tmp_path)[-1]["Train/mean_reward"] == 4
+    session = onnxruntime.InferenceSession(tmp_path / "final/policy.onnx")
+    (actions,) = session.run(None, {"obs": torch.tensor([[0.0], [1]]).numpy()})
+    assert actions[:, 1].tolist() == [torch.tensor(0.3).item()] * 2
+    assert ((actions[:, 2] > 2) & (actions[:, 2] < 4)).all()
+
+
 def test_a_terminal_step_at_the_time_limit_is_terminal():
     env = GymEnv("Toy-v0", {"ends_at": 3}, 1, seed=0)
     *_, (obs, _, dones, extras) = [env.step(torch.full([1, 4], 0.3)) for _ in range(3)]
@@ -89,6 +99,7 @@ def test_an_evaluation_counts_one_episode_of_each_environment():
         ("--env Toy-v0 --env_kwargs {wings:2}", "unexpected keyword"),
         ('--env Toy-v0 --env_kwargs {"nan_at":2}', "observation holds NaN"),
         ('--env Toy-v0 --env_kwargs {"limit":.inf}', "unbounded at joints [0, 1, 2, 3]"),
+        ('--env Boxed-v0 --env_kwargs {"rewards":2}', "reward must be one number, and has shape [2]"),
         ("--env Toy-v0 --gamma 0.9", "Did you mean algorithm.gamma?"),
     ],
 )

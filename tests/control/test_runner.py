@@ -87,9 +87,10 @@ def test_wandb_gets_the_rows(tmp_path, monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}", value)
     import wandb
 
-    make(Clock(), tmp_path, logger="wandb").learn(6)
+    make(Clock(), tmp_path, logger="wandb", wandb_project="our-walkers").learn(6)
     wandb.teardown()
-    assert b"Train/mean_reward" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    logged = next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    assert b"Train/mean_reward" in logged and b"our-walkers" in logged
 
 
 @pytest.mark.parametrize(
@@ -108,9 +109,10 @@ def test_checkpoints_come_at_each_interval_and_at_the_end(settings, expected, tm
 def test_a_resumed_run_goes_on_at_the_next_iteration_with_its_buffer(tmp_path):
     unbroken = make(Clock(), tmp_path / "unbroken", save_interval=6)
     unbroken.learn(10)
+    make(Clock(), tmp_path / "stopped").learn(6)
     torch.manual_seed(1)  # after 6 steps the environments are as new
     resumed = OffPolicyRunner(Clock(), {"algorithm": SMALL, "log_interval": 1, "logger": None}, tmp_path / "resumed")
-    assert resumed.load(tmp_path / "unbroken/model_6.pt")["iter"] == resumed.current_learning_iteration == 6
+    assert resumed.load(tmp_path / "stopped/model_6.pt")["iter"] == resumed.current_learning_iteration == 6
     resumed.learn(4)
     assert [(row["iteration"], row["step"]) for row in metrics(tmp_path / "resumed")] == [
         (i, 2 * i) for i in (7, 8, 9, 10)
@@ -166,6 +168,45 @@ def test_episodes_can_start_at_random_lengths():
     assert env.episode_length_buf.min() < 50 and 950 < env.episode_length_buf.max() < 1000
 
 
+def test_a_joint_with_equal_bounds_is_held_and_the_others_learn_as_without_it(tmp_path):
+    class WithHeldJoint(Reach):
+        def step(self, actions):
+            assert (actions[:, 1] == 7).all()
+            return super().step(actions[:, [0, 2]])
+
+    env = WithHeldJoint()
+    env.num_actions = 3
+    held = make(env, tmp_path, {"action_low": [2.5, 7, -1], "action_high": [3.5, 7, 1]})
+    held.learn(10)
+    plain = make(Reach(), algorithm={"action_low": [2.5, -1], "action_high": [3.5, 1]})
+    plain.learn(10)
+    obs = torch.linspace(48, 52, 5)[:, None]
+    expected = plain.get_inference_policy()(obs)
+    assert_same_state(
+        held.get_inference_policy()(obs), torch.column_stack([expected[:, 0], torch.full([5], 7), expected[:, 1]])
+    )
+
+    other = make(env, algorithm={"action_low": [2.5, 6, 1], "action_high": [3.5, 7, 1]})
+    with pytest.raises(UserError, match=r"moves the joints \[0, 2\]"):
+        other.load(tmp_path / "model_10.pt")
+
+
+def test_rewards_and_flags_may_be_columns():
+    class Columns(Clock):
+        def step(self, actions):
+            obs, rewards, dones, extras = super().step(actions)
+            return obs, rewards[:, None], dones[:, None], extras | {"time_outs": extras["time_outs"][:, None]}
+
+    runners = [make(Columns()), make(Clock())]
+    for runner in runners:
+        runner.learn(7)
+    assert_same_state(*(runner.alg.state_dict() for runner in runners))
+
+    one_flag_for_all = Faulty(1, lambda *answer: answer[3].update(time_outs=torch.tensor([True])))
+    with pytest.raises(UserError, match=r"time_outs have shape \[1\], for 2 environments"):
+        make(one_flag_for_all).learn(1)
+
+
 def test_an_unbounded_action_space_needs_bounds_which_then_hold():
     env = Clock(200)
     env.action_space = gymnasium.spaces.Box(-np.inf, np.inf, (200, 1))
@@ -179,7 +220,7 @@ def test_an_unbounded_action_space_needs_bounds_which_then_hold():
     ("settings", "message"),
     [
         ({"obs_groups": {"policy": ["policy"], "critic": ["secrte"]}}, "no observation group 'secrte'.*policy, secret"),
-        ({"obs_groups": {"actor": ["policy"]}}, "called `policy` here"),
+        ({"obs_groups": {"actor": ["secret"], "policy": ["policy"]}}, "two names for the actor's groups"),
         ({"algorithm": {"clip_param": 0.2}}, "algorithm.clip_param: no such setting"),
         ({"logger": "neptune"}, "'tensorboard' or 'wandb'"),
         ({"collectors": {"count": 1}}, "env must be a function"),
@@ -191,8 +232,9 @@ def test_a_mistake_in_the_config_is_named(settings, message):
 
 
 def test_keys_that_it_does_not_read_are_listed(capsys):
-    make(Clock(), experiment_name="walk", save_intervall=5)
-    assert "ignoring experiment_name, save_intervall" in capsys.readouterr().out
+    make(Clock(), experiment_name="walk", actor={"activation": "elu"}, save_intervall=5, num_steps_per_env=24)
+    printed = capsys.readouterr().out
+    assert "ignoring actor, save_intervall." in printed and "ignoring num_steps_per_env = 24" in printed
 
 
 @pytest.mark.parametrize(

@@ -195,7 +195,8 @@ def test_it_works_inside_inference_mode_as_rsl_rl_collects():
     [
         ({"gama": 0.9}, "Did you mean gamma"),
         ({"action_low": [0, 0, 0]}, "3 numbers, for 2 joints"),
-        ({"action_low": [0, 1]}, r"not at joints \[1\]"),
+        ({"action_low": [0, 2]}, r"not at joints \[1\]"),
+        ({"action_low": 1}, "nothing to learn"),
         ({"action_high": math.inf}, "action_high.*finite"),
     ],
 )

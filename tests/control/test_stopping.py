@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 import signal
 
 import pytest
@@ -10,7 +9,7 @@ import torch
 
 from grpo.control import OffPolicyRunner, export, gym_env
 from grpo.runtime.errors import RunError
-from tests.control.envs import SMALL, Clock, Faulty, Toy, assert_same_state, replay_rows
+from tests.control.envs import SMALL, Clock, Faulty, Toy, assert_same_state, replay_rows, saved_replays
 from tests.control.test_command import sac, saved
 from tests.ranks.launching import launcher, run
 from tests.runs import ROOT, metrics
@@ -27,7 +26,7 @@ def test_the_runner_saves_the_iteration_before_its_environment_raised(tmp_path):
     with pytest.raises(ZeroDivisionError, match="the simulator crashed"):
         runner.learn(20)
     state = torch.load(tmp_path / "model_7.pt")["algorithm"]
-    assert len(replay_rows(state)) == 7 * 2
+    assert len(saved_replays(tmp_path)[0]) == 7 * 2
     assert_same_state(state["networks"], runner.alg.state_dict()["networks"])
 
 
@@ -106,20 +105,5 @@ OffPolicyRunner(Faulty(8 if os.environ["RANK"] == "1" else 0, crash), CONFIG, "r
 """)
     printed = run([*launcher("ddp"), "script.py"], tmp_path, False, env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert "Rank 1 failed" in printed and "the simulator crashed" in printed
-    state = torch.load(tmp_path / "run/model_7.pt")
-    assert [len(replay["rows"]) for replay in (state["algorithm"]["replay"], *state["other_replays"])] == [14, 14]
-
-
-def test_the_room_asked_for_is_what_the_checkpoints_then_take(tmp_path, monkeypatch):
-    config = {"algorithm": SMALL | {"learning_starts": 10**6}, "logger": None, "save_interval": 10}
-    OffPolicyRunner(Clock(1000), config, tmp_path / "fits").learn(40)
-    taken = sum(path.stat().st_size for path in tmp_path.glob("fits/model_*.pt"))
-    usage = shutil.disk_usage(tmp_path)
-
-    monkeypatch.setattr("shutil.disk_usage", lambda _: usage._replace(free=int(0.9 * taken)))
-    with pytest.raises(ValueError, match=r"4 checkpoints of .* a higher save_interval"):
-        OffPolicyRunner(Clock(1000), config, tmp_path / "full").learn(40)
-    assert sac(tmp_path / "command", "--env Toy-v0 --total_steps 1000000") == 2
-
-    monkeypatch.setattr("shutil.disk_usage", lambda _: usage._replace(free=int(1.1 * taken)))
-    OffPolicyRunner(Clock(1000), config, tmp_path / "enough").learn(40)
+    assert torch.load(tmp_path / "run/model_7.pt")["iter"] == 7
+    assert [len(rows) for rows in saved_replays(tmp_path / "run")] == [14, 14]

@@ -32,7 +32,8 @@ PYTHON_NAMES = {
         start_group add_response sample_ready sample_batch reject counts state_dict load_state_dict""",
     "grpo.cli:main": "",  # users copy recipes/grpo.py, which calls it
     "grpo.control:OffPolicyRunner": """
-        learn current_learning_iteration save load get_inference_policy export_policy_to_onnx close""",
+        learn current_learning_iteration save load get_inference_policy export_policy_to_onnx export_policy_to_jit
+        add_git_repo_to_log close""",
     "grpo.control:SAC": "act store_transition update get_inference_policy state_dict load_state_dict",
     "grpo.curriculum:TaskManager": "get_tasks update state_dict load_state_dict",
     "grpo.curriculum:TaskSettings": "",
@@ -49,7 +50,7 @@ PYTHON_NAMES = {
     "grpo.rewards:tag_count": "",
 }
 # Users give these settings as a dict, so their keys are promised and the place of their class is not.
-RUNNER_CONFIG = "grpo.control.config:RunnerConfig"
+RUNNER_CONFIG = "grpo.control.runner_config:RunnerConfig"
 NOT_FOR_USERS = ("self", "launch")  # parameters. The trainer gives its learner the ranks that it has joined.
 LOWER_LIMITS = ("minimum", "exclusiveMinimum", "minLength", "minItems")
 UPPER_LIMITS = ("maximum", "exclusiveMaximum")
