@@ -1,4 +1,4 @@
-"""Real runs with a curriculum beside uniform sampling: GRPO on sums of mixed length, and SAC on varied pendulums."""
+"""GRPO with a curriculum beside uniform sampling, for a pretrained model on sums of mixed length."""
 
 import argparse
 import subprocess
@@ -9,50 +9,44 @@ import numpy as np
 
 from grpo.runtime.run_folder import RunFolder
 
-# Each experiment's command, recipe, score, and the samplers that it compares.
-EXPERIMENTS = {
-    "arithmetic": ("train", "recipes/curriculum.yaml", "eval/reward", ["uniform", "learnability"]),
-    "pendulum": ("sac", "recipes/pendulum_physics.yaml", "eval/return", ["uniform", "learnability", "active"]),
-}
+SAMPLERS = ("uniform", "learnability")
+SCORE = "eval/reward"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--experiments", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--runs", type=Path, default=Path("runs/curricula"), help="finished runs here are reused")
     args = parser.parse_args()
-    for name in args.experiments:
-        command, recipe, score, samplers = EXPERIMENTS[name]
-        runs: dict[str, list[list[dict]]] = {sampler: [] for sampler in samplers}
-        for seed in args.seeds:
-            for sampler in samplers:
-                folder = RunFolder(args.runs / name / f"{sampler}-{seed}")
-                if not folder.final.exists():
-                    flags = [f"--curriculum.sampler={sampler}", f"--seed={seed}", f"--output_dir={folder.path}"]
-                    program = [sys.executable, "-m", "grpo", command, f"--config={recipe}", "--resume"]
-                    subprocess.run([*program, *flags], check=True, stdout=sys.stderr)
-                runs[sampler].append(folder.read_metrics())
-        report(name, score, runs)
+    runs: dict[str, list[list[dict]]] = {sampler: [] for sampler in SAMPLERS}
+    for seed in args.seeds:
+        for sampler in SAMPLERS:
+            folder = RunFolder(args.runs / "arithmetic" / f"{sampler}-{seed}")
+            if not folder.final.exists():
+                flags = [f"--curriculum.sampler={sampler}", f"--seed={seed}", f"--output_dir={folder.path}"]
+                program = [sys.executable, "-m", "grpo", "train", "--config=recipes/curriculum.yaml", "--resume"]
+                subprocess.run([*program, *flags], check=True, stdout=sys.stderr)
+            runs[sampler].append(folder.read_metrics())
+    report(runs)
 
 
-def report(name: str, score: str, runs: dict[str, list[list[dict]]]) -> None:
+def report(runs: dict[str, list[list[dict]]]) -> None:
     """A step is a fixed number of samples, and none is generated beside those, so steps compare as samples do."""
-    steps = [row["step"] for row in runs["uniform"][0] if score in row]
+    steps = [row["step"] for row in runs["uniform"][0] if SCORE in row]
     curves = {
-        sampler: np.array([[row[score] for row in rows if score in row] for rows in of_seeds])
+        sampler: np.array([[row[SCORE] for row in rows if SCORE in row] for rows in of_seeds])
         for sampler, of_seeds in runs.items()
     }
     goal = curves["uniform"][:, -1].mean()
     uniform_needs = step_reaching(goal, steps, curves["uniform"].mean(0))
-    print(f"{name}: {score} at steps {steps}")
+    print(f"{SCORE} at steps {steps}")
     for sampler, curve in curves.items():
         needs = step_reaching(goal, steps, curve.mean(0))
         print(f"  {sampler}: mean {curve.mean(0).round(3).tolist()}; seeds end at {curve[:, -1].round(3).tolist()}")
         reached = f"at step {needs:.1f}: {uniform_needs / needs:.2f}x fewer samples" if needs <= steps[-1] else "never"
         print(f"    reaches uniform's last score {reached}")
-        if flat := [row["frac_reward_zero_std"] for rows in runs[sampler] for row in rows if "reward" in row]:
-            print(f"    flat groups: {np.mean(flat):.2f}")
+        flat = [row["frac_reward_zero_std"] for rows in runs[sampler] for row in rows if "reward" in row]
+        print(f"    flat groups: {np.mean(flat):.2f}")
 
 
 def step_reaching(goal: float, steps: list[int], curve: np.ndarray) -> float:

@@ -4,8 +4,8 @@ A GRPO run takes its prompts from a `TaskSource`: a plain shuffle (`sources`), a
 (`streamed`), or a curriculum (`prompts`).
 
 A curriculum sees a task as numeric parameters (`space`). A `Behavior` gathers results in rounds and fits a `Sampler` to
-them (`learnability` or `active`), which proposes the next parameters. GRPO and SAC reach it through a `TaskStream`,
-and a user's own loop through the `TaskManager`.
+them (`learnability` or `active`), which proposes the next parameters. GRPO reaches it through a `TaskStream`, SAC
+through an `EpisodeStream`, and a user's own loop through the `TaskManager`.
 """
 
 from grpo.curriculum.config import ActiveLearningSettings, LearnabilitySettings, ParameterRange, TaskSettings

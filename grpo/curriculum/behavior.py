@@ -16,7 +16,7 @@ from grpo.runtime.extras import require
 from grpo.runtime.seeds import derive_seed
 
 # Results are flat lists of numbers, as they are saved.
-_Attempt = list[float]  # a task's point, then its performance
+Attempt = list[float]  # a task's point, then its performance
 _Result = list[float]  # a task's point, its round, then the mean performance of its repeats
 
 
@@ -40,7 +40,7 @@ class Behavior:
         self._seed = seed
         self._requests = 0
         self._rounds = 0
-        self._waiting: list[_Attempt] = []  # of the round under way
+        self._waiting: list[Attempt] = []  # of the round under way
         self._results: list[_Result] = []
         self._extremes: list[float] = []  # the worst and the best performance
         self._are_extremes_given = False
@@ -48,6 +48,11 @@ class Behavior:
 
     def propose(self, count: int) -> list[Parameters]:
         """`count` tasks, or under active learning at least `num_batch`. The list comes `num_repeat` times."""
+        points = self.propose_points(count)
+        return [self.space.task_at(point) for _ in range(self._settings.num_repeat) for point in points]
+
+    def propose_points(self, count: int) -> Points:
+        """As `propose`, but it gives the tasks' points, and each only once."""
         settings = self._settings
         if settings.sampler == "active":
             count = max(count, settings.num_batch)
@@ -60,15 +65,18 @@ class Behavior:
             if self._sampler:
                 points[from_sampler] = self._sampler.propose(int(from_sampler.sum()), generator)
         self._requests += 1
-        return [self.space.task_at(point) for _ in range(settings.num_repeat) for point in points]
+        return points
 
     def record(self, results: Iterable[tuple[Mapping[str, float], float]]) -> bool:
         """Takes tasks with their performances, and says whether that ended a round. If one is refused, none is kept."""
+        return self.record_attempts([self._checked_attempt(result) for result in results])
+
+    def record_attempts(self, attempts: list[Attempt]) -> bool:
+        """As `record`, for points that it proposed itself, with performances that are known to be finite."""
         settings = self._settings
-        new = [self._checked_attempt(result) for result in results]
         if settings.sampler == "uniform":
             return False
-        attempts = self._waiting + new
+        attempts = self._waiting + attempts
         if settings.num_repeat > 1:  # a task's repeats go into one round, however far apart they came
             by_task = _performances_by_task(attempts)
             attempts = [[*point, performance] for point, repeats in by_task.items() for performance in repeats]
@@ -78,6 +86,9 @@ class Behavior:
             self._end_round(attempts[index * round_size : (index + 1) * round_size])
         self._waiting = attempts[whole_rounds * round_size :]
         return whole_rounds > 0
+
+    def count_step(self) -> None:
+        """Hears that SAC's environments have taken a step. That is the clock of a fit made in the background."""
 
     def set_extremes(self, extremes: Sequence[float]) -> None:
         """Says what failure and success score, for a caller that knows, as from the single rewards behind each mean."""
@@ -108,7 +119,7 @@ class Behavior:
     def _ranges(self) -> dict[str, Any]:
         return {name: limits.model_dump() for name, limits in self.space.ranges.items()}
 
-    def _checked_attempt(self, result: Any) -> _Attempt:
+    def _checked_attempt(self, result: Any) -> Attempt:
         if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[0], Mapping):
             raise UserError(f"Each result must be a pair of a task and its performance, not {result!r:.80}.")
         task, performance = result
@@ -117,7 +128,7 @@ class Behavior:
             raise UserError(f"The performance on {task} is {performance!r:.40}. Leave out a task that has no result.")
         return [*self.space.point_of(task), number]
 
-    def _end_round(self, attempts: list[_Attempt]) -> None:
+    def _end_round(self, attempts: list[Attempt]) -> None:
         settings = self._settings
         capacity = settings.active_learning.capacity if settings.sampler == "active" else settings.learnability.capacity
         new = [[*point, self._rounds, fmean(repeats)] for point, repeats in _performances_by_task(attempts).items()]
@@ -137,11 +148,15 @@ class Behavior:
         performances = results[:, -1]
         if settings.sampler == "learnability":
             return Learnability(settings.learnability, self.space, points, self._success_rates(performances))
-        if settings.sampler == "active" and self._rounds >= max(2, settings.active_learning.warmup_steps):
+        if settings.sampler == "active" and self._is_warmed_up():
             from grpo.curriculum.active import ActiveLearning  # BoTorch is optional, and slow to import
 
             return ActiveLearning(settings.active_learning, points, rounds, performances)
         return None
+
+    def _is_warmed_up(self) -> bool:
+        """Whether the active sampler has had its uniform rounds. It takes two to see a gain."""
+        return self._rounds >= max(2, self._settings.active_learning.warmup_steps)
 
     def _success_rates(self, performances: np.ndarray) -> np.ndarray:
         """Performances on a scale from 0 to 1. Those that have always been within it are taken to be rates already."""
@@ -151,7 +166,7 @@ class Behavior:
         return success_rate(performances, worst, best)
 
 
-def _performances_by_task(attempts: list[_Attempt]) -> dict[tuple[float, ...], list[float]]:
+def _performances_by_task(attempts: list[Attempt]) -> dict[tuple[float, ...], list[float]]:
     repeats = defaultdict(list)
     for *point, performance in attempts:
         repeats[tuple(point)].append(performance)

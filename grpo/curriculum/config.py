@@ -132,6 +132,8 @@ class ControlCurriculumConfig(CurriculumConfig):
 
     parameters: dict[str, ParameterRange] = Field(default_factory=dict)
     """What is set on an environment at each reset, each with its `min_value` and `max_value`."""
+    fit_steps: PositiveInt = 200
+    """Iterations for which training goes on while the active sampler is fitted. It then waits, if it must."""
 
     @model_validator(mode="after")
     def _check_parameters(self) -> Self:

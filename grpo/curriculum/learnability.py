@@ -65,12 +65,15 @@ class Learnability:
     def propose(self, count: int, generator: np.random.Generator) -> Points:
         candidates = self._space.rounded(generator.random((_CANDIDATES, self._points.shape[1])))
         weights = np.exp(-0.5 * _squared_distances(candidates, self._points) / self._bandwidth**2)
-        rates = (weights @ self._rates + _PRIOR_RESULTS / 2) / (weights.sum(1) + _PRIOR_RESULTS)
+        successes = (weights @ self._rates.astype(np.float32)).astype(np.float64)
+        rates = (successes + _PRIOR_RESULTS / 2) / (weights.sum(1) + _PRIOR_RESULTS)
         preferences = learnability(rates)
         return generator.choice(candidates, count, p=preferences / preferences.sum())
 
 
 def _squared_distances(first: Points, second: Points) -> np.ndarray:
-    """The squared distance of every pair, [first, second], with no array of all their differences."""
-    squares = (first**2).sum(1)[:, None] - 2 * first @ second.T + (second**2).sum(1)
-    return squares.clip(0)
+    """The squared distance of every pair, [first, second]. It is in float32, in which the kernel is faster."""
+    squares = np.zeros((len(first), len(second)), dtype=np.float32)
+    for ours, theirs in zip(first.T.astype(np.float32), second.T.astype(np.float32), strict=True):
+        squares += np.subtract.outer(ours, theirs) ** 2
+    return squares

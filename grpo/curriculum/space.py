@@ -30,6 +30,14 @@ class Space:
             task[name] = math.floor(value) if limits.integer else value
         return task
 
+    def columns_at(self, points: Points) -> dict[str, NDArray[np.float64]]:
+        """As `task_at`, for many points at once: an array for each parameter."""
+        columns = {}
+        for (name, limits), shares in zip(self.ranges.items(), points.T, strict=True):
+            values = np.minimum(limits.min_value + shares * _width(limits), limits.max_value)
+            columns[name] = np.floor(values) if limits.integer else values
+        return columns
+
     def point_of(self, task: Mapping[str, Any]) -> list[float]:
         point = []
         for name, limits in self.ranges.items():
@@ -49,7 +57,8 @@ class Space:
         """The points, with each integer moved to the middle of its stretch, where its task's result would lie."""
         widths = np.array([_width(limits) or 1 for limits in self.ranges.values()])
         is_discrete = [limits.integer or not _width(limits) for limits in self.ranges.values()]
-        return np.where(is_discrete, (np.floor(points * widths) + 0.5) / widths, points)
+        stretches = np.minimum(np.floor(points * widths), widths - 1)  # 1 itself is in the last
+        return np.where(is_discrete, (stretches + 0.5) / widths, points)
 
     def spread(self, count: int) -> list[Parameters]:
         """Tasks to evaluate on: a Latin hypercube, which covers each range evenly, and is the same in every run."""

@@ -1,4 +1,4 @@
-"""`TaskStream`: a curriculum as a trainer uses it. It hands out tasks a few at a time, and hears how each went."""
+"""`TaskStream`: a curriculum as GRPO uses it. It hands out tasks a few at a time, and hears how each went."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,10 +30,6 @@ class TaskStream:
         taken = self._proposed[:count]
         self._proposed = self._proposed[count:]
         return taken
-
-    def observe(self, outcomes: Sequence[Outcome]) -> None:
-        """Hears how SAC's episodes went."""
-        self._behavior.record((outcome["parameters"], outcome["performance"]) for outcome in outcomes)
 
     def observe_group(self, parameters: Parameters, rewards: Sequence[float]) -> None:
         """Hears the rewards of one GRPO group."""

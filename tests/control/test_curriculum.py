@@ -7,9 +7,12 @@ from collections import Counter
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from grpo.cli import main
-from grpo.control import OffPolicyRunner
+from grpo.control import Dock, OffPolicyRunner
+from grpo.control.tasks import BLOCK_STEPS, LOGGED_ENVS, EpisodeTasks
+from grpo.curriculum.config import ControlCurriculumConfig
 from grpo.runtime.checkpoint import Checkpoints
 from grpo.runtime.errors import UserError
 from tests.control.envs import SMALL, Clock, Paid, replay_rows
@@ -18,6 +21,7 @@ from tests.ranks.launching import launcher, run
 from tests.runs import ROOT, metrics, read_lines
 
 PAY = {"pay": {"min_value": 1, "max_value": 3}}
+DISTANCE = {"distance": {"min_value": 1, "max_value": 3}}
 CURRICULUM = {"sampler": "learnability", "num_batch": 2, "parameters": PAY}
 
 
@@ -83,6 +87,58 @@ def test_an_interrupt_loses_no_line_of_the_log_and_other_parameters_are_refused(
     other = runner(Paid(), None, curriculum={"parameters": {"pay": {"min_value": 10, "max_value": 30}}})
     with pytest.raises(UserError, match="The saved curriculum has the parameters"):
         other.load(tmp_path / "model_6.pt")
+
+
+class PaidDock(Dock):
+    """Earns the distance at which its episode began at each step, and never docks."""
+
+    max_episode_length = 5  # so that several episodes end between two reads
+
+    def step(self, actions):
+        distances = self.get_observations()["policy"].norm(dim=1)
+        obs, _, dones, extras = super().step(torch.zeros_like(actions))
+        return obs, distances, dones, extras
+
+
+def test_tasks_set_ahead_are_credited_with_their_own_episodes_and_only_some_environments_are_logged(tmp_path):
+    env = PaidDock(200)
+    curriculum = {"sampler": "learnability", "parameters": DISTANCE}
+    runner(env, tmp_path, curriculum=curriculum).learn(3 * BLOCK_STEPS)
+    lines = read_lines(tmp_path / "curriculum.jsonl")
+    assert len(lines) == LOGGED_ENVS * (3 * BLOCK_STEPS // 5)
+    distances = [line["parameters"]["distance"] for line in lines]
+    assert [line["performance"] for line in lines] == pytest.approx([5 * distance for distance in distances], rel=1e-5)
+    assert len(set(distances)) > 3 * LOGGED_ENVS
+    (state,) = torch.load(tmp_path / f"model_{3 * BLOCK_STEPS}.pt")["curricula"]
+    assert state["behavior"]["rounds"] == 200 * (3 * BLOCK_STEPS // 5) // 8
+
+
+def test_an_episode_cut_by_a_random_length_is_left_out_though_it_is_read_later(tmp_path):
+    trainer = runner(PaidDock(32), tmp_path, curriculum={"parameters": DISTANCE})
+    trainer.learn(7)
+    trainer.learn(BLOCK_STEPS, init_at_random_ep_len=True)
+    lines = read_lines(tmp_path / "curriculum.jsonl")
+    assert len(lines) > 32
+    assert all(line["performance"] == pytest.approx(5 * line["parameters"]["distance"]) for line in lines)
+
+
+def test_with_tasks_set_ahead_only_the_last_step_of_a_block_reads_the_device():
+    tasks = EpisodeTasks(Dock(4), ControlCurriculumConfig(parameters=DISTANCE), seed=0)
+    tasks.begin(at_random_lengths=False)
+    with FakeTensorMode():  # its tensors have no values, so whatever would wait for a GPU raises
+        for _ in range(BLOCK_STEPS - 1):
+            assert tasks.count(torch.ones(4), torch.ones(4, dtype=torch.bool)) == []
+        with pytest.raises(RuntimeError):
+            tasks.count(torch.ones(4), torch.ones(4, dtype=torch.bool))
+
+
+def test_a_return_that_is_not_finite_never_reaches_the_sampler():
+    tasks = EpisodeTasks(Paid(), ControlCurriculumConfig(**CURRICULUM), seed=0)
+    tasks.begin(at_random_lengths=False)
+    before = tasks.state_dict()
+    with pytest.raises(UserError, match="NaN or infinite in environment 1"):
+        tasks.replace(tasks.count(torch.tensor([1, torch.nan]), torch.tensor([True, True])))
+    assert tasks.state_dict() == before
 
 
 @pytest.mark.slow
