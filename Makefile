@@ -87,7 +87,7 @@ check-gpu-set: $(UV)
 	done
 
 # The quick tests on those versions. It needs no GPU, and about 12 GB of disk.
-test-gpu-set: check-gpu-set vllm-cpu verifiers
+test-gpu-set: check-gpu-set vllm-cpu verifiers numpy1
 	$(UV) pip install --quiet --python .venv-gpu --constraint constraints-gpu.txt --editable ".[vllm,dev]"
 	OMP_NUM_THREADS=1 .venv-gpu/bin/pytest $(WORKERS) -m "not slow" $(ARGS)
 

@@ -17,38 +17,43 @@ from tensordict import TensorDict
 
 from grpo.control import OffPolicyRunner as OnPolicyRunner
 
-LOGS = Path("logs/rsl_rl/reach_sac")
+LOGS = Path("logs/rsl_rl/cartpole_sac")
+MANUAL = Path(__file__).parents[2] / "docs/isaac_lab.md"
+
+
+class PPORunnerCfg:
+    """Stands for a task's config of PPO. `{}` is what Isaac Lab's `to_dict` makes of MISSING."""
+
+    class_name = "OnPolicyRunner"
+    seed = 42
+    device = "cpu"
+    check_for_nan = True
+    run_name = ""
+    logger = "tensorboard"
+    neptune_project = "isaaclab"
+    wandb_project = "isaaclab"
+    resume = False
+    load_run = ".*"
+    load_checkpoint = "model_.*.pt"
+
+    def __init__(self):
+        self.empirical_normalization = {}
+        self.policy = {}
+        self.actor = {"class_name": "MLPModel", "hidden_dims": [32, 32], "activation": "elu"}
+        self.critic = {"class_name": "MLPModel", "hidden_dims": [32, 32], "activation": "elu"}
+
+
+def to_dict(cfg):
+    fields = {name: getattr(cfg, name) for name in dir(cfg) if not name.startswith("_")}
+    return {name: to_dict(value) if hasattr(value, "__dict__") else value for name, value in fields.items()}
 
 
 def agent_cfg(**changes):
-    """What `to_dict()` gives for the manual's config, on top of a task's PPO config. MISSING has become `{}`."""
-    inherited = {
-        "class_name": "OnPolicyRunner",
-        "seed": 42,
-        "device": "cpu",
-        "empirical_normalization": {},
-        "check_for_nan": True,
-        "run_name": "",
-        "logger": "tensorboard",
-        "neptune_project": "isaaclab",
-        "wandb_project": "isaaclab",
-        "resume": False,
-        "load_run": ".*",
-        "load_checkpoint": "model_.*.pt",
-        "policy": {},
-        "actor": {"class_name": "MLPModel", "hidden_dims": [32, 32], "activation": "elu"},
-        "critic": {"class_name": "MLPModel", "hidden_dims": [32, 32], "activation": "elu"},
-    }
-    own = {
-        "experiment_name": "reach_sac",
-        "num_steps_per_env": 1,
-        "max_iterations": 12,
-        "save_interval": 5,
-        "clip_actions": 0.5,
-        "obs_groups": {"actor": ["policy"]},
-        "algorithm": {"class_name": "SAC", "gamma": 0.99},
-    }
-    return inherited | own | changes
+    """The manual's config as a dict, for a short run."""
+    (source,) = re.findall(r"^```py\n(.*?)^```", MANUAL.read_text(), re.MULTILINE | re.DOTALL)
+    names = {"configclass": lambda plain_class: plain_class, "CartpolePPORunnerCfg": PPORunnerCfg}
+    exec(source, names)
+    return to_dict(names["CartpoleSACRunnerCfg"]()) | {"max_iterations": 12, "save_interval": 5} | changes
 
 
 class Wrapper(VecEnv):
