@@ -18,7 +18,7 @@ from grpo.control.tasks import set_tasks
 from grpo.control.training import SACTraining, replays_of, share_of, with_replays
 from grpo.curriculum import config as curriculum
 from grpo.curriculum.space import Space
-from grpo.runtime.checkpoint import Checkpoint, Damaged
+from grpo.runtime.checkpoint import Checkpoint
 from grpo.runtime.config import check_keys_given, check_unchanged
 from grpo.runtime.console import say, warn
 from grpo.runtime.errors import UserError
@@ -197,17 +197,17 @@ class _Checkpoints:
         self._training.log_choices(self._folder)
         self._folder.checkpoints.save(step, {"config": self._settings, "loop": state}, keep)
         for older in reversed(self._folder.checkpoints.steps()[:-1]):  # more than one has them only after a kill
-            smaller = self._without_replays(older)
-            if not smaller:
-                break
-            self._folder.checkpoints.save(older, smaller)
+            try:
+                smaller = self._without_replays(older)
+                if not smaller:
+                    return
+                self._folder.checkpoints.save(older, smaller)
+            except UserError as error:  # it is damaged, or holds a user's file, which is no reason to stop
+                warn(f"The checkpoint of step {older} is left as it is. {error}")
 
     def _without_replays(self, step: int) -> dict[str, Any] | None:
-        """That checkpoint's state less its buffers. None if it has none, is damaged, or is of format 1."""
-        try:
-            state = self._folder.checkpoints.load(step)
-        except Damaged:
-            return None
+        """That checkpoint's state less its buffers. None if it has none, or is of format 1, which must have them."""
+        state = self._folder.checkpoints.load(step)
         if state["loop"]["format_version"] == 1 or not replays_of(state["loop"]):
             return None
         return _unmapped(state | {"loop": with_replays(state["loop"], [])})

@@ -157,3 +157,12 @@ def test_of_the_commands_checkpoints_only_the_newest_has_the_buffer_and_any_goes
     assert sac(tmp_path, f"{flags} --total_steps 11") == 0
     assert "That checkpoint has no replay buffer" in capsys.readouterr().out
     assert ["Loss/critic" in row for row in metrics(tmp_path)[-5:]] == [False, False, False, True, True]
+
+
+def test_a_checkpoint_that_holds_a_users_file_is_left_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.setattr("grpo.control.export.export_onnx", lambda _, path: path.parent.mkdir())
+    assert sac(tmp_path, "--env Toy-v0 --total_steps 2") == 0
+    notes = tmp_path / "checkpoints/step-2/notes.txt"
+    notes.write_text("The best so far.")
+    assert sac(tmp_path, "--env Toy-v0 --total_steps 3 --resume") == 0
+    assert notes.exists() and len(replay_rows(saved(tmp_path, 2))) == 2
