@@ -36,7 +36,7 @@ STAGES: dict[str, tuple[list[str], int, list[str]]] = {
     "sac-tests": (
         [*_PYTEST, "rsl_rl"],
         180,
-        ["tests/control/test_sac.py", "tests/control/test_runner.py", "-k", "cuda"],
+        ["tests/control/test_sac.py", "tests/control/test_runner.py", "tests/control/test_on_a_gpu.py", "-k", "cuda"],
     ),
     "model": ([], 180, []),
     "grpo": ([], 180, []),

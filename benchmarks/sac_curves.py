@@ -9,7 +9,7 @@ from benchmarks.sac_learning import evaluations
 from grpo.runtime.run_folder import RunFolder
 
 SIDES = {"grpo": ("grpo", "#0072b2", "-"), "sb3": ("Stable-Baselines3", "#d55e00", "--")}
-COLUMNS = 3
+COLUMNS = 2
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
     args = parser.parse_args()
     tasks = sorted(args.runs.iterdir())
     rows = -(-len(tasks) // COLUMNS)
-    figure = Figure((3.6 * COLUMNS, 2.8 * rows), layout="constrained")
+    figure = Figure((4.8 * COLUMNS, 2.8 * rows), layout="constrained")
     for index, task in enumerate(tasks, 1):
         panel = figure.add_subplot(rows, COLUMNS, index, title=task.name, xlabel="thousand steps", ylabel="eval return")
         for side, (label, color, style) in SIDES.items():

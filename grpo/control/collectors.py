@@ -127,6 +127,9 @@ class Collectors:
                 self._under_way.popleft()
         return self._ready.popleft()
 
+    def check(self) -> None:
+        """Each collector checks its own steps, before it hands them over."""
+
     def metrics(self) -> dict[str, float]:
         return {"collectors/restarts": self._supervisor.restarts}
 
@@ -306,9 +309,9 @@ class _Collector:
         generator = torch.Generator(self._device).manual_seed(derive_seed(order.seed, self._number))
         act = partial(order.policy.to(self._device).explore, generator=generator, is_uniform=order.is_uniform)
         steps = [self._envs.step(act, order.version) for _ in range(order.length)]
+        self._envs.check()
 
-        rows = [{"usable": torch.ones_like(step.transitions["dones"])} | step.transitions for step in steps]
-        columns = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        columns = {name: torch.stack([step.transitions[name] for step in steps]) for name in steps[0].transitions}
         columns["version"] = torch.full([order.length], order.version)
         columns["ticket"] = torch.full([order.length], ticket)
         buffer.append(TensorDict(columns, [order.length]))

@@ -1,7 +1,7 @@
 """The settings of SAC and of `grpo sac`. Imports nothing heavy, so that `--help` is instant."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -18,37 +18,43 @@ from grpo.runtime.config import Section, Trackers
 
 
 class SACConfig(Section):
+    networks: Literal["normalized", "plain"] | None = None
+    """`normalized`: batch-normalised networks, and critics that give a distribution. `plain`: ReLU networks with target
+    critics. Default: those of a state that is loaded; else `plain` if `tau` is set, and `normalized` if not."""
     learning_rate: NonNegativeFloat = 1e-3
     """Adam's rate for the actor, the critics and the temperature."""
     gamma: float = Field(default=0.99, ge=0, le=1)
     """The discount."""
-    tau: float = Field(default=0.01, gt=0, le=1)
-    """How far the target critics move towards the critics at each update."""
-    n_steps: PositiveInt = 1
-    """Rewards in a target before it bootstraps."""
+    tau: float | None = Field(default=None, gt=0, le=1)
+    """How far the target critics of `plain` networks move towards the critics at each update. Default: 0.01."""
+    n_steps: PositiveInt | None = None
+    """Rewards in a target before it bootstraps. Default: 1, or 3 where a rank has 64 environments or more."""
     pessimism: float = Field(default=0.5, ge=0, le=1)
     """How the twin critics are combined: from 0, their mean, to 1, their minimum."""
-    batch_size: PositiveInt = 128
-    """Transitions in an update, on each rank."""
-    gradient_steps: PositiveInt = 1
-    """Updates after each step of all the environments."""
+    batch_size: PositiveInt | None = None
+    """Transitions in an update, on each rank. Default: half its environments, from 128 to 2,048."""
+    gradient_steps: PositiveInt | None = None
+    """Updates after each step of all the environments. Default: the square root of a rank's number, up to 16."""
     policy_delay: PositiveInt = 2
     """Updates of the critics for each one of the actor and the temperature."""
-    buffer_size: PositiveInt = 1_000_000
-    """Transitions that each rank keeps."""
-    learning_starts: NonNegativeInt = 1000
-    """Transitions that each rank collects before the first update."""
+    buffer_size: PositiveInt | None = None
+    """Transitions that each rank keeps. Default: 1,000 for each environment, up to 4 GB, and at least 1,000,000."""
+    learning_starts: NonNegativeInt | None = None
+    """Transitions that each rank collects before the first update. Default: 10 for each environment, and at least
+    1,000."""
     random_steps: NonNegativeInt | None = None
     """Transitions that each rank collects with uniform actions. Default: five time limits' worth, up to 5,000, and
     at least `learning_starts`."""
-    initial_alpha: PositiveFloat = 0.1
-    """The temperature at the start."""
+    initial_alpha: PositiveFloat | None = None
+    """The temperature at the start. Default: 0.001, beside scaled rewards; with `plain` networks 0.1."""
     target_entropy: float | None = None
-    """What the temperature steers the entropy to, in nats, for actions scaled to [-1, 1]. Default: -1 a joint."""
-    actor_hidden_dims: list[PositiveInt] = Field(default_factory=lambda: [128, 128], min_length=1)
-    """The widths of the actor's layers. Default: 128 128."""
-    critic_hidden_dims: list[PositiveInt] = Field(default_factory=lambda: [256, 256], min_length=1)
-    """The widths of each critic's layers. Default: 256 256."""
+    """What the temperature steers the entropy to, in nats, for actions scaled to [-1, 1]. Default: -0.5 a joint; with
+    `plain` networks -1."""
+    actor_hidden_dims: list[PositiveInt] = Field(default_factory=list)
+    """The widths of the actor's layers. Default: those of a state that is loaded, else 128 128."""
+    critic_hidden_dims: list[PositiveInt] = Field(default_factory=list)
+    """The widths of each critic's layers. Default: those of a state that is loaded, else 160 160 160; with `plain`
+    networks 256 256."""
     normalize_observations: bool = True
     """Standardises observations by their running mean and deviation."""
     action_low: list[float] = Field(default_factory=list)
@@ -63,6 +69,18 @@ class SACConfig(Section):
         if not isinstance(given, Mapping):
             return given
         return {key: given[key] for key in given if key != "class_name"}
+
+    @model_validator(mode="after")
+    def _fits_the_networks(self) -> Self:
+        if self.networks == "normalized" and self.tau is not None:
+            raise ValueError("normalized networks have no target critics, so tau does not apply")
+        if self.batch_size == 1 and not self.is_plain:
+            raise ValueError("normalized networks need a batch_size of 2 or more")
+        return self
+
+    @property
+    def is_plain(self) -> bool:
+        return self.networks == "plain" or self.tau is not None
 
     @field_validator("action_low", "action_high", mode="before")
     @classmethod

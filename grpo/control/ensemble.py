@@ -43,11 +43,16 @@ class Ensemble(nn.Module):
                 hidden = torch.baddbmm(bias, hidden, weight.transpose(1, 2))  # torch's old ONNX exporter lacks `mT`
         return hidden
 
+    def forward_batch(self, inputs: Tensor) -> tuple[Tensor, Tape]:
+        """The output, and what `backward` needs."""
+        tape = Tape()
+        return self(inputs, tape), tape
+
     def backward(self, tape: Tape, gradient: Tensor) -> None:
         """From the gradient at the output, sets each weight's `grad`."""
         for index, (weight, bias) in reversed(list(enumerate(self._layers()))):
-            weight.grad = torch.bmm(gradient.mT, tape[index], out=weight.grad)
-            bias.grad = gradient.sum(1, keepdim=True)
+            torch.bmm(gradient.mT, tape[index], out=gradient_of(weight))
+            torch.sum(gradient, 1, keepdim=True, out=gradient_of(bias))
             if index:
                 gradient = _back_through(weight, gradient, tape[index])
 
@@ -61,6 +66,13 @@ class Ensemble(nn.Module):
     def _layers(self) -> list[tuple[Tensor, Tensor]]:
         weights = self.weights
         return list(zip(weights[::2], weights[1::2], strict=True))
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    """The weight's `grad`, to write into. It is made once, so that it stays in place."""
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
 
 
 def _back_through(weight: Tensor, gradient: Tensor, inputs: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Steps an rsl_rl `VecEnv`, and turns what it answers into transitions."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from grpo.control.config import SACConfig
-from grpo.control.observations import group_names, is_finite, joined
+from grpo.control.nan_watch import NanWatch
+from grpo.control.observations import group_names, joined
 from grpo.control.runner_config import RunnerConfig
 from grpo.control.sac import SAC
 from grpo.control.tasks import EpisodeTasks
@@ -18,8 +20,6 @@ from grpo.curriculum.stream import Outcome
 from grpo.runtime.errors import UserError
 
 _UNBOUNDED = 1e30  # some spaces write infinity as the largest float
-_RANDOM_EPISODES = 5
-_MOST_RANDOM_STEPS = 5000
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class EnvSpec:
     critic_obs_dim: int | None
     obs_groups: list[list[str]]  # the actor's, and the critics'
     offered_groups: list[str]
-    options: dict[str, Any]  # those of SAC's that follow from the environment unless they are set
+    time_limit: int  # the steps of the longest episode, or 0
+    bounds: dict[str, list[float]]  # SAC's `action_low` and `action_high`
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ class StepSource(Protocol):
     def collect(self, learner: SAC, version: int) -> EnvStep:
         """The next step of every environment. `version` is that of the learner's policy."""
 
+    def check(self) -> None:
+        """Raises if a step since the last call held NaN or infinity. That step and all later ones were not `usable`."""
+
     def metrics(self) -> dict[str, float]:
         """What it adds to a row of metrics."""
 
@@ -74,7 +78,7 @@ class StepSource(Protocol):
 
 
 class LocalEnvs:
-    """A `StepSource` that steps the environments in this process."""
+    """A `StepSource` that steps the environments in this process. Its steps never wait for the device."""
 
     def __init__(self, env: Any, config: RunnerConfig, device: torch.device, curriculum_seed: int) -> None:
         if not hasattr(env, "get_observations"):
@@ -91,6 +95,8 @@ class LocalEnvs:
         self._groups = {"obs": actor_groups}  # for each observation that `store_transition` takes
         if critic_groups != actor_groups:
             self._groups["critic_obs"] = critic_groups
+        self._watch = NanWatch(device)
+        self._messages = {name: _nan_messages(first_obs, groups, device) for name, groups in self._groups.items()}
         self._obs = self._flat(first_obs)
 
         dims = {name: obs.shape[1] for name, obs in self._obs.items()}
@@ -101,7 +107,8 @@ class LocalEnvs:
             critic_obs_dim=dims.get("critic_obs"),
             obs_groups=[actor_groups, critic_groups],
             offered_groups=offered_groups,
-            options={**_action_bounds(env, config.algorithm), "random_steps": _random_steps(env, config.algorithm)},
+            time_limit=0 if env.max_episode_length is None else int(torch.as_tensor(env.max_episode_length).max()),
+            bounds=_action_bounds(env, config.algorithm),
         )
 
     def begin(self, at_random_lengths: bool) -> None:
@@ -111,7 +118,8 @@ class LocalEnvs:
         if at_random_lengths:
             lengths = env.episode_length_buf
             env.episode_length_buf = (torch.rand_like(lengths, dtype=torch.float) * env.max_episode_length).to(lengths)
-        self._obs = self._flat(env.get_observations())
+        self._obs = self._cleaned(self._flat(env.get_observations()))
+        self.check()
 
     def collect(self, learner: SAC, version: int) -> EnvStep:
         return self.step(learner.act, version)
@@ -123,22 +131,22 @@ class LocalEnvs:
         obs, rewards, dones, extras = self._env.step(actions.to(self._env.device, copy=True))
         rewards = self._column("rewards", rewards, torch.float32)
         dones = self._column("dones", dones, torch.bool)
-        if not is_finite(rewards):
-            raise UserError(f"The reward is NaN or infinite in {_where(~rewards.isfinite())}.")
+        rewards = self._watch.cleaned("rewards", rewards[:, None], 0, {"The reward is NaN or infinite": 1})[:, 0]
         time_outs = extras.get("time_outs")
         truncations = dones & (False if time_outs is None else self._column("time_outs", time_outs, torch.bool))
         transitions = {**self._obs, "actions": actions, "rewards": rewards, "dones": dones, "truncations": truncations}
 
-        self._obs = self._flat(obs)
-        next_obs = self._obs
-        if truncations.any():  # `obs` is then from after the reset
-            final = extras.get("final_observation", extras.get("final_obs"))
-            if final is None:
-                transitions["usable"] = ~truncations
-            else:
-                final = self._flat(final, rows=truncations, where="final_observation")
-                next_obs = {name: final[name].where(truncations[:, None], next_obs[name]) for name in next_obs}
+        self._obs = self._cleaned(self._flat(obs))
+        final = extras.get("final_observation", extras.get("final_obs"))
+        if final is None or not len(final):
+            next_obs = self._obs
+            usable = ~truncations  # `obs` is there from after the reset
+        else:
+            final = self._flat(final, where="final_observation")
+            next_obs = self._cleaned({name: final[name].where(truncations[:, None], self._obs[name]) for name in final})
+            usable = torch.ones_like(truncations)
         transitions |= {f"next_{name}": values for name, values in next_obs.items()}
+        transitions["usable"] = usable & self._watch.is_clean
 
         logged = _logged_numbers(extras.get("episode")) or _logged_numbers(extras.get("log"))
         outcomes = []
@@ -146,8 +154,11 @@ class LocalEnvs:
             ended = self._tasks.count(rewards, dones)
             if ended:
                 outcomes = self._tasks.replace(ended)
-                self._obs = self._flat(self._env.get_observations())
+                self._obs = self._cleaned(self._flat(self._env.get_observations()))
         return EnvStep(transitions, version, logged, outcomes)
+
+    def check(self) -> None:
+        self._watch.check()
 
     def metrics(self) -> dict[str, float]:
         return {}
@@ -165,17 +176,13 @@ class LocalEnvs:
     def close(self) -> None:
         """The environment is its owner's to close."""
 
-    def _flat(self, obs: Mapping[str, Any], rows: Tensor | slice = slice(None), where: str = "") -> dict[str, Tensor]:
-        """The actor's and the critics' observations, each as [environments, features]. Only `rows` need be finite."""
-        flat = {name: joined(obs, groups, self._device, where) for name, groups in self._groups.items()}
-        for name, values in flat.items():
-            if not is_finite(values[rows]):
-                for group in self._groups[name]:
-                    faulty = torch.zeros(len(values), dtype=torch.bool, device=self._device)
-                    faulty[rows] = ~joined(obs, [group], self._device)[rows].isfinite().all(1)
-                    if faulty.any():
-                        raise UserError(f"The observation {group!r} holds NaN or infinity in {_where(faulty)}.")
-        return flat
+    def _flat(self, obs: Mapping[str, Any], where: str = "") -> dict[str, Tensor]:
+        """The actor's and the critics' observations, each as [environments, features]."""
+        return {name: joined(obs, groups, self._device, where) for name, groups in self._groups.items()}
+
+    def _cleaned(self, flat: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """With the last value in place of any that is not finite, which so reaches no action and no normaliser."""
+        return {name: self._watch.cleaned(name, flat[name], self._obs[name], self._messages[name]) for name in flat}
 
     def _column(self, name: str, values: Any, dtype: torch.dtype) -> Tensor:
         """A copy with one entry for each environment, since a simulator may reuse its tensors."""
@@ -205,15 +212,12 @@ def _action_bounds(env: Any, options: SACConfig) -> dict[str, list[float]]:
     return bounds
 
 
-def _random_steps(env: Any, options: SACConfig) -> int:
-    """How many transitions get uniform actions.
-
-    A policy that takes over too early falls over, and then learns mostly how to move on its back.
-    """
-    if options.random_steps is not None:
-        return options.random_steps
-    limit = 0 if env.max_episode_length is None else int(torch.as_tensor(env.max_episode_length).max())
-    return max(options.learning_starts, min(_RANDOM_EPISODES * limit, _MOST_RANDOM_STEPS))
+def _nan_messages(obs: Mapping[str, Any], groups: Sequence[str], device: torch.device) -> dict[str, int]:
+    """For each group, what to say if it is not finite, and its width."""
+    widths: Counter[str] = Counter()
+    for group in groups:
+        widths[f"The observation {group!r} holds NaN or infinity"] += joined(obs, [group], device).shape[1]
+    return widths
 
 
 def _logged_numbers(logged: Mapping[str, Any] | None) -> list[tuple[str, Tensor]]:
@@ -225,9 +229,3 @@ def _logged_numbers(logged: Mapping[str, Any] | None) -> list[tuple[str, Tensor]
         for name, value in logged.items()
         if isinstance(value, Real | Tensor | np.ndarray)
     ]
-
-
-def _where(faulty: Tensor) -> str:
-    """Names the environments that a mask marks, for a message."""
-    first, *others = faulty.nonzero().flatten().tolist()
-    return f"environment {first}" + (f" and {len(others)} more" if others else "")

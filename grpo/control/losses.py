@@ -1,4 +1,4 @@
-"""SAC's maths (Haarnoja et al. 2018), each loss with its gradient. `values` is [2, rows, 1]: one for each critic."""
+"""The maths of SAC's actor (Haarnoja et al. 2018), with its gradient. `values` is [2, rows, 1]: one for each critic."""
 
 import math
 from typing import NamedTuple
@@ -42,17 +42,6 @@ def sample(output: Tensor, noise: Tensor) -> SampledActions:
 def critic_shares(values: Tensor, pessimism: float) -> Tensor:
     """Each critic's weight in the combined value: a half each, moved towards the lower by `pessimism`."""
     return (values.flip(0) - values).sign_().mul_(pessimism / 2).add_(0.5)
-
-
-def soft_value(values: Tensor, shares: Tensor, log_probs: Tensor, alpha: Tensor) -> Tensor:
-    """The critics' combined value, less alpha x log-prob: [rows, 1]."""
-    return (values * shares).sum(0).addcmul_(log_probs, alpha, value=-1)
-
-
-def critic_loss(values: Tensor, rewards: Tensor, discounts: Tensor, next_value: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean squared error, and its gradient at `values`."""
-    errors = values - torch.addcmul(rewards[:, None], discounts[:, None], next_value)
-    return (errors * errors).mean(), errors * (2 / errors.numel())
 
 
 def actor_gradient(drawn: SampledActions, value_slope: Tensor, alpha: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from grpo.buffer.ring import Ring
 from grpo.control.envs import EnvStep
 from grpo.curriculum.stream import Outcome
 from grpo.runtime.progress import StepBar, figures
@@ -46,14 +47,15 @@ class Window:
 
 
 class Meter:
-    """Counts one rank's steps into a `Window`."""
+    """Counts one rank's steps into a `Window`, which keeps the last `episodes`. Only `take` waits for the device."""
 
-    def __init__(self, num_envs: int, device: torch.device) -> None:
+    def __init__(self, num_envs: int, episodes: int, device: torch.device) -> None:
         self._window = Window()
         self._outcomes: list[Outcome] = []
         self._running = torch.zeros(num_envs, 2, device=device)  # each episode's return and length so far
+        self._ended = Ring(max(episodes, num_envs), 2, device)
 
-    def count(self, step: EnvStep, version: int, losses: Mapping[str, float], times: Mapping[str, float]) -> None:
+    def count(self, step: EnvStep, version: int, losses: Mapping[str, Tensor], times: Mapping[str, float]) -> None:
         """Counts an iteration: its step, what its update returned, and its seconds. `version` is the learner's."""
         window = self._window
         running = self._running
@@ -62,9 +64,8 @@ class Meter:
         running[:, 0] += step.transitions["rewards"].to(running.device)
         running[:, 1] += 1
         dones = step.transitions["dones"].to(running.device)
-        if dones.any():
-            window.episodes += map(EpisodeTotals._make, running[dones].tolist())
-            running[dones] = 0
+        self._ended.append(running, dones)
+        running.masked_fill_(dones[:, None], 0)
         self._outcomes += step.outcomes
         for name, values in step.logged:
             window.add(name, values.sum(), len(values))
@@ -74,10 +75,15 @@ class Meter:
             window.add(f"Perf/{name}", seconds)
         window.staleness = max(window.staleness, version - step.version)
 
+    def count_wait(self, seconds: float) -> None:
+        """Counts as learning the time that the device took to catch up with the host."""
+        self._window.add("Perf/learning_time", seconds, count=0)
+
     def take(self, _share: None = None) -> Window:
         """Closes the window, and starts another."""
         window = self._window
         self._window = Window()
+        window.episodes = [EpisodeTotals(*episode) for episode in self._ended.drain().tolist()]
         window.sums = {name: float(total) for name, total in window.sums.items()}
         return window
 

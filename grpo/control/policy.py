@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo.control.ensemble import Ensemble
 from grpo.control.losses import gaussian
 from grpo.control.observations import joined
 from grpo.runtime.errors import UserError
@@ -46,6 +45,8 @@ class Normalizer(nn.Module):
 class SACPolicy(nn.Module):
     """The actor with its normaliser and action bounds. Called, it gives the mean action, in the environment's units.
 
+    Where it has an `average` of the actor, that gives the mean action, and the actor itself only explores.
+
     A joint whose bounds are equal is held there. The networks know only the others, the free joints.
     """
 
@@ -54,13 +55,14 @@ class SACPolicy(nn.Module):
     free_joints: Tensor
     columns: Tensor  # for each joint, the actor's output that moves it; any, for one that is held
 
-    def __init__(self, obs_dim: int, hidden_dims: Sequence[int], low: Tensor, high: Tensor) -> None:
+    def __init__(self, network: Any, obs_dim: int, hidden_dims: Sequence[int], low: Tensor, high: Tensor) -> None:
         super().__init__()
         self.groups: Sequence[str] = ("policy",)  # what it takes from a dict of observations
         self.obs_dim = obs_dim
         is_free = low < high
         self.normalizer = Normalizer(obs_dim)
-        self.actor = Ensemble(1, [obs_dim, *hidden_dims, 2 * int(is_free.sum())])
+        self.actor = network(1, [obs_dim, *hidden_dims, 2 * int(is_free.sum())])
+        self.average: nn.Module | None = None
         self.register_buffer("center", (high + low) / 2)
         self.register_buffer("radius", (high - low) / 2)
         self.register_buffer("free_joints", is_free.nonzero()[:, 0], persistent=False)
@@ -75,7 +77,7 @@ class SACPolicy(nn.Module):
                 "In a dict, each group has a row for each environment."
             )
         rows = obs.type_as(self.center).reshape(-1, width)  # `to` would fix the device in a trace
-        mean = self.actor(self.normalizer(rows))[0, :, : len(self.free_joints)]
+        mean = (self.average or self.actor)(self.normalizer(rows))[0, :, : len(self.free_joints)]
         return self._scaled(mean.tanh()).reshape(*obs.shape[:-1], len(self.center))
 
     def reset(self, dones: Tensor | None = None) -> None:
@@ -86,7 +88,10 @@ class SACPolicy(nn.Module):
         if is_uniform:
             return self._scaled(obs.new_empty(len(obs), len(self.free_joints)).uniform_(-1, 1, generator=generator))
         mean, log_std, _ = gaussian(self.actor(self.normalizer(obs))[0])
-        return self._scaled(torch.normal(mean, log_std.exp(), generator=generator).tanh())
+        noise = torch.randn(
+            mean.shape, generator=generator, device=mean.device
+        )  # `normal` would wait, to check the std
+        return self._scaled(torch.addcmul(mean, log_std.exp_(), noise).tanh_())
 
     def unscaled(self, actions: Tensor) -> Tensor:
         """From actions in the environment's units, those of the free joints in [-1, 1]."""

@@ -2,51 +2,40 @@
 
 import copy
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping, Set
-from statistics import fmean
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from grpo.buffer.replay import ReplayBuffer, Transitions
-from grpo.control import losses
+from grpo.control import devices, saved_networks
 from grpo.control.config import SACConfig
-from grpo.control.ensemble import Ensemble, Tape
+from grpo.control.defaults import schedule
+from grpo.control.devices import Losses
 from grpo.control.export import ActorCritic
+from grpo.control.learner import Learner, Setting
+from grpo.control.normalized_learner import NormalizedLearner
 from grpo.control.observations import is_finite
-from grpo.control.policy import Normalizer, SACPolicy
+from grpo.control.plain_learner import PlainLearner
+from grpo.control.policy import SACPolicy
 from grpo.runtime.config import validate
-from grpo.runtime.console import warn
 from grpo.runtime.errors import RunError, UserError
 from grpo.runtime.files import check_format
 from grpo.runtime.seeds import derive_seed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had only plain networks
 PARTS = frozenset({"actor", "critic", "optimizer", "iteration", "replay"})  # of a state, as `LoadConfig` describes them
-
-
-class _Networks(nn.Module):
-    """The policy, the critics and the temperature, which all ranks hold equal."""
-
-    def __init__(self, config: SACConfig, actor_obs_dim: int, critic_obs_dim: int | None, n_act: int) -> None:
-        super().__init__()
-        low, high = _bounds(config, n_act)
-        self.policy = SACPolicy(actor_obs_dim, config.actor_hidden_dims, low, high)
-        self.critic_normalizer = Normalizer(critic_obs_dim) if critic_obs_dim else None
-        inputs = (critic_obs_dim or actor_obs_dim) + len(self.policy.free_joints)
-        self.critics = Ensemble(2, [inputs, *config.critic_hidden_dims, 1])
-        self.targets = copy.deepcopy(self.critics)
-        self.log_alpha = nn.Parameter(torch.tensor(math.log(config.initial_alpha)), requires_grad=False)
 
 
 class SAC:
     """Twin critics, a learned temperature, n-step returns and a replay buffer on the device.
 
     Tensors have a row for each environment, and actions are in the environment's units. The first weights and the
-    seed of all later draws come from torch's global generator.
+    seed of all later draws come from torch's global generator. On one GPU, updates are replayed as CUDA graphs.
 
     Args:
         actor_obs_dim: Features that the actor sees.
@@ -77,22 +66,23 @@ class SAC:
         self._world_size = multi_gpu_cfg["world_size"] if multi_gpu_cfg else 1
         if self._world_size > 1 and not dist.is_initialized():
             raise UserError(f"world_size is {self._world_size}: call torch.distributed.init_process_group first.")
-        self._actor_obs_dim = actor_obs_dim
-        self._critic_obs_dim = critic_obs_dim
         self._n_act = n_act
+        self._setting = Setting(actor_obs_dim, critic_obs_dim, *_bounds(config, n_act), num_envs, self._world_size)
+        is_captured = devices.runs_ahead(self._device) and self._world_size == 1
+        self._graphs = devices.UpdateGraphs(self._device) if is_captured else None
+        self._learner = self._new_learner(config)
 
-        networks = _Networks(config, actor_obs_dim, critic_obs_dim, n_act).to(device)
-        self._networks = networks
-        self._n_free = len(networks.policy.free_joints)
-        self._target_entropy = -self._n_free if config.target_entropy is None else config.target_entropy
-        self._critic_optimizer = torch.optim.Adam(networks.critics.weights, config.learning_rate, fused=True)
-        actor_weights = [*networks.policy.actor.weights, networks.log_alpha]
-        self.actor_optimizer = torch.optim.Adam(actor_weights, config.learning_rate, fused=True)
         stored_dim = actor_obs_dim + (critic_obs_dim or 0)
+        joints = self._learner.joints
+        self.schedule = schedule(config, num_envs, transition_bytes=4 * (2 * stored_dim + joints + 2))
         self._replay = ReplayBuffer(
-            config.buffer_size, stored_dim, self._n_free, num_envs, config.n_steps, self._device
+            self.schedule.buffer_size, stored_dim, joints, num_envs, self.schedule.n_steps, self._device
         )
+        # An update's draws, which stay in place for its graph.
+        self._uniform = torch.empty(self.schedule.batch_size, dtype=torch.float64, device=device)
+        self._noise = torch.empty(2, self.schedule.batch_size, joints, device=device)
 
+        self._last_losses = Losses()
         self._transitions = 0
         self._replay_transitions = 0  # those that this buffer was given: fewer, after a load without it
         self._updates = 0
@@ -106,17 +96,22 @@ class SAC:
     @property
     def is_warming_up(self) -> bool:
         """Whether actions are still uniform."""
-        return self._transitions < self._random_steps
+        return self._transitions < self.schedule.random_steps
 
     @property
     def policy(self) -> ActorCritic:
         """A frozen copy of the policy, for Isaac Lab's `play.py` where it finds rsl_rl 3."""
         return ActorCritic(self.get_inference_policy())
 
+    @property
+    def actor_optimizer(self) -> torch.optim.Optimizer:
+        """That of the actor and the temperature."""
+        return self._learner.optimizers["actor"]
+
     def act(self, obs: Tensor, critic_obs: Tensor | None = None) -> Tensor:
         """Samples actions, which are uniform for the first `random_steps`. After `eval()` it gives the mean action."""
-        policy = self._networks.policy
-        obs = self._checked("obs", obs, self._actor_obs_dim, rows=len(obs))
+        policy = self._learner.policy
+        obs = self._checked("obs", obs, self._setting.actor_obs_dim, rows=len(obs))
         with torch.no_grad():
             return policy.explore(obs, self._action_generator, self.is_warming_up) if policy.training else policy(obs)
 
@@ -133,15 +128,18 @@ class SAC:
         next_critic_obs: Tensor | None = None,
         *,
         usable: Tensor | None = None,
+        is_checked: bool = False,
     ) -> None:
         """Takes one step of every environment. A done that is no truncation is terminal, and does not bootstrap.
 
         At a truncation the next observations must be those from before the reset. Where they are not to be had, mark
         the row False in `usable`, and it stays out of every target.
+
+        It waits for the device to refuse NaN and infinity, unless `is_checked` says that the caller has seen to that.
         """
         if (critic_obs is None) != (next_critic_obs is None):
             raise UserError("Give both critic_obs and next_critic_obs, or neither.")
-        policy = self._networks.policy
+        policy = self._learner.policy
         truncated = self._column("truncations", truncations).bool()
         ended = self._column("dones", dones).bool() | truncated
         step = Transitions(
@@ -152,11 +150,12 @@ class SAC:
             next_obs=self._stored(next_obs, next_critic_obs),
         )
         for name, values in step._asdict().items():
-            if not is_finite(values):
+            if not is_checked and not is_finite(values):
                 raise UserError(f"The transition's {name} hold NaN or infinity.")
-        self._replay.add(step, ended, None if usable is None else self._column("usable", usable).bool())
-        if self._config.normalize_observations and policy.training:
-            self._observe(step.obs)
+        usable = torch.ones_like(ended) if usable is None else self._column("usable", usable).bool()
+        self._replay.add(step, ended, usable)
+        if self._learner.training:
+            self._learner.observe(step, ended, truncated)
         self._transitions += self._num_envs
         self._replay_transitions += self._num_envs
         self._seed_actions()
@@ -167,45 +166,58 @@ class SAC:
 
     def update(self) -> dict[str, float]:
         """Takes `gradient_steps` updates and returns their mean losses; before `learning_starts`, nothing."""
-        if self._replay_transitions < max(1, self._config.learning_starts):
+        self.start_update()
+        return self.check()
+
+    @torch.inference_mode()
+    def start_update(self) -> Losses:
+        """As `update`, but it leaves the losses on the device and does not wait for them. Call `check` now and then."""
+        if self._replay_transitions < max(1, self.schedule.learning_starts):
+            self._last_losses = {}
             return {}
-        if not self._replay:
+        if not self._last_losses and not self._replay:  # so only the first update waits
             raise UserError("No transition is usable yet: all ended at a time limit. Raise learning_starts.")
-        history = defaultdict(list)
-        with torch.inference_mode():
-            for _ in range(self._config.gradient_steps):
-                for name, loss in self._update_once().items():
-                    history[name].append(loss)
-        means = {name: fmean(torch.stack(values).tolist()) for name, values in history.items()}
-        if not all(map(math.isfinite, means.values())):
-            raise RunError(f"SAC has diverged, with losses {means}. Lower learning_rate, or scale the rewards down.")
-        return means
+        totals = Losses()
+        counts: Counter[str] = Counter()
+        for _ in range(self.schedule.gradient_steps):
+            for name, loss in self._update_once().items():
+                totals[name] = loss + totals.get(name, 0)
+                counts[name] += 1
+        self._last_losses = {name: total / counts[name] for name, total in totals.items()}
+        return self._last_losses
+
+    def check(self) -> dict[str, float]:
+        """Returns the losses of the last `start_update`, and raises if they are not finite."""
+        losses = {name: loss.item() for name, loss in self._last_losses.items()}
+        if not all(map(math.isfinite, losses.values())):
+            raise RunError(f"SAC has diverged, with losses {losses}. Lower learning_rate, or scale the rewards down.")
+        return losses
 
     def train(self) -> None:
-        self._networks.train()
+        self._learner.train()
 
     def eval(self) -> None:
         """Until `train()`, `act` does not explore and the normalisers stand still."""
-        self._networks.eval()
+        self._learner.eval()
 
     def broadcast_parameters(self) -> None:
         """Gives every rank the weights and normalisers of rank 0."""
         if self._world_size > 1:
-            for tensor in self._networks.state_dict().values():
+            for tensor in self._learner.state_dict().values():
                 dist.broadcast(tensor, 0)
 
     def has_finite_weights(self) -> bool:
         """Whether no weight is NaN or infinite. The losses that `update` checks are from before its last step."""
-        return all(is_finite(weight) for weight in self._networks.parameters())
+        return all(is_finite(weight) for weight in self._learner.state_dict().values())
 
     def get_inference_policy(self, device: str | torch.device | None = None) -> SACPolicy:
         """A frozen copy of the policy as it is now: a module from raw observations to the mean action."""
-        return copy.deepcopy(self._networks.policy).to(device or self._device).eval()
+        return copy.deepcopy(self._learner.policy).to(device or self._device).eval()
 
     def saved_bytes(self) -> int:
         """About the size of a checkpoint without a replay buffer."""
-        networks = sum(weight.nbytes for weight in self._networks.parameters())
-        trained = (weight for one in self._optimizers.values() for weight in one.param_groups[0]["params"])
+        networks = sum(weight.nbytes for weight in self._learner.state_dict().values())
+        trained = (weight for one in self._learner.optimizers.values() for weight in one.param_groups[0]["params"])
         moments = 2 * sum(weight.nbytes for weight in trained)
         return networks + moments
 
@@ -217,11 +229,12 @@ class SAC:
         """A copy on the host, with this rank's replay buffer."""
         return {
             "format_version": FORMAT_VERSION,
-            "networks": _on_host(self._networks.state_dict()),
+            "networks": _on_host(self._learner.state_dict()),
             "optimizers": {
                 name: {str(index): _on_host(moments) for index, moments in optimizer.state_dict()["state"].items()}
-                for name, optimizer in self._optimizers.items()
+                for name, optimizer in self._learner.optimizers.items()
             },
+            "trailing": _on_host(self._learner.trailing_state()),
             "replay": self._replay.state_dict(),
             "counts": [self._seed, self._transitions, self._updates],
         }
@@ -229,7 +242,9 @@ class SAC:
     def load_state_dict(
         self, state: Mapping[str, Any], load_optimizer: bool = True, *, parts: Set[str] = PARTS, strict: bool = True
     ) -> None:
-        """The action bounds come with the weights. The other options stay as they are, the learning rate too.
+        """The action bounds come with the weights, and so do the kind and sizes of the networks unless they are set.
+
+        The other options stay as they are, the learning rate too.
 
         Args:
             state: From `state_dict`. If its `replay` is None, updates wait for `learning_starts` new transitions.
@@ -238,138 +253,80 @@ class SAC:
             strict: If false, the actor or the critics stay as they are where their shapes differ, with a warning.
         """
         check_format("This state", state["format_version"], FORMAT_VERSION)
-        parts = self._parts_that_fit(state["networks"], parts, strict)
-        weights = {name: weight for name, weight in state["networks"].items() if _part_of(name) in parts}
+        saved = state["networks"]
+        learner = self._learner_for(saved, parts)
+        parts = saved_networks.parts_that_fit(learner.state_dict(), saved, parts, strict)
         if "actor" in parts:
-            self._check_bounds(weights)
-        self._networks.load_state_dict(weights, strict=False)
+            saved_networks.check_bounds(learner.policy, saved)
+        self._learner = learner
+        learner.load_state_dict(_of_parts(saved, parts), strict=False)
+        self._last_losses = {}
+        if self._graphs:
+            self._graphs.clear()
         if load_optimizer and "optimizer" in parts:
-            for name, optimizer in self._optimizers.items():
-                moments = {int(index): _on_host(saved) for index, saved in state["optimizers"][name].items()}
+            for name, optimizer in self._learner.optimizers.items():
+                moments = {int(index): _on_host(kept) for index, kept in state["optimizers"][name].items()}
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
         if "replay" in parts and state["replay"] is not None:
             self._replay.load_state_dict(state["replay"])
             self._replay_transitions = len(self._replay)
+        for name, values in learner.trailing_state().items():
+            kept = state.get("trailing", {}).get(name)
+            if "iteration" in parts and kept is not None and kept.shape == values.shape:
+                values.copy_(kept)
         if "iteration" in parts:
             self._seed, self._transitions, self._updates = state["counts"]
         elif "actor" in parts:  # a trained actor explores better than uniform actions do
-            self._transitions = max(self._transitions, self._random_steps)
+            self._transitions = max(self._transitions, self.schedule.random_steps)
         self._seed_actions()
 
-    def _parts_that_fit(self, weights: Mapping[str, Tensor], parts: Set[str], strict: bool) -> Set[str]:
-        """Those of `parts` whose shapes are this learner's. If `strict`, any other is an error."""
-        for network in ("actor", "critic"):
-            misfit = _misfit(self._networks.state_dict(), weights, network)
-            if not misfit or parts.isdisjoint({network, "optimizer"}):
-                continue
-            if strict:
-                raise UserError(
-                    f"{misfit} The observations, the joints and the networks must be those of the saved run."
-                )
-            warn(f"{misfit} The {network} and the optimizers are not loaded.")
-            parts = parts - {network, "optimizer"}
-        return parts
+    def _new_learner(self, config: SACConfig) -> Learner:
+        learner = (PlainLearner if config.is_plain else NormalizedLearner)(config, self._setting)
+        learner.start(self._device, is_captured=self._graphs is not None)
+        return learner
 
-    def _check_bounds(self, weights: Mapping[str, Tensor]) -> None:
-        """Warns if the saved action bounds are not this policy's, and refuses those that hold other joints."""
-        policy = self._networks.policy
-        free_joints = weights["policy.radius"].nonzero()[:, 0].tolist()
-        if free_joints != policy.free_joints.tolist():
-            raise UserError(
-                f"The saved policy moves the joints {free_joints}, and the action bounds leave "
-                f"{policy.free_joints.tolist()} free. They must be the same."
-            )
-        if not all(getattr(policy, name).cpu().equal(weights[f"policy.{name}"].cpu()) for name in ("center", "radius")):
-            warn("The action bounds are the saved policy's, which differ from those set now.")
+    def _learner_for(self, saved: Mapping[str, Tensor], parts: Set[str]) -> Learner:
+        """The learner to load into: this one, or one like the saved in the options that are not set."""
+        own = self._learner.state_dict()
+        shapes = saved_networks.options_of(own, PARTS)
+        unset = {
+            name: value
+            for name, value in saved_networks.options_of(saved, parts).items()
+            if not getattr(self._config, name)
+        }
+        if shapes | unset == shapes:
+            return self._learner
+        with torch.inference_mode(False), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)  # what is not loaded must still be equal on all ranks
+            learner = self._new_learner(self._config.model_copy(update=shapes | unset))
+        same = {part for part in ("actor", "critic") if not saved_networks.misfit(learner.state_dict(), own, part)}
+        learner.load_state_dict(_of_parts(own, same), strict=False)
+        return learner.train(self._learner.training)
 
-    def _update_once(self) -> dict[str, Tensor]:
+    def _update_once(self) -> Losses:
         """Updates the critics on one batch, and every `policy_delay` times the actor and the temperature too."""
+        trains_actor = self._updates % self._config.policy_delay == 0
         self._updates += 1
         self._update_generator.manual_seed(derive_seed(self._seed, self._rank, "update", self._updates))
-        batch = self._replay.sample(self._config.batch_size, self._update_generator)
-        obs, critic_obs = self._normalized(batch.obs)
-        alpha = self._networks.log_alpha.exp()
-        measured = self._update_critics(batch, critic_obs, alpha)
-        if (self._updates - 1) % self._config.policy_delay == 0:
-            measured |= self._update_actor(obs, critic_obs, alpha)
-        return measured
+        self._uniform.uniform_(generator=self._update_generator)
+        self._noise.normal_(generator=self._update_generator)
+        update = partial(self._update_on_draws, trains_actor)
+        if not self._graphs:
+            return update()
+        rates = [optimizer.param_groups[0]["lr"] for optimizer in self._learner.optimizers.values()]
+        return self._graphs.run(update, kind=trains_actor, constants=rates)
 
-    def _update_critics(self, batch: Transitions, critic_obs: Tensor, alpha: Tensor) -> dict[str, Tensor]:
-        """Moves the critics towards the soft Bellman target, and the target critics towards the critics."""
-        critics = self._networks.critics
-        targets = self._networks.targets
-        next_obs, next_critic_obs = self._normalized(batch.next_obs)
-        drawn = self._sample(next_obs)
-        next_values = targets(torch.cat([next_critic_obs, drawn.actions], 1))
-        shares = losses.critic_shares(next_values, self._config.pessimism)
-        next_value = losses.soft_value(next_values, shares, drawn.log_probs, alpha)
-
-        tape = Tape()
-        values = critics(torch.cat([critic_obs, batch.actions], 1), tape)
-        loss, gradient = losses.critic_loss(values, batch.rewards, batch.discounts, next_value)
-        critics.backward(tape, gradient)
-        self._step(self._critic_optimizer)
-        torch._foreach_lerp_(targets.weights, critics.weights, self._config.tau)
-        return {"critic": loss}
-
-    def _update_actor(self, obs: Tensor, critic_obs: Tensor, alpha: Tensor) -> dict[str, Tensor]:
-        """Moves the actor towards a higher soft value, and the temperature towards the target entropy."""
-        networks = self._networks
-        actor_tape = Tape()
-        critic_tape = Tape()
-        drawn = self._sample(obs, actor_tape)
-        values = networks.critics(torch.cat([critic_obs, drawn.actions], 1), critic_tape)
-        shares = losses.critic_shares(values, self._config.pessimism)
-        value_slope = networks.critics.input_gradient(critic_tape, shares, self._n_free)
-        networks.policy.actor.backward(actor_tape, losses.actor_gradient(drawn, value_slope, alpha)[None])
-
-        entropy = -drawn.log_probs.mean()
-        excess = entropy - self._target_entropy
-        networks.log_alpha.grad = excess
-        measured = {
-            "actor": -losses.soft_value(values, shares, drawn.log_probs, alpha).mean(),
-            "temperature": networks.log_alpha * excess,
-        }
-        self._step(self.actor_optimizer)
-        return measured | {"alpha": alpha, "entropy": entropy}
-
-    def _sample(self, obs: Tensor, tape: Tape | None = None) -> losses.SampledActions:
-        noise = torch.randn(len(obs), self._n_free, generator=self._update_generator, device=self._device)
-        return losses.sample(self._networks.policy.actor(obs, tape)[0], noise)
-
-    def _step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Steps an optimizer on the mean of all ranks' gradients."""
-        if self._world_size > 1:
-            gradients = [weight.grad for weight in optimizer.param_groups[0]["params"]]
-            flat = torch.cat([gradient.flatten() for gradient in gradients])
-            dist.all_reduce(flat)
-            for gradient, total in zip(gradients, flat.split([one.numel() for one in gradients]), strict=True):
-                torch.div(total.view_as(gradient), self._world_size, out=gradient)
-        optimizer.step()
-
-    def _observe(self, stored: Tensor) -> None:
-        """Shows the normalisers all ranks' observations of one step."""
-        sums = Normalizer.power_sums(stored)
-        if self._world_size > 1:
-            dist.all_reduce(sums)
-        self._networks.policy.normalizer.observe(sums[:, : self._actor_obs_dim])
-        if normalizer := self._networks.critic_normalizer:
-            normalizer.observe(sums[:, self._actor_obs_dim :])
-
-    def _normalized(self, stored: Tensor) -> tuple[Tensor, Tensor]:
-        """From stored observations, the actor's input and the critics'."""
-        obs = self._networks.policy.normalizer(stored[:, : self._actor_obs_dim])
-        normalizer = self._networks.critic_normalizer
-        critic_obs = normalizer(stored[:, self._actor_obs_dim :]) if normalizer else obs
-        return obs, critic_obs
+    def _update_on_draws(self, trains_actor: bool) -> Losses:
+        batch = self._replay.sample(self._learner.replay_quantiles(self._uniform))
+        return self._learner.update(batch, self._noise, trains_actor)
 
     def _stored(self, obs: Tensor, critic_obs: Tensor | None) -> Tensor:
         """Observations as the buffer holds them: the actor's, and then the critics' if they have their own."""
-        obs = self._checked("obs", obs, self._actor_obs_dim)
-        if not self._critic_obs_dim:
+        obs = self._checked("obs", obs, self._setting.actor_obs_dim)
+        if not self._setting.critic_obs_dim:
             return obs
         critic_obs = obs if critic_obs is None else critic_obs
-        return torch.cat([obs, self._checked("critic_obs", critic_obs, self._critic_obs_dim)], 1)
+        return torch.cat([obs, self._checked("critic_obs", critic_obs, self._setting.critic_obs_dim)], 1)
 
     def _checked(self, name: str, values: Tensor, width: int, rows: int | None = None) -> Tensor:
         """An argument as float32 on the device, once its shape is checked."""
@@ -384,15 +341,6 @@ class SAC:
     def _seed_actions(self) -> None:
         """Seeds from the count of transitions, so that a checkpoint need hold no generator's state."""
         self._action_generator.manual_seed(derive_seed(self._seed, self._rank, "act", self._transitions))
-
-    @property
-    def _random_steps(self) -> int:
-        config = self._config
-        return config.learning_starts if config.random_steps is None else config.random_steps
-
-    @property
-    def _optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        return {"actor": self.actor_optimizer, "critics": self._critic_optimizer}
 
 
 def _bounds(config: SACConfig, n_act: int) -> tuple[Tensor, Tensor]:
@@ -410,18 +358,8 @@ def _bounds(config: SACConfig, n_act: int) -> tuple[Tensor, Tensor]:
     return low, high
 
 
-def _part_of(weight_name: str) -> str:
-    return "actor" if weight_name.startswith("policy.") else "critic"
-
-
-def _misfit(own_weights: Mapping[str, Tensor], saved_weights: Mapping[str, Tensor], part: str) -> str | None:
-    """A sentence about the first weight of that part whose shapes differ, if any."""
-    own = {name: list(weight.shape) for name, weight in own_weights.items()}
-    saved = {name: list(weight.shape) for name, weight in saved_weights.items()}
-    for name in own | saved:
-        if _part_of(name) == part and own.get(name) != saved.get(name):
-            return f"The saved {name} has shape {saved.get(name)}, and this one {own.get(name)}."
-    return None
+def _of_parts(weights: Mapping[str, Tensor], parts: Set[str]) -> dict[str, Tensor]:
+    return {name: weight for name, weight in weights.items() if saved_networks.part_of(name) in parts}
 
 
 def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from grpo.control import devices
 from grpo.control.collectors import Collectors
+from grpo.control.defaults import random_steps
 from grpo.control.envs import LocalEnvs, StepSource
 from grpo.control.metrics import EpisodeTotals, Meter, episode_means, means
 from grpo.control.runner_config import RunnerConfig
@@ -30,6 +32,9 @@ class SACTraining:
 
     Every rank makes one, and rank 0 drives them all. An iteration is `collect`, which changes nothing lasting, and then
     `learn`. The policy's version is `iteration`, and `step` counts the transitions of all ranks.
+
+    On a GPU the host does not wait inside an iteration. So NaN from an environment and a diverged learner, which
+    otherwise stop the run at once, are there found by `take_metrics`.
 
     Args:
         env: An rsl_rl `VecEnv`. With collectors, a function that makes one from a collector's number.
@@ -56,7 +61,8 @@ class SACTraining:
             raise UserError(f"Every rank needs as many environments, to update in step. They have {env_counts}.")
 
         place = {"global_rank": ranks.rank, "local_rank": ranks.rank % ranks.local_count, "world_size": ranks.count}
-        options = config.algorithm.model_dump() | spec.options
+        options = config.algorithm.model_dump() | spec.bounds
+        options["random_steps"] = random_steps(config.algorithm, spec.num_envs, spec.time_limit)
         try:
             self.learner = SAC(
                 spec.actor_obs_dim, spec.critic_obs_dim, spec.n_act, spec.num_envs, device, place, **options
@@ -71,7 +77,8 @@ class SACTraining:
         self.steps_per_iteration = sum(env_counts)
         self.checkpoints_to_keep = config.save_total_limit
         self._ranks = ranks
-        self._meter = Meter(spec.num_envs, device)
+        self._meter = Meter(spec.num_envs, episodes_averaged, device)
+        self._checks_each_iteration = not devices.runs_ahead(device)
         self._last_episodes: deque[EpisodeTotals] = deque(maxlen=episodes_averaged)
         ranks.serve(self)
         ranks.serve(self._meter)
@@ -82,9 +89,7 @@ class SACTraining:
 
     def collect(self) -> None:
         """Steps every environment once."""
-        failure = self._ranks.call(self._collect_on_rank)
-        if failure:
-            raise failure
+        self._call_on_ranks(self._collect_on_rank)
 
     def learn(self) -> None:
         """Stores the step that was collected, and updates the networks."""
@@ -92,6 +97,7 @@ class SACTraining:
 
     def take_metrics(self) -> dict[str, Any]:
         """A row about all ranks and all iterations since the last row."""
+        self._call_on_ranks(self._check_on_rank)
         windows = self._gather(self._meter.take)
         for episodes in zip_longest(*(window.episodes for window in windows)):  # the ranks take turns
             self._last_episodes.extend(episode for episode in episodes if episode)
@@ -150,28 +156,51 @@ class SACTraining:
         self.learner.train()
 
     def _collect_on_rank(self) -> Exception | None:
-        """Returns any rank's error. Raised here, it would end that rank before its buffer is saved."""
         began = time.perf_counter()
+        failure = self._any_ranks_failure(self._collect_here)
+        self._collection_time = time.perf_counter() - began
+        return failure
+
+    def _collect_here(self) -> None:
+        self._collected = self.source.collect(self.learner, self.iteration)
+        if self._checks_each_iteration:
+            self.source.check()
+
+    def _check_on_rank(self) -> Exception | None:
+        began = time.perf_counter()
+        # The learner first, since its NaN actions would spoil the environments too.
+        failure = self._any_ranks_failure(self.learner.check) or self._any_ranks_failure(self.source.check)
+        self._meter.count_wait(time.perf_counter() - began)
+        return failure
+
+    def _any_ranks_failure(self, work: Callable[[], object]) -> Exception | None:
+        """Does the work, and returns any rank's error. Raised here, it would end the rank with its buffer unsaved."""
         own_failure = None
         own_report = None
         try:
-            self._collected = self.source.collect(self.learner, self.iteration)
+            work()
         except Exception as error:
             own_failure = error
             own_report = f"Rank {self._ranks.rank} failed.\n{traceback.format_exc().rstrip()}"
-        self._collection_time = time.perf_counter() - began
         reports = [report for report in self._ranks.all_gather(own_report) if report]
         if not reports:
             return None
         return own_failure or RunError(reports[0])
+
+    def _call_on_ranks(self, method: Callable[[], Exception | None]) -> None:
+        failure = self._ranks.call(method)
+        if failure:
+            raise failure
 
     def _learn_on_rank(self) -> None:
         began = time.perf_counter()
         collected = self._collected
         if collected.new_envs:
             self.learner.cut_episodes()
-        self.learner.store_transition(**collected.transitions)
-        losses = self.learner.update()
+        self.learner.store_transition(**collected.transitions, is_checked=True)
+        losses = self.learner.start_update()
+        if self._checks_each_iteration:
+            self.learner.check()
         times = {"collection_time": self._collection_time, "learning_time": time.perf_counter() - began}
         self._meter.count(collected, self.iteration, losses, times)
         self.iteration += 1

@@ -21,11 +21,11 @@ def add(buffer, time, outcomes):
     discounts = torch.tensor([0 if outcome == "terminal" else GAMMA for outcome in outcomes])
     usable = torch.tensor([outcome != "blind" for outcome in outcomes])
     ended = torch.tensor([outcome != "on" for outcome in outcomes])
-    buffer.add(Transitions(obs, -obs, obs[:, 0] + 1, discounts, obs + 0.5), ended, None if usable.all() else usable)
+    buffer.add(Transitions(obs, -obs, obs[:, 0] + 1, discounts, obs + 0.5), ended, usable)
 
 
 def held(buffer):
-    batch = buffer.sample(2000, torch.Generator().manual_seed(0))
+    batch = buffer.sample(torch.arange(2000) / 2000)
     return sorted(set(map(tuple, torch.column_stack(batch).tolist())))
 
 
@@ -48,6 +48,15 @@ def test_every_row_is_the_return_that_a_plain_loop_gives(steps, n_steps, capacit
         add(buffer, time, outcomes)
     starts = [(time, env) for time, outcomes in enumerate(history) for env in (0, 1) if outcomes[env] != "blind"]
     assert held(buffer) == sorted(expected_row(history, *start, n_steps) for start in starts[-capacity:])
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(4, [0, 1, 2, 3]), (7, [2, 3, 4, 6])])
+def test_quantiles_run_from_the_oldest_row_to_the_newest(steps, expected):
+    buffer = make(5)
+    for time in range(steps):
+        add(buffer, time, ["on"])
+    quantiles = torch.tensor([0, 0.26, 0.51, 1 - 2**-53], dtype=torch.float64)
+    assert buffer.sample(quantiles).obs[:, 0].tolist() == expected
 
 
 def test_no_return_reaches_across_a_cut():

@@ -9,7 +9,14 @@ import torch
 from rsl_rl.env import VecEnv
 from tensordict import TensorDict
 
-SMALL = {"actor_hidden_dims": [16], "critic_hidden_dims": [16], "batch_size": 16, "learning_starts": 8, "n_steps": 1}
+SMALL = {
+    "actor_hidden_dims": [16],
+    "critic_hidden_dims": [16],
+    "batch_size": 16,
+    "gradient_steps": 1,
+    "learning_starts": 8,
+    "n_steps": 1,
+}
 
 
 class Buffers(VecEnv):

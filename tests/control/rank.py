@@ -22,11 +22,19 @@ resumed.load("run/model_10.pt")
 def gradients(place):
     """Of one update of the critics, on this rank's own terminal transition."""
     torch.manual_seed(0)
-    sac = SAC(1, None, 1, 1, "cpu", place, **SMALL | {"learning_starts": 0, "normalize_observations": False})
+    sac = SAC(
+        1,
+        None,
+        1,
+        1,
+        "cpu",
+        place,
+        **SMALL | {"learning_starts": 0, "normalize_observations": False, "networks": "plain"},
+    )
     one = torch.ones(1, 1)
     sac.store_transition(one * rank, one / 2, one * (3 - 5 * rank), one, one, one * 0)
     sac.update()
-    return [weight.grad for weight in sac._networks.critics.weights]
+    return [weight.grad for weight in sac._learner.critics.weights]
 
 
 seen = {

@@ -320,7 +320,7 @@ def test_inputs_that_would_be_scrambled_are_refused(tmp_path, capsys):
 
 def test_a_signal_in_the_last_update_is_not_lost(monkeypatch):
     runner = make(Clock())
-    monkeypatch.setattr(runner.alg, "update", lambda: signal.raise_signal(signal.SIGTERM) or {})
+    monkeypatch.setattr(runner.alg, "start_update", lambda: signal.raise_signal(signal.SIGTERM) or {})
     with pytest.raises(KeyboardInterrupt):
         runner.learn(1)
     assert runner.current_learning_iteration == 1

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from grpo.control import SAC
+from grpo.control.categorical import ReturnScale
 from grpo.runtime.errors import RunError, UserError
 from tests.control.envs import SMALL, assert_same_state, replay_rows
-from tests.control.reference import Reference
+from tests.control.reference import NormalizedReference, Reference
 
 
 def make(num_envs=8, device="cpu", **options):
@@ -24,52 +25,68 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def draws(monkeypatch):
-    """Records the rows and the noise that updates draw."""
-    seen = []
-
-    def record(draw):
-        def recorded(*arguments, **options):
-            values = draw(*arguments, **options)
-            if "generator" in options:
-                seen.append(values.cpu())
-            return values
-
-        return recorded
-
-    for name in ("randint", "randn"):
-        monkeypatch.setattr(torch, name, record(getattr(torch, name)))
-    return seen
+LEARNERS = [(1, 1), (0.4, 2), (0, 1)]  # pessimism and policy_delay
 
 
-@pytest.mark.parametrize(("pessimism", "policy_delay"), [(1, 1), (0.4, 2), (0, 1)])
-def test_updates_are_those_of_plain_sac_with_autograd(pessimism, policy_delay, draws, device):
-    shared = {"learning_rate": 0.01, "tau": 0.3, "pessimism": pessimism, "target_entropy": -0.7}
-    sizes = {"actor_hidden_dims": [12, 9], "critic_hidden_dims": [10, 11, 7]}
-    bounds = {"action_low": [0, -3], "action_high": 1}
-    sac = make(32, device, gamma=0.9, policy_delay=policy_delay, **shared, **sizes, **bounds)
-    reference = Reference(sac.state_dict(), **shared)
+def learner_with_transitions(device, **options):
+    """A learner that holds 32 transitions, and those as the reference takes them."""
+    sac = make(32, device, gamma=0.9, action_low=[0, -3], action_high=1, **options)
     dones = torch.arange(32) % 4 < 2
     step = random_step(32, dones=dones, truncations=torch.arange(32) % 4 == 0)
     sac.store_transition(**step)
 
     data = {name: values.double() for name, values in step.items()}
+    data["raw_obs"] = step["obs"]
     for name in ("obs", "critic_obs"):
         mean, std = data[name].mean(0), data[name].std(0, correction=0) + 0.01
         data |= {key: (data[key] - mean) / std for key in (name, f"next_{name}")}
     data["actions"] = (data["actions"] - torch.tensor([0.5, -1])) / torch.tensor([0.5, 2])
     data["discounts"] = 0.9 * (torch.arange(32) % 4 != 1).double()
-    for update in range(4):
-        draws.clear()
-        losses, (rows, *noise) = sac.update(), draws
-        names = ("critic_obs", "actions", "rewards", "discounts", "next_obs", "next_critic_obs")
-        expected = reference.update_critics(*(data[name][rows] for name in names), noise[0].double())
-        if update % policy_delay == 0:
-            expected |= reference.update_actor(data["obs"][rows], data["critic_obs"][rows], noise[1].double())
-        assert losses == pytest.approx(expected, rel=1e-4)
+    return sac, data
 
-    networks = sac._networks
+
+def assert_same_updates(sac, reference, data, policy_delay, quantile_of):
+    """Both learn from the rows and the noise that ours draws. On a GPU, the later updates are replayed graphs."""
+    for update in range(6):
+        losses = sac.update()
+        rows = (32 * quantile_of(sac._uniform.cpu())).long()
+        noise = sac._noise.cpu().double()
+        names = ("critic_obs", "actions", "rewards", "discounts", "next_obs", "next_critic_obs")
+        expected = reference.update_critics(*(data[name][rows] for name in names), noise[0])
+        if update % policy_delay == 0:
+            expected |= reference.update_actor(data["obs"][rows], data["critic_obs"][rows], noise[1])
+        assert losses == pytest.approx(expected, rel=1e-4, abs=2e-6)  # the temperature's is a difference near 0
+
+
+@pytest.mark.parametrize(("pessimism", "policy_delay"), LEARNERS)
+def test_normalized_updates_are_those_of_torchs_own_layers_with_autograd(pessimism, policy_delay, device):
+    shared = {"learning_rate": 0.01, "pessimism": pessimism, "target_entropy": -0.7}
+    sizes = {"actor_hidden_dims": [12, 12, 9], "critic_hidden_dims": [6, 10, 10, 10]}
+    sac, data = learner_with_transitions(device, policy_delay=policy_delay, initial_alpha=0.2, **shared, **sizes)
+    reference = NormalizedReference(sac.state_dict(), **shared, reward_scale=data["rewards"].abs().max() / 3)
+    assert_same_updates(sac, reference, data, policy_delay, quantile_of=torch.sqrt)
+
+    learner = sac._learner
+    for ours, members in ((learner.policy.actor, [reference.actor]), (learner.critics, reference.critics)):
+        for name, weight in ours.named_parameters():
+            axis = 1 if name.endswith("affine") else 0
+            plain = torch.stack([member.as_saved()[name] for member in members], axis).float()
+            torch.testing.assert_close(weight.cpu(), plain, rtol=0, atol=1e-4)
+            gradient = torch.stack([member.as_saved(lambda one: one.grad)[name] for member in members], axis).float()
+            torch.testing.assert_close(weight.grad.cpu(), gradient, rtol=1e-3, atol=1e-4 * gradient.abs().max())
+    mean_action = reference.average(data["obs"])[:, :2].tanh() * torch.tensor([0.5, 2]) + torch.tensor([0.5, -1])
+    torch.testing.assert_close(sac.get_inference_policy("cpu")(data["raw_obs"]), mean_action.float(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("pessimism", "policy_delay"), LEARNERS)
+def test_plain_updates_are_those_of_the_papers_sac_with_autograd(pessimism, policy_delay, device):
+    shared = {"learning_rate": 0.01, "tau": 0.3, "pessimism": pessimism, "target_entropy": -0.7}
+    sizes = {"actor_hidden_dims": [12, 9], "critic_hidden_dims": [10, 11, 7]}
+    sac, data = learner_with_transitions(device, policy_delay=policy_delay, **shared, **sizes)
+    reference = Reference(sac.state_dict(), **shared)
+    assert_same_updates(sac, reference, data, policy_delay, quantile_of=lambda uniform: uniform)
+
+    networks = sac._learner
     pairs = (networks.policy.actor, [reference.actor]), (networks.critics, reference.critics)
     for ours, members in (*pairs, (networks.targets, reference.targets)):
         for weight, *plain in zip(ours.weights, *(member.parameters() for member in members), strict=True):
@@ -101,7 +118,7 @@ NEXT_VALUE = 3 - 0.1 * LOG_PROB
 )
 def test_the_first_steps_losses_are_as_worked_out_by_hand(n_steps, outcomes, target, monkeypatch):
     """Step t earns t, and leads to an observation of 10 t, which the target critics add to their value."""
-    plain = {"normalize_observations": False, "pessimism": 1, "initial_alpha": 0.1}
+    plain = {"networks": "plain", "normalize_observations": False, "pessimism": 1, "initial_alpha": 0.1}
     options = {"n_steps": n_steps, "gamma": 0.5, "learning_rate": 0, "learning_starts": 0, "target_entropy": -1}
     sac = SAC(1, 1, 1, 1, "cpu", **SMALL | plain | options)
     state = sac.state_dict()
@@ -115,8 +132,8 @@ def test_the_first_steps_losses_are_as_worked_out_by_hand(n_steps, outcomes, tar
         zero, one = torch.zeros(1, 1), torch.ones(1, 1)
         flags = one * (outcome != "on"), one * (outcome in ("limit", "blind"))
         sac.store_transition(zero, zero, one * time, one * 10 * time, *flags, usable=one * (outcome != "blind"))
-    monkeypatch.setattr(torch, "randint", lambda _, size, **__: torch.zeros(size, dtype=torch.long))
-    monkeypatch.setattr(torch, "randn", lambda *size, **_: torch.zeros(size))
+    for draw in ("uniform_", "normal_"):
+        monkeypatch.setattr(torch.Tensor, draw, lambda values, **_: values.zero_())
     expected = {
         "critic": ((2 - target) ** 2 + (5 - target) ** 2) / 2,
         "actor": 0.1 * LOG_PROB - 2,
@@ -142,7 +159,7 @@ def test_actions_fill_each_joints_own_range_and_updates_wait_for_learning_starts
 
 
 def test_exploration_follows_the_actors_gaussian_and_eval_gives_its_mean():
-    sac = make(learning_starts=0)
+    sac = make(learning_starts=0, networks="plain")
     reference, obs = Reference(sac.state_dict(), 0, 1, 1, 0), torch.tensor([[1.0, -2, 0.5]])
     mean, spread = reference.actor(obs.double()).float().chunk(2, -1)
     standard = (sac.act(obs.expand(20_000, 3)).atanh() - mean) / (-1.5 + 3.5 * spread.tanh()).exp()
@@ -163,8 +180,10 @@ def test_the_normaliser_holds_the_moments_of_all_that_it_saw_in_training():
     torch.testing.assert_close(normalizer.std, every.std(0, correction=0).float() + 0.01)
 
 
-def test_a_restored_learner_goes_on_bit_for_bit(device):
-    sac, restored, steps = make(device=device), make(device=device), [random_step() for _ in range(6)]
+@pytest.mark.parametrize("networks", ["normalized", "plain"])
+def test_a_restored_learner_goes_on_bit_for_bit(networks, device):
+    sac, restored = (make(device=device, networks=networks) for _ in range(2))
+    steps = [random_step() for _ in range(6)]
 
     def advance(learner, steps):
         for step in steps:
@@ -193,6 +212,8 @@ def test_it_works_inside_inference_mode_as_rsl_rl_collects():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"networks": "normalized", "tau": 0.1}, "no target critics"),
+        ({"batch_size": 1}, "batch_size of 2 or more"),
         ({"gama": 0.9}, "Did you mean gamma"),
         ({"action_low": [0, 0, 0]}, "3 numbers, for 2 joints"),
         ({"action_low": [0, 2]}, r"not at joints \[1\]"),
@@ -221,14 +242,79 @@ def test_a_bad_transition_is_refused_and_changes_nothing(given, message):
     assert_same_state(sac.state_dict(), before)
 
 
-@pytest.mark.parametrize("other", [{"actor_hidden_dims": [5]}, {"critic_hidden_dims": [16, 1]}])
+@pytest.mark.parametrize("other", [{"actor_hidden_dims": [5]}, {"critic_hidden_dims": [16, 1]}, {"networks": "plain"}])
 def test_the_state_of_other_networks_is_refused(other):
     with pytest.raises(UserError, match="must be those of the saved run"):
-        make().load_state_dict(make(**other).state_dict())
+        make(networks="normalized").load_state_dict(make(**other).state_dict())
+
+
+@pytest.mark.parametrize("networks", ["normalized", "plain"])
+def test_networks_that_are_not_set_are_the_saved_ones(networks):
+    saved = make(networks=networks, actor_hidden_dims=[5] * 11 + [7], critic_hidden_dims=[9, 4])
+    saved.store_transition(**random_step())
+    saved.update()
+    loaded = make(actor_hidden_dims=None, critic_hidden_dims=None)
+    with torch.inference_mode():
+        loaded.load_state_dict(saved.state_dict())
+    assert loaded.update() == saved.update()
+    assert_same_state(loaded.state_dict(), saved.state_dict())
+
+
+def test_an_actor_of_another_size_leaves_the_critics_as_they_are():
+    sac = make(actor_hidden_dims=None)
+    before = sac.state_dict()["networks"]
+    saved = make(actor_hidden_dims=[5]).state_dict()
+    sac.load_state_dict(saved, parts={"actor"})
+    expected = {name: (saved["networks"] if "policy." in name else before)[name] for name in saved["networks"]}
+    assert_same_state(sac.state_dict()["networks"], expected)
+
+
+def test_the_unit_of_the_rewards_changes_nothing():
+    def actions_after(unit):
+        torch.manual_seed(0)
+        sac = make()
+        for _ in range(5):
+            step = random_step()
+            sac.store_transition(**step | {"rewards": unit * step["rewards"]})
+            sac.update()
+        return sac.get_inference_policy()(step["obs"])
+
+    assert actions_after(2**-12).equal(actions_after(2**12))
+
+
+@pytest.mark.parametrize(
+    ("rewards", "outcomes", "largest"),
+    [
+        ([-1, -1, -1, -1], "on terminal on on", 1.9),
+        ([-1, -1, -1, -1], "on limit on on", 1.9),
+        ([1, 0, 1, 0], "on terminal on on", 1),
+        ([1, 0, 1, 0], "on limit on on", 1.81),  # gains are carried over a time limit
+        ([0, 0, 2, 1], "on on on limit", 10),  # 1 has lasted, and is worth 1 / (1 - 0.9)
+        ([0, 0, 0, 5], "on on on limit", 5),  # a bonus at the end has not
+    ],
+)
+def test_the_scale_of_rewards_leaves_room_for_values_past_a_time_limit(rewards, outcomes, largest):
+    scale = ReturnScale(1, gamma=0.9)
+    for reward, outcome in zip(rewards, outcomes.split(), strict=True):
+        scale.observe(torch.tensor([1.0 * reward]), torch.tensor([outcome != "on"]), torch.tensor([outcome == "limit"]))
+    assert scale(torch.tensor(largest)).item() == pytest.approx(3)
+
+
+@pytest.mark.parametrize(
+    ("num_envs", "features", "expected"),
+    [
+        (1, 10, (128, 1, 1, 1000, 1000, 1_000_000)),
+        (16, 10, (128, 4, 1, 1000, 1000, 1_000_000)),
+        (1024, 10, (512, 16, 3, 10_240, 10_240, 1_024_000)),
+        (8192, 248, (2048, 16, 3, 81_920, 81_920, 2_000_000)),  # 2,000 bytes a transition
+    ],
+)
+def test_defaults_follow_the_number_of_environments(num_envs, features, expected):
+    assert SAC(features, None, 2, num_envs, "cpu").schedule == expected
 
 
 def test_a_loss_that_overflows_stops_the_run():
-    sac = make()
+    sac = make(networks="plain")
     sac.store_transition(**random_step(rewards=torch.full([8], 1e30)))
     with pytest.raises(RunError, match="diverged"):
         sac.update()

@@ -31,9 +31,11 @@ PYTHON_NAMES = {
     "grpo.buffer:GroupAwareReplayBuffer": """
         start_group add_response sample_ready sample_batch reject counts state_dict load_state_dict""",
     "grpo.cli:main": "",  # users copy recipes/grpo.py, which calls it
+    "grpo.control:Dock": "get_observations step set_tasks set_next_tasks",
     "grpo.control:OffPolicyRunner": """
         learn current_learning_iteration save load get_inference_policy export_policy_to_onnx export_policy_to_jit
         add_git_repo_to_log close""",
+    "grpo.control:Reach": "get_observations step",
     "grpo.control:SAC": "act store_transition update get_inference_policy state_dict load_state_dict",
     "grpo.curriculum:TaskManager": "get_tasks update state_dict load_state_dict",
     "grpo.curriculum:TaskSettings": "",
