@@ -14,6 +14,7 @@ import torch
 from benchmarks.curricula import step_reaching
 from benchmarks.torch_runs import Curve, kept_curve, learning_curve
 from grpo.control import Dock, OffPolicyRunner
+from grpo.control.runner_config import RunnerConfig
 
 NUM_ENVS = 256
 # Every sampler has this learner. It is small, so that a run takes seconds.
@@ -32,7 +33,7 @@ LEARNER = {
 _CURRICULA = ["learnability", "active"]
 _EVAL_INTERVAL = 100
 _COLUMNS = 6
-_GOALS = (1, 0.95, 0.5)  # shares of uniform's last success. Near the top a curve is flat, so the first is the noisiest.
+_SHARES_OF_UNIFORMS_SUCCESS = (1, 0.95, 0.5)  # near the top a curve is flat, so the first is the noisiest
 
 
 def main() -> None:
@@ -47,17 +48,22 @@ def main() -> None:
     runs: dict[str, list[Curve]] = {sampler: [] for sampler in ["uniform", *args.curricula]}
     for seed in args.seeds:
         for sampler, curves in runs.items():
-            training = partial(train, sampler, seed, args.iterations, args.algorithm)
-            curves.append(kept_curve(args.runs / f"{sampler}-{seed}", args.iterations, training))
+            config = runner_config(sampler, args.algorithm)
+            settings = RunnerConfig(**config).model_dump(mode="json") | {"num_envs": NUM_ENVS}
+            training = partial(train, config, seed, args.iterations)
+            curves.append(kept_curve(args.runs / f"{sampler}-{seed}", settings, args.iterations, training))
     report(runs)
 
 
-def train(sampler: str, seed: int, iterations: int, algorithm: dict[str, Any]) -> Iterator[dict[str, float]]:
-    """Each evaluation is on held-out starts, whose distances are spread evenly over the whole range."""
-    torch.manual_seed(seed)
+def runner_config(sampler: str, algorithm: dict[str, Any]) -> dict[str, Any]:
     nearest, farthest = Dock.DISTANCES
     curriculum = {"sampler": sampler, "parameters": {"distance": {"min_value": nearest, "max_value": farthest}}}
-    config = {"algorithm": algorithm, "curriculum": curriculum, "log_interval": _EVAL_INTERVAL}
+    return {"algorithm": algorithm, "curriculum": curriculum, "log_interval": _EVAL_INTERVAL}
+
+
+def train(config: dict[str, Any], seed: int, iterations: int) -> Iterator[dict[str, float]]:
+    """Each evaluation is on held-out starts, whose distances are spread evenly over the whole range."""
+    torch.manual_seed(seed)
     runner = OffPolicyRunner(Dock(NUM_ENVS, seed=seed), config)
     return learning_curve(runner, [*range(0, iterations, _EVAL_INTERVAL), iterations])
 
@@ -74,12 +80,16 @@ def report(runs: dict[str, list[Curve]]) -> None:
     for sampler, curves in successes.items():
         cpu_time = fmean(curve[-1]["cpu_time"] for curve in runs[sampler])
         wall_time = fmean(curve[-1]["wall_time"] for curve in runs[sampler])
-        print(f"  {sampler}: {listed(curves.mean(0)[shown])}; seeds end at {listed(curves[:, -1])}")
+        means = comma_separated(curves.mean(0)[shown])
+        print(f"  {sampler}: {means}; seeds end at {comma_separated(curves[:, -1])}")
         print(f"    a run takes {cpu_time:.0f} s of the training process's CPU time, {wall_time:.0f} s of wall time")
 
     uniform = successes["uniform"]
-    for share in _GOALS:
+    for share in _SHARES_OF_UNIFORMS_SUCCESS:
         goal = share * uniform[:, -1].mean()
+        if goal <= uniform[:, 0].mean():
+            print(f"Uniform starts at or above {share:.0%} of its last success, so there is nothing to compare.")
+            continue
         print(f"Samples to a success of {goal:.3f}, which is {share:.0%} of uniform's last (inf: never)")
         for sampler, curves in successes.items():
             needed = step_reaching(goal, steps, curves.mean(0))
@@ -88,7 +98,7 @@ def report(runs: dict[str, list[Curve]]) -> None:
             print(f"  {sampler}: {needed:,.0f} on the mean curve, {ratio:.2f} of uniform's; by seed {by_seed}")
 
 
-def listed(successes: np.ndarray) -> str:
+def comma_separated(successes: np.ndarray) -> str:
     return ", ".join(f"{success:.2f}" for success in successes)
 
 

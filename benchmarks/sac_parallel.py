@@ -12,10 +12,11 @@ from rsl_rl.runners import OnPolicyRunner
 
 from benchmarks.torch_runs import Curve, kept_curve, learning_curve
 from grpo.control import OffPolicyRunner, Reach
+from grpo.control.config import SACConfig
 
 NUM_ENVS = 1024
 PPO_STEPS_PER_ENV = 24
-_PPO_EVAL_INTERVAL = 10
+_PPO_EVAL_INTERVAL = 2  # about as many samples as between our evaluations
 _EARLY_ITERATION = 300
 
 
@@ -24,6 +25,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--sides", nargs="+", choices=["ppo", "grpo"], default=["ppo", "grpo"])
     parser.add_argument("--ppo-iterations", type=int, default=300, help="each is 24 steps of every environment")
+    parser.add_argument("--ppo-normalization", action="store_true", help="PPO normalises its observations")
     parser.add_argument("--iterations", type=int, help="ours; by default, enough for a fifth of PPO's samples")
     parser.add_argument("--eval-interval", type=int, default=50, help="our iterations between evaluations")
     parser.add_argument("--runs", type=Path, default=Path("runs/sac_parallel"), help="finished runs here are reused")
@@ -34,20 +36,23 @@ def main() -> None:
         print(f"Seed {seed}")
         curves = {}
         if "ppo" in args.sides:
-            train = partial(train_ppo, seed, args.ppo_iterations)
-            curves["ppo"] = kept_curve(args.runs / f"ppo-{seed}", args.ppo_iterations, train)
+            name = "ppo-normalized" if args.ppo_normalization else "ppo"
+            settings = ppo_config(args.ppo_normalization) | {"num_envs": NUM_ENVS, "eval_interval": _PPO_EVAL_INTERVAL}
+            train = partial(train_ppo, seed, args.ppo_iterations, args.ppo_normalization)
+            curves["ppo"] = kept_curve(args.runs / f"{name}-{seed}", settings, args.ppo_iterations, train)
             report_ppo(curves["ppo"])
         if "grpo" in args.sides:
+            settings = SACConfig().model_dump() | {"num_envs": NUM_ENVS, "eval_interval": args.eval_interval}
             train = partial(train_ours, seed, iterations, args.eval_interval)
-            curves["grpo"] = kept_curve(args.runs / f"grpo-{seed}", iterations, train)
+            curves["grpo"] = kept_curve(args.runs / f"grpo-{seed}", settings, iterations, train)
             report_ours(curves["grpo"])
         if len(curves) == 2:
             compare(curves["grpo"], curves["ppo"])
 
 
-def ppo_config() -> dict[str, Any]:
+def ppo_config(normalize: bool = False) -> dict[str, Any]:
     """The settings of Isaac Lab's `FrankaReachPPORunnerCfg`, under rsl_rl 6's names."""
-    network = {"class_name": "MLPModel", "hidden_dims": [64, 64], "activation": "elu", "obs_normalization": False}
+    network = {"class_name": "MLPModel", "hidden_dims": [64, 64], "activation": "elu", "obs_normalization": normalize}
     return {
         "num_steps_per_env": PPO_STEPS_PER_ENV,
         "save_interval": 50,
@@ -72,9 +77,9 @@ def ppo_config() -> dict[str, Any]:
     }
 
 
-def train_ppo(seed: int, iterations: int) -> Iterator[dict[str, float]]:
+def train_ppo(seed: int, iterations: int, normalize: bool) -> Iterator[dict[str, float]]:
     torch.manual_seed(seed)
-    runner = OnPolicyRunner(Reach(NUM_ENVS, seed=seed), ppo_config())
+    runner = OnPolicyRunner(Reach(NUM_ENVS, seed=seed), ppo_config(normalize))
     return learning_curve(runner, [*range(0, iterations, _PPO_EVAL_INTERVAL), iterations], PPO_STEPS_PER_ENV)
 
 

@@ -1,5 +1,6 @@
 """What the benchmarks on the tasks in torch share: evaluation on held-out starts, and curves that are kept."""
 
+import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -56,12 +57,20 @@ def learning_curve(runner: Any, stops: Iterable[int], steps_per_env: int = 1) ->
         }
 
 
-def kept_curve(path: Path, iterations: int, train: Callable[[], Iterable[dict[str, float]]]) -> Curve:
-    """The curve up to that iteration, from the folder if a run there was evaluated at it, else from `train`."""
+def kept_curve(
+    path: Path, settings: dict[str, Any], iterations: int, train: Callable[[], Iterable[dict[str, float]]]
+) -> Curve:
+    """The curve up to that iteration. The folder's run is reused if it had these settings and was evaluated there."""
     folder = RunFolder(path)
-    if not any(row["iteration"] == iterations for row in folder.read_metrics()):
+    settings_file = path / "settings.json"
+    settings_text = json.dumps(settings, indent=2, sort_keys=True)
+    has_same_settings = settings_file.exists() and settings_file.read_text() == settings_text
+    if has_same_settings and any(row["iteration"] == iterations for row in folder.read_metrics()):
+        print(f"Reusing the run in {path}. If the code has changed since, delete it.")
+    else:
         path.mkdir(parents=True, exist_ok=True)
         folder.write_metrics([])
+        settings_file.write_text(settings_text)
         with redirect_stdout(sys.stderr):
             for row in train():
                 folder.append_metrics(row)

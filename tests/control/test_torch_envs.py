@@ -7,7 +7,7 @@ from rsl_rl.runners import OnPolicyRunner
 from torch._subclasses import FakeTensorMode
 
 from benchmarks.sac_parallel import ppo_config
-from benchmarks.torch_runs import evaluate
+from benchmarks.torch_runs import evaluate, kept_curve
 from grpo.control import Dock, Reach
 from grpo.runtime.errors import UserError
 
@@ -124,3 +124,13 @@ def test_mistakes_are_named():
         Reach(3).step(torch.zeros(2))
     with pytest.raises(UserError, match="one parameter, distance, and was given: mass"):
         Dock(1).set_tasks(torch.arange(1), {"mass": torch.ones(1)})
+
+
+def test_a_benchmarks_run_is_reused_only_with_the_same_settings(tmp_path, capsys):
+    def last_return(settings, if_trained):
+        curve = kept_curve(tmp_path, settings, 5, lambda: [{"step": 1, "iteration": 5, "eval/return": if_trained}])
+        return curve[-1]["eval/return"], "Reusing" in capsys.readouterr().out
+
+    assert last_return({"gamma": 0.9}, if_trained=1) == (1, False)
+    assert last_return({"gamma": 0.9}, if_trained=2) == (1, True)
+    assert last_return({"gamma": 0.8}, if_trained=3) == (3, False)
