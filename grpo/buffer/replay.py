@@ -64,6 +64,10 @@ class ReplayBuffer:
         """Says that the next step may not follow from the last."""
         self._growing.fill_(self._ring.spare)
 
+    def clear(self) -> None:
+        self._ring.clear()
+        self.cut()
+
     def sample(self, quantiles: Tensor) -> Transitions:
         """The transitions at these quantiles of age: from 0, the oldest, to just under 1, the newest."""
         return self._as_transitions(self._ring.at(quantiles))

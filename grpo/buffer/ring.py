@@ -46,8 +46,11 @@ class Ring:
         self.rows[: len(rows)] = rows
         self._written.fill_(len(rows) + next_place)
 
+    def clear(self) -> None:
+        self._written.zero_()
+
     def drain(self) -> Tensor:
         """Empties it, and returns its rows on the host, oldest first."""
         rows, next_place = self.held()
-        self._written.zero_()
+        self.clear()
         return rows.roll(-next_place, 0)

@@ -118,7 +118,7 @@ class LocalEnvs:
         if at_random_lengths:
             lengths = env.episode_length_buf
             env.episode_length_buf = (torch.rand_like(lengths, dtype=torch.float) * env.max_episode_length).to(lengths)
-        self._obs = self._cleaned(self._flat(env.get_observations()))
+        self._obs = self._watched(self._flat(env.get_observations()))
         self.check()
 
     def collect(self, learner: SAC, version: int) -> EnvStep:
@@ -131,22 +131,25 @@ class LocalEnvs:
         obs, rewards, dones, extras = self._env.step(actions.to(self._env.device, copy=True))
         rewards = self._column("rewards", rewards, torch.float32)
         dones = self._column("dones", dones, torch.bool)
-        rewards = self._watch.cleaned("rewards", rewards[:, None], 0, {"The reward is NaN or infinite": 1})[:, 0]
         time_outs = extras.get("time_outs")
         truncations = dones & (False if time_outs is None else self._column("time_outs", time_outs, torch.bool))
-        transitions = {**self._obs, "actions": actions, "rewards": rewards, "dones": dones, "truncations": truncations}
+        self._watch.note("rewards", rewards[:, None], {"The reward is NaN or infinite": 1})
 
-        self._obs = self._cleaned(self._flat(obs))
+        new_obs = self._watched(self._flat(obs))
         final = extras.get("final_observation", extras.get("final_obs"))
         if final is None or not len(final):
-            next_obs = self._obs
+            next_obs = new_obs
             usable = ~truncations  # `obs` is there from after the reset
         else:
             final = self._flat(final, where="final_observation")
-            next_obs = self._cleaned({name: final[name].where(truncations[:, None], self._obs[name]) for name in final})
+            next_obs = self._watched({name: final[name].where(truncations[:, None], new_obs[name]) for name in final})
             usable = torch.ones_like(truncations)
+
+        rewards = rewards.where(self._watch.is_clean, 0)
+        transitions = {**self._obs, "actions": actions, "rewards": rewards, "dones": dones, "truncations": truncations}
         transitions |= {f"next_{name}": values for name, values in next_obs.items()}
         transitions["usable"] = usable & self._watch.is_clean
+        self._move_to(new_obs)
 
         logged = _logged_numbers(extras.get("episode")) or _logged_numbers(extras.get("log"))
         outcomes = []
@@ -154,7 +157,7 @@ class LocalEnvs:
             ended = self._tasks.count(rewards, dones)
             if ended:
                 outcomes = self._tasks.replace(ended)
-                self._obs = self._cleaned(self._flat(self._env.get_observations()))
+                self._move_to(self._watched(self._flat(self._env.get_observations())))
         return EnvStep(transitions, version, logged, outcomes)
 
     def check(self) -> None:
@@ -180,9 +183,14 @@ class LocalEnvs:
         """The actor's and the critics' observations, each as [environments, features]."""
         return {name: joined(obs, groups, self._device, where) for name, groups in self._groups.items()}
 
-    def _cleaned(self, flat: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """With the last value in place of any that is not finite, which so reaches no action and no normaliser."""
-        return {name: self._watch.cleaned(name, flat[name], self._obs[name], self._messages[name]) for name in flat}
+    def _watched(self, flat: dict[str, Tensor]) -> dict[str, Tensor]:
+        for name, values in flat.items():
+            self._watch.note(name, values, self._messages[name])
+        return flat
+
+    def _move_to(self, flat: Mapping[str, Tensor]) -> None:
+        """Takes new observations. After a NaN the last clean ones stay, for the actions and the normalisers."""
+        self._obs = {name: values.where(self._watch.is_clean, self._obs[name]) for name, values in flat.items()}
 
     def _column(self, name: str, values: Any, dtype: torch.dtype) -> Tensor:
         """A copy with one entry for each environment, since a simulator may reuse its tensors."""

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -19,7 +19,7 @@ from grpo.control.policy import Normalizer, SACPolicy
 
 
 @dataclass(frozen=True)
-class Setting:
+class Problem:
     """What a learner learns on."""
 
     actor_obs_dim: int
@@ -31,7 +31,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Defaults:
+class LearnerDefaults:
     """A learner's values for the options that are not set."""
 
     actor_hidden_dims: Sequence[int]
@@ -50,20 +50,20 @@ class Learner(nn.Module, ABC):
     NETWORK: ClassVar[Any]  # the class of the actor and the critics
     CRITIC_OUTPUTS: ClassVar[int]
     ADAM_BETAS: ClassVar[tuple[float, float]]
-    DEFAULTS: ClassVar[Defaults]
+    DEFAULTS: ClassVar[LearnerDefaults]
 
-    def __init__(self, config: SACConfig, setting: Setting) -> None:
+    def __init__(self, config: SACConfig, problem: Problem) -> None:
         super().__init__()
         self._config = config
-        self._world_size = setting.world_size
+        self._world_size = problem.world_size
         defaults = self.DEFAULTS
         actor_dims = config.actor_hidden_dims or defaults.actor_hidden_dims
         critic_dims = config.critic_hidden_dims or defaults.critic_hidden_dims
         alpha = config.initial_alpha or defaults.initial_alpha
-        self.policy = SACPolicy(self.NETWORK, setting.actor_obs_dim, actor_dims, setting.low, setting.high)
+        self.policy = SACPolicy(self.NETWORK, problem.actor_obs_dim, actor_dims, problem.low, problem.high)
         self.joints = len(self.policy.free_joints)
-        self.critic_normalizer = Normalizer(setting.critic_obs_dim) if setting.critic_obs_dim else None
-        inputs = (setting.critic_obs_dim or setting.actor_obs_dim) + self.joints
+        self.critic_normalizer = Normalizer(problem.critic_obs_dim) if problem.critic_obs_dim else None
+        inputs = (problem.critic_obs_dim or problem.actor_obs_dim) + self.joints
         self.critics = self.NETWORK(2, [inputs, *critic_dims, self.CRITIC_OUTPUTS])
         self.log_alpha = nn.Parameter(torch.tensor(math.log(alpha)), requires_grad=False)
         entropy = config.target_entropy
@@ -81,7 +81,7 @@ class Learner(nn.Module, ABC):
 
     def observe(self, step: Transitions, ended: Tensor, truncated: Tensor) -> None:
         """Shows the normalisers all ranks' observations of one step."""
-        if not self._config.normalize_observations:
+        if not self._config.normalize_observations or not self.training:
             return
         sums = Normalizer.power_sums(step.obs)
         if self._world_size > 1:
@@ -89,6 +89,9 @@ class Learner(nn.Module, ABC):
         self.policy.normalizer.observe(sums[:, : self.policy.obs_dim])
         if self.critic_normalizer:
             self.critic_normalizer.observe(sums[:, self.policy.obs_dim :])
+
+    def expect_rewards_of(self, saved_weights: Mapping[str, Tensor]) -> None:
+        """Readies it for the replay buffer of the learner that had these weights."""
 
     def replay_quantiles(self, uniform: Tensor) -> Tensor:
         """From uniform draws, the quantiles of the transitions in a batch: 0 is the oldest."""
@@ -107,7 +110,7 @@ class Learner(nn.Module, ABC):
             measured |= self._update_actor(obs, critic_obs, noise[1], alpha)
         return measured
 
-    def trailing_state(self) -> dict[str, Tensor]:
+    def state_of_envs(self) -> dict[str, Tensor]:
         """What it holds for each environment, beside its `state_dict`."""
         return {}
 

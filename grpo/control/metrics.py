@@ -42,7 +42,7 @@ class Window:
     staleness: int = 0
 
     def add(self, name: str, total: float | Tensor, count: int = 1) -> None:
-        self.sums[name] += total
+        self.sums[name] = self.sums[name] + total  # not in place, since a sum may move from the host to a GPU
         self.counts[name] += count
 
 

@@ -11,7 +11,8 @@ from grpo.runtime.errors import UserError
 class NanWatch:
     """Remembers where values were not finite, until `check` raises it.
 
-    `is_clean` is a flag on the device. While it is off, no step may be stored.
+    `is_clean` is a flag on the device. While it is off, nothing of a step may be used: a simulator that blows up gives
+    huge finite values too.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -19,16 +20,15 @@ class NanWatch:
         self._faults: dict[str, Tensor] = {}  # for each name, [environments, features]
         self._parts: dict[str, Mapping[str, int]] = {}
 
-    def cleaned(self, name: str, values: Tensor, stand_in: Tensor | float, parts: Mapping[str, int]) -> Tensor:
-        """The values, [environments, features], with `stand_in` where they are not finite.
+    def note(self, name: str, values: Tensor, parts: Mapping[str, int]) -> None:
+        """Looks at values, [environments, features].
 
         `parts` has, for each run of features in order, what to say of a fault there, and the run's width.
         """
-        is_faulty = (values * 0).bool()  # NaN is true. It is three times as quick as `isfinite`.
+        is_faulty = (values * 0).bool()  # NaN is true. This takes fewer kernels than `isfinite`.
         self.is_clean = self.is_clean & ~is_faulty.any()
         self._faults[name] = is_faulty | self._faults.get(name, is_faulty)
         self._parts[name] = parts
-        return torch.where(is_faulty, stand_in, values)
 
     def check(self) -> None:
         """Raises the first fault since the last call, if there was one. This waits for the device."""
@@ -36,7 +36,7 @@ class NanWatch:
             return
         faults = self._faults
         self._faults = {}
-        self.is_clean = ~self.is_clean
+        self.is_clean = torch.ones_like(self.is_clean)
         for name, is_faulty in faults.items():
             parts = self._parts[name]
             for message, of_part in zip(parts, is_faulty.split(list(parts.values()), 1), strict=True):

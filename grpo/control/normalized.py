@@ -68,13 +68,16 @@ class _Layer(nn.Module):
         rows = gradient.shape[2]
         gradient = torch.ops.aten.threshold_backward(gradient, record.activations, 0)
         at_product, *at_affine = torch.ops.aten.native_group_norm_backward(
-            gradient.view(1, features, rows),
-            record.product.view(1, features, rows),
-            record.mean,
-            record.inverse_std,
-            self.affine[0].view(features),
-            *(1, features, rows, features),
-            [True, True, True],
+            grad_out=gradient.view(1, features, rows),
+            input=record.product.view(1, features, rows),
+            mean=record.mean,
+            rstd=record.inverse_std,
+            weight=self.affine[0].view(features),
+            N=1,
+            C=features,
+            HxW=rows,
+            group=features,
+            output_mask=[True, True, True],
         )
         at_product = at_product.view_as(gradient)
         torch.cat(at_affine, out=gradient_of(self.affine).view(-1))

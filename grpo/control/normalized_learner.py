@@ -1,6 +1,7 @@
 """SAC's default learner: batch-normalised critics that give a distribution of values, and need no target networks."""
 
 import copy
+from collections.abc import Mapping
 from typing import cast
 
 import torch
@@ -11,7 +12,7 @@ from grpo.buffer.replay import Transitions
 from grpo.control import categorical, losses
 from grpo.control.config import SACConfig
 from grpo.control.devices import Losses
-from grpo.control.learner import Defaults, Learner, Setting
+from grpo.control.learner import Learner, LearnerDefaults, Problem
 from grpo.control.normalized import NormalizedEnsemble
 
 
@@ -21,16 +22,16 @@ class NormalizedLearner(Learner):
     NETWORK = NormalizedEnsemble
     CRITIC_OUTPUTS = categorical.ATOMS
     ADAM_BETAS = (0.5, 0.999)  # CrossQ's
-    DEFAULTS = Defaults(
+    DEFAULTS = LearnerDefaults(
         actor_hidden_dims=[128, 128], critic_hidden_dims=[160, 160, 160], initial_alpha=0.001, entropy_of_joint=-0.5
     )
 
     atoms: Tensor
 
-    def __init__(self, config: SACConfig, setting: Setting) -> None:
-        super().__init__(config, setting)
+    def __init__(self, config: SACConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
         self.policy.average = _Average(self.policy.actor)
-        self.return_scale = categorical.ReturnScale(setting.num_envs, config.gamma)
+        self.return_scale = categorical.ReturnScale(problem.num_envs, config.gamma)
         self.register_buffer("atoms", categorical.atoms(), persistent=False)
         self.critics.bias -= 2 * self.atoms.abs()  # values start near 0: a spread over all atoms is slow to narrow
 
@@ -40,12 +41,15 @@ class NormalizedLearner(Learner):
         if self._world_size > 1:
             dist.all_reduce(self.return_scale.largest, dist.ReduceOp.MAX)
 
+    def expect_rewards_of(self, saved_weights: Mapping[str, Tensor]) -> None:
+        self.return_scale.largest.clamp_(min=float(saved_weights.get("return_scale.largest", 0)))
+
     def replay_quantiles(self, uniform: Tensor) -> Tensor:
         """A transition's chance grows in proportion to its place, from none at the oldest."""
         return uniform.sqrt()
 
-    def trailing_state(self) -> dict[str, Tensor]:
-        return {"returns": self.return_scale.trailing}
+    def state_of_envs(self) -> dict[str, Tensor]:
+        return {"returns": self.return_scale.running}
 
     def _update_critics(self, batch: Transitions, inputs: Tensor, next_inputs: Tensor, next_cost: Tensor) -> Tensor:
         """As in CrossQ (Bhatt et al. 2024), both ends of the transitions go through the critics as one batch."""

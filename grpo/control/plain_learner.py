@@ -9,7 +9,7 @@ from grpo.buffer.replay import Transitions
 from grpo.control import losses
 from grpo.control.config import SACConfig
 from grpo.control.ensemble import Ensemble
-from grpo.control.learner import Defaults, Learner, Setting
+from grpo.control.learner import Learner, LearnerDefaults, Problem
 
 
 class PlainLearner(Learner):
@@ -18,12 +18,12 @@ class PlainLearner(Learner):
     NETWORK = Ensemble
     CRITIC_OUTPUTS = 1
     ADAM_BETAS = (0.9, 0.999)
-    DEFAULTS = Defaults(
+    DEFAULTS = LearnerDefaults(
         actor_hidden_dims=[128, 128], critic_hidden_dims=[256, 256], initial_alpha=0.1, entropy_of_joint=-1
     )
 
-    def __init__(self, config: SACConfig, setting: Setting) -> None:
-        super().__init__(config, setting)
+    def __init__(self, config: SACConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
         self.targets = copy.deepcopy(self.critics)
         self._tau = config.tau or 0.01
 

@@ -17,7 +17,7 @@ from grpo.control.config import SACConfig
 from grpo.control.defaults import schedule
 from grpo.control.devices import Losses
 from grpo.control.export import ActorCritic
-from grpo.control.learner import Learner, Setting
+from grpo.control.learner import Learner, Problem
 from grpo.control.normalized_learner import NormalizedLearner
 from grpo.control.observations import is_finite
 from grpo.control.plain_learner import PlainLearner
@@ -67,7 +67,7 @@ class SAC:
         if self._world_size > 1 and not dist.is_initialized():
             raise UserError(f"world_size is {self._world_size}: call torch.distributed.init_process_group first.")
         self._n_act = n_act
-        self._setting = Setting(actor_obs_dim, critic_obs_dim, *_bounds(config, n_act), num_envs, self._world_size)
+        self._problem = Problem(actor_obs_dim, critic_obs_dim, *_bounds(config, n_act), num_envs, self._world_size)
         is_captured = devices.runs_ahead(self._device) and self._world_size == 1
         self._graphs = devices.UpdateGraphs(self._device) if is_captured else None
         self._learner = self._new_learner(config)
@@ -82,6 +82,7 @@ class SAC:
         self._uniform = torch.empty(self.schedule.batch_size, dtype=torch.float64, device=device)
         self._noise = torch.empty(2, self.schedule.batch_size, joints, device=device)
 
+        self.is_updating = False  # from the first update since it was made or loaded
         self._last_losses = Losses()
         self._transitions = 0
         self._replay_transitions = 0  # those that this buffer was given: fewer, after a load without it
@@ -111,7 +112,7 @@ class SAC:
     def act(self, obs: Tensor, critic_obs: Tensor | None = None) -> Tensor:
         """Samples actions, which are uniform for the first `random_steps`. After `eval()` it gives the mean action."""
         policy = self._learner.policy
-        obs = self._checked("obs", obs, self._setting.actor_obs_dim, rows=len(obs))
+        obs = self._checked("obs", obs, self._problem.actor_obs_dim, rows=len(obs))
         with torch.no_grad():
             return policy.explore(obs, self._action_generator, self.is_warming_up) if policy.training else policy(obs)
 
@@ -154,8 +155,7 @@ class SAC:
                 raise UserError(f"The transition's {name} hold NaN or infinity.")
         usable = torch.ones_like(ended) if usable is None else self._column("usable", usable).bool()
         self._replay.add(step, ended, usable)
-        if self._learner.training:
-            self._learner.observe(step, ended, truncated)
+        self._learner.observe(step, ended, truncated)
         self._transitions += self._num_envs
         self._replay_transitions += self._num_envs
         self._seed_actions()
@@ -173,10 +173,10 @@ class SAC:
     def start_update(self) -> Losses:
         """As `update`, but it leaves the losses on the device and does not wait for them. Call `check` now and then."""
         if self._replay_transitions < max(1, self.schedule.learning_starts):
-            self._last_losses = {}
             return {}
-        if not self._last_losses and not self._replay:  # so only the first update waits
+        if not self.is_updating and not self._replay:  # so only the first update waits
             raise UserError("No transition is usable yet: all ended at a time limit. Raise learning_starts.")
+        self.is_updating = True
         totals = Losses()
         counts: Counter[str] = Counter()
         for _ in range(self.schedule.gradient_steps):
@@ -234,7 +234,7 @@ class SAC:
                 name: {str(index): _on_host(moments) for index, moments in optimizer.state_dict()["state"].items()}
                 for name, optimizer in self._learner.optimizers.items()
             },
-            "trailing": _on_host(self._learner.trailing_state()),
+            "envs": _on_host(self._learner.state_of_envs()),
             "replay": self._replay.state_dict(),
             "counts": [self._seed, self._transitions, self._updates],
         }
@@ -247,58 +247,75 @@ class SAC:
         The other options stay as they are, the learning rate too.
 
         Args:
-            state: From `state_dict`. If its `replay` is None, updates wait for `learning_starts` new transitions.
+            state: From `state_dict`. If its `replay` is None, the buffer is emptied, and updates wait for it to refill.
             load_optimizer: Whether to load Adam's moments.
             parts: What to load. The rest stays as it is.
-            strict: If false, the actor or the critics stay as they are where their shapes differ, with a warning.
+            strict: If false, a part whose shapes differ stays as it is, with a warning.
         """
         check_format("This state", state["format_version"], FORMAT_VERSION)
         saved = state["networks"]
         learner = self._learner_for(saved, parts)
-        parts = saved_networks.parts_that_fit(learner.state_dict(), saved, parts, strict)
-        if "actor" in parts:
+        loaded = saved_networks.parts_that_fit(learner.state_dict(), saved, parts, strict)
+        if "actor" in loaded:
             saved_networks.check_bounds(learner.policy, saved)
+
         self._learner = learner
-        learner.load_state_dict(_of_parts(saved, parts), strict=False)
+        self.is_updating = False
         self._last_losses = {}
         if self._graphs:
             self._graphs.clear()
-        if load_optimizer and "optimizer" in parts:
-            for name, optimizer in self._learner.optimizers.items():
-                moments = {int(index): _on_host(kept) for index, kept in state["optimizers"][name].items()}
-                optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-        if "replay" in parts and state["replay"] is not None:
-            self._replay.load_state_dict(state["replay"])
-            self._replay_transitions = len(self._replay)
-        for name, values in learner.trailing_state().items():
-            kept = state.get("trailing", {}).get(name)
-            if "iteration" in parts and kept is not None and kept.shape == values.shape:
-                values.copy_(kept)
-        if "iteration" in parts:
-            self._seed, self._transitions, self._updates = state["counts"]
-        elif "actor" in parts:  # a trained actor explores better than uniform actions do
-            self._transitions = max(self._transitions, self.schedule.random_steps)
+        learner.load_state_dict(_of_parts(saved, loaded), strict=False)
+        if load_optimizer and "optimizer" in loaded:
+            self._load_moments(state["optimizers"])
+        if "replay" in loaded:
+            self._load_replay(state)
+        transitions = self._transitions
+        if "iteration" in loaded:
+            self._load_counts(state)
+        if "actor" in parts - loaded:  # an actor that was skipped still needs its warm-up
+            self._transitions = transitions
+        elif "actor" in loaded and "iteration" not in loaded:  # a trained one explores better than uniform actions do
+            self._transitions = max(transitions, self.schedule.random_steps)
         self._seed_actions()
 
+    def _load_moments(self, saved: Mapping[str, Any]) -> None:
+        for name, optimizer in self._learner.optimizers.items():
+            moments = {int(index): _on_host(kept) for index, kept in saved[name].items()}
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+
+    def _load_replay(self, state: Mapping[str, Any]) -> None:
+        if state["replay"] is None:
+            self._replay.clear()
+            self._replay_transitions = 0
+            return
+        self._replay.load_state_dict(state["replay"])
+        self._learner.expect_rewards_of(state["networks"])
+        # Not the buffer's length, which differs between ranks. They must all start to update together.
+        _, self._replay_transitions, _ = state["counts"]
+
+    def _load_counts(self, state: Mapping[str, Any]) -> None:
+        self._seed, self._transitions, self._updates = state["counts"]
+        for name, values in self._learner.state_of_envs().items():
+            kept = state.get("envs", {}).get(name)
+            if kept is not None and kept.shape == values.shape:
+                values.copy_(kept)
+
     def _new_learner(self, config: SACConfig) -> Learner:
-        learner = (PlainLearner if config.is_plain else NormalizedLearner)(config, self._setting)
+        learner = (PlainLearner if config.is_plain else NormalizedLearner)(config, self._problem)
         learner.start(self._device, is_captured=self._graphs is not None)
         return learner
 
     def _learner_for(self, saved: Mapping[str, Tensor], parts: Set[str]) -> Learner:
         """The learner to load into: this one, or one like the saved in the options that are not set."""
         own = self._learner.state_dict()
-        shapes = saved_networks.options_of(own, PARTS)
-        unset = {
-            name: value
-            for name, value in saved_networks.options_of(saved, parts).items()
-            if not getattr(self._config, name)
-        }
-        if shapes | unset == shapes:
+        own_options = saved_networks.options_of(own, PARTS)
+        saved_options = saved_networks.options_of(saved, parts)
+        options = own_options | {name: saved_options[name] for name in saved_options if not getattr(self._config, name)}
+        if options == own_options:
             return self._learner
         with torch.inference_mode(False), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)  # what is not loaded must still be equal on all ranks
-            learner = self._new_learner(self._config.model_copy(update=shapes | unset))
+            learner = self._new_learner(self._config.model_copy(update=options))
         same = {part for part in ("actor", "critic") if not saved_networks.misfit(learner.state_dict(), own, part)}
         learner.load_state_dict(_of_parts(own, same), strict=False)
         return learner.train(self._learner.training)
@@ -322,11 +339,11 @@ class SAC:
 
     def _stored(self, obs: Tensor, critic_obs: Tensor | None) -> Tensor:
         """Observations as the buffer holds them: the actor's, and then the critics' if they have their own."""
-        obs = self._checked("obs", obs, self._setting.actor_obs_dim)
-        if not self._setting.critic_obs_dim:
+        obs = self._checked("obs", obs, self._problem.actor_obs_dim)
+        if not self._problem.critic_obs_dim:
             return obs
         critic_obs = obs if critic_obs is None else critic_obs
-        return torch.cat([obs, self._checked("critic_obs", critic_obs, self._setting.critic_obs_dim)], 1)
+        return torch.cat([obs, self._checked("critic_obs", critic_obs, self._problem.critic_obs_dim)], 1)
 
     def _checked(self, name: str, values: Tensor, width: int, rows: int | None = None) -> Tensor:
         """An argument as float32 on the device, once its shape is checked."""

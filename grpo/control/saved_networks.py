@@ -1,7 +1,7 @@
 """Tells from a learner's saved weights what networks they are, and whether they fit another's."""
 
-import re
 from collections.abc import Mapping, Set
+from itertools import count, takewhile
 from typing import Any
 
 from torch import Tensor
@@ -44,14 +44,18 @@ def misfit(own_weights: Weights, saved_weights: Weights, part: str) -> str | Non
 
 def parts_that_fit(own_weights: Weights, saved_weights: Weights, parts: Set[str], strict: bool) -> Set[str]:
     """Those of `parts` whose shapes are the same in both. If `strict`, any other is an error."""
-    for network in ("actor", "critic"):
-        sentence = misfit(own_weights, saved_weights, network)
-        if not sentence or parts.isdisjoint({network, "optimizer"}):
+    misfits = [
+        (misfit(own_weights, saved_weights, "actor"), {"actor", "optimizer"}),
+        (misfit(own_weights, saved_weights, "critic"), {"critic", "optimizer"}),
+        (_misfit_of_transitions(own_weights, saved_weights), {"replay"}),
+    ]
+    for sentence, affected in misfits:
+        if not sentence or parts.isdisjoint(affected):
             continue
         if strict:
             raise UserError(f"{sentence} The observations, the joints and the networks must be those of the saved run.")
-        warn(f"{sentence} The {network} and the optimizers are not loaded.")
-        parts = parts - {network, "optimizer"}
+        warn(f"{sentence} Not loaded: {', '.join(sorted(parts & affected))}.")
+        parts = parts - affected
     return parts
 
 
@@ -67,12 +71,26 @@ def check_bounds(policy: SACPolicy, weights: Weights) -> None:
         warn("The action bounds are the saved policy's, which differ from those set now.")
 
 
+def _misfit_of_transitions(own_weights: Weights, saved_weights: Weights) -> str | None:
+    own, saved = map(_columns, (own_weights, saved_weights))
+    return None if own == saved else f"The saved transitions have {saved}, and these have {own}."
+
+
+def _columns(weights: Weights) -> str:
+    """What a transition of the learner with these weights holds, in words."""
+    features = len(weights["policy.normalizer.mean"])
+    of_critics = len(weights.get("critic_normalizer.mean", ()))
+    joints = int(weights["policy.radius"].count_nonzero())
+    return f"{features} features, {of_critics} more for the critics and {joints} free joints"
+
+
 def _hidden_dims(weights: Weights, network: str) -> list[int]:
-    """The widths of a network's layers, less the last, its output."""
-    widths = {}
-    for name, weight in weights.items():
-        if name == f"{network}.weight":
-            widths[len(weights)] = weight.shape[1]
-        elif numbered := re.fullmatch(rf"{network}\.(?:weight(\d+)|layers\.(\d+)\.weight)", name):
-            widths[int(numbered[1] or numbered[2])] = weight.shape[1]
-    return [widths[index] for index in sorted(widths)[:-1]]
+    if f"{network}.weight0" in weights:
+        return _widths(weights, f"{network}.weight{{}}")[:-1]  # a plain network numbers its output layer too
+    return _widths(weights, f"{network}.layers.{{}}.weight")
+
+
+def _widths(weights: Weights, template: str) -> list[int]:
+    """The outputs of each layer whose weight is named by the template and its number."""
+    names = takewhile(weights.__contains__, map(template.format, count()))
+    return [weights[name].shape[1] for name in names]

@@ -33,8 +33,8 @@ class SACTraining:
     Every rank makes one, and rank 0 drives them all. An iteration is `collect`, which changes nothing lasting, and then
     `learn`. The policy's version is `iteration`, and `step` counts the transitions of all ranks.
 
-    On a GPU the host does not wait inside an iteration. So NaN from an environment and a diverged learner, which
-    otherwise stop the run at once, are there found by `take_metrics`.
+    On a GPU, once updates have begun, the host does not wait inside an iteration. So NaN from an environment and a
+    diverged learner, which otherwise stop the run at once, are there found by `take_metrics`.
 
     Args:
         env: An rsl_rl `VecEnv`. With collectors, a function that makes one from a collector's number.
@@ -163,7 +163,7 @@ class SACTraining:
 
     def _collect_here(self) -> None:
         self._collected = self.source.collect(self.learner, self.iteration)
-        if self._checks_each_iteration:
+        if self._checks_each_iteration or not self.learner.is_updating:  # the first update needs usable steps
             self.source.check()
 
     def _check_on_rank(self) -> Exception | None:

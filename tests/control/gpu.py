@@ -54,7 +54,8 @@ class Graph(TorchDispatchMode):
     def __exit__(self, *error):
         super().__exit__(*error)
         for tensor, before in reversed(self._overwritten):
-            tensor.copy_(before)
+            with torch.inference_mode():
+                tensor.copy_(before)
 
     def replay(self):
         self.replays += 1

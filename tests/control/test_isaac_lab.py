@@ -211,7 +211,7 @@ def test_an_actor_loads_beside_other_critics(trained, capsys):
     with pytest.raises(UserError, match="must be those of the saved run"):
         runner.load(path)
     runner.load(path, strict=False)
-    assert "The critic and the optimizers are not loaded" in capsys.readouterr().out
+    assert "Not loaded: critic, optimizer" in capsys.readouterr().out
     assert_same_state(parts_of(runner.alg.state_dict())["actor"], parts_of(state)["actor"])
     assert replay_rows(runner.alg.state_dict()) == replay_rows(state)
     runner.learn(1)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from grpo.control import OffPolicyRunner, Reach
+from grpo.control import OffPolicyRunner, Reach, categorical
 from grpo.runtime.errors import RunError, UserError
 from tests.control.envs import SMALL, Clock, Faulty, assert_same_state, replay_rows
 from tests.control.gpu import counting_waits, stand_for_a_gpu
@@ -91,6 +91,52 @@ def test_nan_is_raised_at_the_next_row_and_has_reached_nothing(spoiled, message,
     assert len(replay_rows(runner.alg.state_dict())) == 6 * 2
     assert runner.alg.has_finite_weights()
     assert torch.cat(env.actions).isfinite().all()
+
+
+def test_the_huge_values_beside_a_nan_reach_no_normaliser(monkeypatch):
+    def blow_up(obs, rewards, *_):
+        obs["policy"][0] = 1e12
+        obs["policy"][1] = math.nan
+        rewards[:] = -1e12
+
+    stand_for_a_gpu(monkeypatch)
+    runner = make(Faulty(7, blow_up))
+    with pytest.raises(UserError, match="holds NaN"):
+        runner.learn(100)
+    weights = runner.alg.state_dict()["networks"]
+    assert weights["policy.normalizer.std"] < 2  # the clock shows 0 to 2
+    assert weights["return_scale.largest"] == pytest.approx(100)  # a pay of 1, for good
+
+
+def test_nan_before_the_first_update_is_raised_at_once(monkeypatch):
+    stand_for_a_gpu(monkeypatch)
+    runner = make(Faulty(1, lambda _, rewards, *__: rewards.fill_(math.nan)))
+    with pytest.raises(UserError, match="reward is NaN"):
+        runner.learn(100)
+    assert runner.current_learning_iteration == 0
+
+
+def test_where_no_graph_can_be_recorded_updates_go_on_without(monkeypatch, capsys):
+    def refuse(*_, **__):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    plain = make(Reach(8))
+    plain.learn(5)
+    stand_for_a_gpu(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "graph", refuse)
+    runner = make(Reach(8))
+    runner.learn(5)
+    assert capsys.readouterr().out.count("cannot be recorded") == 1
+    assert_same_state(runner.alg.state_dict(), plain.alg.state_dict())
+
+
+def test_a_gpus_projection_is_the_cpus():
+    torch.manual_seed(0)
+    probabilities = torch.randn(20, 51).softmax(1)
+    places = (30 * torch.randn(20, 51)).clamp(0, 50)
+    dense = categorical._shared_densely(probabilities, places)
+    torch.testing.assert_close(dense, categorical._shared_by_index(probabilities, places))
+    torch.testing.assert_close(dense @ torch.arange(51.0), (probabilities * places).sum(1))
 
 
 def test_a_diverged_learner_is_found_at_the_next_row(monkeypatch):

@@ -55,12 +55,12 @@ def assert_same_updates(sac, reference, data, policy_delay, quantile_of):
         expected = reference.update_critics(*(data[name][rows] for name in names), noise[0])
         if update % policy_delay == 0:
             expected |= reference.update_actor(data["obs"][rows], data["critic_obs"][rows], noise[1])
-        assert losses == pytest.approx(expected, rel=1e-4, abs=2e-6)  # the temperature's is a difference near 0
+        assert losses == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(("pessimism", "policy_delay"), LEARNERS)
 def test_normalized_updates_are_those_of_torchs_own_layers_with_autograd(pessimism, policy_delay, device):
-    shared = {"learning_rate": 0.01, "pessimism": pessimism, "target_entropy": -0.7}
+    shared = {"learning_rate": 0.01, "pessimism": pessimism, "target_entropy": -3.7}
     sizes = {"actor_hidden_dims": [12, 12, 9], "critic_hidden_dims": [6, 10, 10, 10]}
     sac, data = learner_with_transitions(device, policy_delay=policy_delay, initial_alpha=0.2, **shared, **sizes)
     reference = NormalizedReference(sac.state_dict(), **shared, reward_scale=data["rewards"].abs().max() / 3)
@@ -80,7 +80,7 @@ def test_normalized_updates_are_those_of_torchs_own_layers_with_autograd(pessimi
 
 @pytest.mark.parametrize(("pessimism", "policy_delay"), LEARNERS)
 def test_plain_updates_are_those_of_the_papers_sac_with_autograd(pessimism, policy_delay, device):
-    shared = {"learning_rate": 0.01, "tau": 0.3, "pessimism": pessimism, "target_entropy": -0.7}
+    shared = {"learning_rate": 0.01, "tau": 0.3, "pessimism": pessimism, "target_entropy": -3.7}
     sizes = {"actor_hidden_dims": [12, 9], "critic_hidden_dims": [10, 11, 7]}
     sac, data = learner_with_transitions(device, policy_delay=policy_delay, **shared, **sizes)
     reference = Reference(sac.state_dict(), **shared)
@@ -269,6 +269,51 @@ def test_an_actor_of_another_size_leaves_the_critics_as_they_are():
     assert_same_state(sac.state_dict()["networks"], expected)
 
 
+@pytest.mark.parametrize("reward", [-2.0, 2.0])
+def test_the_value_of_a_steady_reward_fits_on_the_atoms_however_short_the_episodes(reward):
+    scale = ReturnScale(1, gamma=0.99)
+    for step in range(1, 1000):
+        at_limit = torch.tensor([step % 5 == 0])
+        scale.observe(torch.tensor([reward]), at_limit, at_limit)
+    assert 2.99 < scale(torch.tensor(100 * reward)).abs() < 5.01
+
+
+def test_a_buffer_comes_with_the_scale_of_its_rewards():
+    saved, loaded = make(), make()
+    saved.store_transition(**random_step(rewards=torch.full([8], 40.0)))
+    loaded.load_state_dict(saved.state_dict(), parts={"replay"})
+    assert loaded.state_dict()["networks"]["return_scale.largest"] == 40
+
+
+def test_transitions_of_the_same_width_but_other_columns_are_not_loaded(capsys):
+    saved = SAC(3, None, 4, 8, "cpu", **SMALL)
+    no = torch.zeros(8)
+    saved.store_transition(torch.ones(8, 3), torch.zeros(8, 4), no, torch.ones(8, 3), no, no)
+    other = SAC(4, None, 2, 8, "cpu", **SMALL)
+    with pytest.raises(UserError, match="transitions have 3 features"):
+        other.load_state_dict(saved.state_dict(), parts={"replay"})
+    other.load_state_dict(saved.state_dict(), strict=False)
+    assert "Not loaded: replay" in capsys.readouterr().out
+    assert replay_rows(other.state_dict()) == []
+    assert other.is_warming_up and not saved.is_warming_up
+
+
+def test_a_resumed_learner_starts_to_update_by_the_steps_taken_and_not_the_rows_kept():
+    """Ranks keep different numbers of rows, and must start together."""
+    saved, resumed = (make(learning_starts=16) for _ in range(2))
+    saved.store_transition(**random_step(), usable=torch.arange(8) > 2)
+    resumed.load_state_dict(saved.state_dict())
+    resumed.store_transition(**random_step())
+    assert "critic" in resumed.update()
+
+
+def test_a_state_without_a_buffer_empties_the_learners_own():
+    sac = make()
+    sac.store_transition(**random_step())
+    sac.load_state_dict(sac.state_dict() | {"replay": None})
+    assert replay_rows(sac.state_dict()) == [] and sac.update() == {}
+
+
 def test_the_unit_of_the_rewards_changes_nothing():
     def actions_after(unit):
         torch.manual_seed(0)
@@ -286,7 +331,7 @@ def test_the_unit_of_the_rewards_changes_nothing():
     ("rewards", "outcomes", "largest"),
     [
         ([-1, -1, -1, -1], "on terminal on on", 1.9),
-        ([-1, -1, -1, -1], "on limit on on", 1.9),
+        ([-1, -1, -1, -1], "on limit on on", 0.6 * 3.439),  # the loss over both episodes fits on the lowest atom
         ([1, 0, 1, 0], "on terminal on on", 1),
         ([1, 0, 1, 0], "on limit on on", 1.81),  # gains are carried over a time limit
         ([0, 0, 2, 1], "on on on limit", 10),  # 1 has lasted, and is worth 1 / (1 - 0.9)
