@@ -178,6 +178,8 @@ class LocalEnvs:
 
     def close(self) -> None:
         """The environment is its owner's to close."""
+        if self._tasks:
+            self._tasks.close()
 
     def _flat(self, obs: Mapping[str, Any], where: str = "") -> dict[str, Tensor]:
         """The actor's and the critics' observations, each as [environments, features]."""

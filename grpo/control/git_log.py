@@ -5,12 +5,12 @@ from pathlib import Path
 
 from grpo.runtime.console import warn
 from grpo.runtime.files import write_text
-from grpo.runtime.secrets import redact
+from grpo.runtime.secrets import masked_diff
 
 _SECTIONS = {
     "commit": ["rev-parse", "HEAD"],
     "status": ["status"],
-    "diff": ["diff", "--no-ext-diff", "--no-color", "HEAD"],
+    "diff": ["diff", "--no-ext-diff", "--no-textconv", "--no-color", "HEAD"],
 }
 
 
@@ -25,7 +25,7 @@ def log_git_state(path: Path, log_dir: Path) -> None:
         return
     target = log_dir / "git" / f"{Path(root).name}.diff"
     if not target.exists():
-        write_text(target, map(redact, sections))
+        write_text(target, map(masked_diff, sections))
 
 
 def _git(folder: Path, words: list[str]) -> str:

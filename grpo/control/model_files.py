@@ -1,13 +1,17 @@
-"""The runner's checkpoints: small files named `model_N.pt`, as rsl_rl's are, and one `replay_buffer.pt` for them all.
+"""The runner's checkpoints: small files named `model_N.pt`, as rsl_rl's are, and one replay file for those of a run.
 
-The buffer is replaced whole, and before the model file is written. So after a kill at any moment it is at least as new
-as the newest model file. SAC learns off-policy, so an older model file can go on with it too.
+Each model file names its replay file, which is deleted only once no file in the folder names it. The replay file is
+replaced whole, and a large one not at every save. So it may be newer or older than a model file. SAC learns off-policy,
+and can go on with either.
 """
 
 import io
 import pickle
+import re
+import time
 import zipfile
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +20,15 @@ import torch
 from grpo.control.training import SACTraining, replays_of, with_replays
 from grpo.runtime.errors import UserError, brief
 from grpo.runtime.files import check_format, clear_leftovers, written_aside
+from grpo.runtime.run import Run, new_run_id
 from grpo.runtime.run_folder import RunFolder
 
-REPLAY_FILE = "replay_buffer.pt"  # Isaac Lab takes whatever matches `model_.*.pt` for a checkpoint
 REPLAY_FORMAT_VERSION = 1
+
+# Isaac Lab takes whatever matches `model_.*.pt` for a checkpoint.
+_REPLAY_NAME = re.compile(r"replay_buffer_[\da-f]{12}\.pt")
+_SMALL_REPLAY_BYTES = 10_000_000  # a smaller buffer is written at every save
+_REPLAY_TIME_SHARE = 0.05  # of a run, for writing a larger one
 
 
 class ModelFiles:
@@ -28,7 +37,7 @@ class ModelFiles:
     Args:
         folder: The runner's `log_dir`.
         training: What is saved.
-        labels: What each file holds beside the state.
+        labels: What each file holds beside the state, with the name of its `replay_file`.
         written: The files that this runner has written, oldest first, which is kept up to date. No other is deleted.
     """
 
@@ -39,36 +48,69 @@ class ModelFiles:
         self._training = training
         self._labels = labels
         self._written = written
-        self._last_saved_step: int | None = None
+        self.replay_path: Path = folder.path / labels["replay_file"]
+        self._last_whole_step: int | None = None  # the last that was saved with the buffers
+        self._replay_due_at = time.monotonic()
 
     def covers(self, step: int) -> bool:
         """A file from before this call does not count, since the user may have changed the learner meanwhile."""
-        return step == self._last_saved_step
+        return step == self._last_whole_step
 
     def save(self, step: int, state: dict[str, Any], keep: int | None = None) -> None:
+        """Writes the buffers before the model file, so that a kill leaves no model file without them."""
+        self._flush_logs()
+        buffers = {"format_version": REPLAY_FORMAT_VERSION, "iter": state["iter"], "replays": replays_of(state)}
+        write_model_file(self.replay_path, buffers)
+        self._save_model(state, keep)
+        self._last_whole_step = step
+
+    def save_at_interval(self, run: Run) -> None:
+        """Saves, but leaves out large buffers until training has gone on for long enough since they were written."""
+        training = self._training
+        began = time.monotonic()
+        if began >= self._replay_due_at or training.learner.replay_bytes(0) < _SMALL_REPLAY_BYTES:
+            run.save()
+            self._replay_due_at = began + (time.monotonic() - began) / _REPLAY_TIME_SHARE
+        else:
+            run.check_finite()
+            self._flush_logs()
+            self._save_model(training.state_dict(), training.checkpoints_to_keep)
+
+    def clear_leftovers(self) -> None:
+        """Deletes what a kill left of a save."""
+        for names in ("model_*.pt", "replay_buffer_*.pt"):
+            clear_leftovers(self._folder.path, names)
+
+    def _flush_logs(self) -> None:
         self._training.log_choices(self._folder)
         self._folder.flush_logs()
-        buffers = {
-            "format_version": REPLAY_FORMAT_VERSION,
-            "run_id": self._labels["run_id"],
-            "iter": state["iter"],
-            "replays": replays_of(state),
-        }
-        write_model_file(self._folder.path / REPLAY_FILE, buffers)
+
+    def _save_model(self, state: dict[str, Any], keep: int | None) -> None:
         path = self._folder.path / f"model_{state['iter']}.pt"
         write_model_file(path, {**with_replays(state, []), **self._labels})
-        self._last_saved_step = step
 
         if path in self._written:
             self._written.remove(path)
         self._written.append(path)
         while keep and len(self._written) > keep:
             self._written.pop(0).unlink(missing_ok=True)
+        with suppress(OSError):  # a file that cannot be read now may still need its buffer
+            self._delete_unused_replays()
 
-    def clear_leftovers(self) -> None:
-        """Deletes what a kill left of a save."""
-        for names in ("model_*.pt", REPLAY_FILE):
-            clear_leftovers(self._folder.path, names)
+    def _delete_unused_replays(self) -> None:
+        """Deletes the replay files of other runs whose model files are all gone. A renamed one still counts."""
+        paths = set(self._folder.path.glob("*.pt"))
+        replays = {path for path in paths if _REPLAY_NAME.fullmatch(path.name)}
+        unused = {path.name for path in replays - {self.replay_path}}
+        for path in paths - replays:
+            if unused:
+                unused.discard(_replay_named_in(path))
+        for name in unused:
+            (self._folder.path / name).unlink()
+
+
+def new_replay_name() -> str:
+    return f"replay_buffer_{new_run_id()}.pt"
 
 
 def write_model_file(path: Path, state: dict[str, Any]) -> None:
@@ -91,21 +133,31 @@ def check_loadable(infos: Any) -> None:
 
 def read_model_file(path: Path) -> dict[str, Any]:
     """The state in one of the runner's files. No code in the file is run."""
-    return _read(path, {"format_version", "run_id", "obs_groups"}, is_mapped=False)
+    state = _read(path, {"format_version", "run_id", "obs_groups"}, is_mapped=False)
+    if "replay_file" in state and not _REPLAY_NAME.fullmatch(str(state["replay_file"])):
+        raise UserError(f"{path} is damaged: {state['replay_file']!r:.80} is not the name of a replay file.")
+    return state
 
 
-def read_replay_file(folder: Path, run_id: str) -> dict[str, Any] | None:
-    """That run's newest buffers, under `replays`, with their `iter`. None if the folder does not have them."""
-    path = folder / REPLAY_FILE
-    if not path.exists():
-        return None
+def read_replay_file(path: Path) -> dict[str, Any]:
+    """Each rank's buffer, under `replays`, with their `iter`."""
     try:
         # Mapped, since each rank needs only its own.
-        buffers = _read(path, {"format_version", "run_id"}, is_mapped=True)
+        buffers = _read(path, {"format_version", "iter", "replays"}, is_mapped=True)
     except UserError as error:
         raise UserError(f"{error} To go on without the replay buffer, delete that file.") from None
     check_format(path, buffers["format_version"], REPLAY_FORMAT_VERSION)
-    return buffers if buffers["run_id"] == run_id else None
+    return buffers
+
+
+def _replay_named_in(path: Path) -> str:
+    """The name of a model file's replay file, or an empty one for any other file. It reads no tensors."""
+    try:
+        return str(torch.load(path, map_location="cpu", weights_only=True, mmap=True)["replay_file"])
+    except OSError:
+        raise
+    except Exception:  # a file that is not ours can raise any
+        return ""
 
 
 def _read(path: Path, keys: Set[str], is_mapped: bool) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,9 +11,9 @@ from grpo.control.export import export_jit, export_onnx
 from grpo.control.git_log import log_git_state
 from grpo.control.metrics import show
 from grpo.control.model_files import (
-    REPLAY_FILE,
     ModelFiles,
     check_loadable,
+    new_replay_name,
     read_model_file,
     read_replay_file,
     write_model_file,
@@ -32,6 +32,14 @@ from grpo.runtime.run_folder import RunFolder
 from grpo.runtime.tracking import check_installed, tracking
 
 _EPISODES_AVERAGED = 100  # as in rsl_rl
+
+
+class _DeferredReplay(NamedTuple):
+    """A model file that was loaded, whose replay buffer is still to be read."""
+
+    file: Path
+    state: dict[str, Any]
+    strict: bool
 
 
 class OffPolicyRunner:
@@ -69,12 +77,12 @@ class OffPolicyRunner:
         self._files_written: list[Path] = []
         self._rows_tracked: list[Row] = []
         self._is_resuming = False  # from a `load` of one of log_dir's files until the next `learn`
-        self._lacks_replay: tuple[Path, dict[str, Any]] | None = None  # a file that was loaded, and its state
+        self._replay_name = new_replay_name()
+        self._deferred_replay: _DeferredReplay | None = None
 
     @property
     def alg(self) -> SAC:
         """The learner."""
-        self._load_replay(warn_if_absent=False)
         return self._training.learner
 
     @property
@@ -89,14 +97,14 @@ class OffPolicyRunner:
 
     def learn(self, num_learning_iterations: int, init_at_random_ep_len: bool = False) -> None:
         """Runs that many more iterations. At a signal or an error it saves the last whole one, and then raises."""
-        self._load_replay(warn_if_absent=True)
+        self._load_deferred_replay()
         self._ranks.lead(lambda: self._learn(num_learning_iterations, init_at_random_ep_len))
 
     def save(self, path: str | Path, infos: dict[str, Any] | None = None) -> None:
         """Writes all that a resume needs into one file, with every rank's replay buffer and the user's `infos`."""
         file = Path(path).expanduser()
         check_loadable(infos)
-        self._load_replay(warn_if_absent=False)
+        self._load_deferred_replay()
         self._ranks.lead(lambda: write_model_file(file, self._training.state_dict() | self._labels(infos)))
 
     def load(
@@ -110,8 +118,10 @@ class OffPolicyRunner:
     ) -> dict[str, Any]:
         """Restores the weights, the replay buffer and the iteration, and returns the state.
 
+        A runner without a `log_dir` most often only plays. It reads a replay file at the next `learn` or `save`.
+
         Args:
-            path: A `model_N.pt`, which goes on with its run's newest buffer, or a file that `save` wrote.
+            path: A `model_N.pt`, which goes on with its run's last saved buffer, or a file that `save` wrote.
             load_optimizer: Whether to load Adam's moments. A dict is a `load_cfg`, which rsl_rl takes in this place.
             strict: If false, the actor or the critics stay as they are where their shapes differ.
             map_location: Has no effect. A file is read on the host, and copied to the runner's device.
@@ -121,14 +131,19 @@ class OffPolicyRunner:
         parts = _parts_to_load(load_optimizer, load_cfg)
         state = read_model_file(file)
         self._check_groups(file, state["obs_groups"], parts)
+        needs_replay_file = "replay" in parts and not replays_of(state)
+        if needs_replay_file and self._folder:
+            state = self._with_replay_file(file, state)
         self._training.load_state_dict(share_of(state, self._ranks.rank), parts, strict)
+        self._deferred_replay = _DeferredReplay(file, state, strict) if needs_replay_file and not self._folder else None
+
         if "iteration" in parts:
             self._go_on_from(file, state["run_id"])
-        if "replay" in parts:
-            self._lacks_replay = None if replays_of(state) else (file, state)
-        # A runner without a folder most often only plays, so it leaves the buffer unread until something needs it.
-        whole_state = self._load_replay(warn_if_absent=False) if self._folder else None
-        return whole_state or state
+        if parts & {"iteration", "replay"}:
+            # A run's replay file is written over only by a runner that is sure to go on with its rows.
+            goes_on = self._is_in_log_dir(file) and parts >= {"iteration", "replay"} and strict
+            self._replay_name = state["replay_file"] if goes_on and "replay_file" in state else new_replay_name()
+        return state
 
     def get_inference_policy(self, device: str | torch.device | None = None) -> SACPolicy:
         """A frozen copy of the policy as it is now. It takes a dict of groups, or the actor's groups joined."""
@@ -152,7 +167,7 @@ class OffPolicyRunner:
             log_git_state(Path(repo_file_path).expanduser().resolve(), self._folder.path)
 
     def close(self) -> None:
-        """Ends the collectors, if there are any."""
+        """Ends the processes that it started: the collectors, and the active sampler's."""
         self._training.source.close()
 
     def _learn(self, iterations: int, at_random_lengths: bool) -> None:
@@ -161,8 +176,9 @@ class OffPolicyRunner:
         training = self._training
         last_iteration = training.iteration + iterations
         last_step = training.step + iterations * training.steps_per_iteration
+        files = ModelFiles(self._folder, training, self._labels(), self._files_written) if self._folder else None
 
-        with self._open_run(iterations) as run, StepBar(training.step, last_step) as bar, run.training():
+        with self._open_run(iterations, files) as run, StepBar(training.step, last_step) as bar, run.training():
             with run.interruptible():
                 training.begin(at_random_lengths)
             while training.iteration < last_iteration:
@@ -175,62 +191,66 @@ class OffPolicyRunner:
                     row = training.take_metrics() | training.log_choices(self._folder)
                     show(bar, row)
                     run.log(row)
-                if config.save_interval and training.iteration % config.save_interval == 0:
-                    run.save()
+                if files and config.save_interval and training.iteration % config.save_interval == 0:
+                    files.save_at_interval(run)
 
     def _check_groups(self, file: Path, saved_groups: list[list[str]], parts: Set[str]) -> None:
         """Refuses to load a part that would take its inputs for others."""
-        readers = ({"actor", "replay"}, {"critic", "replay"})
-        for saved, own, of_parts in zip(saved_groups, self._obs_groups, readers, strict=True):
-            if saved != own and parts & of_parts:
-                raise UserError(
-                    f"{file} was trained on the groups {saved_groups}, and obs_groups are {self._obs_groups}."
-                )
+        saved_actor, saved_critic = saved_groups
+        own_actor, own_critic = self._obs_groups
+        misread: set[str] = set()
+        if saved_actor != own_actor:
+            misread |= {"actor", "replay"}
+        if saved_critic != own_critic:
+            misread |= {"critic", "replay"}
+        if parts & misread:
+            raise UserError(f"{file} was trained on the groups {saved_groups}, and obs_groups are {self._obs_groups}.")
 
     def _go_on_from(self, file: Path, run_id: str) -> None:
         """Joins the file's run if it is in `log_dir`. Any other starts a new run, which must not log into the old."""
         self._files_written = []
-        self._is_resuming = self._folder is not None and file.resolve().parent == self._folder.path.resolve()
+        self._is_resuming = self._is_in_log_dir(file)
         if self._is_resuming:
             self._run_id = run_id
 
-    def _load_replay(self, warn_if_absent: bool) -> dict[str, Any] | None:
-        """Loads the buffer that lies beside a file that was loaded without one. Returns the state with it, if so."""
-        if not self._lacks_replay:
-            return None
-        file, state = self._lacks_replay
-        buffers = read_replay_file(file.resolve().parent, state["run_id"])
-        if not buffers:
-            if warn_if_absent:
-                self._lacks_replay = None
-                self._warn(
-                    f"There is no {REPLAY_FILE} of its run beside {file}. "
-                    "The policy collects learning_starts transitions before it updates."
-                )
-            return None
+    def _is_in_log_dir(self, file: Path) -> bool:
+        return self._folder is not None and file.resolve().parent == self._folder.path.resolve()
+
+    def _with_replay_file(self, file: Path, state: dict[str, Any]) -> dict[str, Any]:
+        """A model file's state with the buffers of its replay file, if that is beside it."""
+        path = file.resolve().parent / state.get("replay_file", "replay buffer")
+        if not path.exists():
+            self._warn(
+                f"There is no {path.name} beside {file}, so the replay buffer starts empty. "
+                "The policy collects learning_starts transitions before it updates."
+            )
+            return state
+        buffers = read_replay_file(path)
         if buffers["iter"] != state["iter"]:
-            self._warn(f"{file.name} goes on with its run's newest replay buffer, of iteration {buffers['iter']}.")
-        state = with_replays(state, buffers["replays"])
-        self._training.load_state_dict(share_of(state, self._ranks.rank), {"replay"})
-        self._lacks_replay = None
-        return state
+            self._warn(f"{file.name} goes on with its run's last saved replay buffer, of iteration {buffers['iter']}.")
+        return with_replays(state, buffers["replays"])
+
+    def _load_deferred_replay(self) -> None:
+        deferred = self._deferred_replay
+        if deferred:
+            state = self._with_replay_file(deferred.file, deferred.state)
+            self._training.load_state_dict(share_of(state, self._ranks.rank), {"replay"}, deferred.strict)
+            self._deferred_replay = None
 
     @contextmanager
-    def _open_run(self, iterations: int) -> Iterator[Run]:
+    def _open_run(self, iterations: int, files: ModelFiles | None) -> Iterator[Run]:
         """A `Run` in `log_dir`, which as rsl_rl's has no `run.json` and no `checkpoints/`."""
         folder = self._folder
         training = self._training
-        if folder is None:
+        if folder is None or files is None:
             with Run(training, folder=None) as run:
                 yield run
             return
 
-        files = ModelFiles(folder, training, self._labels(), self._files_written)
         with Run(training, folder, checkpoints=files, how_to_resume="Go on with load() and learn().") as run:
             files.clear_leftovers()
             saves = times_due(self._config.save_interval, training.iteration, training.iteration + iterations)
-            holds_replay = (folder.path / REPLAY_FILE).exists()
-            disk_use = training.disk_use(iterations, saves, len(self._files_written), holds_replay)
+            disk_use = training.disk_use(iterations, saves, len(self._files_written), files.replay_path.exists())
             disk_use.check(folder.path, interval_setting="save_interval")
             if self._is_resuming:
                 self._rows_tracked = [_by_iteration(row) for row in folder.rewind(training.step)]
@@ -254,7 +274,12 @@ class OffPolicyRunner:
 
     def _labels(self, infos: dict[str, Any] | None = None) -> dict[str, Any]:
         """What a file holds beside the state."""
-        return {"run_id": self._run_id, "obs_groups": self._obs_groups, "infos": infos}
+        return {
+            "run_id": self._run_id,
+            "obs_groups": self._obs_groups,
+            "replay_file": self._replay_name,
+            "infos": infos,
+        }
 
     def _warn(self, message: str) -> None:
         if not self._ranks.rank:

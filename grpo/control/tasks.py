@@ -42,7 +42,7 @@ class EpisodeTasks:
         self._env = env
         self._stream = EpisodeStream(config, env.num_envs, seed)
         # Tasks set ahead are replaced whether or not they were played, so none could be sure of its repeats.
-        self._sets_ahead = hasattr(env, "set_next_tasks") and config.num_repeat == 1
+        self._sets_ahead = hasattr(env, "set_next_tasks") and self._stream.num_repeat == 1
         self._has_begun = False
         self._current = np.zeros((env.num_envs, len(config.parameters)))
         self._next = self._current.copy()  # what each environment plays once it resets
@@ -76,8 +76,6 @@ class EpisodeTasks:
     def replace(self, ended: Sequence[Ended]) -> list[Outcome]:
         """Reports these episodes to the curriculum, and hands out new tasks. Returns the outcomes to log."""
         env_ids, points, returns, is_whole = map(np.concatenate, zip(*ended, strict=True))
-        if not np.isfinite(returns).all():
-            raise UserError(f"The reward is NaN or infinite in environment {env_ids[~np.isfinite(returns)][0]}.")
         self._stream.observe(points[is_whole], returns[is_whole])
         if self._sets_ahead:
             self._assign_ahead()
@@ -94,6 +92,10 @@ class EpisodeTasks:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._stream.load_state_dict(state)
+
+    def close(self) -> None:
+        """Ends the active sampler's process."""
+        self._stream.close()
 
     def _read(self) -> None:
         """Brings the unread steps to the host in one transfer, and follows each environment through them."""

@@ -3,9 +3,10 @@
 A thread would not do: a fit holds Python's lock for most of its time, and seeds torch's global generator.
 """
 
+import threading
 import weakref
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
@@ -42,10 +43,10 @@ class BackgroundBehavior(Behavior):
         self._batch: _Batch | None = None
         self._fit: Future[Points] | None = None  # the one under way
         self._steps_left = 0  # until it is taken up
+        self._is_just_loaded = False  # from a load until the next step
         self._rounds_fitted = 0
-        self._worker = Worker(__name__, "serve")
-        self._asker = ThreadPoolExecutor(1, thread_name_prefix="curriculum")  # it only waits for the worker
-        weakref.finalize(self, self._worker.child.kill)
+        self._fitter = _Fitter()
+        weakref.finalize(self, self._fitter.close)
 
     def record_attempts(self, attempts: list[Attempt]) -> bool:
         if self._episodes_per_pool <= 1:
@@ -60,9 +61,13 @@ class BackgroundBehavior(Behavior):
 
     def count_step(self) -> None:
         self._steps_left -= 1
-        if self._steps_left <= 0:
+        if self._is_just_loaded or self._steps_left <= 0:
             self._finish_fit()
             self._begin_fit()
+        self._is_just_loaded = False
+
+    def close(self) -> None:
+        self._fitter.close()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Begins a fit of the saved results, which the next step waits for."""
@@ -72,11 +77,11 @@ class BackgroundBehavior(Behavior):
         self._fit = None
         self._rounds_fitted = 0
         self._begin_fit()
-        self._steps_left = 0
+        self._is_just_loaded = True
 
     def _fit_sampler(self) -> Sampler | None:
         """Before the first step since a load it waits, so that the first episodes are not uniform."""
-        if self._steps_left == 0:
+        if self._is_just_loaded:
             self._finish_fit()
         return self._batch
 
@@ -85,7 +90,7 @@ class BackgroundBehavior(Behavior):
         if self._is_warmed_up() and self._rounds > self._rounds_fitted:
             settings = self._settings.model_copy(update={"exploration": 0})
             request = (settings, derive_seed(self._seed, "fit"), self.state_dict())
-            self._fit = self._asker.submit(self._worker.ask, request, timeout=None)
+            self._fit = self._fitter.submit(request)
             self._steps_left = self._fit_steps
             self._rounds_fitted = self._rounds
 
@@ -98,6 +103,29 @@ class BackgroundBehavior(Behavior):
             raise RunError(f"The active sampler could not fit its model: {error}.") from None
         self._fit = None
         self._sampler = None
+
+
+class _Fitter:
+    """The process that fits. A daemon thread waits for each answer, since an executor's would hold up Python's exit."""
+
+    def __init__(self) -> None:
+        self._worker = Worker(__name__, "serve")
+        self._turn = threading.Lock()  # a load begins a fit while another may be under way
+
+    def submit(self, request: Any) -> Future[Points]:
+        answer: Future[Points] = Future()
+        threading.Thread(target=self._ask, args=(request, answer), name="curriculum", daemon=True).start()
+        return answer
+
+    def close(self) -> None:
+        self._worker.child.kill()
+
+    def _ask(self, request: Any, answer: Future[Points]) -> None:
+        try:
+            with self._turn:
+                answer.set_result(self._worker.ask(request, timeout=None))
+        except Exception as error:
+            answer.set_exception(error)
 
 
 class _Batch:

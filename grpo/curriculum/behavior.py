@@ -36,6 +36,7 @@ class Behavior:
         if settings.sampler == "active":
             require("curriculum", "botorch", user="The active sampler")
         self.space = Space(settings.parameters)
+        self.num_repeat = settings.num_repeat
         self._settings = settings
         self._seed = seed
         self._requests = 0
@@ -89,6 +90,9 @@ class Behavior:
 
     def count_step(self) -> None:
         """Hears that SAC's environments have taken a step. That is the clock of a fit made in the background."""
+
+    def close(self) -> None:
+        """Ends the process that fits in the background, if there is one."""
 
     def set_extremes(self, extremes: Sequence[float]) -> None:
         """Says what failure and success score, for a caller that knows, as from the single rewards behind each mean."""

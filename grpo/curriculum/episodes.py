@@ -8,7 +8,7 @@ import numpy as np
 
 from grpo.curriculum.background import BackgroundBehavior
 from grpo.curriculum.behavior import Behavior
-from grpo.curriculum.config import ControlCurriculumConfig
+from grpo.curriculum.config import ControlCurriculumConfig, LearnabilitySettings
 from grpo.curriculum.space import Points
 
 _RESULTS_PER_ENV = 4
@@ -25,15 +25,15 @@ class EpisodeStream:
         else:
             self._behavior = Behavior(_with_capacity_for(num_envs, settings), seed)
         self.space = self._behavior.space
-        self._repeats = settings.num_repeat
+        self.num_repeat = self._behavior.num_repeat  # 1 where episodes are pooled
         self._least_drawn = num_envs // _DRAWS_PER_EPISODE
         self._proposed = np.zeros((0, len(settings.parameters)))
 
     def take(self, count: int) -> Points:
         missing = count - len(self._proposed)
         if missing > 0:
-            drawn = self._behavior.propose_points(math.ceil(max(missing, self._least_drawn) / self._repeats))
-            self._proposed = np.concatenate([self._proposed, *[self.space.rounded(drawn)] * self._repeats])
+            drawn = self._behavior.propose_points(math.ceil(max(missing, self._least_drawn) / self.num_repeat))
+            self._proposed = np.concatenate([self._proposed, *[self.space.rounded(drawn)] * self.num_repeat])
         taken, self._proposed = np.split(self._proposed, [count])
         return taken
 
@@ -44,6 +44,9 @@ class EpisodeStream:
     def count_step(self) -> None:
         """Hears that every environment has taken a step."""
         self._behavior.count_step()
+
+    def close(self) -> None:
+        self._behavior.close()
 
     def state_dict(self) -> dict[str, Any]:
         proposed = [self.space.task_at(point) for point in self._proposed]
@@ -56,9 +59,11 @@ class EpisodeStream:
 
 
 def _with_capacity_for(num_envs: int, settings: ControlCurriculumConfig) -> ControlCurriculumConfig:
-    """The settings, with room for a few episodes of each environment.
+    """The settings, with room for a few episodes of each environment if the capacity is the default.
 
     One step of many environments can end more episodes than the default holds, and a rare success would be forgotten.
     """
+    if settings.learnability.capacity != LearnabilitySettings().capacity:  # by value, as a saved config names them all
+        return settings
     capacity = max(settings.learnability.capacity, min(_RESULTS_PER_ENV * num_envs, _MOST_RESULTS))
     return settings.model_copy(update={"learnability": settings.learnability.model_copy(update={"capacity": capacity})})

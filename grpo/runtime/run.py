@@ -261,9 +261,13 @@ class Run:
     def save(self, wait: bool = True) -> None:
         """Writes a checkpoint of the present step, unless there is one. Without `wait`, training goes on meanwhile."""
         self._finish_save()
+        self.check_finite()
+        self._write_checkpoint(wait)
+
+    def check_finite(self) -> None:
+        """Refuses weights that must not be saved."""
         if not self._state.is_finite():
             raise RunError("The weights are not finite, so they were not saved. The checkpoints are intact.")
-        self._write_checkpoint(wait)
 
     def _save_last_whole_step(self) -> None:
         state = self._state

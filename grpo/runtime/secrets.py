@@ -57,6 +57,12 @@ _ASSIGNMENT = re.compile(
     r"""(?:(?<![\w.-])(?P<left>[\w.-]+)=|(?:^|[{,]|-H) ?["']?(?P<field>[\w.-]+)["']?:(?!//) ?)"""
     r"""(?P<quote>["'])?(?:(?:Bearer|Basic|Token) )?(?P<value>(?(quote)[^"']+|[^\s"'&;,{}\[\]]+))"""
 )
+# As in source code: `name = "value"`, `environ["NAME"] = "value"`, `setdefault("NAME", "value")`.
+_STATEMENT = re.compile(
+    r"""(?:(?<![\w.-])(?P<left>[\w.-]+)["']?\]?(?:: [\w |]{1,40})? {0,40}[:=]|\(["'](?P<argument>\w+)["'],) *"""
+    r"""(?P<quote>["'])?(?P<value>(?(quote)[^"']+|[\w+/=-]+$))"""
+)
+_DIFF_LINE = re.compile(r"^(?P<margin>[-+ ]?[ \t]*)(?P<code>[^\r\n]+)", re.MULTILINE)
 
 _known: set[str] = set()
 
@@ -66,6 +72,19 @@ _Hide = Callable[[str], str]
 def masked(settings: Any) -> Any:
     """A copy of settings, or of a command's words, with `MASK` in the place of each key."""
     return _walk(settings, "", lambda _: MASK)
+
+
+def masked_diff(diff: str) -> str:
+    """A diff of source files, with `MASK` in the place of each key that is remembered or that its line gives away."""
+
+    def masked_statement(found: re.Match[str]) -> str:
+        value = found["value"]
+        return found[0].removesuffix(value) + MASK if _is_key(found["left"] or found["argument"], value) else found[0]
+
+    def masked_line(line: re.Match[str]) -> str:
+        return line["margin"] + masked(_STATEMENT.sub(masked_statement, line["code"]))
+
+    return _DIFF_LINE.sub(masked_line, redact(diff))
 
 
 def remember_keys(settings: Any) -> None:

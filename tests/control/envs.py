@@ -160,7 +160,8 @@ def replay_rows(state):
 
 def saved_replays(folder):
     """The rows of each rank's buffer, in a runner's folder."""
-    return [replay_rows({"replay": replay}) for replay in torch.load(folder / "replay_buffer.pt")["replays"]]
+    (path,) = folder.glob("replay_buffer_*.pt")
+    return [replay_rows({"replay": replay}) for replay in torch.load(path)["replays"]]
 
 
 def assert_same_state(one, other):

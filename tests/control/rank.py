@@ -15,7 +15,7 @@ config = {"algorithm": SMALL, "obs_groups": {"critic": ["policy", "wind"]}, "log
 runner = OffPolicyRunner(Reach(3, seed=rank), config, "run")
 with patch("grpo.control.model_files.written_aside", wraps=written_aside) as save:
     runner.learn(10)
-resumed = OffPolicyRunner(Reach(3, seed=rank), config)
+resumed = OffPolicyRunner(Reach(3, seed=rank), config, "run")
 resumed.load("run/model_10.pt")
 
 

@@ -1,15 +1,17 @@
 """A run keeps one copy of its replay buffer on disk, however many checkpoints it keeps."""
 
 import shutil
+import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from grpo.control import model_files
+from grpo.control import Reach, model_files
 from grpo.runtime import files
 from grpo.runtime.checkpoint import Checkpoints
-from grpo.runtime.errors import UserError
-from tests.control.envs import SMALL, Clock, assert_same_state, replay_rows
+from grpo.runtime.errors import RunError, UserError
+from tests.control.envs import SMALL, Clock, Faulty, assert_same_state, replay_rows, saved_replays
 from tests.control.test_command import sac, saved
 from tests.control.test_runner import make
 from tests.runs import metrics
@@ -35,23 +37,25 @@ def test_the_folder_holds_the_buffer_once_and_every_file_gives_its_own_policy(tm
     buffer_bytes = 40 * 1000 * 5 * 4  # five numbers a transition
     assert buffer_bytes < size_of(tmp_path.iterdir()) < 1.2 * buffer_bytes
 
-    (tmp_path / "replay_buffer.pt").write_text("Playing does not read this.")
+    (replay_file,) = tmp_path.glob("replay_buffer_*.pt")
+    replay_file.write_text("Playing does not read this.")
     player = make(Clock(3))
     for iteration, expected in zip((10, 20, 30, 40), actions, strict=True):
         player.load(tmp_path / f"model_{iteration}.pt")
         assert_same_state(player.get_inference_policy()(obs), expected)
-    with pytest.raises(UserError, match=r"Cannot read .*replay_buffer.pt.*delete that file"):
+        assert rows_held(player) == []
+    with pytest.raises(UserError, match=r"Cannot read .*replay_buffer_.*delete that file"):
         player.learn(1)
 
 
 @pytest.mark.parametrize("folder", [None, "run", "other"])
-def test_an_older_file_goes_on_with_the_newest_buffer(folder, tmp_path, capsys):
+def test_an_older_file_goes_on_with_the_last_saved_buffer(folder, tmp_path, capsys):
     first = make(Clock(), tmp_path / "run", save_interval=6)
     first.learn(9)
     resumed = make(Clock(), folder and tmp_path / folder)
     resumed.load(tmp_path / "run/model_6.pt")
     resumed.learn(1)
-    assert "model_6.pt goes on with its run's newest replay buffer, of iteration 9" in capsys.readouterr().out
+    assert "model_6.pt goes on with its run's last saved replay buffer, of iteration 9" in capsys.readouterr().out
     assert resumed.current_learning_iteration == 7
     assert rows_held(resumed)[:-2] == rows_held(first)
 
@@ -65,10 +69,146 @@ def test_a_file_without_its_buffer_refills_one_before_it_updates(beside_it, tmp_
     resumed = make(Clock(), tmp_path / "resumed", log_interval=1)
     resumed.load(tmp_path / "model_9.pt")
     resumed.learn(5)
-    assert "There is no replay_buffer.pt of its run" in capsys.readouterr().out
+    assert "There is no replay_buffer_" in capsys.readouterr().out
     assert len(rows_held(resumed)) == 5 * 2
     assert SMALL["learning_starts"] == 4 * 2
     assert ["Loss/critic" in row for row in metrics(tmp_path / "resumed")] == [False, False, False, True, True]
+
+
+def test_a_trained_runner_starts_empty_too_when_a_file_has_no_buffer(tmp_path, capsys):
+    make(Clock(), tmp_path / "run").learn(3)
+    shutil.copy(tmp_path / "run/model_3.pt", tmp_path)
+    runner = make(Clock(), tmp_path / "other", log_interval=1)
+    runner.learn(6)
+    runner.load(tmp_path / "model_3.pt")
+    runner.learn(1)
+    assert "the replay buffer starts empty" in capsys.readouterr().out
+    assert len(rows_held(runner)) == 2 and "Loss/critic" not in metrics(tmp_path / "other")[-1]
+
+
+@pytest.mark.parametrize("folder", [None, "other"])
+def test_a_buffer_of_other_joints_is_skipped_if_the_load_is_not_strict(folder, tmp_path):
+    make(Clock(), tmp_path / "run").learn(6)
+    runner = make(Reach(2), folder and tmp_path / folder)
+    runner.load(tmp_path / "run/model_6.pt", strict=False)
+    runner.learn(1)
+    assert len(rows_held(runner)) == 2 and runner.alg.is_warming_up
+
+
+def test_another_load_cancels_the_reading_of_a_buffer(tmp_path):
+    make(Clock(), tmp_path, save_interval=3).learn(6)
+    runner = make(Clock())
+    runner.load(tmp_path / "model_6.pt")
+    runner.load(tmp_path / "model_3.pt", load_cfg={"actor": True, "iteration": True, "replay": False})
+    runner.learn(1)
+    assert len(rows_held(runner)) == 2
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        None,
+        {"load_cfg": {"actor": True, "critic": True}},
+        {"load_cfg": {"iteration": True, "replay": False}},
+        {"load_cfg": {"replay": True}},
+        {"strict": False},
+    ],
+)
+def test_another_run_in_the_folder_leaves_a_model_file_its_buffer(load, tmp_path):
+    first = make(Clock(), tmp_path)
+    first.learn(6)
+    second = make(Clock(), tmp_path)
+    if load:
+        second.load(tmp_path / "model_6.pt", **load)
+    second.learn(1)
+    assert replay_rows(make(Clock(), tmp_path).load(tmp_path / "model_6.pt")["algorithm"]) == rows_held(first)
+
+
+def test_a_runner_that_goes_on_from_elsewhere_leaves_its_own_files_their_buffer(tmp_path):
+    make(Clock(), tmp_path / "other").learn(9)
+    runner = make(Clock(), tmp_path)
+    runner.learn(3)
+    own = rows_held(runner)
+    runner.load(tmp_path / "other/model_9.pt")
+    runner.learn(1)
+    assert replay_rows(runner.load(tmp_path / "model_3.pt")["algorithm"]) == own
+
+
+def test_a_buffer_goes_with_the_last_of_its_model_files_and_a_resume_adds_none(tmp_path):
+    def buffers():
+        return set(tmp_path.glob("replay_buffer_*.pt"))
+
+    others = {tmp_path / "notes.pt", tmp_path / "replay_buffer_mine.pt"}
+    for path in others:
+        path.write_text("The user's own.")
+    make(Clock(), tmp_path).learn(3)
+    (first,) = buffers() - others
+    shutil.copy(tmp_path / "model_3.pt", tmp_path / "best.pt")
+    for _ in range(2):
+        make(Clock(), tmp_path).learn(3)
+        assert len(buffers() - others) == 2 and first.exists()
+
+    (tmp_path / "best.pt").unlink()
+    resumed = make(Clock(), tmp_path)
+    resumed.load(tmp_path / "model_3.pt")
+    resumed.learn(1)
+    assert len(buffers() - others) == 1 and not first.exists()
+    assert all(path.exists() for path in others)
+
+
+def test_a_file_cannot_name_a_buffer_outside_its_folder(tmp_path):
+    make(Clock(), tmp_path).learn(1)
+    path = tmp_path / "model_1.pt"
+    torch.save(torch.load(path) | {"replay_file": "../other.pt"}, path)
+    with pytest.raises(UserError, match="not the name of a replay file"):
+        make(Clock(), tmp_path).load(path)
+
+
+@pytest.fixture
+def buffer_writes(monkeypatch):
+    """The iterations at which a buffer is written, if it counts as large, a write takes 1 s and a step 5 s."""
+    iterations = []
+    clock = SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+    write = model_files.write_model_file
+
+    def timed_write(path, state):
+        write(path, state)
+        if "replays" in state:
+            iterations.append(state["iter"])
+            clock.now += 1
+
+    def timed_step(env, actions, step=Clock.step):
+        clock.now += 5
+        return step(env, actions)
+
+    monkeypatch.setattr(model_files, "_SMALL_REPLAY_BYTES", 0)
+    monkeypatch.setattr(model_files, "time", clock)
+    monkeypatch.setattr(model_files, "write_model_file", timed_write)
+    monkeypatch.setattr(Clock, "step", timed_step)
+    return iterations
+
+
+def test_a_large_buffer_takes_a_twentieth_of_the_time_and_is_written_at_the_end(buffer_writes, tmp_path):
+    make(Clock(), tmp_path, save_interval=1).learn(11)
+    assert buffer_writes == [1, 5, 9, 11]  # four steps are the first to fill the 19 s after a write
+    assert len(list(tmp_path.glob("model_*.pt"))) == 11
+    assert len(saved_replays(tmp_path)[0]) == 11 * 2
+
+
+def test_a_signal_just_after_a_save_without_the_buffer_writes_it(buffer_writes, tmp_path):
+    runner = make(Faulty(4, lambda *_: signal.raise_signal(signal.SIGTERM)), tmp_path, save_interval=1)
+    with pytest.raises(KeyboardInterrupt):
+        runner.learn(9)
+    assert buffer_writes == [1, 3]
+
+
+def test_a_save_without_the_buffer_refuses_weights_that_are_not_finite(buffer_writes, tmp_path, monkeypatch):
+    runner = make(Clock(), tmp_path, save_interval=1)
+    monkeypatch.setattr(runner.alg, "has_finite_weights", lambda: runner.current_learning_iteration < 2)
+    with pytest.raises(RunError, match="not finite"):
+        runner.learn(3)
+    assert [path.name for path in tmp_path.glob("model_*.pt")] == ["model_1.pt"]
 
 
 def test_a_file_that_save_wrote_needs_no_other(tmp_path):
@@ -83,7 +223,7 @@ def test_a_file_that_save_wrote_needs_no_other(tmp_path):
     assert_same_state(resumed.alg.state_dict(), first.alg.state_dict())
 
 
-@pytest.mark.parametrize(("failing", "rows"), [("replay_buffer.pt", 3 * 2), ("model_6.pt", 6 * 2)])
+@pytest.mark.parametrize(("failing", "rows"), [("replay_buffer_", 3 * 2), ("model_6.pt", 6 * 2)])
 def test_a_save_that_is_cut_short_leaves_the_last_file_a_buffer(failing, rows, tmp_path, monkeypatch):
     def flush_to_disk(path):
         if failing in path.name:
@@ -94,7 +234,8 @@ def test_a_save_that_is_cut_short_leaves_the_last_file_a_buffer(failing, rows, t
     with monkeypatch.context() as patched, pytest.raises(OSError, match="is gone"):
         patched.setattr(files, "flush_to_disk", flush_to_disk)
         runner.learn(3)
-    leftover = tmp_path / f".{failing}.partial"
+    (replay_file,) = tmp_path.glob("replay_buffer_*.pt")
+    leftover = tmp_path / f".{failing if failing.endswith('.pt') else replay_file.name}.partial"
     leftover.write_text("A kill leaves this.")
 
     resumed = make(Clock(), tmp_path)

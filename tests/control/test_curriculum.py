@@ -5,6 +5,7 @@ import os
 import signal
 from collections import Counter
 
+import psutil
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -132,13 +133,17 @@ def test_with_tasks_set_ahead_only_the_last_step_of_a_block_reads_the_device():
             tasks.count(torch.ones(4), torch.ones(4, dtype=torch.bool))
 
 
-def test_a_return_that_is_not_finite_never_reaches_the_sampler():
-    tasks = EpisodeTasks(Paid(), ControlCurriculumConfig(**CURRICULUM), seed=0)
-    tasks.begin(at_random_lengths=False)
-    before = tasks.state_dict()
-    with pytest.raises(UserError, match="NaN or infinite in environment 1"):
-        tasks.replace(tasks.count(torch.tensor([1, torch.nan]), torch.tensor([True, True])))
-    assert tasks.state_dict() == before
+def test_pooled_episodes_take_their_tasks_ahead_and_close_ends_the_process_that_fits():
+    others = set(psutil.Process().children())
+    env = Dock(64)
+    set_ahead = []
+    env.set_next_tasks = set_ahead.append
+    trainer = runner(env, None, curriculum={"sampler": "active", "num_repeat": 4, "parameters": DISTANCE})
+    started = set(psutil.Process().children()) - others
+    trainer.learn(0)
+    trainer.close()
+    assert [len(tasks["distance"].unique()) for tasks in set_ahead] == [64]
+    assert started and not any(child.is_running() for child in started)
 
 
 @pytest.mark.slow

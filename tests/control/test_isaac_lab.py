@@ -14,6 +14,7 @@ from rsl_rl.runners import OnPolicyRunner
 from grpo.control import OffPolicyRunner
 from grpo.control.runner_config import read_train_cfg
 from grpo.runtime.errors import UserError
+from grpo.runtime.secrets import MASK, masked_diff
 from tests.control import isaac_lab
 from tests.control.envs import SMALL, Clock, assert_same_state, replay_rows, saved_replays
 from tests.control.isaac_lab import LOGS, Wrapper, agent_cfg
@@ -31,7 +32,7 @@ def check_folders(folder):
         "model_5.pt",
         "model_10.pt",
         "model_12.pt",
-        "replay_buffer.pt",
+        torch.load(first / "model_5.pt")["replay_file"],
     }
     assert [(row["iteration"], row["step"]) for row in metrics(first)] == [(10, 5120), (12, 6144)]
     assert [row["iteration"] for row in metrics(resumed)] == [15]
@@ -141,10 +142,39 @@ def test_the_state_of_a_repository_is_logged(tmp_path, capsys):
 
     git("add", ".")
     git("commit", "--quiet", "--message", "Start")
-    script.write_text("speed = 2\n")
+    (script.parent / ".gitattributes").write_text("*.py diff=shout")
+    git("config", "diff.shout.textconv", "sed s/speed/SPEED/")
+    script.write_text('speed = 2\nos.environ["WANDB_API_KEY"] = "0123456789abcdef"\n')
     runner.add_git_repo_to_log(str(script))
     logged = (tmp_path / "log/git/robots.diff").read_text()
     assert git("rev-parse", "HEAD") in logged and "-speed = 1\n+speed = 2\n" in logged
+    assert f'+os.environ["WANDB_API_KEY"] = "{MASK}"' in logged
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'HF_TOKEN="KEY"',
+        "os.environ.setdefault('WANDB_API_KEY', 'KEY')",
+        'settings = {"tries": 1, "name": "a", "password": "KEY"}',
+        'wandb.login(key="KEY")',
+        "export WANDB_API_KEY=KEY",
+        "    api_key: KEY",
+        "api_key = KEY\r",
+        'url = "https://me:KEY@example.com/robots"',
+    ],
+)
+@pytest.mark.parametrize("margin", "+- ")
+def test_a_key_in_a_diff_is_masked_and_the_rest_is_kept(margin, line):
+    kept = '@@ -1 +1 @@\n-gamma = 0.9\n+    sort_key = "speed"\n+\n+password = input()\n'
+    diff = f"{kept}{margin}{line}\n"
+    issued = "hf_" + "Ab1" * 11
+    before, _, after = diff.rpartition("KEY")
+    assert masked_diff(f"{before}{'0a1b' * 10}{after}{margin}{issued}") == f"{before}{MASK}{after}{margin}{MASK}"
+
+
+def test_a_key_with_a_type_is_masked():
+    assert masked_diff('+    api_key: str | None = "hunter22"').endswith(f' = "{MASK}"')
 
 
 @pytest.fixture(scope="module")
@@ -181,9 +211,9 @@ ALL = {"actor": True, "critic": True, "optimizer": True, "iteration": True, "rnd
         ([False], {}, "actor critic iteration replay"),
     ],
 )
-def test_only_the_parts_asked_for_are_loaded(arguments, keywords, loaded, trained):
+def test_only_the_parts_asked_for_are_loaded(arguments, keywords, loaded, trained, tmp_path):
     path, state = trained
-    runner = make(Clock())
+    runner = make(Clock(), tmp_path)
     own = parts_of(runner.alg.state_dict())
     runner.load(path, *arguments, **keywords)
     expected = {part: saved if part in loaded else own[part] for part, saved in parts_of(state).items()}
@@ -201,13 +231,13 @@ def test_a_loaded_actor_acts_at_once_and_updates_wait_for_transitions(trained):
     assert runner.alg.actor_optimizer.state
 
 
-def test_an_actor_loads_beside_other_critics(trained, capsys):
+def test_an_actor_loads_beside_other_critics(trained, tmp_path, capsys):
     path, state = trained
     runner = make(Clock(), obs_groups={"actor": ["policy"], "critic": ["secret"]})
     runner.load(path, load_cfg={"actor": True})
     assert_same_state(parts_of(runner.alg.state_dict())["actor"], parts_of(state)["actor"])
 
-    runner = make(Clock(), algorithm={"critic_hidden_dims": [7]})
+    runner = make(Clock(), tmp_path, algorithm={"critic_hidden_dims": [7]})
     with pytest.raises(UserError, match="must be those of the saved run"):
         runner.load(path)
     runner.load(path, strict=False)

@@ -122,7 +122,7 @@ def test_a_resumed_run_goes_on_at_the_next_iteration_with_its_buffer(tmp_path):
 
 def test_the_optimizer_is_left_alone_when_asked(tmp_path):
     (trained := make(Clock(), tmp_path)).learn(6)
-    (fresh := make(Clock())).load(tmp_path / "model_6.pt", load_optimizer=False)
+    (fresh := make(Clock(), tmp_path)).load(tmp_path / "model_6.pt", load_optimizer=False)
     assert trained.alg.actor_optimizer.state
     assert_same_state(fresh.alg.state_dict(), trained.alg.state_dict() | {"optimizers": {"actor": {}, "critics": {}}})
 

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -29,6 +31,13 @@ def test_a_rare_success_is_remembered_among_many_environments():
     successes[:100:10] = 1  # the newest 900 episodes all fail
     one.observe(points, successes)
     assert (one.take(4096) < 0.3).mean() > 0.7
+
+
+@pytest.mark.parametrize(("learnability", "kept"), [({}, 4 * 64), ({"capacity": 16}, 16), ({"capacity": 100}, 100)])
+def test_only_the_default_capacity_follows_the_environments(learnability, kept):
+    one = stream(64, sampler="learnability", learnability=learnability)
+    one.observe(np.linspace(0, 1, 512)[:, None], np.ones(512))
+    assert len(one.state_dict()["behavior"]["results"]) == kept
 
 
 def test_arrays_hold_the_same_tasks_as_dicts_up_to_the_ends_of_the_ranges():
@@ -112,3 +121,16 @@ def test_the_process_that_fits_ends_with_its_stream():
     del one
     gc.collect()
     assert started and not any(child.is_running() for child in started)
+
+
+def test_a_fit_under_way_does_not_hold_up_the_exit():
+    program = """if True:
+        import psutil
+        from grpo.curriculum.background import _Fitter
+
+        fitter = _Fitter()
+        (worker,) = (child for child in psutil.Process().children() if "serve" in child.cmdline())
+        worker.suspend()  # as in a fit that never ends
+        assert not fitter.submit(None).done()
+    """
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
