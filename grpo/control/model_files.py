@@ -74,7 +74,7 @@ class ModelFiles:
         else:
             run.check_finite()
             self._flush_logs()
-            self._save_model(training.state_dict(), training.checkpoints_to_keep)
+            self._save_model(training.state_dict(with_replay=False), training.checkpoints_to_keep)
 
     def clear_leftovers(self) -> None:
         """Deletes what a kill left of a save."""

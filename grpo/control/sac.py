@@ -225,8 +225,8 @@ class SAC:
         """The saved size of all ranks' replay buffers, after that many more iterations."""
         return self._world_size * self._replay.saved_bytes(iterations * self._num_envs)
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy on the host, with this rank's replay buffer."""
+    def state_dict(self, with_replay: bool = True) -> dict[str, Any]:
+        """A copy on the host, by default with this rank's replay buffer."""
         return {
             "format_version": FORMAT_VERSION,
             "networks": _on_host(self._learner.state_dict()),
@@ -235,7 +235,7 @@ class SAC:
                 for name, optimizer in self._learner.optimizers.items()
             },
             "envs": _on_host(self._learner.state_of_envs()),
-            "replay": self._replay.state_dict(),
+            "replay": self._replay.state_dict() if with_replay else None,
             "counts": [self._seed, self._transitions, self._updates],
         }
 

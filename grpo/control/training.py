@@ -129,14 +129,14 @@ class SACTraining:
     def is_finite(self) -> bool:
         return self.learner.has_finite_weights()
 
-    def state_dict(self) -> dict[str, Any]:
-        """The learner's state, with every rank's replay buffer and curriculum."""
-        of_ranks = self._gather(self._state_of_rank)
+    def state_dict(self, with_replay: bool = True) -> dict[str, Any]:
+        """The learner's state, with every rank's curriculum and by default its replay buffer."""
+        of_ranks = self._ranks.each(self._state_of_rank, [with_replay] * self._ranks.count)
         return {
             "format_version": FORMAT_VERSION,
             "iter": self.iteration,
             "steps": self.step,
-            "algorithm": self.learner.state_dict(),
+            "algorithm": self.learner.state_dict(with_replay),
             "other_replays": [state["replay"] for state in of_ranks[1:]],
             "curricula": [curriculum for state in of_ranks for curriculum in state["curricula"]],
         }
@@ -206,9 +206,9 @@ class SACTraining:
         self.iteration += 1
         self.step += self.steps_per_iteration
 
-    def _state_of_rank(self, _share: None) -> dict[str, Any]:
+    def _state_of_rank(self, with_replay: bool) -> dict[str, Any]:
         """What only this rank holds. Rank 0's buffer is saved with the learner."""
-        replay = self.learner.state_dict()["replay"] if self._ranks.rank else None
+        replay = self.learner.state_dict()["replay"] if with_replay and self._ranks.rank else None
         return {"replay": replay, "curricula": self.source.curriculum_states()}
 
     def _gather(self, method: Callable[[None], Any]) -> list[Any]:

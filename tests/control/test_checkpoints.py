@@ -3,6 +3,7 @@
 import shutil
 import signal
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -190,7 +191,10 @@ def buffer_writes(monkeypatch):
 
 
 def test_a_large_buffer_takes_a_twentieth_of_the_time_and_is_written_at_the_end(buffer_writes, tmp_path):
-    make(Clock(), tmp_path, save_interval=1).learn(11)
+    runner = make(Clock(), tmp_path, save_interval=1)
+    with patch.object(runner.alg._replay, "state_dict", wraps=runner.alg._replay.state_dict) as copy_to_host:
+        runner.learn(11)
+    assert copy_to_host.call_count == 4
     assert buffer_writes == [1, 5, 9, 11]  # four steps are the first to fill the 19 s after a write
     assert len(list(tmp_path.glob("model_*.pt"))) == 11
     assert len(saved_replays(tmp_path)[0]) == 11 * 2
