@@ -128,7 +128,7 @@ def test_the_python_runs(project, tiny_model, request):
     assert main(["sac", "--env", "Pendulum-v1", "--output_dir", "runs/pendulum", *SHRUNK["sac"].split()]) == 0
     env = Reach()
     env.obs["privileged"] = env.obs["wind"]
-    stand_ins = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny_model, '"cuda"': '"cpu"', "10_000": "3"}
+    stand_ins = {"HuggingFaceTB/SmolLM2-135M-Instruct": tiny_model, '"cuda"': '"cpu"', "10_000": "3", "1_500": "3"}
     for page, text in blocks("python"):
         for name, stand_in in stand_ins.items():
             text = text.replace(name, stand_in)
