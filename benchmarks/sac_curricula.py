@@ -31,7 +31,7 @@ LEARNER = {
     "pessimism": 1,
 }
 _CURRICULA = ["learnability", "active"]
-_EVAL_INTERVAL = 100
+_LOG_INTERVAL = 100
 _COLUMNS = 6
 _SHARES_OF_UNIFORMS_SUCCESS = (1, 0.95, 0.5)  # near the top a curve is flat, so the first is the noisiest
 
@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2, 3, 4])
     parser.add_argument("--curricula", nargs="*", choices=_CURRICULA, default=_CURRICULA, help="beside uniform")
     parser.add_argument("--iterations", type=int, default=3000)
+    parser.add_argument("--eval-interval", type=int, default=100, help="iterations between evaluations")
     parser.add_argument("--algorithm", type=json.loads, default=LEARNER, help="SAC's options, in place of those here")
     parser.add_argument("--runs", type=Path, default=Path("runs/sac_curricula"), help="finished runs here are reused")
     args = parser.parse_args()
@@ -50,7 +51,7 @@ def main() -> None:
         for sampler, curves in runs.items():
             config = runner_config(sampler, args.algorithm)
             settings = RunnerConfig(**config).model_dump(mode="json") | {"num_envs": NUM_ENVS}
-            training = partial(train, config, seed, args.iterations)
+            training = partial(train, config, seed, args.iterations, args.eval_interval)
             curves.append(kept_curve(args.runs / f"{sampler}-{seed}", settings, args.iterations, training))
     report(runs)
 
@@ -58,14 +59,14 @@ def main() -> None:
 def runner_config(sampler: str, algorithm: dict[str, Any]) -> dict[str, Any]:
     nearest, farthest = Dock.DISTANCES
     curriculum = {"sampler": sampler, "parameters": {"distance": {"min_value": nearest, "max_value": farthest}}}
-    return {"algorithm": algorithm, "curriculum": curriculum, "log_interval": _EVAL_INTERVAL}
+    return {"algorithm": algorithm, "curriculum": curriculum, "log_interval": _LOG_INTERVAL}
 
 
-def train(config: dict[str, Any], seed: int, iterations: int) -> Iterator[dict[str, float]]:
+def train(config: dict[str, Any], seed: int, iterations: int, eval_interval: int) -> Iterator[dict[str, float]]:
     """Each evaluation is on held-out starts, whose distances are spread evenly over the whole range."""
     torch.manual_seed(seed)
     runner = OffPolicyRunner(Dock(NUM_ENVS, seed=seed), config)
-    return learning_curve(runner, [*range(0, iterations, _EVAL_INTERVAL), iterations])
+    return learning_curve(runner, [*range(0, iterations, eval_interval), iterations])
 
 
 def report(runs: dict[str, list[Curve]]) -> None:
