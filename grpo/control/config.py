@@ -128,7 +128,7 @@ class GymConfig(Section):
     save_steps: NonNegativeInt = 10_000
     """Steps between checkpoints. The last step is always saved; 0: only that."""
     save_total_limit: PositiveInt | None = 2
-    """How many of the newest checkpoints to keep; null: all. Only the newest holds the replay buffer."""
+    """How many of the newest checkpoints to keep; null: all. Only the newest two hold the replay buffer."""
     resume: bool = False
     """Goes on from the newest checkpoint in `output_dir`, or starts if there is none."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

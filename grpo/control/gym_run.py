@@ -35,6 +35,7 @@ from grpo.runtime.versions import versions
 
 # With one of these changed, the saved weights or transitions would mean something else.
 _FIXED_ON_RESUME = ("env", "seed", "algorithm.gamma", "algorithm.action_", "algorithm.normalize_observations")
+_REPLAYS_KEPT = 2  # so that a run whose newest checkpoint is damaged goes on whole from the one before
 _EPISODES_AVERAGED = 10  # or one for each environment
 
 
@@ -106,7 +107,8 @@ class _Leader:
             last_step = first_step + iterations * training.steps_per_iteration
             saves = min(times_due(config.save_steps, first_step, last_step), iterations)
             held = len(folder.checkpoints.steps())
-            disk_use = training.disk_use(iterations, saves, checkpoints_held=held, holds_replay=held > 0)
+            replays = min(_REPLAYS_KEPT, config.save_total_limit or _REPLAYS_KEPT)
+            disk_use = training.disk_use(iterations, saves, held, replays_held=min(held, replays), replays=replays)
             run.start(config, facts, disk_use, trained_with=trained_with)
 
             self._clock_zero = time.perf_counter() - (run.history[-1]["train_time"] if run.history else 0)
@@ -182,7 +184,7 @@ class _Leader:
 class _Checkpoints:
     """A `CheckpointStore`: the folder's checkpoints, each with the settings, and written after the curriculum's log.
 
-    Once a checkpoint is whole, the one before it gives up its replay buffers.
+    Once a checkpoint is whole, all but the newest `_REPLAYS_KEPT` give up their replay buffers.
     """
 
     def __init__(self, config: GymConfig, folder: RunFolder, training: SACTraining) -> None:
@@ -196,7 +198,7 @@ class _Checkpoints:
     def save(self, step: int, state: dict[str, Any], keep: int | None = None) -> None:
         self._training.log_choices(self._folder)
         self._folder.checkpoints.save(step, {"config": self._settings, "loop": state}, keep)
-        for older in reversed(self._folder.checkpoints.steps()[:-1]):  # more than one has them only after a kill
+        for older in reversed(self._folder.checkpoints.steps()[:-_REPLAYS_KEPT]):  # several, only after a kill
             try:
                 smaller = self._without_replays(older)
                 if not smaller:

@@ -250,7 +250,9 @@ class OffPolicyRunner:
         with Run(training, folder, checkpoints=files, how_to_resume="Go on with load() and learn().") as run:
             files.clear_leftovers()
             saves = times_due(self._config.save_interval, training.iteration, training.iteration + iterations)
-            disk_use = training.disk_use(iterations, saves, len(self._files_written), files.replay_path.exists())
+            disk_use = training.disk_use(
+                iterations, saves, len(self._files_written), replays_held=int(files.replay_path.exists()), replays=1
+            )
             disk_use.check(folder.path, interval_setting="save_interval")
             if self._is_resuming:
                 self._rows_tracked = [_by_iteration(row) for row in folder.rewind(training.step)]

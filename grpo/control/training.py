@@ -114,13 +114,13 @@ class SACTraining:
             folder.append_choices(self.step, outcomes)
         return choice_metrics(outcomes)
 
-    def disk_use(self, iterations: int, saves: int, checkpoints_held: int, holds_replay: bool) -> DiskUse:
-        """The room that more iterations need. The buffers are on disk once, and twice while a save replaces them."""
+    def disk_use(self, iterations: int, saves: int, checkpoints_held: int, replays_held: int, replays: int) -> DiskUse:
+        """The room that more iterations need. The buffers are on disk `replays` times, and once more during a save."""
         count = checkpoints_added(saves, self.checkpoints_to_keep, checkpoints_held)
-        held = self.learner.replay_bytes(0) if holds_replay else 0
-        last = self.learner.replay_bytes(iterations) if saves else 0
-        before_last = self.learner.replay_bytes(iterations - iterations // saves) if saves > 1 else held
-        return DiskUse(count, self.learner.saved_bytes(), replay_bytes=last + before_last - held)
+        written = min(saves, replays + 1)
+        added = sum(self.learner.replay_bytes(iterations - age * iterations // saves) for age in range(written))
+        freed = max(0, replays_held + written - (replays + 1)) * self.learner.replay_bytes(0)
+        return DiskUse(count, self.learner.saved_bytes(), replay_bytes=added - freed)
 
     def is_reachable(self) -> bool:
         """Each rank holds a replay buffer of its own, so a save needs them all."""

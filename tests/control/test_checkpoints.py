@@ -1,4 +1,4 @@
-"""A run keeps one copy of its replay buffer on disk, however many checkpoints it keeps."""
+"""A run keeps one or two copies of its replay buffer on disk, however many checkpoints it keeps."""
 
 import shutil
 import signal
@@ -287,18 +287,20 @@ def test_the_command_checks_the_disk(tmp_path, monkeypatch, capsys):
     assert "for the replay buffer and 3 checkpoints" in capsys.readouterr().err
 
 
-def test_of_the_commands_checkpoints_only_the_newest_has_the_buffer_and_any_goes_on(tmp_path, capsys, monkeypatch):
+def test_of_the_commands_checkpoints_the_newest_two_have_the_buffer_and_any_goes_on(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("grpo.control.export.export_onnx", lambda _, path: path.parent.mkdir())
     flags = "--env Toy-v0 --save_steps 3 --save_total_limit null --logging_steps 1 --resume"
     assert sac(tmp_path, f"{flags} --total_steps 6") == 0
     whole = saved(tmp_path, 6)
-    assert sac(tmp_path, f"{flags} --total_steps 9") == 0
-    assert Checkpoints(tmp_path / "checkpoints").steps() == [3, 6, 9]
+    assert sac(tmp_path, f"{flags} --total_steps 12") == 0
+    assert Checkpoints(tmp_path / "checkpoints").steps() == [3, 6, 9, 12]
     assert saved(tmp_path, 3)["replay"] is None and saved(tmp_path, 6)["replay"] is None
     assert_same_state(saved(tmp_path, 6) | {"replay": whole["replay"]}, whole)
     assert replay_rows(saved(tmp_path, 9))[:-3] == replay_rows(whole)
+    assert replay_rows(saved(tmp_path, 12))[:-6] == replay_rows(whole)
 
-    (tmp_path / "checkpoints/step-9/state.json").write_text("damaged")
+    for step in (9, 12):
+        (tmp_path / f"checkpoints/step-{step}/state.json").write_text("damaged")
     assert sac(tmp_path, f"{flags} --total_steps 11") == 0
     assert "That checkpoint has no replay buffer" in capsys.readouterr().out
     assert ["Loss/critic" in row for row in metrics(tmp_path)[-5:]] == [False, False, False, True, True]
@@ -309,5 +311,5 @@ def test_a_checkpoint_that_holds_a_users_file_is_left_as_it_is(tmp_path, monkeyp
     assert sac(tmp_path, "--env Toy-v0 --total_steps 2") == 0
     notes = tmp_path / "checkpoints/step-2/notes.txt"
     notes.write_text("The best so far.")
-    assert sac(tmp_path, "--env Toy-v0 --total_steps 3 --resume") == 0
+    assert sac(tmp_path, "--env Toy-v0 --total_steps 4 --save_steps 1 --save_total_limit null --resume") == 0
     assert notes.exists() and len(replay_rows(saved(tmp_path, 2))) == 2

@@ -159,6 +159,8 @@ def _signature(function):
 
 
 def _shown(value):
+    if isinstance(value, frozenset):  # its order differs from one process to the next
+        value = sorted(value)
     return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
 
 
